@@ -1,0 +1,1 @@
+//! A Kubernetes controller for kube-rs on keylane.

@@ -1,0 +1,46 @@
+//! Loom behind parking_lot's interface, and the way to run a model.
+
+use std::future::Future;
+use std::pin::Pin;
+use std::sync::PoisonError;
+use std::task::{Context, Poll, Waker};
+
+pub(crate) use loom::sync::MutexGuard;
+
+#[derive(Debug, Default)]
+pub(crate) struct Mutex<T>(loom::sync::Mutex<T>);
+
+impl<T> Mutex<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self(loom::sync::Mutex::new(value))
+    }
+
+    pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Runs `scenario` under every interleaving.
+pub(crate) fn model(scenario: impl Fn() + Send + Sync + 'static) {
+    check(None, scenario);
+}
+
+/// Runs `scenario` under every interleaving that has at most `preemptions` forced switches.
+pub(crate) fn bounded_model(preemptions: usize, scenario: impl Fn() + Send + Sync + 'static) {
+    check(Some(preemptions), scenario);
+}
+
+fn check(preemption_bound: Option<usize>, scenario: impl Fn() + Send + Sync + 'static) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound = preemption_bound;
+    builder.check(move || {
+        #[cfg(any(feature = "queue", feature = "limit", feature = "batch"))]
+        crate::time::manual::reset();
+        scenario();
+    });
+}
+
+/// Polls once with a waker that does nothing, which puts a future in line.
+pub(crate) fn poll_once<F: Future>(future: Pin<&mut F>) -> Poll<F::Output> {
+    future.poll(&mut Context::from_waker(Waker::noop()))
+}

@@ -1,0 +1,126 @@
+//! The FIFO of waiters that every primitive uses.
+
+use std::collections::VecDeque;
+use std::task::Waker;
+
+use crate::shrink::smaller_capacity;
+
+/// A waiter's place in one [`WaitList`]. Places are ordered by arrival and never reused.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct WaiterId(u64);
+
+/// A first-in, first-out line that a waiter may leave at any time.
+///
+/// A waiter that leaves from the middle leaves a gap, so that nobody has to move. Invariants: ids
+/// rise from front to back, the front is no gap, and gaps never outnumber waiters.
+#[derive(Debug)]
+pub(crate) struct WaitList<T> {
+    places: VecDeque<(WaiterId, Option<T>)>,
+    len: usize,
+    next_id: u64,
+}
+
+impl<T> Default for WaitList<T> {
+    fn default() -> Self {
+        Self { places: VecDeque::new(), len: 0, next_id: 0 }
+    }
+}
+
+impl<T> WaitList<T> {
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    pub(crate) fn push_back(&mut self, waiter: T) -> WaiterId {
+        let id = WaiterId(self.next_id);
+        self.next_id += 1;
+        self.places.push_back((id, Some(waiter)));
+        self.len += 1;
+        id
+    }
+
+    pub(crate) fn front(&self) -> Option<(WaiterId, &T)> {
+        let (id, waiter) = self.places.front()?;
+        Some((*id, waiter.as_ref()?))
+    }
+
+    pub(crate) fn pop_front(&mut self) -> Option<T> {
+        self.take(0)
+    }
+
+    /// `None` once the waiter has left the line.
+    pub(crate) fn get_mut(&mut self, id: WaiterId) -> Option<&mut T> {
+        let position = self.position(id)?;
+        self.places[position].1.as_mut()
+    }
+
+    /// `None` if the waiter had already left the line.
+    pub(crate) fn remove(&mut self, id: WaiterId) -> Option<T> {
+        self.take(self.position(id)?)
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &T> {
+        self.places.iter().filter_map(|(_, waiter)| waiter.as_ref())
+    }
+
+    fn position(&self, id: WaiterId) -> Option<usize> {
+        // Ids are consecutive until gaps are closed, so the first guess is nearly always right.
+        let guess = usize::try_from(id.0.checked_sub(self.places.front()?.0.0)?).ok();
+        guess
+            .filter(|&guess| self.places.get(guess).is_some_and(|place| place.0 == id))
+            .or_else(|| self.places.binary_search_by_key(&id, |place| place.0).ok())
+    }
+
+    fn take(&mut self, position: usize) -> Option<T> {
+        let waiter = self.places.get_mut(position)?.1.take()?;
+        self.len -= 1;
+        while self.places.front().is_some_and(|place| place.1.is_none()) {
+            self.places.pop_front();
+        }
+        if self.places.len() > 2 * self.len {
+            self.places.retain(|place| place.1.is_some());
+        }
+        if let Some(capacity) = smaller_capacity(self.places.len(), self.places.capacity()) {
+            self.places.shrink_to(capacity);
+        }
+        Some(waiter)
+    }
+}
+
+/// Wakers gathered under a mutex, and woken when this is dropped.
+///
+/// Declare it before the mutex guard, so that it is dropped after it: a waker is foreign code, and
+/// may call back. If one of them panics, the others are still woken.
+#[derive(Debug, Default)]
+pub(crate) struct Wakeups {
+    /// One waker is the common case, and needs no allocation.
+    first: Option<WakeOnDrop>,
+    rest: Vec<WakeOnDrop>,
+}
+
+impl Wakeups {
+    #[inline]
+    pub(crate) fn push(&mut self, waker: Waker) {
+        let waker = WakeOnDrop(Some(waker));
+        match self.first {
+            None => self.first = Some(waker),
+            Some(_) => self.rest.push(waker),
+        }
+    }
+}
+
+#[derive(Debug)]
+struct WakeOnDrop(Option<Waker>);
+
+impl Drop for WakeOnDrop {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(waker) = self.0.take() {
+            waker.wake();
+        }
+    }
+}
