@@ -1,0 +1,169 @@
+//! A budget of requests over time, and the meter that counts against it.
+
+mod bucket;
+mod window;
+
+use std::fmt;
+use std::time::Duration;
+
+use self::bucket::Bucket;
+use self::window::Window;
+use crate::ConfigError;
+use crate::time::Tick;
+
+/// A budget of requests over time: a token bucket or a sliding window.
+///
+/// Choose the kind that the backend enforces. A bucket lets a full burst through and then its
+/// refill, so one span of `per` can see both. Only a window bounds every span.
+///
+/// A zero anywhere in a rate is a [`ConfigError`] where the rate is put to use.
+///
+/// ```
+/// use std::time::Duration;
+/// use keylane::Rate;
+///
+/// // Four writes a minute, and up to twelve at once after a quiet spell.
+/// let writes = Rate::bucket(4, Duration::from_secs(60), 12);
+/// // Never more than 3000 deletes in any half hour.
+/// let deletes = Rate::window(3000, Duration::from_secs(30 * 60));
+/// ```
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Rate {
+    kind: Kind,
+    /// How much comes back in one `per`.
+    refill: u32,
+    per: Duration,
+    /// The most that can pass at one moment.
+    burst: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Kind {
+    Bucket,
+    Window,
+}
+
+impl Rate {
+    /// A token bucket that holds `burst` tokens, starts full, and gains `refill` tokens in each
+    /// `per`, evenly spaced.
+    pub const fn bucket(refill: u32, per: Duration, burst: u32) -> Self {
+        Self { kind: Kind::Bucket, refill, per, burst }
+    }
+
+    /// A sliding window that admits at most `n` in any span of `per`.
+    ///
+    /// What passes at one moment is available again exactly `per` later. The window keeps 16 bytes
+    /// for each moment of the last `per` at which something passed.
+    pub const fn window(n: u32, per: Duration) -> Self {
+        Self { kind: Kind::Window, refill: n, per, burst: n }
+    }
+
+    pub(crate) fn validate(&self) -> Result<(), ConfigError> {
+        if self.refill == 0 {
+            let setting = match self.kind {
+                Kind::Bucket => "rate refill",
+                Kind::Window => "rate count",
+            };
+            return Err(ConfigError::new(setting, self.refill, "be at least 1"));
+        }
+        if self.per.is_zero() {
+            return Err(ConfigError::new("rate period", self.per, "be longer than zero"));
+        }
+        if self.burst == 0 {
+            return Err(ConfigError::new("rate burst", self.burst, "be at least 1"));
+        }
+        Ok(())
+    }
+
+    /// The heaviest request that can ever pass.
+    #[cfg(feature = "limit")]
+    #[inline]
+    pub(crate) fn burst(&self) -> u32 {
+        self.burst
+    }
+}
+
+impl fmt::Debug for Rate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { kind, refill, per, burst } = self;
+        match kind {
+            Kind::Bucket => write!(f, "Rate::bucket({refill}, {per:?}, {burst})"),
+            Kind::Window => write!(f, "Rate::window({refill}, {per:?})"),
+        }
+    }
+}
+
+/// What has been spent of one [`Rate`].
+///
+/// The rate is passed to each call, so that a million meters share one copy. It must be valid and
+/// the same each time, and `now` must not go back.
+#[derive(Debug, Clone)]
+pub(crate) enum Meter {
+    Bucket(Bucket),
+    Window(Box<Window>),
+}
+
+impl Meter {
+    /// A full budget.
+    #[inline]
+    pub(crate) fn new(rate: &Rate) -> Self {
+        match rate.kind {
+            Kind::Bucket => Self::Bucket(Bucket::default()),
+            Kind::Window => Self::Window(Box::default()),
+        }
+    }
+
+    /// The earliest moment, from `now` on, at which `weight` passes.
+    #[inline]
+    pub(crate) fn ready_at(&self, rate: &Rate, weight: u32, now: Tick) -> Tick {
+        let Some(room) = rate.burst.checked_sub(weight) else { return Tick::NEVER };
+        match self {
+            Self::Bucket(bucket) => bucket.spent_falls_to(room, rate, now),
+            Self::Window(window) => window.spent_falls_to(room, rate, now),
+        }
+    }
+
+    /// Spends `weight`, which [`ready_at`](Self::ready_at) has said passes now.
+    #[inline]
+    pub(crate) fn charge(&mut self, rate: &Rate, weight: u32, now: Tick) {
+        match self {
+            Self::Bucket(bucket) => bucket.charge(rate, weight, now),
+            Self::Window(window) => window.charge(rate, weight, now),
+        }
+    }
+}
+
+#[cfg(feature = "limit")]
+impl Meter {
+    /// The earliest moment, from `now` on, at which this is as good as a new meter.
+    #[inline]
+    pub(crate) fn full_at(&self, rate: &Rate, now: Tick) -> Tick {
+        self.ready_at(rate, rate.burst, now)
+    }
+
+    /// Moves from the rate `old` to `new`, with no fresh burst for a meter that is in use.
+    ///
+    /// A window goes on counting what was spent. A bucket starts with what was left instead: a
+    /// debt run up at a high rate could take days to pay at a low one.
+    pub(crate) fn change_rate(&mut self, old: &Rate, new: &Rate, now: Tick) {
+        if self.full_at(old, now) == now {
+            *self = Self::new(new);
+            return;
+        }
+        match (&mut *self, new.kind) {
+            (Self::Bucket(bucket), Kind::Bucket) => bucket.change_rate(old, new, now),
+            (Self::Window(window), Kind::Window) => window.forget_expired(old, now),
+            (Self::Bucket(bucket), Kind::Window) => {
+                let spent = bucket.spent(old, now);
+                *self = Self::new(new);
+                self.charge(new, spent, now);
+            }
+            (Self::Window(window), Kind::Bucket) => {
+                window.forget_expired(old, now);
+                let left = old.burst.saturating_sub(window.spent());
+                *self = Self::new(new);
+                self.charge(new, new.burst.saturating_sub(left), now);
+            }
+        }
+    }
+}
