@@ -1,1 +1,3 @@
 //! A Kubernetes controller for kube-rs on keylane.
+
+pub mod replicas;

@@ -1,0 +1,1 @@
+//! Several replicas of one controller: failover, sharding, and one limit across them.
