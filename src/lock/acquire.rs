@@ -1,0 +1,119 @@
+//! Waiting for a claim's turn: on one key or several, in a task or on a thread.
+
+use std::hash::{BuildHasher, Hash};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker, ready};
+use std::thread::{self, Thread};
+use std::{mem, vec};
+
+use tokio::task::coop;
+
+use super::claim::{Claim, Handle};
+use super::probe::{ByValue, Probe};
+
+/// Yields to the runtime now and then, so that a loop of free locks cannot starve other tasks.
+///
+/// This comes after the lane is joined. A task that yielded first could be overtaken.
+#[inline(always)]
+fn poll_budget(cx: &mut Context<'_>) -> Poll<()> {
+    coop::poll_proceed(cx).map(|budget| budget.made_progress())
+}
+
+/// Resolves to a claim that holds its permits.
+pub(super) struct Acquire<H: Handle, P> {
+    /// Until the first poll.
+    request: Option<(H, P, usize)>,
+    claim: Option<Claim<H>>,
+}
+
+// Nothing in it is ever pinned.
+impl<H: Handle, P> Unpin for Acquire<H, P> {}
+
+impl<H: Handle<Hasher: BuildHasher>, P: Probe<H::Key>> Acquire<H, P> {
+    #[inline(always)]
+    pub(super) fn new(lock: H, key: P, permits: usize) -> Self {
+        Self { request: Some((lock, key, permits)), claim: None }
+    }
+
+    /// Parks the thread in place of a task. A thread has no budget to spend.
+    pub(super) fn blocking(mut self) -> Claim<H> {
+        // Only a thread that has to wait pays for a waker.
+        if self.poll_turn(Waker::noop()).is_pending() {
+            let waker = Waker::from(Arc::new(Unpark(thread::current())));
+            while self.poll_turn(&waker).is_pending() {
+                thread::park();
+            }
+        }
+        self.finish()
+    }
+
+    #[inline(always)]
+    fn poll_turn(&mut self, waker: &Waker) -> Poll<()> {
+        let Some((lock, key, permits)) = self.request.take() else {
+            return self.claim.as_mut().expect("polled after completion").poll_turn(waker);
+        };
+        self.claim = Claim::join(lock, key, permits, Some(waker));
+        if self.claim.as_ref().is_some_and(Claim::is_waiting) {
+            Poll::Pending
+        } else {
+            Poll::Ready(())
+        }
+    }
+
+    #[inline(always)]
+    fn finish(&mut self) -> Claim<H> {
+        self.claim.take().expect("a request that has had its turn has a claim")
+    }
+}
+
+impl<H: Handle<Hasher: BuildHasher>, P: Probe<H::Key>> Future for Acquire<H, P> {
+    type Output = Claim<H>;
+
+    #[inline(always)]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Claim<H>> {
+        ready!(self.poll_turn(cx.waker()));
+        ready!(poll_budget(cx));
+        Poll::Ready(self.finish())
+    }
+}
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
+
+/// Takes one permit of each key, in ascending order. As everybody climbs, there can be no cycle.
+pub(super) struct AcquireSorted<H: Handle, K> {
+    lock: H,
+    keys: vec::IntoIter<K>,
+    /// Only the last may still be waiting.
+    claims: Vec<Claim<H>>,
+}
+
+// Nothing in it is ever pinned.
+impl<H: Handle, K> Unpin for AcquireSorted<H, K> {}
+
+impl<H: Handle<Key = K, Hasher: BuildHasher> + Copy, K: Hash + Ord> AcquireSorted<H, K> {
+    pub(super) fn new(lock: H, keys: impl IntoIterator<Item = K>) -> Self {
+        let mut keys = Vec::from_iter(keys);
+        keys.sort_unstable();
+        keys.dedup();
+        Self { lock, claims: Vec::with_capacity(keys.len()), keys: keys.into_iter() }
+    }
+
+    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Vec<Claim<H>>> {
+        loop {
+            if let Some(last) = self.claims.last_mut() {
+                ready!(last.poll_turn(cx.waker()));
+            }
+            let Some(key) = self.keys.next() else { break };
+            self.claims.extend(Claim::join(self.lock, ByValue(key), 1, Some(cx.waker())));
+        }
+        ready!(poll_budget(cx));
+        Poll::Ready(mem::take(&mut self.claims))
+    }
+}

@@ -1,0 +1,99 @@
+//! One caller's stake in a lane, given up on drop.
+
+use std::hash::BuildHasher;
+use std::sync::Arc;
+use std::task::{Poll, Waker, ready};
+
+use super::probe::Probe;
+use super::table::{Stake, Table};
+
+/// A lock, or a reference or an `Arc` that leads to one.
+pub(super) trait Handle {
+    type Key;
+    type Hasher;
+
+    fn table(&self) -> &Table<Self::Key, Self::Hasher>;
+}
+
+impl<L: Handle> Handle for &L {
+    type Key = L::Key;
+    type Hasher = L::Hasher;
+
+    #[inline(always)]
+    fn table(&self) -> &Table<L::Key, L::Hasher> {
+        L::table(self)
+    }
+}
+
+impl<L: Handle> Handle for Arc<L> {
+    type Key = L::Key;
+    type Hasher = L::Hasher;
+
+    #[inline(always)]
+    fn table(&self) -> &Table<L::Key, L::Hasher> {
+        L::table(self)
+    }
+}
+
+/// A place in line at first, and permits in the end: the inside of every future and every guard.
+///
+/// Cancelling and releasing are the same drop, so no moment between the two can lose a permit.
+pub(super) struct Claim<H: Handle> {
+    lock: H,
+    stake: Stake,
+}
+
+impl<H: Handle<Hasher: BuildHasher>> Claim<H> {
+    /// Takes the permits if they are free and nobody waits.
+    #[inline(always)]
+    pub(super) fn try_take(lock: H, key: impl Probe<H::Key>, permits: usize) -> Option<Self> {
+        Self::join(lock, key, permits, None)
+    }
+
+    /// With a `waker` there is always a claim, though it may have to wait for its turn.
+    #[inline(always)]
+    pub(super) fn join(
+        lock: H,
+        key: impl Probe<H::Key>,
+        permits: usize,
+        waker: Option<&Waker>,
+    ) -> Option<Self> {
+        let (stake, spare_key) = lock.table().join(key, permits, waker);
+        let claim = stake.map(|stake| Self { lock, stake });
+        drop(spare_key);
+        claim
+    }
+}
+
+impl<H: Handle> Claim<H> {
+    pub(super) fn permits(&self) -> usize {
+        self.stake.permits
+    }
+
+    /// Whether the claim was still in line when it last looked.
+    #[inline(always)]
+    pub(super) fn is_waiting(&self) -> bool {
+        self.stake.place.is_some()
+    }
+
+    #[inline(always)]
+    pub(super) fn poll_turn(&mut self, waker: &Waker) -> Poll<()> {
+        if let Some(place) = self.stake.place {
+            ready!(self.lock.table().poll_turn(self.stake, place, waker));
+            self.stake.place = None;
+        }
+        Poll::Ready(())
+    }
+
+    pub(super) fn downgrade(mut self, keep: usize) -> Self {
+        self.lock.table().downgrade(&mut self.stake, keep);
+        self
+    }
+}
+
+impl<H: Handle> Drop for Claim<H> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.lock.table().leave(self.stake);
+    }
+}

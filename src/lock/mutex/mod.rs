@@ -1,0 +1,214 @@
+//! One holder for each key.
+
+mod guard;
+
+use std::borrow::Borrow;
+use std::fmt;
+use std::hash::{BuildHasher, Hash};
+use std::sync::Arc;
+
+use super::acquire::{Acquire, AcquireSorted};
+use super::claim::{Claim, Handle};
+use super::lane::LaneInfo;
+use super::probe::ByValue;
+use super::table::Table;
+use crate::DefaultHashBuilder;
+
+pub use guard::{KeyedMutexGuard, KeyedMutexMultiGuard, LockAll, OwnedKeyedMutexGuard};
+
+/// An async mutex for every key: one holder at a time for a key, any number across keys.
+///
+/// It is exact. Two different keys never wait for each other, whatever their hashes. A key takes
+/// memory only while it is held or awaited, so there is nothing to register or to clean up.
+///
+/// The lock guards no data: it orders work on something outside the program, such as a VM. Share it
+/// through an [`Arc`]. It runs on any executor. It is not reentrant: a task that asks for a key
+/// that it holds waits for ever.
+///
+/// # Fairness
+///
+/// Each key has a first-in, first-out line, which a future joins at its first poll. A release hands
+/// the key straight to the first waiter, so nobody can slip in between.
+///
+/// It follows that a future which is kept but no longer polled, such as one left in a
+/// `FuturesUnordered`, stalls its key when its turn comes. [`lanes`](Self::lanes) shows the stall,
+/// and dropping the future ends it.
+///
+/// On tokio, each lock spends from the task's [cooperative budget](tokio::task::coop). A task that
+/// has run out yields once it has the key, and so loses no place.
+///
+/// # Panics
+///
+/// There is no poisoning: a holder that panics releases its key. If the key's `Hash`, `Eq`, `Clone`
+/// or `Drop` panics, the panic reaches the caller and the lock stays usable. `Eq` and `Clone` run
+/// under an internal mutex, and must not use the lock themselves.
+///
+/// # Examples
+///
+/// ```
+/// use keylane::KeyedMutex;
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() {
+/// let vms = KeyedMutex::new();
+///
+/// let guard = vms.lock("vm-1").await;
+/// assert!(vms.try_lock("vm-1").is_none());
+/// assert!(vms.try_lock("vm-2").is_some());
+///
+/// drop(guard);
+/// assert!(vms.is_empty());
+/// # }
+/// ```
+pub struct KeyedMutex<K, S = DefaultHashBuilder> {
+    table: Table<K, S>,
+}
+
+impl<K> KeyedMutex<K> {
+    /// Creates a lock with every key free.
+    pub fn new() -> Self {
+        Self::default()
+    }
+}
+
+impl<K, S> KeyedMutex<K, S> {
+    /// Creates a lock that hashes its keys with `hasher`.
+    pub fn with_hasher(hasher: S) -> Self {
+        Self { table: Table::new(1, hasher) }
+    }
+
+    /// How many keys are held or awaited. While other threads are at work, this is an estimate.
+    pub fn len(&self) -> usize {
+        self.table.len()
+    }
+
+    /// Whether no key is held or awaited.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Every key that is held or awaited, in no particular order: where to look for a stall.
+    pub fn lanes(&self) -> Vec<LaneInfo<K>>
+    where
+        K: Clone,
+    {
+        self.table.lanes()
+    }
+
+    #[doc(hidden)]
+    pub fn check_invariants(&self)
+    where
+        K: Eq,
+    {
+        self.table.check_invariants();
+    }
+}
+
+impl<K: Hash + Eq, S: BuildHasher> KeyedMutex<K, S> {
+    /// Waits until `key` is free, and holds it until the guard is dropped.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future loses only its place in line. If it had just been handed the key, the
+    /// key passes to the next waiter.
+    pub async fn lock(&self, key: K) -> KeyedMutexGuard<'_, K, S> {
+        KeyedMutexGuard { _claim: Acquire::new(self, ByValue(key), 1).await }
+    }
+
+    /// As [`lock`](Self::lock), for a borrowed key, such as a `&str` for `String` keys.
+    ///
+    /// The key is copied only if nobody holds it.
+    pub async fn lock_ref<Q>(&self, key: &Q) -> KeyedMutexGuard<'_, K, S>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
+        KeyedMutexGuard { _claim: Acquire::new(self, key, 1).await }
+    }
+
+    /// As [`lock`](Self::lock), with a guard that borrows nothing and so can move to another task.
+    pub async fn lock_owned(self: Arc<Self>, key: K) -> OwnedKeyedMutexGuard<K, S> {
+        OwnedKeyedMutexGuard { _claim: Acquire::new(self, ByValue(key), 1).await }
+    }
+
+    /// Locks all of `keys`, under one guard. It collects them at the call, and ignores repeats.
+    ///
+    /// Keys are taken in ascending order, so calls of `lock_all` cannot deadlock with each other,
+    /// provided that their callers hold no other key.
+    ///
+    /// # Fairness
+    ///
+    /// It joins one line at a time, and **holds the earlier keys while it waits for a later one**.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future releases the keys that it had taken.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() {
+    /// let vms = keylane::KeyedMutex::new();
+    ///
+    /// // Moving a disk changes two VMs.
+    /// let _both = vms.lock_all(["vm-7", "vm-2"]).await;
+    /// assert!(vms.is_locked(&"vm-2") && vms.is_locked(&"vm-7"));
+    /// # }
+    /// ```
+    pub fn lock_all(&self, keys: impl IntoIterator<Item = K>) -> LockAll<'_, K, S>
+    where
+        K: Ord,
+    {
+        LockAll(AcquireSorted::new(self, keys))
+    }
+
+    /// Locks `key` if it is free. It never waits, and never overtakes a waiter.
+    #[inline]
+    pub fn try_lock(&self, key: K) -> Option<KeyedMutexGuard<'_, K, S>> {
+        Some(KeyedMutexGuard { _claim: Claim::try_take(self, ByValue(key), 1)? })
+    }
+
+    /// As [`try_lock`](Self::try_lock), with a guard that borrows nothing.
+    pub fn try_lock_owned(self: Arc<Self>, key: K) -> Option<OwnedKeyedMutexGuard<K, S>> {
+        Some(OwnedKeyedMutexGuard { _claim: Claim::try_take(self, ByValue(key), 1)? })
+    }
+
+    /// As [`lock`](Self::lock), for a plain thread. Threads and tasks wait in the same line.
+    ///
+    /// Do not call it from async code: it blocks a thread that the holder may need.
+    pub fn blocking_lock(&self, key: K) -> KeyedMutexGuard<'_, K, S> {
+        KeyedMutexGuard { _claim: Acquire::new(self, ByValue(key), 1).blocking() }
+    }
+
+    /// Whether `key` is held at this moment.
+    pub fn is_locked<Q>(&self, key: &Q) -> bool
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ?Sized,
+    {
+        self.table.inspect(key, |_| ()).is_some()
+    }
+}
+
+impl<K, S: Default> Default for KeyedMutex<K, S> {
+    fn default() -> Self {
+        Self::with_hasher(S::default())
+    }
+}
+
+impl<K, S> fmt::Debug for KeyedMutex<K, S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("KeyedMutex").field("len", &self.len()).finish_non_exhaustive()
+    }
+}
+
+impl<K, S> Handle for KeyedMutex<K, S> {
+    type Key = K;
+    type Hasher = S;
+
+    #[inline(always)]
+    fn table(&self) -> &Table<K, S> {
+        &self.table
+    }
+}
