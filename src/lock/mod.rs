@@ -5,6 +5,8 @@
 //! `acquire` waits on. The public types only choose how many permits a key has and a caller takes.
 
 mod acquire;
+#[cfg(feature = "batch")]
+mod batch;
 mod claim;
 mod lane;
 mod mutex;
@@ -14,6 +16,8 @@ mod semaphore;
 mod shard;
 mod table;
 
+#[cfg(feature = "batch")]
+pub use batch::{BatchError, Batcher};
 pub use lane::LaneInfo;
 pub use mutex::{KeyedMutex, KeyedMutexGuard, KeyedMutexMultiGuard, LockAll, OwnedKeyedMutexGuard};
 pub use rwlock::{

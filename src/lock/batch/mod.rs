@@ -1,0 +1,150 @@
+//! Many requests for one key, served by one call.
+
+mod driver;
+mod error;
+mod lines;
+mod reply;
+
+use std::fmt;
+use std::hash::Hash;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use error::BatchError;
+use lines::Lines;
+
+use crate::ConfigError;
+
+/// Turns concurrent requests for one key into one backend call.
+///
+/// Twenty disks for one VM become one update of that VM. For each key one call runs at a time, and
+/// the items that arrive meanwhile make up the next. Calls for different keys run side by side.
+///
+/// A key that has items gets a task of its own, which makes the calls and ends when no item is
+/// left. So no caller depends on another to keep polling. Clones share their batches.
+///
+/// # Fairness
+///
+/// The items of a key go into batches in the order in which their futures were first polled.
+///
+/// # Examples
+///
+/// One item can fail while the others succeed, if the result of an item is a `Result`:
+///
+/// ```
+/// use keylane::Batcher;
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let attach = Batcher::new(8, |vm: &str, disks: Vec<u32>| async move {
+///     println!("one update of {vm} for {disks:?}");
+///     disks.into_iter().map(|disk| if disk == 13 { Err("no such disk") } else { Ok(()) }).collect()
+/// })?;
+///
+/// let (first, second) = tokio::join!(attach.submit("vm-1", 12), attach.submit("vm-1", 13));
+/// assert_eq!(first?, Ok(()));
+/// assert_eq!(second?, Err("no such disk"));
+/// # Ok(())
+/// # }
+/// ```
+pub struct Batcher<K, T, R> {
+    lines: Arc<Lines<K, T, R>>,
+}
+
+impl<K, T, R> Batcher<K, T, R>
+where
+    K: Hash + Eq + Clone + Send + 'static,
+    T: Send + 'static,
+    R: Send + 'static,
+{
+    /// Creates a batcher that starts a call as soon as a key has an item and no call running.
+    ///
+    /// `call` gets a key and from 1 to `max_batch` items. It returns one result for each item, in
+    /// the same order. It must not await a `submit` for its own key, which would wait for it.
+    ///
+    /// # Errors
+    ///
+    /// Fails if `max_batch` is 0.
+    pub fn new<F, Fut>(max_batch: usize, call: F) -> Result<Self, ConfigError>
+    where
+        F: Fn(K, Vec<T>) -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = Vec<R>> + Send + 'static,
+    {
+        Self::with_linger(max_batch, Duration::ZERO, call)
+    }
+
+    /// As [`new`](Self::new), but a batch that is not full waits for more items, until its oldest
+    /// has waited for `linger`. Time spent behind a running call counts.
+    ///
+    /// A linger other than zero needs the runtime's timer.
+    ///
+    /// # Errors
+    ///
+    /// Fails if `max_batch` is 0.
+    pub fn with_linger<F, Fut>(
+        max_batch: usize,
+        linger: Duration,
+        call: F,
+    ) -> Result<Self, ConfigError>
+    where
+        F: Fn(K, Vec<T>) -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = Vec<R>> + Send + 'static,
+    {
+        if max_batch == 0 {
+            return Err(ConfigError::new("max_batch", max_batch, "be at least 1"));
+        }
+        Ok(Self { lines: Arc::new(Lines::new(max_batch, linger, call)) })
+    }
+
+    /// Adds `item` to the next batch for `key`, and returns its result when that batch ends.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the call for this batch panics or returns the wrong number of results, or if the
+    /// runtime that makes the call shuts down. The first two leave other batches untouched.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future before its batch starts withdraws the item. After that the call goes on
+    /// with the item in it, and only the result is lost. No other caller is affected.
+    ///
+    /// # Panics
+    ///
+    /// Panics if it has to start a key's task outside a tokio runtime.
+    pub async fn submit(&self, key: K, item: T) -> Result<R, BatchError> {
+        let (submission, driver) = self.lines.submit(key, item);
+        if let Some(driver) = driver {
+            tokio::spawn(driver.run());
+        }
+        submission.await
+    }
+}
+
+impl<K, T, R> Batcher<K, T, R> {
+    /// How many keys have a call running or items waiting.
+    pub fn len(&self) -> usize {
+        self.lines.len()
+    }
+
+    /// Whether no call runs and no item waits.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    #[doc(hidden)]
+    pub fn check_invariants(&self) {
+        self.lines.check_invariants();
+    }
+}
+
+impl<K, T, R> Clone for Batcher<K, T, R> {
+    fn clone(&self) -> Self {
+        Self { lines: Arc::clone(&self.lines) }
+    }
+}
+
+impl<K, T, R> fmt::Debug for Batcher<K, T, R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Batcher").field("len", &self.len()).finish_non_exhaustive()
+    }
+}

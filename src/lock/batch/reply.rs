@@ -1,0 +1,64 @@
+//! Carries one result to one caller. Tokio's oneshot would do, but loom cannot see inside it.
+
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+
+use super::BatchError;
+use crate::sync::Mutex;
+
+struct Slot<R> {
+    result: Option<Result<R, BatchError>>,
+    waker: Option<Waker>,
+}
+
+pub(super) fn channel<R>() -> (Sender<R>, Receiver<R>) {
+    let slot = Arc::new(Mutex::new(Slot { result: None, waker: None }));
+    (Sender(Some(Arc::clone(&slot))), Receiver(slot))
+}
+
+/// Sends [`BatchError::Aborted`] if it is dropped unused, so that no caller waits for ever.
+pub(super) struct Sender<R>(Option<Arc<Mutex<Slot<R>>>>);
+
+impl<R> Sender<R> {
+    pub(super) fn send(mut self, result: Result<R, BatchError>) {
+        self.fill(result);
+    }
+
+    fn fill(&mut self, result: Result<R, BatchError>) {
+        let Some(shared) = self.0.take() else { return };
+        let mut slot = shared.lock();
+        slot.result = Some(result);
+        let waker = slot.waker.take();
+        drop(slot);
+        if let Some(waker) = waker {
+            waker.wake();
+        }
+    }
+}
+
+impl<R> Drop for Sender<R> {
+    fn drop(&mut self) {
+        self.fill(Err(BatchError::Aborted));
+    }
+}
+
+pub(super) struct Receiver<R>(Arc<Mutex<Slot<R>>>);
+
+impl<R> Receiver<R> {
+    pub(super) fn poll(&self, waker: &Waker) -> Poll<Result<R, BatchError>> {
+        let mut slot = self.0.lock();
+        if let Some(result) = slot.result.take() {
+            return Poll::Ready(result);
+        }
+        let _stale_waker = slot.waker.replace(waker.clone());
+        drop(slot);
+        Poll::Pending
+    }
+}
+
+impl<R> Drop for Receiver<R> {
+    fn drop(&mut self) {
+        // A waker keeps its task's memory alive, and the call may run for a long time yet.
+        let _waker = self.0.lock().waker.take();
+    }
+}
