@@ -1,0 +1,196 @@
+//! The keys that hold a slot or wait for one.
+
+use std::borrow::Borrow;
+use std::hash::{BuildHasher, Hash};
+use std::sync::Arc;
+
+use super::slots::{SharedSlots, Slots, Waiter};
+use crate::DefaultHashBuilder;
+use crate::limit::roster::Roster;
+use crate::sync::Mutex;
+use crate::time::{Clock, Tick};
+use crate::wait_list::{WaitList, WaiterId, Wakeups};
+
+/// The mutex of `roster` is taken before that of `slots`.
+///
+/// Wakers and removed keys are declared before the guard of `roster`, and so outlive it.
+pub(super) struct Names<K> {
+    pub(super) roster: Mutex<Roster<K, Standing>>,
+    pub(super) slots: Arc<SharedSlots>,
+    pub(super) hasher: DefaultHashBuilder,
+    pub(super) clock: Clock,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Standing {
+    /// In the line, or with a slot set aside. `claims` counts its tickets and turns, and is not 0.
+    Waiting {
+        place: WaiterId,
+        claims: usize,
+    },
+    Holding {
+        since: Tick,
+    },
+}
+
+impl Standing {
+    /// The standing of a key that is in flight, whatever the limit says.
+    pub(super) fn adopted(
+        before: Option<Self>,
+        slots: &mut Slots,
+        wakeups: &mut Wakeups,
+        now: Tick,
+    ) -> Self {
+        match before {
+            Some(holding @ Self::Holding { .. }) => return holding,
+            Some(Self::Waiting { place, .. }) => slots.dismiss(place, wakeups),
+            None => {}
+        }
+        slots.in_use += 1;
+        Self::Holding { since: now }
+    }
+
+    fn place(&self) -> Option<WaiterId> {
+        match *self {
+            Self::Waiting { place, .. } => Some(place),
+            Self::Holding { .. } => None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum IfFull {
+    Join,
+    GiveUp,
+}
+
+/// Keeps a key's place in line, or the slot that was set aside for it.
+///
+/// Places are never reused, so a claim that outlives its place affects nothing.
+pub(super) struct Claim<K> {
+    pub(super) names: Arc<Names<K>>,
+    pub(super) place: WaiterId,
+    hash: u64,
+}
+
+impl<K> Drop for Claim<K> {
+    fn drop(&mut self) {
+        let mut wakeups = Wakeups::default();
+        let _removed;
+        let mut roster = self.names.roster.lock();
+        let members = &mut roster.members;
+        let mine = members.find_by_value(self.hash, |it| it.value.place() == Some(self.place));
+        let Some(member) = mine else { return };
+        match &mut members[member].value {
+            Standing::Waiting { claims: claims @ 2.., .. } => *claims -= 1,
+            _ => {
+                _removed = members.remove(member);
+                self.names.slots.change(&mut wakeups, |slots, wakeups| {
+                    slots.dismiss(self.place, wakeups);
+                });
+            }
+        }
+    }
+}
+
+impl<K> Names<K> {
+    pub(super) fn new(name: Option<&str>, limit: usize) -> Self {
+        Self {
+            roster: Mutex::new(Roster::default()),
+            slots: Arc::new(SharedSlots::new(name, limit)),
+            hasher: DefaultHashBuilder::default(),
+            clock: Clock::new(),
+        }
+    }
+
+    pub(super) fn check_invariants(&self) {
+        let roster = self.roster.lock();
+        roster.check_invariants();
+        let mut slots = self.slots.lock();
+        assert!(slots.line.is_empty() || slots.in_use >= slots.limit, "a free slot is awaited");
+        let mut in_line = 0;
+        for (_, record) in roster.members.iter() {
+            if let Standing::Waiting { place, claims } = record.value {
+                assert!(claims > 0, "a key waits with no ticket");
+                in_line += usize::from(slots.is_waiting(place));
+            }
+        }
+        let names = slots.line.iter().filter(|waiter| matches!(waiter, Waiter::Name(_)));
+        assert_eq!(names.count(), in_line, "the line and the roster name different keys");
+        assert!(roster.members.len() - in_line <= slots.in_use, "a key's slot is not counted");
+    }
+}
+
+impl<K: Hash + Eq> Names<K> {
+    /// `Ok` if the key now holds a slot. A refusal has a claim if the key was to join the line.
+    pub(super) fn ask(self: &Arc<Self>, key: K, if_full: IfFull) -> Result<(), Option<Claim<K>>> {
+        let hash = self.hasher.hash_one(&key);
+        let claim = |place| Claim { names: Arc::clone(self), place, hash };
+        let mut roster = self.roster.lock();
+        let now = self.clock.now();
+
+        if let Some(member) = roster.members.find(hash, &key) {
+            let standing = roster.touch(member, now);
+            let Standing::Waiting { place, claims } = standing else { return Ok(()) };
+            if !self.slots.lock().is_waiting(*place) {
+                *standing = Standing::Holding { since: now };
+                return Ok(());
+            }
+            *claims += usize::from(if_full == IfFull::Join);
+            let place = *place;
+            drop(roster);
+            let claim = (if_full == IfFull::Join).then(|| claim(place));
+            // A panic in the drop of an argument would leak the return value, and so the place.
+            drop(key);
+            return Err(claim);
+        }
+
+        // Asking frees no slot, so it wakes nobody under the roster's mutex.
+        let standing = self.slots.change_and_wake(|slots| {
+            if slots.try_take() {
+                return Some(Standing::Holding { since: now });
+            }
+            (if_full == IfFull::Join).then(|| {
+                let place = slots.line.push_back(Waiter::Name(WaitList::default()));
+                Standing::Waiting { place, claims: 1 }
+            })
+        });
+        let standing = standing.ok_or(None)?;
+        roster.insert(hash, key, standing, now);
+        standing.place().map_or(Ok(()), |place| Err(Some(claim(place))))
+    }
+
+    pub(super) fn adopt(&self, key: K) {
+        let hash = self.hasher.hash_one(&key);
+        let mut wakeups = Wakeups::default();
+        let mut roster = self.roster.lock();
+        let now = self.clock.now();
+        let member = roster.members.find(hash, &key);
+        let before = member.map(|member| roster.members[member].value);
+        let standing = self
+            .slots
+            .change(&mut wakeups, |slots, wakeups| Standing::adopted(before, slots, wakeups, now));
+        match member {
+            Some(member) => *roster.touch(member, now) = standing,
+            None => roster.insert(hash, key, standing, now),
+        }
+    }
+
+    pub(super) fn release<Q>(&self, key: &Q) -> bool
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned: Into<K>> + ?Sized,
+    {
+        let hash = self.hasher.hash_one(key);
+        let mut wakeups = Wakeups::default();
+        let _removed;
+        let mut roster = self.roster.lock();
+        let Some((key, standing)) = roster.release(hash, key) else { return false };
+        _removed = key;
+        self.slots.change(&mut wakeups, |slots, wakeups| match standing.place() {
+            Some(place) => slots.dismiss(place, wakeups),
+            None => slots.give_back(),
+        });
+        true
+    }
+}

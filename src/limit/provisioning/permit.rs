@@ -1,0 +1,90 @@
+//! A slot without a name, and the wait for one.
+
+use std::fmt;
+use std::mem;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use super::slots::{SharedSlots, Slots, Waiter};
+use crate::wait_list::WaiterId;
+
+/// A slot of a [`ProvisioningLimit`](crate::ProvisioningLimit), freed when this is dropped.
+#[must_use = "the slot is freed at once if the permit is dropped"]
+pub struct Permit {
+    slots: Arc<SharedSlots>,
+}
+
+impl Permit {
+    #[inline]
+    pub(super) fn try_new(slots: &Arc<SharedSlots>) -> Option<Self> {
+        slots.change_and_wake(Slots::try_take).then(|| Self { slots: Arc::clone(slots) })
+    }
+}
+
+impl Drop for Permit {
+    #[inline]
+    fn drop(&mut self) {
+        self.slots.change_and_wake(Slots::give_back);
+    }
+}
+
+impl fmt::Debug for Permit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Permit").finish_non_exhaustive()
+    }
+}
+
+pub(super) struct WaitForPermit<'a> {
+    slots: &'a Arc<SharedSlots>,
+    place: Option<WaiterId>,
+}
+
+impl<'a> WaitForPermit<'a> {
+    pub(super) fn new(slots: &'a Arc<SharedSlots>) -> Self {
+        Self { slots, place: None }
+    }
+
+    /// Takes a slot or joins the line, and says whether it has to wait.
+    fn join(&mut self, cx: &Context<'_>) -> bool {
+        let mut waiter = Some(Waiter::Permit(cx.waker().clone()));
+        self.slots.change_and_wake(|slots| {
+            self.place = waiter.take_if(|_| !slots.try_take()).map(|it| slots.line.push_back(it));
+        });
+        self.place.is_some()
+    }
+
+    /// Says whether it still has to wait, and if so has `cx` woken when it no longer does.
+    fn stay(&self, place: WaiterId, cx: &Context<'_>) -> bool {
+        if !self.slots.lock().is_waiting(place) {
+            return false;
+        }
+        let mut waiter = Waiter::Permit(cx.waker().clone());
+        let mut slots = self.slots.lock();
+        slots.line.get_mut(place).map(|stored| mem::swap(stored, &mut waiter)).is_some()
+    }
+}
+
+impl Future for WaitForPermit<'_> {
+    type Output = Permit;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Permit> {
+        let waits = match self.place {
+            None => self.join(cx),
+            Some(place) => self.stay(place, cx),
+        };
+        if waits {
+            return Poll::Pending;
+        }
+        self.place = None;
+        Poll::Ready(Permit { slots: Arc::clone(self.slots) })
+    }
+}
+
+impl Drop for WaitForPermit<'_> {
+    fn drop(&mut self) {
+        if let Some(place) = self.place {
+            self.slots.change_and_wake(|slots| slots.leave(place));
+        }
+    }
+}

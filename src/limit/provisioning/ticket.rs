@@ -1,0 +1,94 @@
+//! A key's place in line, as a future.
+
+use std::fmt;
+use std::mem;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use super::names::Claim;
+use super::slots::Waiter;
+use crate::wait_list::WaiterId;
+
+/// A key's place in line, from a refused [`admit`](crate::ProvisioningLimit::admit).
+///
+/// It resolves when the key should ask again: a slot has been set aside for it, or it was released
+/// or adopted. It borrows nothing, so a queue handler can return it in `Action::wait_for`.
+///
+/// # Cancel safety
+///
+/// The key keeps its place for as long as one of its tickets or [`Turn`]s lives, polled or not.
+/// Once all are dropped it leaves the line, and a slot that it had not claimed passes on.
+///
+/// # Panics
+///
+/// Polling a ticket that has already resolved panics.
+#[must_use = "the key loses its place in line once all its tickets are dropped"]
+pub struct Ticket<K> {
+    /// `None` once it has moved into the turn.
+    claim: Option<Claim<K>>,
+    /// Where this ticket's waker is, among those of its key.
+    waker: Option<WaiterId>,
+}
+
+/// What a [`Ticket`] resolves to. Keep it until the key has asked again.
+///
+/// It keeps the slot that was set aside for the key from passing on. Once the key holds the slot,
+/// dropping the turn does nothing.
+#[must_use = "the slot passes on if the turn is dropped before its key asks again"]
+pub struct Turn<K> {
+    _claim: Claim<K>,
+}
+
+impl<K> Ticket<K> {
+    pub(super) fn new(claim: Claim<K>) -> Self {
+        Self { claim: Some(claim), waker: None }
+    }
+
+    /// Says whether the key is still in line, and if so has `cx` woken when it no longer is.
+    fn stay(&mut self, cx: &Context<'_>) -> bool {
+        let claim = self.claim.as_ref().expect("a ticket was polled after it had resolved");
+        let mut waker = cx.waker().clone();
+        let mut slots = claim.names.slots.lock();
+        let Some(Waiter::Name(wakers)) = slots.line.get_mut(claim.place) else { return false };
+        match self.waker.and_then(|id| wakers.get_mut(id)) {
+            Some(stored) => mem::swap(stored, &mut waker),
+            None => self.waker = Some(wakers.push_back(waker)),
+        }
+        true
+    }
+}
+
+impl<K> Future for Ticket<K> {
+    type Output = Turn<K>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Turn<K>> {
+        let waits = self.stay(cx);
+        let claim = self.claim.take_if(|_| !waits);
+        claim.map_or(Poll::Pending, |claim| Poll::Ready(Turn { _claim: claim }))
+    }
+}
+
+impl<K> Drop for Ticket<K> {
+    fn drop(&mut self) {
+        let (Some(claim), Some(id)) = (&self.claim, self.waker) else { return };
+        let _waker;
+        let mut slots = claim.names.slots.lock();
+        if let Some(Waiter::Name(wakers)) = slots.line.get_mut(claim.place) {
+            _waker = wakers.remove(id);
+        }
+    }
+}
+
+impl<K> fmt::Debug for Ticket<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let waiting =
+            self.claim.as_ref().is_some_and(|it| it.names.slots.lock().is_waiting(it.place));
+        f.debug_struct("Ticket").field("waiting", &waiting).finish_non_exhaustive()
+    }
+}
+
+impl<K> fmt::Debug for Turn<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Turn").finish_non_exhaustive()
+    }
+}

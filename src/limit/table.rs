@@ -1,0 +1,105 @@
+//! A map that is given each key's hash, and whose memory follows its length.
+
+use std::borrow::Borrow;
+
+use hashbrown::HashTable;
+
+use crate::shrink::smaller_capacity;
+
+/// Hashes are stored, so only a look-up by key runs foreign code: its `Eq`. Removed keys are handed
+/// back, to be dropped once the caller has left its mutex.
+pub(super) struct Table<K, V> {
+    entries: HashTable<Entry<K, V>>,
+}
+
+struct Entry<K, V> {
+    hash: u64,
+    key: K,
+    value: V,
+}
+
+/// Where an entry is, until the next insertion or removal.
+#[derive(Clone, Copy)]
+pub(super) struct Position(usize);
+
+impl<K, V> Default for Table<K, V> {
+    fn default() -> Self {
+        Self { entries: HashTable::new() }
+    }
+}
+
+impl<K, V> Table<K, V> {
+    pub(super) fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = (&K, &V)> {
+        self.entries.iter().map(|entry| (&entry.key, &entry.value))
+    }
+
+    #[inline]
+    pub(super) fn find<Q: Eq + ?Sized>(&self, hash: u64, key: &Q) -> Option<Position>
+    where
+        K: Borrow<Q>,
+    {
+        self.entries.find_bucket_index(hash, |entry| entry.key.borrow() == key).map(Position)
+    }
+
+    /// Finds an entry with no key at hand, and so with no foreign code.
+    pub(super) fn find_by_value(&self, hash: u64, wanted: impl Fn(&V) -> bool) -> Option<Position> {
+        let is_wanted = |entry: &Entry<K, V>| entry.hash == hash && wanted(&entry.value);
+        self.entries.find_bucket_index(hash, is_wanted).map(Position)
+    }
+
+    /// The key must not be in the table.
+    pub(super) fn insert(&mut self, hash: u64, key: K, value: V) -> Position {
+        let entry = Entry { hash, key, value };
+        Position(self.entries.insert_unique(hash, entry, |entry| entry.hash).bucket_index())
+    }
+
+    pub(super) fn remove(&mut self, at: Position) -> (K, V) {
+        let Ok(occupied) = self.entries.get_bucket_entry(at.0) else { stale_position() };
+        let (entry, _) = occupied.remove();
+        self.shrink();
+        (entry.key, entry.value)
+    }
+
+    /// Moves the keys of the unwanted entries to `removed`.
+    pub(super) fn remove_if(
+        &mut self,
+        removed: &mut Vec<K>,
+        mut unwanted: impl FnMut(&mut V) -> bool,
+    ) {
+        let entries = self.entries.extract_if(|entry| unwanted(&mut entry.value));
+        removed.extend(entries.map(|entry| entry.key));
+        self.shrink();
+    }
+
+    fn shrink(&mut self) {
+        // `capacity` leaves out the tombstones of removed entries, which take memory all the same.
+        if let Some(capacity) = smaller_capacity(self.len(), self.entries.num_buckets()) {
+            self.entries.shrink_to(capacity, |entry| entry.hash);
+        }
+    }
+}
+
+impl<K, V> std::ops::Index<Position> for Table<K, V> {
+    type Output = V;
+
+    #[inline]
+    fn index(&self, at: Position) -> &V {
+        &self.entries.get_bucket(at.0).unwrap_or_else(|| stale_position()).value
+    }
+}
+
+impl<K, V> std::ops::IndexMut<Position> for Table<K, V> {
+    #[inline]
+    fn index_mut(&mut self, at: Position) -> &mut V {
+        &mut self.entries.get_bucket_mut(at.0).unwrap_or_else(|| stale_position()).value
+    }
+}
+
+#[cold]
+fn stale_position() -> ! {
+    unreachable!("a position was kept across an insertion or a removal")
+}

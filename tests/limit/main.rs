@@ -1,0 +1,8 @@
+//! The behaviour of `ProvisioningLimit`, `Pool` and `Throttle`.
+
+#![cfg(feature = "limit")]
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod provisioning;
