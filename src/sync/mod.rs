@@ -10,3 +10,5 @@ mod model;
 pub(crate) use model::*;
 #[cfg(not(test))]
 pub(crate) use parking_lot::{Mutex, MutexGuard};
+#[cfg(all(not(test), feature = "queue"))]
+pub(crate) use {std::sync::atomic::AtomicUsize, tokio::spawn};

@@ -6,6 +6,7 @@ use std::sync::PoisonError;
 use std::task::{Context, Poll, Waker};
 
 pub(crate) use loom::sync::MutexGuard;
+pub(crate) use loom::sync::atomic::AtomicUsize;
 
 #[derive(Debug, Default)]
 pub(crate) struct Mutex<T>(loom::sync::Mutex<T>);
@@ -18,6 +19,11 @@ impl<T> Mutex<T> {
     pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// A task is a thread of the model.
+pub(crate) fn spawn(task: impl Future<Output = ()> + Send + 'static) {
+    loom::thread::spawn(|| loom::future::block_on(task));
 }
 
 /// Runs `scenario` under every interleaving.

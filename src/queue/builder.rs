@@ -1,0 +1,231 @@
+//! The settings of a queue.
+
+use std::fmt;
+use std::hash::{BuildHasher, Hash};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tracing::Span;
+
+use super::WorkQueue;
+use super::metrics::Metrics;
+use super::shared::{Hooks, Shared};
+use super::state::{Debounce, GroupName, Settings, State};
+use crate::{Backoff, ConfigError, DefaultHashBuilder, Jitter, Rate};
+
+/// The settings of a [`WorkQueue`], from [`WorkQueue::builder`].
+///
+/// ```
+/// use std::time::Duration;
+/// use keylane::{Rate, WorkQueue};
+///
+/// #[derive(Clone, PartialEq, Eq, Hash)]
+/// struct Disk { vm: u32, slot: u8 }
+///
+/// let queue = WorkQueue::builder()
+///     .concurrency(32)
+///     .group_by(|disk: &Disk| Some(disk.vm), 1)
+///     .rate(Rate::window(100, Duration::from_secs(60)))
+///     .timeout(Duration::from_secs(300))
+///     .build()?;
+/// queue.add(Disk { vm: 7, slot: 0 });
+/// # Ok::<(), keylane::ConfigError>(())
+/// ```
+#[must_use]
+pub struct WorkQueueBuilder<K> {
+    settings: Settings,
+    hooks: Hooks<K>,
+    seed: Option<u64>,
+}
+
+impl<K> Default for WorkQueueBuilder<K> {
+    fn default() -> Self {
+        Self {
+            settings: Settings {
+                concurrency: 8,
+                backoff: Backoff::default(),
+                jitter: Jitter::default(),
+                max_advances: 32,
+                group_limit: usize::MAX,
+                debounce: None,
+                rate: None,
+                max_keys: usize::MAX,
+            },
+            hooks: Hooks { name: None, group_of: None, span_of: None, timeout: None },
+            seed: None,
+        }
+    }
+}
+
+impl<K> WorkQueueBuilder<K> {
+    /// The most items that are out at once, through `get` or `run`. The default is 8, and
+    /// `usize::MAX` is unbounded. [`WorkQueue::set_concurrency`] changes it later.
+    pub fn concurrency(mut self, concurrency: usize) -> Self {
+        self.settings.concurrency = concurrency;
+        self
+    }
+
+    /// How long a key waits after a failure. The default doubles from 5 ms up to 1000 s.
+    pub fn backoff(mut self, backoff: Backoff) -> Self {
+        self.settings.backoff = backoff;
+        self
+    }
+
+    /// What is added to each requeue and retry. The default is up to a tenth of the delay.
+    pub fn jitter(mut self, jitter: Jitter) -> Self {
+        self.settings.jitter = jitter;
+        self
+    }
+
+    /// Makes jitter and spreading repeatable, for tests and simulations. The default is random.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.seed = Some(seed);
+        self
+    }
+
+    /// How many [`advance`](crate::Action::advance)s in a row keep a key's place. The next goes to
+    /// the back of the line, so a key that never ends cannot shut others out. The default is 32.
+    pub fn max_advances(mut self, max_advances: u32) -> Self {
+        self.settings.max_advances = max_advances;
+        self
+    }
+
+    /// Lets at most `limit` keys of one group run at once. A key whose group is `None` has no
+    /// such limit.
+    ///
+    /// A key whose group is full holds no worker, delays no other key and keeps its place. Groups
+    /// are compared exactly. `group_of` is called at each add, outside the queue's mutex, and a
+    /// running key counts against the group that it started in.
+    pub fn group_by<G, F>(mut self, group_of: F, limit: usize) -> Self
+    where
+        G: Hash + Eq + Send + 'static,
+        F: Fn(&K) -> Option<G> + Send + Sync + 'static,
+    {
+        let hasher = DefaultHashBuilder::default();
+        self.hooks.group_of = Some(Box::new(move |key| {
+            group_of(key).map(|group| GroupName::new(hasher.hash_one(&group), group))
+        }));
+        self.settings.group_limit = limit;
+        self
+    }
+
+    /// Holds an add back until its key has seen no add for `quiet`, but no longer than `max_wait`
+    /// after the first.
+    ///
+    /// It applies to adds without a delay. It never postpones a key that is already due, nor a
+    /// run that an action or a delayed add has asked for.
+    pub fn debounce(mut self, quiet: Duration, max_wait: Duration) -> Self {
+        self.settings.debounce = Some(Debounce { quiet, max_wait });
+        self
+    }
+
+    /// Caps how fast keys are handed out. Adds are never charged, so a key that is added a
+    /// thousand times costs one hand-out.
+    pub fn rate(mut self, rate: Rate) -> Self {
+        self.settings.rate = Some(rate);
+        self
+    }
+
+    /// Makes [`WorkQueue::run`] cancel a handler after this long, which counts as
+    /// [`Action::retry`](crate::Action::retry). Items from `get` have no timeout.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.hooks.timeout = Some(timeout);
+        self
+    }
+
+    /// Makes [`WorkQueue::try_add`] refuse a new key once the queue holds this many. The other
+    /// adds must lose no event, and ignore it.
+    pub fn max_keys(mut self, max_keys: usize) -> Self {
+        self.settings.max_keys = max_keys;
+        self
+    }
+
+    /// The queue's label in traces and metrics.
+    ///
+    /// With the feature `metrics`, a named queue reports to the recorder that is installed when
+    /// it is built.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.hooks.name = Some(name.into());
+        self
+    }
+
+    /// Makes the span that [`WorkQueue::run`] enters for each run, which can then show the key.
+    /// The default is an `INFO` span named `run`, with the fields `queue` and `failures`.
+    ///
+    /// ```
+    /// let builder = keylane::WorkQueue::<String>::builder()
+    ///     .span(|host| tracing::info_span!("reconcile", %host));
+    /// ```
+    pub fn span<F>(mut self, span_of: F) -> Self
+    where
+        F: Fn(&K) -> Span + Send + Sync + 'static,
+    {
+        self.hooks.span_of = Some(Box::new(span_of));
+        self
+    }
+
+    /// Makes the queue.
+    ///
+    /// # Errors
+    ///
+    /// If the concurrency, the group limit, `max_keys`, the timeout or the quiet spell is zero, if
+    /// `max_wait` is shorter than the quiet spell, or if the [`Backoff`], [`Jitter`] or [`Rate`] is
+    /// invalid.
+    pub fn build(self) -> Result<WorkQueue<K>, ConfigError> {
+        self.validate()?;
+        Ok(self.assemble())
+    }
+
+    pub(super) fn assemble(self) -> WorkQueue<K> {
+        let seed = self.seed.unwrap_or_else(|| std::hash::RandomState::new().hash_one(0));
+        let metrics = self.hooks.name.as_deref().and_then(Metrics::register);
+        let state = State::new(self.settings, seed, metrics.is_some());
+        WorkQueue { shared: Arc::new(Shared::new(state, self.hooks, metrics)) }
+    }
+
+    fn validate(&self) -> Result<(), ConfigError> {
+        let settings = &self.settings;
+        require_some("concurrency", settings.concurrency)?;
+        require_some("group limit", settings.group_limit)?;
+        require_some("max_keys", settings.max_keys)?;
+        settings.backoff.validate()?;
+        settings.jitter.validate()?;
+        if let Some(rate) = settings.rate {
+            rate.validate()?;
+        }
+        if let Some(timeout) = self.hooks.timeout {
+            require_time("timeout", timeout)?;
+        }
+        if let Some(Debounce { quiet, max_wait }) = settings.debounce {
+            require_time("debounce quiet", quiet)?;
+            if max_wait < quiet {
+                let requirement = "be at least the quiet spell";
+                return Err(ConfigError::new("debounce max_wait", max_wait, requirement));
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn require_some(setting: &'static str, count: usize) -> Result<(), ConfigError> {
+    if count == 0 { Err(ConfigError::new(setting, count, "be at least 1")) } else { Ok(()) }
+}
+
+fn require_time(setting: &'static str, time: Duration) -> Result<(), ConfigError> {
+    if time.is_zero() {
+        Err(ConfigError::new(setting, time, "be longer than zero"))
+    } else {
+        Ok(())
+    }
+}
+
+impl<K> fmt::Debug for WorkQueueBuilder<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("WorkQueueBuilder")
+            .field("name", &self.hooks.name)
+            .field("settings", &self.settings)
+            .field("timeout", &self.hooks.timeout)
+            .field("seed", &self.seed)
+            .finish_non_exhaustive()
+    }
+}

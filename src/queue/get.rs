@@ -1,0 +1,125 @@
+//! Waiting for an item.
+
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
+
+use tokio::task::coop;
+
+use super::Item;
+use super::shared::Shared;
+use super::state::Outlook;
+use crate::time::{Alarm, Tick};
+use crate::wait_list::{WaitList, WaiterId, Wakeups};
+
+/// The getters that sleep.
+///
+/// A step wakes at most one. That getter takes a step of its own when it is polled or dropped,
+/// which wakes the next if there is more to do. So no wake-up is lost, and none becomes a herd.
+#[derive(Default)]
+pub(super) struct Getters {
+    sleepers: WaitList<Waker>,
+    /// The sleeper whose alarm is set for the queue's next deadline.
+    timekeeper: Option<(WaiterId, Tick)>,
+}
+
+impl Getters {
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.sleepers.is_empty()
+    }
+
+    pub(super) fn rouse(&mut self, outlook: Outlook, wakeups: &mut Wakeups) {
+        match outlook {
+            Outlook::SleepUntil(deadline) if self.alarm() <= deadline => {}
+            Outlook::SleepUntil(_) => self.wake(self.timekeeper.map(|(id, _)| id), wakeups),
+            Outlook::Take => self.wake(None, wakeups),
+            Outlook::Exhausted => {
+                while !self.is_empty() {
+                    self.wake(None, wakeups);
+                }
+            }
+        }
+    }
+
+    fn alarm(&self) -> Tick {
+        self.timekeeper.map_or(Tick::NEVER, |(_, alarm)| alarm)
+    }
+
+    /// Wakes the `preferred` sleeper, or else the one that has slept longest.
+    fn wake(&mut self, preferred: Option<WaiterId>, wakeups: &mut Wakeups) {
+        let chosen = preferred.or(self.sleepers.front().map(|(id, _)| id));
+        if let Some(waker) = chosen.and_then(|id| self.leave(id)) {
+            wakeups.push(waker);
+        }
+    }
+
+    /// Returns the new sleeper's place, and when it has to wake by itself.
+    fn join(&mut self, waker: Waker, deadline: Tick) -> (WaiterId, Tick) {
+        let id = self.sleepers.push_back(waker);
+        if self.alarm() <= deadline {
+            return (id, Tick::NEVER);
+        }
+        self.timekeeper = Some((id, deadline));
+        (id, deadline)
+    }
+
+    fn leave(&mut self, id: WaiterId) -> Option<Waker> {
+        self.timekeeper.take_if(|(timekeeper, _)| *timekeeper == id);
+        self.sleepers.remove(id)
+    }
+}
+
+pub(super) struct Getter<'a, K> {
+    shared: &'a Arc<Shared<K>>,
+    /// Kept after being woken, until the wake-up has been used or passed on.
+    place: Option<WaiterId>,
+    alarm: Alarm,
+}
+
+impl<'a, K: Clone> Getter<'a, K> {
+    pub(super) fn new(shared: &'a Arc<Shared<K>>) -> Self {
+        Self { shared, place: None, alarm: Alarm::default() }
+    }
+
+    #[inline]
+    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<Item<K>>> {
+        let budget = ready!(coop::poll_proceed(cx));
+        // A getter that need not wait clones no waker.
+        let item = match self.place.is_none().then(|| Item::take(self.shared)).flatten() {
+            Some(item) => Some(item),
+            None => ready!(self.poll_or_sleep(cx)),
+        };
+        budget.made_progress();
+        Poll::Ready(item)
+    }
+
+    fn poll_or_sleep(&mut self, cx: &mut Context<'_>) -> Poll<Option<Item<K>>> {
+        loop {
+            let (mut waker, mut stale_waker) = (Some(cx.waker().clone()), None);
+            let (mut item, mut alarm) = (None, Tick::NEVER);
+            self.shared.step(|inner, now| {
+                stale_waker = self.place.and_then(|id| inner.getters.leave(id));
+                item = inner.state.start(now).map(|started| Item::new(self.shared, started));
+                self.place = None;
+                if let (None, Outlook::SleepUntil(deadline)) = (&item, inner.state.outlook(now)) {
+                    let id;
+                    (id, alarm) = inner.getters.join(waker.take().expect("just cloned"), deadline);
+                    self.place = Some(id);
+                }
+            });
+            if self.place.is_none() {
+                return Poll::Ready(item);
+            }
+            ready!(self.alarm.poll_until(&self.shared.clock, alarm, cx));
+        }
+    }
+}
+
+impl<K> Drop for Getter<'_, K> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(id) = self.place {
+            self.shared.step(|inner, _| inner.getters.leave(id));
+        }
+    }
+}

@@ -1,0 +1,259 @@
+//! The queue's public handle: adding keys, taking them, and looking at them.
+
+use std::borrow::Borrow;
+use std::fmt;
+use std::future::poll_fn;
+use std::hash::Hash;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::builder::require_some;
+use super::get::Getter;
+use super::shared::Shared;
+use super::state::{Arrival, Timing};
+use super::{AddOptions, Item, KeyStatus, Priority, QueueStats, Refused, WorkQueueBuilder};
+use crate::ConfigError;
+
+/// A queue of keys to reconcile, in which a key is held once and never runs twice at once.
+///
+/// Add a key on every event. [`run`](Self::run) calls a handler for it, and the handler's
+/// [`Action`](crate::Action) says what comes next. A key that waits for a timer, for its group or
+/// for a future holds no worker. Clones are handles to the same queue.
+///
+/// # Merging
+///
+/// Requests for one key merge: the earliest time and the highest priority win, and a key that is
+/// already due keeps its place. Any number of adds during a run give one more run.
+///
+/// # Fairness
+///
+/// Higher [`Priority`] goes first, and within a level the key that came due first. A level that has
+/// a key which could run is passed over at most 9 times in a row.
+///
+/// # Examples
+///
+/// ```
+/// use std::time::Duration;
+/// use keylane::{Action, WorkQueue};
+///
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() {
+/// let queue = WorkQueue::new();
+/// queue.add("host-1");
+/// queue.add("host-1");
+/// assert_eq!(queue.len(), 1);
+///
+/// let item = queue.get().await.unwrap();
+/// item.finish(Action::requeue_after(Duration::from_secs(10)));
+///
+/// let item = queue.get().await.unwrap();
+/// assert_eq!(*item.key(), "host-1");
+/// item.finish(Action::done());
+/// assert!(queue.is_empty());
+/// # }
+/// ```
+pub struct WorkQueue<K> {
+    pub(super) shared: Arc<Shared<K>>,
+}
+
+impl<K> WorkQueue<K> {
+    /// A queue with the default settings, which [`WorkQueueBuilder`] lists.
+    pub fn new() -> Self {
+        Self::builder().assemble()
+    }
+
+    /// Starts from the default settings.
+    pub fn builder() -> WorkQueueBuilder<K> {
+        WorkQueueBuilder::default()
+    }
+
+    /// Changes how many items may be out at once.
+    ///
+    /// Raising it acts at once. Lowering it interrupts nothing, and nothing starts until fewer than
+    /// `concurrency` run.
+    ///
+    /// # Errors
+    ///
+    /// If `concurrency` is zero. The queue is then unchanged.
+    pub fn set_concurrency(&self, concurrency: usize) -> Result<(), ConfigError> {
+        require_some("concurrency", concurrency)?;
+        self.shared.step(|inner, _| inner.state.set_concurrency(concurrency));
+        Ok(())
+    }
+
+    /// Counts the keys in each state, in constant time.
+    pub fn stats(&self) -> QueueStats {
+        self.shared.step(|inner, _| inner.state.stats())
+    }
+
+    /// How many keys are ready, delayed, waiting or running.
+    pub fn len(&self) -> usize {
+        self.shared.step(|inner, _| inner.state.len())
+    }
+
+    /// Whether no key is ready, delayed, waiting or running.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Panics if the queue's internal state is inconsistent. For this crate's tests.
+    #[doc(hidden)]
+    pub fn check_invariants(&self) {
+        self.shared.step(|inner, _| inner.state.check_invariants());
+    }
+}
+
+impl<K: Hash + Eq + Clone> WorkQueue<K> {
+    /// Asks for a run of `key` now, at [`Priority::Normal`]. This cuts a backoff short.
+    ///
+    /// After a shutdown, this and the other adds keep the key for
+    /// [`unfinished`](Self::unfinished).
+    #[inline]
+    pub fn add(&self, key: K) {
+        self.add_with(key, AddOptions::new());
+    }
+
+    /// Asks for a run of `key` after exactly `delay`, unless one is due sooner.
+    pub fn add_after(&self, key: K, delay: Duration) {
+        self.add_with(key, AddOptions::new().after(delay));
+    }
+
+    /// Asks for a run of `key`, with a delay, a priority or respect for its backoff.
+    #[inline]
+    pub fn add_with(&self, key: K, options: AddOptions) {
+        self.request(key, Timing::Add(options));
+    }
+
+    /// Asks for a run of each key at a random time within `over`, at [`Priority::Low`] and
+    /// respecting its backoff. A resync added this way does not hold up events.
+    pub fn add_spread(&self, keys: impl IntoIterator<Item = K>, over: Duration) {
+        let options = AddOptions::new().spread(over).priority(Priority::Low).respect_backoff();
+        for key in keys {
+            self.add_with(key, options);
+        }
+    }
+
+    /// As [`add`](Self::add), for callers that can push back on their source.
+    ///
+    /// # Errors
+    ///
+    /// If the queue has shut down, or if the key is new and the queue already holds
+    /// [`max_keys`](WorkQueueBuilder::max_keys). The error gives the key back.
+    pub fn try_add(&self, key: K) -> Result<(), Refused<K>> {
+        let mut arrival = self.arrival(key);
+        let refusal = self.shared.step(|inner, now| -> Option<fn(K) -> Refused<K>> {
+            if !inner.state.is_open() {
+                Some(Refused::ShutDown)
+            } else if inner.state.is_full_for(&arrival) {
+                Some(Refused::Full)
+            } else {
+                inner.state.request(&mut arrival, Timing::Add(AddOptions::new()), now);
+                None
+            }
+        });
+        refusal.zip(arrival.key).map_or(Ok(()), |(refused, key)| Err(refused(key)))
+    }
+
+    /// Moves the next run of `key` to `delay` from now, earlier or later. A key that has none gets
+    /// one.
+    ///
+    /// It does not override [`Action::retry_after`](crate::Action::retry_after). For a running key
+    /// it replaces the adds made so far, and merges with the run's action as an add would.
+    pub fn reschedule(&self, key: K, delay: Duration) {
+        self.request(key, Timing::Reschedule(delay));
+    }
+
+    /// Forgets `key` with its timer, future and failures, and says whether there was anything to
+    /// forget.
+    ///
+    /// A running key finishes, and its action is ignored. An add after the `remove` gives one fresh
+    /// run, once that run has ended.
+    pub fn remove<Q>(&self, key: &Q) -> bool
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ?Sized,
+    {
+        let hash = self.shared.hash(key);
+        self.shared.step(|inner, _| inner.state.remove(hash, key))
+    }
+
+    /// Waits for the next key that may run. Returns `None` once the queue has shut down and has
+    /// nothing more to hand out.
+    ///
+    /// # Fairness
+    ///
+    /// Keys go out in the queue's order. Which of several callers gets a key is unspecified.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancelling loses no key, and passes any wake-up on to another caller. A call that is kept
+    /// alive but no longer polled can hold a wake-up back, until the queue is next used.
+    ///
+    /// # Panics
+    ///
+    /// If it has to wait for a time outside a tokio runtime with timers enabled.
+    pub async fn get(&self) -> Option<Item<K>> {
+        let mut getter = Getter::new(&self.shared);
+        poll_fn(|cx| getter.poll(cx)).await
+    }
+
+    /// Takes the next key if one may run now.
+    #[inline]
+    pub fn try_get(&self) -> Option<Item<K>> {
+        Item::take(&self.shared)
+    }
+
+    /// What `key` is doing, or `None` if the queue does not hold it.
+    pub fn status<Q>(&self, key: &Q) -> Option<KeyStatus>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ?Sized,
+    {
+        let hash = self.shared.hash(key);
+        self.shared.step(|inner, now| inner.state.status(hash, key, now))
+    }
+
+    /// The keys that are still owed a run, in no particular order.
+    ///
+    /// After a shutdown these are what a successor has to pick up: the backlog, timers, parked
+    /// keys, cancelled runs, and whatever was added or requeued later.
+    pub fn unfinished(&self) -> Vec<K> {
+        // Kept outside the step, so that a panicking `Clone` drops no key under the mutex.
+        let mut keys = Vec::new();
+        self.shared.step(|inner, _| keys.extend(inner.state.unfinished().cloned()));
+        keys
+    }
+
+    #[inline]
+    fn arrival(&self, key: K) -> Arrival<K> {
+        let group = self.shared.hooks.group_of.as_ref().and_then(|group_of| group_of(&key));
+        Arrival { hash: self.shared.hash(&key), key: Some(key), group }
+    }
+
+    #[inline]
+    fn request(&self, key: K, timing: Timing) {
+        let mut arrival = self.arrival(key);
+        self.shared.step(|inner, now| inner.state.request(&mut arrival, timing, now));
+    }
+}
+
+impl<K> Default for WorkQueue<K> {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl<K> Clone for WorkQueue<K> {
+    fn clone(&self) -> Self {
+        Self { shared: self.shared.clone() }
+    }
+}
+
+impl<K> fmt::Debug for WorkQueue<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("WorkQueue")
+            .field("name", &self.shared.hooks.name)
+            .field("stats", &self.stats())
+            .finish()
+    }
+}

@@ -1,0 +1,124 @@
+//! A key that has been handed out.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::Action;
+use super::action::Outcome;
+use super::shared::Shared;
+use super::state::{Next, RunId, Started};
+
+/// A key that is being worked on, from [`WorkQueue::get`](crate::WorkQueue::get).
+///
+/// While it exists, the key is not handed out again, and takes up one of the queue's concurrency.
+/// Dropping it unfinished counts as [`Action::retry`].
+#[must_use = "dropping an item unfinished counts as a failure"]
+pub struct Item<K> {
+    pub(super) claim: Claim<K>,
+    pub(super) key: K,
+    pub(super) failures: u32,
+}
+
+impl<K: Clone> Item<K> {
+    #[inline]
+    pub(super) fn take(shared: &Arc<Shared<K>>) -> Option<Self> {
+        // Made inside the step and kept outside it, so that the run ends if a waker panics.
+        let mut item = None;
+        shared.step(|inner, now| {
+            item = inner.state.start(now).map(|started| Self::new(shared, started));
+        });
+        item
+    }
+}
+
+impl<K> Item<K> {
+    #[inline]
+    pub(super) fn new(shared: &Arc<Shared<K>>, started: Started<K>) -> Self {
+        let claim = Claim { shared: shared.clone(), run: Some(started.run) };
+        Self { claim, key: started.key, failures: started.failures }
+    }
+
+    /// The key to work on.
+    pub fn key(&self) -> &K {
+        &self.key
+    }
+
+    /// How many times the key has failed since it last succeeded.
+    pub fn failures(&self) -> u32 {
+        self.failures
+    }
+}
+
+impl<K: Send + 'static> Item<K> {
+    /// Ends the run, and says what happens to the key next.
+    ///
+    /// # Panics
+    ///
+    /// For an [`Action::wait_for`] outside a tokio runtime, which has nowhere to poll the future.
+    /// The key is not lost: its wait counts as ended.
+    #[inline]
+    #[track_caller]
+    pub fn finish(mut self, action: Action) {
+        self.claim.finish(action);
+    }
+}
+
+impl<K: fmt::Debug> fmt::Debug for Item<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Item").field("key", &self.key).field("failures", &self.failures).finish()
+    }
+}
+
+/// The duty to end a run, apart from the key, which `run` gives to the handler.
+pub(super) struct Claim<K> {
+    pub(super) shared: Arc<Shared<K>>,
+    run: Option<RunId>,
+}
+
+impl<K: Send + 'static> Claim<K> {
+    #[inline]
+    #[track_caller]
+    pub(super) fn finish(&mut self, Action { next, priority, outcome }: Action) {
+        let Some(run) = self.run.take() else { return };
+        let mut watcher = None;
+        let next = next.map_wait(|awaited| watcher.insert(awaited.watch(&self.shared)).canceller());
+        self.shared.step(|inner, now| {
+            let wait = inner.state.finish(run, next, priority, now);
+            if let Some(watcher) = &mut watcher {
+                watcher.wait = wait;
+            }
+        });
+        if let Some(watcher) = watcher {
+            watcher.spawn();
+        }
+        self.report(outcome);
+    }
+}
+
+impl<K> Claim<K> {
+    #[inline]
+    fn report(&self, outcome: Outcome) {
+        if outcome == Outcome::GiveUp {
+            tracing::error!(queue = self.shared.hooks.name, "the handler gave up on its key");
+        }
+        if let Some(metrics) = &self.shared.metrics {
+            metrics.count_run(outcome);
+        }
+    }
+
+    #[cold]
+    fn abandon(&self, run: RunId) {
+        let retry = Next::Retry(std::time::Duration::ZERO);
+        self.shared.step(|inner, now| inner.state.finish(run, retry, None, now));
+        self.report(if std::thread::panicking() { Outcome::Panic } else { Outcome::Cancelled });
+    }
+}
+
+impl<K> Drop for Claim<K> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(run) = self.run {
+            self.abandon(run);
+        }
+    }
+}

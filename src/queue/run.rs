@@ -1,0 +1,203 @@
+//! Running a handler for each item, in a task of its own.
+
+use std::any::Any;
+use std::future::poll_fn;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use pin_project_lite::pin_project;
+use tracing::{Instrument, Span};
+
+use super::action::Outcome;
+use super::get::Getter;
+use super::item::Claim;
+use super::shared::Shared;
+use super::signal::{Listener, Signal};
+use super::{Action, IntoAction, Item, WorkQueue};
+use crate::sync;
+use crate::time::{Alarm, Tick};
+use crate::wait_list::{WaiterId, Wakeups};
+
+impl<K: Clone + Send + 'static> WorkQueue<K> {
+    /// Calls `handler` for each key that comes due, until the queue has shut down and the
+    /// handlers have ended.
+    ///
+    /// Each future that `handler` returns runs in a task of its own, inside a
+    /// [span](crate::WorkQueueBuilder::span), and yields an [`Action`] or a `Result` of one. An
+    /// error, a panic and a [timeout](crate::WorkQueueBuilder::timeout) are logged through
+    /// `tracing`, and count as [`Action::retry`] for that key alone.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping this future cancels its handlers, which counts as [`Action::retry`] and loses no
+    /// key. A key is free to run again only once its handler has really been dropped.
+    ///
+    /// # Panics
+    ///
+    /// Outside a tokio runtime with timers enabled.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// use keylane::{Action, WorkQueue};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() {
+    /// let queue = WorkQueue::new();
+    /// queue.add("host-1");
+    /// let drained = queue.drain();
+    /// queue.run(|host| async move {
+    ///     println!("reconciling {host}");
+    ///     Action::done()
+    /// })
+    /// .await;
+    /// drained.await;
+    /// # }
+    /// ```
+    pub async fn run<F, Fut>(&self, mut handler: F)
+    where
+        F: FnMut(K) -> Fut,
+        Fut: Future + Send + 'static,
+        Fut::Output: IntoAction,
+    {
+        let (cancel, ended) = (Arc::<Signal>::default(), Arc::<Signal>::default());
+        let _cancel_on_drop = CancelOnDrop::new(&self.shared, &cancel);
+        let crew = Arc::new(Crew { cancel, ended: ended.clone() });
+
+        let mut getter = Getter::new(&self.shared);
+        while let Some(item) = poll_fn(|cx| getter.poll(cx)).await {
+            dispatch(item, &mut handler, &crew);
+        }
+        drop(crew);
+        keep_metrics_fresh_until(&self.shared, ended.first_firing()).await;
+    }
+}
+
+/// Takes over from the getter, whose alarm showed a stuck handler until the queue shut down.
+async fn keep_metrics_fresh_until<K>(shared: &Shared<K>, mut event: Listener) {
+    let mut alarm = Alarm::default();
+    poll_fn(|cx| {
+        while Pin::new(&mut event).poll(cx).is_pending() {
+            let refresh = shared.step(|inner, now| inner.state.next_refresh(now));
+            ready!(alarm.poll_until(&shared.clock, refresh, cx));
+        }
+        Poll::Ready(())
+    })
+    .await;
+}
+
+fn dispatch<K, Fut>(item: Item<K>, handler: &mut impl FnMut(K) -> Fut, crew: &Arc<Crew>)
+where
+    K: Send + 'static,
+    Fut: Future<Output: IntoAction> + Send + 'static,
+{
+    let Item { mut claim, key, failures } = item;
+    let Shared { hooks, clock, .. } = &*claim.shared;
+    let deadline = hooks.timeout.map_or(Tick::NEVER, |timeout| clock.now().after(timeout));
+
+    let mut span = Span::none();
+    let called = catch_unwind(AssertUnwindSafe(|| {
+        span = match &hooks.span_of {
+            Some(span_of) => span_of(&key),
+            None => tracing::info_span!("run", queue = hooks.name, failures),
+        };
+        span.in_scope(|| handler(key))
+    }));
+    match called {
+        Ok(future) => {
+            let (alarm, crew) = (Alarm::default(), crew.clone());
+            let task = Task { future: Some(future), claim, deadline, alarm, cancelled: None, crew };
+            sync::spawn(task.instrument(span));
+        }
+        Err(panic) => span.in_scope(|| claim.finish(panicked(panic))),
+    }
+}
+
+fn panicked(panic: Box<dyn Any + Send>) -> Action {
+    let message = panic.downcast_ref::<String>().map(String::as_str);
+    tracing::error!(panic = message.or(panic.downcast_ref().copied()), "the handler panicked");
+    Action::failure(Outcome::Panic)
+}
+
+/// What the tasks of one call of `run` share. The last of them to end drops it.
+struct Crew {
+    cancel: Arc<Signal>,
+    ended: Arc<Signal>,
+}
+
+impl Drop for Crew {
+    fn drop(&mut self) {
+        self.ended.fire(&mut Wakeups::default());
+    }
+}
+
+/// Lends the signal to the queue, so that `abort` works even if `run` is not being polled.
+struct CancelOnDrop<'a, K> {
+    shared: &'a Shared<K>,
+    id: WaiterId,
+}
+
+impl<'a, K> CancelOnDrop<'a, K> {
+    fn new(shared: &'a Shared<K>, cancel: &Arc<Signal>) -> Self {
+        Self { shared, id: shared.step(|inner, _| inner.cancellers.push_back(cancel.clone())) }
+    }
+}
+
+impl<K> Drop for CancelOnDrop<'_, K> {
+    fn drop(&mut self) {
+        if let Some(cancel) = self.shared.step(|inner, _| inner.cancellers.remove(self.id)) {
+            cancel.fire(&mut Wakeups::default());
+        }
+    }
+}
+
+pin_project! {
+    // Fields are dropped in order. The handler must have stopped before the claim frees its key,
+    // and the key must be free before the crew lets `run` return.
+    struct Task<K, Fut> {
+        #[pin]
+        future: Option<Fut>,
+        claim: Claim<K>,
+        deadline: Tick,
+        alarm: Alarm,
+        cancelled: Option<Listener>,
+        crew: Arc<Crew>,
+    }
+}
+
+impl<K, Fut: Future<Output: IntoAction>> Task<K, Fut> {
+    fn poll_handler(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Action> {
+        let this = self.project();
+        if this.crew.cancel.has_fired() {
+            return Poll::Ready(Action::failure(Outcome::Cancelled));
+        }
+        let future = this.future.as_pin_mut().expect("a task is not polled after it has ended");
+        if let Poll::Ready(output) = future.poll(cx) {
+            return Poll::Ready(output.into_action());
+        }
+        let cancelled = this.cancelled.get_or_insert_with(|| this.crew.cancel.first_firing());
+        if Pin::new(cancelled).poll(cx).is_ready() {
+            return Poll::Ready(Action::failure(Outcome::Cancelled));
+        }
+        let Shared { hooks, clock, .. } = &*this.claim.shared;
+        ready!(this.alarm.poll_until(clock, *this.deadline, cx));
+        tracing::warn!(timeout = hooks.timeout.map(tracing::field::debug), "the handler timed out");
+        Poll::Ready(Action::failure(Outcome::Timeout))
+    }
+}
+
+impl<K: Send + 'static, Fut: Future<Output: IntoAction>> Future for Task<K, Fut> {
+    type Output = ();
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        let polled = catch_unwind(AssertUnwindSafe(|| self.as_mut().poll_handler(cx)));
+        let action = ready!(polled.unwrap_or_else(|panic| Poll::Ready(panicked(panic))));
+
+        let mut this = self.project();
+        let dropped = catch_unwind(AssertUnwindSafe(|| this.future.set(None)));
+        this.claim.finish(dropped.map_or_else(panicked, |()| action));
+        Poll::Ready(())
+    }
+}

@@ -1,0 +1,101 @@
+//! The state machine under its mutex, and who is woken after each step.
+
+use std::hash::{BuildHasher, Hash};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tracing::Span;
+
+use super::get::Getters;
+use super::metrics::Metrics;
+use super::signal::Signal;
+use super::state::{GroupName, Now, State};
+use crate::DefaultHashBuilder;
+use crate::sync::Mutex;
+use crate::time::Clock;
+use crate::wait_list::{WaitList, Wakeups};
+
+pub(super) type GroupFn<K> = Box<dyn Fn(&K) -> Option<GroupName> + Send + Sync>;
+pub(super) type SpanFn<K> = Box<dyn Fn(&K) -> Span + Send + Sync>;
+
+/// The settings that are used outside the mutex.
+pub(super) struct Hooks<K> {
+    pub(super) name: Option<String>,
+    pub(super) group_of: Option<GroupFn<K>>,
+    pub(super) span_of: Option<SpanFn<K>>,
+    pub(super) timeout: Option<Duration>,
+}
+
+pub(super) struct Shared<K> {
+    inner: Mutex<Inner<K>>,
+    hasher: DefaultHashBuilder,
+    pub(super) clock: Clock,
+    pub(super) hooks: Hooks<K>,
+    pub(super) metrics: Option<Metrics>,
+    /// Fires when the queue is first told to shut down.
+    pub(super) closed: Arc<Signal>,
+    /// Fires when the queue is idle, if `idle_is_awaited`.
+    pub(super) idle: Arc<Signal>,
+}
+
+pub(super) struct Inner<K> {
+    pub(super) state: State<K>,
+    pub(super) getters: Getters,
+    /// For each call of `run`, what cancels its handlers.
+    pub(super) cancellers: WaitList<Arc<Signal>>,
+    pub(super) idle_is_awaited: bool,
+}
+
+impl<K> Shared<K> {
+    pub(super) fn new(state: State<K>, hooks: Hooks<K>, metrics: Option<Metrics>) -> Self {
+        Self {
+            inner: Mutex::new(Inner {
+                state,
+                getters: Getters::default(),
+                cancellers: WaitList::default(),
+                idle_is_awaited: false,
+            }),
+            hasher: DefaultHashBuilder::default(),
+            clock: Clock::new(),
+            hooks,
+            metrics,
+            closed: Arc::default(),
+            idle: Arc::default(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn hash<Q: Hash + ?Sized>(&self, key: &Q) -> u32 {
+        self.hasher.hash_one(key) as u32
+    }
+
+    /// The only way to the state. Whatever `step` changes, whoever can now go on is woken, and
+    /// wakers, destructors and the metrics recorder run only after the mutex is released.
+    #[inline]
+    pub(super) fn step<R>(&self, step: impl FnOnce(&mut Inner<K>, &mut Now<'_>) -> R) -> R {
+        let mut wakeups = Wakeups::default();
+        let mut now = Now::new(&self.clock);
+        let mut guard = self.inner.lock();
+        let inner = &mut *guard;
+
+        inner.state.catch_up(&mut now);
+        let result = step(inner, &mut now);
+
+        if !inner.getters.is_empty() {
+            inner.getters.rouse(inner.state.outlook(&mut now), &mut wakeups);
+        }
+        if inner.idle_is_awaited && inner.state.is_idle() {
+            inner.idle_is_awaited = false;
+            self.idle.fire(&mut wakeups);
+        }
+        let report = inner.state.take_report(&mut now);
+        let discards = std::mem::take(&mut inner.state.discards);
+        drop(guard);
+
+        if let (Some(report), Some(metrics)) = (report, &self.metrics) {
+            metrics.publish(&report);
+        }
+        drop(discards);
+        result
+    }
+}

@@ -1,0 +1,91 @@
+//! An event that any number of tasks can wait for.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::task::{Context, Poll, Waker};
+
+use crate::sync::{AtomicUsize, Mutex};
+use crate::wait_list::{WaitList, WaiterId, Wakeups};
+
+#[derive(Default)]
+pub(super) struct Signal {
+    /// Written only under the mutex, so a listener that checks it there cannot miss a firing.
+    firings: AtomicUsize,
+    listeners: Mutex<WaitList<Waker>>,
+}
+
+impl Signal {
+    pub(super) fn fire(&self, wakeups: &mut Wakeups) {
+        let mut listeners = self.listeners.lock();
+        self.firings.fetch_add(1, Ordering::Release);
+        while let Some(waker) = listeners.pop_front() {
+            wakeups.push(waker);
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_fired(&self) -> bool {
+        self.firings.load(Ordering::Acquire) != 0
+    }
+
+    /// Ends once the signal has ever fired.
+    pub(super) fn first_firing(self: &Arc<Self>) -> Listener {
+        Listener { signal: self.clone(), firings: 0, place: None }
+    }
+
+    /// Ends once the signal fires after this call.
+    pub(super) fn next_firing(self: &Arc<Self>) -> Listener {
+        let firings = self.firings.load(Ordering::Acquire);
+        Listener { signal: self.clone(), firings, place: None }
+    }
+}
+
+pub(super) struct Listener {
+    signal: Arc<Signal>,
+    firings: usize,
+    /// With a copy of the waker, so that polling again from the same task takes no mutex.
+    place: Option<(WaiterId, Waker)>,
+}
+
+impl Listener {
+    fn has_fired(&self) -> bool {
+        self.signal.firings.load(Ordering::Acquire) != self.firings
+    }
+
+    fn leave(&mut self) {
+        if let Some((id, _)) = self.place.take() {
+            // Bound to a name, so that it is dropped after the guard.
+            let _waker = self.signal.listeners.lock().remove(id);
+        }
+    }
+}
+
+impl Future for Listener {
+    type Output = ();
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        if self.has_fired() {
+            return Poll::Ready(());
+        }
+        if self.place.as_ref().is_some_and(|(_, waker)| waker.will_wake(cx.waker())) {
+            return Poll::Pending;
+        }
+        self.leave();
+        let (stored, copy) = (cx.waker().clone(), cx.waker().clone());
+        let mut listeners = self.signal.listeners.lock();
+        if self.has_fired() {
+            return Poll::Ready(());
+        }
+        let id = listeners.push_back(stored);
+        drop(listeners);
+        self.place = Some((id, copy));
+        Poll::Pending
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        self.leave();
+    }
+}

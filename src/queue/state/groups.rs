@@ -1,0 +1,88 @@
+//! The groups that keys belong to, compared exactly and kept only while they have members.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+
+use hashbrown::HashTable;
+
+use super::entry::{Id, NO_PLACE, Place};
+use super::id_map::IdMap;
+use crate::queue::Priority;
+use crate::shrink::smaller_capacity;
+
+pub(super) type GroupId = u32;
+
+type Name = Box<dyn Any + Send>;
+
+/// The user's name for a group. Its type is erased, so that it is no parameter of the queue.
+pub(in crate::queue) struct GroupName {
+    hash: u64,
+    name: Name,
+    same: fn(&Name, &Name) -> bool,
+}
+
+impl GroupName {
+    pub(in crate::queue) fn new<G: Eq + Send + 'static>(hash: u64, name: G) -> Self {
+        let same = |a: &Name, b: &Name| a.downcast_ref::<G>() == b.downcast_ref::<G>();
+        Self { hash, name: Box::new(name), same }
+    }
+}
+
+pub(super) struct Group {
+    hash: u64,
+    name: Name,
+    /// The entries and the runs that refer to this group.
+    pub(super) members: usize,
+    pub(super) running: usize,
+    pub(super) line: BTreeMap<(Priority, Place), Id>,
+}
+
+impl Group {
+    /// The first key in line at each priority, unless `limit` keys already run.
+    pub(super) fn heads(&self, limit: usize) -> impl Iterator<Item = (Priority, Place, Id)> {
+        let priorities: &[Priority] = if self.running < limit { &Priority::ALL } else { &[] };
+        priorities.iter().filter_map(|&priority| {
+            let mut line = self.line.range((priority, NO_PLACE)..(priority, Place::MAX));
+            line.next().map(|(&(_, place), &id)| (priority, place, id))
+        })
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Groups {
+    pub(super) by_id: IdMap<Group>,
+    by_name: HashTable<GroupId>,
+}
+
+impl Groups {
+    pub(super) fn find(&self, wanted: &GroupName) -> Option<GroupId> {
+        let same = |&id: &GroupId| (wanted.same)(&self.by_id[id].name, &wanted.name);
+        self.by_name.find(wanted.hash, same).copied()
+    }
+
+    /// Makes a group with no members yet.
+    pub(super) fn create(&mut self, GroupName { hash, name, .. }: GroupName) -> GroupId {
+        let group = Group { hash, name, members: 0, running: 0, line: BTreeMap::new() };
+        let id = self.by_id.add(group);
+        self.by_name.insert_unique(hash, id, |&id| self.by_id[id].hash);
+        id
+    }
+
+    pub(super) fn join(&mut self, id: GroupId) {
+        self.by_id[id].members += 1;
+    }
+
+    /// Returns the name of a group that has lost its last member, for the caller to drop.
+    pub(super) fn leave(&mut self, id: GroupId) -> Option<Box<dyn Send>> {
+        self.by_id[id].members -= 1;
+        if self.by_id[id].members > 0 {
+            return None;
+        }
+        let group = self.by_id.remove(id)?;
+        self.by_name.find_entry(group.hash, |&other| other == id).ok()?.remove();
+        if let Some(capacity) = smaller_capacity(self.by_name.len(), self.by_name.num_buckets()) {
+            self.by_name.shrink_to(capacity, |&id| self.by_id[id].hash);
+        }
+        Some(group.name)
+    }
+}

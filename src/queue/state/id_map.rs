@@ -1,0 +1,109 @@
+//! A map from small integers that gives its memory back.
+
+use hashbrown::HashTable;
+use hashbrown::hash_table::Entry;
+
+use crate::shrink::smaller_capacity;
+
+/// Spreads 32 bits over the 64 that hashbrown reads from both ends.
+#[inline]
+pub(super) fn widen(bits: u32) -> u64 {
+    u64::from(bits).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}
+
+/// Unlike a slab, it shrinks however its survivors are scattered.
+pub(super) struct IdMap<V> {
+    table: HashTable<(u32, V)>,
+    last_id: u32,
+}
+
+impl<V> Default for IdMap<V> {
+    fn default() -> Self {
+        Self { table: HashTable::new(), last_id: 0 }
+    }
+}
+
+impl<V> IdMap<V> {
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        self.table.len()
+    }
+
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.table.is_empty()
+    }
+
+    /// Stores `value` under an id that is not in use.
+    #[inline]
+    pub(super) fn add(&mut self, value: V) -> u32 {
+        loop {
+            self.last_id = self.last_id.wrapping_add(1);
+            let id = self.last_id;
+            if let Entry::Vacant(vacant) = self.entry(id) {
+                vacant.insert((id, value));
+                return id;
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn get_or_insert(&mut self, id: u32, make: impl FnOnce() -> V) -> &mut V {
+        &mut self.entry(id).or_insert_with(|| (id, make())).into_mut().1
+    }
+
+    #[inline]
+    pub(super) fn get(&self, id: u32) -> Option<&V> {
+        self.table.find(widen(id), |pair| pair.0 == id).map(|pair| &pair.1)
+    }
+
+    #[inline]
+    pub(super) fn get_mut(&mut self, id: u32) -> Option<&mut V> {
+        self.table.find_mut(widen(id), |pair| pair.0 == id).map(|pair| &mut pair.1)
+    }
+
+    #[inline]
+    pub(super) fn remove(&mut self, id: u32) -> Option<V> {
+        let ((_, value), _) = self.table.find_entry(widen(id), |pair| pair.0 == id).ok()?.remove();
+        if let Some(capacity) = smaller_capacity(self.table.len(), self.table.num_buckets()) {
+            self.table.shrink_to(capacity, |pair| widen(pair.0));
+        }
+        Some(value)
+    }
+
+    /// Moves the value under `from`, if there is one, to the free id `to`.
+    pub(super) fn rename(&mut self, from: u32, to: u32) {
+        if let Some(value) = self.remove(from) {
+            self.get_or_insert(to, || value);
+        }
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = (u32, &V)> {
+        self.table.iter().map(|(id, value)| (*id, value))
+    }
+
+    pub(super) fn values_mut(&mut self) -> impl Iterator<Item = &mut V> {
+        self.table.iter_mut().map(|(_, value)| value)
+    }
+
+    #[inline]
+    fn entry(&mut self, id: u32) -> Entry<'_, (u32, V)> {
+        self.table.entry(widen(id), |pair| pair.0 == id, |pair| widen(pair.0))
+    }
+}
+
+impl<V> std::ops::Index<u32> for IdMap<V> {
+    type Output = V;
+
+    #[inline]
+    fn index(&self, id: u32) -> &V {
+        self.get(id).expect("an id is held only while its value is stored")
+    }
+}
+
+impl<V> std::ops::IndexMut<u32> for IdMap<V> {
+    #[inline]
+    fn index_mut(&mut self, id: u32) -> &mut V {
+        self.get_mut(id).expect("an id is held only while its value is stored")
+    }
+}

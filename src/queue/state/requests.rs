@@ -1,0 +1,220 @@
+//! How a request for a run merges with what its key is already owed.
+
+use std::borrow::Borrow;
+use std::time::Duration;
+
+use super::entry::{Activity, Id, Spot};
+use super::groups::{GroupId, GroupName};
+use super::{Debounce, Now, State};
+use crate::pace::jitter::random_below;
+use crate::queue::{AddOptions, Priority};
+use crate::time::Tick;
+
+/// A key on its way in. The state takes what it has to keep, and the caller drops the rest once it
+/// has released its mutex.
+pub(in crate::queue) struct Arrival<K> {
+    pub(in crate::queue) hash: u32,
+    pub(in crate::queue) key: Option<K>,
+    pub(in crate::queue) group: Option<GroupName>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(in crate::queue) enum Timing {
+    /// Merges with the key's present request.
+    Add(AddOptions),
+    /// Replaces the time of the key's present request.
+    Reschedule(Duration),
+}
+
+impl<K: Eq> State<K> {
+    #[inline]
+    pub(in crate::queue) fn request(
+        &mut self,
+        arrival: &mut Arrival<K>,
+        timing: Timing,
+        now: &mut Now<'_>,
+    ) {
+        let id = self.enter(arrival);
+        match timing {
+            Timing::Add(options) => self.add(id, options, now),
+            Timing::Reschedule(delay) => self.reschedule(id, delay, now),
+        }
+    }
+
+    /// Whether `max_keys` keeps this key out.
+    pub(in crate::queue) fn is_full_for(&self, arrival: &Arrival<K>) -> bool {
+        self.keys.len() >= self.settings.max_keys && self.find_arrival(arrival).is_none()
+    }
+
+    pub(in crate::queue) fn remove<Q>(&mut self, hash: u32, key: &Q) -> bool
+    where
+        K: Borrow<Q>,
+        Q: Eq + ?Sized,
+    {
+        let Some(id) = self.keys.find(hash, key) else { return false };
+        let was_requested = self.keys[id].spot != Spot::Nowhere;
+        self.withdraw(id);
+        let Some(run) = self.keys[id].run() else {
+            self.keys.set_activity(id, Activity::Resting);
+            self.forget(id);
+            return true;
+        };
+        // The entry has to stay, or an add would let the key run twice at once.
+        self.clear_extra(id);
+        let run = &mut self.runs[run];
+        run.insisted_on = Tick::NEVER;
+        !std::mem::replace(&mut run.removed, true) || was_requested
+    }
+
+    #[inline]
+    fn find_arrival(&self, arrival: &Arrival<K>) -> Option<Id> {
+        self.keys.find(arrival.hash, arrival.key.as_ref()?)
+    }
+
+    /// Finds or makes the entry of a key, and puts it in its group.
+    #[inline]
+    fn enter(&mut self, arrival: &mut Arrival<K>) -> Id {
+        let known_id = self.find_arrival(arrival);
+        let known_group = arrival.group.as_ref().and_then(|name| self.lines.groups.find(name));
+
+        let id = known_id.unwrap_or_else(|| {
+            self.keys.insert(arrival.hash, arrival.key.take().expect("an arrival enters once"))
+        });
+        let group = known_group.or_else(|| Some(self.lines.groups.create(arrival.group.take()?)));
+        if group != self.keys.extra(id).group {
+            self.regroup(id, group);
+        }
+        id
+    }
+}
+
+impl<K> State<K> {
+    #[inline]
+    fn add(&mut self, id: Id, options: AddOptions, now: &mut Now<'_>) {
+        let is_delayed = !(options.delay.is_zero() && options.spread.is_zero());
+        let debounce = self.settings.debounce.filter(|_| !is_delayed);
+        let delay = match debounce {
+            Some(debounce) => debounce.quiet,
+            None if is_delayed => {
+                self.note_delay();
+                options.delay.saturating_add(random_below(options.spread, &mut self.rng))
+            }
+            None => Duration::ZERO,
+        };
+        let due = now.after(delay);
+
+        let failures = self.keys.extra(id).failures;
+        let earliest = match self.keys[id].run() {
+            // The run's action decides what backoff there is, so that is applied when it ends.
+            Some(run) => {
+                if !options.respects_backoff {
+                    self.runs[run].insisted_on = self.runs[run].insisted_on.min(due);
+                }
+                Tick::START
+            }
+            None if options.respects_backoff => failures.backoff_ends,
+            None => failures.not_before,
+        };
+
+        self.raise_priority(id, options.priority);
+        match debounce {
+            Some(debounce) if earliest <= due => self.debounce(id, debounce, now),
+            _ => self.bring_forward(id, due.max(earliest), now),
+        }
+    }
+
+    fn reschedule(&mut self, id: Id, delay: Duration, now: &mut Now<'_>) {
+        if !delay.is_zero() {
+            self.note_delay();
+        }
+        let due = now.after(delay).max(self.keys.extra(id).failures.not_before);
+        if let Some(run) = self.keys[id].run() {
+            self.runs[run].insisted_on = due;
+        }
+        if self.keys[id].spot == Spot::Nowhere {
+            self.keys[id].priority = Priority::Normal;
+        }
+        if !now.has_reached(due) {
+            self.withdraw(id);
+        }
+        self.bring_forward(id, due, now);
+    }
+
+    pub(super) fn note_delay(&mut self) {
+        if let Some(probe) = self.probe() {
+            probe.asked_with_delay();
+        }
+    }
+
+    /// The highest priority wins, and a key in line keeps its place.
+    #[inline]
+    pub(super) fn raise_priority(&mut self, id: Id, priority: Priority) {
+        if self.keys[id].spot == Spot::Nowhere {
+            self.keys[id].priority = priority;
+        } else if self.keys[id].priority < priority {
+            self.out_of_line(id, |state| state.keys[id].priority = priority);
+        }
+    }
+
+    /// The earliest time wins.
+    #[inline]
+    pub(super) fn bring_forward(&mut self, id: Id, due: Tick, now: &mut Now<'_>) {
+        if self.keys[id].spot.is_due() {
+            return;
+        }
+        if now.has_reached(due) {
+            return self.come_due(id, Tick::START, now);
+        }
+        if self.keys.extra(id).debounce_limit.is_some_and(|limit| due < limit) {
+            self.keys.edit_extra(id, |extra| extra.debounce_limit = Some(due));
+        }
+        if self.timer(id).is_none_or(|present| due < present) {
+            self.set_timer(id, due);
+        }
+    }
+
+    /// Restarts the quiet spell, but pushes no other request of the key back.
+    fn debounce(&mut self, id: Id, debounce: Debounce, now: &mut Now<'_>) {
+        if self.keys[id].spot.is_due() {
+            return;
+        }
+        let first_limit = now.after(debounce.max_wait).min(self.timer(id).unwrap_or(Tick::NEVER));
+        let limit = self.keys.edit_extra(id, |e| *e.debounce_limit.get_or_insert(first_limit));
+        let due = now.after(debounce.quiet).min(limit);
+        if self.timer(id) != Some(due) {
+            self.set_timer(id, due);
+        }
+    }
+
+    pub(super) fn timer(&self, id: Id) -> Option<Tick> {
+        (self.keys[id].spot == Spot::Timer).then(|| self.timers.due(&self.keys, id))
+    }
+
+    fn set_timer(&mut self, id: Id, due: Tick) {
+        if self.keys[id].spot == Spot::Timer {
+            self.timers.remove(&mut self.keys, id);
+        }
+        self.timers.insert(&mut self.keys, id, due);
+    }
+
+    fn regroup(&mut self, id: Id, group: Option<GroupId>) {
+        let old = self.keys.extra(id).group;
+        self.out_of_line(id, |state| state.keys.edit_extra(id, |extra| extra.group = group));
+        if let Some(group) = group {
+            self.lines.groups.join(group);
+        }
+        self.discards.others.extend(old.and_then(|old| self.lines.groups.leave(old)));
+    }
+
+    /// Changes something that decides where in line a key stands.
+    fn out_of_line(&mut self, id: Id, change: impl FnOnce(&mut Self)) {
+        let in_line = Spot::IN_LINE.contains(&self.keys[id].spot);
+        if in_line {
+            self.lines.remove(&mut self.keys, id);
+        }
+        change(self);
+        if in_line {
+            self.lines.insert(&mut self.keys, id);
+        }
+    }
+}

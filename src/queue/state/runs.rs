@@ -1,0 +1,247 @@
+//! Handing a key out, and what its action makes of it.
+
+use std::time::Duration;
+
+use super::entry::{Activity, Failures, Id, NO_PLACE, Place, Spot};
+use super::groups::GroupId;
+use super::{Now, Phase, RunId, State, WaitId};
+use crate::queue::Priority;
+use crate::time::Tick;
+
+pub(super) struct Run {
+    pub(super) id: Id,
+    pub(super) priority: Priority,
+    /// The place that the key had in line, which `advance` takes again.
+    place: Place,
+    /// The group that the run counts against, wherever the key goes meanwhile.
+    pub(super) group: Option<GroupId>,
+    /// The earliest time asked for during the run by a request that does not respect backoff.
+    pub(super) insisted_on: Tick,
+    began_in_backoff: bool,
+    pub(super) removed: bool,
+    pub(super) owed_to_drain: bool,
+}
+
+/// A `wait_for`, from the run that returned it to the end of the next.
+pub(super) struct Wait {
+    pub(super) id: Id,
+    pub(super) priority: Priority,
+    /// Dropping it cancels the future, or drops its output. `None` after shutdown.
+    pub(super) future: Option<Box<dyn Send>>,
+}
+
+pub(in crate::queue) struct Started<K> {
+    pub(in crate::queue) key: K,
+    pub(in crate::queue) run: RunId,
+    pub(in crate::queue) failures: u32,
+}
+
+/// What an action asks for. `W` is the future of a `wait_for`, in whichever form.
+pub(in crate::queue) enum Next<W> {
+    Nothing,
+    Requeue(Duration),
+    Advance(Duration),
+    Retry(Duration),
+    Wait(W),
+}
+
+impl<W> Next<W> {
+    #[inline]
+    pub(in crate::queue) fn map_wait<V>(self, map: impl FnOnce(W) -> V) -> Next<V> {
+        match self {
+            Self::Nothing => Next::Nothing,
+            Self::Requeue(delay) => Next::Requeue(delay),
+            Self::Advance(delay) => Next::Advance(delay),
+            Self::Retry(delay) => Next::Retry(delay),
+            Self::Wait(future) => Next::Wait(map(future)),
+        }
+    }
+}
+
+impl<K: Clone> State<K> {
+    #[inline]
+    pub(in crate::queue) fn start(&mut self, now: &mut Now<'_>) -> Option<Started<K>> {
+        if self.phase == Phase::Closed || self.runs.len() >= self.settings.concurrency {
+            return None;
+        }
+        let id = self.lines.first(&self.keys)?;
+        let allowed = self.rate_allows_at(now);
+        if !now.has_reached(allowed) {
+            return None;
+        }
+        let key = self.keys[id].key.clone();
+
+        if let Some((rate, meter)) = &mut self.meter {
+            meter.charge(rate, 1, now.get());
+        }
+        let priority = self.keys[id].priority;
+        self.lines.serve(priority);
+        self.lines.remove(&mut self.keys, id);
+        self.keys.set_spot(id, Spot::Nowhere);
+        self.keys.set_activity(id, Activity::Running);
+
+        let extra = self.keys.extra(id);
+        let (group, failures) = (extra.group, extra.failures);
+        if let Some(group) = group {
+            self.lines.groups.join(group);
+            self.lines.start_in_group(group);
+        }
+        let run = self.runs.add(Run {
+            id,
+            priority,
+            place: std::mem::replace(&mut self.keys[id].place, NO_PLACE),
+            group,
+            insisted_on: Tick::NEVER,
+            began_in_backoff: !now.has_reached(failures.backoff_ends),
+            removed: false,
+            owed_to_drain: false,
+        });
+        self.keys[id].set_run(run);
+        if let Some(probe) = self.probe() {
+            probe.started(id, run, now.get());
+        }
+        Some(Started { key, run, failures: failures.count })
+    }
+}
+
+impl<K> State<K> {
+    /// Ends a run. If its key now waits for a future, returns what to call `end_wait` with.
+    #[inline]
+    pub(in crate::queue) fn finish(
+        &mut self,
+        run_id: RunId,
+        next: Next<Box<dyn Send>>,
+        priority: Option<Priority>,
+        now: &mut Now<'_>,
+    ) -> Option<WaitId> {
+        let id = self.runs[run_id].id;
+        // The action is applied while the key still counts as running, which keeps it out of line.
+        let mut wait = None;
+        match next {
+            Next::Nothing if self.keys[id].spot == Spot::Nowhere => {}
+            Next::Wait(future) if self.runs[run_id].removed => self.discards.others.push(future),
+            _ if self.runs[run_id].removed => {}
+            next => wait = self.apply(run_id, next, priority, now),
+        }
+
+        let run = self.runs.remove(run_id).expect("a run ends once");
+        self.owed_to_drain -= usize::from(run.owed_to_drain);
+        if let Some(group) = run.group {
+            self.lines.end_in_group(group);
+            self.discards.others.extend(self.lines.groups.leave(group));
+        }
+        if let Some(probe) = self.probe() {
+            probe.ended(run_id, now.get());
+        }
+
+        self.keys
+            .set_activity(id, if wait.is_some() { Activity::Parked } else { Activity::Resting });
+        match self.keys[id].spot {
+            Spot::Nowhere if wait.is_none() => self.forget(id),
+            Spot::Held if self.phase == Phase::Open || run.owed_to_drain => {
+                self.lines.insert(&mut self.keys, id);
+            }
+            _ => {}
+        }
+        wait.filter(|_| self.phase == Phase::Open)
+    }
+
+    /// A future has ended. If an add has run its key since, that run was the one it waited for.
+    pub(in crate::queue) fn end_wait(&mut self, wait: WaitId, now: &mut Now<'_>) {
+        let Some(&Wait { id, priority, future: Some(_) }) = self.waits.get(wait) else { return };
+        if self.keys[id].activity == Activity::Parked {
+            self.keys.set_activity(id, Activity::Resting);
+            self.raise_priority(id, priority);
+            self.bring_forward(id, Tick::START, now);
+        }
+    }
+
+    fn apply(
+        &mut self,
+        run_id: RunId,
+        next: Next<Box<dyn Send>>,
+        priority: Option<Priority>,
+        now: &mut Now<'_>,
+    ) -> Option<WaitId> {
+        let &Run { id, place, priority: ran_at, insisted_on, began_in_backoff, .. } =
+            &self.runs[run_id];
+        let before = *self.keys.extra(id);
+        self.discard_wait(before.wait);
+
+        let (mut failures, mut advances, mut wait) = (Failures::NONE, 0, None);
+        let requeued_at = ran_at.min(Priority::Normal);
+        let request = match next {
+            Next::Nothing => None,
+            Next::Requeue(delay) => {
+                Some((now.after(self.settings.jitter.lengthen(delay, &mut self.rng)), requeued_at))
+            }
+            Next::Advance(delay) => {
+                if before.advances < self.settings.max_advances {
+                    advances = before.advances + 1;
+                    self.keys[id].place = place;
+                }
+                Some((now.after(delay), ran_at))
+            }
+            Next::Retry(at_least) => {
+                failures = self.fail(before.failures, began_in_backoff, at_least, now);
+                Some((failures.backoff_ends, requeued_at))
+            }
+            Next::Wait(future) => {
+                failures = before.failures;
+                wait = Some(self.park(id, future, priority.unwrap_or(Priority::High)));
+                None
+            }
+        };
+        if (failures, advances, wait) != (before.failures, before.advances, before.wait) {
+            self.keys.edit_extra(id, |extra| {
+                (extra.failures, extra.advances, extra.wait) = (failures, advances, wait);
+            });
+        }
+
+        self.postpone(id, insisted_on.min(failures.backoff_ends).max(failures.not_before), now);
+        if let Some((due, usual_priority)) = request {
+            if due != Tick::START {
+                self.note_delay();
+            }
+            self.raise_priority(id, priority.unwrap_or(usual_priority));
+            self.bring_forward(id, due, now);
+        }
+        wait
+    }
+
+    fn fail(
+        &mut self,
+        before: Failures,
+        began_in_backoff: bool,
+        at_least: Duration,
+        now: &mut Now<'_>,
+    ) -> Failures {
+        let backoff_steps = before.backoff_steps.saturating_add(u32::from(!began_in_backoff));
+        let delay = self.settings.backoff.delay(backoff_steps).max(at_least);
+        Failures {
+            count: before.count.saturating_add(1),
+            backoff_steps,
+            backoff_ends: now.after(self.settings.jitter.lengthen(delay, &mut self.rng)),
+            not_before: now.after(at_least),
+        }
+    }
+
+    fn park(&mut self, id: Id, future: Box<dyn Send>, priority: Priority) -> WaitId {
+        let mut future = Some(future);
+        if self.phase != Phase::Open {
+            self.discards.others.extend(future.take());
+        }
+        self.waits.add(Wait { id, priority, future })
+    }
+
+    /// Holds what was asked for during a run back until `earliest`.
+    fn postpone(&mut self, id: Id, earliest: Tick, now: &mut Now<'_>) {
+        let too_early = self.keys[id].spot != Spot::Nowhere
+            && self.timer(id).is_none_or(|due| due < earliest)
+            && !now.has_reached(earliest);
+        if too_early {
+            self.withdraw(id);
+            self.timers.insert(&mut self.keys, id, earliest);
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! What a queue reports about itself.
+
+use std::time::Duration;
+
+use super::Priority;
+
+/// What a key in a [`WorkQueue`](crate::WorkQueue) is doing.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum KeyState {
+    /// Due, and waiting for a worker, for room in its group or for the rate.
+    Ready,
+    /// Due later: after a delay, a backoff or a quiet spell.
+    Delayed,
+    /// Parked by [`Action::wait_for`](crate::Action::wait_for). It may have a timer as well.
+    Waiting,
+    /// Handed out, and not finished.
+    Running,
+}
+
+/// One key, as seen by [`WorkQueue::status`](crate::WorkQueue::status).
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct KeyStatus {
+    /// What the key is doing.
+    pub state: KeyState,
+    /// The priority of its present run, or else of its next.
+    pub priority: Priority,
+    /// How many times it has failed since it last succeeded.
+    pub failures: u32,
+    /// How long until its next run is due: zero if it is, `Duration::MAX` if that is too far away
+    /// ever to come, and `None` for a running or waiting key that has no time set.
+    pub due_in: Option<Duration>,
+}
+
+/// A whole queue, as seen by [`WorkQueue::stats`](crate::WorkQueue::stats). Each key counts in
+/// exactly one [`KeyState`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct QueueStats {
+    /// Keys that are due and not running.
+    pub ready: usize,
+    /// Keys that come due later.
+    pub delayed: usize,
+    /// Keys that wait for a future.
+    pub waiting: usize,
+    /// Keys that are handed out.
+    pub running: usize,
+    /// The most keys that may be handed out at once.
+    pub concurrency: usize,
+    /// Whether `close`, `drain` or `abort` has been called.
+    pub closed: bool,
+}
