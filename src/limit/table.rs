@@ -37,6 +37,10 @@ impl<K, V> Table<K, V> {
         self.entries.iter().map(|entry| (&entry.key, &entry.value))
     }
 
+    pub(super) fn values_mut(&mut self) -> impl Iterator<Item = &mut V> {
+        self.entries.iter_mut().map(|entry| &mut entry.value)
+    }
+
     #[inline]
     pub(super) fn find<Q: Eq + ?Sized>(&self, hash: u64, key: &Q) -> Option<Position>
     where
@@ -45,7 +49,7 @@ impl<K, V> Table<K, V> {
         self.entries.find_bucket_index(hash, |entry| entry.key.borrow() == key).map(Position)
     }
 
-    /// Finds an entry with no key at hand, and so with no foreign code.
+    /// Finds an entry with no key at hand.
     pub(super) fn find_by_value(&self, hash: u64, wanted: impl Fn(&V) -> bool) -> Option<Position> {
         let is_wanted = |entry: &Entry<K, V>| entry.hash == hash && wanted(&entry.value);
         self.entries.find_bucket_index(hash, is_wanted).map(Position)

@@ -5,4 +5,6 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod pool;
 mod provisioning;
+mod throttle;

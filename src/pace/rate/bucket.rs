@@ -22,7 +22,7 @@ impl Bucket {
         if at <= steps(now, rate) {
             return now;
         }
-        u64::try_from(at.div_ceil(rate.refill.into())).map_or(Tick::NEVER, Tick)
+        moment(at, rate)
     }
 
     #[inline]
@@ -36,6 +36,12 @@ impl Bucket {
     /// The tokens that are missing, counting one that is partly back.
     pub(super) fn spent(&self, rate: &Rate, now: Tick) -> u32 {
         u32::try_from(self.debt(rate, now).div_ceil(cost(1, rate))).unwrap_or(u32::MAX)
+    }
+
+    pub(super) fn backlog_clears_at(&self, rate: &Rate, backlog: u64, from: Tick) -> Tick {
+        let backlog = cost(1, rate).saturating_mul(backlog.into());
+        let full_at = self.full_at.max(steps(from, rate)).saturating_add(backlog);
+        moment(full_at.saturating_sub(cost(rate.burst, rate)), rate).max(from)
     }
 
     /// Keeps the tokens that are left, as far as they fit.
@@ -56,6 +62,12 @@ impl Bucket {
 #[inline]
 fn steps(moment: Tick, rate: &Rate) -> u128 {
     u128::from(moment.0) * u128::from(rate.refill)
+}
+
+/// The first moment at or after `steps`.
+#[inline]
+fn moment(steps: u128, rate: &Rate) -> Tick {
+    u64::try_from(steps.div_ceil(rate.refill.into())).map_or(Tick::NEVER, Tick)
 }
 
 #[inline]

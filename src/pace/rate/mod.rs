@@ -81,6 +81,12 @@ impl Rate {
     pub(crate) fn burst(&self) -> u32 {
         self.burst
     }
+
+    /// The average time between two requests at this rate, and never zero.
+    #[cfg(feature = "limit")]
+    pub(crate) fn spacing(&self) -> Duration {
+        (self.per / self.refill).max(Duration::from_nanos(1))
+    }
 }
 
 impl fmt::Debug for Rate {
@@ -135,10 +141,32 @@ impl Meter {
 
 #[cfg(feature = "limit")]
 impl Meter {
-    /// The earliest moment, from `now` on, at which this is as good as a new meter.
+    /// Whether this is as good as a new meter.
     #[inline]
-    pub(crate) fn full_at(&self, rate: &Rate, now: Tick) -> Tick {
-        self.ready_at(rate, rate.burst, now)
+    pub(crate) fn is_full(&self, rate: &Rate, now: Tick) -> bool {
+        self.ready_at(rate, rate.burst, now) == now
+    }
+
+    /// When the last of `backlog` requests of weight 1 would pass, if they began at `from`.
+    pub(crate) fn backlog_clears_at(&self, rate: &Rate, backlog: u64, from: Tick) -> Tick {
+        match self {
+            Self::Bucket(bucket) => bucket.backlog_clears_at(rate, backlog, from),
+            Self::Window(_) => {
+                // Each request passes one period after the one that was `n` places ahead of it.
+                let n = u64::from(rate.burst);
+                let periods = backlog.saturating_sub(1) / n;
+                let first_round = u32::try_from(backlog - periods * n).unwrap_or(rate.burst);
+                let delay = rate.per.saturating_mul(u32::try_from(periods).unwrap_or(u32::MAX));
+                self.ready_at(rate, first_round, from).after(delay)
+            }
+        }
+    }
+
+    /// Frees the memory of what no longer counts.
+    pub(crate) fn forget_expired(&mut self, rate: &Rate, now: Tick) {
+        if let Self::Window(window) = self {
+            window.forget_expired(rate, now);
+        }
     }
 
     /// Moves from the rate `old` to `new`, with no fresh burst for a meter that is in use.
@@ -146,7 +174,7 @@ impl Meter {
     /// A window goes on counting what was spent. A bucket starts with what was left instead: a
     /// debt run up at a high rate could take days to pay at a low one.
     pub(crate) fn change_rate(&mut self, old: &Rate, new: &Rate, now: Tick) {
-        if self.full_at(old, now) == now {
+        if self.is_full(old, now) {
             *self = Self::new(new);
             return;
         }

@@ -1,0 +1,147 @@
+//! The state of one key. It is given the time, and the rate that applies if it has none of its own.
+
+use super::line::{Arrival, Line};
+use super::{Overweight, Throttled};
+use crate::Rate;
+use crate::pace::rate::Meter;
+use crate::time::Tick;
+use crate::wait_list::Wakeups;
+
+pub(super) struct Budget {
+    meter: Meter,
+    /// Most keys have none of this, and stay small.
+    extras: Option<Box<Extras>>,
+}
+
+#[derive(Default)]
+struct Extras {
+    own_rate: Option<Rate>,
+    paused_until: Tick,
+    line: Line,
+}
+
+impl Budget {
+    pub(super) fn new(default: &Rate) -> Self {
+        Self { meter: Meter::new(default), extras: None }
+    }
+
+    #[inline]
+    pub(super) fn rate<'a>(&'a self, default: &'a Rate) -> &'a Rate {
+        rate_of(&self.extras, default)
+    }
+
+    pub(super) fn check_weight(&self, default: &Rate, weight: u64) -> Result<u32, Overweight> {
+        let burst = self.rate(default).burst();
+        u32::try_from(weight).ok().filter(|&it| it <= burst).ok_or(Overweight { weight, burst })
+    }
+
+    /// The earliest moment, from `now` on, at which a request passes. While someone is ahead of it
+    /// that is never, for it is then woken by them and not by the clock.
+    #[inline]
+    pub(super) fn ready_at(
+        &self,
+        default: &Rate,
+        weight: u32,
+        arrival: Option<Arrival>,
+        now: Tick,
+    ) -> Tick {
+        match &self.extras {
+            None => self.meter.ready_at(default, weight, now),
+            Some(extras) if extras.line.holds_up(arrival) => Tick::NEVER,
+            Some(extras) => {
+                self.meter.ready_at(self.rate(default), weight, now.max(extras.paused_until))
+            }
+        }
+    }
+
+    /// Whether a newcomer passes now. The weight must be one that can pass.
+    #[inline]
+    pub(super) fn check(&self, default: &Rate, weight: u32, now: Tick) -> Result<(), Throttled> {
+        let ready_at = self.ready_at(default, weight, None, now);
+        if ready_at == now {
+            return Ok(());
+        }
+        let ready_at = self.estimate_behind_line(default, weight, now).unwrap_or(ready_at);
+        Err(Throttled { wait: ready_at.since(now) })
+    }
+
+    fn estimate_behind_line(&self, default: &Rate, weight: u32, now: Tick) -> Option<Tick> {
+        let extras = self.extras.as_ref().filter(|extras| !extras.line.is_empty())?;
+        let rate = self.rate(default);
+        let backlog = extras.line.weight() + u64::from(weight);
+        let cleared_at = self.meter.backlog_clears_at(rate, backlog, now.max(extras.paused_until));
+        // The budget may cover a line that has yet to be polled. No wait would mean a hot loop.
+        Some(if cleared_at > now { cleared_at } else { now.after(rate.spacing()) })
+    }
+
+    #[inline]
+    pub(super) fn charge(&mut self, default: &Rate, weight: u32, now: Tick) {
+        self.meter.charge(rate_of(&self.extras, default), weight, now);
+    }
+
+    pub(super) fn line(&self) -> Option<&Line> {
+        self.extras.as_ref().map(|extras| &extras.line)
+    }
+
+    pub(super) fn line_mut(&mut self) -> &mut Line {
+        &mut self.extras.get_or_insert_default().line
+    }
+
+    /// The first waiter finds out when its alarm rings.
+    pub(super) fn pause(&mut self, until: Tick) {
+        let extras = self.extras.get_or_insert_default();
+        extras.paused_until = extras.paused_until.max(until);
+    }
+
+    pub(super) fn resume(&mut self, wakeups: &mut Wakeups) {
+        if let Some(extras) = &mut self.extras {
+            extras.paused_until = Tick::START;
+            extras.line.wake_first(wakeups);
+        }
+    }
+
+    pub(super) fn set_own_rate(
+        &mut self,
+        default: &Rate,
+        own_rate: Option<Rate>,
+        now: Tick,
+        wakeups: &mut Wakeups,
+    ) {
+        let old = *self.rate(default);
+        self.extras.get_or_insert_default().own_rate = own_rate;
+        self.change_rate(&old, own_rate.as_ref().unwrap_or(default), now, wakeups);
+    }
+
+    pub(super) fn follow_default(
+        &mut self,
+        old: &Rate,
+        new: &Rate,
+        now: Tick,
+        wakeups: &mut Wakeups,
+    ) {
+        if self.extras.as_ref().is_none_or(|extras| extras.own_rate.is_none()) {
+            self.change_rate(old, new, now, wakeups);
+        }
+    }
+
+    fn change_rate(&mut self, old: &Rate, new: &Rate, now: Tick, wakeups: &mut Wakeups) {
+        self.meter.change_rate(old, new, now);
+        if let Some(extras) = &mut self.extras {
+            extras.line.wake_first(wakeups);
+            extras.line.wake_heavier_than(new.burst(), wakeups);
+        }
+    }
+
+    /// Frees what is no longer needed, and says whether the rest is as good as a new budget.
+    pub(super) fn tidy(&mut self, default: &Rate, now: Tick) -> bool {
+        self.extras
+            .take_if(|it| it.own_rate.is_none() && it.paused_until <= now && it.line.is_empty());
+        self.meter.forget_expired(rate_of(&self.extras, default), now);
+        self.extras.is_none() && self.meter.is_full(default, now)
+    }
+}
+
+#[inline]
+fn rate_of<'a>(extras: &'a Option<Box<Extras>>, default: &'a Rate) -> &'a Rate {
+    extras.as_ref().and_then(|extras| extras.own_rate.as_ref()).unwrap_or(default)
+}

@@ -1,0 +1,312 @@
+//! Request budgets per key.
+
+mod budget;
+mod error;
+mod line;
+mod request;
+mod shards;
+
+use std::borrow::Borrow;
+use std::fmt;
+use std::future::poll_fn;
+use std::hash::{BuildHasher, Hash};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::task::coop::consume_budget;
+
+pub use self::error::{Overweight, ThrottleError, Throttled};
+use self::request::Request;
+use self::shards::{ByValue, KeyArg, Shards, shard_of};
+use crate::wait_list::Wakeups;
+use crate::{ConfigError, Rate};
+
+/// A budget of requests for each key: an operation group, a VM, a subscription. Clones share it.
+///
+/// Every key has its own budget, at the default [`Rate`] or at [one of its own](Self::set_rate).
+///
+/// ```
+/// use std::time::Duration;
+/// use keylane::{Rate, Throttle};
+///
+/// #[derive(Clone, PartialEq, Eq, Hash)]
+/// enum Scope { Vm(u32), Subscription }
+///
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let minute = Duration::from_secs(60);
+/// let writes = Throttle::new(Rate::bucket(4, minute, 12))?;
+/// writes.set_rate(Scope::Subscription, Rate::bucket(500, minute, 1500))?;
+///
+/// for _ in 0..12 {
+///     writes.acquire_all([(Scope::Vm(7), 1), (Scope::Subscription, 1)]).await?;
+/// }
+/// let refusal = writes.try_acquire(Scope::Vm(7)).unwrap_err();
+/// assert_eq!(refusal.wait(), Duration::from_secs(15));
+///
+/// // The backend answered 429, with a Retry-After of 30 seconds.
+/// writes.pause(Scope::Subscription, Duration::from_secs(30));
+/// # Ok(()) }
+/// ```
+///
+/// In a queue handler, prefer the `try_` forms and return `Action::requeue_after(refusal.wait())`,
+/// so that the wait takes no worker.
+///
+/// # Fairness
+///
+/// Each key serves its waiters first in, first out, so a heavy request is not starved by light
+/// ones, and a `try_` form never overtakes a waiter. A future that is first in line and is kept but
+/// no longer polled stalls its key. The async forms take part in tokio's cooperative budget, and
+/// yield before they join a line if that is spent.
+///
+/// # Memory
+///
+/// A key is idle when its budget is full and it has no waiter, pause or rate of its own. Idle keys
+/// leave with no background task: about once a second, a call for any key also sweeps them out. A
+/// large throttle spreads that over up to 32 calls, and sweeps less often while its keys stay busy.
+/// A throttle that nobody calls keeps what it has.
+///
+/// # Panics
+///
+/// A request that has to wait needs a tokio runtime with its timer enabled, and panics without one.
+pub struct Throttle<K> {
+    shards: Arc<Shards<K>>,
+}
+
+impl<K> Throttle<K> {
+    /// A throttle that gives each key this rate.
+    ///
+    /// # Errors
+    ///
+    /// If the rate has a zero in it.
+    pub fn new(rate: Rate) -> Result<Self, ConfigError> {
+        rate.validate()?;
+        Ok(Self { shards: Arc::new(Shards::new(rate)) })
+    }
+
+    /// Changes the rate of every key that has none of its own, as [`set_rate`](Self::set_rate)
+    /// does for one.
+    ///
+    /// # Errors
+    ///
+    /// If the rate has a zero in it. Nothing changes then.
+    pub fn set_default_rate(&self, rate: Rate) -> Result<(), ConfigError> {
+        rate.validate()?;
+        self.shards.set_default(rate);
+        Ok(())
+    }
+
+    /// How many keys are not idle. It visits every key, and frees the idle ones as it goes.
+    pub fn len(&self) -> usize {
+        self.shards.sweep_all()
+    }
+
+    /// Whether every key is idle. It costs as much as [`len`](Self::len).
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Panics if an internal invariant is broken.
+    #[doc(hidden)]
+    pub fn check_invariants(&self) {
+        self.shards.check_invariants();
+    }
+}
+
+impl<K: Hash + Eq + Clone> Throttle<K> {
+    /// Waits until the key has room for one request, and charges it.
+    ///
+    /// # Cancel safety
+    ///
+    /// It charges only as it returns, so cancelling loses the place in line and nothing else.
+    pub async fn acquire(&self, key: K) {
+        self.acquire_many(key, 1).await.expect("every valid rate admits a weight of 1");
+    }
+
+    /// As [`acquire`](Self::acquire), for a request that counts as `weight` requests.
+    ///
+    /// A weight of 0 waits its turn and charges nothing.
+    ///
+    /// # Errors
+    ///
+    /// If the weight is more than the key's rate admits at once, also when the rate is lowered
+    /// during the wait.
+    pub async fn acquire_many(&self, key: K, weight: u32) -> Result<(), Overweight> {
+        consume_budget().await;
+        // Most requests pass at once, and so allocate nothing.
+        if self.try_weighted(&key, weight).is_ok() {
+            return Ok(());
+        }
+        let mut request = Request::new(&self.shards, [(key, weight)]);
+        poll_fn(|cx| request.poll(cx)).await
+    }
+
+    /// Waits until all the keys have room at the same moment, and charges each its weight.
+    ///
+    /// The keys are collected at the call. The weights of a repeated key add up.
+    ///
+    /// # Fairness
+    ///
+    /// **Name the narrowest key first**: the VM, then its subscription. The request keeps its place
+    /// at its earlier keys while it waits for a later one, but holds up nobody at a later key while
+    /// it waits for an earlier one. No order can deadlock or starve.
+    ///
+    /// # Cancel safety
+    ///
+    /// It charges only as it returns, so cancelling loses the places in line and nothing else.
+    ///
+    /// # Errors
+    ///
+    /// If a weight is more than its key's rate admits at once. No key is charged then.
+    pub fn acquire_all<I>(
+        &self,
+        charges: I,
+    ) -> impl Future<Output = Result<(), Overweight>> + use<'_, K, I>
+    where
+        I: IntoIterator<Item = (K, u32)>,
+    {
+        let mut request = Request::new(&self.shards, charges);
+        async move {
+            consume_budget().await;
+            poll_fn(|cx| request.poll(cx)).await
+        }
+    }
+
+    /// Charges each key its weight if all have room now, and otherwise none.
+    ///
+    /// The weights of a repeated key add up.
+    ///
+    /// # Errors
+    ///
+    /// The longest wait among the keys, or that a weight can never pass.
+    pub fn try_acquire_all(
+        &self,
+        charges: impl IntoIterator<Item = (K, u32)>,
+    ) -> Result<(), ThrottleError> {
+        Request::new(&self.shards, charges).try_pass()
+    }
+}
+
+impl<K: Hash + Eq> Throttle<K> {
+    /// Charges one request if the key has room for it now.
+    ///
+    /// # Errors
+    ///
+    /// How long to wait, if the budget is spent, the key is paused or others are in line.
+    #[inline]
+    pub fn try_acquire(&self, key: K) -> Result<(), Throttled> {
+        self.try_one(ByValue(key))
+    }
+
+    /// As [`try_acquire`](Self::try_acquire), but it copies the key only if it is not yet known.
+    ///
+    /// # Errors
+    ///
+    /// As for `try_acquire`.
+    #[inline]
+    pub fn try_acquire_ref<Q>(&self, key: &Q) -> Result<(), Throttled>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned: Into<K>> + ?Sized,
+    {
+        self.try_one(key)
+    }
+
+    /// As [`try_acquire`](Self::try_acquire), for a request that counts as `weight` requests.
+    ///
+    /// # Errors
+    ///
+    /// How long to wait, or that the weight can never pass.
+    pub fn try_acquire_many(&self, key: K, weight: u32) -> Result<(), ThrottleError> {
+        self.try_weighted(ByValue(key), weight)
+    }
+
+    #[inline]
+    fn try_one<A: KeyArg<K>>(&self, key: A) -> Result<(), Throttled>
+    where
+        K: Borrow<A::Borrowed>,
+    {
+        self.shards.with_budget(key, |budget, default, now| {
+            budget.check(default, 1, now).map(|()| budget.charge(default, 1, now))
+        })
+    }
+
+    fn try_weighted<A: KeyArg<K>>(&self, key: A, weight: u32) -> Result<(), ThrottleError>
+    where
+        K: Borrow<A::Borrowed>,
+    {
+        self.shards.with_budget(key, |budget, default, now| {
+            budget.check_weight(default, weight.into())?;
+            budget.check(default, weight, now)?;
+            budget.charge(default, weight, now);
+            Ok(())
+        })
+    }
+
+    /// Lets nothing pass for this key until `retry_after` is over, as a 429 asks.
+    ///
+    /// It holds those already in line too. A pause never shortens an earlier one, and the budget
+    /// refills meanwhile.
+    pub fn pause(&self, key: K, retry_after: Duration) {
+        self.shards
+            .with_budget(ByValue(key), |budget, _, now| budget.pause(now.after(retry_after)));
+    }
+
+    /// Ends the key's pause early.
+    pub fn resume(&self, key: K) {
+        let mut wakeups = Wakeups::default();
+        self.shards.with_budget(ByValue(key), |budget, _, _| budget.resume(&mut wakeups));
+    }
+
+    /// Gives the key a rate of its own, which stays until [`reset_rate`](Self::reset_rate).
+    ///
+    /// A key whose budget is full starts the new rate full. Any other gets no fresh burst: under a
+    /// bucket it has what it had left, up to the new `burst`, and under a window what it has spent
+    /// still counts. Waiters keep their places and go on at the new rate.
+    ///
+    /// # Errors
+    ///
+    /// If the rate has a zero in it. Nothing changes then.
+    pub fn set_rate(&self, key: K, rate: Rate) -> Result<(), ConfigError> {
+        rate.validate()?;
+        self.set_own_rate(key, Some(rate));
+        Ok(())
+    }
+
+    /// Puts the key back on the default rate, with no fresh burst, and lets it leave when idle.
+    pub fn reset_rate(&self, key: K) {
+        self.set_own_rate(key, None);
+    }
+
+    fn set_own_rate(&self, key: K, rate: Option<Rate>) {
+        let mut wakeups = Wakeups::default();
+        self.shards.with_budget(ByValue(key), |budget, default, now| {
+            budget.set_own_rate(default, rate, now, &mut wakeups);
+        });
+    }
+
+    /// The key's own rate, or else the default.
+    pub fn rate<Q>(&self, key: &Q) -> Rate
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ?Sized,
+    {
+        let hash = self.shards.hasher.hash_one(key);
+        let shard = self.shards.lock(shard_of(hash));
+        let known = shard.budgets.find(hash, key);
+        known.map_or(shard.default, |at| *shard.budgets[at].rate(&shard.default))
+    }
+}
+
+impl<K> Clone for Throttle<K> {
+    fn clone(&self) -> Self {
+        Self { shards: Arc::clone(&self.shards) }
+    }
+}
+
+impl<K> fmt::Debug for Throttle<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let default_rate = self.shards.lock(0).default;
+        f.debug_struct("Throttle").field("default_rate", &default_rate).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,205 @@
+//! A request for one key or several, which are charged all or none, and the wait for it.
+
+use std::hash::{BuildHasher, Hash};
+use std::task::{Context, Poll, Waker, ready};
+
+use super::budget::Budget;
+use super::line::Arrival;
+use super::shards::{Shard, Shards, shard_of};
+use super::{Overweight, ThrottleError, Throttled};
+use crate::Rate;
+use crate::limit::table::{Position, Table};
+use crate::sync::MutexGuard;
+use crate::time::{Alarm, Tick};
+use crate::wait_list::Wakeups;
+
+/// While it waits, a request stands in the lines of its keys up to the first that holds it up.
+///
+/// Standing in all of them would let a request that waits for its VM block the whole subscription.
+pub(super) struct Request<'a, K> {
+    shards: &'a Shards<K>,
+    /// One for each distinct key, in the caller's order.
+    parts: Vec<Part<K>>,
+    /// The shards of the parts, ascending and distinct.
+    lock_order: Vec<usize>,
+    /// `Some` while it stands in any line.
+    arrival: Option<Arrival>,
+    alarm: Alarm,
+}
+
+struct Part<K> {
+    hash: u64,
+    key: K,
+    weight: u64,
+}
+
+impl<'a, K: Hash + Eq + Clone> Request<'a, K> {
+    pub(super) fn new(shards: &'a Shards<K>, charges: impl IntoIterator<Item = (K, u32)>) -> Self {
+        let parts = merge_repeats(charges.into_iter().map(|(key, weight)| Part {
+            hash: shards.hasher.hash_one(&key),
+            key,
+            weight: weight.into(),
+        }));
+        let mut lock_order: Vec<_> = parts.iter().map(|part| shard_of(part.hash)).collect();
+        lock_order.sort_unstable();
+        lock_order.dedup();
+        Self { shards, parts, lock_order, arrival: None, alarm: Alarm::default() }
+    }
+
+    /// Passes now or not at all.
+    pub(super) fn try_pass(&self) -> Result<(), ThrottleError> {
+        let mut locked = self.lock();
+        let shares = locked.find_shares(&self.parts)?;
+        let now = locked.now;
+        let refusals = shares.iter().filter_map(|share| {
+            let (budget, default) = locked.budget(share);
+            budget.check(default, share.weight, now).err()
+        });
+        if let Some(longest) = refusals.max_by_key(Throttled::wait) {
+            return Err(longest.into());
+        }
+        locked.charge(&shares);
+        Ok(())
+    }
+
+    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Overweight>> {
+        while let Some(deadline) = self.pass_or_stand(cx.waker())? {
+            ready!(self.alarm.poll_until(&self.shards.clock, deadline, cx));
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    /// `None` if it has passed, and otherwise when to look again unless it is woken.
+    fn pass_or_stand(&mut self, waker: &Waker) -> Result<Option<Tick>, Overweight> {
+        // Each is swapped for the one that a line held, which is then dropped outside the mutexes.
+        let mut wakers = vec![Some(waker.clone()); self.parts.len()];
+        let mut unused = Vec::new();
+        let mut wakeups = Wakeups::default();
+        let mut locked = self.lock();
+        let shares = locked.find_shares(&self.parts)?;
+        let now = locked.now;
+        let holdup = shares.iter().enumerate().find_map(|(index, share)| {
+            let (budget, default) = locked.budget(share);
+            let ready_at = budget.ready_at(default, share.weight, self.arrival, now);
+            (ready_at > now).then_some((index, ready_at))
+        });
+
+        let lines_to_stand_in = holdup.map_or(0, |(index, _)| index + 1);
+        if holdup.is_some() {
+            self.arrival.get_or_insert_with(|| self.shards.next_arrival());
+        } else {
+            locked.charge(&shares);
+        }
+        if let Some(arrival) = self.arrival {
+            for (index, (share, waker)) in shares.iter().zip(&mut wakers).enumerate() {
+                let line = locked.budget(share).0.line_mut();
+                if index < lines_to_stand_in {
+                    *waker = line.stand(arrival, share.weight, waker.take());
+                } else {
+                    unused.extend(line.leave(arrival, &mut wakeups));
+                }
+            }
+        }
+        self.arrival = self.arrival.filter(|_| holdup.is_some());
+        Ok(holdup.map(|(_, ready_at)| ready_at))
+    }
+
+    fn lock(&self) -> Locked<'a, K> {
+        self.sweep_if_due();
+        let guards =
+            self.lock_order.iter().map(|&index| (index, self.shards.lock(index))).collect();
+        Locked { guards, now: self.shards.clock.now() }
+    }
+
+    /// A sweep drops keys, so it comes before anything is charged: a panic then loses nothing.
+    fn sweep_if_due(&self) {
+        let Some(&shard) = self.lock_order.first() else { return };
+        let (sweep_at, now) = (self.shards.lock(shard).sweep_at, self.shards.clock.now());
+        if now >= sweep_at {
+            self.shards.sweep_due(shard, now);
+        }
+    }
+}
+
+impl<K> Drop for Request<'_, K> {
+    fn drop(&mut self) {
+        let Some(arrival) = self.arrival else { return };
+        let mut own_wakers = Vec::new();
+        let mut wakeups = Wakeups::default();
+        let stands_in = |budget: &Budget| budget.line().is_some_and(|line| line.contains(arrival));
+        for part in &self.parts {
+            let budgets = &mut self.shards.lock(shard_of(part.hash)).budgets;
+            if let Some(position) = budgets.find_by_value(part.hash, stands_in) {
+                own_wakers.extend(budgets[position].line_mut().leave(arrival, &mut wakeups));
+            }
+        }
+    }
+}
+
+/// Adds the weight of each repeated key to its first mention.
+fn merge_repeats<K: Eq>(parts: impl Iterator<Item = Part<K>>) -> Vec<Part<K>> {
+    let mut merged: Vec<Part<K>> = Vec::with_capacity(parts.size_hint().0);
+    let mut seen = Table::<(), usize>::default();
+    for part in parts {
+        match seen.find_by_value(part.hash, |&index| merged[index].key == part.key) {
+            Some(first) => merged[seen[first]].weight += part.weight,
+            None => {
+                seen.insert(part.hash, (), merged.len());
+                merged.push(part);
+            }
+        }
+    }
+    merged
+}
+
+/// The shards of a request, all locked at once.
+struct Locked<'a, K> {
+    guards: Vec<(usize, MutexGuard<'a, Shard<K>>)>,
+    now: Tick,
+}
+
+/// Where a part's budget is while its shard is locked, and a weight that can pass there.
+struct Share {
+    shard: usize,
+    position: Position,
+    weight: u32,
+}
+
+impl<K: Eq + Clone> Locked<'_, K> {
+    /// Runs all the foreign code of a step, before the step changes anything.
+    fn find_shares(&mut self, parts: &[Part<K>]) -> Result<Vec<Share>, Overweight> {
+        // An insertion moves other entries, so positions are taken only after the last one.
+        for Part { hash, key, .. } in parts {
+            let shard = self.shard(shard_of(*hash));
+            if shard.budgets.find(*hash, key).is_none() {
+                shard.insert(*hash, key.clone());
+            }
+        }
+        let share = |part: &Part<K>| {
+            let shard = self.shard(shard_of(part.hash));
+            let position = shard.budgets.find(part.hash, &part.key);
+            let position = position.expect("a throttle's key must be equal to its own clone");
+            let weight = shard.budgets[position].check_weight(&shard.default, part.weight)?;
+            Ok(Share { shard: shard_of(part.hash), position, weight })
+        };
+        parts.iter().map(share).collect()
+    }
+
+    fn charge(&mut self, shares: &[Share]) {
+        let now = self.now;
+        for share in shares {
+            let (budget, default) = self.budget(share);
+            budget.charge(default, share.weight, now);
+        }
+    }
+
+    fn budget(&mut self, share: &Share) -> (&mut Budget, &Rate) {
+        let shard = self.shard(share.shard);
+        (&mut shard.budgets[share.position], &shard.default)
+    }
+
+    fn shard(&mut self, index: usize) -> &mut Shard<K> {
+        let at = self.guards.partition_point(|&(locked, _)| locked < index);
+        &mut self.guards[at].1
+    }
+}

@@ -1,0 +1,211 @@
+//! The budgets of all keys, spread over mutexes, and how idle ones leave.
+//!
+//! No task cleans up. A call that finds its own shard due for a sweep also sweeps the others that
+//! are due, so the calls for one key are enough to free all the rest.
+
+use std::borrow::Borrow;
+use std::hash::{BuildHasher, Hash};
+use std::time::Duration;
+
+use super::budget::Budget;
+use super::line::Arrival;
+use crate::limit::table::{Position, Table};
+use crate::sync::{Mutex, MutexGuard};
+use crate::time::{Clock, Tick};
+use crate::wait_list::Wakeups;
+use crate::{DefaultHashBuilder, Rate};
+
+// Loom explores every order of taking them, and two are enough for an order to matter.
+const SHARDS: usize = if cfg!(test) { 2 } else { 32 };
+
+/// The shortest time between two sweeps of a shard.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
+/// Each this many keys that outlive a shard's sweep put off its next one by another interval. That
+/// keeps sweeping to a fixed share of the time, however many keys are live.
+const KEYS_PER_INTERVAL: usize = 4096;
+/// A call starts on no further shard once it has swept this many keys. The next call goes on.
+const KEYS_PER_CALL: usize = 4096;
+
+/// Several shards are locked in the order of their indices, and `arrivals` after them.
+pub(super) struct Shards<K> {
+    shards: [Padded<Mutex<Shard<K>>>; SHARDS],
+    arrivals: Mutex<Arrival>,
+    pub(super) hasher: DefaultHashBuilder,
+    /// Read under a shard's mutex, so that no budget sees time go back.
+    pub(super) clock: Clock,
+}
+
+/// Two cache lines, since processors fetch them in pairs.
+#[repr(align(128))]
+struct Padded<T>(T);
+
+pub(super) struct Shard<K> {
+    pub(super) budgets: Table<K, Budget>,
+    pub(super) default: Rate,
+    pub(super) sweep_at: Tick,
+}
+
+impl<K> Shard<K> {
+    /// Adds a budget that is full. That changes nothing a caller can see, so a panic may follow it.
+    #[cold]
+    pub(super) fn insert(&mut self, hash: u64, key: K) -> Position {
+        self.budgets.insert(hash, key, Budget::new(&self.default))
+    }
+
+    fn sweep(&mut self, now: Tick, removed: &mut Vec<K>) {
+        self.budgets.remove_if(removed, |budget| budget.tidy(&self.default, now));
+        let intervals = u32::try_from(1 + self.budgets.len() / KEYS_PER_INTERVAL);
+        self.sweep_at = now.after(SWEEP_INTERVAL * intervals.unwrap_or(u32::MAX));
+    }
+}
+
+/// The shard of a hash, from bits that the table inside it does not use.
+#[inline]
+pub(super) fn shard_of(hash: u64) -> usize {
+    (hash >> 40) as usize % SHARDS
+}
+
+/// A key that a call was given, by value or by reference.
+pub(super) trait KeyArg<K> {
+    type Borrowed: Hash + Eq + ?Sized;
+
+    fn borrowed(&self) -> &Self::Borrowed;
+    fn into_owned(self) -> K;
+}
+
+pub(super) struct ByValue<K>(pub(super) K);
+
+impl<K: Hash + Eq> KeyArg<K> for ByValue<K> {
+    type Borrowed = K;
+
+    #[inline]
+    fn borrowed(&self) -> &K {
+        &self.0
+    }
+
+    fn into_owned(self) -> K {
+        self.0
+    }
+}
+
+impl<K, Q: Hash + Eq + ToOwned<Owned: Into<K>> + ?Sized> KeyArg<K> for &Q {
+    type Borrowed = Q;
+
+    #[inline]
+    fn borrowed(&self) -> &Q {
+        self
+    }
+
+    fn into_owned(self) -> K {
+        self.to_owned().into()
+    }
+}
+
+impl<K> Shards<K> {
+    pub(super) fn new(default: Rate) -> Self {
+        let sweep_at = Tick::START.after(SWEEP_INTERVAL);
+        let shard = |_| Padded(Mutex::new(Shard { budgets: Table::default(), default, sweep_at }));
+        Self {
+            shards: std::array::from_fn(shard),
+            arrivals: Mutex::new(Arrival::default()),
+            hasher: DefaultHashBuilder::default(),
+            clock: Clock::new(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn lock(&self, shard: usize) -> MutexGuard<'_, Shard<K>> {
+        self.shards[shard].0.lock()
+    }
+
+    pub(super) fn next_arrival(&self) -> Arrival {
+        let mut last = self.arrivals.lock();
+        last.0 += 1;
+        *last
+    }
+
+    /// Runs `visit` on one key's budget, with the default rate and the time.
+    #[inline]
+    pub(super) fn with_budget<A: KeyArg<K>, R>(
+        &self,
+        key: A,
+        visit: impl FnOnce(&mut Budget, &Rate, Tick) -> R,
+    ) -> R
+    where
+        K: Borrow<A::Borrowed>,
+    {
+        let hash = self.hasher.hash_one(key.borrowed());
+        let mut guard = self.lock(shard_of(hash));
+        let shard = &mut *guard;
+        let now = self.clock.now();
+        let position = match shard.budgets.find(hash, key.borrowed()) {
+            Some(position) => position,
+            None => shard.insert(hash, key.into_owned()),
+        };
+        let result = visit(&mut shard.budgets[position], &shard.default, now);
+        let sweep_is_due = now >= shard.sweep_at;
+        drop(guard);
+        if sweep_is_due {
+            self.sweep_due(shard_of(hash), now);
+        }
+        result
+    }
+
+    /// Sweeps the shards that are due, the caller's own last: while that stays due, its calls keep
+    /// coming back for the others.
+    #[cold]
+    pub(super) fn sweep_due(&self, own: usize, now: Tick) {
+        let mut due: [_; SHARDS] = std::array::from_fn(|shard| (self.lock(shard).sweep_at, shard));
+        due.sort_unstable_by_key(|&(sweep_at, shard)| (shard == own, sweep_at));
+        let mut swept = 0;
+        for (_, shard) in due.into_iter().filter(|&(sweep_at, _)| sweep_at <= now) {
+            let mut removed = Vec::new();
+            let mut shard = self.lock(shard);
+            // Another caller may have got here first.
+            if shard.sweep_at <= now {
+                swept += shard.budgets.len();
+                shard.sweep(self.clock.now(), &mut removed);
+            }
+            if swept >= KEYS_PER_CALL {
+                break;
+            }
+        }
+    }
+
+    /// Sweeps every shard, and counts the keys that are left.
+    pub(super) fn sweep_all(&self) -> usize {
+        let sweep = |shard| {
+            let mut removed = Vec::new();
+            let mut shard = self.lock(shard);
+            shard.sweep(self.clock.now(), &mut removed);
+            shard.budgets.len()
+        };
+        (0..SHARDS).map(sweep).sum()
+    }
+
+    pub(super) fn set_default(&self, rate: Rate) {
+        let mut wakeups = Wakeups::default();
+        // All at once, or two calls could leave the shards with different defaults.
+        let mut shards = self.lock_all();
+        let now = self.clock.now();
+        for shard in &mut shards {
+            let old = std::mem::replace(&mut shard.default, rate);
+            for budget in shard.budgets.values_mut() {
+                budget.follow_default(&old, &rate, now, &mut wakeups);
+            }
+        }
+    }
+
+    fn lock_all(&self) -> [MutexGuard<'_, Shard<K>>; SHARDS] {
+        std::array::from_fn(|shard| self.lock(shard))
+    }
+
+    pub(super) fn check_invariants(&self) {
+        let shards = self.lock_all();
+        for shard in &shards {
+            assert_eq!(shard.default, shards[0].default, "the shards have different defaults");
+            let lines = shard.budgets.iter().filter_map(|(_, budget)| budget.line());
+            lines.for_each(|line| line.check_invariants());
+        }
+    }
+}
