@@ -1,3 +1,18 @@
-//! A Kubernetes controller for kube-rs on keylane.
+#![doc = include_str!("../README.md")]
+#![forbid(unsafe_code)]
 
+mod controller;
+mod error;
+mod key;
 pub mod replicas;
+
+#[doc = include_str!("../docs/migration.md")]
+pub mod migration {}
+
+pub use controller::{Controller, ControllerBuilder, Handle, Object};
+pub use error::Error;
+pub use key::ObjectKey;
+/// The version of keylane that this crate's signatures name.
+pub use keylane;
+#[doc(no_inline)]
+pub use keylane::{Action, ProvisioningLimit};

@@ -1,0 +1,164 @@
+//! The controller: `tracker` takes the watch's events to `slots`, `objects` and the queue, and
+//! `run` drives it, the other triggers and the reconciler.
+
+mod builder;
+mod handle;
+mod objects;
+mod run;
+mod shutdown;
+mod slots;
+mod tracker;
+mod triggers;
+
+use std::fmt::{self, Debug, Display};
+use std::hash::Hash;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use futures::stream::BoxStream;
+use kube::runtime::reflector::Store;
+use kube::runtime::watcher::{self, Event};
+use kube::{Api, Resource};
+use serde::de::DeserializeOwned;
+
+pub use builder::ControllerBuilder;
+pub use handle::Handle;
+use tracker::Tracker;
+use triggers::Trigger;
+
+/// A kind of Kubernetes object that a [`Controller`] can watch and cache.
+///
+/// This is only a short name for its bounds. The built-in kinds, derived custom resources and
+/// `DynamicObject` all meet them.
+pub trait Object:
+    Resource<DynamicType: Eq + Hash + Clone + Send + Sync>
+    + Clone
+    + DeserializeOwned
+    + Debug
+    + Send
+    + Sync
+    + 'static
+{
+}
+
+impl<K> Object for K where
+    K: Resource<DynamicType: Eq + Hash + Clone + Send + Sync>
+        + Clone
+        + DeserializeOwned
+        + Debug
+        + Send
+        + Sync
+        + 'static
+{
+}
+
+/// Watches one kind of object, and reconciles each through a [`WorkQueue`](keylane::WorkQueue).
+///
+/// ```no_run
+/// use std::sync::Arc;
+/// use k8s_openapi::api::apps::v1::{Deployment, ReplicaSet};
+/// use keylane_kube::{Action, Controller};
+/// use kube::{Api, Client, runtime::watcher};
+///
+/// async fn reconcile(_: Arc<Deployment>, _: Arc<Client>) -> Result<Action, kube::Error> {
+///     Ok(Action::done())
+/// }
+///
+/// # async fn operate(client: Client) -> Result<(), keylane_kube::Error> {
+/// Controller::builder(Api::<Deployment>::all(client.clone()), watcher::Config::default())
+///     .owns(Api::<ReplicaSet>::all(client.clone()), watcher::Config::default())
+///     .shutdown_on_signal()
+///     .build()?
+///     .run(reconcile, Arc::new(client))
+///     .await
+/// # }
+/// ```
+///
+/// # Fairness
+///
+/// | Cause of a run | Priority | Waits out a backoff |
+/// |---|---|---|
+/// | The object is new, its generation changed, or its deletion began | normal | no |
+/// | Any other change of it, such as its status | normal | yes |
+/// | A related object, or [`reconcile_on`](ControllerBuilder::reconcile_on) | normal | yes |
+/// | The first list, or a relist | low | unless the first row applies |
+/// | A resync, or [`reconcile_all_on`](ControllerBuilder::reconcile_all_on) | low | yes |
+/// | It is gone ([`on_delete`](ControllerBuilder::on_delete)) | normal | no |
+///
+/// A kind without a generation, such as `ConfigMap`, waits out its backoff at every edit.
+///
+/// No object is triggered before the store has it, and no two objects of one name run at once.
+#[must_use = "a controller does nothing until it is run"]
+pub struct Controller<K: Object> {
+    tracker: Arc<Tracker<K>>,
+    plan: Plan<K>,
+}
+
+/// What `run` has to drive.
+struct Plan<K: Object> {
+    api: Api<K>,
+    /// Starts a watch, which begins with a list.
+    watch: Box<dyn FnMut() -> Events<K> + Send>,
+    triggers: Vec<BoxStream<'static, Trigger<K>>>,
+    resync_period: Option<Duration>,
+    last_run: Option<LastRun<K>>,
+    shutdown_triggers: Vec<BoxFuture<'static, ()>>,
+    shutdown_on_signal: bool,
+}
+
+type Events<K> = BoxStream<'static, watcher::Result<Event<K>>>;
+
+type LastRun<K> = Box<dyn Fn(Arc<K>) -> BoxFuture<'static, Result<(), String>> + Send + Sync>;
+
+impl<K: Object> Controller<K> {
+    /// Starts to set up a controller for the objects that `api` and `config` select.
+    pub fn builder(api: Api<K>, config: watcher::Config) -> ControllerBuilder<K>
+    where
+        K::DynamicType: Default,
+    {
+        Self::builder_with(api, config, Default::default())
+    }
+
+    /// [`builder`](Self::builder), for a kind that is known only at run time.
+    pub fn builder_with(
+        api: Api<K>,
+        config: watcher::Config,
+        dyntype: K::DynamicType,
+    ) -> ControllerBuilder<K> {
+        ControllerBuilder::new(api, config, dyntype)
+    }
+
+    /// The cache of the objects. It fills once the controller runs.
+    pub fn store(&self) -> Store<K> {
+        self.tracker.objects.store().clone()
+    }
+
+    /// A handle to read and steer the controller while it runs.
+    pub fn handle(&self) -> Handle {
+        Handle { queue: self.tracker.queue.clone() }
+    }
+}
+
+impl<K: Object> Debug for Controller<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Controller")
+            .field("kind", &K::kind(self.tracker.objects.dyntype()))
+            .field("queue", &self.tracker.queue)
+            .finish_non_exhaustive()
+    }
+}
+
+/// The alternate form makes `anyhow` and `eyre` print the causes too.
+fn describe(error: impl Display) -> String {
+    format!("{error:#}")
+}
+
+/// Sleeps a day at a time, because tokio's timers do not reach arbitrarily far.
+async fn sleep(mut left: Duration) {
+    while !left.is_zero() {
+        let step = left.min(Duration::from_secs(24 * 60 * 60));
+        tokio::time::sleep(step).await;
+        left -= step;
+    }
+}

@@ -1,0 +1,148 @@
+//! Turns watch events into changes of the limit, the store and the queue, always in that order.
+//!
+//! The limit goes first, because a reconciler that saw the new state could otherwise be admitted
+//! and then lose its slot to the old state's release. The queue goes last, so that no object is
+//! triggered before the store has it.
+
+use std::collections::HashSet;
+use std::mem;
+use std::sync::Arc;
+
+use keylane::{AddOptions, Priority, WorkQueue};
+use kube::runtime::reflector::ObjectRef;
+use kube::runtime::reflector::store::Writer;
+use kube::runtime::watcher::Event;
+use parking_lot::Mutex;
+
+use super::Object;
+use super::objects::{Deleted, Objects};
+use super::slots::{SlotChange, Slots};
+use crate::ObjectKey;
+
+pub(super) struct Tracker<K: Object> {
+    pub(super) objects: Arc<Objects<K>>,
+    pub(super) queue: WorkQueue<ObjectKey>,
+    pub(super) slots: Slots<K>,
+    /// Held for the whole of an event, and of the end of a last run, so that they do not interleave.
+    writing: Mutex<Writing<K>>,
+}
+
+struct Writing<K: Object> {
+    store: Writer<K>,
+    /// The list that is arriving. The store shows none of it until it is complete.
+    listed: Vec<Sighting>,
+}
+
+/// How an object differs from what the store has.
+struct Sighting {
+    key: ObjectKey,
+    /// It is new, or somebody wants something else of it, so past failures say nothing about it.
+    new_intent: bool,
+    slot_changes: Vec<SlotChange>,
+}
+
+impl<K: Object> Tracker<K> {
+    pub(super) fn new(
+        objects: Arc<Objects<K>>,
+        store: Writer<K>,
+        queue: WorkQueue<ObjectKey>,
+        slots: Slots<K>,
+    ) -> Self {
+        Self { objects, queue, slots, writing: Mutex::new(Writing { store, listed: Vec::new() }) }
+    }
+
+    pub(super) fn apply(&self, event: Event<K>) {
+        let Writing { store, listed } = &mut *self.writing.lock();
+        match event {
+            Event::Apply(ref object) => {
+                let seen = self.compare(object);
+                let replaced = self.objects.named_like(&seen.key);
+                let replaced = replaced.filter(|before| !seen.key.has_uid_of(&**before));
+                self.commit(store, &event, &[seen], replaced.as_slice(), Priority::Normal);
+            }
+            Event::Delete(ref object) => {
+                self.commit(store, &event, &[], &[Arc::new(object.clone())], Priority::Normal);
+            }
+            Event::Init => {
+                listed.clear();
+                store.apply_watcher_event(&event);
+            }
+            Event::InitApply(ref object) => {
+                listed.push(self.compare(object));
+                store.apply_watcher_event(&event);
+            }
+            Event::InitDone => {
+                let listed = mem::take(listed);
+                let keys: HashSet<_> = listed.iter().map(|seen| &seen.key).collect();
+                let mut vanished = self.objects.store().state();
+                vanished.retain(|object| !keys.contains(&ObjectKey::of(&**object)));
+                self.commit(store, &event, &listed, &vanished, Priority::Low);
+            }
+        }
+    }
+
+    fn compare(&self, object: &K) -> Sighting {
+        let key = ObjectKey::of(object);
+        let before = self.objects.live(&key);
+        // Kinds without a generation show the start of their deletion by the timestamp alone.
+        let intent = |object: &K| {
+            let meta = object.meta();
+            (meta.generation, meta.deletion_timestamp.is_some())
+        };
+        Sighting {
+            key,
+            new_intent: before.as_deref().map(intent) != Some(intent(object)),
+            slot_changes: self.slots.changes(before.as_deref(), object),
+        }
+    }
+
+    fn commit(
+        &self,
+        store: &mut Writer<K>,
+        event: &Event<K>,
+        seen: &[Sighting],
+        gone: &[Arc<K>],
+        priority: Priority,
+    ) {
+        self.slots.apply(
+            seen.iter()
+                .flat_map(|seen| seen.slot_changes.iter().map(|change| (&seen.key, *change))),
+        );
+
+        let gone_keys: Vec<_> = gone.iter().map(|object| ObjectKey::of(&**object)).collect();
+        let leaving = gone_keys.iter().cloned().zip(gone.iter().cloned());
+        self.objects.write(store, event, leaving.map(|(key, object)| Deleted { key, object }));
+
+        for key in gone_keys {
+            self.queue.add(key);
+        }
+        for Sighting { key, new_intent, .. } in seen {
+            let options = AddOptions::new().priority(priority);
+            let options = if *new_intent { options } else { options.respect_backoff() };
+            self.queue.add_with(key.clone(), options);
+        }
+    }
+
+    /// Frees what a deleted object held, and lets the next object of its name start.
+    pub(super) fn finish_last_run(&self, key: &ObjectKey) {
+        let _no_event_meanwhile = self.writing.lock();
+        // An object that left the watch's selector may be back, with the same UID.
+        self.slots.release_unless_in_flight(key, self.objects.live(key).as_deref());
+        if let Some(next) = self.objects.forget(key) {
+            self.queue.add(next);
+        }
+    }
+
+    /// An object that the store lacks is skipped: its own event will trigger it.
+    pub(super) fn trigger(&self, reference: &ObjectRef<K>) {
+        if let Some(object) = self.objects.store().get(reference) {
+            self.queue.add_with(ObjectKey::of(&*object), AddOptions::new().respect_backoff());
+        }
+    }
+
+    pub(super) fn trigger_all(&self) {
+        for key in self.objects.live_keys() {
+            self.queue.add_with(key, AddOptions::new().priority(Priority::Low).respect_backoff());
+        }
+    }
+}

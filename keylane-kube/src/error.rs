@@ -1,0 +1,24 @@
+//! Why a controller could not be built, or stopped.
+
+use keylane::ConfigError;
+
+/// Why a controller could not be built, or stopped before it was asked to.
+///
+/// A failed reconcile and a broken watch are not among these: both are logged and tried again.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A setting of the work queue cannot work.
+    #[error(transparent)]
+    Queue(#[from] ConfigError),
+    /// [`resync_every`](crate::ControllerBuilder::resync_every) was given zero.
+    #[error("invalid resync_every 0ns: it must be longer than zero")]
+    ZeroResyncPeriod,
+    /// The stream from [`wrap_watch`](crate::ControllerBuilder::wrap_watch) ended.
+    #[error("the stream of watch events ended, so the store can no longer follow the server")]
+    WatchEnded,
+    /// The operating system refused
+    /// [`shutdown_on_signal`](crate::ControllerBuilder::shutdown_on_signal).
+    #[error("cannot listen for shutdown signals")]
+    Signals(#[source] std::io::Error),
+}

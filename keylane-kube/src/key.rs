@@ -1,0 +1,96 @@
+//! The identity of one object.
+
+use std::fmt;
+use std::sync::Arc;
+
+use kube::Resource;
+
+/// Names one object for its whole life: its namespace, its name and its UID.
+///
+/// Unlike kube's `ObjectRef`, it tells an object from one that is re-created under the same name,
+/// so the second inherits neither the first one's backoff nor its slot in a
+/// [`ProvisioningLimit`](keylane::ProvisioningLimit). A clone allocates nothing.
+///
+/// ```
+/// use k8s_openapi::api::core::v1::Pod;
+/// use keylane_kube::ObjectKey;
+///
+/// let mut pod = Pod::default();
+/// pod.metadata.namespace = Some("shop".into());
+/// pod.metadata.name = Some("web".into());
+/// pod.metadata.uid = Some("first".into());
+/// let first = ObjectKey::of(&pod);
+/// assert_eq!(first.to_string(), "shop/web");
+///
+/// pod.metadata.uid = Some("second".into());
+/// assert_ne!(ObjectKey::of(&pod), first);
+/// ```
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ObjectKey(Arc<Identity>);
+
+#[derive(PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct Identity {
+    name: FullName,
+    uid: Box<str>,
+}
+
+/// What an object shares with those that had its name before it.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct FullName {
+    namespace: Option<Box<str>>,
+    name: Box<str>,
+}
+
+impl ObjectKey {
+    /// The key of `object`. For an `Arc`, write `ObjectKey::of(&*object)`.
+    ///
+    /// The server gives every object a name and a UID; where one is missing, it counts as empty.
+    pub fn of(object: &impl Resource) -> Self {
+        let meta = object.meta();
+        let name = FullName {
+            namespace: meta.namespace.as_deref().map(Box::from),
+            name: meta.name.as_deref().unwrap_or_default().into(),
+        };
+        Self(Arc::new(Identity { name, uid: meta.uid.as_deref().unwrap_or_default().into() }))
+    }
+
+    /// The object's namespace, or `None` if it belongs to the whole cluster.
+    pub fn namespace(&self) -> Option<&str> {
+        self.0.name.namespace.as_deref()
+    }
+
+    /// The object's name.
+    pub fn name(&self) -> &str {
+        &self.0.name.name
+    }
+
+    /// The UID that the server gave the object.
+    pub fn uid(&self) -> &str {
+        &self.0.uid
+    }
+
+    pub(crate) fn full_name(&self) -> &FullName {
+        &self.0.name
+    }
+
+    /// Whether `object`, which has this key's name, is also the same incarnation.
+    pub(crate) fn has_uid_of(&self, object: &impl Resource) -> bool {
+        self.uid() == object.meta().uid.as_deref().unwrap_or_default()
+    }
+}
+
+/// `namespace/name`, or the name alone.
+impl fmt::Display for ObjectKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.namespace() {
+            Some(namespace) => write!(f, "{namespace}/{}", self.name()),
+            None => f.write_str(self.name()),
+        }
+    }
+}
+
+impl fmt::Debug for ObjectKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "ObjectKey({self}, {})", self.uid())
+    }
+}
