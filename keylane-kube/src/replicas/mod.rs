@@ -1,1 +1,25 @@
-//! Several replicas of one controller: failover, sharding, and one limit across them.
+//! Several replicas of one controller, on Kubernetes Leases.
+
+mod election;
+mod error;
+mod fence;
+mod lease;
+mod limit;
+mod lock;
+mod replica;
+mod shards;
+
+pub use error::Error;
+pub use fence::Fence;
+pub use limit::{ClusterLimit, ClusterListing, ClusterTicket, ClusterTurn, SlotName};
+pub use lock::{ClusterLock, ClusterLockGuard};
+pub use replica::Replica;
+pub use shards::{Claim, Gained, Shards};
+
+/// The outcome of one of our tasks, none of which is ever aborted.
+async fn joined<T>(task: tokio::task::JoinHandle<Result<T, Error>>) -> Result<T, Error> {
+    match task.await {
+        Err(stopped) if stopped.is_panic() => std::panic::resume_unwind(stopped.into_panic()),
+        outcome => outcome.unwrap_or(Err(Error::RuntimeShutDown)),
+    }
+}

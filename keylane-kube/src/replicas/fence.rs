@@ -1,0 +1,152 @@
+//! The right to act on something, which runs out unless it is renewed.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::Poll;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+tokio::task_local! {
+    static CURRENT: Fence;
+}
+
+/// One spell of holding a lock, a shard or the leadership.
+///
+/// Once it is lost it stays lost. To hold the same thing again is another spell, with a greater
+/// [token](Self::token). Clones share one spell, and do not prolong it.
+///
+/// ```no_run
+/// # async fn attach(token: u64) {}
+/// # async fn example(fence: keylane_kube::replicas::Fence) {
+/// match fence.run(attach(fence.token())).await {
+///     Some(()) => println!("attached"),
+///     None => println!("stopped: another replica may be at work"),
+/// }
+/// # }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Fence(Arc<Spell>);
+
+#[derive(Debug)]
+struct Spell {
+    token: u64,
+    /// The clock is read under this mutex, so that nobody prolongs what another has seen run out.
+    until: Mutex<Instant>,
+    ended: CancellationToken,
+}
+
+impl Fence {
+    pub(super) fn new(token: u64, until: Instant) -> Self {
+        Self(Arc::new(Spell { token, until: Mutex::new(until), ended: CancellationToken::new() }))
+    }
+
+    /// The fence of the innermost [`run`](Self::run) around the caller.
+    ///
+    /// A controller with leader election or sharding runs each reconcile so. A spawned task does
+    /// not inherit it: move a clone in.
+    pub fn current() -> Option<Self> {
+        CURRENT.try_with(Self::clone).ok()
+    }
+
+    /// A number greater than that of every earlier holder of the same thing.
+    ///
+    /// Send it with each write. A resource that refuses a token below the greatest it has seen is
+    /// safe from a holder that was paused. The token always fits in an `i64`.
+    pub fn token(&self) -> u64 {
+        self.0.token
+    }
+
+    /// Whether it is too early for anyone else to have taken over.
+    pub fn is_held(&self) -> bool {
+        let until = self.0.until.lock();
+        !self.0.ended.is_cancelled() && Instant::now() < *until
+    }
+
+    /// Ends once the hold was given up, or may be lost.
+    ///
+    /// That needs no word from the API server: it ends a third of the lease duration before anyone
+    /// may take over.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future loses nothing.
+    pub async fn lost(&self) {
+        while self.is_held() {
+            let until = *self.0.until.lock();
+            _ = tokio::time::timeout_at(until, self.0.ended.cancelled()).await;
+        }
+    }
+
+    /// Runs `work` while the hold lasts. If that ends first, drops `work` and returns `None`.
+    ///
+    /// The clock is read before every poll of `work`, so a process that wakes from a pause does not
+    /// go past its next `.await`, even before its timers have caught up.
+    pub async fn run<F: Future>(&self, work: F) -> Option<F::Output> {
+        let mut work = pin!(CURRENT.scope(self.clone(), work));
+        let mut lost = pin!(self.lost());
+        std::future::poll_fn(|cx| {
+            if !self.is_held() || lost.as_mut().poll(cx).is_ready() {
+                return Poll::Ready(None);
+            }
+            work.as_mut().poll(cx).map(Some)
+        })
+        .await
+    }
+
+    /// Moves the end to `until`, unless the spell is over already.
+    pub(super) fn prolong(&self, until: Instant) -> bool {
+        let mut current = self.0.until.lock();
+        let held = !self.0.ended.is_cancelled() && Instant::now() < *current;
+        if held {
+            *current = until;
+        }
+        held
+    }
+
+    pub(super) fn end(&self) {
+        self.0.ended.cancel();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    #[tokio::test(start_paused = true)]
+    async fn a_prolonged_fence_is_lost_at_its_new_end() {
+        let start = Instant::now();
+        let fence = Fence::new(1, start + SECOND);
+        tokio::join!(fence.lost(), async { assert!(fence.prolong(start + 5 * SECOND)) });
+        assert_eq!(start.elapsed(), 5 * SECOND);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_late_renewal_does_not_revive_a_fence() {
+        let fence = Fence::new(1, Instant::now() + SECOND);
+        tokio::time::advance(SECOND).await;
+        assert!(!fence.prolong(Instant::now() + SECOND));
+        assert!(!fence.is_held());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn work_that_comes_due_during_a_pause_does_not_go_on() {
+        let fence = Fence::new(1, Instant::now() + 2 * SECOND);
+        let mut run = pin!(fence.run(tokio::time::sleep(SECOND)));
+        assert!(futures::poll!(&mut run).is_pending());
+        tokio::time::advance(3 * SECOND).await;
+        assert_eq!(run.await, None);
+    }
+
+    #[tokio::test]
+    async fn work_sees_the_fence_that_it_runs_under() {
+        let fence = Fence::new(7, Instant::now() + 1000 * SECOND);
+        assert_eq!(fence.run(async { Fence::current().unwrap().token() }).await, Some(7));
+        assert!(Fence::current().is_none());
+    }
+}

@@ -1,0 +1,200 @@
+//! The envelope around everything that we store: names, labels and the format version.
+//!
+//! Other releases read and write the same Leases, so nothing here may change within a version.
+
+use std::fmt::Write;
+use std::time::Duration;
+
+use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use sha2::{Digest, Sha256};
+use tokio::time::Instant;
+
+use crate::replicas::Error;
+use crate::replicas::replica::{DNS_LABEL, Timing, is_dns_label};
+
+const VERSION: &str = "1";
+const VERSION_ANNOTATION: &str = "keylane/format";
+const DATA_ANNOTATION: &str = "keylane/data";
+const NAME_LABEL: &str = "keylane/name";
+const KIND_LABEL: &str = "keylane/kind";
+
+/// What a Lease is for.
+#[derive(Clone, Copy, Debug)]
+pub enum Kind {
+    Lock,
+    Limit,
+    Shards,
+    Election,
+    /// The lock that an elected leader holds.
+    Term,
+}
+
+impl Kind {
+    fn as_str(self) -> &'static str {
+        match self {
+            Self::Lock => "lock",
+            Self::Limit => "limit",
+            Self::Shards => "shards",
+            Self::Election => "election",
+            Self::Term => "term",
+        }
+    }
+
+    /// The permissions that it takes.
+    pub fn verbs(self) -> &'static [&'static str] {
+        match self {
+            Self::Lock | Self::Term => &["get", "list", "watch", "create", "update", "delete"],
+            Self::Limit | Self::Shards => &["get", "list", "watch", "create", "update"],
+            Self::Election => &["get", "list", "watch", "create", "update", "patch"],
+        }
+    }
+}
+
+/// The Leases of one lock, limit, set of shards or election.
+#[derive(Clone, Debug)]
+pub struct Family {
+    /// Has no dot, so that no two families make the same Lease name.
+    name: String,
+    pub kind: Kind,
+}
+
+impl Family {
+    pub fn new(name: &str, kind: Kind) -> Result<Self, Error> {
+        if !is_dns_label(name) {
+            return Err(Error::invalid("name", name, DNS_LABEL));
+        }
+        Ok(Self { name: name.to_owned(), kind })
+    }
+
+    /// The name of the Lease, in a family that has just one.
+    pub fn lease_name(&self) -> String {
+        format!("{}.{}", self.name, self.kind.as_str())
+    }
+
+    pub fn lease_name_for(&self, key: &[u8]) -> String {
+        let mut name = self.lease_name() + ".";
+        for byte in Sha256::digest(key) {
+            write!(name, "{byte:02x}").expect("a String takes any write");
+        }
+        name
+    }
+
+    pub fn selector(&self) -> String {
+        format!("{NAME_LABEL}={},{KIND_LABEL}={}", self.name, self.kind.as_str())
+    }
+
+    /// The Lease that replaces `base`, whose identity and foreign metadata it keeps.
+    pub fn compose(
+        &self,
+        name: &str,
+        base: Option<&Stored>,
+        mut spec: LeaseSpec,
+        data: &impl Serialize,
+    ) -> Lease {
+        let mut metadata = base.map(|base| base.lease.metadata.clone()).unwrap_or_default();
+        metadata.name = Some(name.to_owned());
+        let labels = metadata.labels.get_or_insert_default();
+        labels.insert(NAME_LABEL.into(), self.name.clone());
+        labels.insert(KIND_LABEL.into(), self.kind.as_str().into());
+        let data = serde_json::to_string(data).expect("our data has only string keys");
+        let annotations = metadata.annotations.get_or_insert_default();
+        annotations.insert(VERSION_ANNOTATION.into(), VERSION.into());
+        annotations.insert(DATA_ANNOTATION.into(), data);
+        // The server gives no new resource version to a write that changes nothing. The election
+        // library reads a time with no holder as a damaged Lease.
+        if !matches!(self.kind, Kind::Election) {
+            spec.renew_time = Some(MicroTime(Timestamp::now()));
+        }
+        Lease { metadata, spec: Some(spec) }
+    }
+
+    /// Fails unless `stored` is in our version, and bears the labels that the watch selects.
+    pub fn check(&self, stored: &Stored) -> Result<(), Error> {
+        stored.check_version()?;
+        let has = |label, value| stored.lease.labels().get(label).is_some_and(|it| it == value);
+        if has(NAME_LABEL, &*self.name) && has(KIND_LABEL, self.kind.as_str()) {
+            return Ok(());
+        }
+        Err(stored.malformed(format!("it lacks the labels {}", self.selector())))
+    }
+}
+
+/// The standard fields of a Lease that has one holder.
+pub fn held_by(holder: &str, timing: Timing) -> LeaseSpec {
+    LeaseSpec {
+        holder_identity: Some(holder.to_owned()),
+        lease_duration_seconds: Some(timing.lease_seconds() as i32),
+        ..LeaseSpec::default()
+    }
+}
+
+/// One version of a Lease, as the server had it.
+#[derive(Debug)]
+pub struct Stored {
+    pub lease: Lease,
+    /// The resource version. It grows with every write to any Lease, so it outlives a delete.
+    pub revision: u64,
+    /// When this process first saw this version, which is after its writer sent it.
+    pub seen: Instant,
+}
+
+impl Stored {
+    pub fn new(mut lease: Lease) -> Result<Self, Error> {
+        // The server keeps its own record when a write leaves this out.
+        lease.metadata.managed_fields = None;
+        let revision = parse_revision(&lease.name_any(), lease.resource_version())?;
+        Ok(Self { lease, revision, seen: Instant::now() })
+    }
+
+    pub fn name(&self) -> &str {
+        self.lease.metadata.name.as_deref().unwrap_or_default()
+    }
+
+    pub fn holder(&self) -> Option<&str> {
+        self.lease.spec.as_ref()?.holder_identity.as_deref()
+    }
+
+    /// When this version has stood for as long as its holder asked. No wall clock comes into it.
+    pub fn expiry(&self) -> Instant {
+        let seconds = self.lease.spec.as_ref().and_then(|spec| spec.lease_duration_seconds);
+        self.seen + Duration::from_secs(seconds.unwrap_or(0).max(0) as u64)
+    }
+
+    pub fn data<T: DeserializeOwned>(&self) -> Result<T, Error> {
+        self.check_version()?;
+        serde_json::from_str(self.annotation(DATA_ANNOTATION)?)
+            .map_err(|error| self.malformed(format!("in {DATA_ANNOTATION}: {error}")))
+    }
+
+    fn check_version(&self) -> Result<(), Error> {
+        match self.annotation(VERSION_ANNOTATION)? {
+            VERSION => Ok(()),
+            other => {
+                Err(Error::UnknownVersion { lease: self.name().into(), version: other.into() })
+            }
+        }
+    }
+
+    fn annotation(&self, key: &str) -> Result<&str, Error> {
+        let value = self.lease.annotations().get(key).map(String::as_str);
+        value.ok_or_else(|| self.malformed(format!("it lacks the annotation {key}")))
+    }
+
+    fn malformed(&self, reason: String) -> Error {
+        Error::Malformed { lease: self.name().into(), reason }
+    }
+}
+
+pub fn parse_revision(lease: &str, resource_version: Option<String>) -> Result<u64, Error> {
+    let text = resource_version.unwrap_or_default();
+    let number = text.parse::<i64>().ok().and_then(|number| u64::try_from(number).ok());
+    number.ok_or_else(|| Error::Malformed {
+        lease: lease.to_owned(),
+        reason: format!("its resource version {text:?} is not a 63-bit number"),
+    })
+}

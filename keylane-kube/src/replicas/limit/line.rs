@@ -1,0 +1,67 @@
+//! The names that wait for a slot on this replica, in the order in which they first asked.
+
+use std::collections::{BTreeMap, HashMap};
+
+use tokio::sync::oneshot;
+
+#[derive(Default)]
+pub struct Line {
+    places: HashMap<String, Place>,
+    order: BTreeMap<u64, String>,
+    arrivals: u64,
+}
+
+struct Place {
+    arrival: u64,
+    /// The place lasts as long as one of these. Dropping a sender resolves its ticket.
+    tickets: Vec<(u64, Option<oneshot::Sender<()>>)>,
+}
+
+impl Line {
+    pub fn len(&self) -> usize {
+        self.places.len()
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.order.values().map(String::as_str)
+    }
+
+    pub fn contains(&self, name: &str) -> bool {
+        self.places.contains_key(name)
+    }
+
+    /// A name that is in line already keeps its place.
+    pub fn join(&mut self, name: &str, ticket: u64, call: oneshot::Sender<()>) {
+        let place = self.places.entry(name.to_owned()).or_insert_with(|| {
+            self.arrivals += 1;
+            self.order.insert(self.arrivals, name.to_owned());
+            Place { arrival: self.arrivals, tickets: Vec::new() }
+        });
+        place.tickets.push((ticket, Some(call)));
+    }
+
+    /// Resolves the name's tickets. It keeps its place.
+    pub fn call(&mut self, name: &str) {
+        for (_, call) in self.places.get_mut(name).into_iter().flat_map(|it| &mut it.tickets) {
+            *call = None;
+        }
+    }
+
+    pub fn drop_ticket(&mut self, name: &str, ticket: u64) {
+        let Some(place) = self.places.get_mut(name) else { return };
+        place.tickets.retain(|(id, _)| *id != ticket);
+        if place.tickets.is_empty() {
+            self.remove(name);
+        }
+    }
+
+    /// Resolves the name's tickets, and forgets it.
+    pub fn remove(&mut self, name: &str) {
+        if let Some(place) = self.places.remove(name) {
+            self.order.remove(&place.arrival);
+            if self.places.len() < self.places.capacity() / 8 {
+                self.places.shrink_to(self.places.len() * 2);
+            }
+        }
+    }
+}

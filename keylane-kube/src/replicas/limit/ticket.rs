@@ -1,0 +1,52 @@
+//! A refused name's place in line.
+
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use tokio::sync::{mpsc, oneshot};
+
+use super::clerk::Message;
+
+/// Ends when it is worth asking a [`ClusterLimit`](super::ClusterLimit) again. Hand it to
+/// [`Action::wait_for`](keylane::Action::wait_for).
+///
+/// # Cancel safety
+///
+/// A name loses its place in line once all its tickets and turns are dropped.
+#[derive(Debug)]
+#[must_use = "the name loses its place in line when the ticket is dropped"]
+pub struct ClusterTicket {
+    pub(super) called: oneshot::Receiver<()>,
+    pub(super) turn: Option<ClusterTurn>,
+}
+
+impl Future for ClusterTicket {
+    type Output = ClusterTurn;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<ClusterTurn> {
+        _ = ready!(Pin::new(&mut self.called).poll(cx));
+        Poll::Ready(self.turn.take().expect("a ticket is not polled after it has ended"))
+    }
+}
+
+/// Keeps a name's place in line from the end of its [`ClusterTicket`] until it has asked again.
+#[must_use = "the name loses its place in line when the turn is dropped"]
+pub struct ClusterTurn {
+    pub(super) name: String,
+    pub(super) ticket: u64,
+    pub(super) clerk: mpsc::UnboundedSender<Message>,
+}
+
+impl Drop for ClusterTurn {
+    fn drop(&mut self) {
+        let name = std::mem::take(&mut self.name);
+        _ = self.clerk.send(Message::DropTicket { name, ticket: self.ticket });
+    }
+}
+
+impl fmt::Debug for ClusterTurn {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("ClusterTurn").field(&self.name).finish()
+    }
+}

@@ -1,0 +1,169 @@
+//! Keys divided among replicas.
+
+mod hash;
+mod member;
+mod table;
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::sync::Arc;
+
+use futures::FutureExt;
+use futures::future::{BoxFuture, Shared};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use self::hash::shard_of;
+use self::member::Member;
+use self::table::Table;
+use super::lease::{Kind, Mirror};
+use super::{Error, Fence, Replica, joined};
+
+/// This replica's part of a set of keys, divided among all replicas that join the same name.
+///
+/// A controller needs none of this, only its builder's `sharded`. Use it to divide other work.
+///
+/// Keys fall into 256 shards. When a replica joins or leaves, only the shards that it gains or
+/// gives up move, each once its old replica has no [`Claim`] on it or has expired.
+///
+/// A cheap `Clone` handle. Dropping the last one leaves in the background.
+///
+/// ```no_run
+/// # use keylane_kube::replicas::{Error, Replica, Shards};
+/// # async fn inspect(rack: &str, token: u64) {}
+/// # async fn example(replica: Replica, racks: Vec<String>) -> Result<(), Error> {
+/// let mut shards = Shards::join(&replica, "racks").await?;
+/// loop {
+///     let gained = shards.gained().await;
+///     for rack in racks.iter().filter(|rack| gained.contains(rack)) {
+///         if let Some(claim) = shards.claim(rack) {
+///             claim.fence().run(inspect(rack, claim.fence().token())).await;
+///         }
+///     }
+/// }
+/// # }
+/// ```
+#[derive(Clone)]
+pub struct Shards {
+    table: Arc<Table>,
+    /// The last opening that `gained` has reported on this handle.
+    seen: u64,
+    leave: CancellationToken,
+    left: Shared<BoxFuture<'static, Result<(), Error>>>,
+    _leave_on_drop: Arc<DropGuard>,
+}
+
+impl Shards {
+    /// Joins the replicas that share `name`. Keys arrive as the others let go of them.
+    ///
+    /// # Errors
+    ///
+    /// If `name` is not a DNS label, a setting of `replica` is invalid, a permission is missing,
+    /// the Lease is in an unknown format, or the API server fails for a whole lease duration.
+    ///
+    /// Later errors are logged and tried again, and no key is ours while they last.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future may leave a member behind, which expires.
+    pub async fn join(replica: &Replica, name: &str) -> Result<Self, Error> {
+        let mirror = Mirror::open(replica, name, Kind::Shards).await?;
+        let (table, leave) = (Arc::new(Table::new()), CancellationToken::new());
+        let mut member = Member::new(replica.new_holder(), mirror, table.clone(), leave.clone());
+        member.settle().await?;
+        let left = joined(tokio::spawn(member.run())).boxed().shared();
+        let _leave_on_drop = Arc::new(leave.clone().drop_guard());
+        Ok(Self { table, seen: 0, leave, left, _leave_on_drop })
+    }
+
+    /// Whether [`claim`](Self::claim) would succeed just now.
+    pub fn owns(&self, key: impl AsRef<[u8]>) -> bool {
+        self.table.is_open(shard_of(key.as_ref()))
+    }
+
+    /// Keeps `key` on this replica until the claim is dropped. `None` if the key is not ours, or is
+    /// about to move.
+    ///
+    /// Claims do not exclude each other within a replica.
+    pub fn claim(&self, key: impl AsRef<[u8]>) -> Option<Claim> {
+        let shard = shard_of(key.as_ref());
+        let fence = self.table.claim(shard)?;
+        Some(Claim { table: self.table.clone(), shard, fence })
+    }
+
+    /// Waits for keys that have become ours since this handle last asked, or since joining.
+    ///
+    /// A key that was refused a claim or lost one is reported again when it is back.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future loses nothing.
+    pub async fn gained(&mut self) -> Gained {
+        let mut openings = self.table.openings.subscribe();
+        loop {
+            let latest = *openings.borrow_and_update();
+            let shards = self.table.opened_after(std::mem::replace(&mut self.seen, latest));
+            if !shards.is_empty() {
+                return Gained(shards);
+            }
+            openings.changed().await.expect("the table holds the sender");
+        }
+    }
+
+    /// Hands every key over as its claims end, for all clones of this handle, and waits for that.
+    ///
+    /// # Errors
+    ///
+    /// If the Lease cannot be written. The others then take the keys when this replica has expired.
+    ///
+    /// # Cancel safety
+    ///
+    /// Once polled, it goes on in the background.
+    pub async fn leave(&self) -> Result<(), Error> {
+        self.leave.cancel();
+        self.left.clone().await
+    }
+}
+
+impl fmt::Debug for Shards {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Shards").field("owned", &self.table.opened_after(0)).finish_non_exhaustive()
+    }
+}
+
+/// Keys that have become this replica's, from [`Shards::gained`].
+#[derive(Clone, Debug)]
+pub struct Gained(BTreeSet<u8>);
+
+impl Gained {
+    /// Whether `key` is one of them.
+    pub fn contains(&self, key: impl AsRef<[u8]>) -> bool {
+        self.0.contains(&shard_of(key.as_ref()))
+    }
+}
+
+/// Keeps a key from moving to another replica, for as long as this replica renews its Lease.
+#[must_use = "the key may move once the claim is dropped"]
+pub struct Claim {
+    table: Arc<Table>,
+    shard: u8,
+    fence: Fence,
+}
+
+impl Claim {
+    /// This replica's spell of owning the key.
+    pub fn fence(&self) -> &Fence {
+        &self.fence
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.table.end_claim(self.shard);
+    }
+}
+
+impl fmt::Debug for Claim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Claim").field("shard", &self.shard).field("fence", &self.fence).finish()
+    }
+}
