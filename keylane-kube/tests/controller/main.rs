@@ -1,6 +1,14 @@
-//! The controller, against a real API server. Run with `keylane-kube/test-cluster`.
+//! The controller's behaviour. The tests in `server` need `keylane-kube/test-cluster`; those in
+//! `scripted` play watch events by hand on a paused clock.
 
+#[path = "../../examples/host_operator/operator.rs"]
+mod operator;
 #[path = "../support/mod.rs"]
 mod support;
 
-mod server_records;
+mod child;
+mod log;
+mod scripted;
+mod server;
+
+use support::host;

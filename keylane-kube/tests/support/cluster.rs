@@ -3,8 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
+use kube::api::ListParams;
 use kube::config::{KubeConfigOptions, Kubeconfig};
-use kube::{Client, Config};
+use kube::{Api, Client, Config};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout, Command};
 
@@ -88,6 +89,10 @@ impl Cluster {
     /// before a later write gets 410 Gone, and has to list again.
     pub async fn start_api_server(&mut self) {
         self.command("start\n").await;
+        // Custom resources may be served a moment after the server calls itself ready.
+        let hosts = Api::<Host>::all(self.client().await);
+        let first = ListParams::default().limit(1);
+        eventually("hosts are served", async || hosts.list(&first).await.is_ok()).await;
     }
 
     /// Stops and starts the API server of a private cluster.

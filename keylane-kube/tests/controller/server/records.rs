@@ -3,7 +3,7 @@
 use kube::api::{DeleteParams, Patch, PatchParams};
 use serde_json::json;
 
-use crate::support::{Cluster, Host, peak_provisioning};
+use crate::support::{Cluster, Host, eventually, peak_provisioning};
 
 #[tokio::test]
 #[ignore = "needs test-cluster"]
@@ -27,5 +27,5 @@ async fn records_hold_every_write_and_request_of_one_namespace() {
     assert!(history[5].deleted);
     assert_eq!(peak_provisioning(&history), 2);
     let patches = || namespace.requests().iter().filter(|request| request.verb == "patch").count();
-    crate::support::eventually("three patches are logged", async || patches() == 3).await;
+    eventually("three patches are logged", async || patches() == 3).await;
 }

@@ -1,0 +1,100 @@
+//! How events move a limit.
+
+use keylane_kube::{ObjectKey, ProvisioningLimit};
+
+use super::*;
+use crate::log::{Log, succeed};
+
+fn limited(slots: usize) -> (Script, ControllerBuilder<Host>, ProvisioningLimit<ObjectKey>) {
+    let ((script, builder), limit) = (controller(), ProvisioningLimit::new(slots));
+    (script, builder.limit(limit.clone(), Host::is_provisioning), limit)
+}
+
+fn key(name: &str) -> ObjectKey {
+    ObjectKey::of(&host(name))
+}
+
+fn provisioning(name: &str) -> Host {
+    in_phase(name, Phase::Provisioning)
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_first_reconcile_finds_every_listed_holder_counted() {
+    let (script, builder, limit) = limited(1);
+    let in_use = Log::default();
+    let seen = in_use.clone();
+    let _running = Log::default().run(builder, move |host| {
+        seen.push(limit.in_use().to_string());
+        succeed(host)
+    });
+    script.list([host("a"), provisioning("y"), provisioning("z")]).await;
+    assert_eq!(in_use.take(), ["2", "2", "2"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slot_outlives_events_from_before_its_write_and_ends_with_the_flight() {
+    let (script, builder, limit) = limited(1);
+    let _running = Log::default().run(builder, succeed);
+    script.list([host("a")]).await;
+    assert!(limit.try_admit(key("a")));
+    script.apply(edited("a")).await;
+    script.list([edited("a")]).await;
+    assert!(limit.holds(&key("a")));
+    script.apply(provisioning("a")).await;
+    script.apply(in_phase("a", Phase::Ready)).await;
+    assert_eq!(limit.in_use(), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_relist_gives_no_waiter_a_slot_that_a_later_host_uses() {
+    let (script, builder, limit) = limited(1);
+    let _running = Log::default().run(builder, succeed);
+    script.list([provisioning("a"), host("waiter"), host("z")]).await;
+    let _ticket = limit.admit(key("waiter")).unwrap_err();
+    script.list([in_phase("a", Phase::Ready), host("waiter"), provisioning("z")]).await;
+    assert_eq!((limit.in_use(), limit.waiting()), (1, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slot_that_a_run_takes_after_its_host_was_deleted_is_freed() {
+    let (script, builder, limit) = limited(1);
+    let (admitted, shared_limit) = (Log::default(), limit.clone());
+    let seen = admitted.clone();
+    let _running = Log::default().run(builder, move |host| {
+        let (seen, limit) = (seen.clone(), shared_limit.clone());
+        async move {
+            pass(MINUTE).await;
+            seen.push(limit.try_admit(ObjectKey::of(&*host)).to_string());
+            Ok(Action::done())
+        }
+    });
+    script.list([host("a")]).await;
+    script.delete(host("a")).await;
+    pass(MINUTE).await;
+    assert_eq!(admitted.take(), ["true"]);
+    assert_eq!(limit.in_use(), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_holder_that_leaves_the_selector_and_returns_keeps_its_slot() {
+    let (script, builder, limit) = limited(1);
+    let log = Log::default();
+    let _running = log.run(builder.on_delete(log.deletes()), take_a_minute);
+    script.list([provisioning("a")]).await;
+    script.delete(provisioning("a")).await;
+    script.apply(provisioning("a")).await;
+    pass(MINUTE).await;
+    assert_eq!(log.take(), ["a", "deleted a", "a"]);
+    assert!(limit.holds(&key("a")));
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_limit_follows_its_own_predicate() {
+    let (script, builder, busy) = limited(5);
+    let ready = ProvisioningLimit::new(5);
+    let builder = builder.limit(ready.clone(), |host| host.phase() == Phase::Ready);
+    let _running = Log::default().run(builder, succeed);
+    script.list([provisioning("a"), provisioning("b"), provisioning("c")]).await;
+    script.apply(in_phase("a", Phase::Ready)).await;
+    assert_eq!((busy.in_use(), ready.in_use()), (2, 1));
+}
