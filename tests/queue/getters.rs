@@ -1,0 +1,141 @@
+//! Who is woken, and when.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use keylane::Action;
+use tokio::time::{Instant, advance, sleep};
+use tokio_test::task::spawn;
+use tokio_test::{assert_pending, assert_ready};
+
+use crate::harness::*;
+
+#[tokio::test(start_paused = true)]
+async fn a_getter_that_sleeps_on_a_timer_wakes_when_the_key_is_added() {
+    let (queue, start) = (queue(), Instant::now());
+    queue.add_after("k", secs(100));
+    let add = async {
+        sleep(secs(1)).await;
+        queue.add("k");
+    };
+    let got_at = async { queue.get().await.map(|_| start.elapsed()) };
+    assert_eq!(tokio::join!(tokio::task::unconstrained(got_at), add).0, Some(secs(1)));
+}
+
+#[test]
+fn one_key_wakes_one_getter_which_passes_it_on_if_dropped() {
+    let queue = queue();
+    let (mut first, mut second) = (spawn(queue.get()), spawn(queue.get()));
+    assert_pending!(first.poll());
+    assert_pending!(second.poll());
+    queue.add("k");
+    assert!(first.is_woken() && !second.is_woken());
+    drop(first);
+    assert!(second.is_woken());
+    assert!(assert_ready!(second.poll()).is_some());
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_getter_that_sleeps_on_the_deadline_passes_it_on_if_dropped() {
+    let queue = queue();
+    queue.add_after("k", secs(5));
+    let (mut first, mut second) = (spawn(queue.get()), spawn(queue.get()));
+    assert_pending!(first.poll());
+    assert_pending!(second.poll());
+    assert!(!first.is_woken() && !second.is_woken());
+    drop(first);
+    assert!(second.is_woken());
+    assert_pending!(second.poll());
+    advance(secs(5)).await;
+    assert!(second.is_woken());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deadline_wakes_one_getter_of_many() {
+    let queue = builder().concurrency(8).build().unwrap();
+    queue.add_after("k", secs(5));
+    let mut getters = [(); 8].map(|()| spawn(queue.get()));
+    getters.iter_mut().for_each(|getter| assert_pending!(getter.poll()));
+    advance(secs(5)).await;
+    assert_eq!(getters.iter().filter(|getter| getter.is_woken()).count(), 1);
+}
+
+#[test]
+fn a_getter_is_woken_through_the_waker_of_its_last_poll() {
+    let queue = queue();
+    let mut get = Box::pin(queue.get());
+    assert_pending!(spawn(&mut get).poll());
+    let mut moved = spawn(&mut get);
+    assert_pending!(moved.poll());
+    queue.add("k");
+    assert!(moved.is_woken());
+}
+
+#[test]
+fn raising_the_concurrency_acts_at_once_and_lowering_it_interrupts_nothing() {
+    let queue = queue();
+    (0..5).for_each(|key| queue.add(key));
+    let first = take(&queue, 0);
+    let mut getter = spawn(queue.get());
+    assert_pending!(getter.poll());
+
+    queue.set_concurrency(3).unwrap();
+    assert!(getter.is_woken());
+    let running = [first, assert_ready!(getter.poll()).unwrap(), take(&queue, 2)];
+
+    queue.set_concurrency(1).unwrap();
+    for item in running {
+        assert!(queue.try_get().is_none());
+        item.finish(Action::done());
+    }
+    assert_eq!(finish_all(&queue), [3, 4]);
+}
+
+#[tokio::test]
+async fn a_worker_that_always_finds_work_lets_other_tasks_run() {
+    let queue = queue();
+    queue.add("k");
+    let sibling_ran = Arc::new(AtomicBool::new(false));
+    let flag = sibling_ran.clone();
+    tokio::spawn(async move { flag.store(true, Ordering::Relaxed) });
+    for _ in 0..1000 {
+        queue.get().await.unwrap().finish(Action::advance());
+    }
+    assert!(sibling_ran.load(Ordering::Relaxed));
+}
+
+#[test]
+fn idle_sees_a_moment_of_emptiness() {
+    let queue = queue();
+    assert_ready!(spawn(queue.idle()).poll());
+    queue.add("a");
+    let mut idle = spawn(queue.idle());
+    assert_pending!(idle.poll());
+    let item = take(&queue, "a");
+    assert!(!idle.is_woken());
+    item.finish(Action::done());
+    queue.add("b");
+    assert!(idle.is_woken());
+    assert_ready!(idle.poll());
+}
+
+#[test]
+fn every_worker_thread_ends_when_the_queue_is_closed() {
+    for _ in 0..1000 {
+        let queue = builder().concurrency(20).build().unwrap();
+        std::thread::scope(|scope| {
+            for worker in 0..20 {
+                let queue = &queue;
+                scope.spawn(move || {
+                    queue.add(worker);
+                    while let Some(item) = futures::executor::block_on(queue.get()) {
+                        item.finish(Action::done());
+                    }
+                });
+            }
+            queue.close();
+            queue.close();
+        });
+        assert_eq!(queue.stats().running, 0);
+    }
+}

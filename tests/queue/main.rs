@@ -1,0 +1,37 @@
+//! The behaviour of `WorkQueue`.
+
+#![cfg(feature = "queue")]
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod backoff;
+mod foreign_code;
+mod getters;
+mod groups;
+mod harness;
+mod memory;
+mod merging;
+#[cfg(feature = "metrics")]
+mod metrics;
+mod order;
+mod pacing;
+mod reference;
+mod run;
+mod send_sync;
+mod settings;
+mod shutdown;
+mod traces;
+mod wait_for;
+
+proptest::proptest! {
+    #![proptest_config(support::seeded(600))]
+
+    #[test]
+    fn the_queue_matches_its_reference_model(
+        setup in support::decoded(),
+        ops in support::sequences(120),
+    ) {
+        reference::check(setup, ops);
+    }
+}

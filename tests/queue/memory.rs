@@ -1,0 +1,57 @@
+//! Memory follows the live keys.
+
+use allocation_counter::measure;
+use keylane::{Action, WorkQueue};
+
+use crate::harness::*;
+
+#[tokio::test(start_paused = true)]
+async fn pulling_a_key_earlier_again_and_again_takes_no_memory() {
+    let queue = queue();
+    queue.add_after("k", secs(2_000_000));
+    let heap = measure(|| (0..1_000_000).for_each(|n| queue.add_after("k", secs(1_999_999 - n))));
+    assert_eq!(heap.bytes_total, 0);
+    assert_eq!(due_in(&queue, "k"), secs(1_000_000));
+}
+
+#[tokio::test(start_paused = true)]
+async fn removed_keys_take_their_failures_with_them() {
+    let queue = queue();
+    let heap = measure(|| {
+        for key in 0..100_000 {
+            queue.add(key);
+            queue.try_get().unwrap().finish(Action::retry());
+        }
+        (0..100_000).for_each(|key| assert!(queue.remove(&key)));
+    });
+    assert!(queue.is_empty() && heap.bytes_current < 32_000, "{heap:?}");
+    queue.add(7);
+    take(&queue, 7).finish(Action::retry());
+    assert_eq!(due_in(&queue, 7), secs(1));
+}
+
+#[test]
+fn a_few_scattered_survivors_pin_no_memory() {
+    let queue = WorkQueue::builder().concurrency(usize::MAX).group_by(|key| Some(key / 2), 2);
+    let queue = queue.build().unwrap();
+    let mut survivors = Vec::with_capacity(10);
+    let heap = measure(|| {
+        (0..50_000).for_each(|key| queue.add(key));
+        for item in Vec::from_iter(std::iter::from_fn(|| queue.try_get())) {
+            if item.key() % 5000 == 0 { survivors.push(item) } else { item.finish(Action::done()) }
+        }
+    });
+    queue.check_invariants();
+    assert!(queue.len() == 10 && heap.bytes_current < 64_000, "{heap:?}");
+}
+
+#[test]
+fn a_warm_queue_allocates_nothing_for_a_run() {
+    let queue = queue();
+    let round = || {
+        queue.add(1_u64);
+        queue.try_get().unwrap().finish(Action::done());
+    };
+    round();
+    assert_eq!(measure(round).count_total, 0);
+}

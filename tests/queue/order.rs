@@ -1,0 +1,138 @@
+//! Priorities, starvation and `advance`.
+
+use keylane::{Action, AddOptions, Priority};
+use tokio::time::{advance, sleep};
+
+use crate::harness::*;
+
+fn at(priority: Priority) -> AddOptions {
+    AddOptions::new().priority(priority)
+}
+
+#[tokio::test(start_paused = true)]
+async fn higher_priority_goes_first_and_then_whichever_came_due_first() {
+    let queue = queue();
+    queue.add_with("low", at(Priority::Low));
+    queue.add_after("timer", secs(1));
+    queue.add("first");
+    advance(secs(2)).await;
+    queue.add("last");
+    queue.add_with("high", at(Priority::High));
+    assert_eq!(finish_all(&queue), ["high", "first", "timer", "last", "low"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn timers_due_at_the_same_moment_keep_the_order_of_their_adds() {
+    let queue = queue();
+    (0..100).for_each(|key| queue.add_after(key, secs(1)));
+    advance(secs(1)).await;
+    assert_eq!(finish_all(&queue), Vec::from_iter(0..100));
+}
+
+#[test]
+fn a_key_whose_priority_is_raised_keeps_its_place() {
+    let queue = queue();
+    queue.add("a");
+    queue.add_with("b", at(Priority::Low));
+    queue.add("c");
+    queue.add("b");
+    assert_eq!(finish_all(&queue), ["a", "b", "c"]);
+}
+
+#[test]
+fn no_level_is_passed_over_more_than_nine_times_in_a_row() {
+    let queue = queue();
+    for priority in [Priority::Low, Priority::Normal, Priority::High] {
+        (0..200).for_each(|n| queue.add_with((priority, n), at(priority)));
+    }
+    let order = &finish_all(&queue)[..200];
+    for priority in [Priority::Low, Priority::Normal] {
+        let longest_wait = order.split(|key| key.0 == priority).map(<[_]>::len).max();
+        assert_eq!(longest_wait, Some(9), "{priority:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn low_keys_run_although_normal_ones_saturate_the_queue() {
+    let queue = queue();
+    (0..100).for_each(|key| queue.add(key));
+    (100..103).for_each(|key| queue.add_with(key, at(Priority::Low)));
+    let runs = serve(&queue, |_, _| work(secs(1), Action::requeue_after(secs(30))));
+    sleep(secs(30)).await;
+    assert_eq!([100, 101, 102].map(|key| runs.of(key)), [[secs(9)], [secs(19)], [secs(29)]]);
+}
+
+#[test]
+fn an_event_goes_ahead_of_requeued_low_keys() {
+    let queue = queue();
+    (0..100).for_each(|key| queue.add_with(key, at(Priority::Low)));
+    (0..100).for_each(|key| take(&queue, key).finish(Action::requeue()));
+    queue.add(100);
+    assert_eq!(finish_all(&queue)[..2], [100, 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_high_key_takes_the_first_worker_that_is_free_once_it_is_due() {
+    let queue = queue();
+    (0..100).for_each(|key| queue.add_with(key, at(Priority::Low)));
+    queue.add_with(100, at(Priority::High).after(millis(1500)));
+    let runs = serve(&queue, |_, _| work(secs(1), Action::done()));
+    sleep(secs(5)).await;
+    assert_eq!(runs.of(100), [secs(2)]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_action_sets_the_priority_of_the_next_run() {
+    use Priority::{High, Low, Normal};
+    let parked = || Action::wait_for(std::future::pending::<()>());
+    for (ran_at, action, next) in [
+        (Low, Action::requeue(), Low),
+        (High, Action::requeue(), Normal),
+        (Low, Action::retry(), Low),
+        (High, Action::retry(), Normal),
+        (High, Action::advance(), High),
+        (Low, Action::advance(), Low),
+        (Low, parked(), High),
+        (High, parked().priority(Low), Low),
+        (Low, Action::requeue().priority(High), High),
+    ] {
+        let (queue, case) = (queue(), format!("{action:?} at {ran_at:?}"));
+        queue.add_with("k", at(ran_at));
+        take(&queue, "k").finish(action);
+        assert_eq!(queue.status("k").unwrap().priority, next, "{case}");
+    }
+}
+
+#[test]
+fn advance_keeps_the_place_and_requeue_gives_it_up() {
+    let queue = queue();
+    ["a", "b"].into_iter().for_each(|key| queue.add(key));
+    take(&queue, "a").finish(Action::advance());
+    take(&queue, "a").finish(Action::requeue());
+    assert_eq!(finish_all(&queue), ["b", "a"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_advancing_key_keeps_its_place_across_a_delay_and_merged_adds() {
+    let queue = queue();
+    ["a", "b"].into_iter().for_each(|key| queue.add(key));
+    let item = take(&queue, "a");
+    queue.add("a");
+    item.finish(Action::advance_after(secs(5)));
+    take(&queue, "a").finish(Action::advance_after(secs(5)));
+    queue.add("a");
+    take(&queue, "a").finish(Action::advance_after(secs(5)));
+    advance(secs(5)).await;
+    assert_eq!(finish_all(&queue), ["a", "b"]);
+}
+
+#[test]
+fn a_key_that_advances_for_ever_goes_to_the_back_after_max_advances() {
+    let queue = builder().max_advances(3).build().unwrap();
+    queue.add("endless");
+    for _ in 0..2 {
+        queue.add("other");
+        (0..4).for_each(|_| take(&queue, "endless").finish(Action::advance()));
+        take(&queue, "other").finish(Action::done());
+    }
+}

@@ -1,0 +1,288 @@
+//! Runs a real queue beside the reference model, and compares them after every operation.
+
+mod model;
+mod ops;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
+use std::task::{Context, Poll, Wake};
+
+use futures::FutureExt;
+use futures::future::LocalBoxFuture;
+use keylane::{Action, AddOptions, Backoff, Item, Jitter, KeyState, Rate, Refused, WorkQueue};
+use tokio::sync::oneshot;
+
+use self::model::{BACKOFF, DEBOUNCE, MAX_ADVANCES, MAX_KEYS, Model, WINDOW};
+use self::ops::{Add, Delay, End, KEYS, Key, Level, duration};
+pub use self::ops::{Op, Setup};
+
+pub fn check(setup: Setup, ops: Vec<Op>) {
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
+    runtime.unwrap().block_on(tokio::task::unconstrained(async {
+        let mut pair = Pair::new(setup);
+        for op in ops.into_iter().chain([Op::Settle]) {
+            pair.apply(op).await;
+            pair.compare();
+        }
+    }));
+}
+
+struct Woken(AtomicBool);
+
+impl Wake for Woken {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
+struct Task<T> {
+    future: LocalBoxFuture<'static, T>,
+    woken: Arc<Woken>,
+}
+
+impl<T> Task<T> {
+    fn new(future: impl Future<Output = T> + 'static) -> Self {
+        Self { future: future.boxed_local(), woken: Arc::new(Woken(true.into())) }
+    }
+
+    fn is_woken(&self) -> bool {
+        self.woken.0.load(Ordering::Relaxed)
+    }
+
+    /// With a new waker each time, so that waking an old one does not count.
+    fn poll(&mut self) -> Poll<T> {
+        self.woken = Arc::new(Woken(false.into()));
+        self.future.poll_unpin(&mut Context::from_waker(&self.woken.clone().into()))
+    }
+}
+
+struct Pair {
+    model: Model,
+    queue: WorkQueue<Key>,
+    /// What the queue's group closure sees.
+    group: Arc<AtomicU8>,
+    items: Vec<Item<Key>>,
+    getters: Vec<Task<Option<Item<Key>>>>,
+    idlers: Vec<Task<()>>,
+    /// What ends each key's latest future, and what that future or its output keeps alive.
+    futures: BTreeMap<Key, (Option<oneshot::Sender<()>>, Arc<()>)>,
+}
+
+fn pick<T>(from: &mut Vec<T>, choice: u8) -> Option<T> {
+    usize::from(choice).checked_rem(from.len()).map(|position| from.remove(position))
+}
+
+impl Pair {
+    fn new(setup: Setup) -> Self {
+        let group = Arc::new(AtomicU8::new(0));
+        let mut builder = WorkQueue::builder()
+            .concurrency(setup.concurrency())
+            .jitter(Jitter::none())
+            .backoff(Backoff::exponential(duration(BACKOFF.0), duration(BACKOFF.1)))
+            .max_advances(MAX_ADVANCES);
+        if setup.group_limit() > 0 {
+            let group = group.clone();
+            let group_of = move |_: &Key| setup.group(group.load(Ordering::Relaxed));
+            builder = builder.group_by(group_of, setup.group_limit());
+        }
+        if setup.debounced {
+            builder = builder.debounce(duration(DEBOUNCE.0), duration(DEBOUNCE.1));
+        }
+        if setup.paced {
+            builder = builder.rate(Rate::window(WINDOW.0 as u32, duration(WINDOW.1)));
+        }
+        if setup.bounded {
+            builder = builder.max_keys(MAX_KEYS);
+        }
+        Self {
+            model: Model::new(setup),
+            queue: builder.build().unwrap(),
+            group,
+            items: Vec::new(),
+            getters: Vec::new(),
+            idlers: Vec::new(),
+            futures: BTreeMap::new(),
+        }
+    }
+
+    async fn apply(&mut self, op: Op) {
+        let queue = self.queue.clone();
+        match op {
+            Op::Add(key, add) => self.add(key, add),
+            Op::AddTwo(adds) => adds.into_iter().for_each(|(key, add)| self.add(key, add)),
+            Op::TryAdd(key, group) => self.try_add(key, group),
+            Op::Reschedule(key, delay, group) => {
+                self.group.store(group, Ordering::Relaxed);
+                queue.reschedule(key, duration(delay.get()));
+                self.model.reschedule(key, delay.get(), group);
+            }
+            Op::Remove(key) => assert_eq!(queue.remove(&key), self.model.remove(key)),
+            Op::TryGet => self.accept(queue.try_get()),
+            Op::NewGetter => self.poll_getter(Task::new(async move { queue.get().await })),
+            Op::PollGetter(choice) => {
+                pick(&mut self.getters, choice).into_iter().for_each(|task| self.poll_getter(task));
+            }
+            Op::DropGetter(choice) => drop(pick(&mut self.getters, choice)),
+            Op::Settle => self.settle(),
+            Op::Finish(choice, end, priority) => self.finish(choice, end, priority),
+            Op::Churn(end, priority) => {
+                for _ in 0..12 {
+                    self.accept(queue.try_get());
+                    self.finish(0, end, priority);
+                    self.compare();
+                }
+            }
+            Op::DropItem(choice) => {
+                if let Some(item) = pick(&mut self.items, choice) {
+                    self.model.finish(*item.key(), End::Retry(Delay(0)), None);
+                }
+            }
+            Op::EndFuture(key) => {
+                if let Some(end) = self.futures.get_mut(&key).and_then(|future| future.0.take()) {
+                    _ = end.send(());
+                    self.model.end_future(key);
+                    // The runtime polls a limited number of tasks before it comes back here.
+                    for _ in 0..8 {
+                        tokio::task::yield_now().await;
+                    }
+                }
+            }
+            Op::PassTime(time) => {
+                self.model.pass_time(u64::from(time % 8));
+                tokio::time::advance(duration(u64::from(time % 8))).await;
+            }
+            Op::SetConcurrency(concurrency) => {
+                self.model.concurrency = usize::from(concurrency % 5 + 1);
+                queue.set_concurrency(self.model.concurrency).unwrap();
+            }
+            Op::AwaitIdle => self.await_idle(async move { queue.idle().await }),
+            Op::ShutDown(way @ 216..) => {
+                self.model.shut_down(way >= 248);
+                match way {
+                    ..248 => self.await_idle(queue.drain()),
+                    248..252 => self.await_idle(queue.abort()),
+                    _ => queue.close(),
+                }
+            }
+            Op::ShutDown(_) => {}
+        }
+    }
+
+    fn add(&mut self, key: Key, add: Add) {
+        let options =
+            AddOptions::new().after(duration(add.delay.get())).priority(add.priority.get());
+        self.group.store(add.group, Ordering::Relaxed);
+        self.queue
+            .add_with(key, if add.respects_backoff { options.respect_backoff() } else { options });
+        self.model.add(key, add);
+    }
+
+    fn try_add(&mut self, key: Key, group: u8) {
+        self.group.store(group, Ordering::Relaxed);
+        let expected = if self.model.shut_down {
+            Err(Refused::ShutDown(key))
+        } else if self.model.is_full_for(key) {
+            Err(Refused::Full(key))
+        } else {
+            let plain = Add { delay: Delay(0), priority: Level(1), respects_backoff: false, group };
+            self.model.add(key, plain);
+            Ok(())
+        };
+        assert_eq!(self.queue.try_add(key), expected);
+    }
+
+    fn accept(&mut self, item: Option<Item<Key>>) {
+        assert_eq!(item.as_ref().map(|item| (*item.key(), item.failures())), self.model.start());
+        self.items.extend(item);
+    }
+
+    fn poll_getter(&mut self, mut getter: Task<Option<Item<Key>>>) {
+        let polled = getter.poll();
+        assert_eq!(matches!(polled, Poll::Ready(None)), self.model.is_exhausted());
+        match polled {
+            Poll::Ready(item) => self.accept(item),
+            Poll::Pending => {
+                self.accept(None);
+                self.getters.push(getter);
+            }
+        }
+    }
+
+    fn settle(&mut self) {
+        let mut polls_left = 10 * self.getters.len();
+        while let Some(position) = self.getters.iter().position(Task::is_woken) {
+            polls_left = polls_left.checked_sub(1).expect("the getters keep waking each other");
+            let getter = self.getters.remove(position);
+            self.poll_getter(getter);
+        }
+        self.assert_no_getter_oversleeps();
+    }
+
+    fn assert_no_getter_oversleeps(&self) {
+        let could_go_on = self.model.next().is_some() || self.model.is_exhausted();
+        let is_served = self.getters.is_empty() || self.getters.iter().any(Task::is_woken);
+        assert!(is_served || !could_go_on, "a wake-up was lost");
+    }
+
+    fn await_idle(&mut self, idle: impl Future<Output = ()> + 'static) {
+        let mut idler = Task::new(idle);
+        let polled = idler.poll();
+        assert_eq!(polled.is_ready(), self.model.is_idle());
+        self.idlers.extend(polled.is_pending().then_some(idler));
+    }
+
+    fn finish(&mut self, choice: u8, end: End, priority: Option<Level>) {
+        let Some(item) = pick(&mut self.items, choice) else { return };
+        let (key, priority) = (*item.key(), priority.map(Level::get));
+        let action = match end {
+            End::Done => Action::done(),
+            End::GiveUp => Action::give_up(),
+            End::Requeue(delay) => Action::requeue_after(duration(delay.get())),
+            End::Advance(delay) => Action::advance_after(duration(delay.get())),
+            End::Retry(delay) => Action::retry_after(duration(delay.get())),
+            End::Wait => {
+                let ((end, ended), alive) = (oneshot::channel(), Arc::new(()));
+                self.futures.insert(key, (Some(end), alive.clone()));
+                Action::wait_for(async move { (ended.await, alive) })
+            }
+        };
+        item.finish(priority.into_iter().fold(action, Action::priority));
+        self.model.finish(key, end, priority);
+    }
+
+    fn compare(&mut self) {
+        // First, because any call on the queue would make up for a wake-up that was missed.
+        self.assert_no_getter_oversleeps();
+        for mut idler in std::mem::take(&mut self.idlers) {
+            assert_eq!(idler.is_woken(), self.model.is_idle());
+            assert_eq!(idler.poll().is_ready(), self.model.is_idle());
+            self.idlers.extend((!self.model.is_idle()).then_some(idler));
+        }
+        for (&key, (_, alive)) in &self.futures {
+            assert_eq!(Arc::strong_count(alive) == 2, self.model.holds_future(key), "{key:?}");
+        }
+
+        self.queue.check_invariants();
+        let mut states = Vec::new();
+        for key in (0..KEYS).map(Key) {
+            let expected = self.model.status(key).map(|s| (s.0, s.1, s.2, s.3.map(duration)));
+            let status = self.queue.status(&key);
+            assert_eq!(
+                status.map(|s| (s.state, s.priority, s.failures, s.due_in)),
+                expected,
+                "{key:?}"
+            );
+            states.extend(status.map(|status| status.state));
+        }
+        let stats = self.queue.stats();
+        let counts = [KeyState::Ready, KeyState::Delayed, KeyState::Waiting, KeyState::Running]
+            .map(|state| states.iter().filter(|&&other| other == state).count());
+        assert_eq!([stats.ready, stats.delayed, stats.waiting, stats.running], counts);
+        assert_eq!((self.queue.len(), stats.closed), (states.len(), self.model.shut_down));
+        let mut unfinished = self.queue.unfinished();
+        unfinished.sort();
+        assert_eq!(unfinished, self.model.unfinished());
+    }
+}

@@ -1,0 +1,114 @@
+//! What can be done to a queue, over few enough keys and times that they keep colliding.
+
+use std::time::Duration;
+
+use arbitrary::Arbitrary;
+use keylane::Priority;
+
+use super::model::{NEVER, PRIORITIES, Time};
+
+pub const KEYS: u8 = 7;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Key(pub u8);
+
+impl Arbitrary<'_> for Key {
+    fn arbitrary(bytes: &mut arbitrary::Unstructured<'_>) -> arbitrary::Result<Self> {
+        bytes.int_in_range(0..=KEYS - 1).map(Self)
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, Arbitrary)]
+pub struct Setup {
+    concurrency: u8,
+    group_limit: u8,
+    pub debounced: bool,
+    pub paced: bool,
+    pub bounded: bool,
+}
+
+impl Setup {
+    pub fn concurrency(&self) -> usize {
+        usize::from(self.concurrency % 4 + 1)
+    }
+
+    /// Zero stands for no groups.
+    pub fn group_limit(&self) -> usize {
+        usize::from(self.group_limit % 3)
+    }
+
+    pub fn group(&self, choice: u8) -> Option<u8> {
+        Some(choice % 3).filter(|&group| group != 0 && self.group_limit() != 0)
+    }
+}
+
+#[derive(Debug, Clone, Copy, Arbitrary)]
+pub struct Delay(pub u8);
+
+impl Delay {
+    /// Zero more than half of the time, and now and then too long ever to end.
+    pub fn get(self) -> Time {
+        match self.0 {
+            ..150 => 0,
+            253.. => NEVER,
+            other => Time::from(other % 12 + 1),
+        }
+    }
+}
+
+pub fn duration(time: Time) -> Duration {
+    if time == NEVER { Duration::MAX } else { Duration::from_millis(time) }
+}
+
+#[derive(Debug, Clone, Copy, Arbitrary)]
+pub struct Level(pub u8);
+
+impl Level {
+    pub fn get(self) -> Priority {
+        PRIORITIES[usize::from(self.0 % 3)]
+    }
+}
+
+#[derive(Debug, Clone, Copy, Arbitrary)]
+pub struct Add {
+    pub delay: Delay,
+    pub priority: Level,
+    pub respects_backoff: bool,
+    pub group: u8,
+}
+
+#[derive(Debug, Clone, Copy, Arbitrary)]
+pub enum End {
+    Done,
+    GiveUp,
+    Requeue(Delay),
+    Advance(Delay),
+    Retry(Delay),
+    Wait,
+}
+
+/// A `u8` picks one of the items or getters that there are.
+#[derive(Debug, Clone, Copy, Arbitrary)]
+pub enum Op {
+    Add(Key, Add),
+    AddTwo([(Key, Add); 2]),
+    TryAdd(Key, u8),
+    Reschedule(Key, Delay, u8),
+    Remove(Key),
+    TryGet,
+    NewGetter,
+    PollGetter(u8),
+    DropGetter(u8),
+    /// Polls woken getters until none is, and then checks that none could go on.
+    Settle,
+    Finish(u8, End, Option<Level>),
+    /// Takes and finishes keys many times over, which is what starves a level.
+    Churn(End, Option<Level>),
+    DropItem(u8),
+    EndFuture(Key),
+    PassTime(u8),
+    SetConcurrency(u8),
+    AwaitIdle,
+    /// Mostly does nothing, or few sequences would get far.
+    ShutDown(u8),
+}

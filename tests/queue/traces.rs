@@ -1,0 +1,68 @@
+//! What `tracing` shows of a run.
+
+use std::io::Write;
+use std::sync::{Arc, Mutex};
+
+use keylane::{Action, WorkQueueBuilder};
+
+use crate::harness::*;
+
+#[derive(Clone, Default)]
+struct Log(Arc<Mutex<Vec<u8>>>);
+
+impl Write for Log {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        self.0.lock().unwrap().write(bytes)
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+/// The log of one run each of the keys that err, panic, hang and give up.
+async fn log_of(builder: WorkQueueBuilder<&'static str>) -> Vec<String> {
+    let log = Log::default();
+    let writer = log.clone();
+    let format = tracing_subscriber::fmt().with_ansi(false).without_time().with_target(false);
+    // With a single subscriber, tracing caches for each call site what the first thread to reach
+    // it wanted, and the threads of other tests want nothing.
+    let _second = tracing::Dispatch::new(tracing_subscriber::registry());
+    let _default =
+        tracing::subscriber::set_default(format.with_writer(move || writer.clone()).finish());
+
+    let queue = builder.timeout(secs(5)).name("hosts").build().unwrap();
+    ["errs", "panics", "hangs", "gives up"].into_iter().for_each(|key| queue.add(key));
+    drop(queue.drain());
+    let handler = |key| async move {
+        match key {
+            "errs" => Err("no route"),
+            "panics" => std::panic::resume_unwind(Box::new("out of range")),
+            "hangs" => std::future::pending().await,
+            _ => Ok(Action::give_up()),
+        }
+    };
+    queue.run(handler).await;
+    let bytes = log.0.lock().unwrap();
+    String::from_utf8_lossy(&bytes).lines().map(|line| line.trim().to_owned()).collect()
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_kind_of_failure_is_logged_in_the_users_span() {
+    let log = log_of(builder().span(|key| tracing::info_span!("host", key))).await;
+    assert_eq!(
+        log,
+        [
+            r#"WARN host{key="errs"}: the handler failed error=no route"#,
+            r#"ERROR host{key="panics"}: the handler panicked panic="out of range""#,
+            r#"WARN host{key="hangs"}: the handler timed out timeout=5s"#,
+            r#"ERROR host{key="gives up"}: the handler gave up on its key queue="hosts""#,
+        ]
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_default_span_names_the_queue() {
+    let log = log_of(builder()).await;
+    assert!(log[0].starts_with(r#"WARN run{queue="hosts" failures=0}"#), "{log:?}");
+}
