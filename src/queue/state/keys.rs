@@ -17,7 +17,7 @@ const PARTS: usize = 1 << PART_BITS;
 /// pass to compact it.
 pub(super) struct Keys<K> {
     entries: Vec<Entry<K>>,
-    index: [HashTable<Id>; PARTS],
+    index: Box<[HashTable<Id>; PARTS]>,
     extras: IdMap<Extra>,
     /// How many entries there are of each activity in each spot.
     census: [[usize; 6]; 3],
@@ -32,7 +32,7 @@ impl<K> Keys<K> {
     pub(super) fn new() -> Self {
         Self {
             entries: Vec::new(),
-            index: [const { HashTable::new() }; PARTS],
+            index: Box::new([const { HashTable::new() }; PARTS]),
             extras: IdMap::default(),
             census: Default::default(),
         }

@@ -1,0 +1,88 @@
+//! The controller. Copy this file, and put your own backend behind it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use keylane::{Action, ConfigError, Jitter, KeyedMutex, Priority, ProvisioningLimit, WorkQueue};
+
+use crate::backend::{Backend, BackendError, Chassis, Host, State};
+
+const POLL_PERIOD: Duration = Duration::from_millis(100);
+
+#[derive(Debug, Clone, Copy)]
+pub struct Settings {
+    pub concurrency: usize,
+    pub limit: usize,
+    pub jitter: f64,
+}
+
+#[derive(Clone)]
+pub struct Controller {
+    pub queue: WorkQueue<Host>,
+    pub slots: ProvisioningLimit<Host>,
+    chassis: Arc<KeyedMutex<Chassis>>,
+    backend: Arc<Backend>,
+}
+
+impl Controller {
+    /// Starts with no memory of an earlier controller, and learns from the backend what it left.
+    pub async fn start(backend: Arc<Backend>, settings: Settings) -> Result<Self, ConfigError> {
+        let queue = WorkQueue::builder()
+            .concurrency(settings.concurrency)
+            .jitter(Jitter::fraction(settings.jitter))
+            .span(|host| tracing::info_span!("reconcile", ?host))
+            .build()?;
+
+        // Nobody is admitted until the hosts that are already provisioning have their slots back.
+        let slots = ProvisioningLimit::new(0);
+        let listing = slots.begin_sync();
+        listing.finish(backend.list_provisioning().await, Duration::ZERO);
+        slots.set_limit(settings.limit);
+
+        // A real controller also adds a host on every event about it, deletes too.
+        backend.hosts().for_each(|host| queue.add(host));
+        Ok(Self { queue, slots, chassis: Arc::default(), backend })
+    }
+
+    /// Reconciles hosts until the queue is shut down, or this future is dropped.
+    pub async fn run(&self) {
+        self.queue.run(|host| self.clone().reconcile(host)).await;
+    }
+
+    async fn reconcile(self, host: Host) -> Action {
+        let _audit = self.backend.audit_reconcile(host);
+        let action = self.step(host).await.unwrap_or_else(|error| {
+            tracing::warn!(%error, "the step failed");
+            Action::retry()
+        });
+        // A slot that is freed late holds up every host in line, so holders go first.
+        if self.slots.holds(&host) { action.priority(Priority::High) } else { action }
+    }
+
+    async fn step(&self, host: Host) -> Result<Action, BackendError> {
+        // A chassis answers one call at a time. Hosts in other chassis never wait for this one.
+        let _chassis = self.chassis.lock(host.chassis()).await;
+
+        Ok(match self.backend.state(host).await? {
+            State::New => {
+                self.backend.register(host).await?;
+                // Keeps the host's place, so that it does not wait for every other to register.
+                Action::advance()
+            }
+            State::Registered => match self.slots.admit(host) {
+                // If this call fails the host keeps its slot, since it may have taken effect.
+                Ok(()) => {
+                    self.backend.start_provisioning(host).await?;
+                    Action::requeue_after(POLL_PERIOD)
+                }
+                // The host holds no worker and does not poll: its turn wakes it.
+                Err(ticket) => Action::wait_for(ticket),
+            },
+            State::Provisioning => Action::requeue_after(POLL_PERIOD),
+            State::Ready => {
+                self.slots.release(&host);
+                Action::done()
+            }
+        })
+    }
+}
