@@ -1,5 +1,7 @@
 //! Limits: on operations in flight, on the size of a fleet, and on requests over time.
 
+#[cfg(test)]
+mod models;
 mod pool;
 mod provisioning;
 mod roster;

@@ -5,6 +5,11 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod foreign_code;
+mod heap;
+#[cfg(feature = "metrics")]
+mod metrics;
 mod pool;
 mod provisioning;
+mod send_sync;
 mod throttle;

@@ -17,7 +17,8 @@ use tokio::task::coop::consume_budget;
 
 pub use self::error::{Overweight, ThrottleError, Throttled};
 use self::request::Request;
-use self::shards::{ByValue, KeyArg, Shards, shard_of};
+pub(super) use self::shards::shard_of;
+use self::shards::{ByValue, KeyArg, Shards};
 use crate::wait_list::Wakeups;
 use crate::{ConfigError, Rate};
 

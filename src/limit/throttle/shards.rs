@@ -61,7 +61,7 @@ impl<K> Shard<K> {
 
 /// The shard of a hash, from bits that the table inside it does not use.
 #[inline]
-pub(super) fn shard_of(hash: u64) -> usize {
+pub(in crate::limit) fn shard_of(hash: u64) -> usize {
     (hash >> 40) as usize % SHARDS
 }
 
