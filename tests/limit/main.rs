@@ -5,11 +5,13 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod against_reference;
 mod foreign_code;
 mod heap;
 #[cfg(feature = "metrics")]
 mod metrics;
 mod pool;
 mod provisioning;
+mod reference;
 mod send_sync;
 mod throttle;
