@@ -48,8 +48,11 @@ impl<T> WaitList<T> {
         Some((*id, waiter.as_ref()?))
     }
 
+    #[inline]
     pub(crate) fn pop_front(&mut self) -> Option<T> {
-        self.take(0)
+        let (_, waiter) = self.places.pop_front()?;
+        self.note_departure();
+        waiter
     }
 
     /// `None` once the waiter has left the line.
@@ -60,7 +63,10 @@ impl<T> WaitList<T> {
 
     /// `None` if the waiter had already left the line.
     pub(crate) fn remove(&mut self, id: WaiterId) -> Option<T> {
-        self.take(self.position(id)?)
+        let position = self.position(id)?;
+        let waiter = self.places[position].1.take()?;
+        self.note_departure();
+        Some(waiter)
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = &T> {
@@ -75,19 +81,25 @@ impl<T> WaitList<T> {
             .or_else(|| self.places.binary_search_by_key(&id, |place| place.0).ok())
     }
 
-    fn take(&mut self, position: usize) -> Option<T> {
-        let waiter = self.places.get_mut(position)?.1.take()?;
+    /// Restores the invariants after a waiter has left.
+    #[inline]
+    fn note_departure(&mut self) {
         self.len -= 1;
+        if self.places.len() > self.len {
+            self.close_gaps();
+        }
+        if let Some(capacity) = smaller_capacity(self.places.len(), self.places.capacity()) {
+            self.places.shrink_to(capacity);
+        }
+    }
+
+    fn close_gaps(&mut self) {
         while self.places.front().is_some_and(|place| place.1.is_none()) {
             self.places.pop_front();
         }
         if self.places.len() > 2 * self.len {
             self.places.retain(|place| place.1.is_some());
         }
-        if let Some(capacity) = smaller_capacity(self.places.len(), self.places.capacity()) {
-            self.places.shrink_to(capacity);
-        }
-        Some(waiter)
     }
 }
 

@@ -17,7 +17,10 @@ use super::probe::{ByValue, Probe};
 /// This comes after the lane is joined. A task that yielded first could be overtaken.
 #[inline(always)]
 fn poll_budget(cx: &mut Context<'_>) -> Poll<()> {
-    coop::poll_proceed(cx).map(|budget| budget.made_progress())
+    // Dropping this would refund the budget. `made_progress` prevents that too, but through two
+    // calls that cannot be inlined.
+    mem::forget(ready!(coop::poll_proceed(cx)));
+    Poll::Ready(())
 }
 
 /// Resolves to a claim that holds its permits.
@@ -30,40 +33,10 @@ pub(super) struct Acquire<H: Handle, P> {
 // Nothing in it is ever pinned.
 impl<H: Handle, P> Unpin for Acquire<H, P> {}
 
-impl<H: Handle<Hasher: BuildHasher>, P: Probe<H::Key>> Acquire<H, P> {
+impl<H: Handle, P> Acquire<H, P> {
     #[inline(always)]
     pub(super) fn new(lock: H, key: P, permits: usize) -> Self {
         Self { request: Some((lock, key, permits)), claim: None }
-    }
-
-    /// Parks the thread in place of a task. A thread has no budget to spend.
-    pub(super) fn blocking(mut self) -> Claim<H> {
-        // Only a thread that has to wait pays for a waker.
-        if self.poll_turn(Waker::noop()).is_pending() {
-            let waker = Waker::from(Arc::new(Unpark(thread::current())));
-            while self.poll_turn(&waker).is_pending() {
-                thread::park();
-            }
-        }
-        self.finish()
-    }
-
-    #[inline(always)]
-    fn poll_turn(&mut self, waker: &Waker) -> Poll<()> {
-        let Some((lock, key, permits)) = self.request.take() else {
-            return self.claim.as_mut().expect("polled after completion").poll_turn(waker);
-        };
-        self.claim = Claim::join(lock, key, permits, Some(waker));
-        if self.claim.as_ref().is_some_and(Claim::is_waiting) {
-            Poll::Pending
-        } else {
-            Poll::Ready(())
-        }
-    }
-
-    #[inline(always)]
-    fn finish(&mut self) -> Claim<H> {
-        self.claim.take().expect("a request that has had its turn has a claim")
     }
 }
 
@@ -72,10 +45,36 @@ impl<H: Handle<Hasher: BuildHasher>, P: Probe<H::Key>> Future for Acquire<H, P> 
 
     #[inline(always)]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Claim<H>> {
-        ready!(self.poll_turn(cx.waker()));
+        // A claim that need not wait is never stored, which lets it stay in registers.
+        if let Some((lock, key, permits)) = self.request.take() {
+            let claim = Claim::join(lock, key, permits, cx.waker());
+            if !claim.is_waiting() && poll_budget(cx).is_ready() {
+                return Poll::Ready(claim);
+            }
+            self.claim = Some(claim);
+            return Poll::Pending;
+        }
+        ready!(self.claim.as_mut().expect("polled after completion").poll_turn(cx.waker()));
         ready!(poll_budget(cx));
-        Poll::Ready(self.finish())
+        Poll::Ready(self.claim.take().expect("the claim was just polled"))
     }
+}
+
+/// Parks the thread in place of a task. A thread has no budget to spend.
+pub(super) fn acquire_blocking<H: Handle<Hasher: BuildHasher>>(
+    lock: H,
+    key: impl Probe<H::Key>,
+    permits: usize,
+) -> Claim<H> {
+    // Only a thread that has to wait pays for a waker.
+    let mut claim = Claim::join(lock, key, permits, Waker::noop());
+    if claim.is_waiting() {
+        let waker = Waker::from(Arc::new(Unpark(thread::current())));
+        while claim.poll_turn(&waker).is_pending() {
+            thread::park();
+        }
+    }
+    claim
 }
 
 struct Unpark(Thread);
@@ -111,7 +110,7 @@ impl<H: Handle<Key = K, Hasher: BuildHasher> + Copy, K: Hash + Ord> AcquireSorte
                 ready!(last.poll_turn(cx.waker()));
             }
             let Some(key) = self.keys.next() else { break };
-            self.claims.extend(Claim::join(self.lock, ByValue(key), 1, Some(cx.waker())));
+            self.claims.push(Claim::join(self.lock, ByValue(key), 1, cx.waker()));
         }
         ready!(poll_budget(cx));
         Poll::Ready(mem::take(&mut self.claims))

@@ -47,12 +47,17 @@ impl<H: Handle<Hasher: BuildHasher>> Claim<H> {
     /// Takes the permits if they are free and nobody waits.
     #[inline(always)]
     pub(super) fn try_take(lock: H, key: impl Probe<H::Key>, permits: usize) -> Option<Self> {
-        Self::join(lock, key, permits, None)
+        Self::new(lock, key, permits, None)
     }
 
-    /// With a `waker` there is always a claim, though it may have to wait for its turn.
+    /// Takes the permits, or else a place in line.
     #[inline(always)]
-    pub(super) fn join(
+    pub(super) fn join(lock: H, key: impl Probe<H::Key>, permits: usize, waker: &Waker) -> Self {
+        Self::new(lock, key, permits, Some(waker)).expect("whoever can be woken gets in line")
+    }
+
+    #[inline(always)]
+    fn new(
         lock: H,
         key: impl Probe<H::Key>,
         permits: usize,
@@ -79,7 +84,7 @@ impl<H: Handle> Claim<H> {
     #[inline(always)]
     pub(super) fn poll_turn(&mut self, waker: &Waker) -> Poll<()> {
         if let Some(place) = self.stake.place {
-            ready!(self.lock.table().poll_turn(self.stake, place, waker));
+            ready!(self.lock.table().poll_turn(self.stake.lane, place, waker));
             self.stake.place = None;
         }
         Poll::Ready(())
@@ -94,6 +99,7 @@ impl<H: Handle> Claim<H> {
 impl<H: Handle> Drop for Claim<H> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.lock.table().leave(self.stake);
+        let Stake { lane, permits, place } = self.stake;
+        self.lock.table().leave(lane, permits, place);
     }
 }

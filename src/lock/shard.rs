@@ -95,20 +95,9 @@ impl<K, V> Shard<K, V> {
         address: Address,
         is_spent: impl FnOnce(&V) -> bool,
     ) -> Option<Entry<K, V>> {
-        match &self.inline {
-            Some(entry) if entry.address.serial == address.serial => {
-                self.inline.take_if(|entry| is_spent(&entry.value))
-            }
-            _ => self.remove_overflow_if(address, is_spent),
+        if self.inline.as_ref().is_some_and(|entry| entry.address.serial == address.serial) {
+            return self.inline.take_if(|entry| is_spent(&entry.value));
         }
-    }
-
-    #[inline(never)]
-    fn remove_overflow_if(
-        &mut self,
-        address: Address,
-        is_spent: impl FnOnce(&V) -> bool,
-    ) -> Option<Entry<K, V>> {
         let found = self.overflow.find_entry(address.hash, |entry| entry.address == address).ok();
         let (entry, _) = found.filter(|found| is_spent(&found.get().value))?.remove();
         // Not `capacity`, which leaves out the buckets that removed entries still occupy.

@@ -33,7 +33,7 @@ pub(super) struct Table<K, S> {
 /// What the table needs to know of one holder or waiter. Its lane lives until it leaves.
 #[derive(Clone, Copy)]
 pub(super) struct Stake {
-    lane: Address,
+    pub(super) lane: Address,
     pub(super) permits: usize,
     /// Its place in line, until it has seen that it holds its permits.
     pub(super) place: Option<WaiterId>,
@@ -88,9 +88,9 @@ impl<K, S> Table<K, S> {
     }
 
     /// Ready once the waiter at `place` has been handed its permits.
-    pub(super) fn poll_turn(&self, stake: Stake, place: WaiterId, waker: &Waker) -> Poll<()> {
-        let mut shard = self.shard(stake.lane.hash);
-        let Some(stored) = lane_of(&mut shard, stake).waker_mut(place) else {
+    pub(super) fn poll_turn(&self, lane: Address, place: WaiterId, waker: &Waker) -> Poll<()> {
+        let mut shard = self.shard(lane.hash);
+        let Some(stored) = lane_at(&mut shard, lane).waker_mut(place) else {
             return Poll::Ready(());
         };
         let _stale_waker = refresh(stored, waker);
@@ -98,20 +98,18 @@ impl<K, S> Table<K, S> {
         Poll::Pending
     }
 
-    /// Releases a holder's permits or cancels a waiter, whichever `stake` is by now.
-    #[inline(always)]
-    pub(super) fn leave(&self, stake: Stake) {
-        let mut shard = self.shard(stake.lane.hash);
-        match shard.remove_if(stake.lane, Lane::has_one_claim) {
-            Some(_lane_and_key) => drop(shard),
-            None => Self::leave_to_others(shard, stake),
-        }
-    }
-
+    /// Releases a holder's permits or cancels a waiter, whichever the stake is by now.
+    ///
+    /// It takes a [`Stake`] in pieces and is not inlined, so that a guard can live in registers.
     #[inline(never)]
-    fn leave_to_others(mut shard: MutexGuard<'_, Shard<K, Lane>>, stake: Stake) {
+    pub(super) fn leave(&self, lane: Address, permits: usize, place: Option<WaiterId>) {
+        let mut shard = self.shard(lane.hash);
+        if let Some(_key_and_lane) = shard.remove_if(lane, Lane::has_one_claim) {
+            drop(shard);
+            return;
+        }
         let mut wakeups = Wakeups::default();
-        let _own_waker = lane_of(&mut shard, stake).leave(stake.permits, stake.place, &mut wakeups);
+        let _own_waker = lane_at(&mut shard, lane).leave(permits, place, &mut wakeups);
         drop(shard);
     }
 
@@ -119,7 +117,7 @@ impl<K, S> Table<K, S> {
     pub(super) fn downgrade(&self, stake: &mut Stake, keep: usize) {
         let mut wakeups = Wakeups::default();
         let mut shard = self.shard(stake.lane.hash);
-        lane_of(&mut shard, *stake).give_back(stake.permits - keep, &mut wakeups);
+        lane_at(&mut shard, stake.lane).give_back(stake.permits - keep, &mut wakeups);
         stake.permits = keep;
     }
 
@@ -164,6 +162,6 @@ impl<K, S> Table<K, S> {
 }
 
 #[inline(always)]
-fn lane_of<K>(shard: &mut Shard<K, Lane>, stake: Stake) -> &mut Lane {
-    shard.get(stake.lane).expect("a lane lives as long as anybody has a stake in it")
+fn lane_at<K>(shard: &mut Shard<K, Lane>, address: Address) -> &mut Lane {
+    shard.get(address).expect("a lane lives as long as anybody has a stake in it")
 }

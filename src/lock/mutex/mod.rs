@@ -7,7 +7,7 @@ use std::fmt;
 use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
 
-use super::acquire::{Acquire, AcquireSorted};
+use super::acquire::{Acquire, AcquireSorted, acquire_blocking};
 use super::claim::{Claim, Handle};
 use super::lane::LaneInfo;
 use super::probe::ByValue;
@@ -178,7 +178,7 @@ impl<K: Hash + Eq, S: BuildHasher> KeyedMutex<K, S> {
     ///
     /// Do not call it from async code: it blocks a thread that the holder may need.
     pub fn blocking_lock(&self, key: K) -> KeyedMutexGuard<'_, K, S> {
-        KeyedMutexGuard { _claim: Acquire::new(self, ByValue(key), 1).blocking() }
+        KeyedMutexGuard { _claim: acquire_blocking(self, ByValue(key), 1) }
     }
 
     /// Whether `key` is held at this moment.

@@ -7,7 +7,7 @@ use std::fmt;
 use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
 
-use super::acquire::Acquire;
+use super::acquire::{Acquire, acquire_blocking};
 use super::claim::{Claim, Handle};
 use super::lane::LaneInfo;
 use super::probe::ByValue;
@@ -132,7 +132,7 @@ impl<K: Hash + Eq, S: BuildHasher> KeyedRwLock<K, S> {
 
     /// As [`read`](Self::read), for a plain thread. Do not call it from async code.
     pub fn blocking_read(&self, key: K) -> KeyedRwLockReadGuard<'_, K, S> {
-        KeyedRwLockReadGuard { _claim: Acquire::new(self, ByValue(key), READ).blocking() }
+        KeyedRwLockReadGuard { _claim: acquire_blocking(self, ByValue(key), READ) }
     }
 
     /// Waits for everybody who came to `key` earlier, then holds it alone.
@@ -166,7 +166,7 @@ impl<K: Hash + Eq, S: BuildHasher> KeyedRwLock<K, S> {
 
     /// As [`write`](Self::write), for a plain thread. Do not call it from async code.
     pub fn blocking_write(&self, key: K) -> KeyedRwLockWriteGuard<'_, K, S> {
-        KeyedRwLockWriteGuard { claim: Acquire::new(self, ByValue(key), WRITE).blocking() }
+        KeyedRwLockWriteGuard { claim: acquire_blocking(self, ByValue(key), WRITE) }
     }
 
     /// Whether a reader or a writer holds `key` at this moment.

@@ -8,7 +8,7 @@ use std::fmt;
 use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
 
-use super::acquire::{Acquire, AcquireSorted};
+use super::acquire::{Acquire, AcquireSorted, acquire_blocking};
 use super::claim::{Claim, Handle};
 use super::lane::LaneInfo;
 use super::probe::ByValue;
@@ -142,7 +142,7 @@ impl<K: Hash + Eq, S: BuildHasher> KeyedSemaphore<K, S> {
 
     /// As [`acquire`](Self::acquire), for a plain thread. Do not call it from async code.
     pub fn blocking_acquire(&self, key: K) -> KeyedSemaphorePermit<'_, K, S> {
-        KeyedSemaphorePermit(Acquire::new(self, ByValue(key), 1).blocking())
+        KeyedSemaphorePermit(acquire_blocking(self, ByValue(key), 1))
     }
 
     /// Waits for `permits` permits of `key`, and takes them together.
