@@ -4,9 +4,12 @@ use std::hash::{BuildHasher, Hash};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker, ready};
-use std::thread::{self, Thread};
+#[cfg(not(test))]
+use std::thread;
 use std::{mem, vec};
 
+#[cfg(test)]
+use loom::thread;
 use tokio::task::coop;
 
 use super::claim::{Claim, Handle};
@@ -77,7 +80,7 @@ pub(super) fn acquire_blocking<H: Handle<Hasher: BuildHasher>>(
     claim
 }
 
-struct Unpark(Thread);
+struct Unpark(thread::Thread);
 
 impl Wake for Unpark {
     fn wake(self: Arc<Self>) {

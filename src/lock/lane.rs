@@ -41,20 +41,20 @@ impl Lane {
     }
 
     #[inline]
-    fn waiters(&self) -> usize {
-        self.line.as_ref().map_or(0, |line| line.len())
+    fn nobody_waits(&self) -> bool {
+        self.line.as_ref().is_none_or(|line| line.is_empty())
     }
 
     /// Whether only one caller has a stake in the lane, which then ends with that stake.
     #[inline]
     pub(super) fn has_one_claim(&self) -> bool {
-        self.holders == 1 && self.waiters() == 0
+        self.holders == 1 && self.nobody_waits()
     }
 
-    /// What a newcomer could take: nothing while others wait.
+    /// What a newcomer could take. While others wait, it has to get in line.
     #[inline]
     pub(super) fn available(&self) -> Option<usize> {
-        (self.waiters() == 0).then_some(self.free)
+        self.nobody_waits().then_some(self.free)
     }
 
     #[inline]
@@ -114,13 +114,16 @@ impl Lane {
     }
 
     pub(super) fn info<K>(&self, key: K) -> LaneInfo<K> {
-        LaneInfo { key, holders: self.holders, waiters: self.waiters() }
+        let waiters = self.line.as_ref().map_or(0, |line| line.len());
+        LaneInfo { key, holders: self.holders, waiters }
     }
 
     pub(super) fn check_invariants(&self, permits_per_key: usize) {
         assert!(self.holders > 0, "a lane outlived its last holder");
         assert!(self.free <= permits_per_key, "a lane has more permits than it began with");
-        if let Some((_, next)) = self.line.as_ref().and_then(|line| line.front()) {
+        let Some(line) = &self.line else { return };
+        assert_eq!(line.iter().count(), line.len(), "a line has lost count of its waiters");
+        if let Some(next) = line.iter().next() {
             assert!(next.permits > self.free, "the first waiter could go on, but still waits");
         }
     }

@@ -9,6 +9,8 @@ mod acquire;
 mod batch;
 mod claim;
 mod lane;
+#[cfg(test)]
+mod models;
 mod mutex;
 mod probe;
 mod rwlock;

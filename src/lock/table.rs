@@ -22,10 +22,10 @@ const SHARDS: usize = 2;
 
 /// Processors fetch cache lines in pairs, so this keeps two shards from sharing a fetch.
 #[repr(align(128))]
-struct Padded<T>(T);
+struct PaddedShard<K>(Mutex<Shard<K, Lane>>);
 
 pub(super) struct Table<K, S> {
-    shards: Box<[Padded<Mutex<Shard<K, Lane>>>; SHARDS]>,
+    shards: Box<[PaddedShard<K>; SHARDS]>,
     permits_per_key: usize,
     hasher: S,
 }
@@ -41,7 +41,7 @@ pub(super) struct Stake {
 
 impl<K, S> Table<K, S> {
     pub(super) fn new(permits_per_key: usize, hasher: S) -> Self {
-        let shards = Box::new(std::array::from_fn(|_| Padded(Mutex::new(Shard::new()))));
+        let shards = Box::new(std::array::from_fn(|_| PaddedShard(Mutex::new(Shard::new()))));
         Self { shards, permits_per_key, hasher }
     }
 

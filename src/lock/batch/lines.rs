@@ -20,6 +20,7 @@ use crate::wait_list::{WaitList, WaiterId, Wakeups};
 
 type CallFuture<R> = Pin<Box<dyn Future<Output = Vec<R>> + Send>>;
 type Call<K, T, R> = Box<dyn Fn(K, Vec<T>) -> CallFuture<R> + Send + Sync>;
+type Submitted<'a, K, T, R> = (Submission<'a, K, T, R>, Option<Driver<K, T, R>>);
 
 pub(super) struct Lines<K, T, R> {
     /// One mutex is enough: next to a backend call, the time under it is nothing.
@@ -68,11 +69,7 @@ impl<K, T, R> Lines<K, T, R> {
     }
 
     /// Puts `item` in line. If the line is new, the caller must run its driver.
-    pub(super) fn submit(
-        self: &Arc<Self>,
-        key: K,
-        item: T,
-    ) -> (Submission<'_, K, T, R>, Option<Driver<K, T, R>>)
+    pub(super) fn submit(self: &Arc<Self>, key: K, item: T) -> Submitted<'_, K, T, R>
     where
         K: Hash + Eq + Clone,
     {

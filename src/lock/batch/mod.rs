@@ -3,6 +3,8 @@
 mod driver;
 mod error;
 mod lines;
+#[cfg(test)]
+mod models;
 mod reply;
 
 use std::fmt;

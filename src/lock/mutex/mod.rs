@@ -164,7 +164,6 @@ impl<K: Hash + Eq, S: BuildHasher> KeyedMutex<K, S> {
     }
 
     /// Locks `key` if it is free. It never waits, and never overtakes a waiter.
-    #[inline]
     pub fn try_lock(&self, key: K) -> Option<KeyedMutexGuard<'_, K, S>> {
         Some(KeyedMutexGuard { _claim: Claim::try_take(self, ByValue(key), 1)? })
     }
