@@ -1,0 +1,105 @@
+use std::cell::Cell;
+use std::hash::{Hash, Hasher};
+
+use allocation_counter::measure;
+use futures::FutureExt;
+use keylane::{KeyedMutex, KeyedRwLock, KeyedSemaphore};
+
+use crate::{at_once, waiting};
+
+#[test]
+fn an_uncontended_u64_key_allocates_nothing() {
+    let (mutex, rwlock, semaphore) =
+        (KeyedMutex::new(), KeyedRwLock::new(), KeyedSemaphore::new(2));
+    let heap = measure(|| {
+        for key in 0..1000_u64 {
+            drop(at_once(mutex.lock(key)));
+            drop(mutex.try_lock(key));
+            drop(mutex.blocking_lock(key));
+            drop([at_once(rwlock.write(key)).downgrade(), at_once(rwlock.read(key))]);
+            drop([at_once(semaphore.acquire(key)), at_once(semaphore.acquire(key))]);
+        }
+    });
+    assert_eq!(heap.count_total, 0);
+}
+
+#[test]
+fn a_key_among_other_held_keys_allocates_nothing_once_there_is_room() {
+    let lock = KeyedMutex::new();
+    let _held = Vec::from_iter((0..100_u64).map(|key| lock.try_lock(key)));
+    let pass = || (100..2000).for_each(|key| drop(lock.try_lock(key)));
+    pass();
+    assert_eq!(measure(pass).count_total, 0);
+}
+
+#[test]
+fn a_borrowed_key_is_copied_only_for_a_new_lane() {
+    let lock = KeyedRwLock::<String>::new();
+    let mut first = None;
+    assert_eq!(measure(|| first = Some(at_once(lock.read_ref("k")))).count_total, 1);
+    assert_eq!(measure(|| drop(at_once(lock.read_ref("k")))).count_total, 0);
+}
+
+thread_local! {
+    static KEY_CALLS: Cell<u64> = const { Cell::new(0) };
+}
+
+/// Counts its hashes and comparisons.
+#[derive(Eq)]
+struct Counted(u64);
+
+impl Hash for Counted {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        KEY_CALLS.set(KEY_CALLS.get() + 1);
+        self.0.hash(state);
+    }
+}
+
+impl PartialEq for Counted {
+    fn eq(&self, other: &Self) -> bool {
+        KEY_CALLS.set(KEY_CALLS.get() + 1);
+        self.0 == other.0
+    }
+}
+
+#[test]
+fn a_burst_of_a_million_keys_takes_linear_work_and_gives_its_memory_back() {
+    const BURST: u64 = 1_000_000;
+    let lock = KeyedMutex::new();
+    let mut guards = Vec::with_capacity(BURST as usize);
+
+    let burst = measure(|| {
+        guards.extend((0..BURST).map(|key| lock.try_lock(Counted(key)).unwrap()));
+        guards.truncate(100);
+    });
+    assert_eq!(lock.len(), 100);
+    assert!(burst.bytes_current < 64_000, "{burst:?}");
+    // Each table that is allocated is filled once, so the bytes bound the work of resizing.
+    assert!(burst.bytes_total < 400 * BURST, "{burst:?}");
+    assert_eq!(KEY_CALLS.get(), BURST, "a key is hashed once, and compared only on equal hashes");
+    assert!((0..100).all(|key| lock.is_locked(&Counted(key))));
+}
+
+#[test]
+fn a_line_that_was_long_gives_its_memory_back_while_a_few_still_wait() {
+    let lock = KeyedMutex::new();
+    let _guard = at_once(lock.lock(0));
+    let mut stayers = Vec::new();
+    let heap = measure(|| {
+        let line = Vec::from_iter((0..20_000).map(|_| waiting(lock.lock(0))));
+        stayers.extend(line.into_iter().step_by(5000));
+    });
+    assert!(heap.bytes_current < 5000, "{heap:?}");
+}
+
+#[test]
+fn waiters_that_come_and_go_behind_one_that_stays_use_no_more_memory() {
+    let lock = KeyedMutex::new();
+    let (_guard, _stays) = (at_once(lock.lock(0)), waiting(lock.lock(0)));
+    let heap = measure(|| {
+        for _ in 0..20_000 {
+            assert!(lock.lock(0).now_or_never().is_none());
+        }
+    });
+    assert!(heap.bytes_max < 1000, "{heap:?}");
+}

@@ -1,0 +1,129 @@
+//! The locks among tokio's tasks, on other executors and on plain threads.
+
+use std::pin::pin;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+
+use futures::poll;
+use keylane::{KeyedMutex, KeyedRwLock, KeyedSemaphore};
+use tokio::task::coop;
+use tokio::time::timeout;
+
+use crate::support::secs;
+use crate::{at_once, sorted, waiting, woken};
+
+/// Repeats `step`, which never has to wait, until a task spawned beside it has run.
+async fn assert_sibling_runs<T>(step: impl AsyncFn() -> T) {
+    let sibling = tokio::spawn(async {});
+    for _ in 0..1000 {
+        step().await;
+        if sibling.is_finished() {
+            return;
+        }
+    }
+    panic!("the sibling task was starved");
+}
+
+async fn spend_budget() {
+    while coop::has_budget_remaining() {
+        coop::consume_budget().await;
+    }
+}
+
+#[tokio::test]
+async fn a_task_that_locks_in_a_loop_lets_its_sibling_run() {
+    let (mutex, rwlock, semaphore) =
+        (KeyedMutex::new(), KeyedRwLock::new(), KeyedSemaphore::new(1));
+    assert_sibling_runs(async || mutex.lock(0).await).await;
+    assert_sibling_runs(async || mutex.lock_all([0, 1]).await).await;
+    assert_sibling_runs(async || rwlock.read(0).await).await;
+    assert_sibling_runs(async || semaphore.acquire(0).await).await;
+}
+
+#[tokio::test]
+async fn a_task_that_is_handed_a_key_in_a_loop_lets_its_sibling_run() {
+    let lock = KeyedMutex::new();
+    assert_sibling_runs(async || {
+        let guard = lock.try_lock(0);
+        let mut next = pin!(lock.lock(0));
+        assert!(poll!(&mut next).is_pending());
+        drop(guard);
+        next.await
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_task_that_is_out_of_budget_yields_without_losing_its_place() {
+    let lock = KeyedMutex::new();
+    let _held = lock.try_lock("held").unwrap();
+    spend_budget().await;
+
+    let (mut free, mut held) = (pin!(lock.lock("free")), pin!(lock.lock("held")));
+    assert!(poll!(&mut free).is_pending() && poll!(&mut held).is_pending());
+    assert_eq!(sorted(lock.lanes()), [("free", 1, 0), ("held", 1, 1)]);
+    drop(free.await);
+}
+
+#[tokio::test]
+async fn a_future_dropped_while_it_yields_releases_its_key() {
+    let lock = KeyedMutex::new();
+    spend_budget().await;
+    assert!(poll!(pin!(lock.lock("k"))).is_pending());
+    assert!(lock.is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiter_that_is_kept_but_not_polled_stalls_its_key_visibly_until_it_is_dropped() {
+    let lock = KeyedMutex::new();
+    let guard = lock.lock("k").await;
+    let mut first = Box::pin(lock.lock("k"));
+    assert!(poll!(&mut first).is_pending());
+    drop(guard);
+
+    let mut second = pin!(lock.lock("k"));
+    assert!(timeout(secs(5), &mut second).await.is_err());
+    assert_eq!(sorted(lock.lanes()), [("k", 1, 1)]);
+    drop(first);
+    assert!(timeout(secs(5), second).await.is_ok());
+}
+
+#[test]
+fn a_thread_waits_in_the_same_line_as_tasks() {
+    let lock = KeyedMutex::new();
+    let guard = at_once(lock.lock("k"));
+    thread::scope(|scope| {
+        let thread = scope.spawn(|| lock.blocking_lock("k"));
+        while lock.lanes()[0].waiters == 0 {
+            thread::yield_now();
+        }
+        let task = waiting(lock.lock("k"));
+        // A stray unpark must not count as its turn.
+        thread.thread().unpark();
+        drop(guard);
+
+        let guard = thread.join().unwrap();
+        assert!(!task.is_woken());
+        drop(guard);
+        drop(woken(task));
+    });
+}
+
+#[test]
+fn real_threads_on_another_executor_never_overlap() {
+    let lock = KeyedMutex::new();
+    let in_use = [(); 3].map(|()| AtomicBool::new(false));
+    let work = async || {
+        for key in (0..3).cycle().take(3000) {
+            let _guard = lock.lock(key).await;
+            assert!(!in_use[key].swap(true, Ordering::Relaxed));
+            in_use[key].store(false, Ordering::Relaxed);
+        }
+    };
+    thread::scope(|scope| {
+        for _ in 0..3 {
+            scope.spawn(|| futures::executor::block_on(work()));
+        }
+    });
+    assert!(lock.is_empty());
+}

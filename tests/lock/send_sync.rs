@@ -1,0 +1,71 @@
+//! These fail by not compiling.
+
+use std::error::Error;
+use std::fmt::Debug;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use keylane::*;
+
+fn shareable<T: Send + Sync + Debug>() {}
+fn error<T: Error + Send + Sync + 'static>() {}
+fn send(_: impl Send) {}
+
+#[test]
+fn locks_and_guards_are_send_sync_and_debug() {
+    shareable::<KeyedMutex<String>>();
+    shareable::<KeyedMutexGuard<'_, String>>();
+    shareable::<OwnedKeyedMutexGuard<String>>();
+    shareable::<KeyedMutexMultiGuard<'_, String>>();
+    shareable::<LockAll<'_, String>>();
+    shareable::<KeyedRwLock<String>>();
+    shareable::<KeyedRwLockReadGuard<'_, String>>();
+    shareable::<KeyedRwLockWriteGuard<'_, String>>();
+    shareable::<OwnedKeyedRwLockReadGuard<String>>();
+    shareable::<OwnedKeyedRwLockWriteGuard<String>>();
+    shareable::<KeyedSemaphore<String>>();
+    shareable::<KeyedSemaphorePermit<'_, String>>();
+    shareable::<OwnedKeyedSemaphorePermit<String>>();
+    shareable::<KeyedSemaphoreMultiPermit<'_, String>>();
+    shareable::<AcquireAll<'_, String>>();
+    shareable::<LaneInfo<String>>();
+    error::<TooManyPermits>();
+}
+
+#[test]
+fn a_task_that_holds_guards_across_awaits_is_send() {
+    let mutex = Arc::new(KeyedMutex::<String>::new());
+    let rwlock = Arc::new(KeyedRwLock::<&str>::new());
+    let semaphore = Arc::new(KeyedSemaphore::<String>::new(1));
+    send(async move {
+        let _guards = (
+            mutex.lock(String::new()).await,
+            mutex.lock_ref("k").await,
+            mutex.clone().lock_owned(String::new()).await,
+            rwlock.read("k").await,
+            rwlock.write_ref(&"k").await,
+            rwlock.clone().write_owned("k").await,
+            semaphore.acquire_ref("k").await,
+            semaphore.acquire_many(String::new(), 1).await,
+            semaphore.clone().acquire_many_owned(String::new(), 1).await,
+            semaphore.acquire_all([String::new()]).await,
+        );
+        tokio::task::yield_now().await;
+    });
+}
+
+#[test]
+fn lock_all_is_send_even_if_its_iterator_is_not() {
+    let lock = KeyedMutex::new();
+    let offset = Rc::new(1);
+    send(lock.lock_all((0..3).map(move |key| key + *offset)));
+}
+
+#[test]
+fn a_batcher_needs_its_items_and_results_to_be_send_only() {
+    type NotSync = std::cell::Cell<u8>;
+    shareable::<Batcher<String, NotSync, NotSync>>();
+    error::<BatchError>();
+    let batcher = Batcher::new(1, |_: &str, items: Vec<NotSync>| async { items }).unwrap();
+    send(async move { batcher.submit("k", NotSync::new(0)).await });
+}
