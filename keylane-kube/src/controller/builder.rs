@@ -114,6 +114,9 @@ impl<K: Object> ControllerBuilder<K> {
     /// So the limit is exact as long as `in_flight` is true for as long as the work lasts: write
     /// that state first, and start the work after. Decide on the object that the reconciler is
     /// given, not on a newer copy, which the limit has yet to hear of.
+    ///
+    /// Slots under the keys of objects that this controller never saw are left alone. To share a
+    /// limit between controllers, start it at 0 and raise it once all their stores are ready.
     pub fn limit(
         mut self,
         limit: ProvisioningLimit<ObjectKey>,

@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::future::BoxFuture;
 use futures::stream::{self, BoxStream, FuturesUnordered};
-use keylane::Action;
+use keylane::{Action, WorkQueue};
 use tokio::task::coop::consume_budget;
 
 use super::objects::Work;
@@ -48,6 +48,7 @@ impl<K: Object> Controller<K> {
     {
         let Self { tracker, mut plan } = self;
         let queue = &tracker.queue;
+        let _close_on_drop = CloseOnDrop(queue);
         let worker = Arc::new(Worker {
             tracker: tracker.clone(),
             reconcile: move |object| reconcile(object, context.clone()),
@@ -73,6 +74,15 @@ impl<K: Object> Controller<K> {
         queue.close();
         handlers.await;
         Err(error)
+    }
+}
+
+/// A handle can keep the queue alive, and with it tickets that would hold places in a limit's line.
+struct CloseOnDrop<'a>(&'a WorkQueue<ObjectKey>);
+
+impl Drop for CloseOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.close();
     }
 }
 

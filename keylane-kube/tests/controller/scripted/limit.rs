@@ -98,3 +98,18 @@ async fn each_limit_follows_its_own_predicate() {
     script.apply(in_phase("a", Phase::Ready)).await;
     assert_eq!((busy.in_use(), ready.in_use()), (2, 1));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_dropped_controller_leaves_no_waiter_in_line() {
+    let (script, builder, limit) = limited(0);
+    let shared_limit = limit.clone();
+    let running = Log::default().run(builder, move |host| {
+        let ticket = shared_limit.admit(ObjectKey::of(&*host)).unwrap_err();
+        async { Ok(Action::wait_for(ticket)) }
+    });
+    script.list([host("a")]).await;
+    assert_eq!(limit.waiting(), 1);
+    running.task.abort();
+    settle().await;
+    assert_eq!(limit.waiting(), 0);
+}
