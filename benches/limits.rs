@@ -85,6 +85,12 @@ impl<K: Hash + Eq + Clone + Send + Sync> Requests<K> {
 }
 
 fn throttle(criterion: &mut Criterion) {
+    // The floor under every row of ours: only this clock follows a test that pauses time.
+    criterion.bench_function("throttle/tokio's clock alone", |bencher| {
+        let start = tokio::time::Instant::now();
+        bencher.iter(|| start.elapsed());
+    });
+
     let numbers = |first: u64| (first..first + KEYS).collect::<Vec<_>>();
     let names = (0..KEYS).map(|node| format!("aks-nodepool1-12345678-vmss{node:06x}")).collect();
     let (ample, spent) = (NonZeroU32::MAX, NonZeroU32::MIN);

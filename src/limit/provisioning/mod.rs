@@ -118,10 +118,7 @@ impl<K> ProvisioningLimit<K> {
     /// Cancelling loses the place in line and nothing else. A slot that had been set aside for
     /// this call passes on.
     pub async fn acquire(&self) -> Permit {
-        let permit = match self.try_acquire() {
-            Some(permit) => permit,
-            None => WaitForPermit::new(&self.names.slots).await,
-        };
+        let permit = WaitForPermit::new(&self.names.slots).await;
         // Yielding comes last, so that it cannot cost the place in line.
         consume_budget().await;
         permit

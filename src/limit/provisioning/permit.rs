@@ -41,33 +41,34 @@ pub(super) struct WaitForPermit<'a> {
 }
 
 impl<'a> WaitForPermit<'a> {
+    #[inline]
     pub(super) fn new(slots: &'a Arc<SharedSlots>) -> Self {
         Self { slots, place: None }
     }
 
     /// Takes a slot or joins the line, and says whether it has to wait.
+    #[inline]
     fn join(&mut self, cx: &Context<'_>) -> bool {
-        let mut waiter = Some(Waiter::Permit(cx.waker().clone()));
-        self.slots.change_and_wake(|slots| {
-            self.place = waiter.take_if(|_| !slots.try_take()).map(|it| slots.line.push_back(it));
+        self.place = self.slots.change_and_wake(|slots| {
+            (!slots.try_take()).then(|| slots.line.push_back(Waiter::Permit(cx.waker().clone())))
         });
         self.place.is_some()
     }
 
     /// Says whether it still has to wait, and if so has `cx` woken when it no longer does.
     fn stay(&self, place: WaiterId, cx: &Context<'_>) -> bool {
-        if !self.slots.lock().is_waiting(place) {
-            return false;
-        }
-        let mut waiter = Waiter::Permit(cx.waker().clone());
+        let _old_waker;
         let mut slots = self.slots.lock();
-        slots.line.get_mut(place).map(|stored| mem::swap(stored, &mut waiter)).is_some()
+        let Some(waiter) = slots.line.get_mut(place) else { return false };
+        _old_waker = mem::replace(waiter, Waiter::Permit(cx.waker().clone()));
+        true
     }
 }
 
 impl Future for WaitForPermit<'_> {
     type Output = Permit;
 
+    #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Permit> {
         let waits = match self.place {
             None => self.join(cx),
@@ -82,6 +83,7 @@ impl Future for WaitForPermit<'_> {
 }
 
 impl Drop for WaitForPermit<'_> {
+    #[inline]
     fn drop(&mut self) {
         if let Some(place) = self.place {
             self.slots.change_and_wake(|slots| slots.leave(place));

@@ -55,14 +55,29 @@ impl Budget {
     }
 
     /// Whether a newcomer passes now. The weight must be one that can pass.
-    #[inline]
     pub(super) fn check(&self, default: &Rate, weight: u32, now: Tick) -> Result<(), Throttled> {
         let ready_at = self.ready_at(default, weight, None, now);
-        if ready_at == now {
-            return Ok(());
-        }
         let ready_at = self.estimate_behind_line(default, weight, now).unwrap_or(ready_at);
-        Err(Throttled { wait: ready_at.since(now) })
+        pass_or_wait(ready_at, now)
+    }
+
+    /// Charges a newcomer if it passes now. The weight must be one that can pass.
+    #[inline(always)]
+    pub(super) fn try_charge(
+        &mut self,
+        default: &Rate,
+        weight: u32,
+        now: Tick,
+    ) -> Result<(), Throttled> {
+        // The common case by itself, so that the check and the charge share their arithmetic.
+        if let Self { meter: meter @ Meter::Bucket(_), extras: None } = self {
+            pass_or_wait(meter.ready_at(default, weight, now), now)?;
+            meter.charge(default, weight, now);
+        } else {
+            self.check(default, weight, now)?;
+            self.charge(default, weight, now);
+        }
+        Ok(())
     }
 
     fn estimate_behind_line(&self, default: &Rate, weight: u32, now: Tick) -> Option<Tick> {
@@ -74,7 +89,6 @@ impl Budget {
         Some(if cleared_at > now { cleared_at } else { now.after(rate.spacing()) })
     }
 
-    #[inline]
     pub(super) fn charge(&mut self, default: &Rate, weight: u32, now: Tick) {
         self.meter.charge(rate_of(&self.extras, default), weight, now);
     }
@@ -139,6 +153,11 @@ impl Budget {
         self.meter.forget_expired(rate_of(&self.extras, default), now);
         self.extras.is_none() && self.meter.is_full(default, now)
     }
+}
+
+#[inline]
+fn pass_or_wait(ready_at: Tick, now: Tick) -> Result<(), Throttled> {
+    if ready_at == now { Ok(()) } else { Err(Throttled { wait: ready_at.since(now) }) }
 }
 
 #[inline]

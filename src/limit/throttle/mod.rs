@@ -227,9 +227,7 @@ impl<K: Hash + Eq> Throttle<K> {
     where
         K: Borrow<A::Borrowed>,
     {
-        self.shards.with_budget(key, |budget, default, now| {
-            budget.check(default, 1, now).map(|()| budget.charge(default, 1, now))
-        })
+        self.shards.with_budget(key, |budget, default, now| budget.try_charge(default, 1, now))
     }
 
     fn try_weighted<A: KeyArg<K>>(&self, key: A, weight: u32) -> Result<(), ThrottleError>
@@ -238,9 +236,7 @@ impl<K: Hash + Eq> Throttle<K> {
     {
         self.shards.with_budget(key, |budget, default, now| {
             budget.check_weight(default, weight.into())?;
-            budget.check(default, weight, now)?;
-            budget.charge(default, weight, now);
-            Ok(())
+            Ok(budget.try_charge(default, weight, now)?)
         })
     }
 

@@ -120,7 +120,7 @@ impl Meter {
     }
 
     /// The earliest moment, from `now` on, at which `weight` passes.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn ready_at(&self, rate: &Rate, weight: u32, now: Tick) -> Tick {
         let Some(room) = rate.burst.checked_sub(weight) else { return Tick::NEVER };
         match self {
@@ -130,7 +130,7 @@ impl Meter {
     }
 
     /// Spends `weight`, which [`ready_at`](Self::ready_at) has said passes now.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn charge(&mut self, rate: &Rate, weight: u32, now: Tick) {
         match self {
             Self::Bucket(bucket) => bucket.charge(rate, weight, now),
