@@ -53,6 +53,9 @@ use crate::{ConfigError, Rate};
 /// In a queue handler, prefer the `try_` forms and return `Action::requeue_after(refusal.wait())`,
 /// so that the wait takes no worker.
 ///
+/// A wait ends on tokio's timer, which counts in milliseconds. For waiters to reach the whole of a
+/// fast rate, give a bucket a `burst` that holds a few milliseconds of its refill.
+///
 /// # Fairness
 ///
 /// Each key serves its waiters first in, first out, so a heavy request is not starved by light
