@@ -1,0 +1,116 @@
+//! How the cost of an operation grows with keys, producers and blocked keys.
+
+use std::time::{Duration, Instant};
+
+use keylane::{Action, WorkQueue};
+
+use crate::{finish_all, median};
+
+const HOUR: Duration = Duration::from_secs(3600);
+
+pub fn report() {
+    println!(
+        "\n| Keys | Add, get, finish | Longest call | Timer set, then removed | Longest call |"
+    );
+    println!("|---|---|---|---|---|");
+    for keys in [1000, 10_000, 100_000, 1_000_000, 10_000_000] {
+        print!("| {keys} ");
+        for workload in [ready_keys, timers] {
+            let rounds = (2_000_000 / keys).clamp(3, 101);
+            let each = median((0..rounds).map(|_| time(|| workload(keys, &mut None))).collect());
+            // Timing each call slows it, so the pause has rounds of its own.
+            let pauses = (0..3).map(|_| {
+                let mut longest = Some(Duration::ZERO);
+                workload(keys, &mut longest);
+                longest.unwrap()
+            });
+            print!("| {:?} | {:.1?} ", each / keys as u32, median(pauses.collect()));
+        }
+        println!("|");
+    }
+
+    println!("\n| Producers, and one consumer | Per key |\n|---|---|");
+    for threads in [1, 2, 4, 8] {
+        println!("| {threads} | {:?} |", median((0..5).map(|_| producers(threads)).collect()));
+    }
+
+    println!("\n| Keys blocked in one full group | Add, get, finish in another |\n|---|---|");
+    for blocked in [0, 1000, 100_000] {
+        println!("| {blocked} | {:?} |", median((0..5).map(|_| beside(blocked)).collect()));
+    }
+
+    println!("\n| Timers that ran out together | The call that puts them in line |\n|---|---|");
+    for keys in [1000, 100_000, 1_000_000] {
+        println!("| {keys} | {:.1?} |", median((0..3).map(|_| avalanche(keys)).collect()));
+    }
+}
+
+fn time(work: impl FnOnce()) -> Duration {
+    let start = Instant::now();
+    work();
+    start.elapsed()
+}
+
+fn call(longest: &mut Option<Duration>, call: impl FnOnce()) {
+    match longest {
+        Some(longest) => *longest = time(call).max(*longest),
+        None => call(),
+    }
+}
+
+fn ready_keys(keys: u64, longest: &mut Option<Duration>) {
+    let queue = WorkQueue::new();
+    (0..keys).for_each(|key| call(longest, || queue.add(key)));
+    (0..keys).for_each(|_| call(longest, || queue.try_get().unwrap().finish(Action::done())));
+}
+
+fn timers(keys: u64, longest: &mut Option<Duration>) {
+    let queue = WorkQueue::new();
+    let options = keylane::AddOptions::new().after(HOUR).spread(HOUR);
+    (0..keys).for_each(|key| call(longest, || queue.add_with(key, options)));
+    (0..keys).for_each(|key| call(longest, || assert!(queue.remove(&key))));
+}
+
+fn producers(threads: usize) -> Duration {
+    const KEYS: usize = 400_000;
+    let queue = WorkQueue::new();
+    let total = time(|| {
+        std::thread::scope(|scope| {
+            for first in 0..threads {
+                let queue = &queue;
+                scope.spawn(move || (first..KEYS).step_by(threads).for_each(|key| queue.add(key)));
+            }
+            futures::executor::block_on(async {
+                for _ in 0..KEYS {
+                    queue.get().await.unwrap().finish(Action::done());
+                }
+            });
+        });
+    });
+    total / KEYS as u32
+}
+
+fn beside(blocked: u32) -> Duration {
+    const KEYS: u32 = 100_000;
+    let queue = WorkQueue::builder().group_by(|key: &(bool, u32)| Some(key.0), 1).build().unwrap();
+    (0..=blocked).for_each(|n| queue.add((false, n)));
+    let _fills_its_group = queue.try_get().unwrap();
+    let total = time(|| {
+        for n in 0..KEYS {
+            queue.add((true, n));
+            assert_eq!(finish_all(&queue), 1);
+        }
+    });
+    total / KEYS
+}
+
+fn avalanche(keys: usize) -> Duration {
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
+    runtime.unwrap().block_on(async {
+        let queue = WorkQueue::new();
+        (0..keys).for_each(|key| queue.add_after(key, HOUR));
+        tokio::time::advance(HOUR).await;
+        time(|| assert_eq!(queue.stats().ready, keys))
+    })
+}

@@ -1,0 +1,32 @@
+//! `WorkQueue` beside kube-runtime, and how its cost grows. Prints Markdown tables.
+//!
+//! ```text
+//! cargo bench -p keylane-kube --bench queue [peers|growth]
+//! ```
+
+mod growth;
+mod peers;
+
+use std::time::Duration;
+
+fn main() {
+    let only = std::env::args().skip(1).find(|argument| !argument.starts_with('-'));
+    let parts: [(&str, fn()); 2] = [("peers", peers::report), ("growth", growth::report)];
+    for (name, report) in parts {
+        if only.as_ref().is_none_or(|only| only == name) {
+            report();
+        }
+    }
+}
+
+fn median(mut samples: Vec<Duration>) -> Duration {
+    samples.sort();
+    samples[samples.len() / 2]
+}
+
+/// Finishes every key that can run, and says how many there were.
+fn finish_all<K: Clone + Eq + std::hash::Hash + Send + 'static>(
+    queue: &keylane::WorkQueue<K>,
+) -> usize {
+    std::iter::from_fn(|| queue.try_get()).map(|item| item.finish(keylane::Action::done())).count()
+}
