@@ -1,5 +1,6 @@
 //! Waiting for an item.
 
+use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
@@ -69,31 +70,27 @@ impl Getters {
     }
 }
 
-pub(super) struct Getter<'a, K> {
+/// The next item, or `None` once the queue is exhausted.
+#[inline(always)]
+pub(super) async fn get<K: Clone>(shared: &Arc<Shared<K>>) -> Option<Item<K>> {
+    // A getter that need not wait clones no waker, and has nothing to clean up.
+    coop::consume_budget().await;
+    if let Some(item) = Item::take(shared) {
+        return Some(item);
+    }
+    let mut sleeper = Sleeper { shared, place: None, alarm: Alarm::default() };
+    poll_fn(|cx| sleeper.poll(cx)).await
+}
+
+struct Sleeper<'a, K> {
     shared: &'a Arc<Shared<K>>,
     /// Kept after being woken, until the wake-up has been used or passed on.
     place: Option<WaiterId>,
     alarm: Alarm,
 }
 
-impl<'a, K: Clone> Getter<'a, K> {
-    pub(super) fn new(shared: &'a Arc<Shared<K>>) -> Self {
-        Self { shared, place: None, alarm: Alarm::default() }
-    }
-
-    #[inline]
-    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<Item<K>>> {
-        let budget = ready!(coop::poll_proceed(cx));
-        // A getter that need not wait clones no waker.
-        let item = match self.place.is_none().then(|| Item::take(self.shared)).flatten() {
-            Some(item) => Some(item),
-            None => ready!(self.poll_or_sleep(cx)),
-        };
-        budget.made_progress();
-        Poll::Ready(item)
-    }
-
-    fn poll_or_sleep(&mut self, cx: &mut Context<'_>) -> Poll<Option<Item<K>>> {
+impl<K: Clone> Sleeper<'_, K> {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<Item<K>>> {
         loop {
             let (mut waker, mut stale_waker) = (Some(cx.waker().clone()), None);
             let (mut item, mut alarm) = (None, Tick::NEVER);
@@ -115,8 +112,7 @@ impl<'a, K: Clone> Getter<'a, K> {
     }
 }
 
-impl<K> Drop for Getter<'_, K> {
-    #[inline]
+impl<K> Drop for Sleeper<'_, K> {
     fn drop(&mut self) {
         if let Some(id) = self.place {
             self.shared.step(|inner, _| inner.getters.leave(id));

@@ -2,13 +2,12 @@
 
 use std::borrow::Borrow;
 use std::fmt;
-use std::future::poll_fn;
 use std::hash::Hash;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::builder::require_some;
-use super::get::Getter;
+use super::get::get;
 use super::shared::Shared;
 use super::state::{Arrival, Timing};
 use super::{AddOptions, Item, KeyStatus, Priority, QueueStats, Refused, WorkQueueBuilder};
@@ -174,7 +173,7 @@ impl<K: Hash + Eq + Clone> WorkQueue<K> {
         Q: Hash + Eq + ?Sized,
     {
         let hash = self.shared.hash(key);
-        self.shared.step(|inner, _| inner.state.remove(hash, key))
+        self.shared.step(|inner, _| inner.state.remove(hash, key)).0
     }
 
     /// Waits for the next key that may run. Returns `None` once the queue has shut down and has
@@ -192,9 +191,9 @@ impl<K: Hash + Eq + Clone> WorkQueue<K> {
     /// # Panics
     ///
     /// If it has to wait for a time outside a tokio runtime with timers enabled.
-    pub async fn get(&self) -> Option<Item<K>> {
-        let mut getter = Getter::new(&self.shared);
-        poll_fn(|cx| getter.poll(cx)).await
+    #[inline]
+    pub fn get(&self) -> impl Future<Output = Option<Item<K>>> {
+        get(&self.shared)
     }
 
     /// Takes the next key if one may run now.
@@ -230,7 +229,7 @@ impl<K: Hash + Eq + Clone> WorkQueue<K> {
         Arrival { hash: self.shared.hash(&key), key: Some(key), group }
     }
 
-    #[inline]
+    #[inline(always)]
     fn request(&self, key: K, timing: Timing) {
         let mut arrival = self.arrival(key);
         self.shared.step(|inner, now| inner.state.request(&mut arrival, timing, now));

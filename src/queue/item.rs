@@ -3,10 +3,11 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::Action;
 use super::action::Outcome;
+use super::parked::Awaited;
 use super::shared::Shared;
-use super::state::{Next, RunId, Started};
+use super::state::{Finished, Next, RunId, Started};
+use super::{Action, Priority};
 
 /// A key that is being worked on, from [`WorkQueue::get`](crate::WorkQueue::get).
 ///
@@ -20,14 +21,10 @@ pub struct Item<K> {
 }
 
 impl<K: Clone> Item<K> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn take(shared: &Arc<Shared<K>>) -> Option<Self> {
-        // Made inside the step and kept outside it, so that the run ends if a waker panics.
-        let mut item = None;
-        shared.step(|inner, now| {
-            item = inner.state.start(now).map(|started| Self::new(shared, started));
-        });
-        item
+        // If a waker panics after the step, the item is dropped on the way out, which ends its run.
+        shared.step(|inner, now| inner.state.start(now).map(|started| Self::new(shared, started)))
     }
 }
 
@@ -80,26 +77,46 @@ impl<K: Send + 'static> Claim<K> {
     #[track_caller]
     pub(super) fn finish(&mut self, Action { next, priority, outcome }: Action) {
         let Some(run) = self.run.take() else { return };
+        let _key = match next {
+            Next::Nothing => self.shared.step(|inner, now| inner.state.finish_done(run, now)),
+            next => self.finish_with_more(run, next, priority),
+        };
+        self.report(outcome);
+    }
+
+    #[track_caller]
+    fn finish_with_more(
+        &self,
+        run: RunId,
+        next: Next<Awaited>,
+        priority: Option<Priority>,
+    ) -> Option<K> {
         let mut watcher = None;
         let next = next.map_wait(|awaited| watcher.insert(awaited.watch(&self.shared)).canceller());
-        self.shared.step(|inner, now| {
-            let wait = inner.state.finish(run, next, priority, now);
+        let key = self.shared.step(|inner, now| {
+            let Finished { wait, key } = inner.state.finish(run, next, priority, now);
             if let Some(watcher) = &mut watcher {
                 watcher.wait = wait;
             }
+            key
         });
         if let Some(watcher) = watcher {
             watcher.spawn();
         }
-        self.report(outcome);
+        key
     }
 }
 
 impl<K> Claim<K> {
     #[inline]
     fn report(&self, outcome: Outcome) {
+        #[cold]
+        fn log_give_up(queue: Option<&str>) {
+            tracing::error!(queue, "the handler gave up on its key");
+        }
+
         if outcome == Outcome::GiveUp {
-            tracing::error!(queue = self.shared.hooks.name, "the handler gave up on its key");
+            log_give_up(self.shared.hooks.name.as_deref());
         }
         if let Some(metrics) = &self.shared.metrics {
             metrics.count_run(outcome);

@@ -78,6 +78,11 @@ impl AddOptions {
         self.respects_backoff = true;
         self
     }
+
+    #[inline]
+    pub(super) fn is_delayed(&self) -> bool {
+        !(self.delay.is_zero() && self.spread.is_zero())
+    }
 }
 
 /// Why [`WorkQueue::try_add`](crate::WorkQueue::try_add) did not take a key.

@@ -11,7 +11,7 @@ use super::metrics::Metrics;
 use super::signal::Signal;
 use super::state::{GroupName, Now, State};
 use crate::DefaultHashBuilder;
-use crate::sync::Mutex;
+use crate::sync::{Mutex, MutexGuard};
 use crate::time::Clock;
 use crate::wait_list::{WaitList, Wakeups};
 
@@ -71,31 +71,37 @@ impl<K> Shared<K> {
 
     /// The only way to the state. Whatever `step` changes, whoever can now go on is woken, and
     /// wakers, destructors and the metrics recorder run only after the mutex is released.
-    #[inline]
+    #[inline(always)]
     pub(super) fn step<R>(&self, step: impl FnOnce(&mut Inner<K>, &mut Now<'_>) -> R) -> R {
-        let mut wakeups = Wakeups::default();
         let mut now = Now::new(&self.clock);
-        let mut guard = self.inner.lock();
-        let inner = &mut *guard;
-
+        let mut inner = self.inner.lock();
         inner.state.catch_up(&mut now);
-        let result = step(inner, &mut now);
+        let result = step(&mut inner, &mut now);
+        if !inner.getters.is_empty() || inner.idle_is_awaited || inner.state.has_news() {
+            self.follow_up(inner, &mut now);
+        }
+        result
+    }
 
+    #[inline(never)]
+    fn follow_up(&self, guard: MutexGuard<'_, Inner<K>>, now: &mut Now<'_>) {
+        let mut wakeups = Wakeups::default();
+        // Bound again after the wakers, so that it is released before them even in a panic.
+        let mut guard = guard;
+        let inner = &mut *guard;
         if !inner.getters.is_empty() {
-            inner.getters.rouse(inner.state.outlook(&mut now), &mut wakeups);
+            inner.getters.rouse(inner.state.outlook(now), &mut wakeups);
         }
         if inner.idle_is_awaited && inner.state.is_idle() {
             inner.idle_is_awaited = false;
             self.idle.fire(&mut wakeups);
         }
-        let report = inner.state.take_report(&mut now);
-        let discards = std::mem::take(&mut inner.state.discards);
+        let report = inner.state.take_report(now);
+        let _discards = std::mem::take(&mut inner.state.discards);
         drop(guard);
 
         if let (Some(report), Some(metrics)) = (report, &self.metrics) {
             metrics.publish(&report);
         }
-        drop(discards);
-        result
     }
 }

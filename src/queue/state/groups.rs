@@ -63,7 +63,7 @@ impl Groups {
     /// Makes a group with no members yet.
     pub(super) fn create(&mut self, GroupName { hash, name, .. }: GroupName) -> GroupId {
         let group = Group { hash, name, members: 0, running: 0, line: BTreeMap::new() };
-        let id = self.by_id.add(group);
+        let id = self.by_id.add(0, group);
         self.by_name.insert_unique(hash, id, |&id| self.by_id[id].hash);
         id
     }

@@ -34,11 +34,10 @@ impl<V> IdMap<V> {
         self.table.is_empty()
     }
 
-    /// Stores `value` under an id that is not in use.
-    #[inline]
-    pub(super) fn add(&mut self, value: V) -> u32 {
+    /// Stores `value` under a free id, no lower than `lowest`. Ids come round only after 2^32 adds.
+    pub(super) fn add(&mut self, lowest: u32, value: V) -> u32 {
         loop {
-            self.last_id = self.last_id.wrapping_add(1);
+            self.last_id = self.last_id.wrapping_add(1).max(lowest);
             let id = self.last_id;
             if let Entry::Vacant(vacant) = self.entry(id) {
                 vacant.insert((id, value));
@@ -62,7 +61,6 @@ impl<V> IdMap<V> {
         self.table.find_mut(widen(id), |pair| pair.0 == id).map(|pair| &mut pair.1)
     }
 
-    #[inline]
     pub(super) fn remove(&mut self, id: u32) -> Option<V> {
         let ((_, value), _) = self.table.find_entry(widen(id), |pair| pair.0 == id).ok()?.remove();
         if let Some(capacity) = smaller_capacity(self.table.len(), self.table.num_buckets()) {
@@ -95,7 +93,7 @@ impl<V> IdMap<V> {
 impl<V> std::ops::Index<u32> for IdMap<V> {
     type Output = V;
 
-    #[inline]
+    #[inline(never)]
     fn index(&self, id: u32) -> &V {
         self.get(id).expect("an id is held only while its value is stored")
     }

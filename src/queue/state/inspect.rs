@@ -100,15 +100,14 @@ impl<K> State<K> {
             assert!(entry.activity != Activity::Parked || extra.wait.is_some());
             assert!(extra.debounce_limit.is_none() || entry.spot == Spot::Timer);
         }
-        assert!(self.runs.iter().all(|(id, run)| self.keys[run.id].run() == Some(id)));
+        let runs = Vec::from_iter(self.runs.ids().into_iter().map(|id| (id, self.runs[id])));
+        assert_eq!(runs.len(), self.runs.len());
+        assert!(runs.iter().all(|&(id, run)| self.keys[run.id].run() == Some(id)));
+        assert_eq!(runs.iter().filter(|(_, run)| run.owed_to_drain).count(), self.owed_to_drain);
         assert!(self.waits.iter().all(|(id, wait)| self.keys.extra(wait.id).wait == Some(id)));
-        assert_eq!(
-            self.runs.iter().filter(|(_, run)| run.owed_to_drain).count(),
-            self.owed_to_drain
-        );
 
         for (id, group) in self.lines.groups.by_id.iter() {
-            let runs = self.runs.iter().filter(|(_, run)| run.group == Some(id)).count();
+            let runs = runs.iter().filter(|(_, run)| run.group == Some(id)).count();
             let keys = self.keys.iter().filter(|(key, _)| self.keys.extra(*key).group == Some(id));
             assert_eq!((group.running, group.members), (runs, runs + keys.count()));
             assert!(group.members > 0, "an empty group is kept");

@@ -74,12 +74,12 @@ impl<K> Keys<K> {
         id
     }
 
-    /// Takes out a key that rests nowhere and has no extra. If that moved another entry to `id`,
+    /// Takes out a key to which nothing refers any more. If that moved another entry to `id`,
     /// also returns the id which that entry had.
     #[inline]
     pub(super) fn remove(&mut self, id: Id) -> (K, Option<Id>) {
-        let Entry { key, hash, .. } = self.entries.swap_remove(id as usize);
-        self.census[Activity::Resting as usize][Spot::Nowhere as usize] -= 1;
+        let Entry { key, hash, activity, spot, .. } = self.entries.swap_remove(id as usize);
+        self.census[activity as usize][spot as usize] -= 1;
         if let Ok(indexed) = self.index[part(hash)].find_entry(widen(hash), |&other| other == id) {
             indexed.remove();
         }
@@ -104,21 +104,22 @@ impl<K> Keys<K> {
         (key, moved)
     }
 
-    #[inline]
-    pub(super) fn set_spot(&mut self, id: Id, spot: Spot) {
-        let entry = &mut self.entries[id as usize];
-        let row = &mut self.census[entry.activity as usize];
-        row[entry.spot as usize] -= 1;
-        row[spot as usize] += 1;
-        entry.spot = spot;
-    }
-
-    #[inline]
-    pub(super) fn set_activity(&mut self, id: Id, activity: Activity) {
+    #[inline(always)]
+    pub(super) fn set(&mut self, id: Id, activity: Activity, spot: Spot) -> &mut Entry<K> {
         let entry = &mut self.entries[id as usize];
         self.census[entry.activity as usize][entry.spot as usize] -= 1;
-        self.census[activity as usize][entry.spot as usize] += 1;
-        entry.activity = activity;
+        self.census[activity as usize][spot as usize] += 1;
+        (entry.activity, entry.spot) = (activity, spot);
+        entry
+    }
+
+    #[inline(always)]
+    pub(super) fn set_spot(&mut self, id: Id, spot: Spot) {
+        self.set(id, self[id].activity, spot);
+    }
+
+    pub(super) fn set_activity(&mut self, id: Id, activity: Activity) {
+        self.set(id, activity, self[id].spot);
     }
 
     #[inline]

@@ -72,6 +72,9 @@ impl Lines {
     #[inline]
     pub(super) fn first<K>(&self, keys: &Keys<K>) -> Option<Id> {
         let [low, normal, high] = &self.levels;
+        if low.is_empty() && high.is_empty() {
+            return Some(normal.first(keys)).filter(|&id| id != NO_ID);
+        }
         let starved = |level: &Level, patience| level.passed_over >= patience && !level.is_empty();
         let level = if starved(low, PATIENCE) {
             low

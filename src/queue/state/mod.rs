@@ -2,7 +2,7 @@
 //! its next deadline.
 //!
 //! The only foreign code that runs in here is `Eq` and `Clone`, always before anything changes.
-//! Whatever has a foreign `Drop` is set aside in [`Discards`].
+//! Whatever has a foreign `Drop` is handed to the caller.
 
 mod entry;
 mod groups;
@@ -13,6 +13,7 @@ mod lines;
 mod probe;
 mod requests;
 mod runs;
+mod slots;
 mod timers;
 
 use std::time::Duration;
@@ -27,8 +28,9 @@ use self::lines::Lines;
 use self::probe::Probe;
 pub(super) use self::probe::Report;
 pub(super) use self::requests::{Arrival, Timing};
-pub(super) use self::runs::{Next, Started};
+pub(super) use self::runs::{Finished, Next, Started};
 use self::runs::{Run, Wait};
+use self::slots::Slots;
 use self::timers::Timers;
 use crate::pace::rate::Meter;
 use crate::time::{Clock, Tick};
@@ -103,27 +105,13 @@ pub(super) enum Outlook {
     Exhausted,
 }
 
-/// Values with a foreign `Drop`, for the caller to drop once it has released its mutex.
-pub(super) struct Discards<K> {
-    /// One step forgets at most one key.
-    key: Option<K>,
-    others: Vec<Box<dyn Send>>,
-}
-
-impl<K> Default for Discards<K> {
-    #[inline]
-    fn default() -> Self {
-        Self { key: None, others: Vec::new() }
-    }
-}
-
 pub(super) struct State<K> {
     settings: Settings,
     phase: Phase,
     keys: Keys<K>,
     lines: Lines,
     timers: Timers,
-    runs: IdMap<Run>,
+    runs: Slots<Run>,
     waits: IdMap<Wait>,
     last_place: Place,
     /// The running keys whose next run a drain still has to hand out.
@@ -131,7 +119,8 @@ pub(super) struct State<K> {
     meter: Option<(Rate, Meter)>,
     rng: Rng,
     probe: Option<Box<Probe>>,
-    pub(super) discards: Discards<K>,
+    /// Groups and futures, for the caller to drop once it has released its mutex.
+    pub(super) discards: Vec<Box<dyn Send>>,
 }
 
 impl<K> State<K> {
@@ -142,27 +131,36 @@ impl<K> State<K> {
             keys: Keys::new(),
             lines: Lines::new(settings.group_limit),
             timers: Timers::default(),
-            runs: IdMap::default(),
+            runs: Slots::default(),
             waits: IdMap::default(),
             last_place: NO_PLACE,
             owed_to_drain: 0,
             meter: settings.rate.map(|rate| (rate, Meter::new(&rate))),
             rng: Rng::with_seed(seed),
             probe: probed.then(Box::default),
-            discards: Discards::default(),
+            discards: Vec::new(),
         }
     }
 
     /// Lets the timers that have run out take their places. Every step begins with this, so that
     /// the order of keys does not depend on whether a getter was there to see them come due.
-    #[inline]
+    #[inline(always)]
     pub(super) fn catch_up(&mut self, now: &mut Now<'_>) {
-        while let Some((due, id)) = self.timers.first() {
-            if !now.has_reached(due) {
-                break;
-            }
+        if self.timers.first().is_some() {
+            self.fire_timers(now.get(), now);
+        }
+    }
+
+    fn fire_timers(&mut self, until: Tick, now: &mut Now<'_>) {
+        while let Some((due, id)) = self.timers.first().filter(|&(due, _)| due <= until) {
             self.come_due(id, due, now);
         }
+    }
+
+    /// Whether there are discards to drop or a report to take.
+    #[inline(always)]
+    pub(super) fn has_news(&mut self) -> bool {
+        !self.discards.is_empty() || self.probe().is_some()
     }
 
     pub(super) fn outlook(&mut self, now: &mut Now<'_>) -> Outlook {
@@ -193,11 +191,12 @@ impl<K> State<K> {
 
     pub(super) fn shut_down(&mut self, phase: Phase) {
         if self.phase == Phase::Open {
-            for run in self.runs.values_mut() {
+            for id in self.runs.ids() {
+                let run = &mut self.runs[id];
                 run.owed_to_drain = self.keys[run.id].spot.is_due();
                 self.owed_to_drain += usize::from(run.owed_to_drain);
             }
-            self.discards.others.extend(self.waits.values_mut().filter_map(|w| w.future.take()));
+            self.discards.extend(self.waits.values_mut().filter_map(|w| w.future.take()));
         }
         self.phase = self.phase.max(phase);
     }
@@ -223,7 +222,7 @@ impl<K> State<K> {
     }
 
     /// Makes a key due that was not, as of `at`.
-    #[inline]
+    #[inline(always)]
     fn come_due(&mut self, id: Id, at: Tick, now: &mut Now<'_>) {
         if self.keys[id].spot == Spot::Timer {
             self.timers.remove(&mut self.keys, id);
@@ -271,23 +270,29 @@ impl<K> State<K> {
     fn clear_extra(&mut self, id: Id) {
         let extra = self.keys.edit_extra(id, |extra| std::mem::replace(extra, entry::Extra::NONE));
         self.discard_wait(extra.wait);
-        self.discards.others.extend(extra.group.and_then(|group| self.lines.groups.leave(group)));
+        self.discards.extend(extra.group.and_then(|group| self.lines.groups.leave(group)));
     }
 
     fn discard_wait(&mut self, wait: Option<WaitId>) {
-        self.discards.others.extend(wait.and_then(|wait| self.waits.remove(wait)?.future));
+        self.discards.extend(wait.and_then(|wait| self.waits.remove(wait)?.future));
     }
 
-    /// Deletes the entry of a key that rests and is owed nothing.
-    #[inline]
-    fn forget(&mut self, id: Id) {
+    /// Deletes the entry of a key that is owed nothing.
+    #[inline(always)]
+    fn forget(&mut self, id: Id) -> K {
         if self.keys[id].has_extra {
             self.clear_extra(id);
         }
         let (key, moved_from) = self.keys.remove(id);
-        self.discards.key = Some(key);
-        let Some(from) = moved_from else { return };
+        if let Some(from) = moved_from {
+            self.follow(from, id);
+        }
+        key
+    }
 
+    /// Points whatever referred to an entry at its new id.
+    #[inline]
+    fn follow(&mut self, from: Id, id: Id) {
         match self.keys[id].spot {
             Spot::Nowhere | Spot::Held => {}
             Spot::Timer => self.timers.follow(&self.keys, id),

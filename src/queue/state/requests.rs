@@ -3,7 +3,7 @@
 use std::borrow::Borrow;
 use std::time::Duration;
 
-use super::entry::{Activity, Id, Spot};
+use super::entry::{Id, Spot};
 use super::groups::{GroupId, GroupName};
 use super::{Debounce, Now, State};
 use crate::pace::jitter::random_below;
@@ -18,6 +18,13 @@ pub(in crate::queue) struct Arrival<K> {
     pub(in crate::queue) group: Option<GroupName>,
 }
 
+impl<K> Arrival<K> {
+    #[inline]
+    fn take_key(&mut self) -> K {
+        self.key.take().expect("an arrival enters once")
+    }
+}
+
 #[derive(Debug, Clone, Copy)]
 pub(in crate::queue) enum Timing {
     /// Merges with the key's present request.
@@ -27,17 +34,34 @@ pub(in crate::queue) enum Timing {
 }
 
 impl<K: Eq> State<K> {
-    #[inline]
+    #[inline(always)]
     pub(in crate::queue) fn request(
         &mut self,
         arrival: &mut Arrival<K>,
         timing: Timing,
         now: &mut Now<'_>,
     ) {
-        let id = self.enter(arrival);
+        let known = self.find_arrival(arrival);
         match timing {
-            Timing::Add(options) => self.add(id, options, now),
-            Timing::Reschedule(delay) => self.reschedule(id, delay, now),
+            // Most adds are of a new key that is due at once, and have nothing to merge with.
+            Timing::Add(options)
+                if known.is_none()
+                    && !options.is_delayed()
+                    && arrival.group.is_none()
+                    && self.settings.debounce.is_none() =>
+            {
+                let id = self.keys.insert(arrival.hash, arrival.take_key());
+                self.keys[id].priority = options.priority;
+                self.come_due(id, Tick::START, now);
+            }
+            Timing::Add(options) => {
+                let id = self.enter(known, arrival);
+                self.add(id, options, now);
+            }
+            Timing::Reschedule(delay) => {
+                let id = self.enter(known, arrival);
+                self.reschedule(id, delay, now);
+            }
         }
     }
 
@@ -46,24 +70,23 @@ impl<K: Eq> State<K> {
         self.keys.len() >= self.settings.max_keys && self.find_arrival(arrival).is_none()
     }
 
-    pub(in crate::queue) fn remove<Q>(&mut self, hash: u32, key: &Q) -> bool
+    /// Says whether there was anything to forget, and gives up the stored key unless it runs.
+    pub(in crate::queue) fn remove<Q>(&mut self, hash: u32, key: &Q) -> (bool, Option<K>)
     where
         K: Borrow<Q>,
         Q: Eq + ?Sized,
     {
-        let Some(id) = self.keys.find(hash, key) else { return false };
+        let Some(id) = self.keys.find(hash, key) else { return (false, None) };
         let was_requested = self.keys[id].spot != Spot::Nowhere;
         self.withdraw(id);
         let Some(run) = self.keys[id].run() else {
-            self.keys.set_activity(id, Activity::Resting);
-            self.forget(id);
-            return true;
+            return (true, Some(self.forget(id)));
         };
         // The entry has to stay, or an add would let the key run twice at once.
         self.clear_extra(id);
         let run = &mut self.runs[run];
         run.insisted_on = Tick::NEVER;
-        !std::mem::replace(&mut run.removed, true) || was_requested
+        (!std::mem::replace(&mut run.removed, true) || was_requested, None)
     }
 
     #[inline]
@@ -71,15 +94,10 @@ impl<K: Eq> State<K> {
         self.keys.find(arrival.hash, arrival.key.as_ref()?)
     }
 
-    /// Finds or makes the entry of a key, and puts it in its group.
-    #[inline]
-    fn enter(&mut self, arrival: &mut Arrival<K>) -> Id {
-        let known_id = self.find_arrival(arrival);
+    /// Makes the entry of a key unless it is `known`, and puts it in its group.
+    fn enter(&mut self, known: Option<Id>, arrival: &mut Arrival<K>) -> Id {
         let known_group = arrival.group.as_ref().and_then(|name| self.lines.groups.find(name));
-
-        let id = known_id.unwrap_or_else(|| {
-            self.keys.insert(arrival.hash, arrival.key.take().expect("an arrival enters once"))
-        });
+        let id = known.unwrap_or_else(|| self.keys.insert(arrival.hash, arrival.take_key()));
         let group = known_group.or_else(|| Some(self.lines.groups.create(arrival.group.take()?)));
         if group != self.keys.extra(id).group {
             self.regroup(id, group);
@@ -89,9 +107,8 @@ impl<K: Eq> State<K> {
 }
 
 impl<K> State<K> {
-    #[inline]
     fn add(&mut self, id: Id, options: AddOptions, now: &mut Now<'_>) {
-        let is_delayed = !(options.delay.is_zero() && options.spread.is_zero());
+        let is_delayed = options.is_delayed();
         let debounce = self.settings.debounce.filter(|_| !is_delayed);
         let delay = match debounce {
             Some(debounce) => debounce.quiet,
@@ -203,7 +220,7 @@ impl<K> State<K> {
         if let Some(group) = group {
             self.lines.groups.join(group);
         }
-        self.discards.others.extend(old.and_then(|old| self.lines.groups.leave(old)));
+        self.discards.extend(old.and_then(|old| self.lines.groups.leave(old)));
     }
 
     /// Changes something that decides where in line a key stands.

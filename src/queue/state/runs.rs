@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
-use super::entry::{Activity, Failures, Id, NO_PLACE, Place, Spot};
+use super::entry::{Activity, Entry, Extra, Failures, Id, NO_PLACE, Place, Spot};
 use super::groups::GroupId;
 use super::{Now, Phase, RunId, State, WaitId};
 use crate::queue::Priority;
 use crate::time::Tick;
 
+#[derive(Clone, Copy)]
 pub(super) struct Run {
     pub(super) id: Id,
     pub(super) priority: Priority,
@@ -36,6 +37,13 @@ pub(in crate::queue) struct Started<K> {
     pub(in crate::queue) failures: u32,
 }
 
+pub(in crate::queue) struct Finished<K> {
+    /// If the key now waits for a future, what to call `end_wait` with.
+    pub(in crate::queue) wait: Option<WaitId>,
+    /// The stored key, if it is owed nothing more.
+    pub(in crate::queue) key: Option<K>,
+}
+
 /// What an action asks for. `W` is the future of a `wait_for`, in whichever form.
 pub(in crate::queue) enum Next<W> {
     Nothing,
@@ -59,7 +67,7 @@ impl<W> Next<W> {
 }
 
 impl<K: Clone> State<K> {
-    #[inline]
+    #[inline(always)]
     pub(in crate::queue) fn start(&mut self, now: &mut Now<'_>) -> Option<Started<K>> {
         if self.phase == Phase::Closed || self.runs.len() >= self.settings.concurrency {
             return None;
@@ -74,29 +82,29 @@ impl<K: Clone> State<K> {
         if let Some((rate, meter)) = &mut self.meter {
             meter.charge(rate, 1, now.get());
         }
-        let priority = self.keys[id].priority;
+        let Entry { priority, place, .. } = self.keys[id];
         self.lines.serve(priority);
         self.lines.remove(&mut self.keys, id);
-        self.keys.set_spot(id, Spot::Nowhere);
-        self.keys.set_activity(id, Activity::Running);
 
-        let extra = self.keys.extra(id);
-        let (group, failures) = (extra.group, extra.failures);
+        let &Extra { group, failures, .. } = self.keys.extra(id);
         if let Some(group) = group {
             self.lines.groups.join(group);
             self.lines.start_in_group(group);
         }
-        let run = self.runs.add(Run {
+        let began_in_backoff = !now.has_reached(failures.backoff_ends);
+        let run = self.runs.add(move || Run {
             id,
             priority,
-            place: std::mem::replace(&mut self.keys[id].place, NO_PLACE),
+            place,
             group,
             insisted_on: Tick::NEVER,
-            began_in_backoff: !now.has_reached(failures.backoff_ends),
+            began_in_backoff,
             removed: false,
             owed_to_drain: false,
         });
-        self.keys[id].set_run(run);
+        let entry = self.keys.set(id, Activity::Running, Spot::Nowhere);
+        entry.place = NO_PLACE;
+        entry.set_run(run);
         if let Some(probe) = self.probe() {
             probe.started(id, run, now.get());
         }
@@ -105,45 +113,57 @@ impl<K: Clone> State<K> {
 }
 
 impl<K> State<K> {
-    /// Ends a run. If its key now waits for a future, returns what to call `end_wait` with.
-    #[inline]
+    /// Ends a run whose action asks for no other.
+    #[inline(always)]
+    pub(in crate::queue) fn finish_done(&mut self, run_id: RunId, now: &mut Now<'_>) -> Option<K> {
+        let id = self.runs[run_id].id;
+        if self.keys[id].spot != Spot::Nowhere {
+            return self.finish(run_id, Next::Nothing, None, now).key;
+        }
+        self.end_run(run_id, now);
+        Some(self.forget(id))
+    }
+
     pub(in crate::queue) fn finish(
         &mut self,
         run_id: RunId,
         next: Next<Box<dyn Send>>,
         priority: Option<Priority>,
         now: &mut Now<'_>,
-    ) -> Option<WaitId> {
-        let id = self.runs[run_id].id;
+    ) -> Finished<K> {
+        let Run { id, removed, .. } = self.runs[run_id];
         // The action is applied while the key still counts as running, which keeps it out of line.
         let mut wait = None;
         match next {
-            Next::Nothing if self.keys[id].spot == Spot::Nowhere => {}
-            Next::Wait(future) if self.runs[run_id].removed => self.discards.others.push(future),
-            _ if self.runs[run_id].removed => {}
+            Next::Wait(future) if removed => self.discards.push(future),
+            _ if removed => {}
             next => wait = self.apply(run_id, next, priority, now),
         }
+        let owed_to_drain = self.end_run(run_id, now);
 
-        let run = self.runs.remove(run_id).expect("a run ends once");
-        self.owed_to_drain -= usize::from(run.owed_to_drain);
-        if let Some(group) = run.group {
+        self.keys
+            .set_activity(id, if wait.is_some() { Activity::Parked } else { Activity::Resting });
+        let spot = self.keys[id].spot;
+        if spot == Spot::Held && (self.is_open() || owed_to_drain) {
+            self.lines.insert(&mut self.keys, id);
+        }
+        let key = (spot == Spot::Nowhere && wait.is_none()).then(|| self.forget(id));
+        Finished { wait: wait.filter(|_| self.is_open()), key }
+    }
+
+    /// Frees the run's worker and its room in its group. Says whether a drain owes its key a run.
+    #[inline(always)]
+    fn end_run(&mut self, run_id: RunId, now: &mut Now<'_>) -> bool {
+        let Run { group, owed_to_drain, .. } = self.runs.remove(run_id);
+        self.owed_to_drain -= usize::from(owed_to_drain);
+        if let Some(group) = group {
             self.lines.end_in_group(group);
-            self.discards.others.extend(self.lines.groups.leave(group));
+            self.discards.extend(self.lines.groups.leave(group));
         }
         if let Some(probe) = self.probe() {
             probe.ended(run_id, now.get());
         }
-
-        self.keys
-            .set_activity(id, if wait.is_some() { Activity::Parked } else { Activity::Resting });
-        match self.keys[id].spot {
-            Spot::Nowhere if wait.is_none() => self.forget(id),
-            Spot::Held if self.phase == Phase::Open || run.owed_to_drain => {
-                self.lines.insert(&mut self.keys, id);
-            }
-            _ => {}
-        }
-        wait.filter(|_| self.phase == Phase::Open)
+        owed_to_drain
     }
 
     /// A future has ended. If an add has run its key since, that run was the one it waited for.
@@ -229,9 +249,9 @@ impl<K> State<K> {
     fn park(&mut self, id: Id, future: Box<dyn Send>, priority: Priority) -> WaitId {
         let mut future = Some(future);
         if self.phase != Phase::Open {
-            self.discards.others.extend(future.take());
+            self.discards.extend(future.take());
         }
-        self.waits.add(Wait { id, priority, future })
+        self.waits.add(0, Wait { id, priority, future })
     }
 
     /// Holds what was asked for during a run back until `earliest`.
