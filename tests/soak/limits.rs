@@ -1,0 +1,89 @@
+//! Clients of the pool and the throttle.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use keylane::{Phase, Pool, Rate, Throttle};
+
+use crate::watch::{Room, ensure, work};
+
+const LARGEST_QUOTA: u64 = 6;
+const BUDGETS: usize = 4;
+/// No rate that is ever set is more generous than a bucket of this many per millisecond.
+const MOST_PER_MILLISECOND: u32 = 20;
+const MILLISECOND: Duration = Duration::from_millis(1);
+
+pub struct Limits {
+    pool: Pool<u64>,
+    members: Room,
+    throttle: Throttle<usize>,
+    granted: [AtomicU64; BUDGETS],
+    start: Instant,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            pool: Pool::new(LARGEST_QUOTA),
+            members: Room::default(),
+            throttle: Throttle::new(Rate::window(MOST_PER_MILLISECOND, MILLISECOND)).unwrap(),
+            granted: Default::default(),
+            start: Instant::now(),
+        }
+    }
+}
+
+/// Leaves the pool however its task ends.
+struct Member<'a>(&'a Pool<u64>, u64);
+
+impl Drop for Member<'_> {
+    fn drop(&mut self) {
+        ensure(self.0.release(&self.1), "a member stays until it is released");
+    }
+}
+
+impl Limits {
+    pub async fn use_pool(&self) {
+        let (key, weight) = (fastrand::u64(..), fastrand::u32(1..=2));
+        if self.pool.request(key, weight).is_err() {
+            return work().await;
+        }
+        let _member = Member(&self.pool, key);
+        let _inside =
+            self.members.enter(weight as usize, LARGEST_QUOTA as usize, "the quota holds");
+        for phase in [Phase::Running, Phase::Stopping] {
+            work().await;
+            self.pool.set_phase(&key, phase);
+        }
+    }
+
+    pub async fn use_throttle(&self) {
+        let key = fastrand::usize(..BUDGETS);
+        match fastrand::u8(..3) {
+            0 => self.throttle.acquire(key).await,
+            1 => self.throttle.acquire_all([(key, 1), ((key + 1) % BUDGETS, 1)]).await.unwrap(),
+            _ if self.throttle.try_acquire(key).is_ok() => {}
+            _ => return,
+        }
+        let granted = self.granted[key].fetch_add(1, Ordering::Relaxed);
+        let allowed = (self.start.elapsed().as_millis() + 2) * u128::from(MOST_PER_MILLISECOND);
+        ensure(u128::from(granted) < allowed, "the rate holds");
+    }
+
+    pub fn change_live(&self) {
+        self.pool.set_quota(fastrand::u64(1..=LARGEST_QUOTA));
+        let (key, n) = (fastrand::usize(..BUDGETS), fastrand::u32(1..=MOST_PER_MILLISECOND));
+        match fastrand::u8(..4) {
+            0 => self.throttle.pause(key, MILLISECOND),
+            1 => self.throttle.reset_rate(key),
+            2 => self.throttle.set_rate(key, Rate::window(n, MILLISECOND)).unwrap(),
+            _ => self.throttle.set_rate(key, Rate::bucket(n, MILLISECOND, n)).unwrap(),
+        }
+    }
+
+    pub fn settle(&self) {
+        ensure(self.pool.stats().total() == 0, "no member is left");
+        self.pool.check_invariants();
+        self.throttle.check_invariants();
+    }
+}
