@@ -16,7 +16,7 @@ use crate::operator::{self, Backend, Context};
 use crate::support::{Cluster, Host, Namespace, Phase, config_from, eventually, peak_provisioning};
 
 const LIMIT: usize = 20;
-/// Provisioning that ends only when the test says so. It is longer than the Unix epoch is old.
+/// Provisioning that ends only when the test says so. No other `ready_at` comes near this.
 const ENDLESS: Duration = Duration::from_secs(100_000_000_000);
 
 fn context(hosts: Api<Host>, limit: usize, provisioning_time: Duration) -> Arc<Context> {
