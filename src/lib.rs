@@ -1,7 +1,48 @@
 //! Concurrency primitives for controllers: programs that drive thousands of hosts, disks or VMs
 //! towards a wanted state through a slow, rate-limited backend.
+//!
+//! | You need | Take | Feature |
+//! |---|---|---|
+//! | One task at a time for each key | [`KeyedMutex`] | |
+//! | Readers or a writer for each key, or `n` at a time | [`KeyedRwLock`], [`KeyedSemaphore`] | |
+//! | Many requests for one key in one backend call | [`Batcher`] | `batch` |
+//! | To reconcile objects, with merging, priorities and backoff | [`WorkQueue`] | `queue` |
+//! | At most `n` long operations, also across a restart | [`ProvisioningLimit`] | `limit` |
+//! | To know how many workers to start, and which to stop | [`Pool`] | `limit` |
+//! | To stay within request budgets | [`Throttle`] | `limit` |
+//!
+//! Those features are on by default. The feature `metrics` makes named queues and limits report
+//! through the `metrics` crate. The [`guide`] shows how the parts make a controller.
+//!
+//! ```
+//! use keylane::KeyedMutex;
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() {
+//! let vms = KeyedMutex::new();
+//! let _attaching = vms.lock("vm-1").await;
+//! assert!(vms.try_lock("vm-1").is_none());
+//! assert!(vms.try_lock("vm-2").is_some());
+//! # }
+//! ```
+//!
+//! # What holds throughout
+//!
+//! - Two keys never wait for each other because of a hash or a shard.
+//! - Cancellation, a panic, a timeout and a shutdown lose no key, permit or wake-up.
+//! - Memory follows the live keys, down as well as up.
+//! - Time is `tokio::time`, so a test on a paused clock plays hours in milliseconds. No `Duration`
+//!   is too large: too far away means never.
+//! - Only [`WorkQueue::run`], [`Action::wait_for`] and [`Batcher`] spawn tasks.
+//! - A key's `Drop`, and a waker, may call back into the primitive. Its `Eq` and `Clone` may not.
 
 #![forbid(unsafe_code)]
+#![cfg_attr(docsrs, feature(doc_cfg))]
+// The overview links to every feature, and the shared modules serve all three.
+#![cfg_attr(
+    not(all(feature = "queue", feature = "limit", feature = "batch")),
+    allow(rustdoc::broken_intra_doc_links, dead_code)
+)]
 
 #[cfg(any(feature = "queue", feature = "limit", feature = "batch"))]
 mod error;
@@ -29,3 +70,16 @@ pub use lock::*;
 pub use pace::*;
 #[cfg(feature = "queue")]
 pub use queue::*;
+
+#[cfg(all(doc, feature = "queue", feature = "limit"))]
+#[doc = include_str!("../docs/guide.md")]
+pub mod guide {}
+
+/// The code of the other pages runs as doctests too.
+#[cfg(all(doctest, feature = "queue", feature = "limit", feature = "batch"))]
+mod pages {
+    #[doc = include_str!("../README.md")]
+    mod readme {}
+    #[doc = include_str!("../docs/monitoring.md")]
+    mod monitoring {}
+}

@@ -1,0 +1,52 @@
+groups:
+  - name: keylane
+    rules:
+      - alert: KeylaneQueueFallsBehind
+        expr: histogram_quantile(0.99, sum by (job, name, le) (rate(workqueue_queue_duration_seconds_bucket[5m]))) > 100
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: Keys of {{ $labels.name }} wait over 100 s for a worker. Raise the concurrency, or spread the resync.
+
+      - alert: KeylaneQueueStopped
+        expr: sum by (job, name) (workqueue_depth) > 0 and sum by (job, name) (rate(keylane_runs_total[5m])) == 0
+        for: 10m
+        labels: { severity: critical }
+        annotations:
+          summary: Keys of {{ $labels.name }} are due, and no run ends.
+
+      - alert: KeylaneHandlerStuck
+        expr: max by (job, name) (workqueue_longest_running_processor_seconds) > 600
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: A handler of {{ $labels.name }} has run for over 10 minutes. Set a timeout.
+
+      - alert: KeylaneRunsFail
+        expr: >-
+          sum by (job, name) (rate(keylane_runs_total{outcome=~"error|retry|timeout|panic"}[5m]))
+          / sum by (job, name) (rate(keylane_runs_total[5m])) > 0.25
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: Over a quarter of the runs of {{ $labels.name }} fail.
+
+      - alert: KeylaneHandlerPanickedOrGaveUp
+        expr: sum by (job, name, outcome) (increase(keylane_runs_total{outcome=~"panic|give_up"}[15m])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: A run of {{ $labels.name }} ended in {{ $labels.outcome }}. The log has the key.
+
+      - alert: KeylaneLimitExceeded
+        expr: max by (job, name) (keylane_limit_holders - keylane_limit_size) > 0
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.name }} has had more holders than slots for 30 minutes. Something else may be starting operations."
+
+      - alert: KeylaneLimitSaturated
+        expr: max by (job, name) (keylane_limit_waiters) > 0
+        for: 6h
+        labels: { severity: info }
+        annotations:
+          summary: "{{ $labels.name }} has had a line for 6 hours. Look for old holders, or raise the limit."
