@@ -1,7 +1,8 @@
 # Each alert fires on its fault, and none on a controller that is merely busy.
 rule_files: [alerts.yml]
 tests:
-  - input_series:
+  - interval: 1m
+    input_series:
       - { series: 'workqueue_queue_duration_seconds_bucket{job="c",name="hosts",le="100"}', values: 0x30 }
       - { series: 'workqueue_queue_duration_seconds_bucket{job="c",name="hosts",le="1000"}', values: 0+9x30 }
       - { series: 'workqueue_queue_duration_seconds_bucket{job="c",name="hosts",le="+Inf"}', values: 0+9x30 }
@@ -13,7 +14,8 @@ tests:
             exp_annotations:
               summary: Keys of hosts wait over 100 s for a worker. Raise the concurrency, or spread the resync.
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - { series: 'workqueue_depth{job="c",name="hosts"}', values: 5x30 }
       - { series: 'keylane_runs_total{job="c",name="hosts",outcome="done"}', values: 7x30 }
     alert_rule_test:
@@ -24,7 +26,8 @@ tests:
             exp_annotations:
               summary: Keys of hosts are due, and no run ends.
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - { series: 'workqueue_longest_running_processor_seconds{job="c",name="hosts"}', values: 0+60x15 }
     alert_rule_test:
       - alertname: KeylaneHandlerStuck
@@ -34,7 +37,8 @@ tests:
             exp_annotations:
               summary: A handler of hosts has run for over 10 minutes. Set a timeout.
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - { series: 'keylane_runs_total{job="c",name="hosts",outcome="done"}', values: 0+6x30 }
       - { series: 'keylane_runs_total{job="c",name="hosts",outcome="error"}', values: 0+3x30 }
     alert_rule_test:
@@ -45,7 +49,8 @@ tests:
             exp_annotations:
               summary: Over a quarter of the runs of hosts fail.
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - { series: 'keylane_runs_total{job="c",name="hosts",outcome="panic"}', values: 0 0 0 1 1 1 }
     alert_rule_test:
       - alertname: KeylaneHandlerPanickedOrGaveUp
@@ -55,7 +60,8 @@ tests:
             exp_annotations:
               summary: A run of hosts ended in panic. The log has the key.
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - { series: 'keylane_limit_holders{job="c",name="hosts"}', values: 21x40 }
       - { series: 'keylane_limit_size{job="c",name="hosts"}', values: 20x40 }
     alert_rule_test:
@@ -66,7 +72,8 @@ tests:
             exp_annotations:
               summary: hosts has had more holders than slots for 30 minutes. Something else may be starting operations.
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - { series: 'keylane_limit_waiters{job="c",name="hosts"}', values: 3x420 }
     alert_rule_test:
       - alertname: KeylaneLimitSaturated
@@ -76,7 +83,8 @@ tests:
             exp_annotations:
               summary: hosts has had a line for 6 hours. Look for old holders, or raise the limit.
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - { series: 'workqueue_queue_duration_seconds_bucket{job="c",name="hosts",le="100"}', values: 0+9x420 }
       - { series: 'workqueue_queue_duration_seconds_bucket{job="c",name="hosts",le="+Inf"}', values: 0+9x420 }
       - { series: 'workqueue_depth{job="c",name="hosts"}', values: 5x420 }

@@ -16,6 +16,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2
       - run: rustup toolchain install 1.95 --profile default && rustup default 1.95
+      - run: sudo apt-get update && sudo apt-get install --yes --no-install-recommends prometheus
       - run: .ci/run
         # A login shell has micromamba on its PATH.
         shell: bash -el {0}
