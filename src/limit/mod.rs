@@ -10,4 +10,4 @@ mod throttle;
 
 pub use pool::{Member, Phase, Pool, PoolBuilder, PoolError, PoolListing, PoolStats};
 pub use provisioning::{Holder, Listing, Permit, ProvisioningLimit, Ticket, Turn};
-pub use throttle::{Overweight, Throttle, ThrottleError, Throttled};
+pub use throttle::{AcquireBudgets, Overweight, Throttle, ThrottleError, Throttled};

@@ -2,8 +2,9 @@ use std::error::Error;
 use std::fmt::Debug;
 
 use keylane::{
-    Holder, Listing, Member, Overweight, Permit, Phase, Pool, PoolBuilder, PoolError, PoolListing,
-    PoolStats, ProvisioningLimit, Rate, Throttle, ThrottleError, Throttled, Ticket, Turn,
+    AcquireBudgets, Holder, Listing, Member, Overweight, Permit, Phase, Pool, PoolBuilder,
+    PoolError, PoolListing, PoolStats, ProvisioningLimit, Rate, Throttle, ThrottleError, Throttled,
+    Ticket, Turn,
 };
 
 use crate::support::secs;
@@ -23,13 +24,17 @@ const _: () = {
         [shared::<Permit>, shared::<Ticket<Bare>>, shared::<Turn<Bare>>, shared::<Listing<Bare>>];
     let _ = [shared::<PoolBuilder<Bare>>, shared::<PoolListing<Bare>>, shared::<PoolStats>];
     let _ = [shared::<Holder<String>>, shared::<Member<String>>, shared::<Phase>, shared::<Rate>];
+    let _ = shared::<AcquireBudgets<'static, Bare>>;
     let _ = [error::<PoolError>, error::<Throttled>, error::<Overweight>, error::<ThrottleError>];
     let _ = |limit: ProvisioningLimit<String>, throttle: Throttle<String>, key: String| {
         sendable(limit.acquire());
         sendable(limit.wait_for_slot(key.clone()));
         sendable(throttle.acquire(key.clone()));
         sendable(throttle.acquire_many(key.clone(), 2));
-        sendable(throttle.acquire_all([(key, 1)]));
+        let keys = vec![key];
+        let all = throttle.acquire_all(keys.iter().map(|key| (key.clone(), 1)));
+        drop(keys);
+        sendable(all);
     };
 };
 

@@ -2,13 +2,13 @@
 
 mod budget;
 mod error;
+mod future;
 mod line;
 mod request;
 mod shards;
 
 use std::borrow::Borrow;
 use std::fmt;
-use std::future::poll_fn;
 use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,6 +16,7 @@ use std::time::Duration;
 use tokio::task::coop::consume_budget;
 
 pub use self::error::{Overweight, ThrottleError, Throttled};
+pub use self::future::AcquireBudgets;
 use self::request::Request;
 pub(super) use self::shards::shard_of;
 use self::shards::{ByValue, KeyArg, Shards};
@@ -141,8 +142,7 @@ impl<K: Hash + Eq + Clone> Throttle<K> {
         if self.try_weighted(&key, weight).is_ok() {
             return Ok(());
         }
-        let mut request = Request::new(&self.shards, [(key, weight)]);
-        poll_fn(|cx| request.poll(cx)).await
+        self.acquire_all([(key, weight)]).await
     }
 
     /// Waits until all the keys have room at the same moment, and charges each its weight.
@@ -162,18 +162,11 @@ impl<K: Hash + Eq + Clone> Throttle<K> {
     /// # Errors
     ///
     /// If a weight is more than its key's rate admits at once. No key is charged then.
-    pub fn acquire_all<I>(
+    pub fn acquire_all(
         &self,
-        charges: I,
-    ) -> impl Future<Output = Result<(), Overweight>> + use<'_, K, I>
-    where
-        I: IntoIterator<Item = (K, u32)>,
-    {
-        let mut request = Request::new(&self.shards, charges);
-        async move {
-            consume_budget().await;
-            poll_fn(|cx| request.poll(cx)).await
-        }
+        charges: impl IntoIterator<Item = (K, u32)>,
+    ) -> AcquireBudgets<'_, K> {
+        AcquireBudgets { request: Some(Request::new(&self.shards, charges)) }
     }
 
     /// Charges each key its weight if all have room now, and otherwise none.
