@@ -17,22 +17,23 @@ use super::{Action, Priority};
 pub struct Item<K> {
     pub(super) claim: Claim<K>,
     pub(super) key: K,
-    pub(super) failures: u32,
 }
 
 impl<K: Clone> Item<K> {
     #[inline(always)]
     pub(super) fn take(shared: &Arc<Shared<K>>) -> Option<Self> {
-        // If a waker panics after the step, the item is dropped on the way out, which ends its run.
-        shared.step(|inner, now| inner.state.start(now).map(|started| Self::new(shared, started)))
+        shared.step_and_wrap(
+            |inner, now| inner.state.start(now),
+            |started| started.map(|started| Self::new(shared, started)),
+        )
     }
 }
 
 impl<K> Item<K> {
     #[inline]
     pub(super) fn new(shared: &Arc<Shared<K>>, started: Started<K>) -> Self {
-        let claim = Claim { shared: shared.clone(), run: Some(started.run) };
-        Self { claim, key: started.key, failures: started.failures }
+        let Started { key, run, failures } = started;
+        Self { claim: Claim { shared: shared.clone(), run: Some(run), failures }, key }
     }
 
     /// The key to work on.
@@ -42,7 +43,7 @@ impl<K> Item<K> {
 
     /// How many times the key has failed since it last succeeded.
     pub fn failures(&self) -> u32 {
-        self.failures
+        self.claim.failures
     }
 }
 
@@ -53,7 +54,7 @@ impl<K: Send + 'static> Item<K> {
     ///
     /// For an [`Action::wait_for`] outside a tokio runtime, which has nowhere to poll the future.
     /// The key is not lost: its wait counts as ended.
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     pub fn finish(mut self, action: Action) {
         self.claim.finish(action);
@@ -62,7 +63,7 @@ impl<K: Send + 'static> Item<K> {
 
 impl<K: fmt::Debug> fmt::Debug for Item<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Item").field("key", &self.key).field("failures", &self.failures).finish()
+        f.debug_struct("Item").field("key", &self.key).field("failures", &self.failures()).finish()
     }
 }
 
@@ -70,18 +71,23 @@ impl<K: fmt::Debug> fmt::Debug for Item<K> {
 pub(super) struct Claim<K> {
     pub(super) shared: Arc<Shared<K>>,
     run: Option<RunId>,
+    pub(super) failures: u32,
 }
 
 impl<K: Send + 'static> Claim<K> {
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     pub(super) fn finish(&mut self, Action { next, priority, outcome }: Action) {
         let Some(run) = self.run.take() else { return };
         let _key = match next {
-            Next::Nothing => self.shared.step(|inner, now| inner.state.finish_done(run, now)),
+            Next::Nothing => self.finish_done(run),
             next => self.finish_with_more(run, next, priority),
         };
         self.report(outcome);
+    }
+
+    fn finish_done(&self, run: RunId) -> Option<K> {
+        self.shared.step(|inner, now| inner.state.finish_done(run, now))
     }
 
     #[track_caller]

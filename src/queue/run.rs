@@ -92,7 +92,7 @@ where
     K: Send + 'static,
     Fut: Future<Output: IntoAction> + Send + 'static,
 {
-    let Item { mut claim, key, failures } = item;
+    let Item { mut claim, key } = item;
     let Shared { hooks, clock, .. } = &*claim.shared;
     let deadline = hooks.timeout.map_or(Tick::NEVER, |timeout| clock.now().after(timeout));
 
@@ -100,7 +100,7 @@ where
     let called = catch_unwind(AssertUnwindSafe(|| {
         span = match &hooks.span_of {
             Some(span_of) => span_of(&key),
-            None => tracing::info_span!("run", queue = hooks.name, failures),
+            None => tracing::info_span!("run", queue = hooks.name, failures = claim.failures),
         };
         span.in_scope(|| handler(key))
     }));

@@ -73,13 +73,27 @@ impl<K> Shared<K> {
     /// wakers, destructors and the metrics recorder run only after the mutex is released.
     #[inline(always)]
     pub(super) fn step<R>(&self, step: impl FnOnce(&mut Inner<K>, &mut Now<'_>) -> R) -> R {
+        self.step_and_wrap(step, |result| result)
+    }
+
+    /// `wrap` gives the result a destructor before any foreign code can panic. A result that has
+    /// one while the mutex is released cannot stay in registers.
+    #[inline(always)]
+    pub(super) fn step_and_wrap<T, R>(
+        &self,
+        step: impl FnOnce(&mut Inner<K>, &mut Now<'_>) -> T,
+        wrap: impl FnOnce(T) -> R,
+    ) -> R {
         let mut now = Now::new(&self.clock);
         let mut inner = self.inner.lock();
         inner.state.catch_up(&mut now);
         let result = step(&mut inner, &mut now);
-        if !inner.getters.is_empty() || inner.idle_is_awaited || inner.state.has_news() {
-            self.follow_up(inner, &mut now);
+        if inner.getters.is_empty() && !inner.idle_is_awaited && !inner.state.has_news() {
+            drop(inner);
+            return wrap(result);
         }
+        let result = wrap(result);
+        self.follow_up(inner, &mut now);
         result
     }
 

@@ -21,7 +21,7 @@ use tokio::runtime::{Builder, Runtime};
 use crate::median;
 
 const KEYS: usize = 100_000;
-const ROUNDS: usize = 15;
+const ROUNDS: usize = 11;
 const CONCURRENCY: u16 = 8;
 
 pub fn report() {
@@ -40,9 +40,14 @@ pub fn report() {
 
     let (store, objects) = filled_store();
     for (label, runtime) in [("one thread", &one_thread), ("multi-threaded runtime", &threads)] {
+        let theirs = || timed(runtime, apply(objects.clone(), store.clone()));
         compare(&format!("`run`, empty handler, {label}; against `applier`"), || {
-            let ours = timed(runtime, run(objects.clone(), store.clone()));
-            [ours, timed(runtime, apply(objects.clone(), store.clone()))]
+            [timed(runtime, run(numbers.clone(), |key| _ = black_box(key))), theirs()]
+        });
+        compare("The same, with the `ObjectRef` keys and the store look-up of `applier`", || {
+            let store = store.clone();
+            let look_up = move |object| _ = black_box(store.get(&object).unwrap());
+            [timed(runtime, run(objects.clone(), look_up)), theirs()]
         });
     }
 }
@@ -97,13 +102,15 @@ fn filled_store() -> (Store<ConfigMap>, Vec<ObjectRef<ConfigMap>>) {
     (store, objects)
 }
 
-/// With the applier's keys, and its look-up in the store.
-async fn run(objects: Vec<ObjectRef<ConfigMap>>, store: Store<ConfigMap>) {
+async fn run<K>(keys: Vec<K>, handle: impl Fn(K) + Send + Sync + 'static)
+where
+    K: Hash + Eq + Clone + Send + 'static,
+{
     let queue = WorkQueue::builder().concurrency(CONCURRENCY.into()).build().unwrap();
-    objects.into_iter().for_each(|object| queue.add(object));
+    keys.into_iter().for_each(|key| queue.add(key));
     drop(queue.drain());
-    let handler = |object| {
-        black_box(store.get(&object).unwrap());
+    let handler = move |key| {
+        handle(key);
         ready(Action::done())
     };
     queue.run(handler).await;

@@ -115,12 +115,12 @@ impl<K> Entry<K> {
 
     #[inline]
     pub(super) fn run(&self) -> Option<RunId> {
-        (self.activity == Activity::Running).then_some(self.links[1])
+        RunId::new(self.links[1]).filter(|_| self.activity == Activity::Running)
     }
 
     #[inline]
     pub(super) fn set_run(&mut self, run: RunId) {
-        self.links[1] = run;
+        self.links[1] = run.get();
     }
 }
 

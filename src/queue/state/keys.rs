@@ -23,6 +23,16 @@ pub(super) struct Keys<K> {
     census: [[usize; 6]; 3],
 }
 
+/// A large array grows by a quarter, since doubling could leave half of the queue's heap unused.
+#[inline(always)]
+pub(super) fn push_sparingly<T>(array: &mut Vec<T>, value: T) {
+    const LARGE: usize = 1 << 17;
+    if array.len() == array.capacity() && array.len() >= LARGE {
+        array.reserve_exact(array.len() / 4);
+    }
+    array.push(value);
+}
+
 #[inline]
 fn part(hash: u32) -> usize {
     (hash >> (u32::BITS - PART_BITS)) as usize
@@ -61,16 +71,17 @@ impl<K> Keys<K> {
         self.index[part(hash)].find(widen(hash), same).copied()
     }
 
-    /// `key` must not be present.
-    #[inline]
-    pub(super) fn insert(&mut self, hash: u32, key: K) -> Id {
+    /// The entry's key must not be present.
+    #[inline(always)]
+    pub(super) fn insert(&mut self, entry: Entry<K>) -> Id {
         assert!(self.len() < NO_ID as usize, "a work queue holds fewer than 2^32 keys");
         let id = self.len() as Id;
+        let Entry { hash, activity, spot, .. } = entry;
+        self.census[activity as usize][spot as usize] += 1;
         let entries = &mut self.entries;
-        entries.push(Entry::new(key, hash));
+        push_sparingly(entries, entry);
         self.index[part(hash)]
             .insert_unique(widen(hash), id, |&id| widen(entries[id as usize].hash));
-        self.census[Activity::Resting as usize][Spot::Nowhere as usize] += 1;
         id
     }
 

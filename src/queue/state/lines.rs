@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::entry::{Id, NO_ID, NO_PLACE, Place, Spot};
+use super::entry::{Entry, Id, NO_ID, NO_PLACE, Place, Spot};
 use super::groups::{Group, GroupId, Groups};
 use super::keys::Keys;
 use crate::queue::Priority;
@@ -115,6 +115,19 @@ impl Lines {
             Spot::Sorted
         };
         keys.set_spot(id, spot);
+    }
+
+    /// Stores a new entry that has the newest place and no group, and puts it in line.
+    #[inline(always)]
+    pub(super) fn insert_new<K>(&mut self, keys: &mut Keys<K>, mut entry: Entry<K>) {
+        let level = &mut self.levels[entry.priority as usize];
+        entry.spot = Spot::Listed;
+        entry.set_previous(level.back);
+        let id = keys.insert(entry);
+        match std::mem::replace(&mut level.back, id) {
+            NO_ID => level.front = id,
+            previous => keys[previous].set_next(id),
+        }
     }
 
     /// Takes a key out of line, and leaves its new spot to the caller.

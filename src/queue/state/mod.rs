@@ -36,7 +36,7 @@ use crate::pace::rate::Meter;
 use crate::time::{Clock, Tick};
 use crate::{Backoff, Jitter, Rate};
 
-pub(super) type RunId = u32;
+pub(super) type RunId = slots::SlotId;
 pub(super) type WaitId = u32;
 
 /// The settings that shape the state machine, already validated.
@@ -221,16 +221,20 @@ impl<K> State<K> {
         self.meter.as_ref().map_or(Tick::START, |(rate, meter)| meter.ready_at(rate, 1, now.get()))
     }
 
+    #[inline]
+    fn next_place(&mut self) -> Place {
+        self.last_place += 1;
+        self.last_place
+    }
+
     /// Makes a key due that was not, as of `at`.
-    #[inline(always)]
     fn come_due(&mut self, id: Id, at: Tick, now: &mut Now<'_>) {
         if self.keys[id].spot == Spot::Timer {
             self.timers.remove(&mut self.keys, id);
             self.end_debounce(id);
         }
         if self.keys[id].place == NO_PLACE {
-            self.last_place += 1;
-            self.keys[id].place = self.last_place;
+            self.keys[id].place = self.next_place();
         }
         if self.keys[id].activity != Activity::Running && self.phase == Phase::Open {
             self.lines.insert(&mut self.keys, id);

@@ -47,11 +47,11 @@ impl Probe {
 
     pub(super) fn started(&mut self, id: Id, run: RunId, now: Tick) {
         self.report.queued_for = self.no_longer_due(id).map(|due| now.since(due));
-        self.running_since.get_or_insert(run, || now);
+        self.running_since.get_or_insert(run.get(), || now);
     }
 
     pub(super) fn ended(&mut self, run: RunId, now: Tick) {
-        self.report.worked_for = self.running_since.remove(run).map(|start| now.since(start));
+        self.report.worked_for = self.running_since.remove(run.get()).map(|start| now.since(start));
         // No refresh is scheduled while nothing runs, so the gauges must reach zero now.
         if self.running_since.is_empty() {
             self.next_refresh = now;

@@ -3,7 +3,7 @@
 use std::borrow::Borrow;
 use std::time::Duration;
 
-use super::entry::{Id, Spot};
+use super::entry::{Entry, Id, Spot};
 use super::groups::{GroupId, GroupName};
 use super::{Debounce, Now, State};
 use crate::pace::jitter::random_below;
@@ -20,8 +20,8 @@ pub(in crate::queue) struct Arrival<K> {
 
 impl<K> Arrival<K> {
     #[inline]
-    fn take_key(&mut self) -> K {
-        self.key.take().expect("an arrival enters once")
+    fn take_entry(&mut self) -> Entry<K> {
+        Entry::new(self.key.take().expect("an arrival enters once"), self.hash)
     }
 }
 
@@ -42,26 +42,34 @@ impl<K: Eq> State<K> {
         now: &mut Now<'_>,
     ) {
         let known = self.find_arrival(arrival);
+        // Most adds are of a new key that is due at once, and need none of the rules below.
+        let is_plain = known.is_none()
+            && arrival.group.is_none()
+            && self.settings.debounce.is_none()
+            && self.is_open()
+            && self.probe().is_none();
         match timing {
-            // Most adds are of a new key that is due at once, and have nothing to merge with.
-            Timing::Add(options)
-                if known.is_none()
-                    && !options.is_delayed()
-                    && arrival.group.is_none()
-                    && self.settings.debounce.is_none() =>
-            {
-                let id = self.keys.insert(arrival.hash, arrival.take_key());
-                self.keys[id].priority = options.priority;
-                self.come_due(id, Tick::START, now);
+            Timing::Add(options) if is_plain && !options.is_delayed() => {
+                let mut entry = arrival.take_entry();
+                (entry.priority, entry.place) = (options.priority, self.next_place());
+                self.lines.insert_new(&mut self.keys, entry);
             }
-            Timing::Add(options) => {
-                let id = self.enter(known, arrival);
-                self.add(id, options, now);
-            }
-            Timing::Reschedule(delay) => {
-                let id = self.enter(known, arrival);
-                self.reschedule(id, delay, now);
-            }
+            timing => self.merge(known, arrival, timing, now),
+        }
+    }
+
+    #[inline(never)]
+    fn merge(
+        &mut self,
+        known: Option<Id>,
+        arrival: &mut Arrival<K>,
+        timing: Timing,
+        now: &mut Now<'_>,
+    ) {
+        let id = self.enter(known, arrival);
+        match timing {
+            Timing::Add(options) => self.add(id, options, now),
+            Timing::Reschedule(delay) => self.reschedule(id, delay, now),
         }
     }
 
@@ -97,7 +105,7 @@ impl<K: Eq> State<K> {
     /// Makes the entry of a key unless it is `known`, and puts it in its group.
     fn enter(&mut self, known: Option<Id>, arrival: &mut Arrival<K>) -> Id {
         let known_group = arrival.group.as_ref().and_then(|name| self.lines.groups.find(name));
-        let id = known.unwrap_or_else(|| self.keys.insert(arrival.hash, arrival.take_key()));
+        let id = known.unwrap_or_else(|| self.keys.insert(arrival.take_entry()));
         let group = known_group.or_else(|| Some(self.lines.groups.create(arrival.group.take()?)));
         if group != self.keys.extra(id).group {
             self.regroup(id, group);

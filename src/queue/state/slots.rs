@@ -1,10 +1,19 @@
 //! Storage under small ids for values of which there are usually few.
 
+use std::num::NonZeroU32;
 use std::ops::{Index, IndexMut};
 
 use super::id_map::IdMap;
 
 const FAST_SLOTS: u32 = u64::BITS;
+
+/// Never zero, so that an `Option` of it is as small.
+pub(super) type SlotId = NonZeroU32;
+
+#[inline(always)]
+fn fast_position(id: SlotId) -> usize {
+    id.get() as usize - 1
+}
 
 /// The first values go in an array, which is fast. The rest go in a map, which can shrink.
 pub(super) struct Slots<V> {
@@ -35,48 +44,48 @@ impl<V: Copy> Slots<V> {
     /// Takes a closure so that the value is written in place. Copying it there from the stack
     /// stalls the processor for as long as the rest of a hand-out takes.
     #[inline(always)]
-    pub(super) fn add(&mut self, make: impl Fn() -> V) -> u32 {
+    pub(super) fn add(&mut self, make: impl Fn() -> V) -> SlotId {
         self.len += 1;
-        let id = self.used.trailing_ones();
-        match self.fast.get_mut(id as usize) {
+        let position = self.used.trailing_ones();
+        match self.fast.get_mut(position as usize) {
             Some(slot) => *slot = make(),
-            None if id < FAST_SLOTS => self.fast.push(make()),
-            None => return self.rest.add(FAST_SLOTS, make()),
+            None if position < FAST_SLOTS => self.fast.push(make()),
+            None => return SlotId::new(self.rest.add(FAST_SLOTS + 1, make())).expect("over 64"),
         }
-        self.used |= 1 << id;
-        id
+        self.used |= 1 << position;
+        SlotId::MIN.saturating_add(position)
     }
 
     #[inline(always)]
-    pub(super) fn remove(&mut self, id: u32) -> V {
+    pub(super) fn remove(&mut self, id: SlotId) -> V {
         self.len -= 1;
-        match self.fast.get(id as usize) {
+        match self.fast.get(fast_position(id)) {
             Some(&value) => {
-                self.used &= !(1 << id);
+                self.used &= !(1 << fast_position(id));
                 value
             }
-            None => self.rest.remove(id).expect("an id is removed once"),
+            None => self.rest.remove(id.get()).expect("an id is removed once"),
         }
     }
 
-    pub(super) fn ids(&self) -> Vec<u32> {
-        let fast = (0..FAST_SLOTS).filter(|id| self.used & (1 << id) != 0);
-        fast.chain(self.rest.iter().map(|(id, _)| id)).collect()
+    pub(super) fn ids(&self) -> Vec<SlotId> {
+        let fast = (1..=FAST_SLOTS).filter(|id| self.used & (1 << (id - 1)) != 0);
+        fast.chain(self.rest.iter().map(|(id, _)| id)).filter_map(SlotId::new).collect()
     }
 }
 
-impl<V> Index<u32> for Slots<V> {
+impl<V> Index<SlotId> for Slots<V> {
     type Output = V;
 
     #[inline(always)]
-    fn index(&self, id: u32) -> &V {
-        self.fast.get(id as usize).unwrap_or_else(|| &self.rest[id])
+    fn index(&self, id: SlotId) -> &V {
+        self.fast.get(fast_position(id)).unwrap_or_else(|| &self.rest[id.get()])
     }
 }
 
-impl<V> IndexMut<u32> for Slots<V> {
+impl<V> IndexMut<SlotId> for Slots<V> {
     #[inline]
-    fn index_mut(&mut self, id: u32) -> &mut V {
-        self.fast.get_mut(id as usize).unwrap_or_else(|| &mut self.rest[id])
+    fn index_mut(&mut self, id: SlotId) -> &mut V {
+        self.fast.get_mut(fast_position(id)).unwrap_or_else(|| &mut self.rest[id.get()])
     }
 }

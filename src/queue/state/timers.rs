@@ -1,7 +1,7 @@
 //! The keys that come due later, earliest first.
 
 use super::entry::{Id, Spot};
-use super::keys::Keys;
+use super::keys::{Keys, push_sparingly};
 use crate::shrink::smaller_capacity;
 use crate::time::Tick;
 
@@ -44,7 +44,7 @@ impl Timers {
     pub(super) fn insert<K>(&mut self, keys: &mut Keys<K>, id: Id, due: Tick) {
         self.last_serial = self.last_serial.wrapping_add(1);
         let timer = Timer { due, serial: self.last_serial, id };
-        self.heap.push(timer);
+        push_sparingly(&mut self.heap, timer);
         self.sift_up(keys, self.heap.len() - 1, timer);
         keys.set_spot(id, Spot::Timer);
     }
