@@ -21,4 +21,8 @@ pub enum Error {
     /// [`shutdown_on_signal`](crate::ControllerBuilder::shutdown_on_signal).
     #[error("cannot listen for shutdown signals")]
     Signals(#[source] std::io::Error),
+    /// [`leader_election`](crate::ControllerBuilder::leader_election) or
+    /// [`sharded`](crate::ControllerBuilder::sharded) could not start.
+    #[error(transparent)]
+    Replicas(#[from] crate::replicas::Error),
 }

@@ -47,11 +47,13 @@ impl ObjectKey {
     /// The server gives every object a name and a UID; where one is missing, it counts as empty.
     pub fn of(object: &impl Resource) -> Self {
         let meta = object.meta();
-        let name = FullName {
-            namespace: meta.namespace.as_deref().map(Box::from),
-            name: meta.name.as_deref().unwrap_or_default().into(),
-        };
-        Self(Arc::new(Identity { name, uid: meta.uid.as_deref().unwrap_or_default().into() }))
+        let (name, uid) = (meta.name.as_deref(), meta.uid.as_deref());
+        Self::new(meta.namespace.as_deref(), name.unwrap_or_default(), uid.unwrap_or_default())
+    }
+
+    pub(crate) fn new(namespace: Option<&str>, name: &str, uid: &str) -> Self {
+        let name = FullName { namespace: namespace.map(Box::from), name: name.into() };
+        Self(Arc::new(Identity { name, uid: uid.into() }))
     }
 
     /// The object's namespace, or `None` if it belongs to the whole cluster.

@@ -14,7 +14,9 @@ use kube::runtime::reflector::Store;
 use kube::runtime::reflector::store::Writer;
 use kube::runtime::watcher::{self, Event, watcher};
 
+use super::cluster_slots::ClusterSlots;
 use super::objects::Objects;
+use super::ownership::{Ownership, Role};
 use super::slots::{Slots, Tracked};
 use super::tracker::Tracker;
 use super::{Controller, Object, Plan, describe};
@@ -29,11 +31,11 @@ pub struct ControllerBuilder<K: Object> {
     pub(super) plan: Plan<K>,
     writer: Writer<K>,
     queue: WorkQueueBuilder<ObjectKey>,
-    slots: Slots<K>,
+    pub(super) slots: Slots<K>,
 }
 
 impl<K: Object> ControllerBuilder<K> {
-    pub(super) fn new(api: Api<K>, config: watcher::Config, dyntype: K::DynamicType) -> Self {
+    pub(super) fn new(api: Api<K>, mut config: watcher::Config, dyntype: K::DynamicType) -> Self {
         let writer = Writer::new(dyntype.clone());
         let kind = K::kind(&dyntype).into_owned();
         let span = move |key: &ObjectKey| tracing::info_span!("reconcile", kind, object = %key, uid = key.uid());
@@ -42,8 +44,12 @@ impl<K: Object> ControllerBuilder<K> {
             plan: Plan {
                 api: api.clone(),
                 watch: Box::new(move || {
-                    watcher(api.clone(), config.clone()).default_backoff().boxed()
+                    let events = watcher(api.clone(), config.clone()).default_backoff().boxed();
+                    // A later watch is a new leader's, which must not start from a stale list.
+                    config.list_semantic = watcher::ListSemantic::MostRecent;
+                    events
                 }),
+                role: Role::Alone,
                 triggers: Vec::new(),
                 resync_period: None,
                 last_run: None,
@@ -52,7 +58,11 @@ impl<K: Object> ControllerBuilder<K> {
             },
             writer,
             queue: WorkQueue::builder().span(span),
-            slots: Slots { tracked: Vec::new(), grace: DEFAULT_SLOT_GRACE },
+            slots: Slots {
+                tracked: Vec::new(),
+                cluster: ClusterSlots::default(),
+                grace: DEFAULT_SLOT_GRACE,
+            },
         }
     }
 
@@ -212,7 +222,8 @@ impl<K: Object> ControllerBuilder<K> {
         if self.plan.resync_period == Some(Duration::ZERO) {
             return Err(Error::ZeroResyncPeriod);
         }
-        let tracker = Tracker::new(self.objects, self.writer, self.queue.build()?, self.slots);
+        let (queue, ownership) = (self.queue.build()?, Ownership::new(&self.plan.role));
+        let tracker = Tracker::new(self.objects, self.writer, queue, self.slots, ownership);
         Ok(Controller { tracker: Arc::new(tracker), plan: self.plan })
     }
 }

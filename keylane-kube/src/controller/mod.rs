@@ -2,8 +2,10 @@
 //! `run` drives it, the other triggers and the reconciler.
 
 mod builder;
+mod cluster_slots;
 mod handle;
 mod objects;
+mod ownership;
 mod run;
 mod shutdown;
 mod slots;
@@ -24,6 +26,7 @@ use serde::de::DeserializeOwned;
 
 pub use builder::ControllerBuilder;
 pub use handle::Handle;
+use ownership::Role;
 use tracker::Tracker;
 use triggers::Trigger;
 
@@ -100,6 +103,7 @@ struct Plan<K: Object> {
     api: Api<K>,
     /// Starts a watch, which begins with a list.
     watch: Box<dyn FnMut() -> Events<K> + Send>,
+    role: Role,
     triggers: Vec<BoxStream<'static, Trigger<K>>>,
     resync_period: Option<Duration>,
     last_run: Option<LastRun<K>>,

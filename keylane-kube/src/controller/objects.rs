@@ -67,6 +67,10 @@ impl<K: Object> Objects<K> {
         past.map(|past| past.object.clone()).or_else(|| self.live(key))
     }
 
+    pub(super) fn is_owed_last_run(&self, key: &ObjectKey) -> bool {
+        self.deleted.lock().get(key.full_name()).into_iter().flatten().any(|past| past.key == *key)
+    }
+
     /// Objects of one name take turns, oldest first, so that cleaning up after one cannot destroy
     /// what was built for the next.
     pub(super) fn work_for(&self, key: &ObjectKey) -> Work<K> {

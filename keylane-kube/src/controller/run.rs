@@ -5,17 +5,18 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::StreamExt;
 use futures::future::BoxFuture;
 use futures::stream::{self, BoxStream, FuturesUnordered};
+use futures::{Stream, StreamExt};
 use keylane::{Action, WorkQueue};
+use kube::runtime::watcher::{self, Event};
 use tokio::task::coop::consume_budget;
 
 use super::objects::Work;
 use super::shutdown::obey_signals;
 use super::tracker::Tracker;
 use super::triggers::Trigger;
-use super::{Controller, Events, LastRun, Object, describe, sleep};
+use super::{Controller, LastRun, Object, describe, sleep};
 use crate::{Error, ObjectKey};
 
 impl<K: Object> Controller<K> {
@@ -27,7 +28,8 @@ impl<K: Object> Controller<K> {
     ///
     /// # Errors
     ///
-    /// [`Error::WatchEnded`] or [`Error::Signals`], once the running reconciles have ended.
+    /// [`Error::WatchEnded`], [`Error::Signals`] or [`Error::Replicas`], once the running reconciles
+    /// have ended.
     ///
     /// # Cancel safety
     ///
@@ -46,7 +48,7 @@ impl<K: Object> Controller<K> {
         E: Display + 'static,
         Ctx: Send + Sync + ?Sized + 'static,
     {
-        let Self { tracker, mut plan } = self;
+        let Self { tracker, plan } = self;
         let queue = &tracker.queue;
         let _close_on_drop = CloseOnDrop(queue);
         let worker = Arc::new(Worker {
@@ -62,18 +64,25 @@ impl<K: Object> Controller<K> {
                 tracker.follow_triggers(plan.triggers),
                 tracker.resync(plan.resync_period),
                 tracker.slots.audit_forever(&plan.api, &tracker.objects, queue),
+                tracker.audit_cluster_slots(&plan.api),
                 tracker.close_on(plan.shutdown_triggers),
             )
         };
-        let error = tokio::select! {
-            () = &mut handlers => return Ok(()),
-            () = tracker.follow_watch((plan.watch)()) => Error::WatchEnded,
-            Err(cause) = obey_signals(queue), if plan.shutdown_on_signal => Error::Signals(cause),
+        let mut seat = None;
+        let outcome = tokio::select! {
+            () = &mut handlers => Ok(()),
+            error = tracker.play(plan.role, plan.watch, &mut seat) => Err(error),
+            Err(cause) = obey_signals(queue), if plan.shutdown_on_signal => Err(Error::Signals(cause)),
             _ = chores => unreachable!("the audit never ends"),
         };
-        queue.close();
-        handlers.await;
-        Err(error)
+        if outcome.is_err() {
+            queue.close();
+            handlers.await;
+        }
+        if let Some(seat) = seat {
+            seat.give_up().await;
+        }
+        outcome
     }
 }
 
@@ -100,13 +109,21 @@ where
     E: Display,
 {
     async fn run(self: Arc<Self>, key: ObjectKey) -> Result<Action, String> {
+        let ownership = &self.tracker.ownership;
         match self.tracker.objects.work_for(&key) {
-            Work::Reconcile(object) => (self.reconcile)(object).await.map_err(describe),
+            Work::Reconcile(object) => {
+                let reconcile = async { (self.reconcile)(object).await.map_err(describe) };
+                ownership.run(&key, reconcile).await.unwrap_or(Ok(Action::done()))
+            }
             Work::LastRun(object) => {
-                if let Some(last_run) = &self.last_run {
-                    last_run(object).await?;
-                }
-                self.tracker.finish_last_run(&key);
+                let last_run = async {
+                    match &self.last_run {
+                        Some(last_run) => last_run(object).await,
+                        None => Ok(()),
+                    }
+                };
+                let made_here = ownership.run(&key, last_run).await.transpose()?.is_some();
+                self.tracker.finish_last_run(&key, made_here);
                 Ok(Action::done())
             }
             Work::Nothing => Ok(Action::done()),
@@ -116,7 +133,10 @@ where
 
 // The loops spend tokio's budget, so that a stream that is always ready cannot starve the rest.
 impl<K: Object> Tracker<K> {
-    async fn follow_watch(&self, mut events: Events<K>) {
+    pub(super) async fn follow_watch(
+        &self,
+        mut events: impl Stream<Item = watcher::Result<Event<K>>> + Unpin,
+    ) {
         while let Some(event) = events.next().await {
             match event {
                 Ok(event) => self.apply(event),
@@ -144,7 +164,8 @@ impl<K: Object> Tracker<K> {
         let Some(period) = period else { return };
         loop {
             sleep(period).await;
-            self.queue.add_spread(self.objects.live_keys(), period);
+            let keys = self.objects.live_keys().into_iter();
+            self.queue.add_spread(keys.filter(|key| self.ownership.owns(key)), period);
         }
     }
 

@@ -8,12 +8,13 @@ use keylane::{KeyState, ProvisioningLimit, WorkQueue};
 use kube::Api;
 use kube::api::ListParams;
 
+use super::cluster_slots::ClusterSlots;
 use super::objects::Objects;
 use super::{Object, sleep};
 use crate::ObjectKey;
 
-const SHORTEST_AUDIT_PERIOD: Duration = Duration::from_millis(100);
-const CONCURRENT_AUDIT_READS: usize = 4;
+pub(super) const SHORTEST_AUDIT_PERIOD: Duration = Duration::from_millis(100);
+pub(super) const CONCURRENT_AUDIT_READS: usize = 4;
 
 /// A limit, and the predicate that says which objects count against it.
 pub(super) struct Tracked<K> {
@@ -30,6 +31,7 @@ pub(super) enum SlotChange {
 
 pub(super) struct Slots<K> {
     pub(super) tracked: Vec<Tracked<K>>,
+    pub(super) cluster: ClusterSlots<K>,
     pub(super) grace: Duration,
 }
 
@@ -125,20 +127,29 @@ impl<K: Object> Tracked<K> {
         listing.finish(holders.filter(|key| !(unused.contains(key) && idle(key))), grace);
     }
 
-    /// Lists instead of getting: that works across namespaces, and needs no further permission.
     async fn server_shows_idle(&self, api: &Api<K>, key: &ObjectKey) -> bool {
-        let name = key.name().replace('\\', r"\\").replace(',', r"\,").replace('=', r"\=");
-        let selector = match key.namespace() {
-            Some(namespace) => format!("metadata.name={name},metadata.namespace={namespace}"),
-            None => format!("metadata.name={name}"),
-        };
-        match api.list(&ListParams::default().fields(&selector)).await {
-            // A deleted object keeps its slot until its last run.
-            Ok(list) => list.iter().any(|now| key.has_uid_of(now) && !(self.in_flight)(now)),
-            Err(error) => {
-                tracing::warn!(object = %key, %error, "cannot check whether a slot is in use");
-                false
-            }
+        // A deleted object keeps its slot until its last run.
+        read_from_server(api, key).await.flatten().is_some_and(|now| !(self.in_flight)(&now))
+    }
+}
+
+/// The object as the server has it, if it does. The outer `None` is a failure, which is logged.
+///
+/// Lists instead of getting: that works across namespaces, and needs no further permission.
+pub(super) async fn read_from_server<K: Object>(
+    api: &Api<K>,
+    key: &ObjectKey,
+) -> Option<Option<K>> {
+    let name = key.name().replace('\\', r"\\").replace(',', r"\,").replace('=', r"\=");
+    let selector = match key.namespace() {
+        Some(namespace) => format!("metadata.name={name},metadata.namespace={namespace}"),
+        None => format!("metadata.name={name}"),
+    };
+    match api.list(&ListParams::default().fields(&selector)).await {
+        Ok(list) => Some(list.into_iter().find(|now| key.has_uid_of(now))),
+        Err(error) => {
+            tracing::warn!(object = %key, %error, "cannot check whether a slot is in use");
+            None
         }
     }
 }

@@ -16,6 +16,7 @@ use parking_lot::Mutex;
 
 use super::Object;
 use super::objects::{Deleted, Objects};
+use super::ownership::Ownership;
 use super::slots::{SlotChange, Slots};
 use crate::ObjectKey;
 
@@ -23,6 +24,7 @@ pub(super) struct Tracker<K: Object> {
     pub(super) objects: Arc<Objects<K>>,
     pub(super) queue: WorkQueue<ObjectKey>,
     pub(super) slots: Slots<K>,
+    pub(super) ownership: Ownership,
     /// Held for the whole of an event, and of the end of a last run, so that they do not interleave.
     writing: Mutex<Writing<K>>,
 }
@@ -47,14 +49,17 @@ impl<K: Object> Tracker<K> {
         store: Writer<K>,
         queue: WorkQueue<ObjectKey>,
         slots: Slots<K>,
+        ownership: Ownership,
     ) -> Self {
-        Self { objects, queue, slots, writing: Mutex::new(Writing { store, listed: Vec::new() }) }
+        let writing = Mutex::new(Writing { store, listed: Vec::new() });
+        Self { objects, queue, slots, ownership, writing }
     }
 
     pub(super) fn apply(&self, event: Event<K>) {
         let Writing { store, listed } = &mut *self.writing.lock();
         match event {
             Event::Apply(ref object) => {
+                self.update_cluster_slots(object, false);
                 let seen = self.compare(object);
                 let replaced = self.objects.named_like(&seen.key);
                 let replaced = replaced.filter(|before| !seen.key.has_uid_of(&**before));
@@ -68,6 +73,7 @@ impl<K: Object> Tracker<K> {
                 store.apply_watcher_event(&event);
             }
             Event::InitApply(ref object) => {
+                self.update_cluster_slots(object, true);
                 listed.push(self.compare(object));
                 store.apply_watcher_event(&event);
             }
@@ -119,15 +125,25 @@ impl<K: Object> Tracker<K> {
         for Sighting { key, new_intent, .. } in seen {
             let options = AddOptions::new().priority(priority);
             let options = if *new_intent { options } else { options.respect_backoff() };
-            self.queue.add_with(key.clone(), options);
+            self.add_if_ours(key.clone(), options);
+        }
+    }
+
+    /// Another replica's object would only spend our rate, and our workers' turns.
+    fn add_if_ours(&self, key: ObjectKey, options: AddOptions) {
+        if self.ownership.owns(&key) {
+            self.queue.add_with(key, options);
         }
     }
 
     /// Frees what a deleted object held, and lets the next object of its name start.
-    pub(super) fn finish_last_run(&self, key: &ObjectKey) {
+    pub(super) fn finish_last_run(&self, key: &ObjectKey, made_here: bool) {
         let _no_event_meanwhile = self.writing.lock();
         // An object that left the watch's selector may be back, with the same UID.
         self.slots.release_unless_in_flight(key, self.objects.live(key).as_deref());
+        if made_here {
+            self.release_cluster_slots(key);
+        }
         if let Some(next) = self.objects.forget(key) {
             self.queue.add(next);
         }
@@ -136,13 +152,13 @@ impl<K: Object> Tracker<K> {
     /// An object that the store lacks is skipped: its own event will trigger it.
     pub(super) fn trigger(&self, reference: &ObjectRef<K>) {
         if let Some(object) = self.objects.store().get(reference) {
-            self.queue.add_with(ObjectKey::of(&*object), AddOptions::new().respect_backoff());
+            self.add_if_ours(ObjectKey::of(&*object), AddOptions::new().respect_backoff());
         }
     }
 
     pub(super) fn trigger_all(&self) {
         for key in self.objects.live_keys() {
-            self.queue.add_with(key, AddOptions::new().priority(Priority::Low).respect_backoff());
+            self.add_if_ours(key, AddOptions::new().priority(Priority::Low).respect_backoff());
         }
     }
 }

@@ -38,20 +38,29 @@ impl Candidate {
         Ok(Self { terms, resign: resign.drop_guard(), campaign })
     }
 
-    /// Waits for the next term to begin.
-    pub(crate) async fn elected(&mut self) -> Fence {
-        while self.terms.changed().await.is_ok() {
-            if let Some(term) = self.terms.borrow_and_update().clone() {
-                return term;
-            }
-        }
-        std::future::pending().await
+    pub(crate) fn terms(&self) -> Terms {
+        Terms(self.terms.clone())
     }
 
     /// Lets another replica lead at once. The caller has stopped all work of the term.
     pub(crate) async fn resign(self) -> Result<(), Error> {
         drop(self.resign);
         joined(self.campaign).await
+    }
+}
+
+/// The terms that a candidate wins.
+pub(crate) struct Terms(watch::Receiver<Option<Fence>>);
+
+impl Terms {
+    /// Waits for the next one to begin.
+    pub(crate) async fn next(&mut self) -> Fence {
+        while self.0.changed().await.is_ok() {
+            if let Some(term) = self.0.borrow_and_update().clone() {
+                return term;
+            }
+        }
+        std::future::pending().await
     }
 }
 

@@ -9,6 +9,7 @@ mod lock;
 mod replica;
 mod shards;
 
+pub(crate) use election::Candidate;
 pub use error::Error;
 pub use fence::Fence;
 pub use limit::{ClusterLimit, ClusterListing, ClusterTicket, ClusterTurn, SlotName};

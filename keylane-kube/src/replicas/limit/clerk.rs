@@ -60,7 +60,6 @@ struct Pending {
 }
 
 pub struct Clerk {
-    id: String,
     shared: Arc<Shared>,
     serial: u64,
     line: Line,
@@ -73,9 +72,8 @@ pub struct Clerk {
 }
 
 impl Clerk {
-    pub fn new(id: String, shared: Arc<Shared>) -> Self {
+    pub fn new(shared: Arc<Shared>) -> Self {
         Self {
-            id,
             shared,
             serial: 0,
             line: Line::default(),
@@ -138,7 +136,7 @@ impl Clerk {
     /// The stamp of a new request, and when to report that it keeps failing.
     fn next_stamp(&mut self) -> (Stamp, Instant) {
         self.serial += 1;
-        let stamp = Stamp { by: self.id.clone(), serial: self.serial };
+        let stamp = Stamp { by: self.shared.id.clone(), serial: self.serial };
         (stamp, Instant::now() + self.shared.mirror.timing().lease)
     }
 
@@ -203,7 +201,7 @@ impl Clerk {
         let waiting = self.line.len() - holding;
         let free = self.shared.limit.load(Relaxed).saturating_sub(ledger.slots.len());
         self.pass_over_dawdler(ledger, free > 0 && waiting > 0);
-        let share = if waiting > 0 { ledger.share_of(&self.id, free) } else { 0 };
+        let share = if waiting > 0 { ledger.share_of(&self.shared.id, free) } else { 0 };
         let waiters = self.line.names().filter(|name| !ledger.slots.contains_key(*name));
         let mut due: HashSet<&str> = waiters.take(share).collect();
 
@@ -222,9 +220,9 @@ impl Clerk {
         }
 
         if admitted > 0 || waiting == 0 {
-            ledger.leave_line(&self.id);
+            ledger.leave_line(&self.shared.id);
             if waiting > admitted {
-                ledger.line.push(self.id.clone());
+                ledger.line.push(self.shared.id.clone());
             }
         }
         due.into_iter().map(str::to_owned).collect()
@@ -232,7 +230,7 @@ impl Clerk {
 
     /// Drops from the line a replica that leaves its turn unused. If it lives, it joins again.
     fn pass_over_dawdler(&mut self, ledger: &mut Ledger, slot_is_wanted: bool) {
-        let first = ledger.line.first().filter(|first| slot_is_wanted && **first != self.id);
+        let first = ledger.line.first().filter(|first| slot_is_wanted && **first != self.shared.id);
         let Some(first) = first.cloned() else {
             self.dawdler = None;
             return;

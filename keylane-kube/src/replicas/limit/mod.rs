@@ -5,6 +5,7 @@ mod ledger;
 mod line;
 mod listing;
 mod ticket;
+mod upkeep;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -70,6 +71,8 @@ pub struct ClusterLimit {
 }
 
 struct Shared {
+    /// How this handle and its clones are known in the Lease.
+    id: String,
     mirror: Mirror,
     limit: AtomicUsize,
     waiting: AtomicUsize,
@@ -83,6 +86,8 @@ struct Holding {
     stamp: Stamp,
     /// When this replica first saw that stamp.
     since: Instant,
+    /// A controller has seen the operation end since then.
+    landed: bool,
 }
 
 impl Shared {
@@ -91,8 +96,8 @@ impl Shared {
         holders.retain(|name, holding| ledger.slots.get(name) == Some(&holding.stamp));
         for (name, stamp) in &ledger.slots {
             if !holders.contains_key(name) {
-                holders
-                    .insert(name.clone(), Holding { stamp: stamp.clone(), since: Instant::now() });
+                let (stamp, since) = (stamp.clone(), Instant::now());
+                holders.insert(name.clone(), Holding { stamp, since, landed: false });
             }
         }
     }
@@ -112,6 +117,7 @@ impl ClusterLimit {
         let mirror = Mirror::open(replica, name, Kind::Limit).await?;
         let ledger = mirror.timing().persist(|| mirror.ensure_document()).await?;
         let shared = Arc::new(Shared {
+            id: replica.new_holder(),
             mirror,
             limit: limit.into(),
             waiting: 0.into(),
@@ -120,7 +126,7 @@ impl ClusterLimit {
         });
         shared.publish(&ledger);
         let (clerk, inbox) = mpsc::unbounded_channel();
-        tokio::spawn(Clerk::new(replica.new_holder(), shared.clone()).run(inbox));
+        tokio::spawn(Clerk::new(shared.clone()).run(inbox));
         Ok(Self { shared, clerk })
     }
 
