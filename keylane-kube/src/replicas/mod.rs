@@ -1,4 +1,6 @@
-//! Several replicas of one controller, on Kubernetes Leases.
+//! Failover, sharding, locks and limits across several replicas, on Kubernetes Leases.
+//!
+#![doc = include_str!("../../docs/replicas.md")]
 
 mod election;
 mod error;

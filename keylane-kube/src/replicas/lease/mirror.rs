@@ -72,6 +72,11 @@ impl Mirror {
 
     /// Waits until a Lease is gone or has expired. No other Lease wakes it, nor does a renewal.
     pub async fn vacated(&self, name: &str) {
+        if self.get(name).is_none() {
+            // The caller has just met it. If we are wrong, as when a finalizer keeps a deleted
+            // Lease, returning at once would have the caller spin.
+            tokio::time::sleep(WATCH_LAG).await;
+        }
         loop {
             let entry = self.feed.view.borrow().entries.get(name).map(Entry::ends);
             let Some((expiry, gone)) = entry else { return };
@@ -254,8 +259,11 @@ impl Feed {
     async fn follow(self) {
         let timing = self.leases.timing;
         loop {
+            let began = Instant::now();
             let mut outcome = self.watch().await;
-            timing.back_off().await;
+            if outcome.is_err() || began.elapsed() < Duration::from_secs(1) {
+                timing.back_off().await;
+            }
             while let Err(error) = outcome {
                 tracing::warn!(%error, family = self.family.lease_name(), "listing Leases again");
                 outcome = self.list().await;

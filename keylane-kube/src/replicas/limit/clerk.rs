@@ -65,8 +65,9 @@ pub struct Clerk {
     line: Line,
     asks: Vec<Ask>,
     changes: Vec<Pending>,
-    /// A write was sent whose effect is not known. It may even be yet to land, until we make another.
-    in_doubt: bool,
+    /// The revision that our last write was based on, with 0 for no Lease. While the Lease is still
+    /// at that revision the write may be yet to land, and only another write can shut it out.
+    last_base: Option<u64>,
     /// The replica that is first in line and leaves a slot unused, and when it loses its turn.
     dawdler: Option<(String, Instant)>,
 }
@@ -79,7 +80,7 @@ impl Clerk {
             line: Line::default(),
             asks: Vec::new(),
             changes: Vec::new(),
-            in_doubt: false,
+            last_base: None,
             dawdler: None,
         }
     }
@@ -167,12 +168,12 @@ impl Clerk {
             *applied |= ledger.apply(name, change, stamp);
         }
         let called = self.deal(&mut ledger);
-        if ledger != before || self.in_doubt {
-            self.in_doubt = true;
+        let revision = Some(base.as_ref().map_or(0, |base| base.revision));
+        if ledger != before || self.last_base == revision {
+            self.last_base = revision;
             if self.shared.mirror.swap_document(base.as_deref(), &ledger).await?.is_none() {
                 return Ok(false);
             }
-            self.in_doubt = false;
             self.shared.publish(&ledger);
         }
 
