@@ -12,7 +12,7 @@ use crate::link::Link;
 use crate::support::{Namespace, eventually};
 use crate::{LONG, SHORT, in_time, leases, namespace, replica};
 
-async fn open(replica: Replica, limit: usize) -> ClusterLimit {
+pub async fn open(replica: Replica, limit: usize) -> ClusterLimit {
     ClusterLimit::open(&replica, "provisioning", limit).await.unwrap()
 }
 
@@ -34,7 +34,7 @@ pub async fn slots(namespace: &Namespace) -> Vec<String> {
     slots_in(leases.iter().find(|lease| lease.name_any() == "provisioning.limit").unwrap())
 }
 
-async fn until_slots_are(namespace: &Namespace, names: &[&str]) {
+pub async fn until_slots_are(namespace: &Namespace, names: &[&str]) {
     eventually(&format!("the slots are {names:?}"), async || slots(namespace).await == names).await;
 }
 

@@ -59,7 +59,7 @@ impl Link {
         Replica::new(client, &self.namespace.name).lease_duration(LONG)
     }
 
-    /// While cut, no new request arrives.
+    /// While cut, no new request arrives. Watches that are open go on.
     pub fn set_cut(&self, cut: bool) {
         self.state.lock().cut = cut;
     }

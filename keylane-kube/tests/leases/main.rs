@@ -3,12 +3,16 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod cluster_slots;
+mod election;
 mod format;
 mod limit;
 mod link;
 mod lock;
+mod probe;
 mod send_sync;
 mod setup;
+mod sharded;
 mod shards;
 
 use std::time::Duration;
