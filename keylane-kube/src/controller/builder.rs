@@ -153,8 +153,8 @@ impl<K: Object> ControllerBuilder<K> {
     /// backoff until it succeeds. Until then the object keeps its slots, and an object re-created
     /// under its name does not start.
     ///
-    /// Only memory holds a deleted object, so a delete while no controller runs goes unseen. Use a
-    /// finalizer for cleanup that must happen.
+    /// Only memory holds a deleted object, so a delete while no controller runs, or no replica owns
+    /// the object, goes unseen. Use a finalizer for cleanup that must happen.
     pub fn on_delete<Fut, E>(
         mut self,
         last_run: impl Fn(Arc<K>) -> Fut + Send + Sync + 'static,

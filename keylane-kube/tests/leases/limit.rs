@@ -213,7 +213,8 @@ async fn a_cancelled_admit_gives_back_the_slot_that_it_took_and_no_other() {
 #[ignore = "needs test-cluster"]
 async fn an_admit_that_ends_in_an_error_leaks_nothing() {
     let namespace = namespace().await;
-    let link = Link::new(&namespace);
+    // A watch would tell it that the write took effect.
+    let link = Link::blind(&namespace);
     let limit = open(link.replica().lease_duration(SHORT), 1).await;
     let written = link.hold_next_reply();
     let break_down = async {

@@ -71,7 +71,7 @@ struct Operator {
 }
 
 pub async fn operate(name: String, settings: Settings) {
-    let filter = tracing_subscriber::EnvFilter::from_default_env();
+    let filter = std::env::var("RUST_LOG").unwrap_or_else(|_| "off".into());
     tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).init();
     let mut config = config_from(&settings.kubeconfig).await;
     config.headers.push((http::header::USER_AGENT, format!("replica-{name}").parse().unwrap()));
