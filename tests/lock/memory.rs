@@ -5,6 +5,7 @@ use allocation_counter::measure;
 use futures::FutureExt;
 use keylane::{KeyedMutex, KeyedRwLock, KeyedSemaphore};
 
+use crate::reference::locks::Hashing;
 use crate::{at_once, waiting};
 
 #[test]
@@ -20,6 +21,13 @@ fn an_uncontended_u64_key_allocates_nothing() {
             drop([at_once(semaphore.acquire(key)), at_once(semaphore.acquire(key))]);
         }
     });
+    assert_eq!(heap.count_total, 0);
+}
+
+#[test]
+fn a_few_keys_held_at_once_spread_over_the_shards_and_allocate_nothing() {
+    let lock = KeyedMutex::with_hasher(Hashing::Spread);
+    let heap = measure(|| drop([0_u8, 1, 2, 3].map(|key| at_once(lock.lock(key)))));
     assert_eq!(heap.count_total, 0);
 }
 
