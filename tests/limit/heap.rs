@@ -74,6 +74,27 @@ fn a_pool_shrinks_when_a_listing_empties_it() {
     });
 }
 
+#[test]
+fn a_pool_forgets_releases_when_their_listing_is_abandoned() {
+    let pool = Pool::<u32>::new(1);
+    assert_leaves_little(|| {
+        let _abandoned = pool.begin_sync();
+        (0..BURST).for_each(|key| assert!(!pool.release(&key)));
+    });
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_window_keeps_no_record_of_requests_that_weigh_nothing() {
+    let throttle = Throttle::new(Rate::window(1, secs(100))).unwrap();
+    throttle.try_acquire(0).unwrap();
+    assert_leaves_little(|| {
+        for _ in 0..BURST / 10 {
+            advance(millis(1));
+            throttle.try_acquire_many(0, 0).unwrap();
+        }
+    });
+}
+
 #[tokio::test(start_paused = true)]
 async fn calls_for_one_key_free_all_the_idle_ones() {
     let calls: [fn(&Throttle<u32>); 2] =
