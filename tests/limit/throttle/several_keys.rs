@@ -1,5 +1,7 @@
+use std::hash::{Hash, Hasher};
+
 use futures::future::{join, join_all};
-use keylane::{Rate, ThrottleError};
+use keylane::{Rate, Throttle, ThrottleError};
 use tokio::time::{Instant, advance, timeout};
 use tokio_test::task::spawn;
 use tokio_test::{assert_pending, assert_ready_err};
@@ -103,4 +105,22 @@ async fn a_request_that_becomes_too_heavy_leaves_every_line() {
     throttle.set_rate("b", Rate::window(4, secs(60))).unwrap();
     assert_ready_err!(request.poll());
     assert_eq!(drain(&throttle, "a"), 5);
+}
+
+#[derive(Clone, PartialEq, Eq)]
+struct Colliding(u32);
+
+impl Hash for Colliding {
+    fn hash<H: Hasher>(&self, _: &mut H) {}
+}
+
+#[tokio::test(start_paused = true)]
+async fn keys_with_one_hash_keep_their_own_budgets_and_lines() {
+    let throttle = Throttle::new(Rate::window(1, secs(60))).unwrap();
+    throttle.try_acquire(Colliding(2)).unwrap();
+    let mut request = spawn(throttle.acquire_all([0, 1, 2].map(|key| (Colliding(key), 1))));
+    assert_pending!(request.poll());
+    drop(request);
+    let passes = [0, 1, 2].map(|key| throttle.try_acquire(Colliding(key)).is_ok());
+    assert_eq!(passes, [true, true, false]);
 }
