@@ -1,4 +1,4 @@
-//! What replicas cost and gain: the time to fail over, Lease requests per admission, and throughput.
+//! What replicas cost and gain: time to fail over, Lease requests per admission, and throughput.
 //!
 //! `keylane-kube/test-cluster --run-bench replicas [failover|limit-bound|worker-bound]`
 
@@ -105,7 +105,7 @@ async fn report_failover(cluster: &Cluster, base: &Settings, runs: usize) {
         for (fate, kill) in [("shuts down", false), ("is killed", true)] {
             let mut times = Vec::new();
             for run in 0..runs {
-                // Spreads the runs over the renewal period, since the last renewal starts the clock.
+                // The last renewal starts the clock, so spread the runs over a renewal period.
                 let delay = (base.lease_duration / 5).mul_f64(run as f64 / runs as f64);
                 let settings = Settings { mode, ..base.clone() };
                 times.push(fail_over(cluster, settings, delay, kill).await.as_secs_f64());

@@ -62,7 +62,7 @@ impl Seat {
             Self::Member(shards) => shards.leave().await,
         };
         if let Err(error) = outcome {
-            tracing::warn!(%error, "could not hand over; the others will wait for the Lease to expire");
+            tracing::warn!(%error, "could not hand over, so the Lease has to expire");
         }
     }
 }
@@ -191,10 +191,11 @@ impl<K: Object> Tracker<K> {
             *seat = Some(Seat::Member(shards.clone()));
             *self.ownership.0.write() = Owned::Shards(shards.clone());
             loop {
-                tokio::select! {
-                    gained = shards.gained() => self.take_over(|key| gained.contains(shard_key(key))),
+                let gained = tokio::select! {
+                    gained = shards.gained() => gained,
                     () = self.queue.closed() => break,
-                }
+                };
+                self.take_over(|key| gained.contains(shard_key(key)));
             }
             // One long reconcile should not keep every other shard waiting. `Seat` has the outcome.
             _ = shards.leave().await;

@@ -72,7 +72,9 @@ impl<K: Object> Controller<K> {
         let outcome = tokio::select! {
             () = &mut handlers => Ok(()),
             error = tracker.play(plan.role, plan.watch, &mut seat) => Err(error),
-            Err(cause) = obey_signals(queue), if plan.shutdown_on_signal => Err(Error::Signals(cause)),
+            Err(cause) = obey_signals(queue), if plan.shutdown_on_signal => {
+                Err(Error::Signals(cause))
+            }
             _ = chores => unreachable!("the audit never ends"),
         };
         if outcome.is_err() {

@@ -309,7 +309,7 @@ impl Bid {
     }
 }
 
-/// Deletes the expired Leases that nobody waits for, until the lock's last handle and guard are gone.
+/// Deletes the expired Leases that nobody waits for, until the last handle and guard are gone.
 async fn clean_up(shared: Weak<Shared>) {
     while let Some(shared) = shared.upgrade() {
         let mirror = &shared.mirror;

@@ -79,7 +79,7 @@ impl Replica {
 
     /// A name that no other holder has, had or will have, in this process or another.
     pub(super) fn new_holder(&self) -> String {
-        // Seeded by the operating system; `fastrand` seeds itself from the clock alone.
+        // Seeded by the operating system, so replicas that start in step still differ.
         let random = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ());
         format!("{}/{random:016x}", self.identity)
     }

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::rbac::v1::{Role, RoleBinding};
 use keylane_kube::replicas::{ClusterLimit, ClusterLock, Error, Replica, Shards};
-use kube::Client;
 use kube::api::{DeleteParams, PostParams};
+use kube::{Api, Client};
 use serde_json::{from_value, json};
 
 use crate::support::{Cluster, Namespace, eventually};
@@ -31,10 +32,7 @@ pub async fn replica_allowed_to(namespace: &Namespace, verbs: &[&str]) -> Replic
     let mut config = Cluster::shared().await.config().await;
     config.auth_info.impersonate = Some(user);
     let client = Client::try_from(config).unwrap();
-    let leases = kube::Api::<k8s_openapi::api::coordination::v1::Lease>::namespaced(
-        client.clone(),
-        &namespace.name,
-    );
+    let leases = Api::<Lease>::namespaced(client.clone(), &namespace.name);
     let in_force = async || {
         leases.get_opt("any").await.is_ok() || leases.list(&Default::default()).await.is_ok()
     };

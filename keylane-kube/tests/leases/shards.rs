@@ -116,12 +116,12 @@ async fn a_replica_that_is_cut_off_stops_before_its_keys_move_and_joins_again() 
     let new = join(replica(&namespace)).await;
     eventually("the key has moved", async || new.owns("rack-0")).await;
     assert!(!claim.fence().is_held() && owned(&old).is_empty());
-    assert!(new.claim("rack-0").unwrap().fence().token() > claim.fence().token());
-    let tokens_of_new = new.claim("rack-0").unwrap().fence().token();
+    let new_token = new.claim("rack-0").unwrap().fence().token();
+    assert!(new_token > claim.fence().token());
 
     link.set_cut(false);
     let [back, _] = divided([&old, &new]).await;
-    assert!(old.claim(back.first().unwrap()).unwrap().fence().token() > tokens_of_new);
+    assert!(old.claim(back.first().unwrap()).unwrap().fence().token() > new_token);
     assert!(!claim.fence().is_held(), "a lost claim stays lost");
 }
 

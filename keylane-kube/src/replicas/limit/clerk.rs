@@ -111,11 +111,11 @@ impl Clerk {
             if !self.changes.is_empty() {
                 continue;
             }
-            let turn_ends = self.dawdler.as_ref().map(|(_, until)| *until);
+            let turn_ends = self.dawdler.as_ref().map_or_else(Instant::now, |(_, until)| *until);
             tokio::select! {
                 message = inbox.recv() => if let Some(message) = message { self.receive(message) },
                 _ = lease_changes.changed() => {}
-                () = sleep_until(turn_ends.unwrap_or_else(Instant::now)), if turn_ends.is_some() => {}
+                () = sleep_until(turn_ends), if self.dawdler.is_some() => {}
             }
         }
     }

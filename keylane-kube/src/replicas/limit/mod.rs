@@ -106,8 +106,8 @@ impl Shared {
 impl ClusterLimit {
     /// Opens the limit called `name`. This replica admits nobody while `limit` slots are in use.
     ///
-    /// The number is not stored. While replicas disagree on it, as in a rolling update, the greatest
-    /// is the cap.
+    /// The number is not stored. While replicas disagree on it, as in a rolling update, the
+    /// greatest is the cap.
     ///
     /// # Errors
     ///
@@ -138,8 +138,8 @@ impl ClusterLimit {
     /// # Errors
     ///
     /// If the name is too long, the Lease is in an unknown format, a permission is missing, or the
-    /// API server fails for a whole lease duration. A slot that the call took without learning of it
-    /// is given back once the server can be reached.
+    /// API server fails for a whole lease duration. A slot that the call took without learning of
+    /// it is given back once the server can be reached.
     ///
     /// # Cancel safety
     ///
