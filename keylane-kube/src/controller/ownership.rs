@@ -12,7 +12,7 @@ use crate::{Error, ObjectKey};
 
 /// # Replicas
 ///
-/// The [`replicas`](crate::replicas) module has the guide, and the permissions that these need.
+/// The [`replicas`] module has the guide, and the permissions that these need.
 impl<K: Object> ControllerBuilder<K> {
     /// Reconciles only while this replica leads the election called `name`. It replaces
     /// [`sharded`](Self::sharded).
