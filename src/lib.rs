@@ -82,4 +82,6 @@ mod pages {
     mod readme {}
     #[doc = include_str!("../docs/monitoring.md")]
     mod monitoring {}
+    #[doc = include_str!("../docs/scenarios.md")]
+    mod scenarios {}
 }

@@ -60,6 +60,18 @@ async fn a_deadline_wakes_one_getter_of_many() {
     assert_eq!(getters.iter().filter(|getter| getter.is_woken()).count(), 1);
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_timer_wakes_no_getter_while_every_worker_is_busy() {
+    let queue = queue();
+    queue.add("running");
+    let _running = take(&queue, "running");
+    queue.add_after("k", secs(5));
+    let mut getter = spawn(queue.get());
+    assert_pending!(getter.poll());
+    advance(secs(5)).await;
+    assert!(!getter.is_woken());
+}
+
 #[test]
 fn a_getter_is_woken_through_the_waker_of_its_last_poll() {
     let queue = queue();

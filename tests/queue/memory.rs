@@ -1,6 +1,7 @@
 //! Memory follows the live keys.
 
 use allocation_counter::measure;
+use futures::FutureExt;
 use keylane::{Action, WorkQueue};
 
 use crate::harness::*;
@@ -43,6 +44,20 @@ fn a_few_scattered_survivors_pin_no_memory() {
     });
     queue.check_invariants();
     assert!(queue.len() == 10 && heap.bytes_current < 64_000, "{heap:?}");
+}
+
+#[test]
+fn cancelled_waits_leave_nothing_behind() {
+    let queue = queue();
+    queue.add_after("k", std::time::Duration::MAX);
+    let heap = measure(|| {
+        for _ in 0..10_000 {
+            assert!(queue.closed().now_or_never().is_none());
+            assert!(queue.idle().now_or_never().is_none());
+            assert!(queue.get().now_or_never().is_none());
+        }
+    });
+    assert!(heap.bytes_current < 1000, "{heap:?}");
 }
 
 #[test]

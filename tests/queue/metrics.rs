@@ -112,6 +112,16 @@ async fn stuck_handlers_show_without_any_call_also_after_a_close() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_plain_add_is_due_from_its_call() {
+    let (queue, scrape) = hosts();
+    advance(secs(100)).await;
+    queue.add("k");
+    advance(secs(2)).await;
+    drop(take(&queue, "k"));
+    assert_eq!(scrape.get(["queue_duration_seconds_sum"]), [2.0]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn runs_are_counted_by_outcome() {
     let outcomes =
         ["done", "give_up", "requeue", "advance", "wait", "retry", "error", "panic", "timeout"];

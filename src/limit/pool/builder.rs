@@ -37,6 +37,8 @@ impl<K> PoolBuilder<K> {
     /// The first members to come up then serve it, and the stragglers are
     /// [surplus](Pool::surplus). Spares cost requests, so under a tight request budget they can
     /// lengthen the wait that they were meant to cut.
+    ///
+    /// Spares count against `max` and `quota`, so leave room for them.
     pub fn spare(mut self, spare: u64) -> Self {
         self.bounds.spare = spare;
         self

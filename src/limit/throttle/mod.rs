@@ -239,7 +239,7 @@ impl<K: Hash + Eq> Throttle<K> {
     /// Lets nothing pass for this key until `retry_after` is over, as a 429 asks.
     ///
     /// It holds those already in line too. A pause never shortens an earlier one, and the budget
-    /// refills meanwhile.
+    /// refills meanwhile. The call that the backend refused stays charged.
     pub fn pause(&self, key: K, retry_after: Duration) {
         self.shards
             .with_budget(ByValue(key), |budget, _, now| budget.pause(now.after(retry_after)));
