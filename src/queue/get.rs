@@ -1,6 +1,6 @@
 //! Waiting for an item.
 
-use std::future::poll_fn;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
@@ -71,15 +71,35 @@ impl Getters {
 }
 
 /// The next item, or `None` once the queue is exhausted.
-#[inline(always)]
-pub(super) async fn get<K: Clone>(shared: &Arc<Shared<K>>) -> Option<Item<K>> {
-    // A getter that need not wait clones no waker, and has nothing to clean up.
-    coop::consume_budget().await;
-    if let Some(item) = Item::take(shared) {
-        return Some(item);
+pub(super) struct Get<'a, K> {
+    shared: &'a Arc<Shared<K>>,
+    /// A getter that need not wait clones no waker, and has nothing to clean up.
+    sleeper: Option<Sleeper<'a, K>>,
+}
+
+impl<'a, K> Get<'a, K> {
+    #[inline]
+    pub(super) fn new(shared: &'a Arc<Shared<K>>) -> Self {
+        Self { shared, sleeper: None }
     }
-    let mut sleeper = Sleeper { shared, place: None, alarm: Alarm::default() };
-    poll_fn(|cx| sleeper.poll(cx)).await
+}
+
+impl<K: Clone> Future for Get<'_, K> {
+    type Output = Option<Item<K>>;
+
+    #[inline(always)]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Item<K>>> {
+        let shared = self.shared;
+        if self.sleeper.is_none() {
+            ready!(coop::poll_proceed(cx)).made_progress();
+            if let Some(item) = Item::take(shared) {
+                return Poll::Ready(Some(item));
+            }
+        }
+        self.sleeper
+            .get_or_insert(Sleeper { shared, place: None, alarm: Alarm::default() })
+            .poll(cx)
+    }
 }
 
 struct Sleeper<'a, K> {
@@ -90,6 +110,7 @@ struct Sleeper<'a, K> {
 }
 
 impl<K: Clone> Sleeper<'_, K> {
+    #[inline(never)]
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<Item<K>>> {
         loop {
             let (mut waker, mut stale_waker) = (Some(cx.waker().clone()), None);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::builder::require_some;
-use super::get::get;
+use super::get::Get;
 use super::shared::Shared;
 use super::state::{Arrival, Timing};
 use super::{AddOptions, Item, KeyStatus, Priority, QueueStats, Refused, WorkQueueBuilder};
@@ -193,7 +193,7 @@ impl<K: Hash + Eq + Clone> WorkQueue<K> {
     /// If it has to wait for a time outside a tokio runtime with timers enabled.
     #[inline]
     pub fn get(&self) -> impl Future<Output = Option<Item<K>>> {
-        get(&self.shared)
+        Get::new(&self.shared)
     }
 
     /// Takes the next key if one may run now.
@@ -232,7 +232,10 @@ impl<K: Hash + Eq + Clone> WorkQueue<K> {
     #[inline(always)]
     fn request(&self, key: K, timing: Timing) {
         let mut arrival = self.arrival(key);
-        self.shared.step(|inner, now| inner.state.request(&mut arrival, timing, now));
+        self.shared.step(
+            #[inline(always)]
+            |inner, now| inner.state.request(&mut arrival, timing, now),
+        );
     }
 }
 

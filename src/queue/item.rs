@@ -23,6 +23,7 @@ impl<K: Clone> Item<K> {
     #[inline(always)]
     pub(super) fn take(shared: &Arc<Shared<K>>) -> Option<Self> {
         shared.step_and_wrap(
+            #[inline(always)]
             |inner, now| inner.state.start(now),
             |started| started.map(|started| Self::new(shared, started)),
         )
@@ -87,7 +88,10 @@ impl<K: Send + 'static> Claim<K> {
     }
 
     fn finish_done(&self, run: RunId) -> Option<K> {
-        self.shared.step(|inner, now| inner.state.finish_done(run, now))
+        self.shared.step(
+            #[inline(always)]
+            |inner, now| inner.state.finish_done(run, now),
+        )
     }
 
     #[track_caller]

@@ -11,7 +11,7 @@ use pin_project_lite::pin_project;
 use tracing::{Instrument, Span};
 
 use super::action::Outcome;
-use super::get::get;
+use super::get::Get;
 use super::item::Claim;
 use super::shared::Shared;
 use super::signal::{Listener, Signal};
@@ -66,7 +66,7 @@ impl<K: Clone + Send + 'static> WorkQueue<K> {
         let _cancel_on_drop = CancelOnDrop::new(&self.shared, &cancel);
         let crew = Arc::new(Crew { cancel, ended: ended.clone() });
 
-        while let Some(item) = get(&self.shared).await {
+        while let Some(item) = Get::new(&self.shared).await {
             dispatch(item, &mut handler, &crew);
         }
         drop(crew);

@@ -87,7 +87,7 @@ impl<K> Keys<K> {
 
     /// Takes out a key to which nothing refers any more. If that moved another entry to `id`,
     /// also returns the id which that entry had.
-    #[inline]
+    #[inline(always)]
     pub(super) fn remove(&mut self, id: Id) -> (K, Option<Id>) {
         let Entry { key, hash, activity, spot, .. } = self.entries.swap_remove(id as usize);
         self.census[activity as usize][spot as usize] -= 1;

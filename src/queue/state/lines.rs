@@ -68,13 +68,26 @@ impl Lines {
         self.levels.iter().any(|level| !level.is_empty())
     }
 
+    /// The first key of the normal level's list, if every key that could run is in that list.
+    #[inline(always)]
+    pub(super) fn uncontested(&self) -> Option<Id> {
+        let [low, normal, high] = &self.levels;
+        let is_alone = low.is_empty() && high.is_empty() && normal.sorted.is_empty();
+        Some(normal.front).filter(|&front| front != NO_ID && is_alone)
+    }
+
+    /// What `serve` and `remove` come to for the uncontested key.
+    #[inline(always)]
+    pub(super) fn serve_uncontested<K>(&mut self, keys: &mut Keys<K>) {
+        self.levels.iter_mut().for_each(|level| level.passed_over = 0);
+        let normal = &mut self.levels[Priority::Normal as usize];
+        normal.link(keys, NO_ID, keys[normal.front].neighbours()[1]);
+    }
+
     /// The key to hand out next.
     #[inline]
     pub(super) fn first<K>(&self, keys: &Keys<K>) -> Option<Id> {
         let [low, normal, high] = &self.levels;
-        if low.is_empty() && high.is_empty() {
-            return Some(normal.first(keys)).filter(|&id| id != NO_ID);
-        }
         let starved = |level: &Level, patience| level.passed_over >= patience && !level.is_empty();
         let level = if starved(low, PATIENCE) {
             low
@@ -146,7 +159,7 @@ impl Lines {
     }
 
     /// Follows an entry in line that has moved to `id`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn follow<K>(&mut self, keys: &mut Keys<K>, id: Id) {
         let (priority, place) = (keys[id].priority, keys[id].place);
         let level = &mut self.levels[priority as usize];

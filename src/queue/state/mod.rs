@@ -295,7 +295,7 @@ impl<K> State<K> {
     }
 
     /// Points whatever referred to an entry at its new id.
-    #[inline]
+    #[inline(always)]
     fn follow(&mut self, from: Id, id: Id) {
         match self.keys[id].spot {
             Spot::Nowhere | Spot::Held => {}

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::entry::{Activity, Entry, Extra, Failures, Id, NO_PLACE, Place, Spot};
+use super::entry::{Activity, Extra, Failures, Id, NO_PLACE, Place, Spot};
 use super::groups::GroupId;
 use super::{Now, Phase, RunId, State, WaitId};
 use crate::queue::Priority;
@@ -72,6 +72,18 @@ impl<K: Clone> State<K> {
         if self.phase == Phase::Closed || self.runs.len() >= self.settings.concurrency {
             return None;
         }
+        // Most hand-outs have no other level, group, rate or backoff to consider.
+        let uncontested = self.lines.uncontested().filter(|_| self.meter.is_none());
+        let Some(id) = uncontested.filter(|&id| !self.keys[id].has_extra) else {
+            return self.start_by_the_rules(now);
+        };
+        let key = self.keys[id].key.clone();
+        self.lines.serve_uncontested(&mut self.keys);
+        Some(Started { key, run: self.begin_run(id, None, false, now), failures: 0 })
+    }
+
+    #[inline(never)]
+    fn start_by_the_rules(&mut self, now: &mut Now<'_>) -> Option<Started<K>> {
         let id = self.lines.first(&self.keys)?;
         let allowed = self.rate_allows_at(now);
         if !now.has_reached(allowed) {
@@ -82,16 +94,27 @@ impl<K: Clone> State<K> {
         if let Some((rate, meter)) = &mut self.meter {
             meter.charge(rate, 1, now.get());
         }
-        let Entry { priority, place, .. } = self.keys[id];
-        self.lines.serve(priority);
+        self.lines.serve(self.keys[id].priority);
         self.lines.remove(&mut self.keys, id);
-
         let &Extra { group, failures, .. } = self.keys.extra(id);
         if let Some(group) = group {
             self.lines.groups.join(group);
             self.lines.start_in_group(group);
         }
-        let began_in_backoff = !now.has_reached(failures.backoff_ends);
+        let run = self.begin_run(id, group, !now.has_reached(failures.backoff_ends), now);
+        Some(Started { key, run, failures: failures.count })
+    }
+
+    #[inline(always)]
+    fn begin_run(
+        &mut self,
+        id: Id,
+        group: Option<GroupId>,
+        began_in_backoff: bool,
+        now: &mut Now<'_>,
+    ) -> RunId {
+        let entry = self.keys.set(id, Activity::Running, Spot::Nowhere);
+        let (priority, place) = (entry.priority, std::mem::replace(&mut entry.place, NO_PLACE));
         let run = self.runs.add(move || Run {
             id,
             priority,
@@ -102,13 +125,11 @@ impl<K: Clone> State<K> {
             removed: false,
             owed_to_drain: false,
         });
-        let entry = self.keys.set(id, Activity::Running, Spot::Nowhere);
-        entry.place = NO_PLACE;
         entry.set_run(run);
         if let Some(probe) = self.probe() {
             probe.started(id, run, now.get());
         }
-        Some(Started { key, run, failures: failures.count })
+        run
     }
 }
 
