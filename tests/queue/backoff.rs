@@ -193,3 +193,17 @@ async fn jitter_leaves_advance_and_add_after_exact() {
     queue.add_after("k", secs(2));
     assert_eq!(due_in(&queue, "k"), secs(2));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_delayed_add_with_respect_during_a_run_waits_for_the_later_of_delay_and_backoff() {
+    for (delay, due) in [(300, 1000), (5000, 5000)] {
+        let queue = queue();
+        queue.add("k");
+        take(&queue, "k").finish(Action::retry());
+        queue.add("k");
+        let item = take(&queue, "k");
+        queue.add_with("k", AddOptions::new().after(millis(delay)).respect_backoff());
+        item.finish(Action::wait_for(std::future::pending::<()>()));
+        assert_eq!(due_in(&queue, "k"), millis(due));
+    }
+}

@@ -156,3 +156,18 @@ async fn a_panic_in_the_span_closure_or_the_handlers_drop_costs_one_retry() {
     queue.idle().await;
     assert_eq!(runs.of("k"), [1, 3].map(secs));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_future_that_the_queue_has_no_use_for_may_call_back_when_it_is_dropped() {
+    let ways: [fn(&WorkQueue<&str>); 2] = [|queue| _ = queue.remove("k"), |queue| queue.close()];
+    for way in ways {
+        let queue = queue();
+        let own = queue.clone();
+        let adds_on_drop = wakers::on_drop(move || own.add("from drop"));
+        queue.add("k");
+        let item = take(&queue, "k");
+        way(&queue);
+        item.finish(Action::wait_for(async move { adds_on_drop }));
+        assert!(queue.unfinished().contains(&"from drop"));
+    }
+}

@@ -136,3 +136,18 @@ fn a_key_that_advances_for_ever_goes_to_the_back_after_max_advances() {
         take(&queue, "other").finish(Action::done());
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn many_timers_stay_in_order_while_others_are_removed() {
+    let (queue, mut rng) = (queue(), fastrand::Rng::with_seed(1));
+    let mut keys = Vec::from_iter(1..=500);
+    rng.shuffle(&mut keys);
+    keys.iter().for_each(|&key| queue.add_after(key, secs(key)));
+    rng.shuffle(&mut keys);
+    for key in keys.split_off(250) {
+        queue.remove(&key);
+        queue.check_invariants();
+    }
+    advance(secs(500)).await;
+    assert_eq!(finish_all(&queue), sorted(keys));
+}
