@@ -125,6 +125,16 @@ async fn abort_cancels_the_handlers_even_while_run_is_not_polled() {
     run.await;
 }
 
+#[tokio::test]
+async fn a_handler_that_has_not_begun_by_the_abort_never_does() {
+    let queue = queue();
+    queue.add("k");
+    let mut run = spawn(queue.run(|_| async { Action::done() }));
+    assert_pending!(run.poll());
+    queue.abort().await;
+    assert_eq!(queue.unfinished(), ["k"]);
+}
+
 #[test]
 fn abort_acts_at_the_call_and_waits_for_items_from_get() {
     let queue = builder().concurrency(2).build().unwrap();

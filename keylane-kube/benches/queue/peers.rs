@@ -126,5 +126,5 @@ async fn apply(objects: Vec<ObjectRef<ConfigMap>>, store: Store<ConfigMap>) {
         stream::iter(objects).map(Ok::<_, Infallible>).chain(stream::pending()),
         controller::Config::default().concurrency(CONCURRENCY),
     );
-    reconciled.take(KEYS).for_each(|result| ready(assert!(result.is_ok()))).await;
+    assert!(reconciled.take(KEYS).all(|result| ready(result.is_ok())).await);
 }
