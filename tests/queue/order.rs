@@ -151,3 +151,15 @@ async fn many_timers_stay_in_order_while_others_are_removed() {
     advance(secs(500)).await;
     assert_eq!(finish_all(&queue), sorted(keys));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_timer_that_ends_with_the_backoff_keeps_its_order() {
+    let queue = queue();
+    queue.add("a");
+    let item = take(&queue, "a");
+    queue.add_with("a", AddOptions::new().after(secs(1)).respect_backoff());
+    queue.add_after("b", secs(1));
+    item.finish(Action::retry());
+    advance(secs(1)).await;
+    assert_eq!(finish_all(&queue), ["a", "b"]);
+}
