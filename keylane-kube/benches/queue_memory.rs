@@ -22,7 +22,7 @@ async fn main() {
         "| Delayed `u64` keys | keylane | kube-runtime | With {SURVIVORS} left: keylane | kube-runtime |"
     );
     println!("|---|---|---|---|---|");
-    // Both double their storage, so these are near the best and the worst case.
+    // The scheduler doubles its storage between these two.
     for keys in [1_000_000, 1_100_000] {
         let (ours, theirs) = (keylane(keys).await, kube_runtime(keys).await);
         let [a, b] = [ours.0, theirs.0].map(|bytes| bytes as f64 / keys as f64);

@@ -32,6 +32,30 @@ async fn removed_keys_take_their_failures_with_them() {
 }
 
 #[test]
+fn a_burst_that_is_worked_off_in_order_gives_its_memory_back() {
+    let queue = queue();
+    let heap = measure(|| {
+        (0..100_000).for_each(|key| queue.add(key));
+        (0..99_990).for_each(|_| queue.try_get().unwrap().finish(Action::done()));
+    });
+    queue.check_invariants();
+    assert!(queue.len() == 10 && heap.bytes_current < 32_000, "{heap:?}");
+}
+
+#[test]
+fn a_stream_of_keys_that_never_come_back_leaves_nothing_behind() {
+    let queue = queue();
+    (0..10).for_each(|key| queue.add(key));
+    let heap = measure(|| {
+        for key in 10..200_000 {
+            queue.add(key);
+            queue.try_get().unwrap().finish(Action::done());
+        }
+    });
+    assert!(heap.bytes_max < 32_000, "{heap:?}");
+}
+
+#[test]
 fn a_few_scattered_survivors_pin_no_memory() {
     let queue = WorkQueue::builder().concurrency(usize::MAX).group_by(|key| Some(key / 2), 2);
     let queue = queue.build().unwrap();
@@ -67,6 +91,7 @@ fn a_warm_queue_allocates_nothing_for_a_run() {
         queue.add(1_u64);
         queue.try_get().unwrap().finish(Action::done());
     };
-    round();
-    assert_eq!(measure(round).count_total, 0);
+    let rounds = || (0..1000).for_each(|_| round());
+    rounds();
+    assert_eq!(measure(rounds).count_total, 0);
 }

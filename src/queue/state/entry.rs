@@ -5,7 +5,7 @@ use super::{RunId, WaitId};
 use crate::queue::{KeyState, Priority};
 use crate::time::Tick;
 
-/// An entry's position in [`Keys`](super::keys::Keys). It changes when another key leaves.
+/// Names an entry in [`Keys`](super::keys::Keys). It can change when another key leaves.
 pub(super) type Id = u32;
 pub(super) const NO_ID: Id = Id::MAX;
 

@@ -3,46 +3,24 @@
 use std::borrow::Borrow;
 use std::ops::{Index, IndexMut};
 
-use hashbrown::HashTable;
+use super::entry::{Activity, Entry, Extra, Id, Spot};
+use super::hash_index::HashIndex;
+use super::id_map::IdMap;
+use super::ring::Ring;
 
-use super::entry::{Activity, Entry, Extra, Id, NO_ID, Spot};
-use super::id_map::{IdMap, widen};
-use crate::shrink::smaller_capacity;
-
-/// The index is split in parts, so that growing or shrinking rehashes a fraction of the keys.
-const PART_BITS: u32 = 6;
-const PARTS: usize = 1 << PART_BITS;
-
-/// The last entry fills the gap that a key leaves, so memory follows the live keys without a
-/// pass to compact it.
 pub(super) struct Keys<K> {
-    entries: Vec<Entry<K>>,
-    index: Box<[HashTable<Id>; PARTS]>,
+    entries: Ring<Entry<K>>,
+    index: HashIndex,
     extras: IdMap<Extra>,
     /// How many entries there are of each activity in each spot.
     census: [[usize; 6]; 3],
 }
 
-/// A large array grows by a quarter, since doubling could leave half of the queue's heap unused.
-#[inline(always)]
-pub(super) fn push_sparingly<T>(array: &mut Vec<T>, value: T) {
-    const LARGE: usize = 1 << 17;
-    if array.len() == array.capacity() && array.len() >= LARGE {
-        array.reserve_exact(array.len() / 4);
-    }
-    array.push(value);
-}
-
-#[inline]
-fn part(hash: u32) -> usize {
-    (hash >> (u32::BITS - PART_BITS)) as usize
-}
-
 impl<K> Keys<K> {
     pub(super) fn new() -> Self {
         Self {
-            entries: Vec::new(),
-            index: Box::new([const { HashTable::new() }; PARTS]),
+            entries: Ring::new(),
+            index: HashIndex::new(),
             extras: IdMap::default(),
             census: Default::default(),
         }
@@ -54,7 +32,7 @@ impl<K> Keys<K> {
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = (Id, &Entry<K>)> {
-        (0..).zip(&self.entries)
+        self.entries.iter()
     }
 
     pub(super) fn count(&self, activity: Activity, spots: &[Spot]) -> usize {
@@ -67,21 +45,17 @@ impl<K> Keys<K> {
         K: Borrow<Q>,
         Q: Eq + ?Sized,
     {
-        let same = |&id: &Id| self[id].hash == hash && self[id].key.borrow() == key;
-        self.index[part(hash)].find(widen(hash), same).copied()
+        let same = |entry: &Entry<K>| entry.hash == hash && entry.key.borrow() == key;
+        self.index.find(hash, |id| self.entries.contains(id) && same(&self[id]))
     }
 
     /// The entry's key must not be present.
     #[inline(always)]
     pub(super) fn insert(&mut self, entry: Entry<K>) -> Id {
-        assert!(self.len() < NO_ID as usize, "a work queue holds fewer than 2^32 keys");
-        let id = self.len() as Id;
         let Entry { hash, activity, spot, .. } = entry;
+        let id = self.entries.push(entry);
+        self.index.insert(hash, id, &self.entries);
         self.census[activity as usize][spot as usize] += 1;
-        let entries = &mut self.entries;
-        push_sparingly(entries, entry);
-        self.index[part(hash)]
-            .insert_unique(widen(hash), id, |&id| widen(entries[id as usize].hash));
         id
     }
 
@@ -89,35 +63,22 @@ impl<K> Keys<K> {
     /// also returns the id which that entry had.
     #[inline(always)]
     pub(super) fn remove(&mut self, id: Id) -> (K, Option<Id>) {
-        let Entry { key, hash, activity, spot, .. } = self.entries.swap_remove(id as usize);
+        let (Entry { key, hash, activity, spot, .. }, moved) = self.entries.remove(id);
         self.census[activity as usize][spot as usize] -= 1;
-        if let Ok(indexed) = self.index[part(hash)].find_entry(widen(hash), |&other| other == id) {
-            indexed.remove();
-        }
-
-        let last = self.len() as Id;
-        let moved = self.entries.get(id as usize).map(|moved| {
-            let index = &mut self.index[part(moved.hash)];
-            *index.find_mut(widen(moved.hash), |&other| other == last).expect("indexed") = id;
-            if moved.has_extra {
-                self.extras.rename(last, id);
+        if let Some(from) = moved {
+            self.index.erase(hash, id);
+            self.index.follow(self[id].hash, from, id);
+            if self[id].has_extra {
+                self.extras.rename(from, id);
             }
-            last
-        });
-
-        let index = &mut self.index[part(hash)];
-        if let Some(capacity) = smaller_capacity(index.len(), index.num_buckets()) {
-            index.shrink_to(capacity, |&id| widen(self.entries[id as usize].hash));
         }
-        if let Some(capacity) = smaller_capacity(self.entries.len(), self.entries.capacity()) {
-            self.entries.shrink_to(capacity);
-        }
+        self.index.shrink(&self.entries);
         (key, moved)
     }
 
     #[inline(always)]
     pub(super) fn set(&mut self, id: Id, activity: Activity, spot: Spot) -> &mut Entry<K> {
-        let entry = &mut self.entries[id as usize];
+        let entry = &mut self.entries[id];
         self.census[entry.activity as usize][entry.spot as usize] -= 1;
         self.census[activity as usize][spot as usize] += 1;
         (entry.activity, entry.spot) = (activity, spot);
@@ -154,12 +115,10 @@ impl<K> Keys<K> {
         let mut census = [[0; 6]; 3];
         for (id, entry) in self.iter() {
             census[entry.activity as usize][entry.spot as usize] += 1;
-            let indexed = self.index[part(entry.hash)].find(widen(entry.hash), |&at| at == id);
-            assert!(indexed.is_some(), "an entry is missing from the index");
             assert_eq!(entry.has_extra, *self.extra(id) != Extra::NONE, "an empty extra is kept");
         }
         assert_eq!(census, self.census);
-        assert_eq!(self.index.iter().map(HashTable::len).sum::<usize>(), self.len());
+        self.index.check_invariants(&self.entries);
         assert_eq!(self.iter().filter(|(_, entry)| entry.has_extra).count(), self.extras.len());
     }
 }
@@ -169,13 +128,60 @@ impl<K> Index<Id> for Keys<K> {
 
     #[inline]
     fn index(&self, id: Id) -> &Entry<K> {
-        &self.entries[id as usize]
+        &self.entries[id]
     }
 }
 
 impl<K> IndexMut<Id> for Keys<K> {
     #[inline]
     fn index_mut(&mut self, id: Id) -> &mut Entry<K> {
-        &mut self.entries[id as usize]
+        &mut self.entries[id]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    const KEYS: u32 = 400;
+
+    /// Long enough to take the ids round many times, past records that were left stale.
+    fn agrees_with_a_set(hash: fn(u32) -> u32) {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let (mut keys, mut expected) = (Keys::new(), BTreeSet::new());
+        for _ in 0..100 {
+            let (wanted_len, in_order) = (rng.usize(..KEYS as usize) >> rng.u8(..8), rng.bool());
+            for _ in 0..500 {
+                let key = match keys.iter().next() {
+                    Some((_, oldest)) if in_order && keys.len() > wanted_len => oldest.key,
+                    _ => rng.u32(..KEYS),
+                };
+                let found = keys.find(hash(key), &key);
+                assert_eq!(found.is_some(), expected.contains(&key));
+                match found {
+                    Some(id) => assert_eq!(Some(keys.remove(id).0), expected.take(&key)),
+                    None if keys.len() > wanted_len => {}
+                    None => {
+                        keys.insert(Entry::new(key, hash(key)));
+                        expected.insert(key);
+                    }
+                }
+            }
+            keys.check_invariants();
+            assert_eq!(BTreeSet::from_iter(keys.iter().map(|(_, entry)| entry.key)), expected);
+        }
+    }
+
+    #[test]
+    fn keys_are_found_with_a_good_hash() {
+        agrees_with_a_set(|key| key.wrapping_mul(0x9e37_79b9));
+    }
+
+    #[test]
+    fn keys_are_found_when_many_share_a_hash() {
+        agrees_with_a_set(|key| (key % 40) << 24);
+        agrees_with_a_set(|_| 0);
     }
 }

@@ -6,12 +6,14 @@
 
 mod entry;
 mod groups;
+mod hash_index;
 mod id_map;
 mod inspect;
 mod keys;
 mod lines;
 mod probe;
 mod requests;
+mod ring;
 mod runs;
 mod slots;
 mod timers;

@@ -1,12 +1,15 @@
 //! The keys that come due later, earliest first.
 
 use super::entry::{Id, Spot};
-use super::keys::{Keys, push_sparingly};
+use super::keys::Keys;
 use crate::shrink::smaller_capacity;
 use crate::time::Tick;
 
 /// Four children fill a cache line, and halve the depth of a binary heap.
 const ARITY: usize = 4;
+
+/// From here on the heap grows by a quarter, since doubling could leave half of it unused.
+const LARGE: usize = 1 << 17;
 
 #[derive(Clone, Copy)]
 struct Timer {
@@ -44,7 +47,10 @@ impl Timers {
     pub(super) fn insert<K>(&mut self, keys: &mut Keys<K>, id: Id, due: Tick) {
         self.last_serial = self.last_serial.wrapping_add(1);
         let timer = Timer { due, serial: self.last_serial, id };
-        push_sparingly(&mut self.heap, timer);
+        if self.heap.len() == self.heap.capacity() && self.heap.len() >= LARGE {
+            self.heap.reserve_exact(self.heap.len() / 4);
+        }
+        self.heap.push(timer);
         self.sift_up(keys, self.heap.len() - 1, timer);
         keys.set_spot(id, Spot::Timer);
     }
