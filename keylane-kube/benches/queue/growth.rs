@@ -9,13 +9,12 @@ use crate::{finish_all, median};
 const HOUR: Duration = Duration::from_secs(3600);
 
 pub fn report() {
-    println!(
-        "\n| Keys | Add, get, finish | Longest call | Timer set, then removed | Longest call |"
-    );
-    println!("|---|---|---|---|---|");
+    let columns = ["Add, get, finish", "Timer set, then removed", "In groups of 100"];
+    println!("\n| Keys | {} | Longest call |", columns.join(" | Longest call | "));
+    println!("|---|---|---|---|---|---|---|");
     for keys in [1000, 10_000, 100_000, 1_000_000, 10_000_000] {
         print!("| {keys} ");
-        for workload in [ready_keys, timers] {
+        for workload in [ready_keys, timers, grouped_keys] {
             let rounds = (2_000_000 / keys).clamp(3, 101);
             let each = median((0..rounds).map(|_| time(|| workload(keys, &mut None))).collect());
             // Timing each call slows it, so the pause has rounds of its own.
@@ -59,7 +58,15 @@ fn call(longest: &mut Option<Duration>, call: impl FnOnce()) {
 }
 
 fn ready_keys(keys: u64, longest: &mut Option<Duration>) {
-    let queue = WorkQueue::new();
+    work_off(&WorkQueue::new(), keys, longest);
+}
+
+fn grouped_keys(keys: u64, longest: &mut Option<Duration>) {
+    let queue = WorkQueue::builder().group_by(|key: &u64| Some(key / 100), 1).build().unwrap();
+    work_off(&queue, keys, longest);
+}
+
+fn work_off(queue: &WorkQueue<u64>, keys: u64, longest: &mut Option<Duration>) {
     (0..keys).for_each(|key| call(longest, || queue.add(key)));
     (0..keys).for_each(|_| call(longest, || queue.try_get().unwrap().finish(Action::done())));
 }

@@ -3,12 +3,10 @@
 use std::any::Any;
 use std::collections::BTreeMap;
 
-use hashbrown::HashTable;
-
 use super::entry::{Id, NO_PLACE, Place};
 use super::id_map::IdMap;
+use super::split_table::SplitTable;
 use crate::queue::Priority;
-use crate::shrink::smaller_capacity;
 
 pub(super) type GroupId = u32;
 
@@ -51,7 +49,7 @@ impl Group {
 #[derive(Default)]
 pub(super) struct Groups {
     pub(super) by_id: IdMap<Group>,
-    by_name: HashTable<GroupId>,
+    by_name: SplitTable<GroupId>,
 }
 
 impl Groups {
@@ -64,8 +62,7 @@ impl Groups {
     pub(super) fn create(&mut self, GroupName { hash, name, .. }: GroupName) -> GroupId {
         let group = Group { hash, name, members: 0, running: 0, line: BTreeMap::new() };
         let id = self.by_id.add(0, group);
-        self.by_name.insert_unique(hash, id, |&id| self.by_id[id].hash);
-        id
+        *self.by_name.find_or_insert(hash, |_| false, || id, |&id| self.by_id[id].hash)
     }
 
     pub(super) fn join(&mut self, id: GroupId) {
@@ -79,10 +76,7 @@ impl Groups {
             return None;
         }
         let group = self.by_id.remove(id)?;
-        self.by_name.find_entry(group.hash, |&other| other == id).ok()?.remove();
-        if let Some(capacity) = smaller_capacity(self.by_name.len(), self.by_name.num_buckets()) {
-            self.by_name.shrink_to(capacity, |&id| self.by_id[id].hash);
-        }
+        self.by_name.remove(group.hash, |&other| other == id, |&id| self.by_id[id].hash);
         Some(group.name)
     }
 }

@@ -1,9 +1,6 @@
 //! A map from small integers that gives its memory back.
 
-use hashbrown::HashTable;
-use hashbrown::hash_table::Entry;
-
-use crate::shrink::smaller_capacity;
+use super::split_table::SplitTable;
 
 /// Spreads 32 bits over the 64 that hashbrown reads from both ends.
 #[inline]
@@ -13,13 +10,13 @@ pub(super) fn widen(bits: u32) -> u64 {
 
 /// Unlike a slab, it shrinks however its survivors are scattered.
 pub(super) struct IdMap<V> {
-    table: HashTable<(u32, V)>,
+    table: SplitTable<(u32, V)>,
     last_id: u32,
 }
 
 impl<V> Default for IdMap<V> {
     fn default() -> Self {
-        Self { table: HashTable::new(), last_id: 0 }
+        Self { table: SplitTable::default(), last_id: 0 }
     }
 }
 
@@ -31,7 +28,7 @@ impl<V> IdMap<V> {
 
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
-        self.table.is_empty()
+        self.len() == 0
     }
 
     /// Stores `value` under a free id, no lower than `lowest`. Ids come round only after 2^32 adds.
@@ -39,8 +36,8 @@ impl<V> IdMap<V> {
         loop {
             self.last_id = self.last_id.wrapping_add(1).max(lowest);
             let id = self.last_id;
-            if let Entry::Vacant(vacant) = self.entry(id) {
-                vacant.insert((id, value));
+            if self.get(id).is_none() {
+                self.get_or_insert(id, || value);
                 return id;
             }
         }
@@ -48,7 +45,8 @@ impl<V> IdMap<V> {
 
     #[inline]
     pub(super) fn get_or_insert(&mut self, id: u32, make: impl FnOnce() -> V) -> &mut V {
-        &mut self.entry(id).or_insert_with(|| (id, make())).into_mut().1
+        let make = || (id, make());
+        &mut self.table.find_or_insert(widen(id), |pair| pair.0 == id, make, |p| widen(p.0)).1
     }
 
     #[inline]
@@ -62,11 +60,7 @@ impl<V> IdMap<V> {
     }
 
     pub(super) fn remove(&mut self, id: u32) -> Option<V> {
-        let ((_, value), _) = self.table.find_entry(widen(id), |pair| pair.0 == id).ok()?.remove();
-        if let Some(capacity) = smaller_capacity(self.table.len(), self.table.num_buckets()) {
-            self.table.shrink_to(capacity, |pair| widen(pair.0));
-        }
-        Some(value)
+        self.table.remove(widen(id), |pair| pair.0 == id, |pair| widen(pair.0)).map(|pair| pair.1)
     }
 
     /// Moves the value under `from`, if there is one, to the free id `to`.
@@ -82,11 +76,6 @@ impl<V> IdMap<V> {
 
     pub(super) fn values_mut(&mut self) -> impl Iterator<Item = &mut V> {
         self.table.iter_mut().map(|(_, value)| value)
-    }
-
-    #[inline]
-    fn entry(&mut self, id: u32) -> Entry<'_, (u32, V)> {
-        self.table.entry(widen(id), |pair| pair.0 == id, |pair| widen(pair.0))
     }
 }
 

@@ -16,6 +16,7 @@ mod requests;
 mod ring;
 mod runs;
 mod slots;
+mod split_table;
 mod timers;
 
 use std::time::Duration;
