@@ -3,10 +3,9 @@
 use std::any::Any;
 use std::collections::BTreeMap;
 
-use super::entry::{Id, NO_PLACE, Place};
+use super::entry::{Id, Place};
 use super::id_map::IdMap;
 use super::split_table::SplitTable;
-use crate::queue::Priority;
 
 pub(super) type GroupId = u32;
 
@@ -32,16 +31,16 @@ pub(super) struct Group {
     /// The entries and the runs that refer to this group.
     pub(super) members: usize,
     pub(super) running: usize,
-    pub(super) line: BTreeMap<(Priority, Place), Id>,
+    /// One for each priority.
+    pub(super) lines: [BTreeMap<Place, Id>; 3],
 }
 
 impl Group {
     /// The first key in line at each priority, unless `limit` keys already run.
-    pub(super) fn heads(&self, limit: usize) -> impl Iterator<Item = (Priority, Place, Id)> {
-        let priorities: &[Priority] = if self.running < limit { &Priority::ALL } else { &[] };
-        priorities.iter().filter_map(|&priority| {
-            let mut line = self.line.range((priority, NO_PLACE)..(priority, Place::MAX));
-            line.next().map(|(&(_, place), &id)| (priority, place, id))
+    pub(super) fn heads(&self, limit: usize) -> [Option<(Place, Id)>; 3] {
+        self.lines.each_ref().map(|line| {
+            let (&place, &id) = line.first_key_value().filter(|_| self.running < limit)?;
+            Some((place, id))
         })
     }
 }
@@ -60,7 +59,7 @@ impl Groups {
 
     /// Makes a group with no members yet.
     pub(super) fn create(&mut self, GroupName { hash, name, .. }: GroupName) -> GroupId {
-        let group = Group { hash, name, members: 0, running: 0, line: BTreeMap::new() };
+        let group = Group { hash, name, members: 0, running: 0, lines: Default::default() };
         let id = self.by_id.add(0, group);
         *self.by_name.find_or_insert(hash, |_| false, || id, |&id| self.by_id[id].hash)
     }

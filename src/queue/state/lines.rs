@@ -117,7 +117,7 @@ impl Lines {
         let (priority, place) = (keys[id].priority, keys[id].place);
         let level = &mut self.levels[priority as usize];
         let spot = if let Some(group) = keys.extra(id).group {
-            self.edit_group(group, |group| _ = group.line.insert((priority, place), id));
+            self.edit_group(group, |group| _ = group.lines[priority as usize].insert(place, id));
             Spot::Grouped
         } else if level.back == NO_ID || keys[level.back].place < place {
             level.link(keys, level.back, id);
@@ -152,7 +152,7 @@ impl Lines {
             let [previous, next] = keys[id].neighbours();
             level.link(keys, previous, next);
         } else if let Some(group) = keys.extra(id).group {
-            self.edit_group(group, |group| _ = group.line.remove(&(priority, place)));
+            self.edit_group(group, |group| _ = group.lines[priority as usize].remove(&place));
         } else {
             level.sorted.remove(&place);
         }
@@ -173,7 +173,7 @@ impl Lines {
             *sorted = id;
         }
         if let Some(group) = keys.extra(id).group {
-            self.groups.by_id[group].line.insert((priority, place), id);
+            self.groups.by_id[group].lines[priority as usize].insert(place, id);
         }
     }
 
@@ -188,12 +188,16 @@ impl Lines {
     /// Keeps the levels in step with a change to a group's line or to its room.
     fn edit_group(&mut self, id: GroupId, edit: impl FnOnce(&mut Group)) {
         let group = &mut self.groups.by_id[id];
-        for (priority, place, _) in group.heads(self.group_limit) {
-            self.levels[priority as usize].sorted.remove(&place);
-        }
+        let before = group.heads(self.group_limit);
         edit(group);
-        for (priority, place, id) in group.heads(self.group_limit) {
-            self.levels[priority as usize].sorted.insert(place, id);
+        let heads = before.into_iter().zip(group.heads(self.group_limit));
+        for (level, (old, new)) in self.levels.iter_mut().zip(heads) {
+            if old != new {
+                if let Some((place, _)) = old {
+                    level.sorted.remove(&place);
+                }
+                level.sorted.extend(new);
+            }
         }
     }
 
@@ -202,17 +206,16 @@ impl Lines {
         let mut grouped = 0;
         for (group_id, group) in self.groups.by_id.iter() {
             assert!(group.running <= self.group_limit, "a group runs over its limit");
-            for (&(priority, place), &id) in &group.line {
-                let entry = &keys[id];
-                assert_eq!(
-                    (entry.spot, entry.priority, entry.place),
-                    (Spot::Grouped, priority, place)
-                );
-                assert_eq!(keys.extra(id).group, Some(group_id));
+            for (priority, line) in Priority::ALL.into_iter().zip(&group.lines) {
+                for (&place, &id) in line {
+                    let entry = &keys[id];
+                    assert_eq!((entry.spot, entry.priority), (Spot::Grouped, priority));
+                    assert_eq!((entry.place, keys.extra(id).group), (place, Some(group_id)));
+                }
+                grouped += line.len();
             }
-            grouped += group.line.len();
-            for (priority, place, id) in group.heads(self.group_limit) {
-                expected[priority as usize].insert(place, id);
+            for (sorted, head) in expected.iter_mut().zip(group.heads(self.group_limit)) {
+                sorted.extend(head);
             }
         }
         let in_spot = |spot| keys.iter().filter(move |(_, entry)| entry.spot == spot);
