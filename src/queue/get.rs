@@ -8,7 +8,7 @@ use tokio::task::coop;
 
 use super::Item;
 use super::shared::Shared;
-use super::state::Outlook;
+use super::state::{Outlook, Started};
 use crate::time::{Alarm, Tick};
 use crate::wait_list::{WaitList, WaiterId, Wakeups};
 
@@ -96,9 +96,9 @@ impl<K: Clone> Future for Get<'_, K> {
                 return Poll::Ready(Some(item));
             }
         }
-        self.sleeper
-            .get_or_insert(Sleeper { shared, place: None, alarm: Alarm::default() })
-            .poll(cx)
+        let sleeper = Sleeper { shared, place: None, alarm: Alarm::default() };
+        let started = ready!(self.sleeper.get_or_insert(sleeper).poll(cx));
+        Poll::Ready(started.map(|started| Item::new(shared, started)))
     }
 }
 
@@ -110,8 +110,10 @@ struct Sleeper<'a, K> {
 }
 
 impl<K: Clone> Sleeper<'_, K> {
+    /// Yields the parts of an item. Were it to return the whole, the item of a getter that need not
+    /// wait would pass through memory too, which is measurably slower.
     #[inline(never)]
-    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<Item<K>>> {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<Started<K>>> {
         loop {
             let (mut waker, mut stale_waker) = (Some(cx.waker().clone()), None);
             let (mut item, mut alarm) = (None, Tick::NEVER);
@@ -126,7 +128,7 @@ impl<K: Clone> Sleeper<'_, K> {
                 }
             });
             if self.place.is_none() {
-                return Poll::Ready(item);
+                return Poll::Ready(item.map(Item::into_started));
             }
             ready!(self.alarm.poll_until(&self.shared.clock, alarm, cx));
         }

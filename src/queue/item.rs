@@ -37,6 +37,13 @@ impl<K> Item<K> {
         Self { claim: Claim { shared: shared.clone(), run: Some(run), failures }, key }
     }
 
+    /// Undoes `new`. The caller takes over the duty to end the run.
+    pub(super) fn into_started(self) -> Started<K> {
+        let Self { mut claim, key } = self;
+        let run = claim.run.take().expect("an item that exists is unfinished");
+        Started { key, run, failures: claim.failures }
+    }
+
     /// The key to work on.
     pub fn key(&self) -> &K {
         &self.key
