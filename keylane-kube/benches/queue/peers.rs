@@ -17,6 +17,7 @@ use kube::runtime::reflector::{ObjectRef, Store, store};
 use kube::runtime::scheduler::{ScheduleRequest, scheduler};
 use kube::runtime::watcher::Event;
 use tokio::runtime::{Builder, Runtime};
+use tokio::sync::Semaphore;
 
 use crate::median;
 
@@ -48,6 +49,9 @@ pub fn report() {
             let store = store.clone();
             let look_up = move |object| _ = black_box(store.get(&object).unwrap());
             [timed(runtime, run(objects.clone(), look_up)), theirs()]
+        });
+        compare("No queue: `tokio::spawn` under a `Semaphore`", || {
+            [timed(runtime, spawn_alone()), theirs()]
         });
     }
 }
@@ -115,6 +119,16 @@ where
     };
     queue.run(handler).await;
     assert!(queue.is_empty());
+}
+
+/// What a task for each item costs by itself.
+async fn spawn_alone() {
+    let workers = Arc::new(Semaphore::new(CONCURRENCY.into()));
+    for _ in 0..KEYS {
+        let permit = workers.clone().acquire_owned().await.unwrap();
+        tokio::spawn(async { drop(permit) });
+    }
+    drop(workers.acquire_many(CONCURRENCY.into()).await.unwrap());
 }
 
 async fn apply(objects: Vec<ObjectRef<ConfigMap>>, store: Store<ConfigMap>) {
