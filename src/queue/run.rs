@@ -1,6 +1,7 @@
 //! Running a handler for each item, in a task of its own.
 
 use std::any::Any;
+use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
@@ -16,9 +17,13 @@ use super::item::Claim;
 use super::shared::Shared;
 use super::signal::{Listener, Signal};
 use super::{Action, IntoAction, Item, WorkQueue};
-use crate::sync;
+use crate::sync::{self, JoinHandle};
 use crate::time::{Alarm, Tick};
 use crate::wait_list::{WaiterId, Wakeups};
+
+/// How many handles `run` keeps of the tasks that it spawned last. A short task is then freed by
+/// `run`, which allocated it, so the workers do not contend with `run` for the allocator's lock.
+const RECENT_TASKS: usize = 32;
 
 impl<K: Clone + Send + 'static> WorkQueue<K> {
     /// Calls `handler` for each key that comes due, until the queue has shut down and the
@@ -66,8 +71,12 @@ impl<K: Clone + Send + 'static> WorkQueue<K> {
         let _cancel_on_drop = CancelOnDrop::new(&self.shared, &cancel);
         let crew = Arc::new(Crew { cancel, ended: ended.clone() });
 
+        let mut recent_tasks = VecDeque::with_capacity(RECENT_TASKS);
         while let Some(item) = Get::new(&self.shared).await {
-            dispatch(item, &mut handler, &crew);
+            recent_tasks.truncate(RECENT_TASKS - 1);
+            if let Some(task) = dispatch(item, &mut handler, &crew) {
+                recent_tasks.push_front(task);
+            }
         }
         drop(crew);
         keep_metrics_fresh_until(&self.shared, ended.first_firing()).await;
@@ -87,7 +96,11 @@ async fn keep_metrics_fresh_until<K>(shared: &Shared<K>, mut event: Listener) {
     .await;
 }
 
-fn dispatch<K, Fut>(item: Item<K>, handler: &mut impl FnMut(K) -> Fut, crew: &Arc<Crew>)
+fn dispatch<K, Fut>(
+    item: Item<K>,
+    handler: &mut impl FnMut(K) -> Fut,
+    crew: &Arc<Crew>,
+) -> Option<JoinHandle<()>>
 where
     K: Send + 'static,
     Fut: Future<Output: IntoAction> + Send + 'static,
@@ -108,9 +121,12 @@ where
         Ok(future) => {
             let (alarm, crew) = (Alarm::default(), crew.clone());
             let task = Task { future: Some(future), claim, deadline, alarm, cancelled: None, crew };
-            sync::spawn(task.instrument(span));
+            Some(sync::spawn(task.instrument(span)))
         }
-        Err(panic) => span.in_scope(|| claim.finish(panicked(panic))),
+        Err(panic) => {
+            span.in_scope(|| claim.finish(panicked(panic)));
+            None
+        }
     }
 }
 

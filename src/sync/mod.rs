@@ -11,4 +11,4 @@ pub(crate) use model::*;
 #[cfg(not(test))]
 pub(crate) use parking_lot::{Mutex, MutexGuard};
 #[cfg(all(not(test), feature = "queue"))]
-pub(crate) use {std::sync::atomic::AtomicUsize, tokio::spawn};
+pub(crate) use {std::sync::atomic::AtomicUsize, tokio::spawn, tokio::task::JoinHandle};

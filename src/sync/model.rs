@@ -7,6 +7,7 @@ use std::task::{Context, Poll, Waker};
 
 pub(crate) use loom::sync::MutexGuard;
 pub(crate) use loom::sync::atomic::AtomicUsize;
+pub(crate) use loom::thread::JoinHandle;
 
 #[derive(Debug, Default)]
 pub(crate) struct Mutex<T>(loom::sync::Mutex<T>);
@@ -22,8 +23,8 @@ impl<T> Mutex<T> {
 }
 
 /// A task is a thread of the model.
-pub(crate) fn spawn(task: impl Future<Output = ()> + Send + 'static) {
-    loom::thread::spawn(|| loom::future::block_on(task));
+pub(crate) fn spawn(task: impl Future<Output = ()> + Send + 'static) -> JoinHandle<()> {
+    loom::thread::spawn(|| loom::future::block_on(task))
 }
 
 /// Runs `scenario` under every interleaving.

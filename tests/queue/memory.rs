@@ -1,7 +1,10 @@
 //! Memory follows the live keys.
 
+use std::pin::pin;
+
 use allocation_counter::measure;
 use futures::FutureExt;
+use futures::future::select;
 use keylane::{Action, WorkQueue};
 
 use crate::harness::*;
@@ -68,6 +71,18 @@ fn a_few_scattered_survivors_pin_no_memory() {
     });
     queue.check_invariants();
     assert!(queue.len() == 10 && heap.bytes_current < 64_000, "{heap:?}");
+}
+
+#[test]
+fn run_keeps_nothing_for_each_handler_that_has_ended() {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    let queue = queue();
+    let mut run = pin!(queue.run(|_| async { Action::done() }));
+    let heap = measure(|| {
+        (0..10_000).for_each(|key| queue.add(key));
+        runtime.block_on(select(&mut run, pin!(queue.idle())));
+    });
+    assert!(queue.is_empty() && heap.bytes_current < 64_000, "{heap:?}");
 }
 
 #[test]
