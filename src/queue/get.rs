@@ -128,6 +128,8 @@ impl<K: Clone> Sleeper<'_, K> {
                 }
             });
             if self.place.is_none() {
+                // Dropping a waker may panic, so all go while the item can still give its key back.
+                drop((waker, stale_waker, std::mem::take(&mut self.alarm)));
                 return Poll::Ready(item.map(Item::into_started));
             }
             ready!(self.alarm.poll_until(&self.shared.clock, alarm, cx));

@@ -6,6 +6,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::task::Context;
 
+use futures::FutureExt;
 use keylane::{Action, WorkQueue};
 use tokio_test::task::spawn;
 
@@ -123,6 +124,31 @@ fn a_waker_that_panics_during_a_hand_out_loses_no_key() {
     ["a", "b"].into_iter().for_each(|key| queue.add(key));
     catch_unwind(AssertUnwindSafe(|| queue.try_get())).unwrap_err();
     assert_eq!((queue.stats().running, sorted(queue.unfinished())), (0, vec!["a", "b"]));
+}
+
+#[test]
+fn a_waker_that_panics_when_its_getter_drops_it_loses_no_key() {
+    let queue = queue();
+    let (mut woken_by_the_add, mut get) = (spawn(queue.get()), pin!(queue.get()));
+    assert!(woken_by_the_add.poll().is_pending());
+    let waker = wakers::on_drop(|| unwind());
+    assert!(get.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
+    drop(waker);
+    queue.add("k");
+    catch_unwind(AssertUnwindSafe(|| get.now_or_never())).unwrap_err();
+    assert_eq!((queue.stats().running, queue.unfinished()), (0, vec!["k"]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waker_that_panics_when_the_alarm_drops_it_loses_no_key() {
+    let queue = queue();
+    queue.add_after("k", secs(60));
+    let (get, waker) = (&mut pin!(queue.get()), wakers::on_drop(|| unwind()));
+    assert!(get.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
+    drop(waker);
+    queue.add("k");
+    catch_unwind(AssertUnwindSafe(|| get.now_or_never())).unwrap_err();
+    assert_eq!((queue.stats().running, queue.unfinished()), (0, vec!["k"]));
 }
 
 #[tokio::test(start_paused = true)]
