@@ -126,12 +126,9 @@ fn a_waker_that_panics_during_a_hand_out_loses_no_key() {
     assert_eq!((queue.stats().running, sorted(queue.unfinished())), (0, vec!["a", "b"]));
 }
 
-#[test]
-fn a_waker_that_panics_when_its_getter_drops_it_loses_no_key() {
-    let queue = queue();
-    let (mut woken_by_the_add, mut get) = (spawn(queue.get()), pin!(queue.get()));
-    assert!(woken_by_the_add.poll().is_pending());
-    let waker = wakers::on_drop(|| unwind());
+/// Hands "k" to a getter that slept with a waker whose destructor panics.
+fn assert_a_panic_in_the_old_waker_loses_no_key(queue: &WorkQueue<&'static str>) {
+    let (get, waker) = (&mut pin!(queue.get()), wakers::on_drop(|| unwind()));
     assert!(get.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
     drop(waker);
     queue.add("k");
@@ -139,16 +136,19 @@ fn a_waker_that_panics_when_its_getter_drops_it_loses_no_key() {
     assert_eq!((queue.stats().running, queue.unfinished()), (0, vec!["k"]));
 }
 
+#[test]
+fn a_waker_that_panics_when_its_getter_drops_it_loses_no_key() {
+    let queue = queue();
+    let mut woken_by_the_add = spawn(queue.get());
+    assert!(woken_by_the_add.poll().is_pending());
+    assert_a_panic_in_the_old_waker_loses_no_key(&queue);
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_waker_that_panics_when_the_alarm_drops_it_loses_no_key() {
     let queue = queue();
     queue.add_after("k", secs(60));
-    let (get, waker) = (&mut pin!(queue.get()), wakers::on_drop(|| unwind()));
-    assert!(get.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
-    drop(waker);
-    queue.add("k");
-    catch_unwind(AssertUnwindSafe(|| get.now_or_never())).unwrap_err();
-    assert_eq!((queue.stats().running, queue.unfinished()), (0, vec!["k"]));
+    assert_a_panic_in_the_old_waker_loses_no_key(&queue);
 }
 
 #[tokio::test(start_paused = true)]
