@@ -13,7 +13,7 @@
 //! | To stay within request budgets | [`Throttle`] | `limit` |
 //!
 //! Those features are on by default. The feature `metrics` makes named queues and limits report
-//! through the `metrics` crate. The [`guide`] shows how the parts make a controller. The modules
+//! through the `metrics` crate, and `serde` serializes explanations and snapshots. The [`guide`] shows how the parts make a controller. The modules
 //! group the types by primitive, and every type can also be named from the root.
 //!
 //! ```
@@ -55,6 +55,7 @@ mod collections;
 mod coop;
 #[cfg(any(feature = "queue", feature = "limit", feature = "batch"))]
 mod error;
+mod explain;
 mod hash;
 #[cfg(feature = "limit")]
 pub mod limit;

@@ -11,6 +11,7 @@ use std::task::Waker;
 use loom::thread_local;
 
 use crate::collections::wait_list::Wakeups;
+use crate::explain::blocker::Blocker;
 use crate::sync::Mutex;
 
 thread_local! {
@@ -47,11 +48,14 @@ pub(crate) struct ParkLink(Arc<(Cohort, Mutex<Shared>)>);
 struct Shared {
     readiness: Readiness,
     subscribers: Vec<Waker>,
+    /// What the future said that it waits for, at its last poll.
+    blocker: Option<Blocker>,
 }
 
 impl ParkLink {
     pub(crate) fn new(cohort: Cohort) -> Self {
-        let shared = Shared { readiness: Readiness::CanRun, subscribers: Vec::new() };
+        let shared =
+            Shared { readiness: Readiness::CanRun, subscribers: Vec::new(), blocker: None };
         Self(Arc::new((cohort, Mutex::new(shared))))
     }
 
@@ -78,6 +82,14 @@ impl ParkLink {
 
     pub(crate) fn readiness(&self) -> Readiness {
         self.0.1.lock().readiness
+    }
+
+    pub(crate) fn blocker(&self) -> Option<Blocker> {
+        self.0.1.lock().blocker.clone()
+    }
+
+    pub(crate) fn set_blocker(&self, blocker: Option<Blocker>) {
+        self.0.1.lock().blocker = blocker;
     }
 
     /// Has `waker` woken after each later change, outside the queue's mutex. It must be one of this

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::task::{Poll, Waker};
 
 use super::BatchError;
+use crate::explain::blocker::{self, Blocker};
 use crate::sync::Mutex;
 
 struct Mailbox<R> {
@@ -52,6 +53,7 @@ impl<R> Receiver<R> {
         }
         let _stale_waker = mailbox.waker.replace(waker.clone());
         drop(mailbox);
+        blocker::report(|| Blocker::Primitive("a batch"));
         Poll::Pending
     }
 }

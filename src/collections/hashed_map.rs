@@ -42,6 +42,17 @@ impl<K, V> HashedMap<K, V> {
         self.entries.iter()
     }
 
+    /// The entries in `count` buckets from `first` on, or `None` past the end. A scan that goes by
+    /// this misses or repeats entries if the table is resized meanwhile.
+    pub(crate) fn part(
+        &self,
+        first: usize,
+        count: usize,
+    ) -> Option<impl Iterator<Item = (&K, &V)>> {
+        let entries = (first..first + count).filter_map(|at| self.entries.get_bucket(at));
+        (first < self.entries.num_buckets()).then(|| entries.map(|it| (&it.key, &it.value)))
+    }
+
     #[inline]
     pub(crate) fn entry(&self, at: Position) -> &Entry<K, V> {
         self.entries.get_bucket(at.0).unwrap_or_else(|| stale_position())

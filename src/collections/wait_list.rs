@@ -14,6 +14,11 @@ impl WaiterId {
     pub(crate) const MIN: Self = Self(NonZeroU64::MIN);
 
     #[inline]
+    pub(crate) fn get(self) -> u64 {
+        self.0.get()
+    }
+
+    #[inline]
     pub(crate) fn next(self) -> Self {
         Self(self.0.saturating_add(1))
     }
@@ -91,6 +96,13 @@ impl<T> WaitList<T> {
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = &T> {
         self.places.iter().filter_map(|(_, waiter)| waiter.as_ref())
+    }
+
+    /// `None` once the waiter has left the line. It has to count only if there are gaps.
+    pub(crate) fn ahead_of(&self, id: WaiterId) -> Option<usize> {
+        let position = self.position(id).filter(|&at| self.places[at].1.is_some())?;
+        let count = || self.places.range(..position).filter(|place| place.1.is_some()).count();
+        Some(if self.places.len() == self.len { position } else { count() })
     }
 
     fn position(&self, id: WaiterId) -> Option<usize> {

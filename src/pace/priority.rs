@@ -4,6 +4,7 @@
 ///
 /// No level starves: while it has somebody who could go, it is passed over at most 9 times in a row.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize), serde(rename_all = "snake_case"))]
 #[non_exhaustive]
 pub enum Priority {
     /// Background work, such as an initial list or a resync.

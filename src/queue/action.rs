@@ -1,5 +1,6 @@
 //! What a handler wants to happen to its key next.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::time::Duration;
 
@@ -24,12 +25,13 @@ use crate::Priority;
 pub struct Action {
     pub(super) next: Next<Awaited>,
     pub(super) terms: Terms,
+    pub(super) reason: Option<Cow<'static, str>>,
 }
 
 impl Action {
     #[inline]
     const fn new(next: Next<Awaited>, outcome: Outcome) -> Self {
-        Self { next, terms: Terms::of(outcome) }
+        Self { next, terms: Terms::of(outcome), reason: None }
     }
 
     /// The key is in its wanted state. It runs again when it is next added.
@@ -163,6 +165,47 @@ impl Action {
         self
     }
 
+    /// Says why, for [`explain`](crate::WorkQueue::explain),
+    /// [`add_and_wait`](crate::WorkQueue::add_and_wait) and
+    /// [`on_run_end`](crate::WorkQueueBuilder::on_run_end). The queue keeps the first 512 bytes, until
+    /// the key's next run ends or the key leaves.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// let action = keylane::Action::requeue_after(Duration::from_secs(30)).because("still booting");
+    /// assert_eq!(action.reason(), Some("still booting"));
+    /// ```
+    pub fn because(mut self, reason: impl Into<Cow<'static, str>>) -> Self {
+        self.reason = Some(reason.into());
+        self
+    }
+
+    /// Says that the run failed with `error`, and that this is what to do about it.
+    ///
+    /// The next run is as the action has it. Otherwise it is as if the handler had returned `Err(error)`:
+    /// it is logged, it is the reason, it [counts](Self::count_failure) as a failure, and the outcome
+    /// is [`Outcome::Error`], unless it was `GiveUp` or `Overloaded`.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use keylane::{Action, Outcome};
+    ///
+    /// let action = Action::requeue_after(Duration::from_secs(60)).after_error("quota exceeded");
+    /// assert_eq!((action.outcome(), action.reason()), (Outcome::Error, Some("quota exceeded")));
+    /// ```
+    pub fn after_error(mut self, error: impl fmt::Display) -> Self {
+        if !matches!(self.terms.outcome, Outcome::GiveUp | Outcome::Overloaded) {
+            self.terms.outcome = Outcome::Error;
+        }
+        self.terms.has_error = true;
+        self.count_failure().because(error.to_string())
+    }
+
+    /// What [`because`](Self::because) was given, or the error that this was made from.
+    pub fn reason(&self) -> Option<&str> {
+        self.reason.as_deref()
+    }
+
     /// Which kind of action this is. With [`delay`](Self::delay), it lets a test check a handler.
     ///
     /// ```
@@ -201,6 +244,9 @@ impl fmt::Debug for Action {
         if self.terms.verdict != Terms::of(self.outcome()).verdict {
             action.field("verdict", &self.terms.verdict);
         }
+        if let Some(reason) = &self.reason {
+            action.field("reason", reason);
+        }
         action.field("priority", &self.terms.priority).finish()
     }
 }
@@ -218,14 +264,12 @@ impl IntoAction for Action {
     }
 }
 
-/// An error is logged through `tracing`, and counts as [`Action::retry`].
+/// An error counts as [`Action::retry`], and is its reason. It is logged through `tracing` when the
+/// run ends.
 impl<E: fmt::Display> IntoAction for Result<Action, E> {
     #[inline]
     fn into_action(self) -> Action {
-        self.unwrap_or_else(|error| {
-            tracing::warn!(%error, "the handler failed");
-            Action::failure(Outcome::Error)
-        })
+        self.unwrap_or_else(|error| Action::retry().after_error(error))
     }
 }
 

@@ -2,8 +2,9 @@
 
 use std::cell::Cell;
 use std::future::poll_fn;
+use std::panic::Location;
 use std::pin::{Pin, pin};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, ready};
 
 use pin_project_lite::pin_project;
@@ -11,6 +12,7 @@ use pin_project_lite::pin_project;
 use super::shared::Shared;
 use super::store::RunId;
 use crate::collections::wait_list::WaiterId;
+use crate::explain::blocker::{self, Blocker};
 
 /// Awaits `future` in a handler of [`WorkQueue::run`](crate::WorkQueue::run), and lends the run's
 /// worker to other keys while it is pending.
@@ -29,6 +31,8 @@ use crate::collections::wait_list::WaiterId;
 /// - [`close`](crate::WorkQueue::close) and [`abort`](crate::WorkQueue::abort) cancel a run that
 ///   stands aside, and keep its key in [`unfinished`](crate::WorkQueue::unfinished).
 ///   [`drain`](crate::WorkQueue::drain) waits for it.
+/// - [`explain`](crate::WorkQueue::explain) gives the line of this call, and says which of this
+///   crate's primitives `future` waits for.
 ///
 /// Anywhere else, a task that the handler spawns too, it only awaits `future`. For an item from
 /// `get` there is [`Item::step_aside`](crate::Item::step_aside).
@@ -74,15 +78,24 @@ use crate::collections::wait_list::WaiterId;
 /// assert!(queue.is_empty());
 /// # }
 /// ```
+#[track_caller]
 pub fn step_aside<F: IntoFuture>(future: F) -> impl Future<Output = F::Output> {
-    StepAside { future: future.into_future(), mark: None }
+    StepAside { future: future.into_future(), at: Location::caller(), mark: None }
+}
+
+/// Where a run stands aside, and for what.
+#[derive(Clone)]
+pub(super) struct Purpose {
+    pub(super) at: &'static Location<'static>,
+    pub(super) blocker: Option<Blocker>,
 }
 
 pin_project! {
     struct StepAside<F> {
         #[pin]
         future: F,
-        mark: Option<Arc<()>>,
+        at: &'static Location<'static>,
+        mark: Option<Arc<Purpose>>,
     }
 }
 
@@ -91,8 +104,11 @@ impl<F: Future> Future for StepAside<F> {
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
         let this = self.project();
-        let polled = this.future.poll(cx);
-        *this.mark = if polled.is_pending() { Marks::of_this_handler() } else { None };
+        let (polled, blocker) = blocker::listen(|| this.future.poll(cx));
+        *this.mark = None;
+        if polled.is_pending() {
+            *this.mark = Marks::add_to_this_handler(Purpose { at: this.at, blocker });
+        }
         polled
     }
 }
@@ -102,23 +118,37 @@ thread_local!(static POLLED: Cell<Option<Marks>> = const { Cell::new(None) });
 #[cfg(test)]
 loom::thread_local!(static POLLED: Cell<Option<Marks>> = Cell::new(None));
 
-/// Counts a handler's pending [`step_aside`]s, each of which holds a clone. A flag set in each poll
-/// would not do, since a `FuturesUnordered` polls only the futures that were woken.
+/// A handler's pending [`step_aside`]s, each of which owns its mark. A flag set in each poll would
+/// not do, since a `FuturesUnordered` polls only the futures that were woken.
 #[derive(Default)]
-pub(super) struct Marks(Option<Arc<()>>);
+#[expect(clippy::box_collection, reason = "it is moved twice at every poll of every handler")]
+pub(super) struct Marks(Option<Box<Vec<Weak<Purpose>>>>);
 
 impl Marks {
-    fn of_this_handler() -> Option<Arc<()>> {
-        let mark = |polled: &Cell<Option<Marks>>| {
-            let marks = polled.take()?.0.unwrap_or_default();
-            polled.set(Some(Marks(Some(marks.clone()))));
-            Some(marks)
+    fn add_to_this_handler(purpose: Purpose) -> Option<Arc<Purpose>> {
+        let add = |polled: &Cell<Option<Marks>>| {
+            let (mut marks, mark) = (polled.take()?.0.unwrap_or_default(), Arc::new(purpose));
+            if marks.len() == marks.capacity() {
+                marks.retain(|mark| mark.strong_count() > 0);
+                // As much room again, so that the next pass is paid for.
+                marks.reserve_exact(marks.len() + 1);
+            }
+            marks.push(Arc::downgrade(&mark));
+            polled.set(Some(Marks(Some(marks))));
+            Some(mark)
         };
-        POLLED.try_with(mark).ok()?
+        POLLED.try_with(add).ok()?
     }
 
-    pub(super) fn any(&self) -> bool {
-        self.0.as_ref().is_some_and(|marks| Arc::strong_count(marks) > 1)
+    /// That of the pending one which was polled last.
+    pub(super) fn latest(&mut self) -> Option<Purpose> {
+        let marks = self.0.as_mut()?;
+        loop {
+            match marks.last()?.upgrade() {
+                Some(purpose) => return Some(Purpose::clone(&purpose)),
+                None => marks.pop(),
+            };
+        }
     }
 
     #[inline]
@@ -149,9 +179,14 @@ pub(super) struct Absence<K> {
 }
 
 impl<K> Absence<K> {
-    pub(super) fn begin(shared: &Arc<Shared<K>>, run: RunId, outlived_by_run: bool) -> Self {
+    pub(super) fn begin(
+        shared: &Arc<Shared<K>>,
+        run: RunId,
+        purpose: Purpose,
+        outlived_by_run: bool,
+    ) -> Self {
         shared.step(|inner, now| {
-            inner.state.step_aside(run, now);
+            inner.state.step_aside(run, purpose, now);
             Self { shared: shared.clone(), run, place: None, outlived_by_run }
         })
     }
@@ -168,6 +203,7 @@ impl<K> Absence<K> {
             }
             let waker = waker.take()?;
             inner.is_attended = true;
+            inner.state.await_worker(self.run);
             match self.place.and_then(|place| inner.returning.get_mut(place)) {
                 Some((_, stored)) => return Some(std::mem::replace(stored, waker)),
                 None => self.place = Some(inner.returning.push_back((self.run, waker))),
@@ -195,6 +231,7 @@ impl<K> Drop for Absence<K> {
 pub(super) async fn step_item_aside<K, F: Future>(
     shared: &Arc<Shared<K>>,
     run: RunId,
+    at: &'static Location<'static>,
     future: F,
 ) -> F::Output {
     let (mut future, mut absence) = (pin!(future), None::<Absence<K>>);
@@ -202,8 +239,9 @@ pub(super) async fn step_item_aside<K, F: Future>(
         if let Some(absence) = &mut absence {
             ready!(absence.poll_end(cx));
         }
-        let polled = future.as_mut().poll(cx);
-        absence = polled.is_pending().then(|| Absence::begin(shared, run, true));
+        let (polled, blocker) = blocker::listen(|| future.as_mut().poll(cx));
+        let purpose = Purpose { at, blocker };
+        absence = polled.is_pending().then(|| Absence::begin(shared, run, purpose, true));
         polled
     })
     .await

@@ -9,6 +9,7 @@ use tracing::Span;
 
 use super::handle::WorkQueue;
 use super::metrics::Series;
+use super::run_end::RunEnd;
 use super::settings::{Debounce, Settings};
 use super::shared::{Hooks, Shared};
 use super::state::{Label, State};
@@ -61,7 +62,15 @@ impl<K> Default for WorkQueueBuilder<K> {
     fn default() -> Self {
         Self {
             settings: Settings::default(),
-            hooks: Hooks { name: None, group_of: None, tenant_of: None, span_of: None },
+            hooks: Hooks {
+                name: None,
+                group_of: None,
+                tenant_of: None,
+                span_of: None,
+                show_key: None,
+                on_run_end: Vec::new(),
+                clone_key: None,
+            },
             seed: None,
         }
     }
@@ -226,6 +235,8 @@ impl<K> WorkQueueBuilder<K> {
     /// Makes the span that [`WorkQueue::run`] enters for each run, which can then show the key.
     /// The default is an `INFO` span named `run`, with the fields `queue` and `failures`.
     ///
+    /// A log at level `WARN` leaves such spans out. [`show_key`](Self::show_key) works at every level.
+    ///
     /// ```
     /// let builder = keylane::WorkQueue::<String>::builder()
     ///     .span(|host| tracing::info_span!("reconcile", %host));
@@ -236,6 +247,62 @@ impl<K> WorkQueueBuilder<K> {
     {
         self.hooks.span_of = Some(Box::new(span_of));
         self
+    }
+
+    /// Says how to show a key: as the field `key` when an error, a panic, a timeout or a `give_up` is
+    /// logged, and in a [snapshot](WorkQueue::snapshot)'s table.
+    ///
+    /// ```
+    /// let builder = keylane::WorkQueue::<u32>::builder().show_key(|id| format!("host-{id}"));
+    /// ```
+    pub fn show_key<F>(mut self, show: F) -> Self
+    where
+        K: Clone,
+        F: Fn(&K) -> String + Send + Sync + 'static,
+    {
+        self.hooks.show_key = Some(Box::new(show));
+        self.hooks.clone_key = Some(K::clone);
+        self
+    }
+
+    /// Notes when each key came due, started and last ran, so that [`WorkQueue::explain`] can say for
+    /// how long. That costs three readings of the clock for a run, and 24 bytes for a key.
+    ///
+    /// A queue that reports metrics or has an [`on_run_end`](Self::on_run_end) hook does so anyway.
+    pub fn keep_times(mut self) -> Self {
+        self.settings.keeps_times = true;
+        self
+    }
+
+    /// Calls `hook` at the end of every run, whatever its outcome, to feed a metrics registry or to
+    /// record events. Each call of this adds a hook.
+    ///
+    /// The hook runs outside the queue's mutex, just before the key is let go. So the calls for one key
+    /// come in order, and a [`drain`](WorkQueue::drain) waits for them. It should be quick, since the
+    /// run keeps its worker meanwhile. A panic in it is logged, and changes nothing.
+    ///
+    /// ```
+    /// use keylane::{Action, WorkQueue};
+    ///
+    /// let (events, received) = std::sync::mpsc::channel();
+    /// let queue = WorkQueue::builder()
+    ///     .on_run_end(move |end| {
+    ///         let _ = events.send(format!("{}: {:?}", end.key, end.outcome));
+    ///     })
+    ///     .build()?;
+    /// queue.add("host-1");
+    /// queue.try_get().unwrap().finish(Action::done());
+    /// assert_eq!(received.recv().unwrap(), "host-1: Done");
+    /// # Ok::<(), keylane::ConfigError>(())
+    /// ```
+    pub fn on_run_end<F>(mut self, hook: F) -> Self
+    where
+        K: Clone,
+        F: Fn(&RunEnd<'_, K>) + Send + Sync + 'static,
+    {
+        self.hooks.on_run_end.push(Box::new(hook));
+        self.hooks.clone_key = Some(K::clone);
+        self.keep_times()
     }
 
     /// Makes the queue.

@@ -1,5 +1,7 @@
 //! All that the state machine tells its observers: the metrics, and an adaptive concurrency.
 
+use std::time::Duration;
+
 use super::outcome::Terms;
 use super::store::RunId;
 use crate::time::Tick;
@@ -23,9 +25,13 @@ pub(super) enum Event {
     },
     Returned {
         run: RunId,
+        /// The run's time so far, less its time aside.
+        worked: Duration,
     },
     Ended {
         run: RunId,
         terms: Terms,
+        worked: Duration,
+        was_aside: bool,
     },
 }

@@ -87,6 +87,11 @@ impl<K> WorkQueue<K> {
         self.shared.step(|inner, now| inner.state.set_paused(false, now));
     }
 
+    /// The [name](crate::WorkQueueBuilder::name) that it was given.
+    pub fn name(&self) -> Option<&str> {
+        self.shared.hooks.name.as_deref()
+    }
+
     /// Counts the keys in each state, in constant time.
     pub fn stats(&self) -> QueueStats {
         self.shared.step(|inner, _| inner.state.stats())
@@ -170,7 +175,7 @@ impl<K: Hash + Eq + Clone> WorkQueue<K> {
     }
 
     /// Forgets `key` with its timer, future and failures, and says whether there was anything to
-    /// forget.
+    /// forget. A key that gave up leaves that list, and does not count.
     ///
     /// A running key finishes, and its action is ignored. An add after the `remove` gives one fresh
     /// run, once that run has ended.
@@ -209,7 +214,8 @@ impl<K: Hash + Eq + Clone> WorkQueue<K> {
         Item::take(&self.shared)
     }
 
-    /// What `key` is doing, or `None` if the queue does not hold it.
+    /// What `key` is doing, or `None` if the queue does not hold it. [`explain`](Self::explain) also
+    /// says why.
     pub fn status<Q>(&self, key: &Q) -> Option<KeyStatus>
     where
         K: Borrow<Q>,
@@ -231,7 +237,7 @@ impl<K: Hash + Eq + Clone> WorkQueue<K> {
     }
 
     #[inline]
-    fn arrival(&self, key: K) -> Arrival<K> {
+    pub(super) fn arrival(&self, key: K) -> Arrival<K> {
         let Hooks { group_of, tenant_of, .. } = &self.shared.hooks;
         let labels =
             if group_of.is_some() | tenant_of.is_some() { Some(self.labels(&key)) } else { None };

@@ -1,15 +1,16 @@
 //! A key that has been handed out.
 
 use std::fmt;
+use std::panic::Location;
 use std::sync::Arc;
 
 use super::action::Action;
 use super::aside::step_item_aside;
 use super::outcome::{Next, Outcome, Terms};
-use super::parked::Awaited;
 use super::shared::Shared;
 use super::state::{Finished, Started};
 use super::store::RunId;
+use crate::explain::text::cut;
 use crate::sync;
 
 /// A key that is being worked on, from [`WorkQueue::get`](crate::WorkQueue::get).
@@ -61,8 +62,10 @@ impl<K> Item<K> {
     ///
     /// If this is dropped while it waits, the item counts against the concurrency again at once, even
     /// if that is more than it allows. So put a timeout inside it, not around it.
+    #[track_caller]
     pub fn step_aside<F: IntoFuture>(&mut self, future: F) -> impl Future<Output = F::Output> {
-        step_item_aside(&self.guard.shared, self.guard.run(), future.into_future())
+        let at = Location::caller();
+        step_item_aside(&self.guard.shared, self.guard.run(), at, future.into_future())
     }
 }
 
@@ -97,30 +100,36 @@ pub(super) struct RunGuard<K> {
 impl<K: Send + 'static> RunGuard<K> {
     #[inline(always)]
     #[track_caller]
-    pub(super) fn finish(&mut self, Action { next, terms }: Action) {
-        let Some(run) = self.run.take() else { return };
-        let _key = match next {
-            Next::Nothing => self.finish_done(run, terms.outcome),
-            next => self.finish_with_more(run, next, terms),
-        };
-        if terms.outcome == Outcome::GiveUp {
-            self.log_give_up();
+    pub(super) fn finish(&mut self, action: Action) {
+        match (self.run, action) {
+            (None, _) => {}
+            (
+                Some(run),
+                Action { terms: Terms { outcome: Outcome::Done, .. }, reason: None, .. },
+            ) if self.shared.hooks.on_run_end.is_empty() => {
+                self.run = None;
+                self.finish_done(run);
+            }
+            (Some(run), action) => drop(self.finish_with_more(run, action)),
         }
     }
 
-    fn finish_done(&self, run: RunId, outcome: Outcome) -> Option<K> {
+    fn finish_done(&self, run: RunId) -> Option<K> {
         self.shared.step(
             #[inline(always)]
-            |inner, now| inner.state.finish_done(run, outcome, now),
+            |inner, now| inner.state.finish_done(run, now),
         )
     }
 
     #[track_caller]
-    fn finish_with_more(&self, run: RunId, next: Next<Awaited>, terms: Terms) -> Option<K> {
+    fn finish_with_more(&mut self, run: RunId, action: Action) -> Option<K> {
+        self.shared.report_end(run, self.failures, &action, true);
+        self.run = None;
+        let (reason, Action { next, terms, .. }) = (action.reason().map(cut), action);
         let mut awaited = None;
         let next = next.map_wait(|future| awaited.insert(future).canceller());
         let (key, watcher) = self.shared.step(|inner, now| {
-            let Finished { wait, key } = inner.state.finish(run, next, terms, now);
+            let Finished { wait, key } = inner.state.finish(run, next, terms, reason, now);
             // Made within the step, so that a waker that panics after it still ends the wait.
             let watcher = wait.and_then(|(wait, link)| {
                 let queue = Arc::downgrade(&self.shared);
@@ -145,15 +154,12 @@ impl<K> RunGuard<K> {
     }
 
     #[cold]
-    fn log_give_up(&self) {
-        tracing::error!(queue = self.shared.hooks.name, "the handler gave up on its key");
-    }
-
-    #[cold]
     fn abandon(&self, run: RunId) {
         let retry = Next::Retry(std::time::Duration::ZERO);
         let outcome = if std::thread::panicking() { Outcome::Panic } else { Outcome::Cancelled };
-        self.shared.step(|inner, now| inner.state.finish(run, retry, Terms::of(outcome), now));
+        let action = Action::failure(outcome);
+        self.shared.report_end(run, self.failures, &action, false);
+        self.shared.step(|inner, now| inner.state.finish(run, retry, action.terms, None, now));
     }
 }
 

@@ -6,6 +6,7 @@ use crate::Priority;
 
 /// How a run ended. In lower case, these are the label `outcome` of the metrics.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize), serde(rename_all = "snake_case"))]
 #[non_exhaustive]
 pub enum Outcome {
     /// [`Action::done`](crate::Action::done).
@@ -20,7 +21,7 @@ pub enum Outcome {
     Wait,
     /// [`Action::retry`](crate::Action::retry), with or without a delay.
     Retry,
-    /// The handler returned an `Err`.
+    /// The handler returned an `Err`, or an action [`after_error`](crate::Action::after_error).
     Error,
     /// The handler panicked.
     Panic,
@@ -33,6 +34,21 @@ pub enum Outcome {
 }
 
 impl Outcome {
+    /// In the order of `outcome as usize`.
+    pub(super) const ALL: [Self; 11] = [
+        Self::Done,
+        Self::GiveUp,
+        Self::Requeue,
+        Self::Advance,
+        Self::Wait,
+        Self::Retry,
+        Self::Error,
+        Self::Panic,
+        Self::Timeout,
+        Self::Cancelled,
+        Self::Overloaded,
+    ];
+
     pub(super) fn is_overload(self) -> bool {
         matches!(self, Self::Overloaded | Self::Timeout)
     }
@@ -52,6 +68,8 @@ pub(super) struct Terms {
     pub(super) outcome: Outcome,
     pub(super) verdict: Verdict,
     pub(super) priority: Option<Priority>,
+    /// The reason is an error, which is to be logged.
+    pub(super) has_error: bool,
 }
 
 impl Terms {
@@ -64,7 +82,7 @@ impl Terms {
             Outcome::Wait => Verdict::Undecided,
             _ => Verdict::Failure,
         };
-        Self { outcome, verdict, priority: None }
+        Self { outcome, verdict, priority: None, has_error: false }
     }
 }
 

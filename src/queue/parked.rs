@@ -5,6 +5,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
+use crate::explain::blocker;
 use crate::park_link::ParkLink;
 use crate::sync::Mutex;
 
@@ -83,7 +84,11 @@ impl<F: FnOnce() + Unpin> Future for Watcher<F> {
         let task = cx.waker().clone();
         let (stage, has_ended) = match self.exchange(Stage::BeingPolled) {
             Ok(Stage::Pending { mut future, .. }) => {
-                let poll = AssertUnwindSafe(|| future.as_mut().poll(cx));
+                let poll = AssertUnwindSafe(|| {
+                    let (polled, blocker) = blocker::listen(|| future.as_mut().poll(cx));
+                    self.link.set_blocker(blocker);
+                    polled
+                });
                 match self.link.enter(|| catch_unwind(poll)) {
                     Ok(Poll::Pending) => (Stage::Pending { future, task: Some(task) }, false),
                     Ok(Poll::Ready(output)) => (Stage::Ended { _output: Some(output), task }, true),

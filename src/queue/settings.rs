@@ -16,6 +16,7 @@ pub(super) struct Settings {
     pub(super) rate: Option<Rate>,
     pub(super) max_keys: usize,
     pub(super) timeout: Option<Duration>,
+    pub(super) keeps_times: bool,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -37,6 +38,7 @@ impl Default for Settings {
             rate: None,
             max_keys: usize::MAX,
             timeout: None,
+            keeps_times: false,
         }
     }
 }

@@ -9,6 +9,7 @@ use tracing::Span;
 
 use super::getters::Getters;
 use super::metrics::Series;
+use super::run_end::RunEnd;
 use super::signal::Signal;
 use super::state::{Label, Now, State};
 use super::store::RunId;
@@ -21,6 +22,8 @@ pub(super) type GroupFn<K> = Box<dyn Fn(&K) -> Option<Label> + Send + Sync>;
 /// Gives a tenant and its weight.
 pub(super) type TenantFn<K> = Box<dyn Fn(&K) -> (Label, u32) + Send + Sync>;
 pub(super) type SpanFn<K> = Box<dyn Fn(&K) -> Span + Send + Sync>;
+pub(super) type ShowFn<K> = Box<dyn Fn(&K) -> String + Send + Sync>;
+pub(super) type RunEndFn<K> = Box<dyn Fn(&RunEnd<'_, K>) + Send + Sync>;
 
 /// The name, and the closures that run outside the mutex.
 pub(super) struct Hooks<K> {
@@ -28,6 +31,10 @@ pub(super) struct Hooks<K> {
     pub(super) group_of: Option<GroupFn<K>>,
     pub(super) tenant_of: Option<TenantFn<K>>,
     pub(super) span_of: Option<SpanFn<K>>,
+    pub(super) show_key: Option<ShowFn<K>>,
+    pub(super) on_run_end: Vec<RunEndFn<K>>,
+    /// For those two. The end of a run knows no bounds on `K`, and its handler owns the other copy.
+    pub(super) clone_key: Option<fn(&K) -> K>,
 }
 
 pub(super) struct Shared<K> {

@@ -6,6 +6,7 @@ use crate::Priority;
 
 /// What a key in a [`WorkQueue`](crate::WorkQueue) is doing.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize), serde(rename_all = "snake_case"))]
 #[non_exhaustive]
 pub enum KeyState {
     /// Due, and waiting for a worker, for room in its group, for the rate or for a pause to end.
@@ -16,10 +17,14 @@ pub enum KeyState {
     Waiting,
     /// Handed out, and not finished. It may be [standing aside](crate::step_aside).
     Running,
+    /// It has left the queue with [`Action::give_up`](crate::Action::give_up). Only an
+    /// [`Explanation`](crate::Explanation) has this state.
+    GivenUp,
 }
 
 /// One key, as seen by [`WorkQueue::status`](crate::WorkQueue::status).
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct KeyStatus {
     /// What the key is doing.
@@ -36,6 +41,7 @@ pub struct KeyStatus {
 /// A whole queue, as seen by [`WorkQueue::stats`](crate::WorkQueue::stats). Each key counts in
 /// exactly one [`KeyState`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct QueueStats {
     /// Keys that are due and not running.

@@ -1,6 +1,7 @@
 //! The task of one run: its handler, with a timeout, a way to cancel it, and its time aside.
 
 use std::any::Any;
+use std::borrow::Cow;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::Arc;
@@ -29,9 +30,9 @@ impl Drop for RunScope {
 }
 
 pub(super) fn panicked(panic: Box<dyn Any + Send>) -> Action {
-    let message = panic.downcast_ref::<String>().map(String::as_str);
-    tracing::error!(panic = message.or(panic.downcast_ref().copied()), "the handler panicked");
-    Action::failure(Outcome::Panic)
+    let message = panic.downcast::<String>().map(|message| Cow::Owned(*message));
+    let message = message.or_else(|panic| panic.downcast::<&str>().map(|it| Cow::Borrowed(*it)));
+    Action { reason: message.ok(), ..Action::failure(Outcome::Panic) }
 }
 
 pin_project! {
@@ -96,21 +97,16 @@ impl<K, Fut: Future<Output: IntoAction>> Task<K, Fut> {
             return CANCELLED;
         }
 
-        if let Some(since) =
-            this.marks.any().then(|| shared.clock.now()).filter(|now| now < this.deadline)
-        {
+        let steps_aside = this.marks.latest().map(|purpose| (purpose, shared.clock.now()));
+        if let Some((purpose, since)) = steps_aside.filter(|(_, now)| now < this.deadline) {
             *this.alarm = Alarm::default();
-            let absence = Absence::begin(shared, this.guard.run(), false);
+            let absence = Absence::begin(shared, this.guard.run(), purpose, false);
             let halted = shared.halted.first_firing();
             let aside = this.aside.insert(Box::new(Aside { absence, since, halted }));
             ready!(Pin::new(&mut aside.halted).poll(cx));
             return CANCELLED;
         }
         ready!(this.alarm.poll_until(&shared.clock, *this.deadline, cx));
-        tracing::warn!(
-            timeout = shared.timeout.map(tracing::field::debug),
-            "the handler timed out"
-        );
         Poll::Ready(Action::failure(Outcome::Timeout))
     }
 }

@@ -1,7 +1,5 @@
 //! The observer that turns a queue's runs into the calls of an adaptive concurrency.
 
-use std::time::Duration;
-
 use super::event::Event;
 use super::outcome::{Outcome, Terms, Verdict};
 use super::store::IdMap;
@@ -11,7 +9,6 @@ use crate::time::Tick;
 /// A run that stands aside is no call in flight, and that time is no part of its latency.
 struct TunedRun {
     call: Option<Call>,
-    worked_before: Duration,
     was_overloaded: bool,
 }
 
@@ -29,22 +26,19 @@ impl Tuning {
         match event {
             Event::Started { run, was_overloaded, .. } => {
                 let call = Some(self.tuner.begin(now));
-                let tuned = TunedRun { call, worked_before: Duration::ZERO, was_overloaded };
-                self.runs.get_or_insert(run.get(), || tuned);
+                self.runs.get_or_insert(run.get(), || TunedRun { call, was_overloaded });
             }
             Event::SteppedAside { run } => {
-                let run = &mut self.runs[run.get()];
-                if let Some(call) = run.call.take() {
-                    run.worked_before = now.since(call.started);
+                if let Some(call) = self.runs[run.get()].call.take() {
                     self.tuner.end(call, Answer::Nothing, now);
                 }
             }
-            Event::Returned { run } => {
+            Event::Returned { run, worked } => {
                 let (run, mut call) = (&mut self.runs[run.get()], self.tuner.begin(now));
-                call.started = now.before(run.worked_before);
+                call.started = now.before(worked);
                 run.call = Some(call);
             }
-            Event::Ended { run, terms } => {
+            Event::Ended { run, terms, .. } => {
                 if let Some(TunedRun { call: Some(call), was_overloaded, .. }) =
                     self.runs.remove(run.get())
                 {
@@ -60,7 +54,7 @@ fn answer(terms: Terms, was_overloaded: bool) -> Answer {
     match terms.outcome {
         outcome if outcome.is_overload() && was_overloaded => Answer::OverloadedAgain,
         outcome if outcome.is_overload() => Answer::Overloaded,
-        Outcome::GiveUp => Answer::Nothing,
+        Outcome::GiveUp | Outcome::Error => Answer::Nothing,
         _ if terms.verdict == Verdict::Failure => Answer::Nothing,
         _ => Answer::Served,
     }

@@ -11,6 +11,7 @@ use crate::Rate;
 use crate::collections::hashed_map::{HashedMap, Position};
 use crate::collections::wait_list::Wakeups;
 use crate::coop::{Yield, spend_without_yielding};
+use crate::explain::blocker::{self, Blocker};
 use crate::sync::MutexGuard;
 use crate::time::{Alarm, Tick};
 
@@ -94,6 +95,7 @@ impl<'a, K: Hash + Eq + Clone> Request<'a, K> {
                 }
                 Ok(Step::Yield) => ready!(self.coop.spend(cx)),
                 Ok(Step::WaitUntil(due)) => {
+                    blocker::report(|| Blocker::Primitive("a throttle"));
                     ready!(self.alarm.poll_until(&self.shards.clock, due, cx))
                 }
                 Err(overweight) => return self.coop.spend(cx).map(|()| Err(overweight)),

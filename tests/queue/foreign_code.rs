@@ -14,16 +14,24 @@ use crate::harness::*;
 use crate::support::trap::{self, SITES, Site, TrapKey, unwind};
 use crate::support::wakers;
 
-/// Keys 0 to 2, in groups whose names are trapped too.
+/// Keys 0 to 2, in groups whose names are trapped too. Key 9 has given up.
 fn trapped_queue() -> WorkQueue<TrapKey> {
     let queue = builder().group_by(|key: &TrapKey| Some(TrapKey(key.0 / 2)), 1).max_keys(3);
-    let queue = queue.build().unwrap();
+    let queue = queue.show_key(|key| key.0.to_string()).on_run_end(|_| ()).build().unwrap();
+    queue.add(TrapKey(9));
+    queue.try_get().unwrap().finish(Action::give_up());
     (0..3).for_each(|key| queue.add(TrapKey(key)));
     queue
 }
 
 /// Each touches only key 0 or key 9.
-const OPERATIONS: [fn(&WorkQueue<TrapKey>); 9] = [
+const OPERATIONS: [fn(&WorkQueue<TrapKey>); 15] = [
+    |queue| drop(queue.add_and_wait(TrapKey(0))),
+    |queue| drop(queue.add_and_wait(TrapKey(9))),
+    |queue| drop([0, 9].map(|key| queue.explain(&TrapKey(key)))),
+    |queue| drop(queue.snapshot()),
+    |queue| _ = queue.remove(&TrapKey(9)),
+    |queue| queue.try_get().unwrap().finish(Action::give_up()),
     |queue| queue.add(TrapKey(0)),
     |queue| queue.add(TrapKey(9)),
     |queue| drop(queue.try_add(TrapKey(9))),

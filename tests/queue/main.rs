@@ -7,7 +7,9 @@ mod support;
 
 mod adaptive;
 mod aside;
+mod awaiting;
 mod backoff;
+mod explaining;
 mod failures;
 mod fairness;
 mod foreign_code;
@@ -23,9 +25,11 @@ mod pacing;
 mod reference;
 mod resync;
 mod run;
+mod run_end;
 mod send_sync;
 mod settings;
 mod shutdown;
+mod snapshot;
 mod traces;
 mod wait_for;
 

@@ -110,3 +110,25 @@ fn a_warm_queue_allocates_nothing_for_a_run() {
     rounds();
     assert_eq!(measure(rounds).count_total, 0);
 }
+
+#[test]
+fn keys_that_fail_with_long_errors_and_leave_keep_nothing() {
+    let (queue, error) = (builder().keep_times().build().unwrap(), "x".repeat(4000));
+    let heap = measure(|| {
+        for key in 0..30_000 {
+            drop(queue.add_and_wait(key));
+            queue.try_get().unwrap().finish(Action::retry().after_error(&error));
+            queue.add(key);
+            let last = if key % 2 == 0 { Action::give_up() } else { Action::done() };
+            queue.try_get().unwrap().finish(last.because(error.clone()));
+        }
+    });
+    assert!(heap.bytes_max < 128_000, "{heap:?}");
+}
+
+#[test]
+fn callers_that_stop_awaiting_a_run_leave_nothing_behind() {
+    let queue = queue();
+    let heap = measure(|| (0..100_000).for_each(|_| _ = queue.add_and_wait(1).now_or_never()));
+    assert!(heap.bytes_max < 4000, "{heap:?}");
+}

@@ -4,6 +4,7 @@ use std::io::Write;
 use std::sync::{Arc, Mutex};
 
 use keylane::{Action, WorkQueueBuilder};
+use tracing::Level;
 
 use crate::harness::*;
 
@@ -22,9 +23,17 @@ impl Write for Log {
 
 /// The log of one run each of the keys that err, panic, hang and give up.
 async fn log_of(builder: WorkQueueBuilder<&'static str>) -> Vec<String> {
+    log_at(Level::INFO, builder).await
+}
+
+async fn log_at(level: Level, builder: WorkQueueBuilder<&'static str>) -> Vec<String> {
     let log = Log::default();
     let writer = log.clone();
-    let format = tracing_subscriber::fmt().with_ansi(false).without_time().with_target(false);
+    let format = tracing_subscriber::fmt()
+        .with_ansi(false)
+        .without_time()
+        .with_target(false)
+        .with_max_level(level);
     // With a single subscriber, tracing caches for each call site what the first thread to reach
     // it wanted, and the threads of other tests want nothing.
     let _second = tracing::Dispatch::new(tracing_subscriber::registry());
@@ -65,4 +74,25 @@ async fn each_kind_of_failure_is_logged_in_the_users_span() {
 async fn the_default_span_names_the_queue() {
     let log = log_of(builder()).await;
     assert!(log[0].starts_with(r#"WARN run{queue="hosts" failures=0}"#), "{log:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_log_at_level_warn_names_the_key_of_each_failure() {
+    let log = log_at(Level::WARN, builder().show_key(|key| format!("<{key}>"))).await;
+    assert_eq!(
+        log,
+        [
+            r#"WARN the handler failed key="<errs>" error=no route"#,
+            r#"ERROR the handler panicked key="<panics>" panic="out of range""#,
+            r#"WARN the handler timed out key="<hangs>" timeout=5s"#,
+            r#"ERROR the handler gave up on its key queue="hosts" key="<gives up>""#,
+        ]
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failure_is_logged_even_if_its_key_cannot_be_shown() {
+    let log = log_at(Level::WARN, builder().show_key(|_| crate::support::trap::unwind())).await;
+    assert_eq!(log[0], r#"ERROR `show_key` panicked at the end of a run queue="hosts""#);
+    assert_eq!(log[1], "WARN the handler failed error=no route");
 }

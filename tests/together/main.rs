@@ -6,6 +6,7 @@
 mod support;
 
 mod controller;
+mod explaining;
 mod recipes;
 mod slots;
 

@@ -9,6 +9,7 @@ mod report;
 mod scheduler;
 mod scoped;
 mod slots;
+mod snapshot;
 mod ticket;
 mod waiter;
 
@@ -25,7 +26,8 @@ use self::names::{IfFull, Names, Standing};
 use self::permit::WaitForPermit;
 pub use self::permit::{AcquirePermit, Permit};
 use self::report::saturated;
-pub use self::report::{Holder, Holdup, ScopeUsage};
+pub use self::report::{Holder, ScopeUsage};
+pub use self::snapshot::{LimitSnapshot, WaitingKey};
 pub use self::ticket::{Ticket, Turn};
 use crate::coop::{Yield, spend_without_yielding};
 

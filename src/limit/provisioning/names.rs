@@ -37,7 +37,8 @@ pub(super) enum Standing {
     /// only if a queue has kept its place.
     Waiting {
         place: WaiterId,
-        reservations: usize,
+        reservations: u32,
+        since: Tick,
     },
     Holding {
         since: Tick,
@@ -57,7 +58,7 @@ impl Standing {
     ) -> Option<Self> {
         match slots.ask(demand, || joins.then(Waiter::key), wakeups) {
             Answer::Granted(grant) => Some(Self::Holding { since: now, grant }),
-            Answer::InLine(place) => Some(Self::Waiting { place, reservations: 1 }),
+            Answer::InLine(place) => Some(Self::Waiting { place, reservations: 1, since: now }),
             Answer::Refused => None,
         }
     }
@@ -201,7 +202,7 @@ impl<K> Names<K> {
         let (mut in_line, mut plain) = (0, 0);
         for (_, record) in keys.registry.members.iter() {
             match record.value {
-                Standing::Waiting { place, reservations } => {
+                Standing::Waiting { place, reservations, .. } => {
                     assert!(reservations > 0 || slots.scheduler.is_some(), "a key has no ticket");
                     in_line += usize::from(slots.waiter(place).is_some());
                 }
@@ -242,16 +243,18 @@ impl<K: Hash + Eq> Names<K> {
             return reservation;
         };
         let known = registry.touch(member, now);
-        let Standing::Waiting { place, reservations } = *known else { return Ok(()) };
+        let Standing::Waiting { place, reservations, since } = *known else { return Ok(()) };
         let standing = self.slots.change(&mut wakeups, |slots, wakeups| {
             if reservations == 0 && !slots.reclaim(place, joins) {
                 return Standing::ask(demand, joins, slots, wakeups, now);
             }
             Some(match slots.ask_again(place, demand, wakeups) {
                 Some(grant) => Standing::Holding { since: now, grant },
-                None => {
-                    Standing::Waiting { place, reservations: reservations + usize::from(joins) }
-                }
+                None => Standing::Waiting {
+                    place,
+                    reservations: reservations + u32::from(joins),
+                    since,
+                },
             })
         });
         let Some(standing) = standing else {

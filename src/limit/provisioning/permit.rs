@@ -109,7 +109,10 @@ impl<S: Borrow<Arc<SharedSlots>> + Unpin> Future for WaitForPermit<S> {
             Progress::Granted => {}
             Progress::Resolved => panic!("a permit's future was polled after it had resolved"),
         }
-        let Progress::Granted = self.progress else { return Poll::Pending };
+        if let Progress::InLine(place) = self.progress {
+            self.slots.borrow().report_wait(place);
+            return Poll::Pending;
+        }
         ready!(self.budget.spend(cx));
         self.progress = Progress::Resolved;
         Poll::Ready(Permit { slots: Arc::clone(self.slots.borrow()) })

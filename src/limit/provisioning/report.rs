@@ -1,10 +1,13 @@
 //! What a provisioning limit tells its callers.
 
-use std::fmt;
 use std::time::Duration;
+
+use crate::explain::text::cut;
+use crate::explain::{Cause, Holdup};
 
 /// A key that holds a slot, from [`holders`](crate::ProvisioningLimit::holders).
 #[derive(Debug, Clone, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Holder<K> {
     /// The name of the slot.
@@ -15,6 +18,7 @@ pub struct Holder<K> {
 
 /// One scope, from [`scopes`](crate::ProvisioningLimit::scopes).
 #[derive(Debug, Clone, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct ScopeUsage {
     /// Its kind, such as `"zone"`.
@@ -29,22 +33,9 @@ pub struct ScopeUsage {
     pub waiting: usize,
 }
 
-/// Why a key has no slot yet, from [`explain`](crate::ProvisioningLimit::explain).
-///
-/// It displays as a sentence for people, such as `the zone "eu-1" has 3 of 3 in use, and it needs 1`.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Holdup(pub(super) Reason);
-
-impl Holdup {
-    /// Whether the demand is larger than a cap, so that it waits until that cap is raised.
-    pub fn is_too_large(&self) -> bool {
-        matches!(self.0, Reason::At(Obstacle::TooLarge, _))
-    }
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub(super) enum Reason {
-    At(Obstacle, Cap),
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Reason<C> {
+    At(Obstacle, C),
     Halted { failures: usize, budget: usize },
     CannotRun,
 }
@@ -59,36 +50,76 @@ pub(super) enum Obstacle {
     Behind,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) struct Cap {
-    /// Such as `the zone "eu-1"`.
-    pub(super) name: String,
+    pub(super) of: Capped,
     pub(super) limit: usize,
     pub(super) in_use: u128,
     pub(super) needed: usize,
 }
 
+pub(super) enum Capped {
+    Whole,
+    Scope(&'static str, String),
+    ActiveScopes(&'static str),
+}
+
 impl Cap {
     pub(super) fn whole(limit: usize, in_use: u128, needed: usize) -> Self {
-        Self { name: "the limit".to_owned(), limit, in_use, needed }
+        Self { of: Capped::Whole, limit, in_use, needed }
+    }
+
+    fn clause(&self, obstacle: Obstacle) -> String {
+        let Self { of, limit, in_use, needed } = self;
+        let cap = match of {
+            Capped::Whole => "which".to_owned(),
+            Capped::Scope(kind, name) => format!("whose {kind} {name:?}"),
+            Capped::ActiveScopes(kind) => format!("whose cap on active {kind} scopes"),
+        };
+        match obstacle {
+            Obstacle::TooLarge => format!("{cap} allows {limit}, but it needs {needed}"),
+            Obstacle::Full if *needed == 1 => format!("{cap} has {in_use} of {limit} in use"),
+            Obstacle::Full => {
+                format!("{cap} has {in_use} of {limit} in use, and it needs {needed}")
+            }
+            Obstacle::Behind => format!("{cap} keeps its room for a waiter that comes first"),
+        }
     }
 }
 
-impl fmt::Display for Holdup {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.0 {
-            Reason::At(obstacle, Cap { name, limit, in_use, needed }) => match obstacle {
-                Obstacle::TooLarge => write!(f, "it needs {needed}, but {name} allows {limit}"),
-                Obstacle::Full => {
-                    write!(f, "{name} has {in_use} of {limit} in use, and it needs {needed}")
-                }
-                Obstacle::Behind => write!(f, "another waiter comes first for {name}"),
-            },
-            Reason::Halted { failures, budget } => {
-                write!(f, "the failure budget is spent, with {failures} of {budget} failed")
-            }
-            Reason::CannotRun => f.write_str("its queue cannot run it yet"),
+impl<C> Reason<C> {
+    pub(super) fn cause(&self) -> Cause {
+        match self {
+            Self::At(Obstacle::TooLarge, _) => Cause::TooLarge,
+            Self::At(..) => Cause::Limit,
+            Self::Halted { .. } => Cause::FailureBudget,
+            Self::CannotRun => Cause::CannotRun,
         }
+    }
+
+    pub(super) fn map<D>(self, map: impl FnOnce(C) -> D) -> Reason<D> {
+        match self {
+            Self::At(obstacle, cap) => Reason::At(obstacle, map(cap)),
+            Self::Halted { failures, budget } => Reason::Halted { failures, budget },
+            Self::CannotRun => Reason::CannotRun,
+        }
+    }
+}
+
+impl Reason<Cap> {
+    pub(super) fn into_holdup(self, limit: Option<&str>, number: usize, waiting: usize) -> Holdup {
+        let clause = match &self {
+            Self::At(obstacle, cap) => cap.clause(*obstacle),
+            Self::Halted { failures, budget } => {
+                format!("whose failure budget is spent, with {failures} of {budget} failed")
+            }
+            Self::CannotRun => "but its queue cannot run it yet".to_owned(),
+        };
+        let cause = self.cause();
+        let scope = match self {
+            Self::At(_, Cap { of: Capped::Scope(kind, name), .. }) => Some((kind, name)),
+            _ => None,
+        };
+        Holdup { cause, limit: limit.map(cut), number, waiting, scope, clause }
     }
 }
 

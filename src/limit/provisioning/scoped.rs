@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, Hash};
 
 use super::names::IfFull;
 use super::scheduler::Scheduler;
-use super::{Demand, Holdup, ProvisioningLimit, ScopeUsage, Ticket};
+use super::{Demand, ProvisioningLimit, ScopeUsage, Ticket};
 
 /// # Scopes
 ///
@@ -26,7 +26,7 @@ use super::{Demand, Holdup, ProvisioningLimit, ScopeUsage, Ticket};
 /// assert!(limit.admit_with("vm-3", vm("west-b", 32)).is_ok()); // vm-2 holds up no other zone.
 ///
 /// let why = limit.explain(&"vm-2").unwrap();
-/// assert_eq!(why.to_string(), r#"the zone "west-a" has 1 of 1 in use, and it needs 1"#);
+/// assert!(why.to_string().ends_with(r#"whose zone "west-a" has 1 of 1 in use"#));
 /// ```
 ///
 /// - **Order.** Priority comes first, then age. In any one scope, and in the whole limit, a lower
@@ -150,19 +150,6 @@ impl<K> ProvisioningLimit<K> {
         K: Hash + Eq,
     {
         self.names.adopt(key, demand.unless_plain());
-    }
-
-    /// Why a waiting key has no slot. It is `None` if the key holds one, has one set aside, or has
-    /// not asked.
-    pub fn explain<Q>(&self, key: &Q) -> Option<Holdup>
-    where
-        K: Borrow<Q>,
-        Q: Hash + Eq + ?Sized,
-    {
-        let hash = self.names.hasher.hash_one(key);
-        let members = &self.names.keys.lock().registry.members;
-        let place = members[members.find(hash, key)?].value.place()?;
-        self.names.slots.lock().explain(place).map(Holdup)
     }
 }
 

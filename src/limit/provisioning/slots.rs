@@ -9,9 +9,11 @@ use std::task::{Wake, Waker};
 use super::Demand;
 use super::gauges::Gauges;
 use super::report::{Cap, Obstacle, Reason};
-use super::scheduler::{Scheduler, Whole};
+use super::scheduler::{Scheduler, ScopeId, Whole};
 use super::waiter::Waiter;
 use crate::collections::wait_list::{WaitList, WaiterId, Wakeups};
+use crate::explain::blocker::{self, Blocker, Line};
+use crate::explain::{Cause, Holdup};
 use crate::park_link::ParkLink;
 use crate::sync::{Mutex, MutexGuard};
 
@@ -71,6 +73,24 @@ impl SharedSlots {
             scheduler.park(place, key_hash, link, on_change, whole);
         });
     }
+
+    /// For a future that waits at `place`.
+    pub(super) fn report_wait(self: &Arc<Self>, place: WaiterId) {
+        blocker::report(|| Blocker::Line(Arc::<Self>::downgrade(self), place));
+    }
+}
+
+impl Line for SharedSlots {
+    fn holdup(&self, place: WaiterId) -> Option<Holdup> {
+        let slots = self.lock();
+        let ((reason, ahead), waiting) = (slots.explain(place)?, slots.waiting());
+        drop(slots);
+        Some(reason.into_holdup(self.name.as_deref(), ahead + 1, waiting))
+    }
+
+    fn cause(&self, place: WaiterId) -> Option<Cause> {
+        Some(self.lock().cause(place)?.0)
+    }
 }
 
 struct FollowLink(Weak<SharedSlots>, WaiterId);
@@ -120,7 +140,7 @@ impl SlotCounts {
     }
 
     pub(super) fn waiting(&self) -> usize {
-        self.scheduler.as_ref().map_or(self.fifo.len(), |scheduler| scheduler.waiting)
+        self.scheduler.as_ref().map_or(self.fifo.len(), |scheduler| scheduler.waiting.len())
     }
 
     pub(super) fn set_limit(&mut self, limit: usize) {
@@ -292,13 +312,26 @@ impl SlotCounts {
         }
     }
 
-    pub(super) fn explain(&mut self, place: WaiterId) -> Option<Reason> {
-        if let Some(scheduler) = &self.scheduler {
-            return scheduler.explain(place, self.whole);
+    /// What holds a waiter up, and at which scope.
+    pub(super) fn cause(&mut self, place: WaiterId) -> Option<(Cause, Option<ScopeId>)> {
+        match &self.scheduler {
+            Some(scheduler) => scheduler.cause(place, self.whole),
+            None => self.fifo.get_mut(place).is_some().then(|| (self.fifo_reason().cause(), None)),
         }
+    }
+
+    /// Why a waiter waits, and how many are ahead of it.
+    fn explain(&self, place: WaiterId) -> Option<(Reason<Cap>, usize)> {
+        match &self.scheduler {
+            Some(scheduler) => scheduler.explain(place, self.whole),
+            None => Some((self.fifo_reason(), self.fifo.ahead_of(place)?)),
+        }
+    }
+
+    fn fifo_reason(&self) -> Reason<Cap> {
         let Whole { limit, in_use } = self.whole;
         let obstacle = if limit == 0 { Obstacle::TooLarge } else { Obstacle::Full };
-        self.fifo.get_mut(place).map(|_| Reason::At(obstacle, Cap::whole(limit, in_use, 1)))
+        Reason::At(obstacle, Cap::whole(limit, in_use, 1))
     }
 
     /// Returns how many keys wait, and how much is in use as plain slots with no entry.

@@ -67,6 +67,7 @@ impl<K> Ticket<K> {
             Some(stored) => mem::swap(stored, &mut waker),
             None => self.waker = Some(wakers.push_back(waker)),
         }
+        reservation.names.slots.report_wait(reservation.place);
         true
     }
 }

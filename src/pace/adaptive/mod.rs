@@ -104,6 +104,11 @@ impl Tuner {
         self.calls.last_to_fill > 0 || self.ceiling != Ceiling::default()
     }
 
+    /// Whether overloads keep the limit lower than it would be.
+    pub(crate) fn is_held_back(&self) -> bool {
+        self.ceiling.limit() < self.search.level()
+    }
+
     /// No call may begin before this. It lies ahead only in an outage.
     #[inline]
     pub(crate) fn next_start(&self) -> Tick {

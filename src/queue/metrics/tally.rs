@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use crate::queue::event::Event;
 use crate::queue::outcome::Outcome;
-use crate::queue::store::{IdMap, RunId};
 use crate::time::Tick;
 
 /// How often the ages of running items are published, as in client-go.
@@ -33,10 +32,8 @@ pub(super) struct Levels {
 
 #[derive(Default)]
 pub(crate) struct Tally {
-    /// For each run that has a worker, when it would have started had it never stood aside.
-    running_since: IdMap<Tick>,
-    /// For each run that stands aside, how long it has worked.
-    worked_before: IdMap<Duration>,
+    /// The runs that have a worker.
+    working: usize,
     next_refresh: Tick,
     levels: Levels,
     report: Report,
@@ -52,39 +49,32 @@ impl Tally {
             }
             Event::Withdrawn => self.report.depth_change -= 1,
             Event::Delayed => self.report.retries += 1,
-            Event::Started { run, due_since, .. } => {
+            Event::Started { due_since, .. } => {
                 self.report.depth_change -= 1;
                 self.report.queued_for = Some(now.since(due_since));
-                self.running_since.get_or_insert(run.get(), || now);
+                self.working += 1;
             }
-            Event::SteppedAside { run } => {
-                let worked = self.stop_clock(run, now);
-                self.worked_before.get_or_insert(run.get(), || worked);
-            }
-            Event::Returned { run } => {
-                let worked = self.stop_clock(run, now);
-                self.running_since.get_or_insert(run.get(), || now.before(worked));
-            }
-            Event::Ended { run, terms } => {
-                self.report.ended = Some((terms.outcome, self.stop_clock(run, now)));
+            Event::SteppedAside { .. } => self.stop_working(now),
+            Event::Returned { .. } => self.working += 1,
+            Event::Ended { terms, worked, was_aside, .. } => {
+                self.report.ended = Some((terms.outcome, worked));
+                if !was_aside {
+                    self.stop_working(now);
+                }
             }
         }
     }
 
-    /// Forgets a run, and returns how long it has worked.
-    fn stop_clock(&mut self, run: RunId, now: Tick) -> Duration {
-        let Some(start) = self.running_since.remove(run.get()) else {
-            return self.worked_before.remove(run.get()).unwrap_or_default();
-        };
+    fn stop_working(&mut self, now: Tick) {
+        self.working -= 1;
         // No refresh is scheduled while nothing runs, so the gauges must reach zero now.
-        if self.running_since.is_empty() {
+        if self.working == 0 {
             self.next_refresh = now;
         }
-        now.since(start)
     }
 
     pub(crate) fn next_refresh(&self, now: Tick) -> Tick {
-        if self.running_since.is_empty() {
+        if self.working == 0 {
             Tick::NEVER
         } else if self.next_refresh <= now {
             // The report of the present call is about to refresh.
@@ -94,11 +84,17 @@ impl Tally {
         }
     }
 
-    pub(crate) fn take_report(&mut self, now: Tick, concurrency: usize) -> Report {
+    /// `starts` has, for each run with a worker, when it would have begun had it never stood aside.
+    pub(crate) fn take_report(
+        &mut self,
+        now: Tick,
+        concurrency: usize,
+        starts: impl Iterator<Item = Tick>,
+    ) -> Report {
         let mut levels = Levels { concurrency, ..self.levels };
         if self.next_refresh <= now {
             self.next_refresh = now.after(REFRESH_PERIOD);
-            let ages = self.running_since.iter().map(|(_, &start)| now.since(start));
+            let ages = starts.take(self.working).map(|start| now.since(start));
             levels.ages = ages.fold(Default::default(), |(sum, longest), age| {
                 (age.saturating_add(sum), age.max(longest))
             });

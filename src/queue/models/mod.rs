@@ -3,6 +3,7 @@
 mod aside;
 #[cfg(feature = "metrics")]
 mod named;
+mod replies;
 
 use std::future::{pending, ready};
 use std::pin::pin;

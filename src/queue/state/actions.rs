@@ -19,7 +19,7 @@ impl<K> State<K> {
         id: Id,
         run: Run,
         next: Next<Box<dyn Send>>,
-        Terms { priority, verdict, outcome }: Terms,
+        Terms { priority, verdict, outcome, .. }: Terms,
         now: &mut Now<'_>,
     ) -> Option<(WaitId, ParkLink)> {
         let promotion = self.take_promotion(id);
@@ -55,7 +55,7 @@ impl<K> State<K> {
                 Some((self.after_jitter(delay, now), Priority::Normal))
             }
             Next::Wait(future) => {
-                parked = Some(self.park(id, future, priority.unwrap_or(Priority::High)));
+                parked = Some(self.park(id, future, priority.unwrap_or(Priority::High), now.get()));
                 None
             }
         };

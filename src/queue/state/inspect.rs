@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::{Now, Phase, State};
 use crate::queue::status::{KeyState, KeyStatus, QueueStats};
-use crate::queue::store::{Activity, Location, NO_PLACE};
+use crate::queue::store::{Activity, Id, Location, NO_PLACE};
 
 impl<K> State<K> {
     pub(crate) fn len(&self) -> usize {
@@ -39,7 +39,7 @@ impl<K> State<K> {
             delayed: self.keys.count(Activity::Resting, &[Location::Timer]),
             waiting: self.keys.count(Activity::Parked, &[Location::Nowhere, Location::Timer]),
             running: self.keys.running(),
-            aside: self.aside,
+            aside: self.asides.len(),
             concurrency: self.settings.concurrency,
             paused: self.is_paused,
             closed: !self.is_open(),
@@ -51,7 +51,10 @@ impl<K> State<K> {
         K: Borrow<Q>,
         Q: Eq + ?Sized,
     {
-        let id = self.keys.find(hash, key)?;
+        Some(self.status_of(self.keys.find(hash, key)?, now))
+    }
+
+    pub(super) fn status_of(&self, id: Id, now: &mut Now<'_>) -> KeyStatus {
         let (entry, extra) = (&self.keys[id], self.keys.extra(id));
         let priority = match (entry.run(), extra.wait) {
             (Some(run), _) => self.keys.run(run).1.priority,
@@ -64,13 +67,17 @@ impl<K> State<K> {
             Some(due) => Some(due.since(now.get())),
             None => entry.location().is_due().then_some(Duration::ZERO),
         };
-        let state = match entry.activity() {
+        KeyStatus { state: self.state_of(id), priority, failures: extra.failures.count, due_in }
+    }
+
+    #[inline]
+    pub(super) fn state_of(&self, id: Id) -> KeyState {
+        match self.keys[id].activity() {
             Activity::Running => KeyState::Running,
-            _ if entry.location().is_due() => KeyState::Ready,
+            _ if self.keys[id].location().is_due() => KeyState::Ready,
             Activity::Parked => KeyState::Waiting,
             Activity::Resting => KeyState::Delayed,
-        };
-        Some(KeyStatus { state, priority, failures: extra.failures.count, due_in })
+        }
     }
 
     pub(crate) fn unfinished(&self) -> impl Iterator<Item = &K> {
@@ -86,9 +93,10 @@ impl<K> State<K> {
     }
 
     pub(crate) fn check_invariants(&self) {
-        let runs = Vec::from_iter(self.keys.run_ids().into_iter().map(|run| self.keys.run(run).1));
+        let runs = Vec::from_iter(self.keys.runs());
         self.order.check_invariants(&self.keys, &Vec::from_iter(runs.iter().map(|run| run.group)));
         self.check_offers();
+        self.check_notes();
 
         let mut places = BTreeSet::new();
         for (id, entry) in self.keys.iter() {
@@ -115,7 +123,7 @@ impl<K> State<K> {
             assert!(extra.debounce_limit.is_none() || entry.location() == Location::Timer);
         }
         assert_eq!(runs.iter().filter(|run| run.owed_to_drain).count(), self.owed_to_drain);
-        assert_eq!(runs.iter().filter(|run| run.is_aside).count(), self.aside);
+        assert_eq!(runs.iter().filter(|run| run.is_aside).count(), self.asides.len());
         let extras = || self.keys.iter().map(|(id, _)| self.keys.extra(id));
         assert_eq!(extras().filter(|extra| extra.wait.is_some()).count(), self.waits.len());
         assert_eq!(extras().filter(|it| it.promotion.is_some()).count(), self.promotions.len());

@@ -5,8 +5,11 @@
 //! Whatever has a foreign `Drop` is handed to the caller.
 
 mod actions;
+mod causes;
+mod given_up;
 mod inspect;
 mod labels;
+mod notes;
 mod order;
 mod promotions;
 mod requests;
@@ -19,15 +22,19 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
+pub(super) use self::causes::{Glance, Sighting};
+use self::given_up::GivenUp;
 pub(super) use self::labels::Label;
+use self::notes::Note;
 use self::order::Order;
 use self::promotions::Promotion;
 pub(super) use self::requests::{Arrival, Labels, Timing};
-use self::runs::Run;
+use self::runs::{Aside, Run};
 pub(super) use self::runs::{Finished, Started};
 use self::waits::Wait;
 use super::event::Event;
 use super::metrics::{Report, Tally};
+use super::reply::Reply;
 use super::settings::Settings;
 use super::store::{
     Activity, Extra, GroupId, Id, IdMap, Location, NO_PLACE, Place, PromotionId, Store, WaitId,
@@ -100,8 +107,8 @@ pub(super) struct State<K> {
     settings: Settings,
     phase: Phase,
     is_paused: bool,
-    /// The runs that stand aside.
-    aside: usize,
+    /// The runs that stand aside, by their ids.
+    asides: IdMap<Aside>,
     /// No key is handed out while this many run. It follows from the four fields above.
     run_limit: usize,
     keys: Store<K, Run>,
@@ -113,6 +120,9 @@ pub(super) struct State<K> {
     reprieves: BTreeSet<GroupId>,
     promotions: IdMap<Promotion>,
     reminders: BTreeSet<(Tick, Reminder)>,
+    notes: IdMap<Note>,
+    replies_of_runs: IdMap<Reply>,
+    given_up: GivenUp<K>,
     last_place: Place,
     /// The running keys whose next run a drain still has to hand out.
     owed_to_drain: usize,
@@ -120,7 +130,7 @@ pub(super) struct State<K> {
     rng: Rng,
     tally: Option<Box<Tally>>,
     tuning: Option<Box<Tuning>>,
-    /// Whether there is a tally or a tuning.
+    /// Whether runs are timed: for a tally, for a tuning, or to explain them.
     is_observed: bool,
     /// Whether there is a meter or a tuning, either of which can put a hand-out off.
     is_paced: bool,
@@ -132,25 +142,29 @@ impl<K> State<K> {
     pub(super) fn new(mut settings: Settings, seed: u64, reports: bool) -> Self {
         let tuner = settings.adaptive.map(|bounds| Tuner::new(bounds, settings.concurrency));
         settings.concurrency = tuner.as_ref().map_or(settings.concurrency, Tuner::limit);
+        let keeps_times = reports || settings.keeps_times;
         Self {
             serial: QUEUES.fetch_add(1, Ordering::Relaxed),
             settings,
             phase: Phase::Open,
             is_paused: false,
-            aside: 0,
+            asides: IdMap::default(),
             run_limit: settings.concurrency,
-            keys: Store::new(reports),
+            keys: Store::new(keeps_times),
             order: Order::new(settings.group_limit),
             waits: IdMap::default(),
             offers: BTreeSet::new(),
             reprieves: BTreeSet::new(),
             promotions: IdMap::default(),
             reminders: BTreeSet::new(),
+            notes: IdMap::default(),
+            replies_of_runs: IdMap::default(),
+            given_up: GivenUp::new(),
             last_place: NO_PLACE,
             owed_to_drain: 0,
             meter: settings.rate.map(|rate| (rate, Meter::new(&rate))),
             rng: Rng::with_seed(seed),
-            is_observed: reports || tuner.is_some(),
+            is_observed: keeps_times || tuner.is_some(),
             is_paced: settings.rate.is_some() || tuner.is_some(),
             tally: reports.then(Box::default),
             tuning: tuner.map(|tuner| Box::new(Tuning::new(tuner))),
@@ -232,7 +246,7 @@ impl<K> State<K> {
 
     fn update_run_limit(&mut self) {
         let hands_out = !self.is_paused && self.phase != Phase::Closed;
-        let limit = self.settings.concurrency.saturating_add(self.aside);
+        let limit = self.settings.concurrency.saturating_add(self.asides.len());
         self.run_limit = if hands_out { limit } else { 0 };
     }
 
@@ -246,6 +260,7 @@ impl<K> State<K> {
             self.cancel_futures();
         }
         self.phase = self.phase.max(phase);
+        self.review_all_replies();
         self.update_run_limit();
     }
 
@@ -255,8 +270,9 @@ impl<K> State<K> {
 
     #[inline]
     pub(super) fn take_report(&mut self, now: &mut Now<'_>) -> Option<Report> {
-        let concurrency = self.settings.concurrency;
-        self.tally().map(|tally| tally.take_report(now.get(), concurrency))
+        let tally = self.tally.as_mut().filter(|_| cfg!(feature = "metrics"))?;
+        let starts = self.keys.runs().filter(|run| !run.is_aside).map(|run| run.work_began);
+        Some(tally.take_report(now.get(), self.settings.concurrency, starts))
     }
 
     /// Without the feature this is a constant, and every use compiles to nothing.
@@ -306,8 +322,8 @@ impl<K> State<K> {
         if self.keys[id].activity() != Activity::Running && self.phase == Phase::Open {
             self.order.join(&mut self.keys, id);
         }
-        if let Some(due_since) = self.keys.stamp(id) {
-            *due_since = if at == Tick::START { now.get() } else { at };
+        if let Some(stamps) = self.keys.stamps_mut(id) {
+            stamps.since = if at == Tick::START { now.get() } else { at };
         }
         self.observe(Event::CameDue, now);
     }
@@ -327,7 +343,16 @@ impl<K> State<K> {
             self.owed_to_drain -= usize::from(was_owed);
         }
         if location.is_due() {
+            self.restart_clock(id, now);
             self.observe(Event::Withdrawn, now);
+        }
+    }
+
+    /// For a key that begins a delay.
+    #[inline]
+    fn restart_clock(&mut self, id: Id, now: &mut Now<'_>) {
+        if let Some(stamps) = self.keys.stamps_mut(id) {
+            stamps.since = now.get();
         }
     }
 
@@ -338,12 +363,15 @@ impl<K> State<K> {
         }
     }
 
-    /// Lets go of a key's failures, future, group and tenant.
+    /// Lets go of a key's failures, future, note, group and tenant.
     fn clear_extra(&mut self, id: Id) {
         self.take_promotion(id);
         let extra = self.keys.edit_extra(id, |extra| std::mem::replace(extra, Extra::NONE));
         if let Some(wait) = extra.wait {
             self.discard_wait(wait);
+        }
+        if let Some(note) = extra.note {
+            self.discard_note(note);
         }
         self.leave_labels(&extra);
     }

@@ -3,11 +3,13 @@
 use std::borrow::Borrow;
 use std::time::Duration;
 
+use super::given_up::SurrenderId;
 use super::{Label, Now, State};
 use crate::Priority;
 use crate::pace::jitter::random_below;
 use crate::queue::event::Event;
 use crate::queue::options::AddOptions;
+use crate::queue::outcome::Outcome;
 use crate::queue::settings::Debounce;
 use crate::queue::store::{Entry, Id, Location};
 use crate::time::Tick;
@@ -51,31 +53,52 @@ impl<K: Eq> State<K> {
             && arrival.labels.is_none()
             && self.settings.debounce.is_none()
             && self.is_open()
-            && !self.is_observed;
+            && !self.is_observed
+            && self.find_surrender(arrival).is_none();
         match timing {
             Timing::Add(options) if is_plain && !options.is_delayed() => {
                 let mut entry = arrival.take_entry();
                 (entry.priority, entry.place) = (options.priority, self.next_place());
                 self.keys.append_plain(entry);
             }
-            timing => self.merge(known, arrival, timing, now),
+            timing => _ = self.merge(known, arrival, timing, now),
         }
     }
 
     #[inline(never)]
-    fn merge(
+    pub(super) fn merge(
         &mut self,
         known: Option<Id>,
         arrival: &mut Arrival<K>,
         timing: Timing,
         now: &mut Now<'_>,
-    ) {
+    ) -> Id {
+        let surrender = if known.is_none() { self.find_surrender(arrival) } else { None };
         let id = self.enter(known, arrival);
+        if known.is_none() {
+            self.restart_clock(id, now);
+        }
+        if let Some(surrender) = surrender {
+            arrival.key = self.recall_surrender(surrender, id);
+        }
         match timing {
             Timing::Add(options) => self.add(id, options, now),
             Timing::Reschedule(delay) => self.reschedule(id, delay, now),
         }
         self.update_link(id, now);
+        self.review_reply(id);
+        id
+    }
+
+    /// Makes a new entry's last run the one in which its key gave up. Returns the old copy of the key.
+    #[cold]
+    fn recall_surrender(&mut self, surrender: SurrenderId, id: Id) -> Option<K> {
+        let surrender = self.given_up.remove(surrender)?;
+        self.note_last_run(id, Outcome::GiveUp, surrender.reason);
+        if let Some(stamps) = self.keys.stamps_mut(id) {
+            stamps.last_run_ended = surrender.at;
+        }
+        Some(surrender.key)
     }
 
     /// Whether `max_keys` keeps this key out.
@@ -89,7 +112,10 @@ impl<K: Eq> State<K> {
         K: Borrow<Q>,
         Q: Eq + ?Sized,
     {
-        let Some(id) = self.keys.find(hash, key) else { return (false, None) };
+        let Some(id) = self.keys.find(hash, key) else {
+            let surrender = self.given_up.find(hash, key).map(|&(id, _)| id);
+            return (false, surrender.and_then(|id| self.given_up.remove(id)).map(|it| it.key));
+        };
         let was_requested = self.keys[id].location() != Location::Nowhere;
         self.withdraw(id, now);
         let Some(run) = self.keys[id].run() else {
@@ -97,14 +123,20 @@ impl<K: Eq> State<K> {
         };
         // The entry has to stay, or an add would let the key run twice at once.
         self.clear_extra(id);
+        self.keys[id].set_last_outcome(None);
         let run = self.keys.run_mut(run);
         (run.forced_due, run.is_resynced) = (Tick::NEVER, false);
         (!std::mem::replace(&mut run.removed, true) || was_requested, None)
     }
 
     #[inline]
-    fn find_arrival(&self, arrival: &Arrival<K>) -> Option<Id> {
+    pub(super) fn find_arrival(&self, arrival: &Arrival<K>) -> Option<Id> {
         self.keys.find(arrival.hash, arrival.key.as_ref()?)
+    }
+
+    #[inline(always)]
+    fn find_surrender(&self, arrival: &Arrival<K>) -> Option<SurrenderId> {
+        Some(self.given_up.find(arrival.hash, arrival.key.as_ref()?)?.0)
     }
 
     /// Makes the entry of a key unless it is `known`, and puts it in its group and its tenant.

@@ -1,8 +1,12 @@
 //! Handing a key out, lending its worker, and ending its run.
 
+use std::time::Duration;
+
+use super::given_up::Surrender;
 use super::{Now, State};
 use crate::Priority;
 use crate::park_link::ParkLink;
+use crate::queue::aside::Purpose;
 use crate::queue::event::Event;
 use crate::queue::outcome::{Next, Outcome, Terms};
 use crate::queue::store::{Activity, Extra, GroupId, Id, Location, NO_LABEL, Place, RunId, WaitId};
@@ -23,6 +27,17 @@ pub(super) struct Run {
     pub(super) is_aside: bool,
     pub(super) removed: bool,
     pub(super) owed_to_drain: bool,
+    /// It has a reply in `State::replies_of_runs`.
+    pub(super) is_awaited: bool,
+    /// When it began, and when it would have had it never stood aside, if runs are timed.
+    pub(super) began: Tick,
+    pub(super) work_began: Tick,
+}
+
+pub(super) struct Aside {
+    since: Tick,
+    /// `None` once it has been woken, and only lacks a worker.
+    pub(super) purpose: Option<Purpose>,
 }
 
 pub(crate) struct Started<K> {
@@ -34,7 +49,7 @@ pub(crate) struct Started<K> {
 pub(crate) struct Finished<K> {
     /// If the key now waits for a future, what to call `end_wait` with, and the future's link.
     pub(crate) wait: Option<(WaitId, ParkLink)>,
-    /// The stored key, if it is owed nothing more.
+    /// A key that the queue has let go of.
     pub(crate) key: Option<K>,
 }
 
@@ -70,6 +85,7 @@ impl<K: Clone> State<K> {
         self.order.hand_out(&mut self.keys, choice);
         let &Extra { group, failures, .. } = self.keys.extra(id);
         let run = self.begin_run(id, group, !now.has_reached(failures.backoff_ends), now);
+        self.pass_reply_to(run, id);
         self.update_link(id, now);
         self.block_offers_in(group, now);
         Some(Started { key, run, failures: failures.count })
@@ -93,30 +109,36 @@ impl<K: Clone> State<K> {
             is_aside: false,
             removed: false,
             owed_to_drain: false,
+            is_awaited: false,
+            began: Tick::START,
+            work_began: Tick::START,
         });
         if self.is_observed {
-            let due_since = self.keys.stamp(id).map_or(Tick::START, |stamp| *stamp);
-            let was_overloaded = self.keys.extra(id).failures.was_overloaded;
-            self.observe(Event::Started { run, due_since, was_overloaded }, now);
+            self.time_run(run, id, now);
         }
         run
+    }
+
+    #[inline(never)]
+    fn time_run(&mut self, run: RunId, id: Id, now: &mut Now<'_>) {
+        let timed = self.keys.run_mut(run);
+        (timed.began, timed.work_began) = (now.get(), now.get());
+        let due_since = self.keys.stamps_of(id).map_or(Tick::START, |stamps| stamps.since);
+        let was_overloaded = self.keys.extra(id).failures.was_overloaded;
+        self.observe(Event::Started { run, due_since, was_overloaded }, now);
     }
 }
 
 impl<K> State<K> {
-    /// Ends a run whose action asks for no other.
+    /// Ends a run whose action is a plain `done`.
     #[inline(always)]
-    pub(crate) fn finish_done(
-        &mut self,
-        run_id: RunId,
-        outcome: Outcome,
-        now: &mut Now<'_>,
-    ) -> Option<K> {
-        let (id, _) = self.keys.run(run_id);
-        if self.keys[id].location() != Location::Nowhere {
-            return self.finish(run_id, Next::Nothing, Terms::of(outcome), now).key;
+    pub(crate) fn finish_done(&mut self, run_id: RunId, now: &mut Now<'_>) -> Option<K> {
+        const DONE: Terms = Terms::of(Outcome::Done);
+        let (id, run) = self.keys.run(run_id);
+        if self.keys[id].location() != Location::Nowhere || run.is_awaited {
+            return self.finish(run_id, Next::Nothing, DONE, None, now).key;
         }
-        self.end_run(run_id, || Terms::of(outcome), now);
+        self.end_run(run_id, DONE, now);
         Some(self.forget(id))
     }
 
@@ -125,9 +147,12 @@ impl<K> State<K> {
         run_id: RunId,
         next: Next<Box<dyn Send>>,
         terms: Terms,
+        reason: Option<String>,
         now: &mut Now<'_>,
     ) -> Finished<K> {
         let (id, &run) = self.keys.run(run_id);
+        let gives_up = terms.outcome == Outcome::GiveUp && !run.removed;
+        let failures = if gives_up { self.keys.extra(id).failures.count } else { 0 };
         // The action is applied while the key still counts as running, which keeps it out of line.
         let mut wait = None;
         match next {
@@ -135,7 +160,10 @@ impl<K> State<K> {
             _ if run.removed => {}
             next => wait = self.apply(id, run, next, terms, now),
         }
-        let owed_to_drain = self.end_run(run_id, || terms, now);
+        let owed_to_drain = self.end_run(run_id, terms, now);
+        if run.is_awaited {
+            self.reply_for(run_id, terms.outcome, reason.clone());
+        }
 
         self.keys
             .set_activity(id, if wait.is_some() { Activity::Parked } else { Activity::Resting });
@@ -144,45 +172,94 @@ impl<K> State<K> {
             self.order.join(&mut self.keys, id);
         }
         self.update_link(id, now);
-        let key = (location == Location::Nowhere && wait.is_none()).then(|| self.forget(id));
-        Finished { wait: wait.filter(|_| self.is_open()), key }
+
+        if location == Location::Nowhere && wait.is_none() {
+            let (hash, key) = (self.keys[id].hash, self.forget(id));
+            if !gives_up {
+                return Finished { wait: None, key: Some(key) };
+            }
+            let (at, priority) = (now.get(), run.priority);
+            let surrender = Surrender { key, hash, at, priority, failures, reason };
+            return Finished { wait: None, key: self.given_up.insert(surrender) };
+        }
+        if !run.removed {
+            self.note_last_run(id, terms.outcome, reason);
+        }
+        if let Some(stamps) = self.keys.stamps_mut(id) {
+            stamps.last_run_ended = now.get();
+            stamps.since = if location.is_due() { stamps.since } else { now.get() };
+        }
+        self.review_reply(id);
+        Finished { wait: wait.filter(|_| self.is_open()), key: None }
     }
 
     /// Frees the run's worker and its room in its group. Says whether a drain owes its key a run.
     #[inline(always)]
-    fn end_run(&mut self, run_id: RunId, terms: impl FnOnce() -> Terms, now: &mut Now<'_>) -> bool {
+    fn end_run(&mut self, run_id: RunId, terms: Terms, now: &mut Now<'_>) -> bool {
+        if self.is_observed {
+            self.observe_end(run_id, terms, now);
+        }
         let Run { group, owed_to_drain, is_aside, .. } = self.keys.end_run(run_id);
         self.owed_to_drain -= usize::from(owed_to_drain);
         if is_aside {
-            self.aside -= 1;
-            self.update_run_limit();
+            self.end_aside(run_id);
         }
         if group != NO_LABEL {
             self.discards.extend(self.order.end_run(group));
         }
-        if self.is_observed {
-            self.observe(Event::Ended { run: run_id, terms: terms() }, now);
-        }
         owed_to_drain
     }
 
+    #[inline(never)]
+    fn observe_end(&mut self, run: RunId, terms: Terms, now: &mut Now<'_>) {
+        let (worked, was_aside) = (self.worked(run, now.get()), self.keys.run(run).1.is_aside);
+        self.observe(Event::Ended { run, terms, worked, was_aside }, now);
+    }
+
+    /// A run's key, and how long it has worked if runs are timed.
+    pub(crate) fn run_so_far(&self, run: RunId, now: &mut Now<'_>) -> (&K, Duration) {
+        (&self.keys[self.keys.run(run).0].key, self.worked(run, now.get()))
+    }
+
+    fn worked(&self, run_id: RunId, now: Tick) -> Duration {
+        let (_, run) = self.keys.run(run_id);
+        let until = if run.is_aside { self.asides[run_id.get()].since } else { now };
+        until.since(run.work_began)
+    }
+
     /// Lends the run's worker to others.
-    pub(crate) fn step_aside(&mut self, run: RunId, now: &mut Now<'_>) {
+    pub(crate) fn step_aside(&mut self, run: RunId, purpose: Purpose, now: &mut Now<'_>) {
         if !std::mem::replace(&mut self.keys.run_mut(run).is_aside, true) {
-            self.aside += 1;
+            let since = if self.is_observed { now.get() } else { Tick::START };
+            self.asides.get_or_insert(run.get(), || Aside { since, purpose: Some(purpose) });
             self.update_run_limit();
             self.observe(Event::SteppedAside { run }, now);
         }
     }
 
+    /// For a run that stands aside, has been woken, and finds no worker free.
+    pub(crate) fn await_worker(&mut self, run: RunId) {
+        self.asides[run.get()].purpose = None;
+    }
+
     /// Counts a run against the concurrency again, whether or not a worker is free.
     pub(crate) fn return_to_work(&mut self, run: RunId, now: &mut Now<'_>) {
-        if self.is_aside(run) {
-            self.keys.run_mut(run).is_aside = false;
-            self.aside -= 1;
-            self.update_run_limit();
-            self.observe(Event::Returned { run }, now);
+        if !self.is_aside(run) {
+            return;
         }
+        if self.is_observed {
+            let worked = self.worked(run, now.get());
+            self.keys.run_mut(run).work_began = now.get().before(worked);
+            self.observe(Event::Returned { run, worked }, now);
+        }
+        self.keys.run_mut(run).is_aside = false;
+        self.end_aside(run);
+    }
+
+    #[inline(never)]
+    fn end_aside(&mut self, run: RunId) {
+        self.asides.remove(run.get());
+        self.update_run_limit();
     }
 
     /// The run may have ended, if the future that stepped it aside was leaked.
@@ -191,6 +268,6 @@ impl<K> State<K> {
     }
 
     pub(crate) fn has_free_worker(&self) -> bool {
-        self.keys.running() - self.aside < self.settings.concurrency
+        self.keys.running() - self.asides.len() < self.settings.concurrency
     }
 }

@@ -17,7 +17,11 @@ pub(super) struct Wait {
     pub(super) priority: Priority,
     /// Dropping it cancels the future, or drops its output. `None` after a failed run or a shutdown.
     future: Option<Box<dyn Send>>,
-    link: ParkLink,
+    pub(super) link: ParkLink,
+    /// When the key began to wait. The next wait takes it over, unless this one is fulfilled.
+    pub(super) since: Tick,
+    /// The future has ended, and a limit has not been told to take its slot back.
+    is_fulfilled: bool,
     offer: Offer,
     /// When the key first found its group full.
     blocked_since: Option<Tick>,
@@ -61,6 +65,7 @@ impl<K> State<K> {
     pub(crate) fn end_wait(&mut self, wait: WaitId, now: &mut Now<'_>) {
         let Some(wait) = self.waits.get_mut(wait).filter(|w| w.future.is_some()) else { return };
         let (id, priority) = (self.keys.resolve(wait.key), wait.priority);
+        wait.is_fulfilled = true;
         if wait.link.has_subscribers() {
             wait.offer = Offer::Settled;
         }
@@ -78,6 +83,7 @@ impl<K> State<K> {
         id: Id,
         future: Box<dyn Send>,
         priority: Priority,
+        now: Tick,
     ) -> (WaitId, ParkLink) {
         let mut future = Some(future);
         if !self.is_open() {
@@ -85,13 +91,17 @@ impl<K> State<K> {
         }
         let extra = self.keys.extra(id);
         let link = ParkLink::new(Cohort { queue: self.serial, group: extra.group });
-        let reprieve = extra.wait.and_then(|before| self.waits[before].reprieve);
+        let before = extra.wait.map(|before| &self.waits[before]);
+        let reprieve = before.and_then(|before| before.reprieve);
+        let since = before.filter(|before| !before.is_fulfilled).map_or(now, |before| before.since);
         let (key, offer) = (self.keys.handle(id), Offer::Untracked);
         let wait = Wait {
             key,
             priority,
             future,
             link: link.clone(),
+            since,
+            is_fulfilled: false,
             offer,
             blocked_since: None,
             reprieve,
@@ -216,7 +226,9 @@ impl<K> State<K> {
     }
 
     fn tell(&mut self, wait: WaitId, readiness: Readiness) {
-        let wakeups = self.waits[wait].link.set(readiness);
+        let wait = &mut self.waits[wait];
+        wait.is_fulfilled &= readiness == Readiness::CanRun;
+        let wakeups = wait.link.set(readiness);
         self.discards.extend(wakeups.map(|wakeups| Box::new(wakeups) as Box<dyn Send>));
     }
 

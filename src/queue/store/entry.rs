@@ -1,8 +1,11 @@
 //! What the queue knows about one key.
 
+use std::num::NonZeroU32;
+
 use super::ring::Ring;
 use super::slab::SlabId;
 use crate::Priority;
+use crate::queue::outcome::Outcome;
 use crate::time::Tick;
 
 /// Names an entry until the next one is removed. Only the store may keep one for longer.
@@ -62,7 +65,7 @@ pub(crate) struct Entry<K> {
     pub(crate) key: K,
     /// Taken on coming due. A key on a timer has one only if it is advancing.
     pub(crate) place: Place,
-    pub(super) hash: u32,
+    pub(crate) hash: u32,
     /// By location: a listed key's predecessor, a sorted key's line, or the position of a timer.
     pub(super) first_link: u32,
     /// A listed key's successor, or the run of a running key, which is never listed.
@@ -71,7 +74,8 @@ pub(crate) struct Entry<K> {
     pub(crate) priority: Priority,
     pub(super) location: Location,
     pub(super) activity: Activity,
-    pub(super) has_extra: bool,
+    /// The lowest bit says whether it has an extra. The rest hold the last outcome plus one.
+    flags: u8,
 }
 
 impl<K> Entry<K> {
@@ -86,7 +90,7 @@ impl<K> Entry<K> {
             priority: Priority::Normal,
             location: Location::Nowhere,
             activity: Activity::Resting,
-            has_extra: false,
+            flags: 0,
         }
     }
 
@@ -102,13 +106,35 @@ impl<K> Entry<K> {
 
     #[inline]
     pub(crate) fn has_extra(&self) -> bool {
-        self.has_extra
+        self.flags & 1 != 0
+    }
+
+    #[inline]
+    pub(super) fn set_has_extra(&mut self, has_extra: bool) {
+        self.flags = self.flags & !1 | u8::from(has_extra);
+    }
+
+    pub(crate) fn last_outcome(&self) -> Option<Outcome> {
+        Some(Outcome::ALL[usize::from(self.flags >> 1).checked_sub(1)?])
+    }
+
+    #[inline]
+    pub(crate) fn set_last_outcome(&mut self, outcome: Option<Outcome>) {
+        self.flags = self.flags & 1 | outcome.map_or(0, |outcome| (outcome as u8 + 1) << 1);
     }
 
     #[inline]
     pub(crate) fn run(&self) -> Option<RunId> {
         RunId::new(self.second_link).filter(|_| self.activity == Activity::Running)
     }
+}
+
+/// The times of an entry, in a queue that keeps them.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Stamps {
+    /// When the key came due, or else when it was delayed.
+    pub(crate) since: Tick,
+    pub(crate) last_run_ended: Tick,
 }
 
 /// The state that only some keys have. The others read as [`Extra::NONE`].
@@ -123,6 +149,7 @@ pub(crate) struct Extra {
     pub(crate) tenant: TenantId,
     pub(crate) wait: Option<WaitId>,
     pub(crate) promotion: Option<PromotionId>,
+    pub(crate) note: Option<NonZeroU32>,
 }
 
 impl Extra {
@@ -134,6 +161,7 @@ impl Extra {
         tenant: NO_LABEL,
         wait: None,
         promotion: None,
+        note: None,
     };
 }
 

@@ -18,10 +18,11 @@ use std::ops::{Index, IndexMut};
 
 pub(super) use self::entry::*;
 use self::hash_index::HashIndex;
-pub(super) use self::id_map::IdMap;
+pub(super) use self::id_map::{IdMap, widen};
 pub(super) use self::lines::LineId;
 use self::lines::Lines;
 use self::ring::Ring;
+pub(super) use self::ring::Scan;
 use self::slab::Slab;
 pub(super) use self::split_table::SplitTable;
 use self::timers::Timers;
@@ -34,8 +35,8 @@ pub(super) struct Store<K, R> {
     index: HashIndex,
     extras: IdMap<(Extra, Option<Handle>)>,
     handles: IdMap<Id>,
-    /// A time for each entry, under the same ids, if the queue keeps times.
-    stamps: Option<Ring<Tick>>,
+    /// For each entry, under the same ids, if the queue keeps times.
+    stamps: Option<Ring<Stamps>>,
     timers: Timers,
     lines: Lines,
     runs: Slab<(Id, R)>,
@@ -67,6 +68,14 @@ impl<K, R: Copy> Store<K, R> {
         self.entries.iter()
     }
 
+    pub(super) fn begin_scan(&self) -> Scan {
+        self.entries.begin_scan()
+    }
+
+    pub(super) fn scan_part(&self, scan: &mut Scan, count: usize) -> impl Iterator<Item = Id> {
+        scan.take(count).filter(|&id| self.entries.contains(id))
+    }
+
     pub(super) fn count(&self, activity: Activity, locations: &[Location]) -> usize {
         locations.iter().map(|&location| self.census[activity as usize][location as usize]).sum()
     }
@@ -84,7 +93,7 @@ impl<K, R: Copy> Store<K, R> {
     /// The entry's key must not be present.
     #[inline(always)]
     pub(super) fn insert(&mut self, entry: Entry<K>) -> Id {
-        self.stamps().map(|stamps| stamps.push(Tick::START));
+        self.stamps.as_mut().map(|stamps| stamps.push(Stamps::default()));
         self.insert_unstamped(entry)
     }
 
@@ -113,7 +122,7 @@ impl<K, R: Copy> Store<K, R> {
     pub(super) fn remove(&mut self, id: Id) -> K {
         let (Entry { key, hash, activity, location, .. }, moved) = self.entries.remove(id);
         self.census[activity as usize][location as usize] -= 1;
-        if let Some(stamps) = self.stamps() {
+        if let Some(stamps) = &mut self.stamps {
             stamps.remove(id);
         }
         if let Some(from) = moved {
@@ -135,7 +144,7 @@ impl<K, R: Copy> Store<K, R> {
         if let Some(run) = self[id].run() {
             self.runs[run].0 = id;
         }
-        if self[id].has_extra {
+        if self[id].has_extra() {
             if let Some(handle) = self.extras[from].1 {
                 self.handles[handle] = id;
             }
@@ -265,21 +274,25 @@ impl<K, R: Copy> Store<K, R> {
         self.runs.len()
     }
 
+    pub(super) fn runs(&self) -> impl Iterator<Item = &R> {
+        self.runs.values().map(|(_, run)| run)
+    }
+
     pub(super) fn run_ids(&self) -> Vec<RunId> {
         self.runs.ids()
     }
 
     #[inline]
     pub(super) fn extra(&self, id: Id) -> &Extra {
-        if self[id].has_extra { &self.extras[id].0 } else { &Extra::NONE }
+        if self[id].has_extra() { &self.extras[id].0 } else { &Extra::NONE }
     }
 
     /// Stores the extra only for as long as it says something.
     pub(super) fn edit_extra<T>(&mut self, id: Id, edit: impl FnOnce(&mut Extra) -> T) -> T {
         let (extra, _) = self.extras.get_or_insert(id, || (Extra::NONE, None));
         let result = edit(extra);
-        self.entries[id].has_extra = *extra != Extra::NONE;
-        if !self[id].has_extra {
+        self.entries[id].set_has_extra(*extra != Extra::NONE);
+        if !self[id].has_extra() {
             self.extras.remove(id).and_then(|(_, handle)| self.handles.remove(handle?));
         }
         result
@@ -295,13 +308,13 @@ impl<K, R: Copy> Store<K, R> {
         self.handles[handle]
     }
 
-    pub(super) fn stamp(&mut self, id: Id) -> Option<&mut Tick> {
-        self.stamps().map(|stamps| &mut stamps[id])
+    pub(super) fn stamps_of(&self, id: Id) -> Option<Stamps> {
+        self.stamps.as_ref().map(|stamps| stamps[id])
     }
 
-    #[inline(always)]
-    fn stamps(&mut self) -> Option<&mut Ring<Tick>> {
-        self.stamps.as_mut().filter(|_| cfg!(feature = "metrics"))
+    #[inline]
+    pub(super) fn stamps_mut(&mut self, id: Id) -> Option<&mut Stamps> {
+        self.stamps.as_mut().map(|stamps| &mut stamps[id])
     }
 
     /// Returns the keys of each line.
@@ -309,12 +322,12 @@ impl<K, R: Copy> Store<K, R> {
         let mut census = [[0; 5]; 3];
         for (id, entry) in self.iter() {
             census[entry.activity as usize][entry.location as usize] += 1;
-            assert_eq!(entry.has_extra, *self.extra(id) != Extra::NONE, "an empty extra is kept");
+            assert_eq!(entry.has_extra(), *self.extra(id) != Extra::NONE, "an empty extra is kept");
             assert!(entry.run().is_none_or(|run| self.runs[run].0 == id), "a run lost its key");
         }
         assert_eq!(census, self.census);
         assert_eq!(census[Activity::Running as usize].iter().sum::<usize>(), self.runs.len());
-        assert_eq!(self.iter().filter(|(_, entry)| entry.has_extra).count(), self.extras.len());
+        assert_eq!(self.iter().filter(|(_, entry)| entry.has_extra()).count(), self.extras.len());
         assert!(self.handles.iter().all(|(handle, &id)| self.extras[id].1 == Some(handle)));
         assert!(self.stamps.as_ref().is_none_or(|stamps| stamps.len() == self.len()));
         self.index.check_invariants(&self.entries);

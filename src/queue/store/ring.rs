@@ -39,6 +39,31 @@ pub(super) struct Ring<T> {
     len: usize,
 }
 
+/// The ids that a ring had when a scan began, oldest first, less those that it has passed.
+///
+/// A value moves only to a newer id. So a scan may meet it twice, and misses it only if it moves past
+/// the scan's end.
+pub(crate) struct Scan {
+    next: Id,
+    left: usize,
+}
+
+impl Scan {
+    pub(crate) fn is_finished(&self) -> bool {
+        self.left == 0
+    }
+}
+
+impl Iterator for Scan {
+    type Item = Id;
+
+    fn next(&mut self) -> Option<Id> {
+        self.left = self.left.checked_sub(1)?;
+        let next = advance(self.next, 1);
+        Some(std::mem::replace(&mut self.next, next))
+    }
+}
+
 #[inline(always)]
 fn advance(id: Id, by: usize) -> Id {
     id.wrapping_add(by as Id) & ID_MASK
@@ -71,6 +96,10 @@ impl<T> Ring<T> {
 
     pub(super) fn iter(&self) -> impl Iterator<Item = (Id, &T)> {
         (0..self.len).map(|age| advance(self.oldest, age)).map(|id| (id, &self[id]))
+    }
+
+    pub(super) fn begin_scan(&self) -> Scan {
+        Scan { next: self.oldest, left: self.len }
     }
 
     #[inline(always)]

@@ -70,6 +70,13 @@ impl<V: Copy> Slab<V> {
         }
     }
 
+    pub(crate) fn values(&self) -> impl Iterator<Item = &V> {
+        let fast = self.fast.iter().enumerate().filter(|(at, _)| self.used & (1 << at) != 0);
+        // Lazily, since most callers look at none.
+        let rest = std::iter::once(&self.rest).flat_map(IdMap::iter);
+        fast.map(|(_, value)| value).chain(rest.map(|(_, value)| value))
+    }
+
     pub(crate) fn ids(&self) -> Vec<SlabId> {
         let fast = (1..=FAST_SLOTS).filter(|id| self.used & (1 << (id - 1)) != 0);
         fast.chain(self.rest.iter().map(|(id, _)| id)).filter_map(SlabId::new).collect()

@@ -19,7 +19,7 @@ fn nobody_gets_the_slot_of_the_failure_that_spends_the_budget() {
     assert_eq!((waiters.release(2), limit.is_halted(), limit.in_use()), (vec![], true, 1));
     assert!(limit.admit(3).is_ok() && limit.try_acquire().is_none());
     let why = limit.explain(&4).unwrap().to_string();
-    assert_eq!(why, "the failure budget is spent, with 2 of 2 failed");
+    assert!(why.ends_with("whose failure budget is spent, with 2 of 2 failed"), "{why}");
 
     assert_eq!(waiters.release(0), [4, 5]);
     assert_eq!((limit.failed(), limit.has_failed(&0)), (vec![1], false));

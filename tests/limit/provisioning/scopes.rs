@@ -83,8 +83,14 @@ fn a_demand_larger_than_a_cap_holds_up_nobody_and_goes_once_it_fits() {
     assert!(limit.try_admit_with(2, zone("a")) && limit.try_admit(3));
     let why = [0, 1].map(|key| limit.explain(&key).unwrap());
     assert!(why.iter().all(|why| why.is_too_large()));
-    assert_eq!(why[0].to_string(), r#"it needs 5, but the zone "a" allows 4"#);
-    assert_eq!(why[1].to_string(), "it needs 11, but the limit allows 10");
+    assert_eq!(
+        why[0].to_string(),
+        r#"number 1 of 2 in line for the limit, whose zone "a" allows 4, but it needs 5"#
+    );
+    assert_eq!(
+        why[1].to_string(),
+        "number 2 of 2 in line for the limit, which allows 10, but it needs 11"
+    );
 
     limit.set_limit_of("zone", "a", 6);
     assert_eq!(waiters.admitted(), [0]);
@@ -95,7 +101,10 @@ fn a_waiter_that_a_lowered_cap_makes_too_large_stops_holding_up_others() {
     let limit = ProvisioningLimit::new(4);
     let mut waiters = Waiters::new(&limit);
     [1, 4, 1].into_iter().zip(0..).for_each(|(n, key)| waiters.ask(key, Demand::new().weight(n)));
-    assert_eq!(limit.explain(&2).unwrap().to_string(), "another waiter comes first for the limit");
+    assert_eq!(
+        limit.explain(&2).unwrap().to_string(),
+        "number 2 of 2 in line for the limit, which keeps its room for a waiter that comes first"
+    );
     limit.set_limit(3);
     assert_eq!(waiters.admitted(), [2]);
 }

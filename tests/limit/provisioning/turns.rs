@@ -49,7 +49,7 @@ fn a_zone_goes_on_when_its_rival_gives_up() {
     waiters.release(0);
     waiters.ask(2, zone("a"));
     let why = limit.explain(&99).unwrap().to_string();
-    assert_eq!(why, "the limit on active zone scopes has 1 of 1 in use, and it needs 1");
+    assert!(why.ends_with("whose cap on active zone scopes has 1 of 1 in use"), "{why}");
     assert_eq!(waiters.release(99), [2]);
 }
 

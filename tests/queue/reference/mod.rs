@@ -1,5 +1,6 @@
 //! Runs a real queue beside the reference model, and compares them after every operation.
 
+mod accounts;
 mod model;
 mod ops;
 mod order;
@@ -13,9 +14,12 @@ use std::task::{Context, Poll, Wake};
 
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
-use keylane::{Action, AddOptions, Backoff, Item, Jitter, KeyState, Rate, Refused, WorkQueue};
+use keylane::{
+    Action, AddOptions, Backoff, Item, Jitter, KeyState, Outcome, Rate, Refused, WorkQueue,
+};
 use tokio::sync::oneshot;
 
+use self::accounts::Accounts;
 use self::model::{BACKOFF, DEBOUNCE, MAX_ADVANCES, MAX_KEYS, Model, WINDOW};
 use self::ops::{Add, Delay, End, Failures, KEYS, Key, Level, duration};
 pub use self::ops::{Op, Setup};
@@ -70,6 +74,7 @@ struct Aside {
 
 struct Pair {
     model: Model,
+    accounts: Accounts,
     queue: WorkQueue<Key>,
     /// What the queue's group closure sees.
     group: Arc<AtomicU8>,
@@ -122,7 +127,7 @@ impl Pair {
             builder = builder.max_keys(MAX_KEYS);
         }
         if setup.named {
-            builder = builder.name("reference");
+            builder = builder.name("reference").keep_times();
         }
         #[cfg(feature = "metrics")]
         let depth = recorder::Depth::default();
@@ -134,6 +139,7 @@ impl Pair {
             #[cfg(feature = "metrics")]
             depth: setup.named.then_some(depth),
             model: Model::new(setup),
+            accounts: Accounts::default(),
             queue,
             group,
             items: Vec::new(),
@@ -155,7 +161,15 @@ impl Pair {
                 queue.reschedule(key, duration(delay.get()));
                 self.model.reschedule(key, delay.get(), group);
             }
-            Op::Remove(key) => assert_eq!(queue.remove(&key), self.model.remove(key)),
+            Op::AddAndWait(key, group) => {
+                self.group.store(group, Ordering::Relaxed);
+                self.accounts.await_run(key, queue.add_and_wait(key));
+                self.model.add(key, Add::plain(group));
+            }
+            Op::Remove(key) => {
+                assert_eq!(queue.remove(&key), self.model.remove(key));
+                self.accounts.remove(key);
+            }
             Op::TryGet => self.accept(queue.try_get()),
             Op::NewGetter => self.poll_getter(Task::new(async move { queue.get().await })),
             Op::PollGetter(choice) => {
@@ -174,6 +188,7 @@ impl Pair {
             Op::DropItem(choice) => {
                 if let Some(item) = pick(&mut self.items, choice) {
                     self.model.finish(*item.key(), End::Retry(Delay(0)), None);
+                    self.accounts.finish(*item.key(), Outcome::Cancelled, None);
                 }
             }
             Op::StepAside(choice) => {
@@ -190,6 +205,7 @@ impl Pair {
             Op::DropAside(choice) => {
                 if let Some(aside) = pick(&mut self.asides, choice) {
                     self.model.finish(aside.key, End::Retry(Delay(0)), None);
+                    self.accounts.finish(aside.key, Outcome::Cancelled, None);
                 }
             }
             Op::Pause(choice) => {
@@ -244,14 +260,7 @@ impl Pair {
         } else if self.model.is_full_for(key) {
             Err(Refused::Full(key))
         } else {
-            let plain = Add {
-                delay: Delay(0),
-                priority: Level(1),
-                respects_backoff: false,
-                is_resync: false,
-                group,
-            };
-            self.model.add(key, plain);
+            self.model.add(key, Add::plain(group));
             Ok(())
         };
         assert_eq!(self.queue.try_add(key), expected);
@@ -259,6 +268,7 @@ impl Pair {
 
     fn accept(&mut self, item: Option<Item<Key>>) {
         assert_eq!(item.as_ref().map(|item| (*item.key(), item.failures())), self.model.start());
+        item.iter().for_each(|item| self.accounts.start(*item.key()));
         self.items.extend(item);
     }
 
@@ -331,6 +341,9 @@ impl Pair {
                 judged(Action::wait_for(async move { (ended.await, alive) }), how)
             }
         };
+        let reason = (choice % 3 == 0).then(|| format!("reason {choice}"));
+        let action = reason.clone().into_iter().fold(action, Action::because);
+        self.accounts.finish(key, action.outcome(), reason);
         item.finish(priority.into_iter().fold(action, Action::priority));
         self.model.finish(key, end, priority);
     }
@@ -349,6 +362,8 @@ impl Pair {
         for (&key, (_, alive)) in &self.futures {
             assert_eq!(Arc::strong_count(alive) == 2, self.model.holds_future(key), "{key:?}");
         }
+
+        self.accounts.compare(&self.queue, &self.model);
 
         self.queue.check_invariants();
         let mut states = Vec::new();

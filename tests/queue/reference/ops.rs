@@ -90,6 +90,18 @@ pub struct Add {
     pub group: u8,
 }
 
+impl Add {
+    pub fn plain(group: u8) -> Self {
+        Self {
+            delay: Delay(0),
+            priority: Level(1),
+            respects_backoff: false,
+            is_resync: false,
+            group,
+        }
+    }
+}
+
 #[derive(Debug, Clone, Copy, Arbitrary)]
 pub enum End {
     Done,
@@ -113,6 +125,7 @@ pub enum Op {
     Add(Key, Add),
     AddTwo([(Key, Add); 2]),
     TryAdd(Key, u8),
+    AddAndWait(Key, u8),
     Reschedule(Key, Delay, u8),
     Remove(Key),
     TryGet,

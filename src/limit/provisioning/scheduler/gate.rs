@@ -7,7 +7,8 @@ use super::scopes::{KindId, Needs, ScopeId, Scopes, UNLIMITED};
 use crate::Priority;
 use crate::collections::addressed_map::Address;
 use crate::collections::wait_list::WaiterId;
-use crate::limit::provisioning::report::{Cap, Obstacle};
+use crate::explain::text::cut;
+use crate::limit::provisioning::report::{Cap, Capped, Obstacle};
 use crate::pace::priority::PassedOver;
 
 pub(super) type ClassId = Address;
@@ -182,15 +183,14 @@ impl Scopes {
             Gate::Whole => Cap::whole(whole.limit, whole.in_use, needs.weight),
             Gate::Turn(id) => {
                 let kind = &self.kinds[id];
-                let name = format!("the limit on active {} scopes", kind.name);
-                let needed = named(id, needs).count();
-                Cap { name, limit: kind.active_limit, in_use: kind.active as u128, needed }
+                let (of, needed) = (Capped::ActiveScopes(kind.name), named(id, needs).count());
+                Cap { of, limit: kind.active_limit, in_use: kind.active as u128, needed }
             }
             Gate::Scope(id) => {
                 let ((kind, name), scope) = self.by_id.entry(id);
                 let charges = needs.charges.iter().filter(|charge| charge.scope == id);
                 Cap {
-                    name: format!("the {} {name:?}", self.kinds[*kind].name),
+                    of: Capped::Scope(self.kinds[*kind].name, cut(name)),
                     limit: self.limit_of(*kind, scope),
                     in_use: scope.usage.weight,
                     needed: charges.map(|charge| charge.weight).sum(),

@@ -3,9 +3,11 @@
 //! It has no mutex and no clock. This file follows each waiter from the line to its slot, `lines`
 //! says who is next, `gate` how far one waiter gets, and `scopes` what is in use.
 
+mod explain;
 mod gate;
 mod lines;
 mod parking;
+mod roll;
 mod scopes;
 mod settings;
 mod sidelined;
@@ -14,12 +16,13 @@ use std::collections::BTreeMap;
 use std::hash::BuildHasher;
 
 pub(super) use self::gate::Whole;
-use self::gate::{ClassId, Gate, Rank};
+use self::gate::{ClassId, Rank};
 use self::lines::Lines;
 use self::parking::Parking;
+use self::roll::Roll;
+pub(super) use self::scopes::ScopeId;
 use self::scopes::{Needs, UNLIMITED, Usage};
 use super::Demand;
-use super::report::{Obstacle, Reason};
 use super::waiter::Waiter;
 use crate::collections::hashed_map::{HashedMap, Position};
 use crate::collections::wait_list::{WaiterId, Wakeups};
@@ -31,7 +34,7 @@ pub(super) struct Scheduler {
     /// The last place that has been given out.
     newest: WaiterId,
     /// The entries that are in line or backing off.
-    pub(super) waiting: usize,
+    pub(super) waiting: Roll,
     pub(super) failures: usize,
     pub(super) failure_budget: usize,
     /// The places that have become [`Stage::Abandoned`], each with the hash of its key.
@@ -67,7 +70,7 @@ impl Scheduler {
     /// Whether [`hand_out`](Self::hand_out) would find nothing to do.
     #[inline]
     pub(super) fn is_at_rest(&self) -> bool {
-        self.waiting == 0 && self.lines.is_settled()
+        self.waiting.len() == 0 && self.lines.is_settled()
     }
 
     #[inline]
@@ -105,7 +108,7 @@ impl Scheduler {
     pub(super) fn join(&mut self, place: WaiterId, demand: &Demand, waiter: Waiter) {
         let needs = self.lines.scopes.resolve(demand);
         let class = self.lines.insert(Rank::new(place, needs.priority, false), &needs, None);
-        self.waiting += 1;
+        self.waiting.insert(needs.priority, place);
         self.insert(place, needs, Stage::InLine(class), waiter);
     }
 
@@ -190,9 +193,9 @@ impl Scheduler {
         match *stage {
             Stage::InLine(class) => {
                 self.lines.remove(class, place, needs);
-                self.waiting -= 1;
+                self.waiting.remove(needs.priority, place);
             }
-            Stage::BackingOff => self.waiting -= 1,
+            Stage::BackingOff => self.waiting.remove(needs.priority, place),
             Stage::Offered | Stage::Held => {
                 self.lines.refund(needs, self.newest);
                 whole.in_use -= needs.weight as u128;
@@ -204,7 +207,7 @@ impl Scheduler {
     /// Makes the entry a waiter, at its old age.
     fn step_in(&mut self, at: Position, place: WaiterId, overdue: bool) {
         let Entry { needs, stage, parking, .. } = &mut self.entries[at];
-        self.waiting += 1;
+        self.waiting.insert(needs.priority, place);
         *stage = if parking.as_ref().is_some_and(Parking::is_backing_off) {
             Stage::BackingOff
         } else {
@@ -244,37 +247,15 @@ impl Scheduler {
         }
     }
 
-    pub(super) fn explain(&self, place: WaiterId, whole: Whole) -> Option<Reason> {
-        let Entry { needs, stage, parking, .. } = &self.entries[self.find(place)?];
-        let cohort = parking.as_ref().and_then(Parking::cohort);
-        let class = match *stage {
-            Stage::InLine(class)
-                if !cohort.is_some_and(|it| self.lines.sidelined.is_blocked(it)) =>
-            {
-                class
-            }
-            Stage::InLine(_) | Stage::BackingOff => return Some(Reason::CannotRun),
-            _ => return None,
-        };
-        let scopes = &self.lines.scopes;
-        let stop = scopes.walk(needs, self.lines.rank(class, place, needs), whole, |_| ()).err();
-        let (obstacle, gate) = stop.unwrap_or((Obstacle::Behind, Gate::Whole));
-        Some(if self.is_halted() && obstacle != Obstacle::TooLarge {
-            Reason::Halted { failures: self.failures, budget: self.failure_budget }
-        } else {
-            Reason::At(obstacle, scopes.describe(gate, needs, whole))
-        })
-    }
-
     /// Returns how many keys wait, and how much weight the entries have in use.
     pub(super) fn check_invariants(&self, whole: Whole) -> (usize, u128) {
         let mut recount = BTreeMap::<_, Usage>::new();
-        let (mut in_line, mut waiting, mut keys, mut in_use) = (0, 0, 0, 0);
-        for (_, Entry { needs, stage, waiter, .. }) in self.entries.iter() {
+        let (mut in_line, mut waiting, mut keys, mut in_use) = (0, Vec::new(), 0, 0);
+        for (&place, Entry { needs, stage, waiter, .. }) in self.entries.iter() {
             let holds = matches!(stage, Stage::Offered | Stage::Held);
             let waits = !holds && *stage != Stage::Abandoned;
             in_line += usize::from(matches!(stage, Stage::InLine(_)));
-            waiting += usize::from(waits);
+            waiting.extend(waits.then_some((needs.priority, place)));
             keys += usize::from(waits && waiter.is_key());
             in_use += needs.weight as u128 * u128::from(holds);
             for charge in &*needs.charges {
@@ -284,7 +265,7 @@ impl Scheduler {
                 usage.weight += charge.weight as u128 * u128::from(holds);
             }
         }
-        assert_eq!(waiting, self.waiting, "the waiters are miscounted");
+        self.waiting.check_invariants(&waiting);
         for (id, _, scope) in self.lines.scopes.by_id.entries() {
             assert_eq!(scope.usage, recount.remove(&id).unwrap_or_default());
             assert_eq!(scope.active, scope.usage.holders > 0, "a scope is wrongly active");

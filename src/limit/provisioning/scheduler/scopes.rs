@@ -11,7 +11,7 @@ use crate::limit::provisioning::report::{ScopeUsage, saturated};
 use crate::pace::priority::PassedOver;
 use crate::{DefaultHashBuilder, Priority};
 
-pub(super) type ScopeId = Address;
+pub(crate) type ScopeId = Address;
 pub(super) type KindId = usize;
 
 /// The value of a cap that is not set.
@@ -176,13 +176,17 @@ impl Scopes {
     }
 
     pub(super) fn report(&self) -> Vec<ScopeUsage> {
-        let report = |((kind, name), scope): (&(KindId, Box<str>), &Scope)| ScopeUsage {
+        self.by_id.entries().map(|(id, ..)| self.usage(id)).collect()
+    }
+
+    pub(super) fn usage(&self, id: ScopeId) -> ScopeUsage {
+        let ((kind, name), scope) = self.by_id.entry(id);
+        ScopeUsage {
             kind: self.kinds[*kind].name,
             name: name.to_string(),
             limit: self.limit_of(*kind, scope),
             in_use: saturated(scope.usage.weight),
             waiting: scope.usage.waiting(),
-        };
-        self.by_id.iter().map(report).collect()
+        }
     }
 }

@@ -62,6 +62,10 @@ impl Rotation {
         Some(Front { turn, tenant, oldest, line, group })
     }
 
+    pub(in crate::queue::state) fn next_tenant(&self, level: Priority) -> Option<TenantId> {
+        self.turns[level as usize].values().next().copied()
+    }
+
     /// A tenant that had no line goes to the back, so it saves nothing up while it is idle.
     pub(super) fn count_line(&mut self, level: Priority, tenant: TenantId) {
         let share = &mut self.tenants[tenant].shares[level as usize];

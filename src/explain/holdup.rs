@@ -1,0 +1,50 @@
+//! A waiter's place in a limit's line, and what it lacks.
+
+use std::fmt;
+
+use super::Cause;
+
+/// Why a key has no slot of a [`ProvisioningLimit`](crate::ProvisioningLimit) yet.
+///
+/// It displays as one line:
+///
+/// ```text
+/// number 14 of 980 in line for the limit "ironic", whose zone "eu-1" has 3 of 3 in use
+/// ```
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[non_exhaustive]
+pub struct Holdup {
+    /// [`Limit`](Cause::Limit), [`TooLarge`](Cause::TooLarge),
+    /// [`FailureBudget`](Cause::FailureBudget) or [`CannotRun`](Cause::CannotRun).
+    pub cause: Cause,
+    /// The limit's name, if it has one.
+    pub limit: Option<String>,
+    /// The key's number in line, from 1, by priority and then age. Keys in other scopes count too, so
+    /// it may be served sooner.
+    pub number: usize,
+    /// How many are in line.
+    pub waiting: usize,
+    /// The kind and the name of the scope that stops it, if it is a scope that does.
+    pub scope: Option<(&'static str, String)>,
+    /// A clause that follows the limit's name.
+    #[cfg_attr(feature = "serde", serde(rename = "detail"))]
+    pub(crate) clause: String,
+}
+
+impl Holdup {
+    /// Whether the demand is larger than a cap, so that it waits until that cap is raised.
+    pub fn is_too_large(&self) -> bool {
+        self.cause == Cause::TooLarge
+    }
+}
+
+impl fmt::Display for Holdup {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "number {} of {} in line for the limit", self.number, self.waiting)?;
+        if let Some(name) = &self.limit {
+            write!(f, " {name:?}")?;
+        }
+        write!(f, ", {}", self.clause)
+    }
+}

@@ -1,0 +1,14 @@
+//! What the queue and the limit share in saying why a key waits.
+
+pub(crate) mod blocker;
+#[cfg(any(feature = "queue", feature = "limit"))]
+mod cause;
+#[cfg(any(feature = "queue", feature = "limit"))]
+mod holdup;
+#[cfg(any(feature = "queue", feature = "limit"))]
+pub(crate) mod shortlist;
+#[cfg(any(feature = "queue", feature = "limit"))]
+pub(crate) mod text;
+
+#[cfg(any(feature = "queue", feature = "limit"))]
+pub use {cause::Cause, holdup::Holdup};

@@ -1,0 +1,140 @@
+//! What is kept about a key's last run, and who awaits its next.
+
+use std::num::NonZeroU32;
+use std::time::Duration;
+
+use super::{Arrival, Now, Phase, State, Timing};
+use crate::queue::explanation::LastRun;
+use crate::queue::options::AddOptions;
+use crate::queue::outcome::Outcome;
+use crate::queue::reply::{Answer, NotRun, Reply};
+use crate::queue::store::{Handle, Id, Location, RunId};
+use crate::time::Tick;
+
+/// Kept only while it has a reason or a reply.
+pub(super) struct Note {
+    key: Handle,
+    reason: Option<String>,
+    reply: Option<Reply>,
+}
+
+impl<K: Eq> State<K> {
+    pub(crate) fn request_reply(&mut self, arrival: &mut Arrival<K>, now: &mut Now<'_>) -> Answer {
+        let known = self.find_arrival(arrival);
+        let id = self.merge(known, arrival, Timing::Add(AddOptions::new()), now);
+        let answer = self.edit_note(id, |note| note.reply.get_or_insert_default().answer());
+        self.review_reply(id);
+        answer
+    }
+}
+
+impl<K> State<K> {
+    /// For a key that stays in the queue.
+    pub(super) fn note_last_run(&mut self, id: Id, outcome: Outcome, reason: Option<String>) {
+        self.keys[id].set_last_outcome(Some(outcome));
+        if reason.is_some() || self.has_note(id) {
+            self.edit_note(id, |note| note.reason = reason);
+        }
+    }
+
+    pub(super) fn last_run(&self, id: Id, now: Tick) -> Option<LastRun> {
+        let outcome = self.keys[id].last_outcome()?;
+        let reason = self.keys.extra(id).note.and_then(|it| self.notes[it.get()].reason.clone());
+        let ago = self.keys.stamps_of(id).map(|stamps| now.since(stamps.last_run_ended));
+        Some(LastRun { outcome, reason, ago })
+    }
+
+    /// Those who await the key's next run now await this one.
+    #[inline]
+    pub(super) fn pass_reply_to(&mut self, run: RunId, id: Id) {
+        if let Some(reply) = self.take_reply(id) {
+            self.keys.run_mut(run).is_awaited = true;
+            self.replies_of_runs.get_or_insert(run.get(), || reply);
+        }
+    }
+
+    pub(super) fn reply_for(&mut self, run: RunId, outcome: Outcome, reason: Option<String>) {
+        let last_run = LastRun { outcome, reason, ago: Some(Duration::ZERO) };
+        self.discards
+            .extend(self.replies_of_runs.remove(run.get()).map(|it| it.send(Ok(last_run))));
+    }
+
+    /// Answers those who await a key that a shutdown has left behind. To be called whenever a key's
+    /// request may have changed.
+    #[inline]
+    pub(super) fn review_reply(&mut self, id: Id) {
+        if self.is_left_behind(id) {
+            let reply = self.take_reply(id);
+            self.discards.extend(reply.map(|reply| reply.send(Err(NotRun::ShutDown))));
+        }
+    }
+
+    pub(super) fn review_all_replies(&mut self) {
+        let awaited = self.notes.iter().filter(|(_, note)| note.reply.is_some());
+        for key in Vec::from_iter(awaited.map(|(_, note)| note.key)) {
+            self.review_reply(self.keys.resolve(key));
+        }
+    }
+
+    /// Whether the key will not be handed out again. Once true, it stays true.
+    #[inline]
+    pub(super) fn is_left_behind(&self, id: Id) -> bool {
+        match self.phase {
+            Phase::Open => false,
+            Phase::Draining => match self.keys[id].run() {
+                Some(run) => !self.keys.run(run).1.owed_to_drain,
+                None => !Location::IN_LINE.contains(&self.keys[id].location()),
+            },
+            Phase::Closed => true,
+        }
+    }
+
+    /// For a key that is being forgotten. If that one is still awaited, it was removed.
+    pub(super) fn discard_note(&mut self, note: NonZeroU32) {
+        let reply = self.notes.remove(note.get()).and_then(|note| note.reply);
+        self.discards.extend(reply.map(|reply| reply.send(Err(NotRun::Removed))));
+    }
+
+    #[inline]
+    fn take_reply(&mut self, id: Id) -> Option<Reply> {
+        if self.has_note(id) { self.edit_note(id, |note| note.reply.take()) } else { None }
+    }
+
+    #[inline]
+    fn has_note(&self, id: Id) -> bool {
+        !self.notes.is_empty() && self.keys.extra(id).note.is_some()
+    }
+
+    fn edit_note<T>(&mut self, id: Id, edit: impl FnOnce(&mut Note) -> T) -> T {
+        let before = self.keys.extra(id).note;
+        let note_id = before.map(NonZeroU32::get).unwrap_or_else(|| {
+            self.notes.add(1, Note { key: self.keys.handle(id), reason: None, reply: None })
+        });
+        let note = &mut self.notes[note_id];
+        let result = edit(note);
+        let is_kept = note.reason.is_some() || note.reply.is_some();
+        if !is_kept {
+            self.notes.remove(note_id);
+        }
+        if before.is_none() || !is_kept {
+            let note = NonZeroU32::new(note_id).filter(|_| is_kept);
+            self.keys.edit_extra(id, |extra| extra.note = note);
+        }
+        result
+    }
+
+    pub(super) fn check_notes(&self) {
+        for (note_id, note) in self.notes.iter() {
+            let id = self.keys.resolve(note.key);
+            assert_eq!(self.keys.extra(id).note, NonZeroU32::new(note_id), "a note lost its key");
+            assert!(note.reason.is_some() || note.reply.is_some(), "an empty note is kept");
+            let will_run =
+                self.keys[id].location() != Location::Nowhere && !self.is_left_behind(id);
+            assert!(note.reply.is_none() || will_run, "a run is awaited that will not come");
+        }
+        let noted = self.keys.iter().filter(|&(id, _)| self.keys.extra(id).note.is_some());
+        assert_eq!(noted.count(), self.notes.len());
+        let awaited = self.keys.runs().filter(|run| run.is_awaited);
+        assert_eq!(awaited.count(), self.replies_of_runs.len());
+    }
+}
