@@ -1,6 +1,7 @@
 //! Works a real queue against a simulated backend, and counts what happens in each second.
 //!
-//! It takes items by hand and moves the paused clock itself, which spares a task for each call.
+//! It takes items by hand and moves the paused clock itself, which spares a task for each call. The
+//! benchmark `adaptive` includes this file and `backend.rs`, so they use nothing else of the example.
 
 use std::pin::pin;
 use std::task::{Context, Waker};
@@ -13,6 +14,24 @@ use super::backend::{Backend, End, Server};
 pub const SECOND: u64 = 1000;
 /// How often the queue is asked for work when no call ends, so that its timers are seen.
 const TICK: u64 = 10;
+
+/// A limit from another crate, in front of the queue. `()` is none.
+pub trait Gate {
+    type Permit;
+
+    async fn try_enter(&mut self) -> Option<Self::Permit>;
+    async fn leave(&mut self, permit: Self::Permit, latency: Duration, was_refused: bool);
+}
+
+impl Gate for () {
+    type Permit = ();
+
+    async fn try_enter(&mut self) -> Option<()> {
+        Some(())
+    }
+
+    async fn leave(&mut self, (): (), _: Duration, _: bool) {}
+}
 
 #[derive(Clone, Copy)]
 pub enum Keys {
@@ -40,6 +59,7 @@ pub struct Log(pub Vec<Second>);
 pub async fn run(
     backend: &Backend,
     queue: WorkQueueBuilder<u64>,
+    mut gate: impl Gate,
     keys: Keys,
     (seconds, seed): (u64, u64),
 ) -> Log {
@@ -53,7 +73,8 @@ pub async fn run(
             log.push(Second { concurrency: queue.stats().concurrency, ..Second::default() });
         }
         let second = log.last_mut().expect("it was just pushed");
-        while let Some(((item, began), end)) = server.take_ended(now) {
+        while let Some(((item, permit, began), end)) = server.take_ended(now) {
+            gate.leave(permit, Duration::from_millis(now - began), end == End::Refused).await;
             second.refused += u64::from(end == End::Refused);
             second.served += u64::from(end == End::Served);
             if end == End::Served && began >= backend.at(now).from {
@@ -66,13 +87,14 @@ pub async fn run(
             };
             Item::finish(item, action);
         }
-        while let Some(item) = queue.try_get() {
+        while let Some(permit) = gate.try_enter().await {
+            let Some(item) = queue.try_get() else { break };
             if matches!(keys, Keys::Endless) && *item.key() == next_key - 1 {
                 queue.add(next_key);
                 next_key += 1;
             }
             second.started += 1;
-            server.call((item, now), now);
+            server.call((item, permit, now), now);
         }
         let next = server.next_end().unwrap_or(u64::MAX).min((now / TICK + 1) * TICK);
         second.inside += server.inside() as u64 * (next - now);
@@ -86,13 +108,22 @@ pub async fn run(
 }
 
 /// How a run did, as shares and ratios.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct Score {
     /// Against the best fixed concurrency.
     pub throughput: f64,
     pub refused: f64,
     /// The calls inside the backend, against the least that gives full throughput.
     pub inside: f64,
+}
+
+impl Score {
+    /// Whether it is within the bounds that `docs/scenarios.md` states.
+    #[allow(dead_code, reason = "the tests and the benchmark use it")]
+    pub fn suits(&self, backend: &Backend) -> bool {
+        let least = if backend.no_ops > 0.0 { 0.8 } else { 0.85 };
+        self.throughput >= least && self.refused <= 0.05 && self.inside <= 2.0
+    }
 }
 
 /// The calls made during an outage, and the seconds from its end to a served call and to 85% of the
@@ -142,7 +173,7 @@ pub async fn best_fixed(backend: &Backend, most: usize, (seconds, seed): (u64, u
     let (capacity, mut best) = (backend.at(0).capacity, 0.0);
     for concurrency in [capacity, capacity + capacity.div_ceil(4)].map(|it| it.min(most)) {
         let (queue, keys) = (WorkQueue::builder().concurrency(concurrency), Keys::Endless);
-        best = run(backend, queue, keys, (seconds, seed)).await.sum(|it| it.served).max(best);
+        best = run(backend, queue, (), keys, (seconds, seed)).await.sum(|it| it.served).max(best);
     }
     best
 }

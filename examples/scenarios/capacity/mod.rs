@@ -101,7 +101,7 @@ pub fn replay(flags: &Flags, seed: u64) -> Report {
     );
     let mut panels = Vec::new();
     for (row, backend) in backends.iter().enumerate() {
-        let log = |queue, seed| simulate(run(backend, queue, Keys::Endless, (seconds, seed)));
+        let log = |queue, seed| simulate(run(backend, queue, (), Keys::Endless, (seconds, seed)));
         let best = simulate(best_fixed(backend, tuning.max as usize, (seconds, seed)));
         let fixed = log(tuning.fixed(), seed).score(best);
         let logs = Vec::from_iter(tuning.seeds(seed).map(|seed| log(tuning.adaptive(), seed)));
@@ -132,6 +132,9 @@ mod tests {
     use crate::DEFAULT_SEED;
     use crate::flags::defaults;
 
+    /// Those of the published tables.
+    pub const SEEDS: std::ops::Range<u64> = DEFAULT_SEED..DEFAULT_SEED + 10;
+
     /// What the backend would serve in 900 s if it were never idle, which no fixed value beats.
     fn ideal(backend: &Backend) -> f64 {
         let rates = (0..900).map(|second| backend.at(second * SECOND));
@@ -139,25 +142,39 @@ mod tests {
         if backend.excess == Excess::Thrashes { calls / 2.0 } else { calls }
     }
 
-    fn score(backend: &Backend, queue: WorkQueueBuilder<u64>) -> Score {
-        simulate(run(backend, queue, Keys::Endless, (900, DEFAULT_SEED))).score(ideal(backend))
+    fn score(backend: &Backend, queue: WorkQueueBuilder<u64>, seed: u64) -> Score {
+        simulate(run(backend, queue, (), Keys::Endless, (900, seed))).score(ideal(backend))
+    }
+
+    fn assert_suits(backend: &Backend, seed: u64) {
+        let score = score(backend, defaults::<Tuning>().adaptive(), seed);
+        assert!(score.suits(backend), "{}, seed {seed}: {score:?}", backend.name);
     }
 
     #[test]
     fn one_adaptive_setting_suits_every_backend() {
+        Backend::all().iter().zip(SEEDS.cycle()).for_each(|(it, seed)| assert_suits(it, seed));
+    }
+
+    /// Its throughput is the nearest to its bound.
+    #[test]
+    fn it_suits_the_backend_with_no_ops_on_ten_seeds() {
+        let backend = Backend::all().into_iter().find(|it| it.no_ops > 0.0).unwrap();
+        SEEDS.for_each(|seed| assert_suits(&backend, seed));
+    }
+
+    #[test]
+    #[ignore = "it plays over 20 million calls: run it with --release"]
+    fn it_suits_every_backend_on_ten_seeds() {
         for backend in Backend::all() {
-            let Score { throughput, refused, inside } =
-                score(&backend, defaults::<Tuning>().adaptive());
-            let least = if backend.no_ops > 0.0 { 0.8 } else { 0.85 };
-            let is_good = throughput >= least && refused <= 0.05 && inside <= 2.0;
-            assert!(is_good, "{}: {throughput}, {refused}, {inside}", backend.name);
+            SEEDS.for_each(|seed| assert_suits(&backend, seed));
         }
     }
 
     #[test]
     fn a_fixed_eight_is_too_few_for_one_backend_and_too_many_for_another() {
-        let [large, small] =
-            [1, 2].map(|row| score(&Backend::all()[row], defaults::<Tuning>().fixed()));
+        let [large, small] = [1, 2]
+            .map(|row| score(&Backend::all()[row], defaults::<Tuning>().fixed(), DEFAULT_SEED));
         assert!((0.12..0.13).contains(&large.throughput) && small.refused > 0.9);
     }
 }

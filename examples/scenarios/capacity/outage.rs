@@ -50,7 +50,7 @@ impl Flags {
 
     fn play(&self, queue: WorkQueueBuilder<u64>, seed: u64) -> (Log, Recovery) {
         let ((from, until), keys) = (self.span(), Keys::Active(self.keys.into()));
-        let log = simulate(run(&self.backend(), queue, keys, (until + 2 * from, seed)));
+        let log = simulate(run(&self.backend(), queue, (), keys, (until + 2 * from, seed)));
         let recovery = log.recovery(from as usize, until as usize);
         (log, recovery)
     }
@@ -85,16 +85,32 @@ pub fn replay(flags: &Flags, seed: u64) -> Report {
 mod tests {
     use super::*;
     use crate::DEFAULT_SEED;
+    use crate::capacity::tests::SEEDS;
     use crate::flags::defaults;
+
+    fn assert_probes_and_is_soon_back(seed: u64) {
+        let flags: Flags = defaults();
+        let Recovery { calls, first_success, back_to_speed } =
+            flags.play(flags.tuning.adaptive(), seed).1;
+        let is_good = calls <= 300 && first_success <= 10.0 && back_to_speed <= 90.0;
+        assert!(is_good, "seed {seed}: {calls} calls, {first_success} s, {back_to_speed} s");
+    }
+
+    #[test]
+    fn a_fixed_queue_floods_an_outage() {
+        let flags: Flags = defaults();
+        let calls = flags.play(flags.tuning.fixed(), DEFAULT_SEED).1.calls;
+        assert!(calls > 20_000, "{calls}");
+    }
 
     #[test]
     fn an_adaptive_queue_only_probes_an_outage_and_is_soon_back() {
-        let flags: Flags = defaults();
-        let [fixed, adaptive] = [flags.tuning.fixed(), flags.tuning.adaptive()]
-            .map(|it| flags.play(it, DEFAULT_SEED).1);
-        assert!(fixed.calls > 20_000, "{}", fixed.calls);
-        let Recovery { calls, first_success, back_to_speed } = adaptive;
-        let is_good = calls <= 300 && first_success <= 10.0 && back_to_speed <= 90.0;
-        assert!(is_good, "{calls} calls, {first_success} s, {back_to_speed} s");
+        assert_probes_and_is_soon_back(DEFAULT_SEED);
+    }
+
+    #[test]
+    #[ignore = "it plays 3 million calls: run it with --release"]
+    fn it_only_probes_an_outage_on_ten_seeds() {
+        SEEDS.for_each(assert_probes_and_is_soon_back);
     }
 }
