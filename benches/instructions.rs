@@ -36,6 +36,8 @@ const ROWS: &[(&str, fn())] = &[
     ("queue: add to a waiting key", queue_merge),
     ("queue: timer set, then removed", queue_timer_removed),
     ("queue: timer set, run out, get, finish", queue_timer_runs_out),
+    ("queue: add, get, requeue", || queue_again(Action::requeue)),
+    ("queue: add, get, retry", || queue_again(Action::retry)),
     ("queue: in groups of 100", queue_grouped),
     #[cfg(feature = "metrics")]
     ("queue: named, with no recorder", || burst(WorkQueue::builder().name("q").build().unwrap())),
@@ -151,6 +153,16 @@ fn queue_one_at_a_time() {
         for key in 0..OPERATIONS {
             queue.add(key);
             finish_next(&queue).await;
+        }
+    });
+}
+
+fn queue_again(action: fn() -> Action) {
+    let queue = WorkQueue::new();
+    counted_async(async || {
+        for _ in 0..OPERATIONS {
+            queue.add(0_u64);
+            queue.get().await.unwrap().finish(action());
         }
     });
 }

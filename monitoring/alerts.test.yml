@@ -13,6 +13,7 @@ tests:
           - exp_labels: { job: c, name: hosts, severity: warning }
             exp_annotations:
               summary: Keys of hosts wait over 100 s for a worker. Raise the concurrency, or spread the resync.
+              runbook: docs/monitoring.md#from-symptom-to-cure
 
   - interval: 1m
     input_series:
@@ -25,6 +26,7 @@ tests:
           - exp_labels: { job: c, name: hosts, severity: critical }
             exp_annotations:
               summary: Keys of hosts are due, and no run ends.
+              runbook: docs/monitoring.md#from-symptom-to-cure
 
   - interval: 1m
     input_series:
@@ -36,6 +38,7 @@ tests:
           - exp_labels: { job: c, name: hosts, severity: warning }
             exp_annotations:
               summary: A handler of hosts has run for over 10 minutes. Set a timeout.
+              runbook: docs/monitoring.md#from-symptom-to-cure
 
   - interval: 1m
     input_series:
@@ -48,6 +51,7 @@ tests:
           - exp_labels: { job: c, name: hosts, severity: warning }
             exp_annotations:
               summary: Over a quarter of the runs of hosts fail.
+              runbook: docs/monitoring.md#from-symptom-to-cure
 
   - interval: 1m
     input_series:
@@ -59,6 +63,7 @@ tests:
           - exp_labels: { job: c, name: hosts, severity: warning, outcome: panic }
             exp_annotations:
               summary: A run of hosts ended in panic. The log has the key.
+              runbook: docs/monitoring.md#from-symptom-to-cure
 
   - interval: 1m
     input_series:
@@ -71,6 +76,7 @@ tests:
           - exp_labels: { job: c, name: hosts, severity: warning }
             exp_annotations:
               summary: hosts has had more holders than slots for 30 minutes. Something else may be starting operations.
+              runbook: docs/monitoring.md#from-symptom-to-cure
 
   - interval: 1m
     input_series:
@@ -82,6 +88,7 @@ tests:
           - exp_labels: { job: c, name: hosts, severity: info }
             exp_annotations:
               summary: hosts has had a line for 6 hours. Look for old holders, or raise the limit.
+              runbook: docs/monitoring.md#from-symptom-to-cure
 
   - interval: 1m
     input_series:
@@ -97,6 +104,7 @@ tests:
           - exp_labels: { job: c, name: hosts, severity: warning }
             exp_annotations:
               summary: hosts has spent its failure budget, and admits nobody until a failed key is released.
+              runbook: docs/monitoring.md#from-symptom-to-cure
 
   - interval: 1m
     input_series:

@@ -7,6 +7,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: Keys of {{ $labels.name }} wait over 100 s for a worker. Raise the concurrency, or spread the resync.
+          runbook: docs/monitoring.md#from-symptom-to-cure
 
       - alert: KeylaneQueueStopped
         expr: sum by (job, name) (workqueue_depth) > 0 and sum by (job, name) (rate(keylane_runs_total[5m])) == 0
@@ -14,6 +15,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: Keys of {{ $labels.name }} are due, and no run ends.
+          runbook: docs/monitoring.md#from-symptom-to-cure
 
       - alert: KeylaneHandlerStuck
         expr: max by (job, name) (workqueue_longest_running_processor_seconds) > 600
@@ -21,6 +23,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: A handler of {{ $labels.name }} has run for over 10 minutes. Set a timeout.
+          runbook: docs/monitoring.md#from-symptom-to-cure
 
       - alert: KeylaneRunsFail
         expr: >-
@@ -30,12 +33,14 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: Over a quarter of the runs of {{ $labels.name }} fail.
+          runbook: docs/monitoring.md#from-symptom-to-cure
 
       - alert: KeylaneHandlerPanickedOrGaveUp
         expr: sum by (job, name, outcome) (increase(keylane_runs_total{outcome=~"panic|give_up"}[15m])) > 0
         labels: { severity: warning }
         annotations:
           summary: A run of {{ $labels.name }} ended in {{ $labels.outcome }}. The log has the key.
+          runbook: docs/monitoring.md#from-symptom-to-cure
 
       - alert: KeylaneLimitExceeded
         expr: max by (job, name) (keylane_limit_holders - keylane_limit_size) > 0
@@ -43,6 +48,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.name }} has had more holders than slots for 30 minutes. Something else may be starting operations."
+          runbook: docs/monitoring.md#from-symptom-to-cure
 
       - alert: KeylaneLimitSaturated
         expr: max by (job, name) (keylane_limit_waiters) > 0
@@ -50,6 +56,7 @@ groups:
         labels: { severity: info }
         annotations:
           summary: "{{ $labels.name }} has had a line for 6 hours. Look for old holders, or raise the limit."
+          runbook: docs/monitoring.md#from-symptom-to-cure
 
       - alert: KeylaneLimitHalted
         expr: max by (job, name) (keylane_limit_failures - keylane_limit_failure_budget) >= 0
@@ -57,3 +64,4 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.name }} has spent its failure budget, and admits nobody until a failed key is released."
+          runbook: docs/monitoring.md#from-symptom-to-cure

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::action::Action;
 use super::aside::step_item_aside;
-use super::outcome::{Next, Outcome, Terms};
+use super::outcome::{Next, Outcome};
 use super::shared::Shared;
 use super::state::{Finished, Started};
 use super::store::RunId;
@@ -101,16 +101,19 @@ impl<K: Send + 'static> RunGuard<K> {
     #[inline(always)]
     #[track_caller]
     pub(super) fn finish(&mut self, action: Action) {
-        match (self.run, action) {
-            (None, _) => {}
-            (
-                Some(run),
-                Action { terms: Terms { outcome: Outcome::Done, .. }, reason: None, .. },
-            ) if self.shared.hooks.on_run_end.is_empty() => {
+        let Some(run) = self.run else { return };
+        let has_no_audience = self.shared.hooks.on_run_end.is_empty();
+        match action {
+            Action { next: Next::Nothing, terms, reason: None }
+                if terms.outcome == Outcome::Done && has_no_audience =>
+            {
                 self.run = None;
                 self.finish_done(run);
             }
-            (Some(run), action) => drop(self.finish_with_more(run, action)),
+            // Taken apart, so that the short path need not build the action in memory.
+            Action { next, terms, reason } => {
+                self.finish_with_more(run, Action { next, terms, reason });
+            }
         }
     }
 

@@ -61,8 +61,15 @@ impl<K> State<K> {
 
     /// Answers those who await a key that a shutdown has left behind. To be called whenever a key's
     /// request may have changed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn review_reply(&mut self, id: Id) {
+        if !self.is_open() {
+            self.refuse_if_left_behind(id);
+        }
+    }
+
+    #[cold]
+    fn refuse_if_left_behind(&mut self, id: Id) {
         if self.is_left_behind(id) {
             let reply = self.take_reply(id);
             self.discards.extend(reply.map(|reply| reply.send(Err(NotRun::ShutDown))));

@@ -140,6 +140,7 @@ impl<K: Eq> State<K> {
     }
 
     /// Makes the entry of a key unless it is `known`, and puts it in its group and its tenant.
+    #[inline(always)]
     fn enter(&mut self, known: Option<Id>, arrival: &mut Arrival<K>) -> Id {
         let Some(labels) = &mut arrival.labels else {
             return known.unwrap_or_else(|| self.keys.insert(arrival.take_entry()));
