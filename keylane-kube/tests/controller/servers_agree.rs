@@ -26,7 +26,7 @@ macro_rules! on_both {
             #[ignore = "needs test-cluster"]
             async fn real() {
                 let namespace = Cluster::shared().await.namespace("agree").await;
-                $case(namespace.client, &namespace.name).await;
+                $case(namespace.client.clone(), &namespace.name).await;
             }
         }
     )*};

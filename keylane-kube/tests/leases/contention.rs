@@ -185,7 +185,7 @@ async fn ten_replicas_make_at_most_four_lease_requests_for_each_admission() {
         tokio::spawn(controller.unwrap().run(provision, Arc::new((namespace.clone(), limit))));
     };
     join_all((0..10).map(start)).await;
-    namespace.create_hosts(300).await;
+    namespace.create_hosts(300, |_| "node".into()).await;
     let (hosts, began) = (namespace.hosts(), Instant::now());
     while hosts
         .list(&ListParams::default())

@@ -91,7 +91,7 @@ async fn two_rollouts_leave_another_library_with_one_leader_and_one_rollout_does
 async fn a_limit_holds_across_a_switch_between_election_and_sharding() {
     let server = ApiServer::new();
     let namespace = Namespace::on(&server);
-    namespace.create_hosts(100).await;
+    namespace.create_hosts(100, |_| "node".into()).await;
     let replicas = ["a", "b", "c"].map(|name| linked_replica(&server, name).0);
     let put = async |numbers: std::ops::Range<u32>, phase| {
         for n in numbers {

@@ -1,14 +1,13 @@
 //! A namespace on either API server, so that one case runs on both.
 
-use futures::future::join_all;
-use k8s_openapi::NamespaceResourceScope;
+use std::ops::Deref;
+
 use keylane_kube::replicas::Replica;
-use kube::api::PostParams;
-use kube::{Api, Client, Resource};
+use kube::Resource;
 use serde::de::DeserializeOwned;
 
 use crate::memory::{ApiServer, Link};
-use crate::support::{self, Cluster, Host, HostSpec, Revision};
+use crate::support::{self, Cluster, Objects, Revision};
 
 tokio::task_local! {
     /// The server of the present test, unless that is the real one.
@@ -40,9 +39,16 @@ macro_rules! on_both_servers {
 
 #[derive(Clone)]
 pub struct Namespace {
-    pub name: String,
-    pub client: Client,
+    objects: Objects,
     server: Server,
+}
+
+impl Deref for Namespace {
+    type Target = Objects;
+
+    fn deref(&self) -> &Objects {
+        &self.objects
+    }
 }
 
 #[derive(Clone)]
@@ -57,7 +63,7 @@ pub async fn namespace() -> Namespace {
         return Namespace::on(&ApiServer::new());
     }
     let real = Cluster::shared().await.namespace("leases").await;
-    Namespace { name: real.name.clone(), client: real.client.clone(), server: Server::Real(real) }
+    Namespace { objects: Objects::clone(&real), server: Server::Real(real) }
 }
 
 /// A replica with the default settings, on a link of its own to the server in memory.
@@ -70,31 +76,8 @@ pub fn linked_replica(server: &ApiServer, name: &str) -> (Replica, Link) {
 
 impl Namespace {
     pub fn on(server: &ApiServer) -> Self {
-        let (client, server) = (server.client(), Server::InMemory(server.clone()));
-        Self { name: "leases".into(), client, server }
-    }
-
-    pub fn api<K>(&self) -> Api<K>
-    where
-        K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>,
-    {
-        Api::namespaced(self.client.clone(), &self.name)
-    }
-
-    pub fn hosts(&self) -> Api<Host> {
-        self.api()
-    }
-
-    pub async fn create_host(&self, name: &str, node: &str) -> Host {
-        let host = Host::new(name, HostSpec { node: node.into(), image: "v1".into() });
-        self.hosts().create(&PostParams::default(), &host).await.unwrap()
-    }
-
-    pub async fn create_hosts(&self, count: usize) {
-        let names: Vec<_> = (0..count).map(|n| format!("host-{n:04}")).collect();
-        for batch in names.chunks(16) {
-            join_all(batch.iter().map(|name| self.create_host(name, "node"))).await;
-        }
+        let objects = Objects { name: "leases".into(), client: server.client() };
+        Self { objects, server: Server::InMemory(server.clone()) }
     }
 
     /// Every write so far to an object of kind `K`, in the order of commit.

@@ -47,7 +47,7 @@ async fn until_divided_among(namespace: &Namespace, members: usize) {
 
 async fn a_replica_that_shuts_down_keeps_only_the_shard_that_it_is_still_working_in() {
     let namespace = namespace().await;
-    namespace.create_hosts(40).await;
+    namespace.create_hosts(40, |_| "node".into()).await;
     let mut old = member(&namespace, replica(&namespace));
     let slow = old.next_run().await;
     old.runs.close();
@@ -99,7 +99,7 @@ async fn each_deleted_object_gets_its_last_run_on_one_replica() {
         )
     });
     until_divided_among(&namespace, 2).await;
-    namespace.create_hosts(30).await;
+    namespace.create_hosts(30, |_| "node".into()).await;
     for probe in &probes {
         probe.until_store_has(30, Phase::New).await;
     }

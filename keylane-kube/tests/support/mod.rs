@@ -14,7 +14,7 @@ use std::time::Duration;
 
 pub use cluster::{Cluster, config_from};
 pub use host::{Host, HostSpec, HostStatus, Phase};
-pub use namespace::Namespace;
+pub use namespace::{Namespace, Objects};
 pub use records::{Request, Revision, peak_provisioning};
 
 /// How long a test waits before it calls something stuck. No test passes by being faster.

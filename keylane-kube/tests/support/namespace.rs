@@ -1,5 +1,6 @@
 //! A namespace for one test, and the hosts in it.
 
+use std::ops::Deref;
 use std::path::PathBuf;
 use std::pin::pin;
 
@@ -15,8 +16,7 @@ use super::{Host, HostSpec, PATIENCE, Phase};
 /// A fresh namespace. It goes when its cluster does.
 #[derive(Clone)]
 pub struct Namespace {
-    pub name: String,
-    pub client: Client,
+    objects: Objects,
     pub(super) cluster_folder: PathBuf,
     pub(super) created_at_revision: u64,
 }
@@ -28,9 +28,27 @@ impl Namespace {
         let wanted = v1::Namespace { metadata, ..Default::default() };
         let made = Api::all(client.clone()).create(&PostParams::default(), &wanted).await.unwrap();
         let created_at_revision = made.resource_version().unwrap().parse().unwrap();
-        Self { name: made.name_any(), client, cluster_folder, created_at_revision }
+        let objects = Objects { name: made.name_any(), client };
+        Self { objects, cluster_folder, created_at_revision }
     }
+}
 
+impl Deref for Namespace {
+    type Target = Objects;
+
+    fn deref(&self) -> &Objects {
+        &self.objects
+    }
+}
+
+/// The objects of a namespace, on any server.
+#[derive(Clone)]
+pub struct Objects {
+    pub name: String,
+    pub client: Client,
+}
+
+impl Objects {
     /// The objects of one kind in this namespace.
     pub fn api<K>(&self) -> Api<K>
     where
