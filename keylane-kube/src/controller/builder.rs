@@ -248,6 +248,7 @@ impl<K: Object> ControllerBuilder<K> {
             hand_over: (has_replicas && makes_last_runs).then(|| Mutex::new(HandOver::new())),
             committing: Mutex::new(()),
         });
+        tracker.limits.add_witness(&tracker);
         Ok(Controller { tracker, handle: Handle { queue, shutdown }, plan })
     }
 }

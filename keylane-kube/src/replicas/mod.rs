@@ -17,6 +17,7 @@ mod timing;
 pub(crate) use election::Candidate;
 pub use error::Error;
 pub use fence::Fence;
+pub(crate) use limit::Witness;
 pub use limit::{
     ClusterHolder, ClusterLimit, ClusterListing, ClusterTicket, ClusterTurn, SlotName,
 };

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures::future::join_all;
-use keylane_kube::replicas::{ClusterLimit, Error};
+use keylane_kube::replicas::Error;
 
 use crate::limit::{admit, open, refuse, slots};
 use crate::link::Link;
@@ -11,7 +11,8 @@ use crate::requests::refusal;
 use crate::{namespace, replica};
 
 on_both_servers! {
-    open_refuses_a_limit_that_cannot_fit_and_the_largest_one_works,
+    a_limit_of_2000_fills_and_turns_over,
+    a_limit_that_is_larger_than_its_lease_works_while_its_holders_fit,
     a_sync_that_does_not_fit_fails_alone,
     an_admission_that_does_not_fit_fails_alone,
     an_adoption_that_the_server_refuses_harms_no_later_call,
@@ -25,19 +26,23 @@ fn names(count: usize) -> Vec<String> {
     (0..count).map(name).collect()
 }
 
-async fn open_refuses_a_limit_that_cannot_fit_and_the_largest_one_works() {
+async fn a_limit_of_2000_fills_and_turns_over() {
     let namespace = namespace().await;
-    let replica = replica(&namespace).identity(POD);
-    let error = ClusterLimit::open(&replica, "provisioning", 2000).await.unwrap_err();
-    assert!(
-        error.to_string().starts_with("invalid limit 2000: it must be at most 1500"),
-        "{error}"
-    );
+    let (limit, names) = (open(replica(&namespace).identity(POD), 2000).await, names(2001));
+    join_all(names[..2000].iter().map(|name| admit(&limit, name))).await;
+    drop(refuse(&limit, &names[2000]).await);
+    assert!(limit.release(&names[0]).await.unwrap());
+    admit(&limit, &names[2000]).await;
+    assert_eq!(slots(&namespace).await, names[1..]);
+}
 
-    let (limit, names) = (open(replica, 1500).await, names(1500));
-    join_all(names.iter().map(|name| admit(&limit, name))).await;
-    drop(refuse(&limit, "one more").await);
-    assert_eq!(slots(&namespace).await, names);
+async fn a_limit_that_is_larger_than_its_lease_works_while_its_holders_fit() {
+    let namespace = namespace().await;
+    for size in [2500, 1_000_000, usize::MAX] {
+        let limit = open(replica(&namespace), size).await;
+        admit(&limit, "host").await;
+        assert!(limit.release("host").await.unwrap());
+    }
 }
 
 async fn a_sync_that_does_not_fit_fails_alone() {

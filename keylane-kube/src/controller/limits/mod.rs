@@ -11,6 +11,7 @@ mod population;
 mod rules;
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use keylane::ProvisioningLimit;
@@ -23,7 +24,8 @@ pub use self::rules::LimitRules;
 use super::Object;
 use super::objects::Objects;
 use super::ownership::Ownership;
-use crate::replicas::{ClusterLimit, SlotName};
+use super::tracker::Tracker;
+use crate::replicas::{ClusterLimit, SlotName, Witness};
 use crate::{Error, ObjectKey};
 
 const DEFAULT_GRACE: Duration = Duration::from_secs(10);
@@ -77,6 +79,15 @@ impl<K: Object> Limits<K> {
             Limit::Local(_) => Ok(()),
             Limit::Cluster(limit, _) => bind_kind::<K>(limit, dyntype),
         })
+    }
+
+    /// Lets the cluster limits tell an object that starts from one that is in flight and asks again.
+    pub fn add_witness(&self, tracker: &Arc<Tracker<K>>) {
+        for limit in &self.tracked {
+            if let Limit::Cluster(limit, _) = limit {
+                limit.add_witness(Arc::<Tracker<K>>::downgrade(tracker));
+            }
+        }
     }
 
     /// Whether a limit has demands, failures or shares.
@@ -199,6 +210,16 @@ impl<K: Object> Limits<K> {
 
     pub fn audit_soon(&self) {
         self.audit_now.notify_one();
+    }
+}
+
+impl<K: Object> Witness for Tracker<K> {
+    fn sees_idle(&self, limit: &ClusterLimit, slot: &str) -> bool {
+        let object = ObjectKey::from_slot_name(slot).and_then(|key| self.objects.live(&key));
+        let Some(object) = object else { return false };
+        self.limits.tracked.iter().any(|tracked| {
+            matches!(tracked, Limit::Cluster(it, in_flight) if it.is(limit) && !in_flight(&object))
+        })
     }
 }
 

@@ -12,7 +12,7 @@ use std::cmp::Reverse;
 use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
@@ -23,16 +23,11 @@ use self::holders::{Holders, Holding};
 pub use self::listing::ClusterListing;
 use self::requests::Message;
 pub use self::ticket::{ClusterTicket, ClusterTurn};
+pub(crate) use self::upkeep::Witness;
 use self::writer::LeaseWriter;
 use super::protocol::ledger::{Change, Ledger};
 use super::store::{Kind, Store};
 use super::{Error, Replica};
-
-/// As many slots of objects as one Lease has room for.
-const LARGEST_LIMIT: usize = 1500;
-
-/// A limit of this size or more is not meant to be reached.
-const NO_LIMIT: usize = i32::MAX as usize;
 
 /// What can hold a slot of a [`ClusterLimit`]: a string, or an object's key.
 pub trait SlotName {
@@ -98,6 +93,7 @@ struct Shared {
     holders: Mutex<Holders>,
     /// The kind of object whose controller keeps the slots in step.
     kind: OnceLock<String>,
+    witnesses: Mutex<Vec<Weak<dyn Witness>>>,
 }
 
 impl Shared {
@@ -112,17 +108,14 @@ impl ClusterLimit {
     /// The number is not stored. While replicas disagree on it, as in a rolling update, the
     /// greatest is the cap.
     ///
+    /// It may be of any size, but the Lease has room for about 2000 slots in use, with names of 80
+    /// bytes. An admission that does not fit fails with [`Error::LeaseFull`].
+    ///
     /// # Errors
     ///
-    /// If `limit` is over 1500, which is as many slots as a Lease has room for; `i32::MAX` or more
-    /// stands for no limit. Also if `name` is not a DNS label, a setting of `replica` is invalid, a
-    /// permission is missing, the Lease is in an unknown format, or the API server fails for a
-    /// whole lease duration.
+    /// If `name` is not a DNS label, a setting of `replica` is invalid, a permission is missing,
+    /// the Lease is in an unknown format, or the API server fails for a whole lease duration.
     pub async fn open(replica: &Replica, name: &str, limit: usize) -> Result<Self, Error> {
-        if limit > LARGEST_LIMIT && limit < NO_LIMIT {
-            let requirement = "be at most 1500, which is as many slots as a Lease has room for";
-            return Err(Error::invalid("limit", limit, requirement));
-        }
         let shared = Arc::new(Shared {
             store: Store::open(replica, name, Kind::Limit).await?,
             id: replica.new_holder(),
@@ -131,6 +124,7 @@ impl ClusterLimit {
             tickets: 0.into(),
             holders: Mutex::default(),
             kind: OnceLock::new(),
+            witnesses: Mutex::default(),
         });
         let (writer, inbox) = mpsc::unbounded_channel();
         tokio::spawn(LeaseWriter::open(shared.clone()).await?.run(inbox));
@@ -300,7 +294,7 @@ impl ClusterLimit {
         ticket: Option<(u64, oneshot::Sender<()>)>,
     ) -> Result<bool, Error> {
         let (reply, answer) = oneshot::channel();
-        self.send(Message::Ask { name, ticket, reply });
+        self.send(Message::Ask { is_start: self.is_idle(&name), name, ticket, reply });
         answered(answer).await
     }
 

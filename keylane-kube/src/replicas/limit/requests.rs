@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::line::Line;
 use crate::replicas::Error;
-use crate::replicas::protocol::ledger::{Change, NoRoom, Stamp};
+use crate::replicas::protocol::ledger::{Change, Ledger, NoRoom, Stamp};
 use crate::replicas::protocol::limit::{Admission, Ask, Edit, Plan, Wants};
 use crate::replicas::timing::Timing;
 
@@ -17,6 +17,7 @@ pub enum Message {
     /// Is told whether the name has a slot. With a ticket, it joins the line.
     Ask {
         name: String,
+        is_start: bool,
         ticket: Option<(u64, oneshot::Sender<()>)>,
         reply: Reply,
     },
@@ -57,6 +58,8 @@ pub struct Requests {
     replica: String,
     timing: Timing,
     serial: u64,
+    /// The size that new stamps are made for.
+    pub limit: usize,
     pub line: Line,
     asks: Vec<OpenAsk>,
     edits: Vec<OpenEdit>,
@@ -65,18 +68,18 @@ pub struct Requests {
 impl Requests {
     pub fn new(replica: String, timing: Timing) -> Self {
         let (line, asks, edits) = Default::default();
-        Self { replica, timing, serial: 0, line, asks, edits }
+        Self { replica, timing, serial: 0, limit: 0, line, asks, edits }
     }
 
     pub fn receive(&mut self, message: Message) {
         match message {
-            Message::Ask { name, ticket, reply } => {
+            Message::Ask { name, is_start, ticket, reply } => {
                 if let Some((ticket, call)) = ticket {
                     self.line.join(&name, ticket, call);
                 }
                 let (stamp, give_up) = self.next_stamp();
                 self.asks.push(OpenAsk {
-                    ask: Ask { name, stamp },
+                    ask: Ask { name, stamp, is_start },
                     reply,
                     give_up,
                     made_slot: false,
@@ -92,7 +95,7 @@ impl Requests {
     /// The stamp of a new request, and when to report that it keeps failing.
     fn next_stamp(&mut self) -> (Stamp, Instant) {
         self.serial += 1;
-        let stamp = Stamp { by: self.replica.clone(), serial: self.serial };
+        let stamp = Stamp::new(&self.replica, self.serial, self.limit);
         (stamp, Instant::now() + self.timing.lease)
     }
 
@@ -149,11 +152,13 @@ impl Requests {
         needs_receipt
     }
 
-    /// Answers the asks that `plan` refuses, which need not wait for its write.
-    pub fn refuse(&mut self, plan: &Plan) {
+    /// Answers the asks that `plan` refuses, which need not wait for its write unless that takes a
+    /// slot of the `stored` ledger from them.
+    pub fn refuse(&mut self, plan: &Plan, stored: &Ledger) {
         let mut admissions = plan.asks.iter();
-        self.answer_asks(|_| {
-            (admissions.next() == Some(&Ok(Admission::Refused))).then_some(Ok(false))
+        self.answer_asks(|open| {
+            let is_refused = admissions.next() == Some(&Ok(Admission::Refused));
+            (is_refused && !stored.slots.contains_key(&open.ask.name)).then_some(Ok(false))
         });
     }
 

@@ -1,6 +1,7 @@
 //! What a controller needs to keep a limit in step with its objects. None of it waits: the writer
 //! makes each change before it admits anyone who asks later.
 
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use super::ClusterLimit;
@@ -17,7 +18,29 @@ pub(crate) struct SeenSlot {
     stamp: Stamp,
 }
 
+/// A controller that keeps a limit in step with its objects.
+pub(crate) trait Witness: Send + Sync {
+    /// Whether it has the object of this slot, and that does not count against `limit`.
+    fn sees_idle(&self, limit: &ClusterLimit, slot: &str) -> bool;
+}
+
 impl ClusterLimit {
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.shared, &other.shared)
+    }
+
+    pub(crate) fn add_witness(&self, witness: Weak<dyn Witness>) {
+        let mut witnesses = self.shared.witnesses.lock();
+        witnesses.retain(|it| it.strong_count() > 0);
+        witnesses.push(witness);
+    }
+
+    pub(super) fn is_idle(&self, name: &str) -> bool {
+        // A copy, because they call the user's closures.
+        let witnesses = self.shared.witnesses.lock().clone();
+        witnesses.iter().filter_map(Weak::upgrade).any(|it| it.sees_idle(self, name))
+    }
+
     /// Says that this handle's slots are for objects of `kind`. Fails with another kind if one was
     /// said before, or if one has used the limit in any process since it was last empty.
     pub(crate) fn bind_kind(&self, kind: &str) -> Result<(), String> {
@@ -37,7 +60,8 @@ impl ClusterLimit {
     /// Returns whether there is such a slot.
     pub(crate) fn note_landed(&self, name: String) -> bool {
         let mut holders = self.shared.holders.lock();
-        let foreign = holders.get_mut(&name).filter(|holding| holding.stamp.by != self.shared.id);
+        let foreign =
+            holders.get_mut(&name).filter(|holding| !holding.stamp.is_by(&self.shared.id));
         let marked = foreign.map(|holding| holding.finished = true).is_some();
         self.post(name, Change::ReleaseOwn);
         marked

@@ -90,6 +90,7 @@ impl LeaseWriter {
         let mut failures = 0u32;
         loop {
             let closed = inbox.is_closed();
+            self.requests.limit = self.shared.limit.load(Relaxed);
             while let Ok(message) = inbox.try_recv() {
                 self.requests.receive(message);
             }
@@ -207,7 +208,7 @@ impl LeaseWriter {
                 // A ticket promises a place, so it waits for the write that joins the line.
                 let is_in_line = |ledger: &Ledger| ledger.line.contains(&self.shared.id);
                 if is_in_line(&self.version.ledger) || !is_in_line(&plan.ledger) {
-                    self.requests.refuse(&plan);
+                    self.requests.refuse(&plan, &self.version.ledger);
                 }
                 return Ok(Next::HoldBack(until));
             }

@@ -7,6 +7,12 @@ use serde::{Deserialize, Serialize};
 /// The bytes of a Lease that are kept free of slots, for the line and the extra annotation.
 const RESERVED_BYTES: usize = 8 * 1024;
 
+/// Past this size, a limit needs the room in its Lease more than people need to see who asked.
+const LARGE_LIMIT: usize = 1000;
+
+/// Ends the `by` of a slot that is [presumed](Stamp::is_presumed).
+const PRESUMED: char = '?';
+
 /// A receipt is lost once this many other replicas have left one.
 const RECEIPTS: usize = 64;
 
@@ -25,6 +31,29 @@ pub struct Ledger {
 pub struct Stamp {
     pub by: String,
     pub serial: u64,
+}
+
+impl Stamp {
+    pub fn new(replica: &str, serial: u64, limit: usize) -> Self {
+        let by = if limit > LARGE_LIMIT { suffix(replica) } else { replica };
+        Self { by: by.to_owned(), serial }
+    }
+
+    /// Either side may have just the random part of the ID.
+    pub fn is_by(&self, replica: &str) -> bool {
+        let by = self.by.trim_end_matches(PRESUMED);
+        by == replica || by == suffix(replica) || suffix(by) == replica
+    }
+
+    /// The slot was never admitted: a controller saw the operation in flight, and made it even past
+    /// the limit. What it saw may have been old, so the slot is no leave to start another.
+    pub fn is_presumed(&self) -> bool {
+        self.by.ends_with(PRESUMED)
+    }
+
+    pub fn presumed(&self) -> Self {
+        Self { by: format!("{}{PRESUMED}", self.by), serial: self.serial }
+    }
 }
 
 /// The extra annotation of a limit's Lease.
@@ -62,7 +91,7 @@ fn suffix(replica: &str) -> &str {
 pub enum Change {
     /// Gives the name a slot, or stamps the one that it has.
     Adopt,
-    /// Gives the name a slot if it has none.
+    /// Gives the name a presumed slot if it has none.
     AdoptIfAbsent,
     /// Frees the name's slot if it still has this stamp.
     Release(Stamp),
@@ -112,15 +141,22 @@ impl Draft {
             Change::AdoptIfAbsent => current.is_none(),
             Change::Release(judged) => current == Some(judged),
             Change::ReleaseOwn => {
-                current.is_some_and(|it| it.by == stamp.by && it.serial < stamp.serial)
+                current.is_some_and(|it| it.is_by(&stamp.by) && it.serial < stamp.serial)
             }
         };
-        if applies && change.adopts() {
-            self.stamp(name, stamp)?;
-        } else if applies && let Some(freed) = self.ledger.slots.remove(name) {
-            self.room += bytes_of(name, &freed);
+        match change {
+            _ if !applies => {}
+            Change::Adopt => self.stamp(name, stamp)?,
+            Change::AdoptIfAbsent => self.stamp(name, &stamp.presumed())?,
+            Change::Release(_) | Change::ReleaseOwn => self.free(name),
         }
         Ok(applies)
+    }
+
+    pub fn free(&mut self, name: &str) {
+        if let Some(freed) = self.ledger.slots.remove(name) {
+            self.room += bytes_of(name, &freed);
+        }
     }
 
     /// Gives `name` a slot, or stamps the one that it has.
@@ -185,6 +221,17 @@ mod tests {
         assert!(!apply(Change::ReleaseOwn, stamp("b", 9)));
         assert!(apply(Change::ReleaseOwn, stamp("a", 6)));
         assert!(draft.ledger.slots.is_empty());
+    }
+
+    #[test]
+    fn a_replica_knows_its_own_stamps_after_its_limit_has_changed_size() {
+        let mut draft = Draft::new(Ledger::default(), 1 << 20);
+        let mut apply = |change, stamp| draft.apply(&[("host".into(), change)], &stamp).unwrap();
+        for (before, after) in [(20, 2000), (2000, 20), (2000, 2000)] {
+            assert!(apply(Change::Adopt, Stamp::new("pod/a", 1, before)));
+            assert!(!apply(Change::ReleaseOwn, Stamp::new("pod/b", 2, after)));
+            assert!(apply(Change::ReleaseOwn, Stamp::new("pod/a", 2, after)));
+        }
     }
 
     #[test]

@@ -18,6 +18,8 @@ pub trait Waiters {
 pub struct Ask {
     pub name: String,
     pub stamp: Stamp,
+    /// A controller on this replica has the object, and it is not in flight.
+    pub is_start: bool,
 }
 
 /// Changes that are made together, or not at all.
@@ -65,6 +67,11 @@ pub fn plan(stored: &Ledger, room: usize, wants: &Wants<'_, impl Waiters>) -> Pl
     let mut draft = Draft::new(stored.clone(), room);
     // Edits come first, so that no waiter gets a slot that an adoption needs.
     let edits = wants.edits.iter().map(|edit| draft.apply(&edit.changes, &edit.stamp)).collect();
+    for ask in wants.asks.iter().filter(|ask| ask.is_start) {
+        if draft.ledger.slots.get(&ask.name).is_some_and(Stamp::is_presumed) {
+            draft.free(&ask.name);
+        }
+    }
 
     let ledger = &mut draft.ledger;
     let waiting = waiters.len() - ledger.slots.keys().filter(|it| waiters.contains(it)).count();
@@ -84,6 +91,10 @@ pub fn plan(stored: &Ledger, room: usize, wants: &Wants<'_, impl Waiters>) -> Pl
     let admit = |ask: &&Ask| {
         let admission = match draft.ledger.slots.get(&ask.name) {
             Some(stamp) if *stamp == ask.stamp => Admission::OwnSlot,
+            Some(stamp) if stamp.is_presumed() => {
+                let restamped = draft.stamp(&ask.name, &ask.stamp.presumed());
+                return restamped.map(|()| Admission::EarlierSlot);
+            }
             Some(_) => Admission::EarlierSlot,
             None if due.remove(&*ask.name) => Admission::NewSlot,
             None if unwanted > 0 => {

@@ -31,6 +31,38 @@ async fn a_read_that_is_never_answered_does_not_stop_the_audit() {
     within(30 * SECOND + 4 * GRACE, "the cluster's slot is free", || cluster.in_use() == 0).await;
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_slot_that_a_lagging_replica_adopted_lets_no_new_operation_past_the_limit() {
+    let lab = Lab::with_hosts(2).await;
+    let start = async |link: &Link| {
+        let limit = ClusterLimit::open(&replica(link), "slots", 1).await.unwrap();
+        let builder = alone(link).cluster_limit(limit.clone(), Host::is_provisioning);
+        (limit, Log::default().run(builder, succeed))
+    };
+    let landed =
+        ObjectKey::of(&set_phase(&lab.hosts, &name(0), Phase::Provisioning).await.unwrap());
+    let (limit, _running) = start(&lab.link("a")).await;
+    let link = lab.link("lagging");
+    link.intercept(|it| match (&*it.resource, it.verb) {
+        ("hosts", Verb::List) => Some(Fault::DelayReply(3 * SECOND)),
+        ("hosts", _) => Some(Fault::Hang),
+        _ => None,
+    });
+    let (lagging, _lagging) = start(&link).await;
+    sleep(SECOND).await;
+    set_phase(&lab.hosts, &name(0), Phase::Ready).await.unwrap();
+    limit.wait_for_slot(&ObjectKey::of(&lab.hosts.get(&name(1)).await.unwrap())).await.unwrap();
+    set_phase(&lab.hosts, &name(1), Phase::Provisioning).await.unwrap();
+    within(3 * SECOND, "the old list is adopted", || limit.in_use() == 2).await;
+
+    assert!(lagging.admit(&landed).await.unwrap().is_ok(), "to that replica it is in flight");
+    let ticket = limit.admit(&landed).await.unwrap().unwrap_err();
+    assert_eq!(limit.in_use(), 1);
+    set_phase(&lab.hosts, &name(1), Phase::Ready).await.unwrap();
+    let _turn = tokio::time::timeout(SECOND, ticket).await.unwrap();
+    assert!(limit.admit(&landed).await.unwrap().is_ok());
+}
+
 fn config_maps(link: &Link, limit: ClusterLimit) -> ControllerBuilder<ConfigMap> {
     Controller::builder(Api::all(link.client()), Default::default()).cluster_limit(limit, |_| true)
 }
