@@ -10,6 +10,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::Object;
 use super::hand_over::{Census, revision_of};
+use super::provenance::Provenance;
 use super::watch::{Health, no_reply};
 use crate::ObjectKey;
 
@@ -18,8 +19,8 @@ pub(super) struct CatchUp<'a, K> {
     /// The first page of a fresh list of the watched objects.
     pub list_params: ListParams,
     pub health: &'a Health,
-    /// Whether the events reach the store as the server sent them, with no `wrap_watch`.
-    pub is_unwrapped: bool,
+    /// `None` if the events reach the store as the server sent them, with no `wrap_watch`.
+    pub provenance: Option<Provenance>,
 }
 
 impl<K: Object> CatchUp<'_, K> {
@@ -36,8 +37,7 @@ impl<K: Object> CatchUp<'_, K> {
 
     async fn try_census(&self, is_gained: impl Fn(&ObjectKey) -> bool) -> kube::Result<Census> {
         let (mut params, deadline) = (self.list_params.clone(), self.health.list_deadline());
-        let namespace = self.api.namespace().map(str::to_owned);
-        let mut census = Census { namespace, ..Census::default() };
+        let mut census = Census { provenance: self.provenance.clone(), ..Census::default() };
         loop {
             let page = timeout(deadline, self.api.list_metadata(&params)).await;
             let page = page.map_err(|_| no_reply(deadline))??;
@@ -46,8 +46,6 @@ impl<K: Object> CatchUp<'_, K> {
             census.revision = revision.unwrap_or_default();
             params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
             if params.continue_token.is_none() {
-                census.is_of_other_objects =
-                    !self.is_unwrapped && self.health.watched_from.lock().is_none();
                 return Ok(census);
             }
         }
@@ -57,7 +55,7 @@ impl<K: Object> CatchUp<'_, K> {
     /// server still has them. It is asked only if our own watch has missed some: because it began
     /// later, or because a list hid them.
     pub async fn replay_deletes(&self, note: u64, list_hid_some: bool) -> Vec<Arc<K>> {
-        let watched_from = self.health.watched_from.lock().filter(|_| self.is_unwrapped);
+        let watched_from = self.health.watched_from.lock().filter(|_| self.provenance.is_none());
         let Some((_, until)) = watched_from.filter(|(first, _)| note < *first || list_hid_some)
         else {
             return Vec::new();

@@ -51,7 +51,19 @@ impl Feed {
                 // The old watch must not end a list that `list_afresh` takes for its own.
                 biased;
                 () = self.restart.notified() => {}
+                // So that a request is never taken for the date of a list that ends after it.
+                () = self.date_lists(tracker), if tracker.hand_over.is_some() => {}
                 () = follow => return,
+            }
+        }
+    }
+
+    /// kube's watcher tells the revision of a list only to the server, in its next request.
+    async fn date_lists<K: Object>(&self, tracker: &Tracker<K>) {
+        while let Some(hand_over) = &tracker.hand_over {
+            self.health.requested.notified().await;
+            if let Some((_, latest)) = *self.health.watched_from.lock() {
+                hand_over.lock().date_list(latest);
             }
         }
     }

@@ -15,6 +15,7 @@ use tokio::time::Instant;
 
 use super::objects::Deleted;
 use super::ownership::{Duty, Hold, Ownership, Partition};
+use super::provenance::Provenance;
 use crate::ObjectKey;
 use crate::replicas::Fence;
 
@@ -30,17 +31,15 @@ pub(super) fn revision_of(object: &impl Resource) -> Option<u64> {
 pub(super) struct Census {
     pub revision: u64,
     pub objects: HashSet<ObjectKey>,
-    /// The one that it listed. `wrap_watch` may bring objects from others.
-    pub namespace: Option<String>,
-    /// `wrap_watch` has put a stream of its own in place of ours, so it says nothing of the store.
-    pub is_of_other_objects: bool,
+    /// With `wrap_watch`, the store may have objects that no such list would show.
+    pub provenance: Option<Provenance>,
 }
 
 impl Census {
     fn shows_gone(&self, key: &ObjectKey, object: &impl Resource) -> bool {
-        let is_in_scope = self.namespace.as_deref().is_none_or(|it| key.namespace() == Some(it));
+        let is_in_scope = || self.provenance.as_ref().is_none_or(|it| it.is_own(key, object));
         let existed = revision_of(object).is_some_and(|it| it <= self.revision);
-        is_in_scope && !self.is_of_other_objects && existed && !self.objects.contains(key)
+        existed && !self.objects.contains(key) && is_in_scope()
     }
 }
 
@@ -77,13 +76,8 @@ impl Tenure {
         alive.revision() >= self.start || is_undated && self.census.as_deref().is_some_and(outlived)
     }
 
-    /// A list hides the objects that came and went before it, and we may build their successors. So
-    /// a note must not be older than our last list, and there is none until an event dates that.
-    fn note(&self, position: Position) {
-        self.fence.set_note(match position {
-            Position::At(revision) => Some(revision.max(self.start)),
-            Position::AtLeast(_) => None,
-        });
+    fn note(&self, revision: Option<u64>) {
+        self.fence.set_note(revision.map(|revision| revision.max(self.start)));
     }
 
     fn drop_census_if_passed(&mut self, position: Position) {
@@ -109,6 +103,10 @@ impl<K: Resource> Unclaimed<K> {
 
 pub(super) struct HandOver<K> {
     position: Position,
+    /// The revision for a note. A list hides the objects that came and went before it, and we may
+    /// build their successors. So this is never older than our last list, and unknown until an event
+    /// or the next watch request dates that.
+    date: Option<u64>,
     /// Counts the lists, to tell whether one ended during a census.
     pub lists: u64,
     tenures: BTreeMap<Partition, Tenure>,
@@ -119,7 +117,7 @@ pub(super) struct HandOver<K> {
 impl<K: Resource> HandOver<K> {
     pub fn new() -> Self {
         let (tenures, unclaimed) = Default::default();
-        Self { position: Position::AtLeast(0), lists: 0, tenures, unclaimed }
+        Self { position: Position::AtLeast(0), date: None, lists: 0, tenures, unclaimed }
     }
 
     /// Takes in an event or a list, before the store does, and gives a duty to each of the objects
@@ -142,19 +140,40 @@ impl<K: Resource> HandOver<K> {
                 }
                 None => {
                     let is_first = !self.unclaimed.contains_key(&partition);
-                    if let Some(tenure) = self.tenures.get(&partition).filter(|_| is_first) {
-                        tenure.note(alive);
+                    // For a delete that a list shows, the note from before that list stands.
+                    if let (Some(tenure), Position::At(revision)) =
+                        (self.tenures.get(&partition).filter(|_| is_first), alive)
+                    {
+                        tenure.note(self.date.max(Some(revision)));
                     }
                     let unclaimed = Unclaimed::new(deleted.object.clone(), alive);
                     self.unclaimed.entry(partition).or_default().push_back(unclaimed);
                 }
             }
         }
-        self.position = to;
+        match to {
+            // From a stream that `wrap_watch` has merged in.
+            Position::At(revision) if revision < self.position.revision() => {}
+            Position::At(revision) => (self.position, self.date) = (to, Some(revision)),
+            Position::AtLeast(_) => (self.position, self.date) = (to, None),
+        }
+        self.update_tenures();
+    }
+
+    /// Takes in that the watch has asked for the events after `revision`. The store may be behind
+    /// that, if `wrap_watch` holds events back, but the last list that it has is not ahead of it.
+    pub fn date_list(&mut self, revision: u64) {
+        if self.date.is_none() && revision >= self.position.revision() {
+            self.date = Some(revision);
+            self.update_tenures();
+        }
+    }
+
+    fn update_tenures(&mut self) {
         for (partition, tenure) in &mut self.tenures {
             if !self.unclaimed.contains_key(partition) {
-                tenure.note(to);
-                tenure.drop_census_if_passed(to);
+                tenure.note(self.date);
+                tenure.drop_census_if_passed(self.position);
             }
         }
     }
@@ -243,10 +262,7 @@ impl<K: Resource> HandOver<K> {
             self.tenures.insert(partition, tenure);
         }
         let tenure = self.tenures.get_mut(&partition).expect("it is there or was just made");
-        match (self.position, census) {
-            (Position::AtLeast(_), Some(census)) => tenure.note(Position::At(census.revision)),
-            (position, _) => tenure.note(position),
-        }
+        tenure.note(self.date.or(census.map(|census| census.revision)));
 
         let unclaimed = self.unclaimed.remove(&partition).into_iter().flatten();
         let ours = unclaimed.filter(|it| tenure.covers(&it.deleted, it.alive));

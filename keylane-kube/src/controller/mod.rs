@@ -10,6 +10,7 @@ mod handle;
 mod limits;
 mod objects;
 mod ownership;
+mod provenance;
 mod roles;
 mod run;
 mod shutdown;

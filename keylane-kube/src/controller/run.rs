@@ -15,6 +15,7 @@ use keylane::Action;
 use super::catch_up::CatchUp;
 use super::feed::Feed;
 use super::limits::Audit;
+use super::provenance::Provenance;
 use super::roles::{Participant, Role};
 use super::shutdown::{obey_signals, wind_down};
 use super::tracker::{Intake, Tracker};
@@ -85,7 +86,7 @@ impl<K: Object> Controller<K> {
         E: Display + 'static,
         Ctx: Send + Sync + ?Sized + 'static,
     {
-        let Self { tracker, handle, plan } = self;
+        let Self { tracker, handle, mut plan } = self;
         let stop_on_drop = StopOnDrop(&tracker, &handle);
         let Tracker { objects, limits, ownership, queue, .. } = &*tracker;
         let worker = Arc::new(Worker {
@@ -108,8 +109,9 @@ impl<K: Object> Controller<K> {
         // All of these go on during a graceful shutdown, so that the last reconciles see a fresh store.
         let (api, list_params) = (&plan.source.api.clone(), plan.source.list_params());
         let feed = &Feed::new(Health::new(plan.role.as_ref().map(Role::lease)));
-        let is_unwrapped = plan.source.wrappers.is_empty();
-        let catch_up = CatchUp { api, list_params, health: &feed.health, is_unwrapped };
+        let needs_provenance = tracker.hand_over.is_some() && !plan.source.wrappers.is_empty();
+        let provenance = needs_provenance.then(|| Provenance::of(&mut plan.source));
+        let catch_up = CatchUp { api, list_params, health: &feed.health, provenance };
         let mut membership = None;
         // `Err` ends them all. Unlike `select!`, this takes turns instead of drawing lots.
         let Err(outcome) = tokio::try_join!(

@@ -145,6 +145,8 @@ impl<K: Object> Tracker<K> {
     fn assign_last_runs(&self, event: &Event<K>, updates: &[Update], gone: &mut [Deleted<K>]) {
         if let Some(hand_over) = &self.hand_over {
             let position = match event {
+                // The server gives a delete a revision of its own, so `wrap_watch` made this one up.
+                Event::Delete(object) if self.has_version_of(object) => None,
                 Event::Apply(object) | Event::Delete(object) => {
                     revision_of(object).map(Position::At)
                 }
@@ -158,6 +160,11 @@ impl<K: Object> Tracker<K> {
                     self.ownership.hold(WHOLE).map(|hold| Duty::new(key, hold, &self.ownership));
             }
         }
+    }
+
+    fn has_version_of(&self, object: &K) -> bool {
+        let stored = self.objects.live(&ObjectKey::of(object));
+        stored.is_some_and(|stored| revision_of(&*stored) == revision_of(object))
     }
 
     /// What `key`'s next run has to do, and for a reconcile the hold that lets it.

@@ -80,6 +80,7 @@ fn observed<K: Object>(
         let revision = query.split('&').find_map(|pair| pair.strip_prefix("resourceVersion="));
         if let Some(Ok(revision)) = revision.map(str::parse) {
             health.watched_from.lock().get_or_insert((revision, revision)).1 = revision;
+            health.requested.notify_one();
         }
         // Not every kind has a constructor for a namespace, so the new `Api` has the wrong path.
         let uri = format!("{path}?{query}");

@@ -33,13 +33,15 @@ pub struct Health {
     pub opened: Notify,
     /// The revisions that the first and the latest watch request started from.
     pub watched_from: Mutex<Option<(u64, u64)>>,
+    /// There has been another such request.
+    pub requested: Notify,
 }
 
 impl Health {
     pub fn new(lease: Option<Duration>) -> Arc<Self> {
         let list_deadline = Mutex::new(lease.unwrap_or(LIST_DEADLINE));
-        let (stalled, opened, watched_from) = Default::default();
-        Arc::new(Self { lease, list_deadline, stalled, opened, watched_from })
+        let (stalled, opened, watched_from, requested) = Default::default();
+        Arc::new(Self { lease, list_deadline, stalled, opened, watched_from, requested })
     }
 
     pub fn lease(&self) -> Option<Duration> {
@@ -146,7 +148,13 @@ impl<K> Retrying<K> {
 
     fn fail(&mut self, error: &watcher::Error) {
         let now = Instant::now();
-        let mut resume_at = now + self.backoff.next().unwrap_or_default();
+        // No replica works until its watch is back, and such a try costs the server next to nothing.
+        let pause = if self.health.lease.is_some() && found_no_server(error) {
+            Duration::from_millis(fastrand::u64(1000..2000))
+        } else {
+            self.backoff.next().unwrap_or_default()
+        };
+        let mut resume_at = now + pause;
         // After one event that does not parse, the watch goes on.
         if !matches!(error, watcher::Error::WatchFailed(kube::Error::SerdeError(_))) {
             let since = *self.failing_since.get_or_insert(now);
@@ -158,6 +166,16 @@ impl<K> Retrying<K> {
             }
         }
         self.resume_at = Some(resume_at);
+    }
+}
+
+/// Whether a watch request got no answer, or a proxy's.
+fn found_no_server(error: &watcher::Error) -> bool {
+    match error {
+        watcher::Error::WatchStartFailed(kube::Error::Api(status)) => {
+            matches!(status.code, 502..=504)
+        }
+        error => matches!(error, watcher::Error::WatchStartFailed(_)),
     }
 }
 

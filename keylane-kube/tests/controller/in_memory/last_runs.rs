@@ -189,17 +189,22 @@ async fn a_delete_that_only_the_new_leaders_list_shows_gets_its_last_run() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn objects_that_a_wrapped_watch_brings_from_elsewhere_are_not_taken_for_deleted() {
-    for role in ROLES {
-        let (lab, log) = (Lab::with_hosts(3).await, Log::default());
-        let (link, all) = (lab.link("a"), lab.hosts.clone());
-        let none = watcher::Config::default().labels("watched=no");
-        let builder = Controller::builder(hosts(&link), none)
-            .on_delete(log.deletes())
-            .wrap_watch(move |_| watcher(all.clone(), Default::default()));
-        let _running = log.run(role.on(builder, &link), succeed);
+async fn a_hand_over_after_a_relist_and_no_event_loses_no_last_run() {
+    for (role, is_wrapped) in ROLES.into_iter().flat_map(|role| [(role, false), (role, true)]) {
+        let (lab, story) = (Lab::with_hosts(20).await, Story::default());
+        let link = lab.link("a");
+        let builder = role.builder(&link);
+        let builder = if is_wrapped { builder.wrap_watch(|events| events) } else { builder };
+        let old = story.start(builder, SECOND);
         sleep(LEASE).await;
-        assert_eq!(log.len(), 3, "{role:?}");
+        lab.server.compact();
+        link.break_watches();
+        sleep(LEASE).await;
+        shut_down(old).await;
+        let pairs = recreate_all(&lab).await;
+        let _new = story.start(role.builder(&lab.link("b")), SECOND);
+        sleep(LEASE).await;
+        pairs.iter().for_each(|(old, new)| story.assert_in_order(old, new));
     }
 }
 

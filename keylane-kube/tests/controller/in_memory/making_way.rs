@@ -129,6 +129,29 @@ async fn a_replica_that_made_way_is_back_as_soon_as_its_watch_works() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn work_resumes_within_a_lease_duration_of_the_end_of_an_outage() {
+    for role in ROLES {
+        for fault in [Fault::Reset, Fault::Hang, Fault::Refuse(502)] {
+            for outage in (1..8).map(|step| step * step * 13 * SECOND) {
+                let (lab, log) = (Lab::with_hosts(1).await, Log::default());
+                let link = lab.link("a");
+                let _running = log.run(role.builder(&link).on_delete(log.deletes()), succeed);
+                sleep(LEASE).await;
+                link.intercept(move |_| Some(fault));
+                link.break_watches();
+                sleep(outage).await;
+                // A server that has restarted cannot resume a watch.
+                lab.server.compact();
+                log.take();
+                link.intercept(|_| None);
+                let what = format!("{role:?} after {outage:?} of {fault:?}");
+                within(2 * LEASE, &what, || log.len() > 0).await;
+            }
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_list_that_takes_several_lease_durations_still_gets_a_leader() {
     let (lab, log) = (Lab::with_hosts(3).await, Log::default());
     let link = lab.link("a");

@@ -5,6 +5,7 @@ mod limits;
 mod making_way;
 mod rollout;
 mod watches;
+mod wrapped;
 
 use std::sync::Arc;
 use std::time::Duration;
