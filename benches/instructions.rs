@@ -17,7 +17,9 @@ use std::process::Command;
 use std::task::{Context, Waker};
 use std::time::Duration;
 
-use keylane::{Action, KeyedMutex, ProvisioningLimit, Rate, Throttle, WorkQueue};
+use keylane::{
+    Action, KeyedMap, KeyedMutex, ProvisioningLimit, Rate, SingleFlight, Throttle, WorkQueue,
+};
 use scopes_load::{Bottleneck, Crowd};
 use tokio::runtime::{Builder, Runtime};
 
@@ -31,6 +33,9 @@ const ROWS: &[(&str, fn())] = &[
     ("lock: lock, unlock", lock),
     ("lock: the same with a `String`, by reference", lock_string),
     ("lock: hand-off between tasks", lock_hand_off),
+    ("lock: change one of a map's 1000 values", map_change),
+    ("lock: the same, blocking", map_change_blocking),
+    ("lock: a single flight, alone", flight_alone),
     ("queue: add, get, finish", || burst(WorkQueue::new())),
     ("queue: the same, one key at a time", queue_one_at_a_time),
     ("queue: add to a waiting key", queue_merge),
@@ -118,6 +123,37 @@ fn lock_string() {
     counted_async(async || {
         for key in &keys {
             drop(black_box(locks.lock_ref(key.as_str()).await));
+        }
+    });
+}
+
+fn counters() -> KeyedMap<u64, u64> {
+    let map = KeyedMap::new();
+    (0..1000).for_each(|key| *map.blocking_lock(key) = Some(0));
+    map
+}
+
+fn map_change() {
+    let map = counters();
+    counted_async(async || {
+        for n in 0..OPERATIONS {
+            *map.lock(n % 1000).await.get_or_insert(0) += 1;
+        }
+    });
+}
+
+fn map_change_blocking() {
+    let map = counters();
+    counted(&mut || {
+        (0..OPERATIONS).for_each(|n| *map.blocking_lock(n % 1000).get_or_insert(0) += 1)
+    });
+}
+
+fn flight_alone() {
+    let flights = SingleFlight::new();
+    counted_async(async || {
+        for key in 0..OPERATIONS {
+            black_box(flights.run(key, ready(key)).await);
         }
     });
 }

@@ -13,8 +13,9 @@ type Seed = foldhash::fast::FixedState;
 /// The hasher that keyed types use unless they are given another.
 ///
 /// It is fast and randomly seeded, but not cryptographic. Where an adversary chooses the keys and
-/// can time the calls, give the three locks [`std::hash::RandomState`] through their `with_hasher`.
-/// The other types always use this one: wrap such keys in a type whose `Hash` writes a keyed digest.
+/// can time the calls, give [`std::hash::RandomState`] to the `with_hasher` of a type in
+/// [`lock`](crate::lock). The other types always use this one: wrap such keys in a type whose
+/// `Hash` writes a keyed digest.
 #[derive(Clone, Default)]
 pub struct DefaultHashBuilder(Seed);
 

@@ -5,6 +5,8 @@
 //! |---|---|---|
 //! | One task at a time for each key | [`KeyedMutex`] | |
 //! | Readers or a writer for each key, or `n` at a time | [`KeyedRwLock`], [`KeyedSemaphore`] | |
+//! | A value for each key, locked across an `.await` | [`KeyedMap`] | |
+//! | One call for all who ask about a key at once | [`SingleFlight`] | |
 //! | Many requests for one key in one backend call | [`Batcher`] | `batch` |
 //! | To reconcile objects, with merging, priorities and backoff | [`WorkQueue`] | `queue` |
 //! | At most `n` long operations, in all and in each zone, also across a restart | [`ProvisioningLimit`] | `limit` |
@@ -69,7 +71,6 @@ pub mod queue;
 mod sync;
 #[cfg(feature = "limit")]
 pub mod throttle;
-#[cfg(any(feature = "queue", feature = "limit", feature = "batch"))]
 mod time;
 
 #[cfg(feature = "batch")]

@@ -9,8 +9,8 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use crate::contenders::{Hashed, Lock, Request};
-use crate::report::{print_header, print_line};
-use crate::rows::node_name;
+use crate::support::node_name;
+use crate::support::{print_header, print_line};
 use crate::work::THREADS;
 
 const BUSY_KEYS: usize = 32;

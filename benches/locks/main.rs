@@ -14,6 +14,8 @@ mod contenders;
 mod exactness;
 mod report;
 mod rows;
+#[path = "../support/mod.rs"]
+mod support;
 mod work;
 
 use std::error::Error;

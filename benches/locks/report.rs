@@ -1,13 +1,11 @@
 //! The timing tables, as Markdown.
 
 use std::error::Error;
-use std::time::Duration;
 
-use crate::rows::{self, Cell, Role, Row};
+use crate::rows::{self, Role, Row};
+use crate::support::{Timer, print_header, print_line, time_in_turns};
 use crate::{chart, exactness};
 
-const SAMPLES: usize = 21;
-const SAMPLE_TIME: Duration = Duration::from_millis(25);
 /// The first rows of the first table go into the chart.
 const CHARTED_ROWS: usize = 6;
 
@@ -41,32 +39,14 @@ pub fn print(filter: Option<String>) -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-/// The locks take turns, so that a noisy spell hits them all and leaves the ratios standing.
 fn time_row(row: &Row) -> TimedRow {
-    let mut samples = Vec::from_iter(row.cells.iter().map(|cell| (cell, rounds(cell), Vec::new())));
-    for _ in 0..SAMPLES {
-        for (cell, rounds, times) in &mut samples {
-            times.push((cell.time)(*rounds));
-        }
-    }
-    let cells = samples.into_iter().map(|(cell, rounds, mut times)| {
-        times.sort();
-        let nanos = times[SAMPLES / 2].as_secs_f64() * 1e9 / (rounds * row.locks_per_round) as f64;
-        TimedCell { name: cell.name, role: cell.role, nanos }
+    let rounds = time_in_turns(row.cells.iter().map(|cell| &*cell.time as &Timer<'_>));
+    let cells = row.cells.iter().zip(rounds).map(|(cell, round)| TimedCell {
+        name: cell.name,
+        role: cell.role,
+        nanos: round / row.locks_per_round as f64,
     });
     TimedRow { name: row.name, cells: cells.collect() }
-}
-
-/// How many rounds fill a sample.
-fn rounds(cell: &Cell) -> u64 {
-    let mut rounds = 64;
-    loop {
-        let time = (cell.time)(rounds).min((cell.time)(rounds));
-        if time >= SAMPLE_TIME / 4 {
-            return (rounds as f64 * SAMPLE_TIME.div_duration_f64(time)).max(64.0) as u64;
-        }
-        rounds *= 4;
-    }
 }
 
 fn print_table(lock: &str, rows: &[TimedRow]) {
@@ -88,15 +68,4 @@ impl TimedRow {
     fn best(&self, role: Role) -> Option<f64> {
         self.cells.iter().filter(|cell| cell.role == role).map(|cell| cell.nanos).reduce(f64::min)
     }
-}
-
-pub fn print_header(first: &str, others: impl IntoIterator<Item = String>) {
-    let others = Vec::from_iter(others);
-    let rule = format!("|---|{}", "--:|".repeat(others.len()));
-    print_line(first, others);
-    println!("{rule}");
-}
-
-pub fn print_line(first: &str, others: impl IntoIterator<Item = String>) {
-    println!("| {first} | {} |", Vec::from_iter(others).join(" | "));
 }

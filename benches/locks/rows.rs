@@ -7,6 +7,7 @@ use keylane::{KeyedMutex, KeyedRwLock, KeyedSemaphore};
 use tokio::sync::{Mutex, RwLock, Semaphore};
 
 use crate::contenders::{Bare, ByHand, Hashed, Key, Lock};
+use crate::support::{node_name, number};
 use crate::work::{THREADS, Work};
 
 /// One kind of work, and the locks that do it. Keylane comes first.
@@ -66,15 +67,6 @@ pub fn tables() -> [(&'static str, Vec<Row>); 3] {
         ("KeyedRwLock", shared_work(rwlock)),
         ("KeyedSemaphore", shared_work(semaphore)),
     ]
-}
-
-fn number(index: usize) -> u64 {
-    index as u64
-}
-
-/// 33 bytes, as Azure names the nodes of a cluster.
-pub fn node_name(index: usize) -> String {
-    format!("aks-nodepool1-12345678-vmss{index:06x}")
 }
 
 fn short_name(index: usize) -> String {

@@ -9,6 +9,7 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::task::{JoinSet, yield_now};
 
 use crate::contenders::{Key, Lock, Request};
+use crate::support::zipf;
 
 pub const THREADS: usize = 2;
 
@@ -53,18 +54,9 @@ impl<K: Key> Work<K> {
         Self::new(Runner::Task, tasks, 1, key, |task, _| task)
     }
 
-    /// The n-th of `keys` keys is asked for 1/n times as often as the first.
-    pub fn tasks_on_zipf_keys(tasks: usize, keys: u32, key: fn(usize) -> K) -> Self {
-        let mut total = 0.0;
-        let running_totals = Vec::from_iter((1..=keys).map(|rank| {
-            total += 1.0 / f64::from(rank);
-            total
-        }));
-        let mut random = fastrand::Rng::with_seed(1);
-        Self::new(Runner::Task, tasks, 64, key, |_, _| {
-            let drawn = random.f64() * total;
-            running_totals.partition_point(|&sum| sum < drawn)
-        })
+    pub fn tasks_on_zipf_keys(tasks: usize, keys: usize, key: fn(usize) -> K) -> Self {
+        let mut draw = zipf(keys);
+        Self::new(Runner::Task, tasks, 64, key, |_, _| draw())
     }
 
     /// One request in ten is a write.

@@ -1,4 +1,4 @@
-//! The keyed locks and the batcher against their reference models.
+//! The keyed locks, the map, the single flight and the batcher against their reference models.
 
 #![no_main]
 
@@ -6,15 +6,17 @@
 mod reference;
 
 use arbitrary::Arbitrary;
-use reference::{batcher, locks};
+use reference::{Hashing, batcher, flight, locks};
 
 #[derive(Arbitrary, Debug)]
 enum Input {
     Locks(locks::Setup, Vec<locks::Op>),
+    Flight(Hashing, Vec<flight::Op>),
     Batcher(batcher::Setup, Vec<batcher::Op>),
 }
 
 libfuzzer_sys::fuzz_target!(|input: Input| match input {
     Input::Locks(setup, ops) => locks::check(setup, ops),
+    Input::Flight(hashing, ops) => flight::check(hashing, ops),
     Input::Batcher(setup, ops) => batcher::check(setup, ops),
 });

@@ -5,11 +5,13 @@ use crossbeam_utils::CachePadded;
 use crate::sync::{Mutex, MutexGuard};
 
 /// `N` values, each behind a mutex on cache lines of its own.
-pub(crate) struct Sharded<T, const N: usize>([CachePadded<Mutex<T>>; N]);
+pub(crate) struct Sharded<T, const N: usize>(Box<[CachePadded<Mutex<T>>; N]>);
 
 impl<T, const N: usize> Sharded<T, N> {
     pub(crate) fn new(shard: impl Fn() -> T) -> Self {
-        Self(std::array::from_fn(|_| CachePadded::new(Mutex::new(shard()))))
+        // One at a time, because `N` shards of a map with large values could overflow the stack.
+        let shards: Box<[_]> = (0..N).map(|_| CachePadded::new(Mutex::new(shard()))).collect();
+        Self(shards.try_into().unwrap_or_else(|_| unreachable!("there are `N`")))
     }
 
     /// Uses the middle of the hash, since a table within the shard uses both ends.

@@ -105,6 +105,10 @@ impl<T> WaitList<T> {
         Some(if self.places.len() == self.len { position } else { count() })
     }
 
+    pub(crate) fn into_waiters(self) -> impl Iterator<Item = T> {
+        self.places.into_iter().filter_map(|(_, waiter)| waiter)
+    }
+
     fn position(&self, id: WaiterId) -> Option<usize> {
         // Ids are consecutive until gaps are closed, so the first guess is nearly always right.
         let guess = usize::try_from(id.0.get().checked_sub(self.places.front()?.0.0.get())?).ok();
@@ -154,6 +158,12 @@ impl Wakeups {
             None => self.first = Some(waker),
             Some(_) => self.rest.push(waker),
         }
+    }
+
+    /// Adds `count` wakers with at most one allocation.
+    pub(crate) fn extend(&mut self, count: usize, wakers: impl Iterator<Item = Waker>) {
+        self.rest.reserve(count.saturating_sub(1));
+        wakers.for_each(|waker| self.push(waker));
     }
 }
 

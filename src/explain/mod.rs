@@ -7,7 +7,6 @@ mod cause;
 mod holdup;
 #[cfg(any(feature = "queue", feature = "limit"))]
 pub(crate) mod shortlist;
-#[cfg(any(feature = "queue", feature = "limit"))]
 pub(crate) mod text;
 
 #[cfg(any(feature = "queue", feature = "limit"))]

@@ -6,67 +6,106 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker, ready};
 #[cfg(not(test))]
 use std::thread;
-use std::{mem, vec};
+use std::{hint, mem, vec};
 
 #[cfg(test)]
 use loom::thread;
 
-use super::claim::{Handle, LaneClaim};
+use super::claim::{Handle, LaneClaim, LaneClaims};
+use super::table::NoValue;
 use crate::collections::key_arg::{ByValue, KeyArg};
 use crate::coop::Yield;
+use crate::explain::blocker::{self, Blocker};
+
+/// How often a thread looks for its turn before it parks. A key that is handed to a parked thread
+/// stays held until that wakes, so whoever comes next parks too, and the convoy never ends. These
+/// looks take about as long as one wake-up, which breaks it. A model needs only one.
+const LOOKS_BEFORE_PARKING: u32 = if cfg!(test) { 1 } else { 48 };
+/// The first looks follow a spin that doubles. The rest give the processor away.
+const SPINNING_LOOKS: u32 = 6;
 
 /// Resolves to a claim that holds its permits.
-pub(super) struct Acquire<H: Handle, P> {
+pub(super) struct Acquire<H: Handle<V>, P, V = NoValue> {
     /// Until the first poll.
     request: Option<(H, P, usize)>,
-    claim: Option<LaneClaim<H>>,
+    claim: Option<LaneClaim<H, V>>,
     /// Spent once the key is held. A task that yielded before it joined could be overtaken.
     budget: Yield,
 }
 
 // Nothing in it is ever pinned.
-impl<H: Handle, P> Unpin for Acquire<H, P> {}
+impl<H: Handle<V>, P, V> Unpin for Acquire<H, P, V> {}
 
-impl<H: Handle, P> Acquire<H, P> {
+impl<H: Handle<V>, P, V> Acquire<H, P, V> {
     #[inline(always)]
     pub(super) fn new(lock: H, key: P, permits: usize) -> Self {
         Self { request: Some((lock, key, permits)), claim: None, budget: Yield::default() }
     }
 }
 
-impl<H: Handle<Hasher: BuildHasher>, P: KeyArg<H::Key>> Future for Acquire<H, P> {
-    type Output = LaneClaim<H>;
+impl<H: Handle<V, Hasher: BuildHasher>, P: KeyArg<H::Key>, V> Future for Acquire<H, P, V> {
+    type Output = LaneClaim<H, V>;
 
     #[inline(always)]
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<LaneClaim<H>> {
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         // A claim that need not wait is never stored, which lets it stay in registers.
         if let Some((lock, key, permits)) = self.request.take() {
             let claim = LaneClaim::join(lock, key, permits, cx.waker());
-            if !claim.is_waiting() && self.budget.spend(cx).is_ready() {
+            if claim.is_waiting() {
+                report_wait();
+            } else if self.budget.spend(cx).is_ready() {
                 return Poll::Ready(claim);
             }
             self.claim = Some(claim);
             return Poll::Pending;
         }
-        ready!(self.claim.as_mut().expect("polled after completion").poll_turn(cx.waker()));
+        ready!(poll_in_task(self.claim.as_mut().expect("polled after completion"), cx));
         ready!(self.budget.spend(cx));
         Poll::Ready(self.claim.take().expect("the claim was just polled"))
     }
 }
 
+#[inline(always)]
+fn poll_in_task<H: Handle<V>, V>(claim: &mut LaneClaim<H, V>, cx: &Context<'_>) -> Poll<()> {
+    let turn = claim.poll_turn(cx.waker());
+    if turn.is_pending() {
+        report_wait();
+    }
+    turn
+}
+
+#[inline]
+fn report_wait() {
+    blocker::report(|| Blocker::Primitive("a lock"));
+}
+
 /// Parks the thread in place of a task. Tokio's cooperative budget does not apply to it.
-pub(super) fn acquire_blocking<H: Handle<Hasher: BuildHasher>>(
+#[inline(always)]
+pub(super) fn acquire_blocking<H: Handle<V, Hasher: BuildHasher>, V>(
     lock: H,
     key: impl KeyArg<H::Key>,
     permits: usize,
-) -> LaneClaim<H> {
-    // Only a thread that has to wait pays for a waker.
-    let mut claim = LaneClaim::join(lock, key, permits, Waker::noop());
-    if claim.is_waiting() {
-        let waker = Waker::from(Arc::new(Unpark(thread::current())));
-        while claim.poll_turn(&waker).is_pending() {
-            thread::park();
+) -> LaneClaim<H, V> {
+    // Only a thread that has to park pays for a waker.
+    let claim = LaneClaim::join(lock, key, permits, Waker::noop());
+    if claim.is_waiting() { block_until_held(claim) } else { claim }
+}
+
+#[cold]
+fn block_until_held<H: Handle<V>, V>(mut claim: LaneClaim<H, V>) -> LaneClaim<H, V> {
+    for look in 0..LOOKS_BEFORE_PARKING {
+        if look < SPINNING_LOOKS {
+            (0..2 << look).for_each(|_| hint::spin_loop());
+        } else {
+            thread::yield_now();
         }
+        if claim.poll_turn(Waker::noop()).is_ready() {
+            return claim;
+        }
+    }
+    let waker = Waker::from(Arc::new(Unpark(thread::current())));
+    while claim.poll_turn(&waker).is_pending() {
+        thread::park();
     }
     claim
 }
@@ -79,10 +118,10 @@ impl Wake for Unpark {
     }
 }
 
-/// Takes one permit of each key, in ascending order. A global order prevents deadlock.
+/// Takes some permits of each key, in ascending order. A global order prevents deadlock.
 pub(super) struct AcquireSorted<H: Handle, K> {
     lock: H,
-    keys: vec::IntoIter<K>,
+    requests: vec::IntoIter<(K, usize)>,
     /// Only the last may still be waiting.
     claims: Vec<LaneClaim<H>>,
     budget: Yield,
@@ -91,28 +130,33 @@ pub(super) struct AcquireSorted<H: Handle, K> {
 // Nothing in it is ever pinned.
 impl<H: Handle, K> Unpin for AcquireSorted<H, K> {}
 
-impl<H: Handle<Key = K, Hasher: BuildHasher> + Copy, K: Hash + Ord> AcquireSorted<H, K> {
-    pub(super) fn new(lock: H, keys: impl IntoIterator<Item = K>) -> Self {
-        let mut keys = Vec::from_iter(keys);
-        keys.sort_unstable();
-        keys.dedup();
+impl<H: Handle<Key = K, Hasher: BuildHasher> + Clone, K: Hash + Ord> AcquireSorted<H, K> {
+    pub(super) fn one_of_each(lock: H, keys: impl IntoIterator<Item = K>) -> Self {
+        Self::new(lock, keys.into_iter().map(|key| (key, 1)))
+    }
+
+    /// Of several requests for one key, the largest counts.
+    pub(super) fn new(lock: H, requests: impl Iterator<Item = (K, usize)>) -> Self {
+        let mut requests = Vec::from_iter(requests);
+        requests.sort_unstable_by(|a, b| a.0.cmp(&b.0).then(b.1.cmp(&a.1)));
+        requests.dedup_by(|a, b| a.0 == b.0);
         Self {
             lock,
-            claims: Vec::with_capacity(keys.len()),
-            keys: keys.into_iter(),
+            claims: Vec::with_capacity(requests.len()),
+            requests: requests.into_iter(),
             budget: Yield::default(),
         }
     }
 
-    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Vec<LaneClaim<H>>> {
+    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<LaneClaims<H>> {
         loop {
             if let Some(last) = self.claims.last_mut() {
-                ready!(last.poll_turn(cx.waker()));
+                ready!(poll_in_task(last, cx));
             }
-            let Some(key) = self.keys.next() else { break };
-            self.claims.push(LaneClaim::join(self.lock, ByValue(key), 1, cx.waker()));
+            let Some((key, permits)) = self.requests.next() else { break };
+            self.claims.push(LaneClaim::join(self.lock.clone(), ByValue(key), permits, cx.waker()));
         }
         ready!(self.budget.spend(cx));
-        Poll::Ready(mem::take(&mut self.claims))
+        Poll::Ready(LaneClaims(mem::take(&mut self.claims)))
     }
 }

@@ -4,46 +4,50 @@ use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::task::{Poll, Waker, ready};
 
-use super::table::{LaneTable, Stake};
+use super::label::{Label, Text};
+use super::table::{LaneTable, NoValue, Stake};
 use crate::collections::key_arg::KeyArg;
 
 /// A lock, or a reference or an `Arc` that leads to one.
-pub(super) trait Handle {
+///
+/// `V` is a parameter, since a guard with a field of an associated type would not be covariant.
+pub(super) trait Handle<V = NoValue> {
     type Key;
     type Hasher;
 
-    fn table(&self) -> &LaneTable<Self::Key, Self::Hasher>;
+    fn table(&self) -> &LaneTable<Self::Key, Self::Hasher, V>;
 }
 
-impl<L: Handle> Handle for &L {
+impl<L: Handle<V>, V> Handle<V> for &L {
     type Key = L::Key;
     type Hasher = L::Hasher;
 
     #[inline(always)]
-    fn table(&self) -> &LaneTable<L::Key, L::Hasher> {
+    fn table(&self) -> &LaneTable<L::Key, L::Hasher, V> {
         L::table(self)
     }
 }
 
-impl<L: Handle> Handle for Arc<L> {
+impl<L: Handle<V>, V> Handle<V> for Arc<L> {
     type Key = L::Key;
     type Hasher = L::Hasher;
 
     #[inline(always)]
-    fn table(&self) -> &LaneTable<L::Key, L::Hasher> {
+    fn table(&self) -> &LaneTable<L::Key, L::Hasher, V> {
         L::table(self)
     }
 }
 
 /// Starts as a place in line and becomes held permits. Every future and every guard wraps one.
 ///
-/// Cancelling and releasing are the same drop, so no moment between the two can lose a permit.
-pub(super) struct LaneClaim<H: Handle> {
+/// Cancelling and releasing are the same drop, so no moment between the two can lose a permit or a
+/// value.
+pub(super) struct LaneClaim<H: Handle<V>, V = NoValue> {
     lock: H,
-    stake: Stake,
+    stake: Stake<V>,
 }
 
-impl<H: Handle<Hasher: BuildHasher>> LaneClaim<H> {
+impl<H: Handle<V, Hasher: BuildHasher>, V> LaneClaim<H, V> {
     /// Takes the permits if they are free and nobody waits.
     #[inline(always)]
     pub(super) fn try_take(lock: H, key: impl KeyArg<H::Key>, permits: usize) -> Option<Self> {
@@ -70,21 +74,32 @@ impl<H: Handle<Hasher: BuildHasher>> LaneClaim<H> {
     }
 }
 
-impl<H: Handle> LaneClaim<H> {
+impl<H: Handle<V>, V> LaneClaim<H, V> {
     pub(super) fn permits(&self) -> usize {
         self.stake.permits
     }
 
-    /// Whether the claim was still in line at its last poll.
+    #[inline(always)]
+    pub(super) fn value(&self) -> &Option<V> {
+        &self.stake.value
+    }
+
+    #[inline(always)]
+    pub(super) fn value_mut(&mut self) -> &mut Option<V> {
+        &mut self.stake.value
+    }
+
+    /// Whether the claim was still in line at its last poll. It must have no label.
     #[inline(always)]
     pub(super) fn is_waiting(&self) -> bool {
         self.stake.place.is_some()
     }
 
+    /// The claim must have no label.
     #[inline(always)]
     pub(super) fn poll_turn(&mut self, waker: &Waker) -> Poll<()> {
         if let Some(place) = self.stake.place {
-            ready!(self.lock.table().poll_turn(self.stake.lane, place, waker));
+            self.stake.value = ready!(self.lock.table().poll_turn(self.stake.lane, place, waker));
             self.stake.place = None;
         }
         Poll::Ready(())
@@ -94,12 +109,26 @@ impl<H: Handle> LaneClaim<H> {
         self.lock.table().downgrade(&mut self.stake, keep);
         self
     }
+
+    /// The claim must hold its permits.
+    pub(super) fn set_label(&mut self, text: Text<'_>) {
+        self.lock.table().set_label(&mut self.stake, Label::new(text));
+    }
 }
 
-impl<H: Handle> Drop for LaneClaim<H> {
+impl<H: Handle<V>, V> Drop for LaneClaim<H, V> {
     #[inline(always)]
     fn drop(&mut self) {
-        let Stake { lane, permits, place } = self.stake;
-        self.lock.table().leave(lane, permits, place);
+        let Stake { lane, permits, place, ref mut value } = self.stake;
+        self.lock.table().leave(lane, permits, place, value.take());
+    }
+}
+
+/// The claims of a guard of several keys.
+pub(super) struct LaneClaims<H: Handle>(pub(super) Vec<LaneClaim<H>>);
+
+impl<H: Handle> LaneClaims<H> {
+    pub(super) fn set_label(&mut self, text: Text<'_>) {
+        self.0.iter_mut().for_each(|claim| claim.set_label(text));
     }
 }

@@ -1,8 +1,10 @@
 //! One key's permits, and the line of those who wait for them.
 
 use std::mem;
+use std::num::NonZeroUsize;
 use std::task::Waker;
 
+use super::label::{HolderLabel, Labels};
 use crate::collections::wait_list::{WaitList, WaiterId, Wakeups};
 
 /// One key that is held or awaited, as `lanes` reports it.
@@ -15,17 +17,27 @@ pub struct LaneInfo<K> {
     pub holders: usize,
     /// How many wait in line for it.
     pub waiters: usize,
+    /// The holders that are [`labelled`](crate::KeyedGuard::labelled), the earliest first.
+    pub labels: Vec<HolderLabel>,
 }
 
 /// A fair semaphore, which exists only while somebody holds it.
 ///
 /// Permits are handed over directly: whoever frees them makes the next waiter a holder and takes it
 /// out of the line. So a waiter that is no longer in line knows that it holds its permits.
-pub(super) struct Lane {
+pub(super) struct Lane<V> {
     free: usize,
-    holders: usize,
-    /// Most lanes never have a waiter. Once made, the line stays, so that no place is reused.
-    line: Option<Box<WaitList<LaneWaiter>>>,
+    /// Holders and waiters together.
+    claims: NonZeroUsize,
+    /// Most lanes never need this. Once made it stays, so that no place is reused.
+    extra: Option<Box<Extra<V>>>,
+}
+
+struct Extra<V> {
+    line: WaitList<LaneWaiter>,
+    /// What a holder leaves for those who wait: a map's value, or the cell for a call's result.
+    parcel: Option<V>,
+    labels: Option<Box<Labels>>,
 }
 
 struct LaneWaiter {
@@ -33,28 +45,34 @@ struct LaneWaiter {
     waker: Waker,
 }
 
-impl Lane {
+impl<V> Lane<V> {
     /// A lane with its first holder, who left `free` permits.
     #[inline]
     pub(super) fn held(free: usize) -> Self {
-        Self { free, holders: 1, line: None }
+        Self { free, claims: NonZeroUsize::MIN, extra: None }
     }
 
     #[inline]
-    fn nobody_waits(&self) -> bool {
-        self.line.as_ref().is_none_or(|line| line.is_empty())
+    fn extra(&mut self) -> &mut Extra<V> {
+        let empty = || Box::new(Extra { line: WaitList::default(), parcel: None, labels: None });
+        self.extra.get_or_insert_with(empty)
+    }
+
+    #[inline]
+    fn waiters(&self) -> usize {
+        self.extra.as_ref().map_or(0, |extra| extra.line.len())
     }
 
     /// Whether the lane has one holder and no waiter, and so ends when that holder leaves.
     #[inline]
     pub(super) fn has_one_claim(&self) -> bool {
-        self.holders == 1 && self.nobody_waits()
+        self.claims == NonZeroUsize::MIN
     }
 
     /// The permits that a newcomer could take, or `None` if it has to queue behind waiters.
     #[inline]
     pub(super) fn available(&self) -> Option<usize> {
-        self.nobody_waits().then_some(self.free)
+        (self.waiters() == 0).then_some(self.free)
     }
 
     #[inline]
@@ -63,22 +81,24 @@ impl Lane {
             return false;
         };
         self.free = free;
-        self.holders += 1;
+        self.claims = self.claims.saturating_add(1);
         true
     }
 
     #[inline]
     pub(super) fn enqueue(&mut self, permits: usize, waker: Waker) -> WaiterId {
-        self.line.get_or_insert_default().push_back(LaneWaiter { permits, waker })
+        self.claims = self.claims.saturating_add(1);
+        self.extra().line.push_back(LaneWaiter { permits, waker })
     }
 
     /// `None` once the waiter has become a holder.
     #[inline]
     pub(super) fn waker_mut(&mut self, place: WaiterId) -> Option<&mut Waker> {
-        Some(&mut self.line.as_mut()?.get_mut(place)?.waker)
+        Some(&mut self.extra.as_mut()?.line.get_mut(place)?.waker)
     }
 
-    /// Ends a claim, whether it still waits or not. A waiter's waker is the caller's to drop.
+    /// Ends a claim that is not the last, whether it still waits or not. A waiter's waker is the
+    /// caller's to drop.
     #[inline]
     pub(super) fn leave(
         &mut self,
@@ -86,14 +106,23 @@ impl Lane {
         place: Option<WaiterId>,
         wakeups: &mut Wakeups,
     ) -> Option<Waker> {
-        let waiter = place.and_then(|place| self.line.as_mut()?.remove(place));
+        self.claims = NonZeroUsize::new(self.claims.get() - 1).expect("another claim stays");
+        let waiter = place.and_then(|place| self.vacate(place));
         if waiter.is_none() {
-            self.holders -= 1;
             self.free += permits;
         }
         // A waiter that gives up may have been holding back smaller requests.
         self.hand_over(wakeups);
         waiter.map(|waiter| waiter.waker)
+    }
+
+    /// The place is in the line, among the labels, or in neither if it was just handed its permits.
+    fn vacate(&mut self, place: WaiterId) -> Option<LaneWaiter> {
+        let extra = self.extra.as_mut()?;
+        if let Some(labels) = &mut extra.labels {
+            labels.remove(place);
+        }
+        extra.line.remove(place)
     }
 
     /// Takes back some permits from a holder that stays.
@@ -104,24 +133,50 @@ impl Lane {
 
     #[inline]
     fn hand_over(&mut self, wakeups: &mut Wakeups) {
-        let Some(line) = &mut self.line else { return };
-        while line.front().is_some_and(|(_, next)| next.permits <= self.free) {
-            let next = line.pop_front().expect("the line has a front");
+        let Some(extra) = &mut self.extra else { return };
+        while extra.line.front().is_some_and(|(_, next)| next.permits <= self.free) {
+            let next = extra.line.pop_front().expect("the line has a front");
             self.free -= next.permits;
-            self.holders += 1;
             wakeups.push(next.waker);
         }
     }
 
+    /// Ends the lane, with all who wait in it.
+    pub(super) fn dismiss(self, wakeups: &mut Wakeups) {
+        if let Some(extra) = self.extra {
+            wakeups.extend(extra.line.len(), extra.line.into_waiters().map(|waiter| waiter.waker));
+        }
+    }
+
+    #[inline]
+    pub(super) fn parcel(&mut self) -> &mut Option<V> {
+        &mut self.extra().parcel
+    }
+
+    #[inline]
+    pub(super) fn take_parcel(&mut self) -> Option<V> {
+        self.extra.as_mut()?.parcel.take()
+    }
+
+    pub(super) fn labels_mut(&mut self) -> &mut Labels {
+        self.extra().labels.get_or_insert_default()
+    }
+
+    pub(super) fn labels(&self) -> Vec<HolderLabel> {
+        let labels = self.extra.as_ref().and_then(|extra| extra.labels.as_ref());
+        labels.map_or_else(Vec::new, |labels| labels.report())
+    }
+
     pub(super) fn info<K>(&self, key: K) -> LaneInfo<K> {
-        let waiters = self.line.as_ref().map_or(0, |line| line.len());
-        LaneInfo { key, holders: self.holders, waiters }
+        let waiters = self.waiters();
+        LaneInfo { key, holders: self.claims.get() - waiters, waiters, labels: self.labels() }
     }
 
     pub(super) fn check_invariants(&self, permits_per_key: usize) {
-        assert!(self.holders > 0, "a lane outlived its last holder");
+        assert!(self.claims.get() > self.waiters(), "a lane outlived its last holder");
         assert!(self.free <= permits_per_key, "a lane has more permits than it began with");
-        let Some(line) = &self.line else { return };
+        assert!(self.labels().len() <= self.info(()).holders, "a label outlived its holder");
+        let Some(Extra { line, .. }) = self.extra.as_deref() else { return };
         assert_eq!(line.iter().count(), line.len(), "a line has lost count of its waiters");
         if let Some(next) = line.iter().next() {
             assert!(next.permits > self.free, "the first waiter could go on, but still waits");

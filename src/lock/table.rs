@@ -1,13 +1,15 @@
 //! The lanes of one lock, spread over shards that each have a mutex.
 //!
-//! Keys and wakers are the user's code. Under a mutex they are only compared and cloned, before
-//! anything changes, so a panic leaves the lanes whole. They are woken and dropped after it, so
-//! they may call back.
+//! Keys, values and wakers are the user's code. Under a mutex values are only moved, and keys and
+//! wakers only compared and cloned, before anything changes, so a panic leaves the lanes whole.
+//! They are woken and dropped after it, so they may call back.
 
 use std::borrow::Borrow;
 use std::hash::{BuildHasher, Hash};
+use std::mem;
 use std::task::{Poll, Waker};
 
+use super::label::{HolderLabel, Label};
 use super::lane::{Lane, LaneInfo, refresh};
 use crate::collections::addressed_map::{Address, AddressedMap};
 use crate::collections::key_arg::KeyArg;
@@ -16,31 +18,68 @@ use crate::collections::wait_list::{WaiterId, Wakeups};
 use crate::sync::MutexGuard;
 
 #[cfg(not(test))]
-const SHARDS: usize = 64;
+pub(super) const SHARDS: usize = 64;
 // Each mutex that a model touches multiplies its interleavings.
 #[cfg(test)]
-const SHARDS: usize = 2;
+pub(super) const SHARDS: usize = 2;
 
-type Shards<K> = Sharded<AddressedMap<K, Lane>, SHARDS>;
+/// The value type of the plain locks. As it has no values, the code and the bytes that would handle
+/// one are compiled away.
+pub(super) enum NoValue {}
 
-pub(super) struct LaneTable<K, S> {
-    shards: Box<Shards<K>>,
+/// What the table has for a key. A value is in one place at a time: here, with the key's holder, or
+/// in the lane's parcel on its way from one holder to the next.
+pub(super) enum Slot<V> {
+    Idle(V),
+    Busy(Lane<V>),
+}
+
+impl<V> Slot<V> {
+    #[inline(always)]
+    fn as_lane(&self) -> Option<&Lane<V>> {
+        match self {
+            Self::Idle(_) => None,
+            Self::Busy(lane) => Some(lane),
+        }
+    }
+
+    /// For a caller that has a stake in it.
+    #[inline(always)]
+    pub(super) fn lane(&mut self) -> &mut Lane<V> {
+        match self {
+            Self::Idle(_) => unreachable!("a lane lives as long as anybody has a stake in it"),
+            Self::Busy(lane) => lane,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn has_one_claim(&self) -> bool {
+        self.as_lane().is_some_and(Lane::has_one_claim)
+    }
+}
+
+type Shard<K, V> = AddressedMap<K, Slot<V>>;
+type Shards<K, V> = Sharded<Shard<K, V>, SHARDS>;
+
+pub(super) struct LaneTable<K, S, V = NoValue> {
+    shards: Shards<K, V>,
     permits_per_key: usize,
-    hasher: S,
+    pub(super) hasher: S,
 }
 
 /// Identifies one holder or waiter to the table. A lane lives while anybody has a stake in it.
-#[derive(Clone, Copy)]
-pub(super) struct Stake {
+pub(super) struct Stake<V> {
     pub(super) lane: Address,
     pub(super) permits: usize,
-    /// Its place in line, until it has seen that it holds its permits.
+    /// Its place in line, until it has seen that it holds its permits. After that, its label's place.
     pub(super) place: Option<WaiterId>,
+    /// The key's value, once it has seen that it holds the key.
+    pub(super) value: Option<V>,
 }
 
-impl<K, S> LaneTable<K, S> {
+impl<K, S, V> LaneTable<K, S, V> {
     pub(super) fn new(permits_per_key: usize, hasher: S) -> Self {
-        Self { shards: Box::new(Sharded::new(AddressedMap::new)), permits_per_key, hasher }
+        Self { shards: Sharded::new(AddressedMap::new), permits_per_key, hasher }
     }
 
     pub(super) fn permits_per_key(&self) -> usize {
@@ -48,8 +87,8 @@ impl<K, S> LaneTable<K, S> {
     }
 
     #[inline(always)]
-    fn shard(&self, hash: u64) -> MutexGuard<'_, AddressedMap<K, Lane>> {
-        self.shards.lock(Shards::<K>::index_of(hash))
+    pub(super) fn shard(&self, hash: u64) -> MutexGuard<'_, Shard<K, V>> {
+        self.shards.lock(Shards::<K, V>::index_of(hash))
     }
 
     /// Takes `permits` of a key, or else gets in line if there is a `waker`.
@@ -62,30 +101,40 @@ impl<K, S> LaneTable<K, S> {
         key: P,
         permits: usize,
         waker: Option<&Waker>,
-    ) -> (Option<Stake>, Option<P>)
+    ) -> (Option<Stake<V>>, Option<P>)
     where
         S: BuildHasher,
     {
         let hash = self.hasher.hash_one(&key);
         let mut shard = self.shard(hash);
-        let Some((address, lane)) = shard.find(hash, |other| key.matches(other)) else {
-            let free = self.permits_per_key - permits;
-            let lane = shard.insert(hash, key.into_key(), Lane::held(free));
-            return (Some(Stake { lane, permits, place: None }), None);
+        let new_lane = || Slot::Busy(Lane::held(self.permits_per_key - permits));
+        let stake = |lane, place, value| Stake { lane, permits, place, value };
+        let Some((address, slot)) = shard.find(hash, |other| key.matches(other)) else {
+            let address = shard.insert(hash, key.into_key(), new_lane());
+            return (Some(stake(address, None, None)), None);
         };
-        let stake = |place| Stake { lane: address, permits, place };
+        let Slot::Busy(lane) = slot else {
+            let Slot::Idle(value) = mem::replace(slot, new_lane()) else { unreachable!() };
+            return (Some(stake(address, None, Some(value))), Some(key));
+        };
         if lane.try_take(permits) {
-            return (Some(stake(None)), Some(key));
+            return (Some(stake(address, None, None)), Some(key));
         }
         let place = waker.map(|waker| lane.enqueue(permits, waker.clone()));
-        (place.map(|place| stake(Some(place))), Some(key))
+        (place.map(|place| stake(address, Some(place), None)), Some(key))
     }
 
-    /// Ready once the waiter at `place` has been handed its permits.
-    pub(super) fn poll_turn(&self, lane: Address, place: WaiterId, waker: &Waker) -> Poll<()> {
-        let mut shard = self.shard(lane.hash);
-        let Some(stored) = lane_at(&mut shard, lane).waker_mut(place) else {
-            return Poll::Ready(());
+    /// Ready with the key's value, once the waiter at `place` has been handed its permits.
+    pub(super) fn poll_turn(
+        &self,
+        address: Address,
+        place: WaiterId,
+        waker: &Waker,
+    ) -> Poll<Option<V>> {
+        let mut shard = self.shard(address.hash);
+        let lane = lane_at(&mut shard, address);
+        let Some(stored) = lane.waker_mut(place) else {
+            return Poll::Ready(lane.take_parcel());
         };
         let _stale_waker = refresh(stored, waker);
         drop(shard);
@@ -96,38 +145,78 @@ impl<K, S> LaneTable<K, S> {
     ///
     /// It takes a [`Stake`] in pieces and is not inlined, so that a guard can live in registers.
     #[inline(never)]
-    pub(super) fn leave(&self, lane: Address, permits: usize, place: Option<WaiterId>) {
-        let mut shard = self.shard(lane.hash);
-        if let Some(_key_and_lane) = shard.remove_if(lane, Lane::has_one_claim) {
-            drop(shard);
-            return;
+    pub(super) fn leave(
+        &self,
+        address: Address,
+        permits: usize,
+        place: Option<WaiterId>,
+        value: Option<V>,
+    ) {
+        let mut shard = self.shard(address.hash);
+        // A waiter that was handed the key and is dropped before its next poll has no value yet.
+        let value = value.or_else(|| place.and_then(|_| shard.get(address)?.lane().take_parcel()));
+        if value.is_none() {
+            if let Some(_key_and_lane) = shard.remove_if(address, Slot::has_one_claim) {
+                drop(shard);
+                return;
+            }
+        }
+        let slot = slot_at(&mut shard, address);
+        if let Some(value) = value {
+            if slot.has_one_claim() {
+                *slot = Slot::Idle(value);
+                return;
+            }
+            *slot.lane().parcel() = Some(value);
         }
         let mut wakeups = Wakeups::default();
-        let _own_waker = lane_at(&mut shard, lane).leave(permits, place, &mut wakeups);
+        let _own_waker = slot.lane().leave(permits, place, &mut wakeups);
         drop(shard);
     }
 
     /// Lowers a holder's permits to `keep`.
-    pub(super) fn downgrade(&self, stake: &mut Stake, keep: usize) {
+    pub(super) fn downgrade(&self, stake: &mut Stake<V>, keep: usize) {
         let mut wakeups = Wakeups::default();
         let mut shard = self.shard(stake.lane.hash);
         lane_at(&mut shard, stake.lane).give_back(stake.permits - keep, &mut wakeups);
         stake.permits = keep;
     }
 
+    pub(super) fn set_label(&self, holder: &mut Stake<V>, label: Label) {
+        let mut shard = self.shard(holder.lane.hash);
+        holder.place = Some(lane_at(&mut shard, holder.lane).labels_mut().set(holder.place, label));
+    }
+
     /// Looks at the lane of `key`, if it has one.
-    pub(super) fn inspect<Q, T>(&self, key: &Q, look: impl FnOnce(&Lane) -> T) -> Option<T>
+    pub(super) fn inspect<Q, T>(&self, key: &Q, look: impl FnOnce(&Lane<V>) -> T) -> Option<T>
     where
         K: Borrow<Q>,
         Q: Hash + Eq + ?Sized,
         S: BuildHasher,
     {
         let hash = self.hasher.hash_one(key);
-        self.shard(hash).find(hash, |other| other.borrow() == key).map(|(_, lane)| look(lane))
+        self.shard(hash).find(hash, |other| other.borrow() == key)?.1.as_lane().map(look)
+    }
+
+    pub(super) fn labels<Q>(&self, key: &Q) -> Vec<HolderLabel>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ?Sized,
+        S: BuildHasher,
+    {
+        self.inspect(key, Lane::labels).unwrap_or_default()
     }
 
     pub(super) fn len(&self) -> usize {
         self.shards.lock_each().map(|shard| shard.len()).sum()
+    }
+
+    /// Adds copies of the keys of one of the `SHARDS`.
+    pub(super) fn copy_keys(&self, shard: usize, keys: &mut Vec<K>)
+    where
+        K: Clone,
+    {
+        keys.extend(self.shards.lock(shard).iter().map(|(key, _)| key.clone()));
     }
 
     pub(super) fn lanes(&self) -> Vec<LaneInfo<K>>
@@ -136,7 +225,8 @@ impl<K, S> LaneTable<K, S> {
     {
         let mut lanes = Vec::new();
         for shard in self.shards.lock_each() {
-            lanes.extend(shard.iter().map(|(key, lane)| lane.info(key.clone())));
+            let info = |(key, slot): (&K, &Slot<V>)| Some(slot.as_lane()?.info(key.clone()));
+            lanes.extend(shard.iter().filter_map(info));
         }
         lanes
     }
@@ -146,8 +236,8 @@ impl<K, S> LaneTable<K, S> {
         K: Eq,
     {
         for shard in self.shards.lock_each() {
-            for (position, (key, lane)) in shard.iter().enumerate() {
-                lane.check_invariants(self.permits_per_key);
+            for (position, (key, slot)) in shard.iter().enumerate() {
+                slot.as_lane().inspect(|lane| lane.check_invariants(self.permits_per_key));
                 let mut earlier = shard.iter().take(position);
                 assert!(earlier.all(|(other, _)| other != key), "a key has two lanes");
             }
@@ -156,6 +246,11 @@ impl<K, S> LaneTable<K, S> {
 }
 
 #[inline(always)]
-fn lane_at<K>(shard: &mut AddressedMap<K, Lane>, address: Address) -> &mut Lane {
+fn slot_at<K, V>(shard: &mut Shard<K, V>, address: Address) -> &mut Slot<V> {
     shard.get(address).expect("a lane lives as long as anybody has a stake in it")
+}
+
+#[inline(always)]
+fn lane_at<K, V>(shard: &mut Shard<K, V>, address: Address) -> &mut Lane<V> {
+    slot_at(shard, address).lane()
 }

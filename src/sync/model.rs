@@ -41,7 +41,6 @@ fn check(preemption_bound: Option<usize>, scenario: impl Fn() + Send + Sync + 's
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound = preemption_bound;
     builder.check(move || {
-        #[cfg(any(feature = "queue", feature = "limit", feature = "batch"))]
         crate::time::manual::reset();
         scenario();
     });

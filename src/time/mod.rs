@@ -8,9 +8,12 @@ mod runtime;
 use std::time::Duration;
 
 #[cfg(test)]
-pub(crate) use manual::{Alarm, Clock};
+use manual as source;
 #[cfg(not(test))]
-pub(crate) use runtime::{Alarm, Clock};
+use runtime as source;
+#[cfg(any(feature = "queue", feature = "limit", feature = "batch"))]
+pub(crate) use source::Alarm;
+pub(crate) use source::Clock;
 
 /// A moment, in nanoseconds since its [`Clock`] started. That spans 584 years.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]

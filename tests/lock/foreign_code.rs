@@ -1,5 +1,6 @@
-//! Keys and wakers that panic, or that call back into the lock.
+//! Keys, values and wakers that panic, or that call back into the lock.
 
+use std::future::{pending, ready};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::Arc;
@@ -7,7 +8,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Context, Waker};
 
 use futures::FutureExt;
-use keylane::{KeyedMutex, KeyedRwLock, KeyedSemaphore};
+use futures::channel::oneshot;
+use keylane::{KeyedMap, KeyedMutex, KeyedRwLock, KeyedSemaphore, SingleFlight};
 
 use crate::support::trap::{self, SITES, Site, TrapKey};
 use crate::support::wakers;
@@ -153,4 +155,125 @@ fn a_waker_that_panics_does_not_keep_the_other_keys_of_lock_all_held() {
     let _trapped = waiting_with(wakers::on_wake(|| trap::unwind()), lock.lock(0));
     assert_panics(|| drop(all));
     assert_eq!(sorted(lock.lanes()), [(0, 1, 0)]);
+}
+
+#[test]
+fn a_key_that_panics_costs_the_map_no_value() {
+    let map = KeyedMap::new();
+    (0..3).for_each(|key| *map.blocking_lock(TrapKey(key)) = Some(key));
+    with_each_panic(
+        || {
+            let held = at_once(map.lock(TrapKey(0)));
+            drop(at_once(map.lock_ref(&TrapKey(7))));
+            assert!(map.try_lock(TrapKey(0)).is_none());
+            let handed_the_value = waiting(map.lock(TrapKey(0)));
+            drop((held, handed_the_value));
+            at_once(map.for_each(|_, _| ()));
+        },
+        || {
+            assert_eq!((map.len(), map.lanes().len()), (3, 0));
+            assert!((0..3).all(|key| *map.blocking_lock(TrapKey(key)) == Some(key)));
+        },
+    );
+}
+
+#[test]
+fn the_drop_of_a_value_may_use_the_map_or_panic() {
+    let map = Arc::new(KeyedMap::new());
+    let fill = || (0..3).for_each(|key| *map.blocking_lock(key) = Some(TrapKey(key)));
+    fill();
+    let again = map.clone();
+    trap::arm(Site::Drop, 0, move || assert_eq!(again.lanes().len(), 1));
+    at_once(map.retain(|_, _| false));
+    assert!(trap::disarm() && map.is_empty());
+
+    fill();
+    assert!(trap::with_panic_at(Site::Drop, 0, || at_once(map.retain(|_, _| false))));
+    assert_eq!((map.len(), map.lanes().len()), (2, 0));
+}
+
+#[test]
+fn a_waker_that_panics_costs_the_map_no_value() {
+    let map = KeyedMap::new();
+    let mut guard = at_once(map.lock(0));
+    *guard = Some("kept");
+    let trapped = waiting_with(wakers::on_wake(|| trap::unwind()), map.lock(0));
+    assert_panics(|| drop(guard));
+    assert_eq!(*at_once(trapped), Some("kept"));
+}
+
+#[test]
+fn a_key_or_a_result_that_panics_leaves_no_call_behind() {
+    let flights = SingleFlight::new();
+    let _other = waiting(flights.run(TrapKey(9), pending()));
+    with_each_panic(
+        || {
+            let (end, ended) = oneshot::channel();
+            let key = TrapKey(0);
+            let leader = waiting(flights.run_ref(&key, ended.map(|_| TrapKey(5))));
+            let follower = waiting(flights.run(TrapKey(0), pending()));
+            drop(waiting(flights.run(TrapKey(9), pending())));
+            end.send(()).unwrap();
+            assert_eq!((woken(leader).0, woken(follower).0), (5, 5));
+            at_once(flights.run(TrapKey(1), ready(TrapKey(6))));
+        },
+        || assert_eq!(sorted(flights.lanes()), [(TrapKey(9), 1, 0)]),
+    );
+}
+
+#[test]
+fn if_a_result_cannot_be_cloned_the_next_caller_makes_its_own_call() {
+    let flights = SingleFlight::new();
+    let (end, ended) = oneshot::channel();
+    let leader = waiting(flights.run("k", ended.map(|_| TrapKey(1))));
+    let follower = waiting(flights.run("k", ready(TrapKey(2))));
+    end.send(()).unwrap();
+    assert!(trap::with_panic_at(Site::Clone, 0, || drop(woken(leader))));
+    assert_eq!(woken(follower), TrapKey(2));
+}
+
+#[test]
+fn a_key_whose_drop_panics_as_its_call_ends_strands_no_follower() {
+    let flights = SingleFlight::new();
+    let (end, ended) = oneshot::channel();
+    let leader = waiting(flights.run(TrapKey(0), ended));
+    let follower = waiting(flights.run(TrapKey(0), pending()));
+    end.send(1).unwrap();
+    assert!(trap::with_panic_at(Site::Drop, 0, || _ = woken(leader)));
+    assert_eq!(woken(follower), Ok(1));
+}
+
+#[test]
+fn the_clone_and_the_drop_of_a_result_may_use_the_single_flight() {
+    for (site, calls_to_skip) in
+        [(Site::Clone, 0), (Site::Clone, 1), (Site::Drop, 0), (Site::Drop, 1)]
+    {
+        let flights = Arc::new(SingleFlight::new());
+        let (end, ended) = oneshot::channel();
+        let leader = waiting(flights.run("k", ended.map(|_| TrapKey(1))));
+        let follower = waiting(flights.run("k", pending()));
+        let again = flights.clone();
+        trap::arm(site, calls_to_skip, move || assert!(again.len() <= 1));
+        end.send(()).unwrap();
+        drop(woken(leader));
+        drop(woken(follower));
+        assert!(trap::disarm(), "{site:?} was not reached");
+    }
+}
+
+#[test]
+fn a_followers_waker_may_panic_or_call_back_and_the_others_still_share() {
+    let flights = Arc::new(SingleFlight::new());
+    let (end, ended) = oneshot::channel();
+    let leader = waiting(flights.run("k", ended));
+    let again = flights.clone();
+    let call_back = move || {
+        assert!(again.is_empty());
+        trap::unwind()
+    };
+    let trapped = waiting_with(wakers::on_wake(call_back), flights.run("k", pending()));
+    let behind = waiting(flights.run("k", pending()));
+    end.send(1).unwrap();
+    assert_panics(|| _ = woken(leader));
+    assert_eq!((at_once(trapped), woken(behind)), (Ok(1), Ok(1)));
 }

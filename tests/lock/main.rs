@@ -5,7 +5,10 @@ mod support;
 
 #[cfg(feature = "batch")]
 mod batcher;
+mod flight;
 mod foreign_code;
+mod labels;
+mod map;
 mod memory;
 mod mutex;
 mod reference;
@@ -55,7 +58,7 @@ fn sorted<K: Ord>(lanes: Vec<LaneInfo<K>>) -> Vec<(K, usize, usize)> {
 }
 
 proptest! {
-    #![proptest_config(support::seeded(400))]
+    #![proptest_config(support::seeded(500))]
 
     #[test]
     fn the_locks_agree_with_their_reference(
@@ -63,6 +66,14 @@ proptest! {
         ops in support::sequences(120),
     ) {
         reference::locks::check(setup, ops);
+    }
+
+    #[test]
+    fn the_single_flight_agrees_with_its_reference(
+        hashing in support::decoded(),
+        ops in support::sequences(120),
+    ) {
+        reference::flight::check(hashing, ops);
     }
 
     #[cfg(feature = "batch")]

@@ -1,11 +1,12 @@
 use std::cell::Cell;
+use std::future::{pending, ready};
 use std::hash::{Hash, Hasher};
 
 use allocation_counter::measure;
 use futures::FutureExt;
-use keylane::{KeyedMutex, KeyedRwLock, KeyedSemaphore};
+use keylane::{KeyedGuard, KeyedMap, KeyedMutex, KeyedRwLock, KeyedSemaphore, SingleFlight};
 
-use crate::reference::locks::Hashing;
+use crate::reference::Hashing;
 use crate::{at_once, waiting};
 
 #[test]
@@ -110,4 +111,65 @@ fn waiters_that_come_and_go_behind_one_that_stays_use_no_more_memory() {
         }
     });
     assert!(heap.bytes_max < 1000, "{heap:?}");
+}
+
+#[test]
+fn changing_a_stored_value_allocates_nothing_and_copies_no_key() {
+    let map = KeyedMap::<String, u64>::new();
+    let keys = Vec::from_iter((0..1000).map(|key| key.to_string()));
+    let pass = || keys.iter().for_each(|key| *at_once(map.lock_ref(key)).get_or_insert(0) += 1);
+    pass();
+    assert_eq!(measure(pass).count_total, 0);
+}
+
+#[test]
+fn a_map_gives_its_memory_back_after_a_burst_of_values() {
+    const BURST: u64 = 200_000;
+    let map = KeyedMap::new();
+    let burst = measure(|| {
+        (0..BURST).for_each(|key| *map.blocking_lock(key) = Some(key));
+        at_once(map.retain(|&key, _| key < 100));
+    });
+    assert_eq!(map.len(), 100);
+    assert!(burst.bytes_max < 120 * BURST && burst.bytes_current < 64_000, "{burst:?}");
+}
+
+#[test]
+fn a_value_keeps_no_memory_of_its_waiters_or_its_label() {
+    let map = KeyedMap::new();
+    *map.blocking_lock(0) = Some(0);
+    let heap = measure(|| {
+        let guard = at_once(map.lock(0)).labelled("first");
+        let line = Vec::from_iter((0..1000).map(|_| waiting(map.lock(0))));
+        drop((guard, line));
+    });
+    assert_eq!((heap.bytes_current, map.len()), (0, 1));
+}
+
+#[test]
+fn labels_that_come_and_go_beside_a_holder_that_stays_use_no_more_memory() {
+    let lock = KeyedRwLock::new();
+    let _stays = at_once(lock.read(0)).labelled("stays");
+    let heap = measure(|| (0..20_000).for_each(|_| drop(at_once(lock.read(0)).labelled("goes"))));
+    assert!(heap.bytes_max < 1000, "{heap:?}");
+}
+
+#[test]
+fn a_call_that_nobody_shares_allocates_nothing() {
+    let flights = SingleFlight::new();
+    let heap = measure(|| (0..1000_u64).for_each(|key| _ = at_once(flights.run(key, ready(key)))));
+    assert_eq!(heap.count_total, 0);
+}
+
+#[test]
+fn a_single_flight_gives_its_memory_back_after_a_burst_of_calls_and_of_followers() {
+    let flights = SingleFlight::<u32, ()>::new();
+    let mut stayers = Vec::new();
+    let heap = measure(|| {
+        let keys = (0..50_000).chain([0; 20_000]);
+        let callers = Vec::from_iter(keys.map(|key| waiting(flights.run(key, pending()))));
+        stayers.extend(callers.into_iter().step_by(5000));
+    });
+    assert_eq!((flights.len(), stayers.len()), (10, 14));
+    assert!(heap.bytes_current < 64_000, "{heap:?}");
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures::FutureExt;
 use keylane::KeyedMutex;
 
-use crate::reference::locks::Hashing;
+use crate::reference::Hashing;
 use crate::support::trap;
 use crate::{assert_still_waits, at_once, sorted, waiting, woken};
 

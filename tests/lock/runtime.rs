@@ -1,11 +1,12 @@
 //! The locks among tokio's tasks, on other executors and on plain threads.
 
 use std::pin::pin;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
 use futures::poll;
-use keylane::{KeyedMutex, KeyedRwLock, KeyedSemaphore};
+use keylane::{KeyedMap, KeyedMutex, KeyedRwLock, KeyedSemaphore, SingleFlight};
 use tokio::task::coop;
 use tokio::time::timeout;
 
@@ -38,6 +39,9 @@ async fn a_task_that_locks_in_a_loop_lets_its_sibling_run() {
     assert_sibling_runs(async || mutex.lock_all([0, 1]).await).await;
     assert_sibling_runs(async || rwlock.read(0).await).await;
     assert_sibling_runs(async || semaphore.acquire(0).await).await;
+    let (map, flights) = (KeyedMap::<_, ()>::new(), SingleFlight::new());
+    assert_sibling_runs(async || map.lock(0).await).await;
+    assert_sibling_runs(async || flights.run(0, async {}).await).await;
 }
 
 #[tokio::test]
@@ -136,4 +140,46 @@ async fn another_executor_inside_a_task_outlasts_the_budget() {
         drop(futures::executor::block_on(lock.lock_all([0, 1])));
     }
     assert!(lock.is_empty() && !coop::has_budget_remaining());
+}
+
+#[tokio::test]
+async fn a_future_dropped_while_it_yields_puts_the_value_back() {
+    let map = KeyedMap::new();
+    *map.lock("k").await = Some(1);
+    spend_budget().await;
+    assert!(poll!(pin!(map.lock("k"))).is_pending());
+    assert_eq!(*map.try_lock("k").unwrap(), Some(1));
+}
+
+#[test]
+fn real_threads_that_block_or_await_lose_no_change_of_a_value() {
+    let map = KeyedMap::new();
+    let keys = || (0..3).cycle().take(3000);
+    let add_one = |count: &mut Option<u32>| *count.get_or_insert(0) += 1;
+    thread::scope(|scope| {
+        scope.spawn(|| keys().for_each(|key| add_one(&mut map.blocking_lock(key))));
+        scope.spawn(|| keys().for_each(|key| add_one(&mut map.blocking_lock_ref(&key))));
+        keys().for_each(|key| add_one(&mut futures::executor::block_on(map.lock(key))));
+    });
+    assert_eq!([0, 1, 2].map(|key| *map.blocking_lock(key)), [Some(3000); 3]);
+}
+
+#[test]
+fn the_blocking_forms_take_a_borrowed_key_or_own_their_lock() {
+    let (mutex, rwlock) = (Arc::new(KeyedMutex::<String>::new()), KeyedRwLock::<String>::new());
+    let _held = (mutex.blocking_lock_ref("a"), mutex.clone().blocking_lock_owned("b".into()));
+    assert!(mutex.is_locked("a") && mutex.is_locked("b"));
+
+    let _held = (rwlock.blocking_read_ref("read"), rwlock.blocking_write_ref("written"));
+    assert!(rwlock.try_read_ref("read").is_some() && rwlock.try_write_ref("read").is_none());
+    assert!(rwlock.try_read_ref("written").is_none());
+
+    let semaphore = KeyedSemaphore::<String>::new(3);
+    let _held = semaphore.blocking_acquire_ref("k");
+    assert_eq!(semaphore.available_permits("k"), 2);
+    assert!(semaphore.try_acquire_many_ref("k", 4).is_err());
+
+    let map = Arc::new(KeyedMap::new());
+    *map.clone().blocking_lock_owned("k") = Some(1);
+    assert_eq!(*map.blocking_lock("k"), Some(1));
 }

@@ -28,7 +28,20 @@ fn locks_and_guards_are_send_sync_and_debug() {
     shareable::<OwnedKeyedSemaphorePermit<String>>();
     shareable::<KeyedSemaphoreMultiPermit<'_, String>>();
     shareable::<AcquireAll<'_, String>>();
+    shareable::<OwnedKeyedMutexMultiGuard<String>>();
+    shareable::<OwnedLockAll<String>>();
+    shareable::<KeyedRwLockMultiGuard<'_, String>>();
+    shareable::<OwnedKeyedRwLockMultiGuard<String>>();
+    shareable::<ReadWriteAll<'_, String>>();
+    shareable::<OwnedReadWriteAll<String>>();
+    shareable::<OwnedKeyedSemaphoreMultiPermit<String>>();
+    shareable::<OwnedAcquireAll<String>>();
+    shareable::<KeyedMap<String, u8>>();
+    shareable::<KeyedMapGuard<'_, String, u8>>();
+    shareable::<OwnedKeyedMapGuard<String, u8>>();
+    shareable::<SingleFlight<String, u8>>();
     shareable::<LaneInfo<String>>();
+    shareable::<HolderLabel>();
     error::<TooManyPermits>();
 }
 
@@ -52,6 +65,35 @@ fn a_task_that_holds_guards_across_awaits_is_send() {
         );
         tokio::task::yield_now().await;
     });
+}
+
+#[test]
+fn a_map_needs_its_values_to_be_send_only() {
+    let map = Arc::new(KeyedMap::<String, std::cell::Cell<u8>>::new());
+    send(async move {
+        let _guards = (map.lock_ref("k").await, map.clone().lock_owned(String::new()).await);
+        map.retain(|_, value| value.get() > 0).await;
+        map.for_each(|_, value| value.set(0)).await;
+    });
+}
+
+#[test]
+fn a_task_that_shares_calls_is_send_and_may_lend_them_its_locals() {
+    let flights = Arc::new(SingleFlight::<String, Result<usize, Arc<std::io::Error>>>::new());
+    send(async move {
+        let name = String::new();
+        let _ = flights.run(name.clone(), async { Ok(name.len()) }).await;
+        let _ = flights.run_ref(name.as_str(), async { Ok(name.len()) }).await;
+        let _ = flights.try_run(name.clone(), async { Ok(name.len()) }).await;
+    });
+}
+
+#[test]
+fn a_guard_is_covariant_in_its_lifetime() {
+    fn shorten<'a>(guard: KeyedMutexGuard<'static, u8>) -> KeyedMutexGuard<'a, u8> {
+        guard
+    }
+    send(shorten);
 }
 
 #[test]

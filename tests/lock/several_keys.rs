@@ -1,4 +1,6 @@
-use keylane::{KeyedMutex, KeyedSemaphore};
+use std::sync::Arc;
+
+use keylane::{KeyedMutex, KeyedRwLock, KeyedSemaphore};
 use tokio_test::{assert_pending, task};
 
 use crate::{assert_still_waits, at_once, sorted, waiting, woken};
@@ -80,4 +82,44 @@ fn acquire_all_takes_one_permit_of_each_key_and_gives_them_back_if_cancelled() {
     assert_eq!(available(), [1, 0, 0]);
     drop(all);
     assert_eq!(available(), [2, 1, 0]);
+}
+
+#[test]
+fn an_owned_guard_of_several_keys_outlives_its_handle_on_another_thread() {
+    let lock = Arc::new(KeyedMutex::new());
+    let all = lock.clone().lock_all_owned([2, 1, 2]);
+    let guard = std::thread::spawn(|| at_once(all)).join().unwrap();
+    assert_eq!(sorted(lock.lanes()), [(1, 1, 0), (2, 1, 0)]);
+    drop(guard);
+    assert!(lock.is_empty());
+}
+
+#[test]
+fn a_key_that_is_both_read_and_written_is_written_once() {
+    let lock = KeyedRwLock::new();
+    let _guard = at_once(lock.read_write_all([1, 2, 1], [3, 2]));
+    assert_eq!(sorted(lock.lanes()), [(1, 1, 0), (2, 1, 0), (3, 1, 0)]);
+    assert_eq!([1, 2, 3].map(|key| lock.try_read(key).is_some()), [true, false, false]);
+}
+
+#[test]
+fn copies_in_opposite_directions_do_not_deadlock() {
+    let lock = KeyedRwLock::new();
+    let both = at_once(lock.write_all([1, 2]));
+    let there = waiting(lock.read_write_all([1], [2]));
+    let mut back = waiting(lock.read_write_all([2], [1]));
+    drop(both);
+    let there = woken(there);
+    assert_still_waits(&mut back);
+    drop(there);
+    drop(woken(back));
+}
+
+#[test]
+fn readers_of_several_keys_share_them_and_keep_a_writer_out() {
+    let lock = KeyedRwLock::new();
+    let readers = [at_once(lock.read_all([1, 2])), at_once(lock.read_all([2, 1]))];
+    let writer = waiting(lock.write_all([2]));
+    drop(readers);
+    drop(woken(writer));
 }

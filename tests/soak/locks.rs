@@ -1,8 +1,12 @@
 //! Clients of the keyed locks and the batcher.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use keylane::{BatchError, Batcher, KeyedMutex, KeyedRwLock, KeyedSemaphore};
+use keylane::{
+    BatchError, Batcher, KeyedGuard, KeyedMap, KeyedMutex, KeyedRwLock, KeyedSemaphore,
+    SingleFlight,
+};
 
 use crate::watch::{Room, ensure, work};
 
@@ -17,6 +21,10 @@ pub struct Locks {
     mutex: (KeyedMutex<usize>, Rooms),
     rwlock: (KeyedRwLock<usize>, Rooms),
     semaphore: (KeyedSemaphore<usize>, Rooms),
+    /// With a copy of every key's value, in which 0 stands for none.
+    map: (KeyedMap<usize, u64>, [AtomicU64; KEYS]),
+    /// A call returns its key, and how many calls that key has had.
+    flights: (SingleFlight<usize, (usize, u64)>, Rooms, [AtomicU64; KEYS]),
     batcher: Batcher<usize, u32, u32>,
 }
 
@@ -39,6 +47,8 @@ impl Default for Locks {
             mutex: Default::default(),
             rwlock: Default::default(),
             semaphore: (KeyedSemaphore::new(PERMITS), Rooms::default()),
+            map: Default::default(),
+            flights: Default::default(),
             batcher: Batcher::new(4, negate).unwrap(),
         }
     }
@@ -89,6 +99,32 @@ impl Locks {
         work().await;
     }
 
+    pub async fn use_map(&self) {
+        let ((map, copies), key) = (&self.map, key());
+        let mut value = map.lock(key).await;
+        if fastrand::bool() {
+            value = value.labelled("soak");
+        }
+        let next = fastrand::u64(..4);
+        let copy = copies[key].swap(next, Ordering::Relaxed);
+        ensure(value.unwrap_or(0) == copy, "a holder finds what the last one left");
+        *value = Some(next).filter(|&next| next > 0);
+        work().await;
+    }
+
+    pub async fn use_single_flight(&self) {
+        let ((flights, rooms, calls), key) = (&self.flights, key());
+        let call = async {
+            let _inside = rooms[key].enter(1, 1, "a key has one call at a time");
+            let number = calls[key].fetch_add(1, Ordering::Relaxed) + 1;
+            work().await;
+            (key, number)
+        };
+        let latest = calls[key].load(Ordering::Relaxed);
+        let (for_key, number) = flights.run(key, call).await;
+        ensure(for_key == key && number >= latest, "a result is of its key's present call");
+    }
+
     pub async fn use_batcher(&self) {
         let item = fastrand::u32(..);
         match self.batcher.submit(key(), item).await {
@@ -103,11 +139,14 @@ impl Locks {
             drop(self.mutex.0.lock(key).await);
             drop(self.rwlock.0.write(key).await);
             drop(self.semaphore.0.acquire_many(key, PERMITS).await);
+            drop(self.map.0.lock(key).await);
+            self.flights.0.run(key, async { (key, u64::MAX) }).await;
         }
     }
 
     pub async fn settle(&self) {
         let lanes = self.mutex.0.len() + self.rwlock.0.len() + self.semaphore.0.len();
+        let lanes = lanes + self.map.0.lanes().len() + self.flights.0.len();
         ensure(lanes == 0, "no lane is left");
         while !self.batcher.is_empty() {
             tokio::task::yield_now().await;

@@ -54,10 +54,12 @@ struct World {
 
 type Client = fn(&World) -> BoxFuture<'_, ()>;
 
-const CLIENTS: [Client; 8] = [
+const CLIENTS: [Client; 10] = [
     |world| world.locks.use_mutex().boxed(),
     |world| world.locks.use_rwlock().boxed(),
     |world| world.locks.use_semaphore().boxed(),
+    |world| world.locks.use_map().boxed(),
+    |world| world.locks.use_single_flight().boxed(),
     |world| world.locks.use_batcher().boxed(),
     |world| world.queue.produce().boxed(),
     |world| world.limits.use_pool().boxed(),

@@ -14,6 +14,7 @@ use std::task::{Context, Poll, ready};
 use self::backends::{Backends, Leftovers};
 use crate::collections::addressed_map::Address;
 use crate::collections::wait_list::WaiterId;
+use crate::explain::blocker::{self, Blocker};
 use crate::pace::adaptive::{Answer, Call};
 use crate::sync::Mutex;
 use crate::time::{Alarm, Clock, Tick};
@@ -196,7 +197,10 @@ impl<K> Waiter<'_, K> {
                     drop((waker, own_waker));
                     return Poll::Ready(permit);
                 }
-                Err(until) => ready!(self.alarm.poll_until(&self.shared.clock, until, cx)),
+                Err(until) => {
+                    blocker::report(|| Blocker::Primitive("an adaptive limit"));
+                    ready!(self.alarm.poll_until(&self.shared.clock, until, cx));
+                }
             }
         }
     }

@@ -1,5 +1,7 @@
 //! Loom models of the locks. A lost wake-up shows as a deadlock, and an overlap as a data race.
 
+mod flight;
+mod map;
 mod mutex;
 mod rwlock;
 mod semaphore;

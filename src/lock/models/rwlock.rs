@@ -76,3 +76,18 @@ fn a_writer_that_gives_up_lets_in_the_reader_behind_it() {
         cancel.join().unwrap();
     });
 }
+
+#[test]
+fn read_write_all_in_opposite_orders_does_not_deadlock() {
+    model(|| {
+        let shared = guarded(KeyedRwLock::new());
+        let copy = |from, to, (lock, resource): Shared| {
+            let _guard = block_on(lock.read_write_all([from], [to]));
+            resource.write();
+        };
+        let other = beside(&shared, move |shared| copy(1, 0, shared));
+        copy(0, 1, shared.clone());
+        other.join().unwrap();
+        assert!(shared.0.is_empty());
+    });
+}

@@ -9,21 +9,26 @@ use std::sync::Arc;
 
 use super::acquire::{Acquire, AcquireSorted, acquire_blocking};
 use super::claim::{Handle, LaneClaim};
+use super::label::HolderLabel;
 use super::lane::LaneInfo;
 use super::table::LaneTable;
 use crate::DefaultHashBuilder;
 use crate::collections::key_arg::ByValue;
 
-pub use guard::{KeyedMutexGuard, KeyedMutexMultiGuard, LockAll, OwnedKeyedMutexGuard};
+pub use guard::{
+    KeyedMutexGuard, KeyedMutexMultiGuard, LockAll, OwnedKeyedMutexGuard,
+    OwnedKeyedMutexMultiGuard, OwnedLockAll,
+};
 
 /// An async mutex for every key: one holder at a time for a key, any number across keys.
 ///
 /// It is exact. Two different keys never wait for each other, whatever their hashes. A key takes
 /// memory only while it is held or awaited, so there is nothing to register or to clean up.
 ///
-/// The lock guards no data: it orders work on something outside the program, such as a VM. Share it
-/// through an [`Arc`]. It runs on any executor. It is not reentrant: a task that asks for a key
-/// that it holds waits for ever.
+/// The lock guards no data: it orders work on something outside the program, such as a VM. For a
+/// value under each key, there is [`KeyedMap`](crate::KeyedMap). Share it through an [`Arc`] or a
+/// `static`. It runs on any executor. It is not reentrant: a task that asks for a key that it holds
+/// waits for ever.
 ///
 /// # Fairness
 ///
@@ -61,6 +66,20 @@ pub use guard::{KeyedMutexGuard, KeyedMutexMultiGuard, LockAll, OwnedKeyedMutexG
 /// assert!(vms.is_empty());
 /// # }
 /// ```
+///
+/// A `static` needs a [`LazyLock`](std::sync::LazyLock), because `new` allocates and seeds the
+/// hasher. Its guards are `'static`, so they can move to other tasks and threads:
+///
+/// ```
+/// use std::sync::LazyLock;
+/// use keylane::KeyedMutex;
+///
+/// static VMS: LazyLock<KeyedMutex<String>> = LazyLock::new(KeyedMutex::new);
+///
+/// let guard = VMS.blocking_lock_ref("vm-1");
+/// std::thread::spawn(move || drop(guard)).join().unwrap();
+/// assert!(VMS.try_lock_ref("vm-1").is_some());
+/// ```
 pub struct KeyedMutex<K, S = DefaultHashBuilder> {
     table: LaneTable<K, S>,
 }
@@ -88,8 +107,8 @@ impl<K, S> KeyedMutex<K, S> {
         self.len() == 0
     }
 
-    /// Every key that is held or awaited, in no particular order, with how many hold it and how many
-    /// wait. It shows which key has stalled, but not who holds it.
+    /// Every key that is held or awaited, in no particular order, with how many hold it, how many
+    /// wait, and the holders' [labels](crate::KeyedGuard::labelled).
     pub fn lanes(&self) -> Vec<LaneInfo<K>>
     where
         K: Clone,
@@ -114,7 +133,7 @@ impl<K: Hash + Eq, S: BuildHasher> KeyedMutex<K, S> {
     /// Dropping the future loses only its place in line. If it had just been handed the key, the
     /// key passes to the next waiter.
     pub async fn lock(&self, key: K) -> KeyedMutexGuard<'_, K, S> {
-        KeyedMutexGuard { _claim: Acquire::new(self, ByValue(key), 1).await }
+        KeyedMutexGuard { claim: Acquire::new(self, ByValue(key), 1).await }
     }
 
     /// As [`lock`](Self::lock), for a borrowed key, such as a `&str` for `String` keys.
@@ -125,12 +144,12 @@ impl<K: Hash + Eq, S: BuildHasher> KeyedMutex<K, S> {
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
-        KeyedMutexGuard { _claim: Acquire::new(self, key, 1).await }
+        KeyedMutexGuard { claim: Acquire::new(self, key, 1).await }
     }
 
     /// As [`lock`](Self::lock), with a guard that borrows nothing and so can move to another task.
     pub async fn lock_owned(self: Arc<Self>, key: K) -> OwnedKeyedMutexGuard<K, S> {
-        OwnedKeyedMutexGuard { _claim: Acquire::new(self, ByValue(key), 1).await }
+        OwnedKeyedMutexGuard { claim: Acquire::new(self, ByValue(key), 1).await }
     }
 
     /// Locks all of `keys`, under one guard. It collects them at the call, and ignores repeats.
@@ -162,17 +181,34 @@ impl<K: Hash + Eq, S: BuildHasher> KeyedMutex<K, S> {
     where
         K: Ord,
     {
-        LockAll(AcquireSorted::new(self, keys))
+        LockAll(AcquireSorted::one_of_each(self, keys))
+    }
+
+    /// As [`lock_all`](Self::lock_all), with a future and a guard that borrow nothing.
+    pub fn lock_all_owned(self: Arc<Self>, keys: impl IntoIterator<Item = K>) -> OwnedLockAll<K, S>
+    where
+        K: Ord,
+    {
+        OwnedLockAll(AcquireSorted::one_of_each(self, keys))
     }
 
     /// Locks `key` if it is free. It never waits, and never overtakes a waiter.
     pub fn try_lock(&self, key: K) -> Option<KeyedMutexGuard<'_, K, S>> {
-        Some(KeyedMutexGuard { _claim: LaneClaim::try_take(self, ByValue(key), 1)? })
+        Some(KeyedMutexGuard { claim: LaneClaim::try_take(self, ByValue(key), 1)? })
+    }
+
+    /// As [`try_lock`](Self::try_lock), for a borrowed key.
+    pub fn try_lock_ref<Q>(&self, key: &Q) -> Option<KeyedMutexGuard<'_, K, S>>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
+        Some(KeyedMutexGuard { claim: LaneClaim::try_take(self, key, 1)? })
     }
 
     /// As [`try_lock`](Self::try_lock), with a guard that borrows nothing.
     pub fn try_lock_owned(self: Arc<Self>, key: K) -> Option<OwnedKeyedMutexGuard<K, S>> {
-        Some(OwnedKeyedMutexGuard { _claim: LaneClaim::try_take(self, ByValue(key), 1)? })
+        Some(OwnedKeyedMutexGuard { claim: LaneClaim::try_take(self, ByValue(key), 1)? })
     }
 
     /// As [`lock`](Self::lock), for a plain thread. Threads and tasks wait in the same line.
@@ -180,7 +216,21 @@ impl<K: Hash + Eq, S: BuildHasher> KeyedMutex<K, S> {
     /// Do not call it from async code. It does not panic there, as tokio's does, but it blocks a
     /// thread that the holder may need, and so can stall the runtime for good.
     pub fn blocking_lock(&self, key: K) -> KeyedMutexGuard<'_, K, S> {
-        KeyedMutexGuard { _claim: acquire_blocking(self, ByValue(key), 1) }
+        KeyedMutexGuard { claim: acquire_blocking(self, ByValue(key), 1) }
+    }
+
+    /// As [`blocking_lock`](Self::blocking_lock), for a borrowed key.
+    pub fn blocking_lock_ref<Q>(&self, key: &Q) -> KeyedMutexGuard<'_, K, S>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
+        KeyedMutexGuard { claim: acquire_blocking(self, key, 1) }
+    }
+
+    /// As [`blocking_lock`](Self::blocking_lock), with a guard that borrows nothing.
+    pub fn blocking_lock_owned(self: Arc<Self>, key: K) -> OwnedKeyedMutexGuard<K, S> {
+        OwnedKeyedMutexGuard { claim: acquire_blocking(self, ByValue(key), 1) }
     }
 
     /// Whether `key` is held at this moment.
@@ -190,6 +240,15 @@ impl<K: Hash + Eq, S: BuildHasher> KeyedMutex<K, S> {
         Q: Hash + Eq + ?Sized,
     {
         self.table.inspect(key, |_| ()).is_some()
+    }
+
+    /// The holders of `key` that are [`labelled`](crate::KeyedGuard::labelled), the earliest first.
+    pub fn labels<Q>(&self, key: &Q) -> Vec<HolderLabel>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ?Sized,
+    {
+        self.table.labels(key)
     }
 }
 

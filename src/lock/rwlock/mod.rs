@@ -7,16 +7,17 @@ use std::fmt;
 use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
 
-use super::acquire::{Acquire, acquire_blocking};
+use super::acquire::{Acquire, AcquireSorted, acquire_blocking};
 use super::claim::{Handle, LaneClaim};
+use super::label::HolderLabel;
 use super::lane::LaneInfo;
 use super::table::LaneTable;
 use crate::DefaultHashBuilder;
 use crate::collections::key_arg::ByValue;
 
 pub use guard::{
-    KeyedRwLockReadGuard, KeyedRwLockWriteGuard, OwnedKeyedRwLockReadGuard,
-    OwnedKeyedRwLockWriteGuard,
+    KeyedRwLockMultiGuard, KeyedRwLockReadGuard, KeyedRwLockWriteGuard, OwnedKeyedRwLockMultiGuard,
+    OwnedKeyedRwLockReadGuard, OwnedKeyedRwLockWriteGuard, OwnedReadWriteAll, ReadWriteAll,
 };
 
 /// A reader takes one of a key's permits, and a writer takes them all.
@@ -83,8 +84,8 @@ impl<K, S> KeyedRwLock<K, S> {
         self.len() == 0
     }
 
-    /// Every key that is held or awaited, in no particular order, with how many hold it and how many
-    /// wait. It shows which key has stalled, but not who holds it.
+    /// Every key that is held or awaited, in no particular order, with how many hold it, how many
+    /// wait, and the holders' [labels](crate::KeyedGuard::labelled).
     pub fn lanes(&self) -> Vec<LaneInfo<K>>
     where
         K: Clone,
@@ -104,7 +105,7 @@ impl<K, S> KeyedRwLock<K, S> {
 impl<K: Hash + Eq, S: BuildHasher> KeyedRwLock<K, S> {
     /// Waits for the writers of `key` that came earlier, then shares it with other readers.
     pub async fn read(&self, key: K) -> KeyedRwLockReadGuard<'_, K, S> {
-        KeyedRwLockReadGuard { _claim: Acquire::new(self, ByValue(key), READ).await }
+        KeyedRwLockReadGuard { claim: Acquire::new(self, ByValue(key), READ).await }
     }
 
     /// As [`read`](Self::read), for a borrowed key, which is copied only if nobody holds it.
@@ -113,27 +114,45 @@ impl<K: Hash + Eq, S: BuildHasher> KeyedRwLock<K, S> {
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
-        KeyedRwLockReadGuard { _claim: Acquire::new(self, key, READ).await }
+        KeyedRwLockReadGuard { claim: Acquire::new(self, key, READ).await }
     }
 
     /// As [`read`](Self::read), with a guard that borrows nothing.
     pub async fn read_owned(self: Arc<Self>, key: K) -> OwnedKeyedRwLockReadGuard<K, S> {
-        OwnedKeyedRwLockReadGuard { _claim: Acquire::new(self, ByValue(key), READ).await }
+        OwnedKeyedRwLockReadGuard { claim: Acquire::new(self, ByValue(key), READ).await }
     }
 
     /// Reads `key` if no writer holds it or waits for it.
     pub fn try_read(&self, key: K) -> Option<KeyedRwLockReadGuard<'_, K, S>> {
-        Some(KeyedRwLockReadGuard { _claim: LaneClaim::try_take(self, ByValue(key), READ)? })
+        Some(KeyedRwLockReadGuard { claim: LaneClaim::try_take(self, ByValue(key), READ)? })
+    }
+
+    /// As [`try_read`](Self::try_read), for a borrowed key.
+    pub fn try_read_ref<Q>(&self, key: &Q) -> Option<KeyedRwLockReadGuard<'_, K, S>>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
+        Some(KeyedRwLockReadGuard { claim: LaneClaim::try_take(self, key, READ)? })
     }
 
     /// As [`try_read`](Self::try_read), with a guard that borrows nothing.
     pub fn try_read_owned(self: Arc<Self>, key: K) -> Option<OwnedKeyedRwLockReadGuard<K, S>> {
-        Some(OwnedKeyedRwLockReadGuard { _claim: LaneClaim::try_take(self, ByValue(key), READ)? })
+        Some(OwnedKeyedRwLockReadGuard { claim: LaneClaim::try_take(self, ByValue(key), READ)? })
     }
 
     /// As [`read`](Self::read), for a plain thread. In async code it can stall the runtime.
     pub fn blocking_read(&self, key: K) -> KeyedRwLockReadGuard<'_, K, S> {
-        KeyedRwLockReadGuard { _claim: acquire_blocking(self, ByValue(key), READ) }
+        KeyedRwLockReadGuard { claim: acquire_blocking(self, ByValue(key), READ) }
+    }
+
+    /// As [`blocking_read`](Self::blocking_read), for a borrowed key.
+    pub fn blocking_read_ref<Q>(&self, key: &Q) -> KeyedRwLockReadGuard<'_, K, S>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
+        KeyedRwLockReadGuard { claim: acquire_blocking(self, key, READ) }
     }
 
     /// Waits for everybody who came to `key` earlier, then holds it alone.
@@ -160,6 +179,15 @@ impl<K: Hash + Eq, S: BuildHasher> KeyedRwLock<K, S> {
         Some(KeyedRwLockWriteGuard { claim: LaneClaim::try_take(self, ByValue(key), WRITE)? })
     }
 
+    /// As [`try_write`](Self::try_write), for a borrowed key.
+    pub fn try_write_ref<Q>(&self, key: &Q) -> Option<KeyedRwLockWriteGuard<'_, K, S>>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
+        Some(KeyedRwLockWriteGuard { claim: LaneClaim::try_take(self, key, WRITE)? })
+    }
+
     /// As [`try_write`](Self::try_write), with a guard that borrows nothing.
     pub fn try_write_owned(self: Arc<Self>, key: K) -> Option<OwnedKeyedRwLockWriteGuard<K, S>> {
         Some(OwnedKeyedRwLockWriteGuard { claim: LaneClaim::try_take(self, ByValue(key), WRITE)? })
@@ -170,6 +198,15 @@ impl<K: Hash + Eq, S: BuildHasher> KeyedRwLock<K, S> {
         KeyedRwLockWriteGuard { claim: acquire_blocking(self, ByValue(key), WRITE) }
     }
 
+    /// As [`blocking_write`](Self::blocking_write), for a borrowed key.
+    pub fn blocking_write_ref<Q>(&self, key: &Q) -> KeyedRwLockWriteGuard<'_, K, S>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
+        KeyedRwLockWriteGuard { claim: acquire_blocking(self, key, WRITE) }
+    }
+
     /// Whether a reader or a writer holds `key` at this moment.
     pub fn is_locked<Q>(&self, key: &Q) -> bool
     where
@@ -178,6 +215,76 @@ impl<K: Hash + Eq, S: BuildHasher> KeyedRwLock<K, S> {
     {
         self.table.inspect(key, |_| ()).is_some()
     }
+
+    /// The holders of `key` that are [`labelled`](crate::KeyedGuard::labelled), the earliest first.
+    pub fn labels<Q>(&self, key: &Q) -> Vec<HolderLabel>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ?Sized,
+    {
+        self.table.labels(key)
+    }
+}
+
+impl<K: Hash + Ord, S: BuildHasher> KeyedRwLock<K, S> {
+    /// Reads all of `reads` and writes all of `writes`, under one guard. It collects them at the
+    /// call, and ignores repeats. A key that is in both is written.
+    ///
+    /// Keys are taken in ascending order, so these calls cannot deadlock with each other, provided
+    /// that their callers hold no other key. A `read_all` followed by a `write_all` can.
+    ///
+    /// # Fairness
+    ///
+    /// It joins one line at a time, and **holds the earlier keys while it waits for a later one**.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future releases the keys that it had taken.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() {
+    /// let images = keylane::KeyedRwLock::new();
+    ///
+    /// let _copying = images.read_write_all(["debian"], ["debian-copy"]).await;
+    /// assert!(images.try_read("debian").is_some() && images.try_read("debian-copy").is_none());
+    /// # }
+    /// ```
+    pub fn read_write_all(
+        &self,
+        reads: impl IntoIterator<Item = K>,
+        writes: impl IntoIterator<Item = K>,
+    ) -> ReadWriteAll<'_, K, S> {
+        ReadWriteAll(AcquireSorted::new(self, requests(reads, writes)))
+    }
+
+    /// As [`read_write_all`](Self::read_write_all), with a future and a guard that borrow nothing.
+    pub fn read_write_all_owned(
+        self: Arc<Self>,
+        reads: impl IntoIterator<Item = K>,
+        writes: impl IntoIterator<Item = K>,
+    ) -> OwnedReadWriteAll<K, S> {
+        OwnedReadWriteAll(AcquireSorted::new(self, requests(reads, writes)))
+    }
+
+    /// [`read_write_all`](Self::read_write_all) with only reads.
+    pub fn read_all(&self, keys: impl IntoIterator<Item = K>) -> ReadWriteAll<'_, K, S> {
+        self.read_write_all(keys, [])
+    }
+
+    /// [`read_write_all`](Self::read_write_all) with only writes.
+    pub fn write_all(&self, keys: impl IntoIterator<Item = K>) -> ReadWriteAll<'_, K, S> {
+        self.read_write_all([], keys)
+    }
+}
+
+fn requests<K>(
+    reads: impl IntoIterator<Item = K>,
+    writes: impl IntoIterator<Item = K>,
+) -> impl Iterator<Item = (K, usize)> {
+    reads.into_iter().map(|key| (key, READ)).chain(writes.into_iter().map(|key| (key, WRITE)))
 }
 
 impl<K, S: Default> Default for KeyedRwLock<K, S> {

@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use super::acquire::{Acquire, AcquireSorted, acquire_blocking};
 use super::claim::{Handle, LaneClaim};
+use super::label::HolderLabel;
 use super::lane::LaneInfo;
 use super::table::LaneTable;
 use crate::DefaultHashBuilder;
@@ -17,7 +18,8 @@ use crate::collections::key_arg::ByValue;
 
 pub use error::TooManyPermits;
 pub use permit::{
-    AcquireAll, KeyedSemaphoreMultiPermit, KeyedSemaphorePermit, OwnedKeyedSemaphorePermit,
+    AcquireAll, KeyedSemaphoreMultiPermit, KeyedSemaphorePermit, OwnedAcquireAll,
+    OwnedKeyedSemaphoreMultiPermit, OwnedKeyedSemaphorePermit,
 };
 
 /// An async semaphore for every key, each with the same number of permits.
@@ -93,8 +95,8 @@ impl<K, S> KeyedSemaphore<K, S> {
         self.len() == 0
     }
 
-    /// Every key that is held or awaited, in no particular order, with how many hold it and how many
-    /// wait. It shows which key has stalled, but not who holds it.
+    /// Every key that is held or awaited, in no particular order, with how many hold it, how many
+    /// wait, and the holders' [labels](crate::KeyedGuard::labelled).
     pub fn lanes(&self) -> Vec<LaneInfo<K>>
     where
         K: Clone,
@@ -136,6 +138,15 @@ impl<K: Hash + Eq, S: BuildHasher> KeyedSemaphore<K, S> {
         LaneClaim::try_take(self, ByValue(key), 1).map(KeyedSemaphorePermit)
     }
 
+    /// As [`try_acquire`](Self::try_acquire), for a borrowed key.
+    pub fn try_acquire_ref<Q>(&self, key: &Q) -> Option<KeyedSemaphorePermit<'_, K, S>>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
+        LaneClaim::try_take(self, key, 1).map(KeyedSemaphorePermit)
+    }
+
     /// As [`try_acquire`](Self::try_acquire), with a permit that borrows nothing.
     pub fn try_acquire_owned(self: Arc<Self>, key: K) -> Option<OwnedKeyedSemaphorePermit<K, S>> {
         LaneClaim::try_take(self, ByValue(key), 1).map(OwnedKeyedSemaphorePermit)
@@ -144,6 +155,15 @@ impl<K: Hash + Eq, S: BuildHasher> KeyedSemaphore<K, S> {
     /// As [`acquire`](Self::acquire), for a plain thread. In async code it can stall the runtime.
     pub fn blocking_acquire(&self, key: K) -> KeyedSemaphorePermit<'_, K, S> {
         KeyedSemaphorePermit(acquire_blocking(self, ByValue(key), 1))
+    }
+
+    /// As [`blocking_acquire`](Self::blocking_acquire), for a borrowed key.
+    pub fn blocking_acquire_ref<Q>(&self, key: &Q) -> KeyedSemaphorePermit<'_, K, S>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
+        KeyedSemaphorePermit(acquire_blocking(self, key, 1))
     }
 
     /// Waits for `permits` permits of `key`, and takes them together.
@@ -208,6 +228,24 @@ impl<K: Hash + Eq, S: BuildHasher> KeyedSemaphore<K, S> {
         Ok(LaneClaim::try_take(self, ByValue(key), permits).map(KeyedSemaphorePermit))
     }
 
+    /// As [`try_acquire_many`](Self::try_acquire_many), for a borrowed key.
+    ///
+    /// # Errors
+    ///
+    /// Fails at once if `permits` is more than a key has.
+    pub fn try_acquire_many_ref<Q>(
+        &self,
+        key: &Q,
+        permits: usize,
+    ) -> Result<Option<KeyedSemaphorePermit<'_, K, S>>, TooManyPermits>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
+        TooManyPermits::check(permits, self.permits_per_key())?;
+        Ok(LaneClaim::try_take(self, key, permits).map(KeyedSemaphorePermit))
+    }
+
     /// As [`try_acquire_many`](Self::try_acquire_many), with a permit that borrows nothing.
     ///
     /// # Errors
@@ -238,7 +276,18 @@ impl<K: Hash + Eq, S: BuildHasher> KeyedSemaphore<K, S> {
     where
         K: Ord,
     {
-        AcquireAll(AcquireSorted::new(self, keys))
+        AcquireAll(AcquireSorted::one_of_each(self, keys))
+    }
+
+    /// As [`acquire_all`](Self::acquire_all), with a future and a permit that borrow nothing.
+    pub fn acquire_all_owned(
+        self: Arc<Self>,
+        keys: impl IntoIterator<Item = K>,
+    ) -> OwnedAcquireAll<K, S>
+    where
+        K: Ord,
+    {
+        OwnedAcquireAll(AcquireSorted::one_of_each(self, keys))
     }
 
     /// How many permits of `key` could be taken at this moment: none while anybody waits.
@@ -249,6 +298,15 @@ impl<K: Hash + Eq, S: BuildHasher> KeyedSemaphore<K, S> {
     {
         let in_lane = self.table.inspect(key, |lane| lane.available().unwrap_or(0));
         in_lane.unwrap_or(self.permits_per_key())
+    }
+
+    /// The holders of `key` that are [`labelled`](crate::KeyedGuard::labelled), the earliest first.
+    pub fn labels<Q>(&self, key: &Q) -> Vec<HolderLabel>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ?Sized,
+    {
+        self.table.labels(key)
     }
 }
 

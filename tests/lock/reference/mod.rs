@@ -4,6 +4,8 @@
 
 #[cfg(feature = "batch")]
 pub mod batcher;
+pub mod flight;
+mod hashing;
 pub mod locks;
 
 use std::sync::Arc;
@@ -11,6 +13,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Wake, Waker};
 
 use futures::future::LocalBoxFuture;
+pub use hashing::Hashing;
 
 /// A future that is polled by hand, with a new waker each time, so that a stale one is noticed.
 struct Task<'a, T> {

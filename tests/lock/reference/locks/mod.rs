@@ -3,17 +3,16 @@
 mod model;
 mod real;
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::hash::{BuildHasher, Hasher};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::task::Poll;
 
 use arbitrary::Arbitrary;
-use keylane::{KeyedMutex, KeyedRwLock, KeyedSemaphore};
+use keylane::{KeyedMap, KeyedMutex, KeyedRwLock, KeyedSemaphore};
 use model::Model;
 use real::{Guard, Real};
 
-use super::Task;
+use super::{Hashing, Task};
 
 /// Callers compete for the keys below this. The crowd holds keys above it.
 const KEYS: u8 = 3;
@@ -30,6 +29,7 @@ pub struct Setup {
 #[derive(Arbitrary, Debug, Clone, Copy)]
 enum Kind {
     Mutex,
+    Map,
     RwLock,
     Semaphore { permits: u8 },
 }
@@ -51,12 +51,13 @@ pub enum Op {
         lazy: bool,
     },
     TakeAll {
-        keys: [Option<u8>; 4],
+        keys: [Option<(u8, u8)>; 4],
+        owned: bool,
     },
     TryTake {
         key: u8,
         size: u8,
-        owned: bool,
+        form: Form,
     },
     /// Polls a future, woken or not.
     Poll {
@@ -71,6 +72,15 @@ pub enum Op {
     Downgrade {
         caller: u8,
     },
+    /// Changes the value that a map's guard holds.
+    Set {
+        caller: u8,
+        value: Option<u8>,
+    },
+    Label {
+        caller: u8,
+        text: u8,
+    },
     /// Holds this many other keys, to make the shards grow and shrink.
     Crowd {
         keys: u8,
@@ -81,6 +91,7 @@ pub fn check(setup: Setup, ops: Vec<Op>) {
     let Setup { kind, hashing } = setup;
     let (real, permits_per_key) = match kind {
         Kind::Mutex => (Real::Mutex(Arc::new(KeyedMutex::with_hasher(hashing))), 1),
+        Kind::Map => (Real::Map(Arc::new(KeyedMap::with_hasher(hashing))), 1),
         Kind::RwLock => (Real::RwLock(Arc::new(KeyedRwLock::with_hasher(hashing))), WRITE),
         Kind::Semaphore { permits } => {
             let permits = usize::from(permits % 5 + 1);
@@ -93,8 +104,10 @@ pub fn check(setup: Setup, ops: Vec<Op>) {
         run.apply(op);
         run.compare();
     }
+    let values = std::mem::take(&mut run.model.values);
     drop(run);
-    assert_eq!(real.inspect(), (0, Vec::new()), "a lane outlived its callers");
+    assert_eq!(real.inspect(), (values.len(), Vec::new()), "a lane outlived its callers");
+    assert_eq!(real.values(), values);
 }
 
 struct Run<'a> {
@@ -111,7 +124,7 @@ struct Caller<'a> {
 }
 
 enum State<'a> {
-    Asking { task: Task<'a, Guard<'a>>, polled: bool, keys_left: BTreeSet<u8>, permits: usize },
+    Asking { task: Task<'a, Guard<'a>>, polled: bool, permits_left: BTreeMap<u8, usize> },
     Holding(Guard<'a>),
 }
 
@@ -121,23 +134,31 @@ impl<'a> Run<'a> {
         match op {
             Op::Take { key, size, form, lazy } => {
                 let (key, permits) = (key % KEYS, self.permits(size));
-                let at = self.add_future(self.real.take(key, permits, form), [key].into(), permits);
+                let at =
+                    self.add_future(self.real.take(key, permits, form), [(key, permits)].into());
                 if !lazy {
                     self.poll(at);
                 }
             }
-            Op::TakeAll { .. } if matches!(self.real, Real::RwLock(_)) => {}
-            Op::TakeAll { keys } => {
-                let keys = Vec::from_iter(keys.into_iter().flatten().map(|key| key % KEYS));
-                let at = self.add_future(
-                    self.real.take_all(keys.clone()),
-                    keys.into_iter().collect(),
-                    1,
-                );
+            Op::TakeAll { .. } if matches!(self.real, Real::Map(_)) => {}
+            Op::TakeAll { keys, owned } => {
+                let is_rwlock = matches!(self.real, Real::RwLock(_));
+                let request =
+                    |(key, size)| (key % KEYS, if is_rwlock { self.permits(size) } else { 1 });
+                let requests = Vec::from_iter(keys.into_iter().flatten().map(request));
+                let mut largest = BTreeMap::new();
+                for &(key, permits) in &requests {
+                    largest.insert(key, permits.max(largest.get(&key).copied().unwrap_or(0)));
+                }
+                let at = self.add_future(self.real.take_all(requests, owned), largest);
                 self.poll(at);
             }
-            Op::TryTake { key, size, owned } => {
-                self.try_take(key % KEYS, self.permits(size), owned)
+            Op::TryTake { key, size, form } => self.try_take(key % KEYS, self.permits(size), form),
+            Op::Set { caller, value } => {
+                pick(caller).into_iter().for_each(|at| self.set(at, value))
+            }
+            Op::Label { caller, text } => {
+                pick(caller).into_iter().for_each(|at| self.label(at, text))
             }
             Op::Poll { caller } => pick(caller).into_iter().for_each(|at| self.poll(at)),
             Op::Drop { caller } => pick(caller).into_iter().for_each(|at| self.leave(at)),
@@ -146,7 +167,7 @@ impl<'a> Run<'a> {
             Op::Crowd { keys } => {
                 self.crowd.truncate(usize::from(keys % LARGEST_CROWD));
                 for key in (KEYS..KEYS + keys % LARGEST_CROWD).skip(self.crowd.len()) {
-                    self.crowd.push(self.real.try_take(key, 1, false).expect("a free key"));
+                    self.crowd.push(self.real.try_take(key, 1, Form::ByValue).expect("a free key"));
                 }
             }
         }
@@ -154,7 +175,7 @@ impl<'a> Run<'a> {
 
     fn permits(&self, size: u8) -> usize {
         match self.real {
-            Real::Mutex(_) => 1,
+            Real::Mutex(_) | Real::Map(_) => 1,
             Real::RwLock(_) => [WRITE, 1, 1][usize::from(size % 3)],
             Real::Semaphore(it) => usize::from(size) % (it.permits_per_key() + 1),
         }
@@ -169,15 +190,14 @@ impl<'a> Run<'a> {
     fn add_future(
         &mut self,
         future: impl Future<Output = Guard<'a>> + 'a,
-        keys_left: BTreeSet<u8>,
-        permits: usize,
+        permits_left: BTreeMap<u8, usize>,
     ) -> usize {
-        self.add(State::Asking { task: Task::new(future), polled: false, keys_left, permits })
+        self.add(State::Asking { task: Task::new(future), polled: false, permits_left })
     }
 
-    fn try_take(&mut self, key: u8, permits: usize, owned: bool) {
+    fn try_take(&mut self, key: u8, permits: usize, form: Form) {
         self.model.ask(self.next_id, key, permits);
-        let guard = self.real.try_take(key, permits, owned);
+        let guard = self.real.try_take(key, permits, form);
         assert_eq!(guard.is_none(), self.model.waits(self.next_id), "whether a try is refused");
         match guard {
             Some(guard) => _ = self.add(State::Holding(guard)),
@@ -187,10 +207,10 @@ impl<'a> Run<'a> {
 
     fn poll(&mut self, at: usize) {
         let Caller { id, state } = &mut self.callers[at];
-        let State::Asking { task, polled, keys_left, permits } = state else { return };
+        let State::Asking { task, polled, permits_left } = state else { return };
         while !self.model.waits(*id) {
-            let Some(key) = keys_left.pop_first() else { break };
-            self.model.ask(*id, key, *permits);
+            let Some((key, permits)) = permits_left.pop_first() else { break };
+            self.model.ask(*id, key, permits);
         }
         *polled = true;
         let outcome = task.poll();
@@ -216,17 +236,41 @@ impl<'a> Run<'a> {
         self.callers.insert(at, Caller { id, state });
     }
 
-    fn compare(&self) {
+    fn set(&mut self, at: usize, value: Option<u8>) {
+        if let Caller { id, state: State::Holding(guard) } = &mut self.callers[at] {
+            if let Some(held) = guard.value() {
+                *held = value.map(Box::new);
+                self.model.set(*id, value);
+            }
+        }
+    }
+
+    fn label(&mut self, at: usize, text: u8) {
+        let Caller { id, mut state } = self.callers.remove(at);
+        if let State::Holding(guard) = state {
+            state = State::Holding(guard.labelled(&text.to_string()));
+            self.model.label(id, text.to_string());
+        }
+        self.callers.insert(at, Caller { id, state });
+    }
+
+    fn compare(&mut self) {
         let mut expected = self.model.lanes();
         expected.extend((KEYS..).take(self.crowd.len()).map(|key| (key, (1, 0))));
         let (len, lanes) = self.real.inspect();
+        for lane in &lanes {
+            let labels = Vec::from_iter(lane.labels.iter().map(|label| &*label.text));
+            assert_eq!(labels, self.model.labels(lane.key));
+        }
         let lanes = lanes.into_iter().map(|lane| (lane.key, (lane.holders, lane.waiters)));
         assert_eq!(BTreeMap::from_iter(lanes), expected);
-        assert_eq!(len, expected.len());
+        let idle = self.model.values.keys().filter(|key| !expected.contains_key(key));
+        assert_eq!(len, expected.len() + idle.count());
 
         for key in 0..KEYS {
             match self.real {
                 Real::Mutex(it) => assert_eq!(it.is_locked(&key), expected.contains_key(&key)),
+                Real::Map(it) => assert_eq!(it.is_locked(&key), expected.contains_key(&key)),
                 Real::RwLock(it) => assert_eq!(it.is_locked(&key), expected.contains_key(&key)),
                 Real::Semaphore(it) => {
                     assert_eq!(it.available_permits(&key), self.model.available(key));
@@ -234,47 +278,19 @@ impl<'a> Run<'a> {
             }
         }
 
-        // Whoever could go on has been woken, and nobody else.
         let waiters = self.model.waiters();
-        for Caller { id, state } in &self.callers {
-            if let State::Asking { task, polled: true, .. } = state {
-                assert_eq!(task.is_woken(), !waiters.contains(id), "whether caller {id} is woken");
+        for Caller { id, state } in &mut self.callers {
+            match state {
+                // Whoever could go on has been woken, and nobody else.
+                State::Asking { task, polled, .. } => {
+                    let could_go_on = *polled && !waiters.contains(id);
+                    assert_eq!(task.is_woken(), could_go_on, "whether caller {id} is woken");
+                }
+                State::Holding(guard) => {
+                    let value = guard.value().and_then(|value| value.as_deref().copied());
+                    assert_eq!(value, self.model.value(*id), "the value of caller {id}");
+                }
             }
-        }
-    }
-}
-
-/// How far apart the hashes of different keys are.
-#[derive(Arbitrary, Debug, Clone, Copy)]
-pub enum Hashing {
-    Spread,
-    SameShard,
-    Same,
-}
-
-pub struct KeyHasher {
-    hashing: Hashing,
-    key: u64,
-}
-
-impl BuildHasher for Hashing {
-    type Hasher = KeyHasher;
-
-    fn build_hasher(&self) -> KeyHasher {
-        KeyHasher { hashing: *self, key: 0 }
-    }
-}
-
-impl Hasher for KeyHasher {
-    fn write(&mut self, bytes: &[u8]) {
-        self.key = bytes[0].into();
-    }
-
-    fn finish(&self) -> u64 {
-        match self.hashing {
-            Hashing::Spread => self.key.wrapping_mul(0x9e37_79b9_7f4a_7c15),
-            Hashing::SameShard => self.key,
-            Hashing::Same => 0,
         }
     }
 }

@@ -1,10 +1,13 @@
-//! All three locks as one list of requests, in order of arrival.
+//! The three locks and the map as one list of requests, in order of arrival.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 pub struct Model {
     permits_per_key: usize,
     requests: Vec<Request>,
+    /// Each caller's, in the order in which they were first set.
+    labels: Vec<(usize, String)>,
+    pub values: BTreeMap<u8, u8>,
 }
 
 struct Request {
@@ -15,7 +18,7 @@ struct Request {
 
 impl Model {
     pub fn new(permits_per_key: usize) -> Self {
-        Self { permits_per_key, requests: Vec::new() }
+        Self { permits_per_key, requests: Vec::new(), labels: Vec::new(), values: BTreeMap::new() }
     }
 
     /// A request holds its key if it fits together with every earlier request for that key.
@@ -42,10 +45,37 @@ impl Model {
 
     pub fn leave(&mut self, caller: usize) {
         self.requests.retain(|request| request.caller != caller);
+        self.labels.retain(|label| label.0 != caller);
     }
 
     pub fn downgrade(&mut self, caller: usize) {
         self.requests.iter_mut().filter(|it| it.caller == caller).for_each(|it| it.permits = 1);
+    }
+
+    fn keys_of(&self, caller: usize) -> impl Iterator<Item = u8> {
+        self.requests.iter().filter(move |it| it.caller == caller).map(|it| it.key)
+    }
+
+    pub fn value(&self, caller: usize) -> Option<u8> {
+        self.values.get(&self.keys_of(caller).next()?).copied()
+    }
+
+    pub fn set(&mut self, caller: usize, value: Option<u8>) {
+        let key = self.keys_of(caller).next().expect("it holds a key");
+        self.values.remove(&key);
+        self.values.extend(value.map(|value| (key, value)));
+    }
+
+    pub fn label(&mut self, caller: usize, text: String) {
+        match self.labels.iter_mut().find(|label| label.0 == caller) {
+            Some(label) => label.1 = text,
+            None => self.labels.push((caller, text)),
+        }
+    }
+
+    pub fn labels(&self, key: u8) -> Vec<&str> {
+        let holds = |caller| self.keys_of(caller).any(|held| held == key);
+        self.labels.iter().filter(|label| holds(label.0)).map(|label| &*label.1).collect()
     }
 
     pub fn available(&self, key: u8) -> usize {

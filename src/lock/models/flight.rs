@@ -1,0 +1,96 @@
+use std::future::{pending, poll_fn, ready};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::Poll;
+
+use loom::future::block_on;
+use loom::thread;
+
+use super::{Resource, beside, guarded, in_line};
+use crate::SingleFlight;
+use crate::sync::{bounded_model, model};
+
+type Flights = Arc<SingleFlight<u8, u32>>;
+
+/// A caller that has been polled once, and can move to another thread.
+fn joined<F>(flights: &Flights, call: F) -> Pin<Box<dyn Future<Output = u32>>>
+where
+    F: Future<Output = u32> + 'static,
+{
+    let flights = flights.clone();
+    in_line(async move { flights.run(0, call).await })
+}
+
+/// A call that ends at its second poll.
+fn slow(result: u32) -> impl Future<Output = u32> {
+    let mut polls = [Poll::Pending, Poll::Ready(result)].into_iter();
+    poll_fn(move |_| polls.next().unwrap())
+}
+
+#[test]
+fn calls_for_one_key_never_overlap_and_each_result_is_of_a_call_that_was_made() {
+    bounded_model(2, || {
+        let shared = guarded(SingleFlight::new());
+        let run = |id: usize, (flights, backend): (Arc<SingleFlight<u8, usize>>, Arc<Resource>)| {
+            block_on(flights.run(0, async {
+                backend.write();
+                id
+            }))
+        };
+        let others = [1, 2].map(|id| beside(&shared, move |shared| run(id, shared)));
+        let own = run(0, shared.clone());
+        let [first, second] = others.map(|other| other.join().unwrap());
+        let results = [own, first, second];
+        assert!(results.iter().all(|&maker| results[maker] == maker), "{results:?}");
+        assert!(shared.0.is_empty());
+    });
+}
+
+#[test]
+fn a_follower_that_changes_its_waker_as_the_call_ends_gets_the_result() {
+    model(|| {
+        let flights = Flights::default();
+        let (leader, follower) = (joined(&flights, slow(1)), joined(&flights, pending()));
+        let leader = thread::spawn(|| block_on(leader));
+        assert_eq!((block_on(follower), leader.join().unwrap()), (1, 1));
+    });
+}
+
+#[test]
+fn a_follower_that_asks_again_never_gets_the_same_call_twice() {
+    model(|| {
+        let flights = Flights::default();
+        let (leader, follower) = (joined(&flights, slow(1)), joined(&flights, pending()));
+        let leader = thread::spawn(|| block_on(leader));
+        assert_eq!((block_on(follower), block_on(flights.run(0, ready(2)))), (1, 2));
+        leader.join().unwrap();
+    });
+}
+
+#[test]
+fn a_follower_that_gives_up_as_the_call_ends_leaves_the_next_call_alone() {
+    model(|| {
+        let flights = Flights::default();
+        let (leader, follower) = (joined(&flights, slow(1)), joined(&flights, pending()));
+        let cancel = thread::spawn(|| drop(follower));
+        assert_eq!(block_on(leader), 1);
+        let _next = joined(&flights, pending());
+        cancel.join().unwrap();
+        assert_eq!(flights.len(), 1);
+    });
+}
+
+#[test]
+fn when_the_leader_and_the_next_give_up_at_once_the_third_makes_its_call() {
+    model(|| {
+        let flights = Flights::default();
+        let quitters = [joined(&flights, pending()), joined(&flights, pending())];
+        let third = joined(&flights, ready(3));
+        let cancels = quitters.map(|quitter| thread::spawn(|| drop(quitter)));
+        assert_eq!(block_on(third), 3);
+        for cancel in cancels {
+            cancel.join().unwrap();
+        }
+        assert!(flights.is_empty());
+    });
+}
