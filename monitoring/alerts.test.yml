@@ -122,3 +122,77 @@ tests:
       - expr: count_over_time(ALERTS{alertstate="firing"}[7h])
         eval_time: 7h
         exp_samples: []
+
+  - name: replicas in trouble
+    interval: 1m
+    input_series:
+      - { series: 'leader_election_master_status{job="c",instance="a",name="hosts"}', values: 1x10 0x420 }
+      - { series: 'keylane_shards_owned{job="c",instance="a",name="racks"}', values: 128x430 }
+      - { series: 'keylane_shards_owned{job="c",instance="b",name="racks"}', values: 128x10 0x420 }
+      - { series: 'keylane_lease_losses_total{job="c",instance="b",name="racks",kind="shards"}', values: 0+1x430 }
+      - { series: 'keylane_lease_requests_total{job="c",instance="a",name="racks",kind="shards",result="ok"}', values: 0+100x430 }
+      - { series: 'keylane_lease_requests_total{job="c",instance="b",name="racks",kind="shards",result="timeout"}', values: 0+9x430 }
+      - { series: 'keylane_cluster_limit_holders{job="c",instance="a",name="slots"}', values: 21x430 }
+      - { series: 'keylane_cluster_limit_size{job="c",instance="a",name="slots"}', values: 20x430 }
+      - { series: 'keylane_cluster_limit_waiters{job="c",instance="a",name="slots"}', values: 3x430 }
+    alert_rule_test:
+      - alertname: KeylaneNoLeader
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { job: c, name: hosts, severity: critical }
+            exp_annotations:
+              summary: No replica leads hosts, so nothing is reconciled. Look for errors on Leases and watches.
+              runbook: docs/monitoring.md#from-symptom-to-cure
+      - alertname: KeylaneShardsUnowned
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { job: c, name: racks, severity: critical }
+            exp_annotations:
+              summary: Some shards of racks have no owner, or their owner is not scraped.
+              runbook: docs/monitoring.md#from-symptom-to-cure
+      - alertname: KeylaneLeasesLost
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { job: c, name: racks, kind: shards, severity: warning }
+            exp_annotations:
+              summary: Replicas keep losing the shards of racks, and cancel their work. Look for a slow API server or a starved CPU.
+              runbook: docs/monitoring.md#from-symptom-to-cure
+      - alertname: KeylaneLeaseRequestsFail
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { job: c, instance: b, name: racks, kind: shards, severity: warning }
+            exp_annotations:
+              summary: Over a quarter of the requests of b for the shards of racks fail.
+              runbook: docs/monitoring.md#from-symptom-to-cure
+      - alertname: KeylaneClusterLimitExceeded
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: { job: c, name: slots, severity: warning }
+            exp_annotations:
+              summary: slots has had more holders than slots for 30 minutes. Something else may be starting operations.
+              runbook: docs/monitoring.md#from-symptom-to-cure
+      - alertname: KeylaneClusterLimitSaturated
+        eval_time: 7h
+        exp_alerts:
+          - exp_labels: { job: c, name: slots, severity: info }
+            exp_annotations:
+              summary: slots has had a line for 6 hours. Look for old holders, or raise the limit.
+              runbook: docs/monitoring.md#from-symptom-to-cure
+
+  - name: a failover, lost races and replicas that disagree on a size fire nothing
+    interval: 1m
+    input_series:
+      - { series: 'leader_election_master_status{job="c",instance="a",name="hosts"}', values: 1x10 0x50 }
+      - { series: 'leader_election_master_status{job="c",instance="b",name="hosts"}', values: 0x11 1x49 }
+      - { series: 'keylane_shards_owned{job="c",instance="a",name="racks"}', values: 128x11 256x49 }
+      - { series: 'keylane_shards_owned{job="c",instance="b",name="racks"}', values: 128x10 0x50 }
+      - { series: 'keylane_lease_losses_total{job="c",instance="a",name="hosts",kind="term"}', values: 0x10 1x50 }
+      - { series: 'keylane_lease_requests_total{job="c",instance="a",name="slots",kind="limit",result="conflict"}', values: 0+9x60 }
+      - { series: 'keylane_lease_requests_total{job="c",instance="a",name="slots",kind="limit",result="error"}', values: 0+1x60 }
+      - { series: 'keylane_cluster_limit_holders{job="c",instance="a",name="slots"}', values: 30x60 }
+      - { series: 'keylane_cluster_limit_size{job="c",instance="a",name="slots"}', values: 20x60 }
+      - { series: 'keylane_cluster_limit_size{job="c",instance="b",name="slots"}', values: 30x60 }
+    promql_expr_test:
+      - expr: count_over_time(ALERTS{alertstate="firing"}[1h])
+        eval_time: 1h
+        exp_samples: []

@@ -65,3 +65,55 @@ groups:
         annotations:
           summary: "{{ $labels.name }} has spent its failure budget, and admits nobody until a failed key is released."
           runbook: docs/monitoring.md#from-symptom-to-cure
+
+  # The series of keylane-kube's replicas.
+  - name: keylane-replicas
+    rules:
+      - alert: KeylaneNoLeader
+        expr: sum by (job, name) (leader_election_master_status) == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: No replica leads {{ $labels.name }}, so nothing is reconciled. Look for errors on Leases and watches.
+          runbook: docs/monitoring.md#from-symptom-to-cure
+
+      - alert: KeylaneShardsUnowned
+        expr: sum by (job, name) (keylane_shards_owned) < 256
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: Some shards of {{ $labels.name }} have no owner, or their owner is not scraped.
+          runbook: docs/monitoring.md#from-symptom-to-cure
+
+      - alert: KeylaneLeasesLost
+        expr: sum by (job, name, kind) (increase(keylane_lease_losses_total[30m])) > 2
+        labels: { severity: warning }
+        annotations:
+          summary: Replicas keep losing the {{ $labels.kind }} of {{ $labels.name }}, and cancel their work. Look for a slow API server or a starved CPU.
+          runbook: docs/monitoring.md#from-symptom-to-cure
+
+      - alert: KeylaneLeaseRequestsFail
+        expr: >-
+          sum by (job, instance, name, kind) (rate(keylane_lease_requests_total{result=~"error|timeout"}[5m]))
+          / sum by (job, instance, name, kind) (rate(keylane_lease_requests_total[5m])) > 0.25
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: Over a quarter of the requests of {{ $labels.instance }} for the {{ $labels.kind }} of {{ $labels.name }} fail.
+          runbook: docs/monitoring.md#from-symptom-to-cure
+
+      - alert: KeylaneClusterLimitExceeded
+        expr: max by (job, name) (keylane_cluster_limit_holders) > max by (job, name) (keylane_cluster_limit_size)
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.name }} has had more holders than slots for 30 minutes. Something else may be starting operations."
+          runbook: docs/monitoring.md#from-symptom-to-cure
+
+      - alert: KeylaneClusterLimitSaturated
+        expr: sum by (job, name) (keylane_cluster_limit_waiters) > 0
+        for: 6h
+        labels: { severity: info }
+        annotations:
+          summary: "{{ $labels.name }} has had a line for 6 hours. Look for old holders, or raise the limit."
+          runbook: docs/monitoring.md#from-symptom-to-cure

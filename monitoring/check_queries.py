@@ -42,7 +42,9 @@ def dashboard_queries() -> list[str]:
 
 def alert_queries(port: int) -> list[str]:
     """A healthy exporter fires no alert, so each comparison is made to yield 0 or 1 instead."""
-    rules = [rule for group in ask(port, "rules")["groups"] for rule in group["rules"]]
+    # The example has no replicas. keylane-kube's tests check the series of their alerts.
+    groups = [group for group in ask(port, "rules")["groups"] if group["name"] != "keylane-replicas"]
+    rules = [rule for group in groups for rule in group["rules"]]
     return [re.sub(r" (>=?|==) ", r" \1 bool ", rule["query"]) for rule in rules]
 
 

@@ -10,6 +10,17 @@ use crate::memory::ApiServer;
 use crate::server::{Namespace, linked_replica};
 use crate::{LEASE, limit, shards};
 
+/// The series that the alert rules for replicas read.
+fn series_in_alerts() -> Vec<String> {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../monitoring/alerts.yml");
+    let file = std::fs::read_to_string(path).unwrap();
+    let group = file.split("- name: ").find(|it| it.starts_with("keylane-replicas")).unwrap();
+    let words = group.split(|it: char| !it.is_ascii_lowercase() && it != '_');
+    let series: Vec<_> = words.filter(|word| word.contains('_')).map(str::to_owned).collect();
+    assert!(!series.is_empty());
+    series
+}
+
 #[tokio::test(start_paused = true)]
 async fn leadership_shards_and_limits_are_reported_until_they_are_lost_or_dropped() {
     let recorder = PrometheusBuilder::new().build_recorder();
@@ -49,6 +60,10 @@ async fn leadership_shards_and_limits_are_reported_until_they_are_lost_or_droppe
     assert_eq!((ownership.map(read), slots()), ([1, 256, 1, 0, 0], [1, 1, 2]));
     // A list, a create and a watch.
     assert_eq!(["ok", "conflict", "error", "timeout"].map(requests), [3, 0, 0, 0]);
+
+    for series in series_in_alerts() {
+        assert!(recorder.handle().render().contains(&format!("{series}{{")), "no {series}");
+    }
 
     link.set_cut(true);
     sleep(LEASE).await;
