@@ -57,8 +57,10 @@ pub async fn use_jobs(jobs: Api<Job>, scenario: Scenario, mut rng: Rng) {
         if Instant::now() >= end {
             break;
         }
-        let name = name(rng.usize(..scenario.jobs));
-        if rng.u8(..3) == 0 && edit(&name, version).await {
+        let (choice, edits) =
+            if scenario.has_hot_jobs { (2, 0..=1) } else { (scenario.jobs, 0..=0) };
+        let name = name(rng.usize(..choice));
+        if edits.contains(&rng.u8(..3)) && edit(&name, version).await {
             continue;
         }
         let existed = jobs.delete(&name, &DeleteParams::default()).await.is_ok();

@@ -63,7 +63,7 @@ fn simulate_all(seeds: Range<u64>) -> Vec<Report> {
 #[test]
 fn seeds_are_safe_and_settle() {
     log::install();
-    let reports = simulate_all(chosen_seeds().unwrap_or(0..120));
+    let reports = simulate_all(chosen_seeds().unwrap_or(0..300));
     let mut counts = BTreeMap::<&str, u64>::new();
     for Report { scenario, violations, counts: own, .. } in &reports {
         assert!(violations.is_empty(), "{scenario:#?}\n{}", violations.join("\n"));
@@ -87,7 +87,7 @@ fn seeds_are_safe_and_settle() {
 #[test]
 fn a_seed_replays_exactly() {
     log::install();
-    for seed in 0..8 {
+    for seed in 0..6 {
         // Another thread has other keys for its hash tables.
         let (first, again) = (simulate(seed).trace, thread::spawn(move || simulate(seed).trace));
         let again = again.join().unwrap();

@@ -97,6 +97,15 @@ pub async fn main(
 
 async fn reconcile(job: Arc<Job>, operator: Arc<Operator>) -> anyhow::Result<Action> {
     let (run, key) = (operator.referee.reconcile(&job), ObjectKey::of(&*job));
+    if !job.is_done() && (!job.is_running() || operator.scenario.asks_again) {
+        let refusal = match &operator.limit {
+            Limit::Local(limit) => limit.admit(key).err().map(Action::wait_for),
+            Limit::Cluster(limit) => limit.admit(&key).await?.err().map(Action::wait_for),
+        };
+        if let Some(wait) = refusal {
+            return Ok(wait);
+        }
+    }
     if job.is_running() {
         match &operator.locks {
             None => operator.work(&[&run]).await,
@@ -109,13 +118,6 @@ async fn reconcile(job: Arc<Job>, operator: Arc<Operator>) -> anyhow::Result<Act
         }
         operator.write(&job, json!({"running": false, "done": job.spec.version})).await?;
     } else if !job.is_done() {
-        let refusal = match &operator.limit {
-            Limit::Local(limit) => limit.admit(key).err().map(Action::wait_for),
-            Limit::Cluster(limit) => limit.admit(&key).await?.err().map(Action::wait_for),
-        };
-        if let Some(wait) = refusal {
-            return Ok(wait);
-        }
         run.step();
         operator.write(&job, json!({"running": true})).await?;
     }

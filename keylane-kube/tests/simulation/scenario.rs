@@ -23,6 +23,10 @@ pub struct Scenario {
     pub concurrency: usize,
     /// How long the faults and the edits go on.
     pub duration: Duration,
+    /// A job asks for its slot also while it runs.
+    pub asks_again: bool,
+    /// Two jobs get all the edits, so a replica that lags can be several runs behind.
+    pub has_hot_jobs: bool,
 }
 
 impl Scenario {
@@ -30,8 +34,8 @@ impl Scenario {
         let mut rng = Rng::with_seed(seed);
         // The cost of shards grows with the square of their members, so large sets are rare.
         let (replicas, is_sharded) = match seed {
-            _ if seed % 2000 == 1000 => (50, true),
-            _ if seed % 1000 == 500 => (rng.usize(10..50), true),
+            _ if seed % 500 == 499 => (50, true),
+            _ if matches!(seed % 500, 399 | 449) => (rng.usize(10..50), true),
             _ if seed % 200 == 50 => (50, false),
             _ if seed % 200 == 150 => (rng.usize(10..50), false),
             _ if seed % 40 == 24 => (rng.usize(5..10), true),
@@ -50,7 +54,9 @@ impl Scenario {
             jobs: rng.usize(3..8) + replicas / 2,
             limit: rng.usize(1..4) + replicas / 5,
             concurrency: rng.usize(1..5),
-            duration: lease * if replicas >= 10 { 2 } else { rng.u32(2..6) },
+            duration: lease * rng.u32(2..if replicas >= 10 { 4 } else { 6 }),
+            asks_again: rng.u8(..4) == 0,
+            has_hot_jobs: rng.u8(..4) == 0,
         }
     }
 

@@ -27,18 +27,25 @@ pub struct Holding {
     pub stamped_since: Instant,
     /// A controller has seen the operation end since then.
     pub finished: bool,
+    /// Another replica has had a stamp on it, perhaps for an operation that we have yet to see.
+    pub was_foreign: bool,
 }
 
 pub type Holders = BTreeMap<String, Holding>;
 
-pub fn update(holders: &mut Holders, ledger: &Ledger) {
+pub fn update(holders: &mut Holders, ledger: &Ledger, replica: &str) {
     let now = Instant::now();
     holders.retain(|name, _| ledger.slots.contains_key(name));
     for (name, stamp) in &ledger.slots {
         let known = holders.get(name);
         if known.is_none_or(|known| known.stamp != *stamp) {
-            let (stamp, held_since) = (stamp.clone(), known.map_or(now, |known| known.held_since));
-            let holding = Holding { stamp, held_since, stamped_since: now, finished: false };
+            let holding = Holding {
+                stamp: stamp.clone(),
+                held_since: known.map_or(now, |known| known.held_since),
+                stamped_since: now,
+                finished: false,
+                was_foreign: !stamp.is_by(replica) || known.is_some_and(|known| known.was_foreign),
+            };
             holders.insert(name.clone(), holding);
         }
     }

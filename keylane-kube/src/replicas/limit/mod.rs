@@ -98,7 +98,7 @@ struct Shared {
 
 impl Shared {
     fn publish(&self, ledger: &Ledger) {
-        holders::update(&mut self.holders.lock(), ledger);
+        holders::update(&mut self.holders.lock(), ledger, &self.id);
     }
 }
 

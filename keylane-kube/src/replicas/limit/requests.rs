@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
+use super::holders::{Holders, Holding};
 use super::line::Line;
 use crate::replicas::Error;
 use crate::replicas::protocol::ledger::{Change, Ledger, NoRoom, Stamp};
@@ -117,6 +118,15 @@ impl Requests {
     /// Forgets the asks whose callers have gone away.
     pub fn drop_cancelled(&mut self) {
         self.answer_asks(|open| open.reply.is_closed().then_some(Ok(false)));
+    }
+
+    /// Forgets each [`Change::ReleaseOwn`] of a slot that has our stamp over another replica's.
+    pub fn spare_inherited(&mut self, holders: &Holders) {
+        let is_inherited = |it: &Holding| it.was_foreign && it.stamp.is_by(&self.replica);
+        self.edits.retain(|open| match &open.edit.changes[..] {
+            [(name, Change::ReleaseOwn)] => !holders.get(name).is_some_and(is_inherited),
+            _ => true,
+        });
     }
 
     pub fn wants(&self, limit: usize, pass_over: bool) -> Wants<'_, Line> {

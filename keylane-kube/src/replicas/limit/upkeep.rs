@@ -54,14 +54,13 @@ impl ClusterLimit {
         self.post(name, Change::AdoptIfAbsent);
     }
 
-    /// Frees the slot if this replica was the last to ask for it. Another replica may have asked on
-    /// the strength of a newer state than we have seen, so its slot is only marked.
+    /// Frees the slot if only this replica has asked for it. Another replica may have asked on
+    /// the strength of a newer state than we have seen, so such a slot is only marked.
     ///
     /// Returns whether there is such a slot.
     pub(crate) fn note_landed(&self, name: String) -> bool {
         let mut holders = self.shared.holders.lock();
-        let foreign =
-            holders.get_mut(&name).filter(|holding| !holding.stamp.is_by(&self.shared.id));
+        let foreign = holders.get_mut(&name).filter(|holding| holding.was_foreign);
         let marked = foreign.map(|holding| holding.finished = true).is_some();
         self.post(name, Change::ReleaseOwn);
         marked

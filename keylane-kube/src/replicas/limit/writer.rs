@@ -160,6 +160,7 @@ impl LeaseWriter {
     async fn round(&mut self) -> Result<Next, Error> {
         self.requests.drop_cancelled();
         self.read()?;
+        self.requests.spare_inherited(&self.shared.holders.lock());
         let (now, limit) = (Instant::now(), self.shared.limit.load(Relaxed));
         let Version { stored, ledger, .. } = &self.version;
         let free = limit.saturating_sub(ledger.slots.len());

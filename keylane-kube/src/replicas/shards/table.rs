@@ -72,9 +72,10 @@ impl ShardTable {
         self.state.lock().held.get(&shard).and_then(HeldShard::open_since).is_some()
     }
 
-    /// How many shards are ours, open or not.
+    /// How many shards are ours, open or not. Their fences all last equally long.
     pub fn held(&self) -> usize {
-        self.state.lock().held.values().filter(|held| held.fence.is_held()).count()
+        let held = &self.state.lock().held;
+        held.values().next().filter(|first| first.fence.is_held()).map_or(0, |_| held.len())
     }
 
     /// The open shards that were opened after the opening `seen`, and the latest opening.

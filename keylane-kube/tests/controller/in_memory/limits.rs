@@ -63,6 +63,36 @@ async fn a_slot_that_a_lagging_replica_adopted_lets_no_new_operation_past_the_li
     assert!(limit.admit(&landed).await.unwrap().is_ok());
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_lagging_replica_that_asked_again_frees_no_slot_of_a_later_operation() {
+    let lab = Lab::with_hosts(1).await;
+    let key = ObjectKey::of(&set_phase(&lab.hosts, &name(0), Phase::Provisioning).await.unwrap());
+    let start = async |link: &Link| {
+        let limit = cluster_limit(link).await;
+        let builder = alone(link).cluster_limit(limit.clone(), Host::is_provisioning);
+        let running = Log::default().run(builder, succeed);
+        sleep(SECOND).await;
+        (limit, running)
+    };
+    let (limit, first_owner) = start(&lab.link("a")).await;
+    let link = lab.link("lagging");
+    let (lagging, _running) = start(&link).await;
+    link.set_watch_lag(4 * SECOND);
+    set_phase(&lab.hosts, &name(0), Phase::Ready).await.unwrap();
+    sleep(2 * SECOND).await;
+    limit.wait_for_slot(&key).await.unwrap();
+    set_phase(&lab.hosts, &name(0), Phase::Provisioning).await.unwrap();
+    shut_down(first_owner).await;
+
+    lagging.wait_for_slot(&key).await.unwrap();
+    for _ in 0..100 {
+        sleep(SECOND / 10).await;
+        assert!(limit.holds(&key));
+    }
+    set_phase(&lab.hosts, &name(0), Phase::Ready).await.unwrap();
+    within(5 * SECOND, "the slot is free", || limit.in_use() == 0).await;
+}
+
 fn config_maps(link: &Link, limit: ClusterLimit) -> ControllerBuilder<ConfigMap> {
     Controller::builder(Api::all(link.client()), Default::default()).cluster_limit(limit, |_| true)
 }
