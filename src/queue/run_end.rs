@@ -31,13 +31,18 @@ pub struct RunEnd<'a, K> {
 impl<K> Shared<K> {
     /// For a run that still holds its key, so that the reports of one key come in order, and a
     /// drain waits for them. A panic in here is caught.
+    #[inline(always)]
     pub(super) fn report_end(&self, run: RunId, failures: u32, action: &Action, may_log: bool) {
-        let (hooks, outcome) = (&self.hooks, action.outcome());
-        let is_grave = matches!(outcome, Outcome::Panic | Outcome::Timeout | Outcome::GiveUp);
+        let is_grave = matches!(action.outcome(), Outcome::Panic | Outcome::Timeout | Outcome::GiveUp);
         let logs = may_log && (is_grave || action.terms.has_error);
-        if !logs && hooks.on_run_end.is_empty() {
-            return;
+        if logs || !self.hooks.on_run_end.is_empty() {
+            self.tell_of_end(run, failures, action, logs);
         }
+    }
+
+    #[inline(never)]
+    fn tell_of_end(&self, run: RunId, failures: u32, action: &Action, logs: bool) {
+        let (hooks, outcome) = (&self.hooks, action.outcome());
         // Set outside the step, so that the key is not dropped if the step's follow-up panics.
         let mut ended = None;
         if let Some(clone) = hooks.clone_key {

@@ -82,6 +82,7 @@ impl<K> State<K> {
         parked
     }
 
+    #[inline]
     fn after_jitter(&mut self, delay: Duration, now: &mut Now<'_>) -> Tick {
         now.after(self.settings.jitter.lengthen(delay, &mut self.rng))
     }

@@ -30,6 +30,7 @@ impl<K: Eq> State<K> {
 
 impl<K> State<K> {
     /// For a key that stays in the queue.
+    #[inline(always)]
     pub(super) fn note_last_run(&mut self, id: Id, outcome: Outcome, reason: Option<String>) {
         self.keys[id].set_last_outcome(Some(outcome));
         if reason.is_some() || self.has_note(id) {
@@ -112,6 +113,7 @@ impl<K> State<K> {
         !self.notes.is_empty() && self.keys.extra(id).note.is_some()
     }
 
+    #[inline(never)]
     fn edit_note<T>(&mut self, id: Id, edit: impl FnOnce(&mut Note) -> T) -> T {
         let before = self.keys.extra(id).note;
         let note_id = before.map(NonZeroU32::get).unwrap_or_else(|| {
