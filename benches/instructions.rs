@@ -46,7 +46,8 @@ const ROWS: &[(&str, fn())] = &[
     ("queue: in groups of 100", queue_grouped),
     #[cfg(feature = "metrics")]
     ("queue: named, with no recorder", || burst(WorkQueue::builder().name("q").build().unwrap())),
-    ("queue: `run` with an empty handler", queue_run),
+    ("queue: `run` with an empty handler", || queue_run(false)),
+    ("queue: `run_owned` with an empty handler", || queue_run(true)),
     ("limit: admit, release", || limit_admit(|_| ())),
     ("limit: the same, with scopes set", || limit_admit(cap_zones)),
     ("limit: refuse, release, admit", || limit_hand_off(|_| ())),
@@ -244,14 +245,19 @@ fn queue_grouped() {
 }
 
 /// In small rounds: around a large table, the cost of allocating tasks varies with the hash's seed.
-fn queue_run() {
+fn queue_run(is_owned: bool) {
     const KEYS: u64 = 200;
     counted_async(async || {
         for _ in 0..OPERATIONS / KEYS {
             let queue = WorkQueue::builder().concurrency(8).build().unwrap();
             (0..KEYS).for_each(|key| queue.add(key));
             drop(queue.drain());
-            queue.run(|_| ready(Action::done())).await;
+            let handler = |_| ready(Action::done());
+            if is_owned {
+                queue.run_owned(handler).await
+            } else {
+                queue.run(handler).await
+            }
             assert!(queue.is_empty());
         }
     });

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use super::action::Action;
 use super::aside::step_item_aside;
 use super::outcome::{Next, Outcome};
-use super::shared::Shared;
-use super::state::{Finished, Started};
+use super::shared::{Inner, Shared};
+use super::state::{Finished, Now, Started};
 use super::store::RunId;
 use crate::explain::text::cut;
 use crate::sync;
@@ -101,40 +101,71 @@ impl<K: Send + 'static> RunGuard<K> {
     #[inline(always)]
     #[track_caller]
     pub(super) fn finish(&mut self, action: Action) {
+        self.finish_then(action, |_, _| None);
+    }
+
+    /// If it `goes_on`, this guards the run of the next key from the same step on, and returns that key.
+    #[inline]
+    pub(super) fn finish_and_take(&mut self, action: Action, goes_on: bool) -> Option<K>
+    where
+        K: Clone,
+    {
+        let mut next = None;
+        self.finish_then(action, |inner, now| {
+            // A run that stood aside gets the worker first.
+            let may_start = goes_on && inner.returning.is_empty();
+            let Started { key, run, failures } = may_start.then(|| inner.state.start(now))??;
+            next = Some(key);
+            Some((run, failures))
+        });
+        next
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    fn finish_then(&mut self, action: Action, start_next: impl StartNext<K>) {
         let Some(run) = self.run else { return };
         let has_no_audience = self.shared.hooks.on_run_end.is_empty();
         match action {
             Action { next: Next::Nothing, terms, reason: None }
                 if terms.outcome == Outcome::Done && has_no_audience =>
             {
-                self.run = None;
-                self.finish_done(run);
+                self.finish_done(run, start_next);
             }
             // Taken apart, so that the short path need not build the action in memory.
             Action { next, terms, reason } => {
-                self.finish_with_more(run, Action { next, terms, reason });
+                self.finish_with_more(run, Action { next, terms, reason }, start_next);
             }
         }
     }
 
-    fn finish_done(&self, run: RunId) -> Option<K> {
+    fn finish_done(&mut self, run: RunId, start_next: impl StartNext<K>) {
+        self.run = None;
+        // Declared outside the step, so that it is dropped outside the mutex even in a panic.
+        let mut _key = None;
         self.shared.step(
             #[inline(always)]
-            |inner, now| inner.state.finish_done(run, now),
-        )
+            |inner, now| {
+                _key = inner.state.finish_done(run, now);
+                if let Some((run, failures)) = start_next(inner, now) {
+                    (self.run, self.failures) = (Some(run), failures);
+                }
+            },
+        );
     }
 
     #[track_caller]
-    fn finish_with_more(&mut self, run: RunId, action: Action) -> Option<K> {
+    fn finish_with_more(&mut self, run: RunId, action: Action, start_next: impl StartNext<K>) {
         self.shared.report_end(run, self.failures, &action, true);
         self.run = None;
         let (reason, Action { next, terms, .. }) = (action.reason().map(cut), action);
-        let mut awaited = None;
+        let (mut awaited, mut _key, mut watcher) = (None, None, None);
         let next = next.map_wait(|future| awaited.insert(future).canceller());
-        let (key, watcher) = self.shared.step(|inner, now| {
-            let Finished { wait, key } = inner.state.finish(run, next, terms, reason, now);
+        self.shared.step(|inner, now| {
+            let wait;
+            Finished { wait, key: _key } = inner.state.finish(run, next, terms, reason, now);
             // Made within the step, so that a waker that panics after it still ends the wait.
-            let watcher = wait.and_then(|(wait, link)| {
+            watcher = wait.and_then(|(wait, link)| {
                 let queue = Arc::downgrade(&self.shared);
                 Some(awaited.take()?.watcher(link, move || {
                     if let Some(queue) = queue.upgrade() {
@@ -142,14 +173,20 @@ impl<K: Send + 'static> RunGuard<K> {
                     }
                 }))
             });
-            (key, watcher)
+            if let Some((run, failures)) = start_next(inner, now) {
+                (self.run, self.failures) = (Some(run), failures);
+            }
         });
         if let Some(watcher) = watcher {
             sync::spawn(watcher);
         }
-        key
     }
 }
+
+/// Called in the step that ends a run. It may start another, and returns that with its key's failures.
+trait StartNext<K>: FnOnce(&mut Inner<K>, &mut Now<'_>) -> Option<(RunId, u32)> {}
+
+impl<K, F: FnOnce(&mut Inner<K>, &mut Now<'_>) -> Option<(RunId, u32)>> StartNext<K> for F {}
 
 impl<K> RunGuard<K> {
     pub(super) fn run(&self) -> RunId {

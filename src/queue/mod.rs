@@ -30,6 +30,7 @@ mod status;
 mod store;
 mod task;
 mod tuning;
+mod workers;
 
 pub use action::{Action, IntoAction};
 pub use aside::step_aside;

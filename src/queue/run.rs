@@ -2,12 +2,11 @@
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Poll, ready};
 
-use tracing::{Instrument, Span};
+use tracing::Instrument;
 
 use super::action::IntoAction;
 use super::get::Get;
@@ -15,10 +14,10 @@ use super::handle::WorkQueue;
 use super::item::Item;
 use super::shared::Shared;
 use super::signal::{Listener, Signal};
-use super::task::{RunScope, Task, panicked};
+use super::task::{RunScope, Task, call_in_span, deadline};
 use crate::collections::wait_list::{WaiterId, Wakeups};
 use crate::sync::{self, JoinHandle};
-use crate::time::{Alarm, Tick};
+use crate::time::Alarm;
 
 /// How many handles `run` keeps of the tasks that it spawned last. A short task is then freed by
 /// `run`, which allocated it, so the workers do not contend with `run` for the allocator's lock.
@@ -32,6 +31,8 @@ impl<K: Clone + Send + 'static> WorkQueue<K> {
     /// [span](crate::WorkQueueBuilder::span), and yields an [`Action`](crate::Action), or a `Result` of one or of `()`. An
     /// error, a panic and a [timeout](crate::WorkQueueBuilder::timeout) are logged through
     /// `tracing`, and count as [`Action::retry`](crate::Action::retry) for that key alone.
+    ///
+    /// For a handler that is `Fn + Send + Sync + 'static`, [`run_owned`](Self::run_owned) is faster.
     ///
     /// # Cancel safety
     ///
@@ -84,7 +85,7 @@ impl<K: Clone + Send + 'static> WorkQueue<K> {
 
 /// Until a shutdown, the alarm of the waiting getter refreshes the ages of stuck handlers. After it
 /// there is no getter.
-async fn keep_metrics_fresh_until<K>(shared: &Shared<K>, mut event: Listener) {
+pub(super) async fn keep_metrics_fresh_until<K>(shared: &Shared<K>, mut event: Listener) {
     let mut alarm = Alarm::default();
     poll_fn(|cx| {
         while Pin::new(&mut event).poll(cx).is_pending() {
@@ -106,34 +107,28 @@ where
     Fut: Future<Output: IntoAction> + Send + 'static,
 {
     let Item { mut guard, key } = item;
-    let Shared { hooks, clock, timeout, .. } = &*guard.shared;
-    let deadline = timeout.map_or(Tick::NEVER, |timeout| clock.now().after(timeout));
-
-    let mut span = Span::none();
-    let called = catch_unwind(AssertUnwindSafe(|| {
-        span = match &hooks.span_of {
-            Some(span_of) => span_of(&key),
-            None => tracing::info_span!("run", queue = hooks.name, failures = guard.failures),
-        };
-        span.in_scope(|| handler(key))
-    }));
+    let deadline = deadline(&guard.shared);
+    let (span, called) = call_in_span(&guard, handler, key);
     match called {
-        Ok(future) => Some(sync::spawn(Task::new(future, guard, deadline, scope).instrument(span))),
-        Err(panic) => {
-            span.in_scope(|| guard.finish(panicked(panic)));
+        Ok(future) => {
+            let task = Task::new(Some((future, deadline)), guard, scope);
+            Some(sync::spawn(task.instrument(span)))
+        }
+        Err(action) => {
+            span.in_scope(|| guard.finish(action));
             None
         }
     }
 }
 
 /// Lends the signal to the queue, so that `abort` works even if `run` is not being polled.
-struct CancelOnDrop<'a, K> {
+pub(super) struct CancelOnDrop<'a, K> {
     shared: &'a Shared<K>,
     id: WaiterId,
 }
 
 impl<'a, K> CancelOnDrop<'a, K> {
-    fn new(shared: &'a Shared<K>, cancel: &Arc<Signal>) -> Self {
+    pub(super) fn new(shared: &'a Shared<K>, cancel: &Arc<Signal>) -> Self {
         Self { shared, id: shared.step(|inner, _| inner.cancellers.push_back(cancel.clone())) }
     }
 }

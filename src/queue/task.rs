@@ -8,11 +8,13 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use pin_project_lite::pin_project;
+use tracing::Span;
 
 use super::action::{Action, IntoAction};
 use super::aside::{Absence, Marks};
 use super::item::RunGuard;
 use super::outcome::Outcome;
+use super::shared::Shared;
 use super::signal::{Listener, Signal};
 use crate::collections::wait_list::Wakeups;
 use crate::time::{Alarm, Tick};
@@ -29,10 +31,34 @@ impl Drop for RunScope {
     }
 }
 
-pub(super) fn panicked(panic: Box<dyn Any + Send>) -> Action {
+fn panicked(panic: Box<dyn Any + Send>) -> Action {
     let message = panic.downcast::<String>().map(|message| Cow::Owned(*message));
     let message = message.or_else(|panic| panic.downcast::<&str>().map(|it| Cow::Borrowed(*it)));
     Action { reason: message.ok(), ..Action::failure(Outcome::Panic) }
+}
+
+/// When a run that begins now times out.
+#[inline]
+pub(super) fn deadline<K>(shared: &Shared<K>) -> Tick {
+    shared.timeout.map_or(Tick::NEVER, |timeout| shared.clock.now().after(timeout))
+}
+
+/// Makes the run's span, and calls the handler in it. The error is the action for a panic.
+#[inline]
+pub(super) fn call_in_span<K, Fut>(
+    guard: &RunGuard<K>,
+    handler: impl FnOnce(K) -> Fut,
+    key: K,
+) -> (Span, Result<Fut, Action>) {
+    let (hooks, mut span) = (&guard.shared.hooks, Span::none());
+    let called = catch_unwind(AssertUnwindSafe(|| {
+        span = match &hooks.span_of {
+            Some(span_of) => span_of(&key),
+            None => tracing::info_span!("run", queue = hooks.name, failures = guard.failures),
+        };
+        span.in_scope(|| handler(key))
+    }));
+    (span, called.map_err(panicked))
 }
 
 pin_project! {
@@ -59,16 +85,47 @@ struct Aside<K> {
 }
 
 impl<K, Fut: Future<Output: IntoAction>> Task<K, Fut> {
+    /// `handler` is its future and its deadline. Without them, the task needs a `call`.
     #[inline]
     pub(super) fn new(
-        future: Fut,
+        handler: Option<(Fut, Tick)>,
         guard: RunGuard<K>,
-        deadline: Tick,
         scope: &Arc<RunScope>,
     ) -> Self {
-        let (future, scope, marks, alarm) =
-            (Some(future), scope.clone(), Marks::default(), Alarm::default());
+        let (future, deadline) = handler.map_or((None, Tick::NEVER), |it| (Some(it.0), it.1));
+        let (scope, marks, alarm) = (scope.clone(), Marks::default(), Alarm::default());
         Self { future, aside: None, guard, marks, deadline, alarm, cancelled: None, scope }
+    }
+
+    #[inline]
+    pub(super) fn guard(self: Pin<&mut Self>) -> &mut RunGuard<K> {
+        self.project().guard
+    }
+
+    /// Begins the run that the guard now holds. It has an action at once if the handler panicked.
+    #[inline]
+    pub(super) fn call(
+        self: Pin<&mut Self>,
+        handler: impl FnOnce(K) -> Fut,
+        key: K,
+    ) -> (Span, Option<Action>) {
+        let mut this = self.project();
+        (*this.deadline, *this.marks) = (deadline(&this.guard.shared), Marks::default());
+        let (span, called) = call_in_span(this.guard, handler, key);
+        (span, called.map(|future| this.future.set(Some(future))).err())
+    }
+
+    /// Ready once the handler has ended and been dropped.
+    #[inline]
+    pub(super) fn poll_action(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Action> {
+        let polled = catch_unwind(AssertUnwindSafe(|| self.as_mut().poll_handler(cx)));
+        let action = ready!(polled.unwrap_or_else(|panic| Poll::Ready(panicked(panic))));
+
+        let mut this = self.project();
+        let dropped = catch_unwind(AssertUnwindSafe(|| this.future.set(None)));
+        // It refers to the run, so it must not outlast it.
+        *this.aside = None;
+        Poll::Ready(dropped.map_or_else(panicked, |()| action))
     }
 
     fn poll_handler(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Action> {
@@ -115,14 +172,8 @@ impl<K: Send + 'static, Fut: Future<Output: IntoAction>> Future for Task<K, Fut>
     type Output = ();
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
-        let polled = catch_unwind(AssertUnwindSafe(|| self.as_mut().poll_handler(cx)));
-        let action = ready!(polled.unwrap_or_else(|panic| Poll::Ready(panicked(panic))));
-
-        let mut this = self.project();
-        let dropped = catch_unwind(AssertUnwindSafe(|| this.future.set(None)));
-        // It refers to the run, so it must not outlast it.
-        *this.aside = None;
-        this.guard.finish(dropped.map_or_else(panicked, |()| action));
+        let action = ready!(self.as_mut().poll_action(cx));
+        self.guard().finish(action);
         Poll::Ready(())
     }
 }

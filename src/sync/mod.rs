@@ -12,3 +12,9 @@ pub(crate) use model::*;
 pub(crate) use parking_lot::{Mutex, MutexGuard};
 #[cfg(all(not(test), feature = "queue"))]
 pub(crate) use {std::sync::atomic::AtomicUsize, tokio::spawn, tokio::task::JoinHandle};
+
+/// How many tasks the present runtime can poll at once.
+#[cfg(all(not(test), feature = "queue"))]
+pub(crate) fn runtime_threads() -> usize {
+    tokio::runtime::Handle::current().metrics().num_workers()
+}

@@ -27,6 +27,11 @@ pub(crate) fn spawn(task: impl Future<Output = ()> + Send + 'static) -> JoinHand
     loom::thread::spawn(|| loom::future::block_on(task))
 }
 
+/// More would make more tasks than loom has threads.
+pub(crate) fn runtime_threads() -> usize {
+    1
+}
+
 /// Runs `scenario` under every interleaving.
 pub(crate) fn model(scenario: impl Fn() + Send + Sync + 'static) {
     check(None, scenario);

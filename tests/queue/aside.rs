@@ -13,6 +13,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_test::task::spawn;
 use tokio_test::{assert_pending, assert_ready};
 
+use super::serve;
 use crate::harness::*;
 use crate::support::trap::unwind;
 

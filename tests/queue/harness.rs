@@ -1,8 +1,9 @@
 //! What the queue's tests have in common.
 
+use std::collections::HashMap;
 use std::fmt::Debug;
 use std::hash::Hash;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use keylane::{Action, Backoff, IntoAction, Item, Jitter, WorkQueue, WorkQueueBuilder};
@@ -69,24 +70,44 @@ impl<K: Key> Runs<K> {
 /// Runs the queue in the background. The handler is also told how often its key has run before.
 pub fn serve<K: Key, Fut>(
     queue: &WorkQueue<K>,
-    mut handler: impl FnMut(K, usize) -> Fut + Send + 'static,
+    handler: impl FnMut(K, usize) -> Fut + Send + 'static,
 ) -> Runs<K>
 where
     Fut: Future<Output: IntoAction> + Send + 'static,
 {
-    let runs = Runs(Arc::default());
-    let (queue, log, start) = (queue.clone(), runs.0.clone(), Instant::now());
-    let mut counts = std::collections::HashMap::new();
-    tokio::spawn(async move {
-        let logged = |key: K| {
-            log.lock().unwrap().push((key.clone(), start.elapsed()));
-            let count = counts.entry(key.clone()).or_insert(0);
-            *count += 1;
-            handler(key, *count - 1)
-        };
-        queue.run(logged).await;
-    });
+    let (queue, (runs, handler)) = (queue.clone(), logged(handler));
+    tokio::spawn(async move { queue.run(handler).await });
     runs
+}
+
+/// As [`serve`], through `run_owned`.
+pub fn serve_owned<K: Key, Fut>(
+    queue: &WorkQueue<K>,
+    handler: impl FnMut(K, usize) -> Fut + Send + 'static,
+) -> Runs<K>
+where
+    Fut: Future<Output: IntoAction> + Send + 'static,
+{
+    let (runs, handler) = logged(handler);
+    let handler = Mutex::new(handler);
+    tokio::spawn(
+        queue.run_owned(move |key| handler.lock().unwrap_or_else(PoisonError::into_inner)(key)),
+    );
+    runs
+}
+
+fn logged<K: Key, Fut>(
+    mut handler: impl FnMut(K, usize) -> Fut,
+) -> (Runs<K>, impl FnMut(K) -> Fut) {
+    let runs = Runs(Arc::default());
+    let (log, start, mut counts) = (runs.0.clone(), Instant::now(), HashMap::new());
+    let logged = move |key: K| {
+        log.lock().unwrap().push((key.clone(), start.elapsed()));
+        let count = counts.entry(key.clone()).or_insert(0);
+        *count += 1;
+        handler(key, *count - 1)
+    };
+    (runs, logged)
 }
 
 /// A handler's work: takes `time`, then yields `action`.

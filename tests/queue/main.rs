@@ -26,12 +26,15 @@ mod reference;
 mod resync;
 mod run;
 mod run_end;
+mod run_owned;
 mod send_sync;
 mod settings;
 mod shutdown;
 mod snapshot;
 mod traces;
 mod wait_for;
+
+use harness::serve;
 
 proptest::proptest! {
     #![proptest_config(support::seeded(600))]

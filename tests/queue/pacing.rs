@@ -5,6 +5,7 @@ use std::future::ready;
 use keylane::{Action, AddOptions, Priority, Rate, Refused, WorkQueue};
 use tokio::time::{advance, sleep};
 
+use super::serve;
 use crate::harness::*;
 
 fn debounced() -> WorkQueue<&'static str> {

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use keylane::{Action, KeyState, WorkQueue};
 use tokio::time::{sleep, timeout};
 
+use super::serve;
 use crate::harness::*;
 use crate::support::trap::unwind;
 

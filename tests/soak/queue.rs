@@ -61,8 +61,11 @@ impl Default for Queue {
 }
 
 impl Queue {
+    /// Both forms take keys from the one queue.
     pub async fn run(&self) {
-        self.queue.run(|key| reconcile(self.backend.clone(), key)).await;
+        let backend = self.backend.clone();
+        let handler = move |key| reconcile(backend.clone(), key);
+        tokio::join!(self.queue.run(handler.clone()), self.queue.run_owned(handler));
     }
 
     pub fn runs(&self) -> u64 {

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use keylane::{
-    Action, Batcher, Cause, Demand, Priority, ProvisioningLimit, Rate, Throttle, WorkQueue,
-    step_aside,
+    Action, Adaptive, AdaptiveLimit, Batcher, Cause, Demand, KeyedMutex, Priority,
+    ProvisioningLimit, Rate, SingleFlight, Throttle, WorkQueue, step_aside,
 };
 use tokio::time::sleep;
 
@@ -81,15 +81,26 @@ async fn a_run_aside_names_the_primitive_however_deep_it_lies() {
     });
     let (batcher, limit) = (Arc::new(batcher.unwrap()), ProvisioningLimit::<u8>::named("disks", 0));
     throttle.acquire(0).await;
+    let (locks, calls) = (Arc::new(KeyedMutex::new()), Arc::new(SingleFlight::<u8, ()>::new()));
+    let backends = Arc::new(AdaptiveLimit::new(Adaptive::between(1, 1)).unwrap());
+    let for_holder = backends.clone();
+    let _held = (locks.clone().lock_owned(0).await, for_holder.acquire(0).await);
+    let leader = calls.clone();
+    tokio::spawn(async move { leader.run(0, std::future::pending()).await });
 
     let mut queue = WorkQueue::new();
-    queue.extend(["a throttle", "a batch", "permit", "slot"]);
+    let primitives = ["a throttle", "a batch", "a lock", "a shared call", "an adaptive limit"];
+    queue.extend(primitives.into_iter().chain(["permit", "slot"]));
     let handler = move |key| {
         let (throttle, batcher, limit) = (throttle.clone(), batcher.clone(), limit.clone());
+        let (locks, calls, backends) = (locks.clone(), calls.clone(), backends.clone());
         let wait = async move {
             match key {
                 "a throttle" => throttle.acquire(0).await,
                 "a batch" => drop(batcher.submit(0, 0).await),
+                "a lock" => drop(locks.lock(0).await),
+                "a shared call" => calls.run(0, async {}).await,
+                "an adaptive limit" => drop(backends.acquire(0).await),
                 "permit" => drop(limit.acquire().await),
                 _ => limit.wait_for_slot(0).await,
             }
@@ -103,7 +114,7 @@ async fn a_run_aside_names_the_primitive_however_deep_it_lies() {
     tokio::spawn(async move { worker.run(handler).await });
     sleep(secs(60)).await;
 
-    for key in ["a throttle", "a batch"] {
+    for key in primitives {
         let why = queue.explain(key).unwrap();
         assert!(why.cause == Cause::Aside && why.detail.ends_with(key), "{why}");
     }

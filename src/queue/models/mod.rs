@@ -4,6 +4,7 @@ mod aside;
 #[cfg(feature = "metrics")]
 mod named;
 mod replies;
+mod workers;
 
 use std::future::{pending, ready};
 use std::pin::pin;

@@ -33,10 +33,19 @@ pub fn check(setup: Setup, objects: &[Object], copies: usize) {
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
     runtime.unwrap().block_on(async {
         let queue = setup.queue(world.objects.clone(), world.concurrency);
+        let for_handler = world.clone();
+        let handler = move |key| for_handler.clone().reconcile(key);
+        let run = async {
+            if setup.keeps_tasks {
+                queue.run_owned(handler).await
+            } else {
+                queue.run(handler).await
+            }
+        };
         tokio::select! {
             biased;
             () = watch(&world, &queue, copies as u32) => {}
-            () = queue.run(|key| world.clone().reconcile(key)) => unreachable!("the queue is open"),
+            () = run => unreachable!("the queue is open"),
         }
         queue.abort().await;
         queue.check_invariants();

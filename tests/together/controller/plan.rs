@@ -26,6 +26,7 @@ pub struct Setup {
     pub heavy_demands: bool,
     shares_limit: bool,
     pub disturbance: Option<(u8, Disturbance)>,
+    pub keeps_tasks: bool,
 }
 
 /// Begins at a tick, and is over a few ticks later.

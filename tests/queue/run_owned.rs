@@ -1,0 +1,135 @@
+//! `run_owned`: the tests of `run` once more, and what is particular to tasks that go on.
+
+#![expect(clippy::duplicate_mod, reason = "each module takes `serve` from its parent")]
+
+#[path = "aside.rs"]
+mod aside;
+#[path = "pacing.rs"]
+mod pacing;
+#[path = "run.rs"]
+mod run;
+
+use std::collections::HashSet;
+use std::future::{pending, ready};
+use std::sync::{Arc, Barrier, Mutex};
+
+use futures::FutureExt;
+use keylane::{Action, Outcome, step_aside};
+use tokio::runtime::Handle;
+use tokio::time::{sleep, timeout};
+
+use crate::harness::{serve_owned as serve, *};
+use crate::support::trap::{self, Site, TrapKey};
+
+#[tokio::test(start_paused = true)]
+async fn a_backlog_is_run_in_order_by_few_tasks() {
+    let mut queue = builder().concurrency(usize::MAX).build().unwrap();
+    let tasks = Arc::new(Mutex::new(HashSet::new()));
+    let seen = tasks.clone();
+    queue.extend(0..10_000);
+    let runs = serve(&queue, move |_, _| {
+        seen.lock().unwrap().insert(tokio::task::id());
+        ready(Action::done())
+    });
+    queue.idle().await;
+    assert!(runs.all().into_iter().map(|run| run.0).eq(0..10_000));
+    assert!(tasks.lock().unwrap().len() <= 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_task_is_left_after_a_burst() {
+    let mut queue = builder().concurrency(1000).build().unwrap();
+    queue.extend(0..5000);
+    serve(&queue, |_, _| work(secs(1), Action::done()));
+    sleep(millis(5500)).await;
+    // The other is that of `serve`.
+    assert_eq!((queue.len(), Handle::current().metrics().num_alive_tasks()), (0, 2));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_key_that_always_requeues_lets_other_tasks_run() {
+    let queue = queue();
+    queue.add(0);
+    let runs = serve(&queue, |_, _| ready(Action::requeue()));
+    for _ in 0..10 {
+        tokio::task::yield_now().await;
+    }
+    assert!(!runs.all().is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_run_of_a_task_has_its_own_timeout_and_failures() {
+    let queue = builder().timeout(secs(10)).build().unwrap();
+    let runs = [9, 9, 11, 9].into_iter().enumerate().map(|key| queue.add_and_wait(key));
+    let runs = futures::future::join_all(Vec::from_iter(runs));
+    serve(&queue, |(_, time), _| work(secs(time), Action::done()));
+    let outcomes = runs.await.into_iter().map(|run| run.unwrap().outcome);
+    assert!(outcomes.eq([Outcome::Done, Outcome::Done, Outcome::Timeout, Outcome::Done]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_task_that_finishes_gives_its_worker_to_a_run_that_stood_aside() {
+    let mut queue = queue();
+    queue.extend(0..3);
+    let runs = serve(&queue, |key, _| async move {
+        if key == 0 {
+            step_aside(sleep(secs(1))).await;
+        }
+        work(secs(10), Action::done()).await
+    });
+    queue.idle().await;
+    assert_eq!(runs.of(2), [secs(20)]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn dropping_it_cancels_its_handlers_starts_no_more_and_leaves_no_task() {
+    let mut queue = queue();
+    queue.extend([1, 2]);
+    timeout(secs(5), queue.run_owned(|_| pending::<Action>())).await.unwrap_err();
+    sleep(millis(1)).await;
+    assert_eq!([1, 2].map(|key| queue.status(&key).unwrap().failures), [1, 0]);
+    assert_eq!((queue.stats().running, Handle::current().metrics().num_alive_tasks()), (0, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn it_returns_only_once_the_handler_is_dropped() {
+    let (queue, alive) = (queue(), Arc::new(()));
+    queue.add(1);
+    drop(queue.drain());
+    let held = alive.clone();
+    queue.run_owned(move |_| work(secs(Arc::strong_count(&held) as u64), Action::done())).await;
+    assert_eq!((queue.len(), Arc::strong_count(&alive)), (0, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_panic_in_a_key_loses_no_key_and_never_stalls_it() {
+    for (site, calls_to_skip) in
+        [Site::Clone, Site::Drop].into_iter().flat_map(|it| [(it, 0), (it, 1)])
+    {
+        let mut queue = queue();
+        queue.extend((0..3).map(TrapKey));
+        drop(queue.drain());
+        trap::arm(site, calls_to_skip, || trap::unwind());
+        let run = std::panic::AssertUnwindSafe(queue.run_owned(|_| ready(Action::done())));
+        let ended = timeout(secs(60), run.catch_unwind()).await.expect("it has stalled");
+        assert!(trap::disarm());
+        queue.check_invariants();
+        assert_eq!(ended.is_err(), (site, calls_to_skip) == (Site::Clone, 0));
+        assert_eq!(queue.unfinished().len(), queue.len());
+        assert!(ended.is_err() || queue.stats().ready == 0);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+async fn handlers_that_never_yield_spread_over_every_thread() {
+    let mut queue = builder().concurrency(4).build().unwrap();
+    queue.extend(0..4);
+    drop(queue.drain());
+    let all_running = Barrier::new(4);
+    let meet = move |_| {
+        all_running.wait();
+        ready(Action::done())
+    };
+    queue.run_owned(meet).await;
+    assert!(queue.is_empty());
+}
