@@ -317,7 +317,8 @@ impl<K> WorkQueueBuilder<K> {
         Ok(self.assemble())
     }
 
-    fn assemble(self) -> WorkQueue<K> {
+    fn assemble(mut self) -> WorkQueue<K> {
+        self.settings.has_labels = self.hooks.group_of.is_some() || self.hooks.tenant_of.is_some();
         let seed = self.seed.unwrap_or_else(|| std::hash::RandomState::new().hash_one(0));
         let series = self.hooks.name.as_deref().and_then(Series::register);
         let state = State::new(self.settings, seed, series.is_some());

@@ -33,7 +33,8 @@ impl<K> Shared<K> {
     /// drain waits for them. A panic in here is caught.
     #[inline(always)]
     pub(super) fn report_end(&self, run: RunId, failures: u32, action: &Action, may_log: bool) {
-        let is_grave = matches!(action.outcome(), Outcome::Panic | Outcome::Timeout | Outcome::GiveUp);
+        let is_grave =
+            matches!(action.outcome(), Outcome::Panic | Outcome::Timeout | Outcome::GiveUp);
         let logs = may_log && (is_grave || action.terms.has_error);
         if logs || !self.hooks.on_run_end.is_empty() {
             self.tell_of_end(run, failures, action, logs);

@@ -17,6 +17,8 @@ pub(super) struct Settings {
     pub(super) max_keys: usize,
     pub(super) timeout: Option<Duration>,
     pub(super) keeps_times: bool,
+    /// Whether keys have groups or tenants.
+    pub(super) has_labels: bool,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -39,6 +41,7 @@ impl Default for Settings {
             max_keys: usize::MAX,
             timeout: None,
             keeps_times: false,
+            has_labels: false,
         }
     }
 }

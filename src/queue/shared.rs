@@ -65,6 +65,13 @@ pub(super) struct Inner<K> {
     pub(super) is_attended: bool,
 }
 
+impl<K> Inner<K> {
+    #[inline]
+    fn has_waiters(&self) -> bool {
+        !self.getters.is_empty() || !self.returning.is_empty() || self.idle_is_awaited
+    }
+}
+
 impl<K> Shared<K> {
     pub(super) fn new(
         state: State<K>,
@@ -127,7 +134,19 @@ impl<K> Shared<K> {
     }
 
     #[inline(never)]
-    fn follow_up(&self, guard: MutexGuard<'_, Inner<K>>, now: &mut Now<'_>) {
+    fn follow_up(&self, mut guard: MutexGuard<'_, Inner<K>>, now: &mut Now<'_>) {
+        // With metrics on, every step comes here, and most have nobody to wake.
+        let is_quiet = !guard.has_waiters() && guard.state.discards.is_empty();
+        if let Some(series) = self.series.as_ref().filter(|_| is_quiet) {
+            let report = guard.state.take_report(now);
+            drop(guard);
+            return report.iter().for_each(|report| series.publish(report));
+        }
+        self.wake_and_publish(guard, now);
+    }
+
+    #[inline(never)]
+    fn wake_and_publish(&self, guard: MutexGuard<'_, Inner<K>>, now: &mut Now<'_>) {
         let mut wakeups = Wakeups::default();
         // Bound again after the wakers, so that it is released before them even in a panic.
         let mut guard = guard;
@@ -145,9 +164,7 @@ impl<K> Shared<K> {
             self.idle.fire(&mut wakeups);
         }
         let report = inner.state.take_report(now);
-        let waits =
-            !inner.getters.is_empty() || !inner.returning.is_empty() || inner.idle_is_awaited;
-        inner.is_attended = waits || report.is_some();
+        inner.is_attended = inner.has_waiters() || report.is_some();
         let _discards = std::mem::take(&mut inner.state.discards);
         drop(guard);
 

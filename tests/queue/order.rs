@@ -163,3 +163,20 @@ async fn a_timer_that_ends_with_the_backoff_keeps_its_order() {
     advance(secs(1)).await;
     assert_eq!(finish_all(&queue), ["a", "b"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn timers_that_run_out_in_their_thousands_keep_their_order_and_so_do_the_rest() {
+    for share in [0.05, 0.5, 1.0] {
+        let (queue, mut rng) = (queue(), fastrand::Rng::with_seed(1));
+        let mut delays = Vec::from_iter((0..5000).map(|key| (rng.u64(1..=1000), key)));
+        delays.iter().for_each(|&(delay, key)| queue.add_after(key, secs(delay)));
+        delays.sort_unstable();
+
+        tokio::time::advance(secs(1000).mul_f64(share)).await;
+        queue.check_invariants();
+        let mut order = finish_all(&queue);
+        tokio::time::advance(secs(1000)).await;
+        order.extend(finish_all(&queue));
+        assert!(order.iter().eq(delays.iter().map(|(_, key)| key)));
+    }
+}

@@ -75,6 +75,7 @@ impl Series {
         })
     }
 
+    #[inline]
     pub(crate) fn publish(&self, report: &Report) {
         if report.depth_change != 0 {
             self.own_depth.fetch_add(report.depth_change, Ordering::Relaxed);
@@ -92,8 +93,8 @@ impl Series {
             self.runs[outcome as usize].increment(1);
             self.work_duration.record(duration);
         }
-        if let Some(levels) = report.levels {
-            self.publish_levels(levels);
+        if let Some(levels) = &report.levels {
+            self.publish_levels(**levels);
         }
     }
 

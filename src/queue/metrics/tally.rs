@@ -17,7 +17,8 @@ pub(crate) struct Report {
     pub(super) retries: u64,
     pub(super) queued_for: Option<Duration>,
     pub(super) ended: Option<(Outcome, Duration)>,
-    pub(super) levels: Option<Levels>,
+    /// Boxed, since most reports have none.
+    pub(super) levels: Option<Box<Levels>>,
 }
 
 /// For the gauges that are set, and not moved by differences.
@@ -40,7 +41,7 @@ pub(crate) struct Tally {
 }
 
 impl Tally {
-    #[inline]
+    #[inline(always)]
     pub(in crate::queue) fn hear(&mut self, event: Event, now: Tick) {
         match event {
             Event::CameDue => {
@@ -65,10 +66,11 @@ impl Tally {
         }
     }
 
+    #[inline]
     fn stop_working(&mut self, now: Tick) {
         self.working -= 1;
         // No refresh is scheduled while nothing runs, so the gauges must reach zero now.
-        if self.working == 0 {
+        if self.working == 0 && self.levels.ages != Default::default() {
             self.next_refresh = now;
         }
     }
@@ -85,12 +87,21 @@ impl Tally {
     }
 
     /// `starts` has, for each run with a worker, when it would have begun had it never stood aside.
-    pub(crate) fn take_report(
+    #[inline(always)]
+    pub(crate) fn take_report<S: Iterator<Item = Tick>>(
         &mut self,
         now: Tick,
         concurrency: usize,
-        starts: impl Iterator<Item = Tick>,
+        starts: impl FnOnce() -> S,
     ) -> Report {
+        if self.next_refresh <= now || self.levels.concurrency != concurrency {
+            self.update_levels(now, concurrency, starts());
+        }
+        std::mem::take(&mut self.report)
+    }
+
+    #[cold]
+    fn update_levels(&mut self, now: Tick, concurrency: usize, starts: impl Iterator<Item = Tick>) {
         let mut levels = Levels { concurrency, ..self.levels };
         if self.next_refresh <= now {
             self.next_refresh = now.after(REFRESH_PERIOD);
@@ -101,8 +112,7 @@ impl Tally {
         }
         if levels != self.levels {
             self.levels = Levels { serial: levels.serial + 1, ..levels };
-            self.report.levels = Some(self.levels);
+            self.report.levels = Some(Box::new(self.levels));
         }
-        std::mem::take(&mut self.report)
     }
 }

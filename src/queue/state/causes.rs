@@ -128,7 +128,7 @@ impl<K> State<K> {
 
     /// What would keep the key from running however many workers were free.
     fn held_back(&self, id: Id) -> Option<Cause> {
-        let is_group_full = || self.order.is_full(self.keys.extra(id).group);
+        let is_group_full = || self.order.is_full(self.keys.labels(id).group);
         self.is_paused.then_some(Cause::Paused).or(is_group_full().then_some(Cause::GroupFull))
     }
 
@@ -142,7 +142,7 @@ impl<K> State<K> {
             cause
         } else if is_overloaded {
             Cause::Overloaded
-        } else if is_busy && next_tenant.is_some_and(|next| next != self.keys.extra(id).tenant) {
+        } else if is_busy && next_tenant.is_some_and(|next| next != self.keys.labels(id).tenant) {
             Cause::TenantsTurn
         } else if is_busy {
             Cause::NoWorker

@@ -54,19 +54,26 @@ impl<V: Default> Labelled<V> {
         *self.by_name.find_or_insert(hash, |_| false, || id, |&id| self.by_id[id].hash)
     }
 
-    pub(super) fn join(&mut self, id: LabelId) {
-        if id != NO_LABEL {
-            self.by_id[id].members += 1;
+    #[inline(always)]
+    pub(super) fn join(&mut self, id: LabelId) -> &mut V {
+        if id == NO_LABEL {
+            return &mut self.unlabelled;
         }
+        let record = &mut self.by_id[id];
+        record.members += 1;
+        &mut record.value
     }
 
     /// Returns the name of a record that has lost its last member, for the caller to drop.
+    #[inline(always)]
     pub(super) fn leave(&mut self, id: LabelId) -> Option<Box<dyn Send>> {
         let record = (id != NO_LABEL).then(|| &mut self.by_id[id])?;
         record.members -= 1;
-        if record.members > 0 {
-            return None;
-        }
+        if record.members > 0 { None } else { self.remove(id) }
+    }
+
+    #[inline(never)]
+    fn remove(&mut self, id: LabelId) -> Option<Box<dyn Send>> {
         let record = self.by_id.remove(id)?;
         self.by_name.remove(record.hash, |&other| other == id, |&id| self.by_id[id].hash);
         Some(record.name)

@@ -37,7 +37,8 @@ use super::metrics::{Report, Tally};
 use super::reply::Reply;
 use super::settings::Settings;
 use super::store::{
-    Activity, Extra, GroupId, Id, IdMap, Location, NO_PLACE, Place, PromotionId, Store, WaitId,
+    Activity, Extra, GroupId, Id, IdMap, LabelIds, Location, NO_PLACE, Place, PromotionId, Store,
+    WaitId,
 };
 use super::tuning::Tuning;
 use crate::Rate;
@@ -99,6 +100,9 @@ enum Reminder {
     EndReprieve(WaitId),
 }
 
+/// So many timers that run out together are always taken off their heap one by one.
+const FEW_TIMERS: usize = 32;
+
 /// Tells the queues of a process apart, for a limit that several share.
 static QUEUES: AtomicU64 = AtomicU64::new(0);
 
@@ -150,7 +154,7 @@ impl<K> State<K> {
             is_paused: false,
             asides: IdMap::default(),
             run_limit: settings.concurrency,
-            keys: Store::new(keeps_times),
+            keys: Store::new(keeps_times, settings.has_labels),
             order: Order::new(settings.group_limit),
             waits: IdMap::default(),
             offers: BTreeSet::new(),
@@ -198,10 +202,28 @@ impl<K> State<K> {
         }
     }
 
+    #[inline]
     fn fire_timers(&mut self, until: Tick, now: &mut Now<'_>) {
+        if self.keys.first_timer().is_some_and(|(due, _)| due <= until) {
+            self.fire_due_timers(until, now);
+        }
+    }
+
+    #[inline(never)]
+    fn fire_due_timers(&mut self, until: Tick, now: &mut Now<'_>) {
+        // To see if many are due takes a pass over all, which the first so many have to pay for.
+        let (mut fired, before_pass) = (0, FEW_TIMERS + self.keys.timer_count() / 256);
         while let Some((due, id)) = self.keys.first_timer().filter(|&(due, _)| due <= until) {
             self.come_due(id, due, now);
             self.update_link(id, now);
+            fired += 1;
+            if fired == before_pass {
+                for (due, id) in self.keys.take_timers_if_many(until) {
+                    self.keys.hold_off_timer(id);
+                    self.come_due(id, due, now);
+                    self.update_link(id, now);
+                }
+            }
         }
     }
 
@@ -268,10 +290,10 @@ impl<K> State<K> {
         self.tally().map_or(Tick::NEVER, |tally| tally.next_refresh(now.get()))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn take_report(&mut self, now: &mut Now<'_>) -> Option<Report> {
         let tally = self.tally.as_mut().filter(|_| cfg!(feature = "metrics"))?;
-        let starts = self.keys.runs().filter(|run| !run.is_aside).map(|run| run.work_began);
+        let starts = || self.keys.runs().filter(|run| !run.is_aside).map(|run| run.work_began);
         Some(tally.take_report(now.get(), self.settings.concurrency, starts))
     }
 
@@ -288,10 +310,19 @@ impl<K> State<K> {
         }
     }
 
+    /// Inlined, so that each caller keeps only the arm for its event.
+    #[inline(always)]
     fn tell_observers(&mut self, event: Event, now: Tick) {
         if let Some(tally) = self.tally() {
             tally.hear(event, now);
         }
+        if self.tuning.is_some() {
+            self.tell_tuning(event, now);
+        }
+    }
+
+    #[inline(never)]
+    fn tell_tuning(&mut self, event: Event, now: Tick) {
         if let Some(tuning) = &mut self.tuning {
             tuning.hear(event, now);
             self.settings.concurrency = tuning.tuner.limit();
@@ -363,7 +394,7 @@ impl<K> State<K> {
         }
     }
 
-    /// Lets go of a key's failures, future, note, group and tenant.
+    /// Lets go of a key's failures, future and note.
     fn clear_extra(&mut self, id: Id) {
         self.take_promotion(id);
         let extra = self.keys.edit_extra(id, |extra| std::mem::replace(extra, Extra::NONE));
@@ -373,12 +404,23 @@ impl<K> State<K> {
         if let Some(note) = extra.note {
             self.discard_note(note);
         }
-        self.leave_labels(&extra);
     }
 
-    fn leave_labels(&mut self, extra: &Extra) {
-        self.discards.extend(self.order.groups.leave(extra.group));
-        self.discards.extend(self.order.rotation.tenants.leave(extra.tenant));
+    #[inline(always)]
+    fn clear_labels(&mut self, id: Id) {
+        if let Some(labels) = self.keys.labels_mut(id).map(std::mem::take) {
+            self.leave_labels(labels);
+        }
+    }
+
+    #[inline(never)]
+    fn leave_labels(&mut self, LabelIds { group, tenant }: LabelIds) {
+        if let Some(name) = self.order.groups.leave(group) {
+            self.discards.push(name);
+        }
+        if let Some(name) = self.order.rotation.tenants.leave(tenant) {
+            self.discards.push(name);
+        }
     }
 
     /// Deletes the entry of a key that is owed nothing.
@@ -387,6 +429,7 @@ impl<K> State<K> {
         if self.keys[id].has_extra() {
             self.clear_extra(id);
         }
+        self.clear_labels(id);
         self.keys.remove(id)
     }
 }

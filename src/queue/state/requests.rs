@@ -11,7 +11,7 @@ use crate::queue::event::Event;
 use crate::queue::options::AddOptions;
 use crate::queue::outcome::Outcome;
 use crate::queue::settings::Debounce;
-use crate::queue::store::{Entry, Id, Location};
+use crate::queue::store::{Entry, Id, LabelIds, Location, Stamps};
 use crate::time::Tick;
 
 /// A key on its way in. The state takes what it has to keep, and the caller drops the rest once it
@@ -53,16 +53,24 @@ impl<K: Eq> State<K> {
             && arrival.labels.is_none()
             && self.settings.debounce.is_none()
             && self.is_open()
-            && !self.is_observed
             && self.find_surrender(arrival).is_none();
         match timing {
             Timing::Add(options) if is_plain && !options.is_delayed() => {
                 let mut entry = arrival.take_entry();
                 (entry.priority, entry.place) = (options.priority, self.next_place());
                 self.keys.append_plain(entry);
+                if self.is_observed {
+                    self.observe_plain_add(now);
+                }
             }
             timing => _ = self.merge(known, arrival, timing, now),
         }
+    }
+
+    #[inline(never)]
+    fn observe_plain_add(&mut self, now: &mut Now<'_>) {
+        self.keys.fill_columns(Stamps { since: now.get(), ..Stamps::default() });
+        self.observe(Event::CameDue, now);
     }
 
     #[inline(never)]
@@ -123,6 +131,7 @@ impl<K: Eq> State<K> {
         };
         // The entry has to stay, or an add would let the key run twice at once.
         self.clear_extra(id);
+        self.clear_labels(id);
         self.keys[id].set_last_outcome(None);
         let run = self.keys.run_mut(run);
         (run.forced_due, run.is_resynced) = (Tick::NEVER, false);
@@ -142,9 +151,15 @@ impl<K: Eq> State<K> {
     /// Makes the entry of a key unless it is `known`, and puts it in its group and its tenant.
     #[inline(always)]
     fn enter(&mut self, known: Option<Id>, arrival: &mut Arrival<K>) -> Id {
-        let Some(labels) = &mut arrival.labels else {
-            return known.unwrap_or_else(|| self.keys.insert(arrival.take_entry()));
-        };
+        match arrival.labels {
+            None => known.unwrap_or_else(|| self.keys.insert(arrival.take_entry())),
+            Some(_) => self.enter_labelled(known, arrival),
+        }
+    }
+
+    #[inline(never)]
+    fn enter_labelled(&mut self, known: Option<Id>, arrival: &mut Arrival<K>) -> Id {
+        let labels = arrival.labels.as_mut().expect("the caller has seen them");
         let (groups, tenants) = (&mut self.order.groups, &mut self.order.rotation.tenants);
         let found = (groups.find(labels.group.as_ref()), tenants.find(labels.tenant.as_ref()));
         let group = found.0.unwrap_or_else(|| groups.create(&mut labels.group));
@@ -152,14 +167,17 @@ impl<K: Eq> State<K> {
         tenants[tenant].weight = labels.weight;
 
         let id = known.unwrap_or_else(|| self.keys.insert(arrival.take_entry()));
-        let old = *self.keys.extra(id);
-        if (group, tenant) != (old.group, old.tenant) {
+        let (old, new) = (self.keys.labels(id), LabelIds { group, tenant });
+        if new != old {
             groups.join(group);
             tenants.join(tenant);
-            self.out_of_line(id, |state| {
-                state.keys.edit_extra(id, |extra| (extra.group, extra.tenant) = (group, tenant));
-            });
-            self.leave_labels(&old);
+            let relabel = |state: &mut Self| _ = state.keys.labels_mut(id).map(|it| *it = new);
+            if known.is_none() {
+                relabel(self);
+            } else {
+                self.out_of_line(id, relabel);
+                self.leave_labels(old);
+            }
         }
         id
     }

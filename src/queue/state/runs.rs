@@ -9,7 +9,7 @@ use crate::park_link::ParkLink;
 use crate::queue::aside::Purpose;
 use crate::queue::event::Event;
 use crate::queue::outcome::{Next, Outcome, Terms};
-use crate::queue::store::{Activity, Extra, GroupId, Id, Location, NO_LABEL, Place, RunId, WaitId};
+use crate::queue::store::{Activity, GroupId, Id, Location, NO_LABEL, Place, RunId, WaitId};
 use crate::time::Tick;
 
 #[derive(Clone, Copy)]
@@ -83,7 +83,7 @@ impl<K: Clone> State<K> {
             meter.charge(rate, 1, now.get());
         }
         self.order.hand_out(&mut self.keys, choice);
-        let &Extra { group, failures, .. } = self.keys.extra(id);
+        let (group, failures) = (self.keys.labels(id).group, self.keys.extra(id).failures);
         let run = self.begin_run(id, group, !now.has_reached(failures.backoff_ends), now);
         self.pass_reply_to(run, id);
         self.update_link(id, now);

@@ -89,9 +89,8 @@ impl<K> State<K> {
         if !self.is_open() {
             self.discards.extend(future.take());
         }
-        let extra = self.keys.extra(id);
-        let link = ParkLink::new(Cohort { queue: self.serial, group: extra.group });
-        let before = extra.wait.map(|before| &self.waits[before]);
+        let link = ParkLink::new(Cohort { queue: self.serial, group: self.keys.labels(id).group });
+        let before = self.keys.extra(id).wait.map(|before| &self.waits[before]);
         let reprieve = before.and_then(|before| before.reprieve);
         let since = before.filter(|before| !before.is_fulfilled).map_or(now, |before| before.since);
         let (key, offer) = (self.keys.handle(id), Offer::Untracked);
@@ -168,7 +167,7 @@ impl<K> State<K> {
     fn review(&mut self, wait: WaitId, now: &mut Now<'_>) {
         let Wait { key, offer, .. } = self.waits[wait];
         let id = self.keys.resolve(key);
-        let (entry, group) = (&self.keys[id], self.keys.extra(id).group);
+        let (entry, group) = (&self.keys[id], self.keys.labels(id).group);
         let (runs, is_due) = (entry.activity() == Activity::Running, entry.location().is_due());
         match offer {
             Offer::Untracked => return,

@@ -137,6 +137,13 @@ pub(crate) struct Stamps {
     pub(crate) last_run_ended: Tick,
 }
 
+/// The group and the tenant of an entry, in a queue that has either.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct LabelIds {
+    pub(crate) group: GroupId,
+    pub(crate) tenant: TenantId,
+}
+
 /// The state that only some keys have. The others read as [`Extra::NONE`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Extra {
@@ -145,8 +152,6 @@ pub(crate) struct Extra {
     pub(crate) advances: u32,
     /// While adds are being debounced, the latest that they may push the timer to.
     pub(crate) debounce_limit: Option<Tick>,
-    pub(crate) group: GroupId,
-    pub(crate) tenant: TenantId,
     pub(crate) wait: Option<WaitId>,
     pub(crate) promotion: Option<PromotionId>,
     pub(crate) note: Option<NonZeroU32>,
@@ -157,8 +162,6 @@ impl Extra {
         failures: Failures::NONE,
         advances: 0,
         debounce_limit: None,
-        group: NO_LABEL,
-        tenant: NO_LABEL,
         wait: None,
         promotion: None,
         note: None,

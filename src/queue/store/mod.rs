@@ -4,6 +4,7 @@
 //! structures then. The rules keep only names that do not change: a [`RunId`], a [`LineId`] or a
 //! [`Handle`].
 
+mod columns;
 mod entry;
 mod hash_index;
 mod id_map;
@@ -16,6 +17,7 @@ mod timers;
 use std::borrow::Borrow;
 use std::ops::{Index, IndexMut};
 
+use self::columns::Columns;
 pub(super) use self::entry::*;
 use self::hash_index::HashIndex;
 pub(super) use self::id_map::{IdMap, widen};
@@ -35,8 +37,7 @@ pub(super) struct Store<K, R> {
     index: HashIndex,
     extras: IdMap<(Extra, Option<Handle>)>,
     handles: IdMap<Id>,
-    /// For each entry, under the same ids, if the queue keeps times.
-    stamps: Option<Ring<Stamps>>,
+    columns: Option<Box<Columns>>,
     timers: Timers,
     lines: Lines,
     runs: Slab<(Id, R)>,
@@ -45,13 +46,13 @@ pub(super) struct Store<K, R> {
 }
 
 impl<K, R: Copy> Store<K, R> {
-    pub(super) fn new(keeps_times: bool) -> Self {
+    pub(super) fn new(keeps_times: bool, has_labels: bool) -> Self {
         Self {
             entries: Ring::new(),
             index: HashIndex::new(),
             extras: IdMap::default(),
             handles: IdMap::default(),
-            stamps: keeps_times.then(Ring::new),
+            columns: Columns::new(keeps_times, has_labels),
             timers: Timers::default(),
             lines: Lines::new(),
             runs: Slab::default(),
@@ -93,23 +94,31 @@ impl<K, R: Copy> Store<K, R> {
     /// The entry's key must not be present.
     #[inline(always)]
     pub(super) fn insert(&mut self, entry: Entry<K>) -> Id {
-        self.stamps.as_mut().map(|stamps| stamps.push(Stamps::default()));
-        self.insert_unstamped(entry)
+        self.fill_columns(Stamps::default());
+        self.insert_entry(entry)
     }
 
     /// As `insert` and then `join_line`, for an entry that has the newest place and goes in the plain
-    /// line of its priority, in a store that keeps no times.
+    /// line of its priority. If the store has columns, the caller fills them.
     #[inline(always)]
     pub(super) fn append_plain(&mut self, mut entry: Entry<K>) {
         let priority = entry.priority;
         entry.location = Location::Listed;
         (entry.first_link, entry.second_link) = self.lines.links_at_back(priority);
-        let id = self.insert_unstamped(entry);
+        let id = self.insert_entry(entry);
         self.lines.append_linked(&mut self.entries, priority, id);
     }
 
+    /// For the newest entry.
     #[inline(always)]
-    fn insert_unstamped(&mut self, entry: Entry<K>) -> Id {
+    pub(super) fn fill_columns(&mut self, stamps: Stamps) {
+        if let Some(columns) = &mut self.columns {
+            columns.push(stamps);
+        }
+    }
+
+    #[inline(always)]
+    fn insert_entry(&mut self, entry: Entry<K>) -> Id {
         let Entry { hash, activity, location, .. } = entry;
         let id = self.entries.push(entry);
         self.index.insert(hash, id, &self.entries);
@@ -122,8 +131,8 @@ impl<K, R: Copy> Store<K, R> {
     pub(super) fn remove(&mut self, id: Id) -> K {
         let (Entry { key, hash, activity, location, .. }, moved) = self.entries.remove(id);
         self.census[activity as usize][location as usize] -= 1;
-        if let Some(stamps) = &mut self.stamps {
-            stamps.remove(id);
+        if let Some(columns) = &mut self.columns {
+            columns.remove(id);
         }
         if let Some(from) = moved {
             self.index.erase(hash, id);
@@ -189,6 +198,24 @@ impl<K, R: Copy> Store<K, R> {
     #[inline]
     pub(super) fn first_timer(&self) -> Option<(Tick, Id)> {
         self.timers.first()
+    }
+
+    pub(super) fn timer_count(&self) -> usize {
+        self.timers.len()
+    }
+
+    /// The timers that are due by `until`, in order, or none unless they are a good part of all. The
+    /// caller must pass each key to `hold_off_timer` before it does anything else with that key.
+    pub(super) fn take_timers_if_many(
+        &mut self,
+        until: Tick,
+    ) -> impl Iterator<Item = (Tick, Id)> + use<K, R> {
+        self.timers.take_if_many(&mut self.entries, until)
+    }
+
+    #[inline(always)]
+    pub(super) fn hold_off_timer(&mut self, id: Id) {
+        self.set_location(id, Location::Held);
     }
 
     pub(super) fn timer(&self, id: Id) -> Option<Tick> {
@@ -308,13 +335,26 @@ impl<K, R: Copy> Store<K, R> {
         self.handles[handle]
     }
 
+    #[inline]
     pub(super) fn stamps_of(&self, id: Id) -> Option<Stamps> {
-        self.stamps.as_ref().map(|stamps| stamps[id])
+        Some(self.columns.as_ref()?.stamps.as_ref()?[id])
     }
 
     #[inline]
     pub(super) fn stamps_mut(&mut self, id: Id) -> Option<&mut Stamps> {
-        self.stamps.as_mut().map(|stamps| &mut stamps[id])
+        Some(&mut self.columns.as_mut()?.stamps.as_mut()?[id])
+    }
+
+    #[inline(always)]
+    pub(super) fn labels(&self, id: Id) -> LabelIds {
+        let labels = self.columns.as_ref().and_then(|columns| columns.labels.as_ref());
+        labels.map_or(LabelIds::default(), |labels| labels[id])
+    }
+
+    /// For a key that is in no line. `None` in a queue that has neither groups nor tenants.
+    #[inline(always)]
+    pub(super) fn labels_mut(&mut self, id: Id) -> Option<&mut LabelIds> {
+        Some(&mut self.columns.as_mut()?.labels.as_mut()?[id])
     }
 
     /// Returns the keys of each line.
@@ -329,7 +369,7 @@ impl<K, R: Copy> Store<K, R> {
         assert_eq!(census[Activity::Running as usize].iter().sum::<usize>(), self.runs.len());
         assert_eq!(self.iter().filter(|(_, entry)| entry.has_extra()).count(), self.extras.len());
         assert!(self.handles.iter().all(|(handle, &id)| self.extras[id].1 == Some(handle)));
-        assert!(self.stamps.as_ref().is_none_or(|stamps| stamps.len() == self.len()));
+        self.columns.iter().for_each(|columns| columns.check_len(self.len()));
         self.index.check_invariants(&self.entries);
         self.timers.check_invariants(&self.entries);
         self.lines.check_invariants(&self.entries)
@@ -363,7 +403,7 @@ mod tests {
     /// Long enough to take the ids round many times, past records that were left stale.
     fn agrees_with_a_set(hash: fn(u32) -> u32) {
         let mut rng = fastrand::Rng::with_seed(1);
-        let (mut keys, mut expected) = (Store::<_, ()>::new(false), BTreeSet::new());
+        let (mut keys, mut expected) = (Store::<_, ()>::new(false, false), BTreeSet::new());
         for _ in 0..100 {
             let (wanted_len, in_order) = (rng.usize(..KEYS as usize) >> rng.u8(..8), rng.bool());
             for _ in 0..500 {

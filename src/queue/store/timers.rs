@@ -66,6 +66,31 @@ impl Timers {
         }
     }
 
+    pub(super) fn len(&self) -> usize {
+        self.heap.len()
+    }
+
+    /// Takes out all that are due by `until`, earliest first, if they are so many that sorting them and
+    /// building the heap anew is the faster way.
+    pub(super) fn take_if_many<K>(
+        &mut self,
+        entries: &mut Entries<K>,
+        until: Tick,
+    ) -> impl Iterator<Item = (Tick, Id)> + use<K> {
+        let later = self.heap.iter().filter(|timer| timer.due > until).count();
+        let mut due = Vec::new();
+        if later <= self.heap.len() / 8 * 7 {
+            due = std::mem::replace(&mut self.heap, Vec::with_capacity(later));
+            self.heap.extend(due.iter().filter(|timer| timer.due > until));
+            due.retain(|timer| timer.due <= until);
+            due.sort_unstable_by_key(Timer::order);
+            for position in (0..later).rev() {
+                self.sift_down(entries, position, self.heap[position]);
+            }
+        }
+        due.into_iter().map(|timer| (timer.due, timer.id))
+    }
+
     /// Points the timer of an entry that has moved at its new `id`.
     pub(super) fn renumber<K>(&mut self, entries: &Entries<K>, id: Id) {
         self.heap[entries[id].first_link as usize].id = id;

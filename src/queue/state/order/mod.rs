@@ -15,7 +15,9 @@ use self::rotation::{Front, Rotation, Turn};
 use super::labels::Labelled;
 use crate::Priority;
 use crate::pace::priority::PassedOver;
-use crate::queue::store::{Extra, GroupId, Id, LineId, Location, NO_LABEL, Place, Store, TenantId};
+use crate::queue::store::{
+    GroupId, Id, LabelIds, LineId, Location, NO_LABEL, Place, Store, TenantId,
+};
 
 /// The key to hand out next.
 #[derive(Clone, Copy)]
@@ -84,15 +86,14 @@ impl Order {
 
     /// Takes the key from `next` out of line, and counts it against its group and its tenant.
     pub(super) fn hand_out<K, R: Copy>(&mut self, keys: &mut Store<K, R>, choice: Choice) {
-        let (level, &Extra { group, tenant, .. }) =
-            (keys[choice.id].priority, keys.extra(choice.id));
+        let (level, LabelIds { group, tenant }) =
+            (keys[choice.id].priority, keys.labels(choice.id));
         self.passed_over.serve(level, choice.waiting);
         if tenant != NO_LABEL {
             self.rotation.charge(level, tenant, keys[choice.id].place);
         }
         if group != NO_LABEL {
-            self.groups.join(group);
-            self.groups[group].start_run(level, choice.visited);
+            self.groups.join(group).start_run(level, choice.visited);
         }
         self.leave_line(keys, choice.id, (level, tenant, group));
     }
@@ -118,7 +119,7 @@ impl Order {
     #[inline]
     pub(super) fn join<K, R: Copy>(&mut self, keys: &mut Store<K, R>, id: Id) {
         let (level, place) = (keys[id].priority, keys[id].place);
-        let &Extra { group: group_id, tenant, .. } = keys.extra(id);
+        let LabelIds { group: group_id, tenant } = keys.labels(id);
         if (group_id, tenant) == (NO_LABEL, NO_LABEL) {
             return keys.join_line(LineId::plain(level), id);
         }
@@ -140,7 +141,7 @@ impl Order {
 
     /// Takes a key out of line, and leaves it located nowhere.
     pub(super) fn leave<K, R: Copy>(&mut self, keys: &mut Store<K, R>, id: Id) {
-        let &Extra { group, tenant, .. } = keys.extra(id);
+        let LabelIds { group, tenant } = keys.labels(id);
         self.leave_line(keys, id, (keys[id].priority, tenant, group));
     }
 
@@ -217,16 +218,16 @@ impl Order {
 
     /// `runs` are the groups of the running keys.
     pub(super) fn check_invariants<K, R: Copy>(&self, keys: &Store<K, R>, runs: &[GroupId]) {
-        let extras = || keys.iter().map(|(id, _)| keys.extra(id));
-        self.groups.check_members(extras().map(|extra| extra.group).chain(runs.iter().copied()));
-        self.rotation.tenants.check_members(extras().map(|extra| extra.tenant));
+        let labels = || keys.iter().map(|(id, _)| keys.labels(id));
+        self.groups.check_members(labels().map(|labels| labels.group).chain(runs.iter().copied()));
+        self.rotation.tenants.check_members(labels().map(|labels| labels.tenant));
         let running = self.groups.iter().map(|(_, group)| group.running).sum::<usize>();
         assert_eq!(running, runs.iter().filter(|&&group| group != NO_LABEL).count());
 
         let mut lines = BTreeMap::from_iter(keys.check_invariants());
         let mut oldest_of = |line, wanted| {
             let ids = lines.remove(&line).expect("a line is missing");
-            let class = |id| (keys[id].priority, keys.extra(id).tenant, keys.extra(id).group);
+            let class = |id| (keys[id].priority, keys.labels(id).tenant, keys.labels(id).group);
             assert!(ids.iter().all(|&id| class(id) == wanted), "a key is in the wrong line");
             ids.iter().map(|&id| keys[id].place).min()
         };
