@@ -13,7 +13,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clap::Parser;
-use keylane::{Action, Demand, KeyedMutex, ProvisioningLimit, WorkQueue, step_aside};
+use keylane::{
+    Action, AddOptions, Demand, KeyedMutex, Priority, ProvisioningLimit, WorkQueue, step_aside,
+};
 use tiny_http::{Method, Request, Response, Server};
 use tokio::time::{sleep, timeout};
 
@@ -44,7 +46,7 @@ impl Controller {
 
         let controller = Arc::new(Self { queue, ironic, chassis: KeyedMutex::new() });
         let this = controller.clone();
-        tokio::spawn(async move { this.queue.run(|host| this.clone().reconcile(host)).await });
+        tokio::spawn(controller.queue.run_owned(move |host| this.clone().reconcile(host)));
         Ok(controller)
     }
 
@@ -78,10 +80,12 @@ impl Controller {
                 (200, format!("{}\n\n{}", self.queue.snapshot(), self.ironic.snapshot()))
             }
             (Method::Get, Some(host)) => {
-                (200, self.queue.explain(&host).map_or("done".to_owned(), |why| why.to_string()))
+                let why = self.queue.explain(&host).map(|why| why.to_string());
+                (200, why.unwrap_or("no run is owed".to_owned()))
             }
             (Method::Post, Some(host)) => {
-                match timeout(PATIENCE, self.queue.add_and_wait(host)).await {
+                let urgent = AddOptions::new().priority(Priority::High);
+                match timeout(PATIENCE, self.queue.add_and_wait_with(host, urgent)).await {
                     Ok(Ok(run)) => (200, format!("{:?} {:?}", run.outcome, run.reason)),
                     Ok(Err(not_run)) => (503, not_run.to_string()),
                     Err(_) => (202, "it has been added, and has not finished yet".to_owned()),
@@ -139,7 +143,7 @@ mod tests {
         assert!(ask("GET /hosts/host-1").contains("\"quota exceeded\""));
         controller.queue.add_and_wait(HOSTS - 1).await.unwrap();
         let tables = ask("GET /");
-        assert!(tables.contains("given up\n  host-0  given up"), "{tables}");
+        assert!(tables.contains(" in all\n  host-0  given up"), "{tables}");
         assert!(tables.contains("whose zone \"eu-1\" has 3 of 3 in use"), "{tables}");
         assert!(ask("GET /hosts/host-40").contains("404"));
     }

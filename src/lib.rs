@@ -15,7 +15,7 @@
 //! | To stay within request budgets | [`Throttle`] | `limit` |
 //!
 //! Those features are on by default. The feature `metrics` makes named queues and limits report
-//! through the `metrics` crate, and `serde` serializes explanations and snapshots. The [`guide`] shows how the parts make a controller. The modules
+//! through the `metrics` crate, and `serde` serializes explanations and snapshots, with durations as seconds. The [`guide`] shows how the parts make a controller. The modules
 //! group the types by primitive, and every type can also be named from the root.
 //!
 //! ```
@@ -37,7 +37,7 @@
 //! - Memory follows the live keys, down as well as up.
 //! - Time is `tokio::time`, so a test on a paused clock plays hours in milliseconds. No `Duration`
 //!   is too large: too far away means never.
-//! - Only [`WorkQueue::run`], [`Action::wait_for`] and [`Batcher`] spawn tasks.
+//! - Only [`WorkQueue::run`], [`run_owned`](WorkQueue::run_owned), [`Action::wait_for`] and [`Batcher`] spawn tasks.
 //! - A key's `Drop`, and a waker, may call back into the primitive. Its `Eq` and `Clone` may not.
 
 #![forbid(unsafe_code)]

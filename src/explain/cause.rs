@@ -4,7 +4,8 @@ use std::fmt;
 
 /// What keeps a key from its next run, or from its slot.
 ///
-/// Where several hold for a key that is due, it is the first in this list. It displays and serializes in snake case.
+/// Where several hold for a key that is due, a shutdown comes first, then a pause, a full group, an
+/// overload, the workers and the rate. It displays and serializes in snake case.
 /// `docs/monitoring.md` gives the cure for each.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize), serde(rename_all = "snake_case"))]

@@ -19,17 +19,34 @@ pub struct Holdup {
     /// [`FailureBudget`](Cause::FailureBudget) or [`CannotRun`](Cause::CannotRun).
     pub cause: Cause,
     /// The limit's name, if it has one.
-    pub limit: Option<String>,
+    pub limit_name: Option<String>,
     /// The key's number in line, from 1, by priority and then age. Keys in other scopes count too, so
     /// it may be served sooner.
     pub number: usize,
     /// How many are in line.
     pub waiting: usize,
-    /// The kind and the name of the scope that stops it, if it is a scope that does.
-    pub scope: Option<(&'static str, String)>,
+    /// The scope that stops it, if it is a scope that does.
+    pub scope: Option<ScopeUsage>,
     /// A clause that follows the limit's name.
     #[cfg_attr(feature = "serde", serde(rename = "detail"))]
     pub(crate) clause: String,
+}
+
+/// One scope, from [`scopes`](crate::ProvisioningLimit::scopes) or in a [`Holdup`].
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[non_exhaustive]
+pub struct ScopeUsage {
+    /// Its kind, such as `"zone"`.
+    pub kind: &'static str,
+    /// Its name, such as `"eu-1"`.
+    pub name: String,
+    /// Its own cap or else its kind's, and `usize::MAX` if there is neither.
+    pub limit: usize,
+    /// The weight that is held or set aside in it.
+    pub in_use: usize,
+    /// How many waiting keys name it, whatever holds them up.
+    pub waiting: usize,
 }
 
 impl Holdup {
@@ -42,7 +59,7 @@ impl Holdup {
 impl fmt::Display for Holdup {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "number {} of {} in line for the limit", self.number, self.waiting)?;
-        if let Some(name) = &self.limit {
+        if let Some(name) = &self.limit_name {
             write!(f, " {name:?}")?;
         }
         write!(f, ", {}", self.clause)

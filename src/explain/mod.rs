@@ -5,9 +5,11 @@ pub(crate) mod blocker;
 mod cause;
 #[cfg(any(feature = "queue", feature = "limit"))]
 mod holdup;
+#[cfg(feature = "serde")]
+pub(crate) mod seconds;
 #[cfg(any(feature = "queue", feature = "limit"))]
 pub(crate) mod shortlist;
 pub(crate) mod text;
 
 #[cfg(any(feature = "queue", feature = "limit"))]
-pub use {cause::Cause, holdup::Holdup};
+pub use {cause::Cause, holdup::Holdup, holdup::ScopeUsage};

@@ -12,9 +12,9 @@ mod share;
 pub use adaptive::{AdaptiveLimit, AdaptivePermit};
 pub use pool::{Member, Phase, Pool, PoolBuilder, PoolError, PoolListing, PoolStats};
 pub use provisioning::{
-    AcquirePermit, Demand, Holder, LimitSnapshot, Listing, Permit, ProvisioningLimit, ScopeUsage,
-    Ticket, Turn, WaitingKey,
+    AcquirePermit, Demand, Holder, LimitSnapshot, Listing, Permit, ProvisioningLimit, Ticket, Turn,
+    WaitingKey,
 };
 pub use share::Share;
 
-pub use crate::explain::{Cause, Holdup};
+pub use crate::explain::{Cause, Holdup, ScopeUsage};

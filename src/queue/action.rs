@@ -168,7 +168,7 @@ impl Action {
     /// Says why, for [`explain`](crate::WorkQueue::explain),
     /// [`add_and_wait`](crate::WorkQueue::add_and_wait) and
     /// [`on_run_end`](crate::WorkQueueBuilder::on_run_end). The queue keeps the first 512 bytes, until
-    /// the key's next run ends or the key leaves.
+    /// the key's next run ends or the key leaves. Beside an [error](Self::after_error), it goes in front.
     ///
     /// ```
     /// # use std::time::Duration;
@@ -176,7 +176,10 @@ impl Action {
     /// assert_eq!(action.reason(), Some("still booting"));
     /// ```
     pub fn because(mut self, reason: impl Into<Cow<'static, str>>) -> Self {
-        self.reason = Some(reason.into());
+        self.reason = Some(match self.reason.filter(|_| self.terms.has_error) {
+            Some(error) => format!("{}: {error}", reason.into()).into(),
+            None => reason.into(),
+        });
         self
     }
 
@@ -197,8 +200,9 @@ impl Action {
         if !matches!(self.terms.outcome, Outcome::GiveUp | Outcome::Overloaded) {
             self.terms.outcome = Outcome::Error;
         }
+        let context = self.reason.replace(error.to_string().into());
         self.terms.has_error = true;
-        self.count_failure().because(error.to_string())
+        context.into_iter().fold(self.count_failure(), Self::because)
     }
 
     /// What [`because`](Self::because) was given, or the error that this was made from.

@@ -35,8 +35,10 @@ pub struct Explanation {
     /// How long it has been in that state, if the queue [keeps times](crate::WorkQueueBuilder::keep_times).
     /// Every queue knows it for a key that is waiting or has given up. A wait that an add interrupts,
     /// and that the run takes up again, counts as one.
+    #[cfg_attr(feature = "serde", serde(with = "crate::explain::seconds"))]
     pub elapsed: Option<Duration>,
     /// As [`KeyStatus::due_in`].
+    #[cfg_attr(feature = "serde", serde(with = "crate::explain::seconds"))]
     pub due_in: Option<Duration>,
     /// As [`KeyStatus::priority`].
     pub priority: Priority,
@@ -62,6 +64,7 @@ pub struct LastRun {
     pub reason: Option<String>,
     /// How long before this report it ended, if the queue
     /// [keeps times](crate::WorkQueueBuilder::keep_times).
+    #[cfg_attr(feature = "serde", serde(with = "crate::explain::seconds"))]
     pub ago: Option<Duration>,
 }
 

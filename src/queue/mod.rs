@@ -45,5 +45,5 @@ pub use run_end::RunEnd;
 pub use snapshot::{ExplainedKey, QueueSnapshot};
 pub use status::{KeyState, KeyStatus, QueueStats};
 
-pub use crate::explain::{Cause, Holdup};
+pub use crate::explain::{Cause, Holdup, ScopeUsage};
 pub use crate::pace::Priority;

@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::explanation::LastRun;
 use super::handle::WorkQueue;
+use super::options::AddOptions;
 use super::signal::Signal;
 use crate::collections::wait_list::Wakeups;
 
@@ -36,7 +37,7 @@ impl<K: Hash + Eq + Clone> WorkQueue<K> {
     /// the call. A run that is already under way may have read stale state, and does not count.
     ///
     /// A run that fails, panics, times out or is cancelled is an answer too: see its
-    /// [`outcome`](LastRun::outcome). The run may be held back, as by a pause or a
+    /// [`outcome`](LastRun::outcome). The run may be held back by a backlog, a pause or a
     /// [`retry_after`](crate::Action::retry_after), so a request handler should set a timeout. The
     /// key's own handler must not await this, since its next run cannot start before it ends.
     ///
@@ -74,9 +75,21 @@ impl<K: Hash + Eq + Clone> WorkQueue<K> {
         &self,
         key: K,
     ) -> impl Future<Output = Result<LastRun, NotRun>> + Send + 'static + use<K> {
+        self.add_and_wait_with(key, AddOptions::new())
+    }
+
+    /// As [`add_and_wait`](Self::add_and_wait), with the options of [`add_with`](Self::add_with).
+    ///
+    /// For somebody who asks to reconcile now, add at [`Priority::High`](crate::Priority::High), which
+    /// goes ahead of a backlog.
+    pub fn add_and_wait_with(
+        &self,
+        key: K,
+        options: AddOptions,
+    ) -> impl Future<Output = Result<LastRun, NotRun>> + Send + 'static + use<K> {
         let mut arrival = self.arrival(key);
         let Answer { result, signal } =
-            self.shared.step(|inner, now| inner.state.request_reply(&mut arrival, now));
+            self.shared.step(|inner, now| inner.state.request_reply(&mut arrival, options, now));
         async move {
             signal.first_firing().await;
             result.get().cloned().unwrap_or(Err(NotRun::ShutDown))

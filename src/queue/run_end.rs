@@ -25,7 +25,7 @@ pub struct RunEnd<'a, K> {
     /// As [`Action::delay`].
     pub delay: Option<Duration>,
     /// How many times in a row the key had failed before this run.
-    pub failures: u32,
+    pub earlier_failures: u32,
 }
 
 impl<K> Shared<K> {
@@ -63,7 +63,8 @@ impl<K> Shared<K> {
             let _ = catch_unwind(AssertUnwindSafe(|| self.log(outcome, shown.as_deref(), reason)));
         }
         let Some((key, duration)) = ended else { return };
-        let end = RunEnd { key: &key, outcome, reason, duration, delay: action.delay(), failures };
+        let (delay, earlier_failures) = (action.delay(), failures);
+        let end = RunEnd { key: &key, outcome, reason, duration, delay, earlier_failures };
         for hook in &hooks.on_run_end {
             self.shielded("an `on_run_end` hook", || hook(&end));
         }
@@ -71,20 +72,19 @@ impl<K> Shared<K> {
     }
 
     fn log(&self, outcome: Outcome, key: Option<&str>, reason: Option<&str>) {
+        let queue = self.hooks.name.as_deref();
         match outcome {
-            Outcome::Panic => tracing::error!(key, panic = reason, "the handler panicked"),
+            Outcome::Panic => tracing::error!(queue, key, panic = reason, "the handler panicked"),
             Outcome::Timeout => {
-                tracing::warn!(
-                    key,
-                    timeout = self.timeout.map(field::debug),
-                    "the handler timed out"
-                );
+                let timeout = self.timeout.map(field::debug);
+                tracing::warn!(queue, key, timeout, "the handler timed out");
             }
             Outcome::GiveUp => {
-                let queue = self.hooks.name.as_deref();
-                tracing::error!(queue, key, reason, "the handler gave up on its key");
+                tracing::error!(queue, key, reason, "the handler gave up on its key")
             }
-            _ => tracing::warn!(key, error = reason.map(field::display), "the handler failed"),
+            _ => {
+                tracing::warn!(queue, key, error = reason.map(field::display), "the handler failed")
+            }
         }
     }
 

@@ -26,8 +26,12 @@ pub struct QueueSnapshot<K> {
     pub stats: QueueStats,
     /// How many keys there are for each cause. Those that gave up have left, and are not counted.
     pub causes: BTreeMap<Cause, usize>,
-    /// The oldest runs.
+    /// How many keys have left the queue by giving up, since it was made.
+    pub give_ups: u64,
+    /// The runs that have a worker, and have had one the longest.
     pub longest_running: Vec<ExplainedKey<K>>,
+    /// The oldest of the runs that stand aside.
+    pub longest_aside: Vec<ExplainedKey<K>>,
     /// The keys that have been ready or waiting the longest. Delayed keys are not among them.
     pub longest_waiting: Vec<ExplainedKey<K>>,
     /// The keys with the most failures in a row.
@@ -45,8 +49,8 @@ pub struct ExplainedKey<K> {
     pub key: K,
     /// What [`WorkQueue::explain`] says of it.
     pub explanation: Explanation,
-    #[cfg_attr(feature = "serde", serde(skip))]
-    shown: Option<String>,
+    /// The key as [`show_key`](crate::WorkQueueBuilder::show_key) gives it, if that is set.
+    pub shown: Option<String>,
 }
 
 impl<K: Hash + Eq + Clone> WorkQueue<K> {
@@ -71,11 +75,11 @@ impl<K: Hash + Eq + Clone> WorkQueue<K> {
     /// # Ok::<(), keylane::ConfigError>(())
     /// ```
     pub fn snapshot(&self) -> QueueSnapshot<K> {
-        let (mut running, mut waiting) = (Shortlist::new(), Shortlist::new());
+        let [mut running, mut aside, mut waiting] = [(); 3].map(|()| Shortlist::new());
         let (mut failed, mut given_up) = (Shortlist::new(), Shortlist::new());
-        let (mut scan, stats) = self.shared.step(|inner, _| {
+        let (mut scan, stats, give_ups) = self.shared.step(|inner, _| {
             inner.state.given_up().for_each(|(id, key)| given_up.offer(id, key));
-            (inner.state.begin_scan(), inner.state.stats())
+            (inner.state.begin_scan(), inner.state.stats(), inner.state.give_ups())
         });
 
         let (mut causes, mut glances) = (BTreeMap::new(), Vec::new());
@@ -84,10 +88,11 @@ impl<K: Hash + Eq + Clone> WorkQueue<K> {
         while !scan.is_finished() {
             self.shared.step(|inner, _| {
                 for (key, glance) in inner.state.scan_part(&mut scan, start) {
-                    let age = (glance.elapsed, Reverse(glance.place));
-                    match glance.state {
-                        KeyState::Running => running.offer(age, key),
-                        KeyState::Ready | KeyState::Waiting => waiting.offer(age, key),
+                    let age = (glance.worked.or(glance.elapsed), Reverse(glance.place));
+                    match (glance.state, glance.cause) {
+                        (KeyState::Running, Cause::Running) => running.offer(age, key),
+                        (KeyState::Running, _) => aside.offer(age, key),
+                        (KeyState::Ready | KeyState::Waiting, _) => waiting.offer(age, key),
                         _ => {}
                     }
                     if glance.failures > 0 {
@@ -97,8 +102,7 @@ impl<K: Hash + Eq + Clone> WorkQueue<K> {
                 }
             });
             glances.drain(..).for_each(|glance| *causes.entry(glance.settle()).or_default() += 1);
-            running.trim();
-            waiting.trim();
+            [&mut running, &mut aside, &mut waiting].into_iter().for_each(Shortlist::trim);
             failed.trim();
         }
 
@@ -106,7 +110,9 @@ impl<K: Hash + Eq + Clone> WorkQueue<K> {
             name: self.shared.hooks.name.as_deref().map(cut),
             stats,
             causes,
-            longest_running: self.rows(running, |it| it.state == KeyState::Running),
+            give_ups,
+            longest_running: self.rows(running, |it| it.cause == Cause::Running),
+            longest_aside: self.rows(aside, |it| it.state == KeyState::Running),
             longest_waiting: self
                 .rows(waiting, |it| matches!(it.state, KeyState::Ready | KeyState::Waiting)),
             most_failed: self.rows(failed, |it| it.failures > 0),
@@ -143,9 +149,10 @@ impl<K: fmt::Debug> fmt::Display for QueueSnapshot<K> {
         section(f, "by cause", self.causes.iter().map(|(cause, keys)| (cause.to_string(), keys)))?;
         for (title, rows) in [
             ("longest running", &self.longest_running),
+            ("longest aside", &self.longest_aside),
             ("longest waiting", &self.longest_waiting),
             ("most failed", &self.most_failed),
-            ("given up", &self.given_up),
+            (&format!("given up, {} in all", self.give_ups), &self.given_up),
         ] {
             let rows = rows.iter().map(|ExplainedKey { key, explanation, shown }| {
                 (shown.clone().unwrap_or_else(|| format!("{key:?}")), explanation)

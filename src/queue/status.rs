@@ -35,6 +35,7 @@ pub struct KeyStatus {
     pub failures: u32,
     /// How long until its next run is due: zero if it is, `Duration::MAX` if that is too far away
     /// ever to come, and `None` for a running or waiting key that has no time set.
+    #[cfg_attr(feature = "serde", serde(with = "crate::explain::seconds"))]
     pub due_in: Option<Duration>,
 }
 

@@ -4,7 +4,7 @@ use std::future::pending;
 
 use futures::FutureExt;
 use futures::future::join_all;
-use keylane::{Action, NotRun, Outcome};
+use keylane::{Action, AddOptions, NotRun, Outcome, Priority};
 use tokio_test::task::spawn;
 use tokio_test::{assert_pending, assert_ready, assert_ready_eq};
 
@@ -61,6 +61,15 @@ async fn an_abort_cancels_the_run_that_has_started_and_refuses_the_rest() {
     assert_eq!(waiting.await, Err(NotRun::ShutDown));
     assert_eq!(queue.add_and_wait(3).await, Err(NotRun::ShutDown));
     assert_eq!(sorted(queue.unfinished()), [1, 2, 3]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_caller_at_high_priority_goes_ahead_of_a_backlog() {
+    let mut queue = queue();
+    queue.extend(0..100_000);
+    let run = queue.add_and_wait_with(99_999, AddOptions::new().priority(Priority::High));
+    let runs = serve(&queue, |_, _| work(secs(1), Action::done()));
+    assert_eq!((run.await.unwrap().outcome, runs.of(99_999)), (Outcome::Done, vec![secs(0)]));
 }
 
 #[test]

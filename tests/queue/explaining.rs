@@ -26,12 +26,14 @@ async fn a_key_runs_or_lacks_a_worker_or_a_taker() {
     assert_why(&queue, 1, Cause::NotTaken, not_taken);
 
     sleep(secs(60)).await;
-    let _running = take(&queue, 1);
-    sleep(secs(7080)).await;
+    let running = take(&queue, 1);
     queue.add(1);
+    sleep(secs(7080)).await;
     assert_why(&queue, 1, Cause::Running, "running for 1h 58m");
     let busy = "ready for 1h 59m: every worker is busy, at a concurrency of 1";
     assert_why(&queue, 2, Cause::NoWorker, busy);
+    running.finish(Action::done());
+    assert_why(&queue, 1, Cause::NotTaken, not_taken);
     assert!(queue.explain(&3).is_none());
 }
 
@@ -94,6 +96,10 @@ async fn a_backoff_shows_the_last_error() {
     }
     let text = r#"delayed, due in 1m: failed 24 times, last with "quota exceeded""#;
     assert_why(&queue, 1, Cause::Backoff, text);
+
+    queue.add(1);
+    take(&queue, 1).finish(Action::advance_after(secs(5)).keep_failures());
+    assert_why(&queue, 1, Cause::Timer, "delayed, due in 5s: failed 24 times");
 }
 
 #[tokio::test(start_paused = true)]
@@ -231,6 +237,12 @@ async fn an_action_after_an_error_keeps_its_next_run_and_counts_as_a_failure() {
     queue.add(1);
     take(&queue, 1).finish(Action::requeue_after(secs(300)).after_error("no route"));
     assert_why(&queue, 1, Cause::Backoff, r#"delayed, due in 5m: failed once, with "no route""#);
+    queue.add(1);
+    take(&queue, 1).finish(Action::give_up().after_error("404").because("attaching"));
+    let text = r#"given up 0ms ago: failed 2 times; its last run said "attaching: 404""#;
+    assert_why(&queue, 1, Cause::GivenUp, text);
+    assert_eq!(Action::done().because("a").after_error("b").reason(), Some("a: b"));
+
     let outcomes = [Action::done(), Action::give_up(), Action::overloaded()]
         .map(|action| action.after_error("").outcome());
     assert_eq!(outcomes, [Outcome::Error, Outcome::GiveUp, Outcome::Overloaded]);

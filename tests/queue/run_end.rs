@@ -48,7 +48,7 @@ async fn it_sees_every_run_with_its_time_at_work_and_its_whole_error() {
 async fn a_panic_in_one_loses_neither_the_action_nor_the_next_hook() {
     let (ends, seen) = mpsc::channel();
     let queue = builder().on_run_end(|_| unwind());
-    let queue = queue.on_run_end(move |end| ends.send((end.delay, end.failures)).unwrap());
+    let queue = queue.on_run_end(move |end| ends.send((end.delay, end.earlier_failures)).unwrap());
     let queue = queue.build().unwrap();
 
     // The hook then panics while this thread already does.

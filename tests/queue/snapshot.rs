@@ -1,6 +1,6 @@
 //! A whole queue at once.
 
-use keylane::{Action, Cause, ExplainedKey, WorkQueue};
+use keylane::{Action, Cause, ExplainedKey, WorkQueue, step_aside};
 use tokio::time::sleep;
 
 use crate::harness::*;
@@ -36,7 +36,7 @@ longest waiting
 most failed
   host-2  delayed for 1m 30s, due in 8m 30s: failed once, with "quota exceeded"
 
-given up
+given up, 1 in all
   host-1  given up 1m 30s ago: its last run said "no such image""#
     );
 }
@@ -64,12 +64,30 @@ async fn among_many_keys_each_list_has_the_ten_that_stand_out() {
             (Cause::Backoff, 1000),
             (Cause::Timer, 1),
         ];
-        assert_eq!(snapshot.causes, causes.into());
+        assert_eq!((snapshot.causes, snapshot.give_ups), (causes.into(), 300));
         assert_eq!(keys(&snapshot.longest_running), Vec::from_iter((3990..4000).rev()));
         assert_eq!(keys(&snapshot.longest_waiting), Vec::from_iter((3970..3980).rev()));
         assert_eq!(keys(&snapshot.most_failed), Vec::from_iter(4980..4990));
         assert_eq!(keys(&snapshot.given_up), Vec::from_iter((290..300).rev()));
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn runs_that_hang_are_listed_apart_from_older_ones_that_stand_aside() {
+    let mut queue = builder().concurrency(2).keep_times().build().unwrap();
+    queue.extend(0..102);
+    serve(&queue, |key, _| async move {
+        match key {
+            0 => step_aside(sleep(secs(30))).await,
+            101 => {}
+            _ => step_aside(sleep(secs(9000))).await,
+        }
+        work(secs(9000), Action::done()).await
+    });
+    sleep(secs(60)).await;
+    let snapshot = queue.snapshot();
+    assert_eq!(keys(&snapshot.longest_running), [101, 0]);
+    assert_eq!(keys(&snapshot.longest_aside), Vec::from_iter(1..=10));
 }
 
 #[test]
@@ -123,11 +141,12 @@ async fn a_snapshot_serializes() {
         json["most_failed"],
         serde_json::json!([{
             "key": "host-1",
+            "shown": null,
             "explanation": {
                 "state": "delayed",
                 "cause": "backoff",
                 "elapsed": null,
-                "due_in": { "secs": 1, "nanos": 0 },
+                "due_in": 1.0,
                 "priority": "normal",
                 "failures": 1,
                 "holdup": null,

@@ -62,9 +62,9 @@ async fn each_kind_of_failure_is_logged_in_the_users_span() {
     assert_eq!(
         log,
         [
-            r#"WARN host{key="errs"}: the handler failed error=no route"#,
-            r#"ERROR host{key="panics"}: the handler panicked panic="out of range""#,
-            r#"WARN host{key="hangs"}: the handler timed out timeout=5s"#,
+            r#"WARN host{key="errs"}: the handler failed queue="hosts" error=no route"#,
+            r#"ERROR host{key="panics"}: the handler panicked queue="hosts" panic="out of range""#,
+            r#"WARN host{key="hangs"}: the handler timed out queue="hosts" timeout=5s"#,
             r#"ERROR host{key="gives up"}: the handler gave up on its key queue="hosts""#,
         ]
     );
@@ -82,9 +82,9 @@ async fn a_log_at_level_warn_names_the_key_of_each_failure() {
     assert_eq!(
         log,
         [
-            r#"WARN the handler failed key="<errs>" error=no route"#,
-            r#"ERROR the handler panicked key="<panics>" panic="out of range""#,
-            r#"WARN the handler timed out key="<hangs>" timeout=5s"#,
+            r#"WARN the handler failed queue="hosts" key="<errs>" error=no route"#,
+            r#"ERROR the handler panicked queue="hosts" key="<panics>" panic="out of range""#,
+            r#"WARN the handler timed out queue="hosts" key="<hangs>" timeout=5s"#,
             r#"ERROR the handler gave up on its key queue="hosts" key="<gives up>""#,
         ]
     );
@@ -94,5 +94,5 @@ async fn a_log_at_level_warn_names_the_key_of_each_failure() {
 async fn a_failure_is_logged_even_if_its_key_cannot_be_shown() {
     let log = log_at(Level::WARN, builder().show_key(|_| crate::support::trap::unwind())).await;
     assert_eq!(log[0], r#"ERROR `show_key` panicked at the end of a run queue="hosts""#);
-    assert_eq!(log[1], "WARN the handler failed error=no route");
+    assert_eq!(log[1], r#"WARN the handler failed queue="hosts" error=no route"#);
 }

@@ -40,7 +40,7 @@ async fn a_key_in_line_shows_the_limit_its_place_and_the_cap_that_it_lacks() {
         r#"waiting for 1h 58m: number 14 of 980 in line for the limit "ironic", whose zone "eu-1" has 3 of 3 in use"#
     );
     assert_eq!((why.cause, &why.holdup), (Cause::Limit, &limit.explain(&16)));
-    assert_eq!(why.holdup.unwrap().scope, Some(("zone", "eu-1".to_owned())));
+    assert_eq!(why.holdup.unwrap().scope, limit.scopes().pop());
 }
 
 #[tokio::test(start_paused = true)]

@@ -25,11 +25,12 @@ pub use self::listing::Listing;
 use self::names::{IfFull, Names, Standing};
 use self::permit::WaitForPermit;
 pub use self::permit::{AcquirePermit, Permit};
+pub use self::report::Holder;
 use self::report::saturated;
-pub use self::report::{Holder, ScopeUsage};
 pub use self::snapshot::{LimitSnapshot, WaitingKey};
 pub use self::ticket::{Ticket, Turn};
 use crate::coop::{Yield, spend_without_yielding};
+use crate::explain::ScopeUsage;
 
 /// A hard cap on operations in flight. Clones share it.
 ///

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::explain::text::cut;
-use crate::explain::{Cause, Holdup};
+use crate::explain::{Cause, Holdup, ScopeUsage};
 
 /// A key that holds a slot, from [`holders`](crate::ProvisioningLimit::holders).
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -13,24 +13,8 @@ pub struct Holder<K> {
     /// The name of the slot.
     pub key: K,
     /// How long ago the key was admitted or adopted. Asking again does not reset it.
+    #[cfg_attr(feature = "serde", serde(with = "crate::explain::seconds"))]
     pub age: Duration,
-}
-
-/// One scope, from [`scopes`](crate::ProvisioningLimit::scopes).
-#[derive(Debug, Clone, PartialEq, Eq)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize))]
-#[non_exhaustive]
-pub struct ScopeUsage {
-    /// Its kind, such as `"zone"`.
-    pub kind: &'static str,
-    /// Its name, such as `"eu-1"`.
-    pub name: String,
-    /// Its own cap or else its kind's, and `usize::MAX` if there is neither.
-    pub limit: usize,
-    /// The weight that is held or set aside in it.
-    pub in_use: usize,
-    /// How many waiting keys name it, whatever holds them up.
-    pub waiting: usize,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -59,7 +43,7 @@ pub(super) struct Cap {
 
 pub(super) enum Capped {
     Whole,
-    Scope(&'static str, String),
+    Scope(ScopeUsage),
     ActiveScopes(&'static str),
 }
 
@@ -72,7 +56,7 @@ impl Cap {
         let Self { of, limit, in_use, needed } = self;
         let cap = match of {
             Capped::Whole => "which".to_owned(),
-            Capped::Scope(kind, name) => format!("whose {kind} {name:?}"),
+            Capped::Scope(ScopeUsage { kind, name, .. }) => format!("whose {kind} {name:?}"),
             Capped::ActiveScopes(kind) => format!("whose cap on active {kind} scopes"),
         };
         match obstacle {
@@ -116,10 +100,10 @@ impl Reason<Cap> {
         };
         let cause = self.cause();
         let scope = match self {
-            Self::At(_, Cap { of: Capped::Scope(kind, name), .. }) => Some((kind, name)),
+            Self::At(_, Cap { of: Capped::Scope(scope), .. }) => Some(scope),
             _ => None,
         };
-        Holdup { cause, limit: limit.map(cut), number, waiting, scope, clause }
+        Holdup { cause, limit_name: limit.map(cut), number, waiting, scope, clause }
     }
 }
 

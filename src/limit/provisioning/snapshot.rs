@@ -52,6 +52,7 @@ pub struct WaitingKey<K> {
     /// The name that it asked under.
     pub key: K,
     /// How long ago it joined the line.
+    #[cfg_attr(feature = "serde", serde(with = "crate::explain::seconds"))]
     pub age: Duration,
     /// Why it has no slot.
     pub holdup: Holdup,
@@ -61,6 +62,8 @@ pub struct WaitingKey<K> {
 impl<K> ProvisioningLimit<K> {
     /// Why a waiting key has no slot. It is `None` if the key holds one, has one set aside, or has
     /// not asked.
+    ///
+    /// To give the key its number, it counts those ahead of it, up to 64 at a time.
     pub fn explain<Q>(&self, key: &Q) -> Option<Holdup>
     where
         K: Borrow<Q>,
@@ -145,11 +148,8 @@ impl<K> ProvisioningLimit<K> {
     fn blocking_scopes(&self, stopped_at: BTreeMap<ScopeId, usize>) -> Vec<ScopeUsage> {
         let mut scopes = Vec::from_iter(stopped_at);
         scopes.sort_by_key(|&(_, keys)| Reverse(keys));
-        let usages = scopes.into_iter().take(ROWS).filter_map(|(scope, _)| {
-            let usage = self.names.slots.lock().scheduler.as_mut()?.usage(scope)?;
-            Some(ScopeUsage { name: cut(&usage.name), ..usage })
-        });
-        usages.collect()
+        let usage = |(scope, _)| self.names.slots.lock().scheduler.as_mut()?.usage(scope);
+        scopes.into_iter().take(ROWS).filter_map(usage).collect()
     }
 }
 

@@ -12,7 +12,7 @@ use crate::explain::shortlist::KEYS_PER_LOCK;
 use crate::queue::explanation::LastRun;
 use crate::queue::outcome::Outcome;
 use crate::queue::status::{KeyState, KeyStatus};
-use crate::queue::store::{Id, NO_PLACE, Place, RunId, Scan};
+use crate::queue::store::{Failures, Id, NO_PLACE, Place, RunId, Scan};
 use crate::time::Tick;
 
 /// As much about a key as a snapshot needs of every one.
@@ -24,6 +24,8 @@ pub(crate) struct Glance {
     /// The cause if that limit says that the key could not run.
     pub(crate) if_passed_over: Cause,
     pub(crate) elapsed: Option<Duration>,
+    /// For a run that has a worker, the time elapsed less its time aside.
+    pub(crate) worked: Option<Duration>,
     pub(crate) place: Place,
     pub(crate) failures: u32,
 }
@@ -59,9 +61,18 @@ impl<K> State<K> {
     fn sight_given_up(&self, surrender: &Surrender<K>, now: Tick) -> Sighting {
         let &Surrender { at, priority, failures, ref reason, .. } = surrender;
         let (state, cause, elapsed) = (KeyState::GivenUp, Cause::GivenUp, Some(now.since(at)));
-        let (blocker, if_passed_over, place) = (None, cause, NO_PLACE);
+        let (blocker, if_passed_over, worked, place) = (None, cause, None, NO_PLACE);
         Sighting {
-            glance: Glance { state, cause, blocker, if_passed_over, elapsed, place, failures },
+            glance: Glance {
+                state,
+                cause,
+                blocker,
+                if_passed_over,
+                elapsed,
+                worked,
+                place,
+                failures,
+            },
             status: KeyStatus { state, priority, failures, due_in: None },
             aside_at: None,
             last_run: Some(LastRun {
@@ -75,6 +86,10 @@ impl<K> State<K> {
 
     pub(crate) fn given_up(&self) -> impl Iterator<Item = (SurrenderId, &K)> {
         self.given_up.iter()
+    }
+
+    pub(crate) fn give_ups(&self) -> u64 {
+        self.given_up.ever()
     }
 
     pub(crate) fn begin_scan(&self) -> Scan {
@@ -93,12 +108,15 @@ impl<K> State<K> {
 
     fn glance(&self, id: Id, now: Tick) -> Glance {
         let (entry, extra, state) = (&self.keys[id], self.keys.extra(id), self.state_of(id));
-        let (mut since, mut place) = (self.keys.stamps_of(id).map(|it| it.since), entry.place);
-        let mut blocker = None;
+        // A key that was added during its run came due then, and has been ready only since its end.
+        let mut since = self.keys.stamps_of(id).map(|it| it.since.max(it.last_run_ended));
+        let (mut place, mut blocker, mut worked) = (entry.place, None, None);
+        let Failures { backoff_ends, not_before, count: failures, .. } = extra.failures;
         let cause = match (entry.run(), extra.wait) {
             (Some(run_id), _) => {
                 let (_, run) = self.keys.run(run_id);
                 (since, place) = (since.and(Some(run.began)), run.place);
+                worked = since.filter(|_| !run.is_aside).map(|_| now.since(run.work_began));
                 let cause;
                 (cause, blocker) = self.cause_of_run(run_id);
                 cause
@@ -109,13 +127,15 @@ impl<K> State<K> {
                 Cause::Future
             }
             _ if state == KeyState::Ready => self.cause_of_ready(id, now),
-            _ if extra.failures.backoff_ends.max(extra.failures.not_before) <= now => Cause::Timer,
+            _ if ![backoff_ends, not_before].map(Some).contains(&self.keys.timer(id)) => {
+                Cause::Timer
+            }
             _ if entry.last_outcome() == Some(Outcome::Overloaded) => Cause::Overloaded,
             _ => Cause::Backoff,
         };
         let if_passed_over = self.held_back(id).unwrap_or(Cause::CannotRun);
-        let (elapsed, failures) = (since.map(|since| now.since(since)), extra.failures.count);
-        Glance { state, cause, blocker, if_passed_over, elapsed, place, failures }
+        let elapsed = since.map(|since| now.since(since));
+        Glance { state, cause, blocker, if_passed_over, elapsed, worked, place, failures }
     }
 
     fn cause_of_run(&self, run: RunId) -> (Cause, Option<Blocker>) {

@@ -69,6 +69,11 @@ impl<K> GivenUp<K> {
         Some(self.table.remove(widen(id.hash), |it| it.0 == id, |(id, _)| widen(id.hash))?.1)
     }
 
+    /// How many there have been, those that are forgotten too.
+    pub(super) fn ever(&self) -> u64 {
+        self.last_serial
+    }
+
     pub(super) fn iter(&self) -> impl Iterator<Item = (SurrenderId, &K)> {
         self.table.iter().map(|(id, surrender)| (*id, &surrender.key))
     }

@@ -19,9 +19,14 @@ pub(super) struct Note {
 }
 
 impl<K: Eq> State<K> {
-    pub(crate) fn request_reply(&mut self, arrival: &mut Arrival<K>, now: &mut Now<'_>) -> Answer {
+    pub(crate) fn request_reply(
+        &mut self,
+        arrival: &mut Arrival<K>,
+        options: AddOptions,
+        now: &mut Now<'_>,
+    ) -> Answer {
         let known = self.find_arrival(arrival);
-        let id = self.merge(known, arrival, Timing::Add(AddOptions::new()), now);
+        let id = self.merge(known, arrival, Timing::Add(options), now);
         let answer = self.edit_note(id, |note| note.reply.get_or_insert_default().answer());
         self.review_reply(id);
         answer

@@ -178,6 +178,7 @@ impl<K> State<K> {
             if !gives_up {
                 return Finished { wait: None, key: Some(key) };
             }
+            let failures = failures.saturating_add(u32::from(terms.has_error));
             let (at, priority) = (now.get(), run.priority);
             let surrender = Surrender { key, hash, at, priority, failures, reason };
             return Finished { wait: None, key: self.given_up.insert(surrender) };
@@ -187,7 +188,6 @@ impl<K> State<K> {
         }
         if let Some(stamps) = self.keys.stamps_mut(id) {
             stamps.last_run_ended = now.get();
-            stamps.since = if location.is_due() { stamps.since } else { now.get() };
         }
         self.review_reply(id);
         Finished { wait: wait.filter(|_| self.is_open()), key: None }

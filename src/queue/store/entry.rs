@@ -132,7 +132,7 @@ impl<K> Entry<K> {
 /// The times of an entry, in a queue that keeps them.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Stamps {
-    /// When the key came due, or else when it was delayed.
+    /// When the key came due, or was delayed by anything but the end of a run.
     pub(crate) since: Tick,
     pub(crate) last_run_ended: Tick,
 }

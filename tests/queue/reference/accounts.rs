@@ -9,6 +9,7 @@ use super::Task;
 use super::model::Model;
 use super::ops::{KEYS, Key};
 
+type Answer = Result<LastRun, NotRun>;
 type Ending = (Outcome, Option<String>);
 
 #[derive(Debug, PartialEq)]
@@ -20,7 +21,7 @@ enum Stage {
 
 #[derive(Default)]
 pub struct Accounts {
-    callers: Vec<(Key, Stage, Task<Result<LastRun, NotRun>>)>,
+    callers: Vec<(Key, Stage, Task<Answer>)>,
     last_runs: BTreeMap<Key, Ending>,
     /// The keys that were removed since they last started.
     removed: BTreeSet<Key>,
@@ -29,11 +30,7 @@ pub struct Accounts {
 }
 
 impl Accounts {
-    pub fn await_run(
-        &mut self,
-        key: Key,
-        run: impl Future<Output = Result<LastRun, NotRun>> + 'static,
-    ) {
+    pub fn await_run(&mut self, key: Key, run: impl Future<Output = Answer> + 'static) {
         self.callers.push((key, Stage::BeforeRun, Task::new(run)));
     }
 

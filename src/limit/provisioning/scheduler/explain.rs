@@ -5,8 +5,8 @@ use super::parking::Parking;
 use super::scopes::{Needs, ScopeId};
 use super::{Entry, Scheduler, Stage, Whole};
 use crate::collections::wait_list::WaiterId;
-use crate::explain::Cause;
-use crate::limit::provisioning::report::{Cap, Obstacle, Reason, ScopeUsage};
+use crate::explain::{Cause, ScopeUsage};
+use crate::limit::provisioning::report::{Cap, Obstacle, Reason};
 
 impl Scheduler {
     pub(crate) fn cause(&self, place: WaiterId, whole: Whole) -> Option<(Cause, Option<ScopeId>)> {
@@ -29,7 +29,7 @@ impl Scheduler {
     /// `None` once the scope is out of use.
     pub(crate) fn usage(&mut self, scope: ScopeId) -> Option<ScopeUsage> {
         self.lines.scopes.by_id.get(scope)?;
-        Some(self.lines.scopes.usage(scope))
+        Some(self.lines.scopes.brief_usage(scope))
     }
 
     fn reason(&self, place: WaiterId, whole: Whole) -> Option<(Reason<Gate>, &Needs)> {

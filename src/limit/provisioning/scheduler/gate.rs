@@ -7,7 +7,6 @@ use super::scopes::{KindId, Needs, ScopeId, Scopes, UNLIMITED};
 use crate::Priority;
 use crate::collections::addressed_map::Address;
 use crate::collections::wait_list::WaiterId;
-use crate::explain::text::cut;
 use crate::limit::provisioning::report::{Cap, Capped, Obstacle};
 use crate::pace::priority::PassedOver;
 
@@ -187,10 +186,10 @@ impl Scopes {
                 Cap { of, limit: kind.active_limit, in_use: kind.active as u128, needed }
             }
             Gate::Scope(id) => {
-                let ((kind, name), scope) = self.by_id.entry(id);
+                let ((kind, _), scope) = self.by_id.entry(id);
                 let charges = needs.charges.iter().filter(|charge| charge.scope == id);
                 Cap {
-                    of: Capped::Scope(self.kinds[*kind].name, cut(name)),
+                    of: Capped::Scope(self.brief_usage(id)),
                     limit: self.limit_of(*kind, scope),
                     in_use: scope.usage.weight,
                     needed: charges.map(|charge| charge.weight).sum(),

@@ -6,8 +6,10 @@ use std::sync::Arc;
 use super::gate::{Gate, GateLine};
 use crate::collections::addressed_map::{Address, AddressedMap};
 use crate::collections::wait_list::WaiterId;
+use crate::explain::ScopeUsage;
+use crate::explain::text::cut;
 use crate::limit::provisioning::Demand;
-use crate::limit::provisioning::report::{ScopeUsage, saturated};
+use crate::limit::provisioning::report::saturated;
 use crate::pace::priority::PassedOver;
 use crate::{DefaultHashBuilder, Priority};
 
@@ -179,7 +181,13 @@ impl Scopes {
         self.by_id.entries().map(|(id, ..)| self.usage(id)).collect()
     }
 
-    pub(super) fn usage(&self, id: ScopeId) -> ScopeUsage {
+    /// With a name of a bounded length.
+    pub(super) fn brief_usage(&self, id: ScopeId) -> ScopeUsage {
+        let usage = self.usage(id);
+        ScopeUsage { name: cut(&usage.name), ..usage }
+    }
+
+    fn usage(&self, id: ScopeId) -> ScopeUsage {
         let ((kind, name), scope) = self.by_id.entry(id);
         ScopeUsage {
             kind: self.kinds[*kind].name,

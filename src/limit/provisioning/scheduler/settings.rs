@@ -2,7 +2,8 @@
 
 use super::Scheduler;
 use super::gate::Gate;
-use crate::limit::provisioning::report::{ScopeUsage, saturated};
+use crate::explain::ScopeUsage;
+use crate::limit::provisioning::report::saturated;
 
 impl Scheduler {
     pub(crate) fn limit_changed(&mut self, old: usize, new: usize) {
