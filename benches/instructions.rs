@@ -30,7 +30,8 @@ const ROW_VARIABLE: &str = "KEYLANE_COUNTED_ROW";
 
 /// Each row calls [`counted`] once, on `OPERATIONS` operations.
 const ROWS: &[(&str, fn())] = &[
-    ("lock: lock, unlock", lock),
+    ("lock: lock, unlock", || lock(0)),
+    ("lock: the same among 1000 held keys", || lock(1000)),
     ("lock: the same with a `String`, by reference", lock_string),
     ("lock: hand-off between tasks", lock_hand_off),
     ("lock: change one of a map's 1000 values", map_change),
@@ -109,8 +110,9 @@ fn counted_async(mut work: impl AsyncFnMut()) {
     counted(&mut || runtime.block_on(work()));
 }
 
-fn lock() {
+fn lock(held: u64) {
     let locks = KeyedMutex::new();
+    let _held = Vec::from_iter((0..held).map(|n| locks.try_lock(OPERATIONS + n)));
     counted_async(async || {
         for key in 0..OPERATIONS {
             drop(black_box(locks.lock(key).await));

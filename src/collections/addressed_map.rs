@@ -1,5 +1,6 @@
 //! A map whose entries can be found again, and removed, without their key.
 
+use std::hint::black_box;
 use std::num::NonZeroU64;
 
 use super::hashed_map::{Entry, HashedMap};
@@ -62,19 +63,22 @@ impl<K, V> AddressedMap<K, V> {
         hash: u64,
         is_key: impl Fn(&K) -> bool,
     ) -> Option<(Address, &mut V)> {
-        let (serial, value) =
-            self.find_by(hash, |entry| entry.hash == hash && is_key(&entry.key))?;
+        let wanted = |entry: &Entry<K, Numbered<V>>| entry.hash == hash && is_key(&entry.key);
+        let (serial, value) = self.find_by::<true>(hash, wanted)?;
         Some((Address { hash, serial: *serial }, value))
     }
 
     /// `None` once the entry has been removed.
     #[inline(always)]
     pub(crate) fn get(&mut self, address: Address) -> Option<&mut V> {
-        Some(&mut self.find_by(address.hash, |entry| entry.value.0 == address.serial)?.1)
+        Some(&mut self.find_by::<false>(address.hash, |entry| entry.value.0 == address.serial)?.1)
     }
 
+    /// A look-up reads a control byte, and only then knows which entry to read. If both may be
+    /// `UNCACHED`, reading the likely entry first lets the two misses overlap. It reads two fields,
+    /// since an entry often spans two cache lines.
     #[inline(always)]
-    fn find_by(
+    fn find_by<const UNCACHED: bool>(
         &mut self,
         hash: u64,
         wanted: impl Fn(&Entry<K, Numbered<V>>) -> bool,
@@ -82,7 +86,12 @@ impl<K, V> AddressedMap<K, V> {
         match &mut self.inline {
             Some(entry) if wanted(entry) => Some(&mut entry.value),
             _ if self.overflow.len() == 0 => None,
-            _ => self.overflow.find_by(hash, wanted).map(|at| &mut self.overflow[at]),
+            _ => {
+                if let Some(likely) = self.overflow.likely_entry(hash).filter(|_| UNCACHED) {
+                    black_box(likely.hash ^ likely.value.0.get());
+                }
+                self.overflow.find_by(hash, wanted).map(|at| &mut self.overflow[at])
+            }
         }
     }
 

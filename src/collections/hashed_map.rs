@@ -6,6 +6,9 @@ use hashbrown::HashTable;
 
 use crate::collections::shrink::smaller_capacity;
 
+/// With this many buckets each, the 64 tables of a lock take more than a megabyte.
+const LARGE: usize = 512;
+
 /// Hashes are stored, so only a look-up by key runs foreign code: its `Eq`. Removed keys are handed
 /// back, to be dropped once the caller has left its mutex.
 pub(crate) struct HashedMap<K, V> {
@@ -77,6 +80,13 @@ impl<K, V> HashedMap<K, V> {
         wanted: impl Fn(&Entry<K, V>) -> bool,
     ) -> Option<Position> {
         self.entries.find_bucket_index(hash, wanted).map(Position)
+    }
+
+    /// In a large table, the entry at which a look-up of `hash` will most likely end, or end next to.
+    #[inline(always)]
+    pub(crate) fn likely_entry(&self, hash: u64) -> Option<&Entry<K, V>> {
+        let buckets = Some(self.entries.num_buckets()).filter(|&buckets| buckets >= LARGE)?;
+        self.entries.get_bucket(hash as usize & (buckets - 1))
     }
 
     /// Finds an entry by its hash and value, for a caller that has no key.

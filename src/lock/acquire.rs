@@ -12,8 +12,10 @@ use std::{hint, mem, vec};
 use loom::thread;
 
 use super::claim::{Handle, LaneClaim, LaneClaims};
-use super::table::NoValue;
+use super::table::{LaneTable, NoValue};
+use crate::collections::addressed_map::Address;
 use crate::collections::key_arg::{ByValue, KeyArg};
+use crate::collections::wait_list::WaiterId;
 use crate::coop::Yield;
 use crate::explain::blocker::{self, Blocker};
 
@@ -87,27 +89,34 @@ pub(super) fn acquire_blocking<H: Handle<V, Hasher: BuildHasher>, V>(
     permits: usize,
 ) -> LaneClaim<H, V> {
     // Only a thread that has to park pays for a waker.
-    let claim = LaneClaim::join(lock, key, permits, Waker::noop());
-    if claim.is_waiting() { block_until_held(claim) } else { claim }
+    let mut claim = LaneClaim::join(lock, key, permits, Waker::noop());
+    claim.wait_with(block_until_held);
+    claim
 }
 
 #[cold]
-fn block_until_held<H: Handle<V>, V>(mut claim: LaneClaim<H, V>) -> LaneClaim<H, V> {
+fn block_until_held<K, S, V>(
+    table: &LaneTable<K, S, V>,
+    lane: Address,
+    place: WaiterId,
+) -> Option<V> {
     for look in 0..LOOKS_BEFORE_PARKING {
         if look < SPINNING_LOOKS {
             (0..2 << look).for_each(|_| hint::spin_loop());
         } else {
             thread::yield_now();
         }
-        if claim.poll_turn(Waker::noop()).is_ready() {
-            return claim;
+        if let Poll::Ready(value) = table.poll_turn(lane, place, Waker::noop()) {
+            return value;
         }
     }
     let waker = Waker::from(Arc::new(Unpark(thread::current())));
-    while claim.poll_turn(&waker).is_pending() {
-        thread::park();
+    loop {
+        match table.poll_turn(lane, place, &waker) {
+            Poll::Ready(value) => return value,
+            Poll::Pending => thread::park(),
+        }
     }
-    claim
 }
 
 struct Unpark(thread::Thread);

@@ -6,7 +6,9 @@ use std::task::{Poll, Waker, ready};
 
 use super::label::{Label, Text};
 use super::table::{LaneTable, NoValue, Stake};
+use crate::collections::addressed_map::Address;
 use crate::collections::key_arg::KeyArg;
+use crate::collections::wait_list::WaiterId;
 
 /// A lock, or a reference or an `Arc` that leads to one.
 ///
@@ -103,6 +105,19 @@ impl<H: Handle<V>, V> LaneClaim<H, V> {
             self.stake.place = None;
         }
         Poll::Ready(())
+    }
+
+    /// If it is in line, calls `wait`, which returns the key's value once the claim holds the key.
+    /// That gets the stake in pieces, so that the claim can stay in registers.
+    #[inline(always)]
+    pub(super) fn wait_with(
+        &mut self,
+        wait: impl FnOnce(&LaneTable<H::Key, H::Hasher, V>, Address, WaiterId) -> Option<V>,
+    ) {
+        if let Some(place) = self.stake.place {
+            self.stake.value = wait(self.lock.table(), self.stake.lane, place);
+            self.stake.place = None;
+        }
     }
 
     pub(super) fn downgrade(mut self, keep: usize) -> Self {
