@@ -18,7 +18,7 @@ const INEXACT: RGBColor = RGBColor(0xc9, 0x82, 0x1f);
 
 const COLUMNS: usize = 3;
 const HEADING_HEIGHT: u32 = 56;
-const PANEL_SIZE: (u32, u32) = (300, 186);
+const PANEL_SIZE: (u32, u32) = (300, 246);
 const BAR_START: i32 = 96;
 const LONGEST_BAR: f64 = 156.0;
 const BAR_PITCH: i32 = 20;
@@ -33,7 +33,7 @@ pub fn draw(rows: &[TimedRow]) -> Result<(), Box<dyn Error>> {
 
     let title = "Nanoseconds for a lock and unlock (shorter is faster)";
     heading.draw_text(title, &text(20, FontStyle::Bold, HPos::Left), (8, 16))?;
-    let note = "Each panel has its own scale. Only the hashed lock makes unrelated keys wait.";
+    let note = "Each panel has its own scale. The orange locks make unrelated keys wait.";
     heading.draw_text(note, &text(16, FontStyle::Normal, HPos::Left), (8, 38))?;
     for (panel, row) in panels.split_evenly((lines, COLUMNS)).iter().zip(rows) {
         draw_panel(panel, row)?;
@@ -49,7 +49,7 @@ fn draw_panel(panel: &Area<'_>, row: &TimedRow) -> Result<(), Box<dyn Error>> {
         let (fill, weight) = match cell.role {
             Role::Keylane => (KEYLANE.filled(), FontStyle::Bold),
             Role::Hashed | Role::FewSlots => (INEXACT.filled(), FontStyle::Normal),
-            Role::Published | Role::ByHand => (INK.filled(), FontStyle::Normal),
+            Role::Published | Role::Blocking | Role::ByHand => (INK.filled(), FontStyle::Normal),
             Role::Bare => (INK.stroke_width(1), FontStyle::Normal),
         };
         let (y, end) =

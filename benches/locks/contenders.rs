@@ -1,6 +1,6 @@
 //! Keylane's locks and their peers, behind one interface.
 
-use std::hash::Hash;
+use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
 
 use dashmap::DashMap;
@@ -84,6 +84,54 @@ impl<K: Key> Lock<K> for key_mutex::tokio::KeyMutex<K, ()> {
 
     fn lock<'a>(&'a self, request: &'a Request<K>) -> impl Future<Output = impl Send> + Send {
         Self::lock(self, request.key.clone())
+    }
+}
+
+/// Its guard cannot cross an await, so this unlocks at once, and is only for work that does too.
+impl<K: Key> Lock<K> for lockmap::LockMap<K, ()> {
+    fn for_keys(_: usize) -> Self {
+        Self::with_capacity_and_shard_amount(0, 64)
+    }
+
+    async fn lock<'a>(&'a self, request: &'a Request<K>) -> impl Send {
+        std::hint::black_box(&self.entry(request.key.clone()));
+    }
+}
+
+/// A vacant entry holds the lock of its bucket, which other keys share.
+pub type SccBuckets<K> = scc::HashMap<K, (), DefaultHashBuilder>;
+
+impl<K: Key> Lock<K> for SccBuckets<K> {
+    fn for_keys(_: usize) -> Self {
+        // A bucket has room for 32 entries, so this makes 1024.
+        Self::with_capacity_and_hasher(32 * 1024, DefaultHashBuilder::default())
+    }
+
+    fn lock<'a>(&'a self, request: &'a Request<K>) -> impl Future<Output = impl Send> + Send {
+        self.entry_async(request.key.clone())
+    }
+}
+
+/// A keymutex at its fastest: 1024 locks of one word each, and keylane's hasher.
+pub struct HashedSaa(Box<[saa::Lock; 1024]>, DefaultHashBuilder);
+
+struct SaaGuard<'a>(&'a saa::Lock);
+
+impl Drop for SaaGuard<'_> {
+    fn drop(&mut self) {
+        self.0.release_lock();
+    }
+}
+
+impl<K: Key> Lock<K> for HashedSaa {
+    fn for_keys(_: usize) -> Self {
+        Self(Box::new([const { saa::Lock::new() }; 1024]), DefaultHashBuilder::default())
+    }
+
+    async fn lock<'a>(&'a self, request: &'a Request<K>) -> impl Send {
+        let slot = &self.0[self.1.hash_one(&request.key) as usize % 1024];
+        slot.lock_async().await;
+        SaaGuard(slot)
     }
 }
 

@@ -7,10 +7,12 @@
 //! cargo bench --bench locks --bench lock_memory -- --report
 //! ```
 //!
-//! Text after `--report` picks the rows whose names contain it, and leaves the chart alone.
+//! Text after `--report` picks the rows whose names contain it, or one part: `KeyedMutex` with the
+//! chart, `KeyedRwLock`, `KeyedSemaphore`, `exactness` or `crowding`.
 
 mod chart;
 mod contenders;
+mod crowding;
 mod exactness;
 mod report;
 mod rows;

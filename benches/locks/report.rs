@@ -4,14 +4,15 @@ use std::error::Error;
 
 use crate::rows::{self, Role, Row};
 use crate::support::{Timer, print_header, print_line, time_in_turns};
-use crate::{chart, exactness};
+use crate::{chart, crowding, exactness};
 
 /// The first rows of the first table go into the chart.
 const CHARTED_ROWS: usize = 6;
 
-/// Who keylane is compared with: the fastest lock in each role.
-const RIVALS: [(Role, &str); 3] =
-    [(Role::Published, "best crate"), (Role::ByHand, "DashMap"), (Role::Hashed, "hashed 1024")];
+/// The fastest exact and async one.
+const BEST_CRATE: &str = "best crate";
+/// Who else keylane is compared with.
+const RIVALS: [&str; 5] = ["lockable", "lockmap", "DashMap", "hashed 1024", "scc"];
 
 pub struct TimedRow {
     pub name: &'static str,
@@ -25,16 +26,22 @@ pub struct TimedCell {
     pub nanos: f64,
 }
 
+/// With a `filter`, only the parts or else the rows whose names contain it.
 pub fn print(filter: Option<String>) -> Result<(), Box<dyn Error>> {
-    let is_wanted = |row: &&Row| filter.as_ref().is_none_or(|text| row.name.contains(text));
-    let tables = rows::tables().map(|(lock, rows)| {
-        let timed = Vec::from_iter(rows.iter().filter(is_wanted).map(time_row));
+    let is_wanted = |name: &str| filter.as_ref().is_none_or(|text| name.contains(text));
+    for (lock, rows) in rows::tables() {
+        let rows = rows.iter().filter(|row| is_wanted(lock) || is_wanted(row.name));
+        let timed = Vec::from_iter(rows.map(time_row));
         print_table(lock, &timed);
-        timed
-    });
-    if filter.is_none() {
+        if lock == "KeyedMutex" && is_wanted(lock) {
+            chart::draw(&timed[..CHARTED_ROWS])?;
+        }
+    }
+    if is_wanted("exactness") {
         exactness::print();
-        chart::draw(&tables[0][..CHARTED_ROWS])?;
+    }
+    if is_wanted("crowding") {
+        crowding::print();
     }
     Ok(())
 }
@@ -50,22 +57,26 @@ fn time_row(row: &Row) -> TimedRow {
 }
 
 fn print_table(lock: &str, rows: &[TimedRow]) {
-    let Some(first) = rows.first() else { return };
-    let rivals = Vec::from_iter(RIVALS.iter().filter(|(role, _)| first.best(*role).is_some()));
+    let Some(fullest) = rows.iter().max_by_key(|row| row.cells.len()) else { return };
+    let locks = Vec::from_iter(fullest.cells.iter().map(|cell| cell.name));
+    let is_there = |name: &&str| fullest.nanos(name).is_some();
+    let rivals = Vec::from_iter([BEST_CRATE].into_iter().chain(RIVALS).filter(is_there));
 
     println!("\n`{lock}`: nanoseconds for a lock and unlock, and keylane's speed over others\n");
-    let locks = first.cells.iter().map(|cell| cell.name.to_owned());
-    print_header("Work", locks.chain(rivals.iter().map(|(_, name)| format!("over {name}"))));
+    let over = rivals.iter().map(|name| format!("over {name}"));
+    print_header("Work", locks.iter().map(|&name| name.to_owned()).chain(over));
     for row in rows {
-        let times = row.cells.iter().map(|cell| format!("{:.0}", cell.nanos));
-        let speeds =
-            rivals.iter().filter_map(|(role, _)| Some(row.best(*role)? / row.cells[0].nanos));
-        print_line(row.name, times.chain(speeds.map(|speed| format!("{speed:.2}×"))));
+        let times = locks.iter().map(|name| Some(format!("{:.0}", row.nanos(name)?)));
+        let speed = |name: &&str| Some(format!("{:.2}×", row.nanos(name)? / row.cells[0].nanos));
+        print_line(row.name, times.chain(rivals.iter().map(speed)).map(Option::unwrap_or_default));
     }
 }
 
 impl TimedRow {
-    fn best(&self, role: Role) -> Option<f64> {
-        self.cells.iter().filter(|cell| cell.role == role).map(|cell| cell.nanos).reduce(f64::min)
+    fn nanos(&self, name: &str) -> Option<f64> {
+        let is_meant = |cell: &&TimedCell| {
+            cell.name == name || (name == BEST_CRATE && cell.role == Role::Published)
+        };
+        self.cells.iter().filter(is_meant).map(|cell| cell.nanos).reduce(f64::min)
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use keylane::{KeyedMutex, KeyedRwLock, KeyedSemaphore};
 use tokio::sync::{Mutex, RwLock, Semaphore};
 
-use crate::contenders::{Bare, ByHand, Hashed, Key, Lock};
+use crate::contenders::{Bare, ByHand, Hashed, HashedSaa, Key, Lock, SccBuckets};
 use crate::support::{node_name, number};
 use crate::work::{THREADS, Work};
 
@@ -29,11 +29,13 @@ pub enum Role {
     Keylane,
     /// An exact lock from another crate.
     Published,
+    /// An exact lock from another crate, which cannot be held across an await.
+    Blocking,
     /// An exact lock made of a `DashMap`.
     ByHand,
     /// A hashed lock with few slots.
     FewSlots,
-    /// The hashed lock to beat.
+    /// A lock that unrelated keys share.
     Hashed,
     /// No keyed lock at all.
     Bare,
@@ -44,11 +46,15 @@ pub fn tables() -> [(&'static str, Vec<Row>); 3] {
     let zipf = || Work::tasks_on_zipf_keys(1000, 10_000, number);
     let mutex = vec![
         mutex("u64, uncontended", Work::threads(1, 1024, number)),
-        mutex("String, uncontended", Work::threads(1, 1024, node_name)),
+        mutex("String of 40 bytes, uncontended", Work::threads(1, 1024, long_name)),
         mutex("Two threads, different keys", Work::threads(THREADS, 1024, number)),
         mutex("64 tasks on one key", Work::tasks_on_one_key(64, number)),
         mutex("64 tasks on one key, held", Work::tasks_on_one_key(64, number).held()),
         mutex("1000 tasks, Zipf keys, held", zipf().held()),
+        mutex(
+            "1000 tasks, Zipf Strings, held",
+            Work::tasks_on_zipf_keys(1000, 10_000, long_name).held(),
+        ),
         mutex("1000 tasks, Zipf keys", zipf()),
         mutex("1000 tasks, a key each, held", Work::tasks_on_own_keys(1000, number).held()),
         mutex("Short String, uncontended", Work::threads(1, 1024, short_name)),
@@ -69,20 +75,30 @@ pub fn tables() -> [(&'static str, Vec<Row>); 3] {
     ]
 }
 
+fn long_name(index: usize) -> String {
+    format!("westus/{}", node_name(index))
+}
+
 fn short_name(index: usize) -> String {
     format!("vm-{index:04}")
 }
 
 fn mutex<K: Key>(name: &'static str, work: Work<K>) -> Row {
-    RowBuilder::new(name, work)
+    let mut exact = RowBuilder::new(name, work)
         .with::<KeyedMutex<K>>("keylane", Role::Keylane)
         .with::<lockable::LockPool<K>>("lockable", Role::Published)
         .with::<keyed_lock::r#async::KeyedLock<K>>("keyed-lock", Role::Published)
-        .with::<key_mutex::tokio::KeyMutex<K, ()>>("key-mutex", Role::Published)
+        .with::<key_mutex::tokio::KeyMutex<K, ()>>("key-mutex", Role::Published);
+    if !exact.work.is_held() {
+        exact = exact.with::<lockmap::LockMap<K, ()>>("lockmap", Role::Blocking);
+    }
+    exact
         .with::<ByHand<K, Mutex<()>>>("DashMap", Role::ByHand)
         .with::<Hashed<2>>("hashed 2", Role::FewSlots)
         .with::<Hashed<32>>("hashed 32", Role::FewSlots)
         .with::<Hashed<1024>>("hashed 1024", Role::Hashed)
+        .with::<HashedSaa>("hashed saa", Role::Hashed)
+        .with::<SccBuckets<K>>("scc", Role::Hashed)
         .with::<Bare<Mutex<()>>>("bare tokio", Role::Bare)
         .row
 }

@@ -1,15 +1,14 @@
 //! The patterns of use that are timed.
 
 use std::hint::black_box;
-use std::sync::{Arc, Barrier, LazyLock};
-use std::thread;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use tokio::runtime::{Builder, Runtime};
 use tokio::task::{JoinSet, yield_now};
 
 use crate::contenders::{Key, Lock, Request};
-use crate::support::zipf;
+use crate::support::{time_on_threads, zipf};
 
 pub const THREADS: usize = 2;
 
@@ -48,6 +47,10 @@ impl<K: Key> Work<K> {
     /// Makes tasks hold each key across an await.
     pub fn held(self) -> Self {
         Self { runner: Runner::YieldingTask, ..self }
+    }
+
+    pub fn is_held(&self) -> bool {
+        matches!(self.runner, Runner::YieldingTask)
     }
 
     pub fn tasks_on_own_keys(tasks: usize, key: fn(usize) -> K) -> Self {
@@ -94,28 +97,18 @@ impl<K: Key> Work<K> {
     }
 
     fn time_threads(&self, lock: &impl Lock<K>, rounds: usize) -> Duration {
-        let all_ready = Barrier::new(self.scripts.len());
-        let run = |script: &[Request<K>]| {
-            let runtime = Builder::new_current_thread().build().expect("a runtime");
-            all_ready.wait();
-            let start = Instant::now();
-            runtime.block_on(async {
+        time_on_threads(&self.scripts, |script| {
+            Builder::new_current_thread().build().expect("a runtime").block_on(async {
                 for request in script.iter().cycle().take(rounds) {
                     let guard = lock.lock(request).await;
                     black_box(&guard);
                 }
             });
-            start.elapsed()
-        };
-        thread::scope(|scope| {
-            let threads = Vec::from_iter(self.scripts.iter().map(|it| scope.spawn(|| run(it))));
-            let times = threads.into_iter().map(|thread| thread.join().expect("no panic"));
-            times.max().unwrap_or_default()
         })
     }
 
     async fn time_tasks(&self, lock: Arc<impl Lock<K>>, rounds: usize) -> Duration {
-        let yields = matches!(self.runner, Runner::YieldingTask);
+        let yields = self.is_held();
         let start = Instant::now();
         let tasks = JoinSet::from_iter(self.scripts.iter().map(|script| {
             let (lock, script) = (Arc::clone(&lock), Arc::clone(script));

@@ -1,8 +1,10 @@
-//! What the benchmarks of the locks share: keys, sampling and Markdown.
+//! What the benchmarks of the locks and the throttle share: keys, sampling and Markdown.
 
 #![allow(dead_code, reason = "each benchmark uses its own part")]
 
-use std::time::Duration;
+use std::sync::Barrier;
+use std::thread;
+use std::time::{Duration, Instant};
 
 const SAMPLES: usize = 21;
 const SAMPLE_TIME: Duration = Duration::from_millis(25);
@@ -28,6 +30,21 @@ pub fn zipf(keys: usize) -> impl FnMut() -> usize {
         let drawn = random.f64() * total;
         running_totals.partition_point(|&sum| sum < drawn)
     }
+}
+
+/// Works each part on a thread of its own, all from the same moment, and times the slowest.
+pub fn time_on_threads<T: Sync>(parts: &[T], work: impl Fn(&T) + Sync) -> Duration {
+    let all_ready = Barrier::new(parts.len());
+    let time = |part| {
+        all_ready.wait();
+        let start = Instant::now();
+        work(part);
+        start.elapsed()
+    };
+    thread::scope(|scope| {
+        let threads = Vec::from_iter(parts.iter().map(|part| scope.spawn(move || time(part))));
+        threads.into_iter().map(|it| it.join().expect("no panic")).max().unwrap_or_default()
+    })
 }
 
 /// Times a number of rounds.

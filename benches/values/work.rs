@@ -2,8 +2,7 @@
 
 use std::cell::Cell;
 use std::hint::black_box;
-use std::sync::{Arc, Barrier};
-use std::thread;
+use std::sync::Arc;
 use std::time::Instant;
 
 use tokio::runtime::Builder;
@@ -11,7 +10,7 @@ use tokio::task::{JoinSet, yield_now};
 
 use crate::flights::Flight;
 use crate::maps::{AsyncMap, Key, Map};
-use crate::support::Timer;
+use crate::support::{Timer, time_on_threads};
 
 /// In a round, each caller uses one key.
 pub struct Work<K> {
@@ -43,17 +42,9 @@ impl<K: Key> Work<K> {
     pub fn on_threads(&self, map: &Arc<impl Map<K>>) -> Box<Timer<'_>> {
         let (map, starts) = (map.clone(), self.starts());
         Box::new(move |rounds| {
-            let all_ready = Barrier::new(self.callers);
-            let run = |start| {
-                all_ready.wait();
-                let began = Instant::now();
-                going_round(&self.keys, start, rounds).for_each(|key| map.blocking_add_one(key));
-                began.elapsed()
-            };
-            thread::scope(|scope| {
-                let spawn = |start| scope.spawn(move || run(start));
-                let threads = Vec::from_iter(starts(rounds).into_iter().map(spawn));
-                threads.into_iter().map(|it| it.join().expect("no panic")).max().unwrap_or_default()
+            let keys = &self.keys;
+            time_on_threads(&starts(rounds), |&start| {
+                going_round(keys, start, rounds).for_each(|key| map.blocking_add_one(key));
             })
         })
     }

@@ -2,15 +2,15 @@
 
 use crossbeam_utils::CachePadded;
 
-use crate::sync::{Mutex, MutexGuard};
+use crate::sync::{BriefMutex, BriefMutexGuard};
 
 /// `N` values, each behind a mutex on cache lines of its own.
-pub(crate) struct Sharded<T, const N: usize>(Box<[CachePadded<Mutex<T>>; N]>);
+pub(crate) struct Sharded<T, const N: usize>(Box<[CachePadded<BriefMutex<T>>; N]>);
 
 impl<T, const N: usize> Sharded<T, N> {
     pub(crate) fn new(shard: impl Fn() -> T) -> Self {
         // One at a time, because `N` shards of a map with large values could overflow the stack.
-        let shards: Box<[_]> = (0..N).map(|_| CachePadded::new(Mutex::new(shard()))).collect();
+        let shards: Box<[_]> = (0..N).map(|_| CachePadded::new(BriefMutex::new(shard()))).collect();
         Self(shards.try_into().unwrap_or_else(|_| unreachable!("there are `N`")))
     }
 
@@ -21,12 +21,12 @@ impl<T, const N: usize> Sharded<T, N> {
     }
 
     #[inline(always)]
-    pub(crate) fn lock(&self, index: usize) -> MutexGuard<'_, T> {
+    pub(crate) fn lock(&self, index: usize) -> BriefMutexGuard<'_, T> {
         self.0[index].lock()
     }
 
     /// Locks each shard as the iterator reaches it, in the order of their indices.
-    pub(crate) fn lock_each(&self) -> impl Iterator<Item = MutexGuard<'_, T>> {
+    pub(crate) fn lock_each(&self) -> impl Iterator<Item = BriefMutexGuard<'_, T>> {
         self.0.iter().map(|shard| shard.lock())
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker, ready};
 #[cfg(not(test))]
 use std::thread;
-use std::{hint, mem, vec};
+use std::{mem, vec};
 
 #[cfg(test)]
 use loom::thread;
@@ -18,13 +18,7 @@ use crate::collections::key_arg::{ByValue, KeyArg};
 use crate::collections::wait_list::WaiterId;
 use crate::coop::Yield;
 use crate::explain::blocker::{self, Blocker};
-
-/// How often a thread looks for its turn before it parks. A key that is handed to a parked thread
-/// stays held until that wakes, so whoever comes next parks too, and the convoy never ends. These
-/// looks take about as long as one wake-up, which breaks it. A model needs only one.
-const LOOKS_BEFORE_PARKING: u32 = if cfg!(test) { 1 } else { 48 };
-/// The first looks follow a spin that doubles. The rest give the processor away.
-const SPINNING_LOOKS: u32 = 6;
+use crate::sync::Patience;
 
 /// Resolves to a claim that holds its permits.
 pub(super) struct Acquire<H: Handle<V>, P, V = NoValue> {
@@ -100,12 +94,10 @@ fn block_until_held<K, S, V>(
     lane: Address,
     place: WaiterId,
 ) -> Option<V> {
-    for look in 0..LOOKS_BEFORE_PARKING {
-        if look < SPINNING_LOOKS {
-            (0..2 << look).for_each(|_| hint::spin_loop());
-        } else {
-            thread::yield_now();
-        }
+    // A key that is handed to a parked thread stays held until that wakes. So whoever comes next
+    // would park too, in a convoy that never ends, unless it outlasts one wake-up.
+    let mut patience = Patience::default();
+    while patience.pause() {
         if let Poll::Ready(value) = table.poll_turn(lane, place, Waker::noop()) {
             return value;
         }

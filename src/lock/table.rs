@@ -15,7 +15,7 @@ use crate::collections::addressed_map::{Address, AddressedMap};
 use crate::collections::key_arg::KeyArg;
 use crate::collections::sharded::Sharded;
 use crate::collections::wait_list::{WaiterId, Wakeups};
-use crate::sync::MutexGuard;
+use crate::sync::BriefMutexGuard;
 
 #[cfg(not(test))]
 pub(super) const SHARDS: usize = 64;
@@ -87,7 +87,7 @@ impl<K, S, V> LaneTable<K, S, V> {
     }
 
     #[inline(always)]
-    pub(super) fn shard(&self, hash: u64) -> MutexGuard<'_, Shard<K, V>> {
+    pub(super) fn shard(&self, hash: u64) -> BriefMutexGuard<'_, Shard<K, V>> {
         self.shards.lock(Shards::<K, V>::index_of(hash))
     }
 

@@ -1,15 +1,21 @@
-//! The shim: parking_lot in builds, loom in this crate's unit tests.
+//! The shim: real mutexes in builds, loom in this crate's unit tests.
 //!
 //! Every mutex comes from here, so the models check the code that ships. `Arc` is always std's.
 //! Tests of behaviour live in `tests/`, where the crate is built without `cfg(test)`.
 
+#[cfg(not(test))]
+mod brief;
 #[cfg(test)]
 mod model;
 
+#[cfg(not(test))]
+pub(crate) use brief::{BriefMutex, BriefMutexGuard, Patience};
 #[cfg(test)]
 pub(crate) use model::*;
-#[cfg(not(test))]
-pub(crate) use parking_lot::{Mutex, MutexGuard};
+#[cfg(all(not(test), any(feature = "queue", feature = "limit", feature = "batch")))]
+pub(crate) use parking_lot::Mutex;
+#[cfg(all(not(test), any(feature = "queue", feature = "limit")))]
+pub(crate) use parking_lot::MutexGuard;
 #[cfg(all(not(test), feature = "queue"))]
 pub(crate) use {std::sync::atomic::AtomicUsize, tokio::spawn, tokio::task::JoinHandle};
 

@@ -22,6 +22,21 @@ impl<T> Mutex<T> {
     }
 }
 
+pub(crate) type BriefMutex<T> = Mutex<T>;
+pub(crate) type BriefMutexGuard<'a, T> = MutexGuard<'a, T>;
+
+/// One pause shows all that more would, with fewer interleavings.
+#[derive(Default)]
+pub(crate) struct Patience {
+    is_spent: bool,
+}
+
+impl Patience {
+    pub(crate) fn pause(&mut self) -> bool {
+        !std::mem::replace(&mut self.is_spent, true)
+    }
+}
+
 /// A task is a thread of the model.
 pub(crate) fn spawn(task: impl Future<Output = ()> + Send + 'static) -> JoinHandle<()> {
     loom::thread::spawn(|| loom::future::block_on(task))

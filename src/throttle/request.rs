@@ -12,7 +12,7 @@ use crate::collections::hashed_map::{HashedMap, Position};
 use crate::collections::wait_list::Wakeups;
 use crate::coop::{Yield, spend_without_yielding};
 use crate::explain::blocker::{self, Blocker};
-use crate::sync::MutexGuard;
+use crate::sync::BriefMutexGuard;
 use crate::time::{Alarm, Tick};
 
 /// While it waits, a request stands in the lines of its keys up to the first that holds it up.
@@ -191,7 +191,7 @@ fn merge_repeats<K: Eq>(parts: impl Iterator<Item = Part<K>>) -> Vec<Part<K>> {
 
 /// The shards of a request, all locked at once.
 struct LockedShards<'a, K> {
-    guards: Vec<(usize, MutexGuard<'a, BudgetShard<K>>)>,
+    guards: Vec<(usize, BriefMutexGuard<'a, BudgetShard<K>>)>,
     now: Tick,
 }
 

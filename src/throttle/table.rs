@@ -12,7 +12,7 @@ use crate::collections::hashed_map::{HashedMap, Position};
 use crate::collections::key_arg::KeyArg;
 use crate::collections::sharded::Sharded;
 use crate::collections::wait_list::Wakeups;
-use crate::sync::{Mutex, MutexGuard};
+use crate::sync::{BriefMutexGuard, Mutex};
 use crate::time::{Clock, Tick};
 use crate::{DefaultHashBuilder, Rate};
 
@@ -74,7 +74,7 @@ impl<K> BudgetTable<K> {
     }
 
     #[inline]
-    pub(super) fn lock(&self, shard: usize) -> MutexGuard<'_, BudgetShard<K>> {
+    pub(super) fn lock(&self, shard: usize) -> BriefMutexGuard<'_, BudgetShard<K>> {
         self.shards.lock(shard)
     }
 

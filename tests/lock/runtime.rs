@@ -1,8 +1,8 @@
 //! The locks among tokio's tasks, on other executors and on plain threads.
 
 use std::pin::pin;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Barrier};
 use std::thread;
 
 use futures::poll;
@@ -10,7 +10,8 @@ use keylane::{KeyedMap, KeyedMutex, KeyedRwLock, KeyedSemaphore, SingleFlight};
 use tokio::task::coop;
 use tokio::time::timeout;
 
-use crate::support::secs;
+use crate::reference::Hashing;
+use crate::support::{millis, secs};
 use crate::{at_once, sorted, waiting, woken};
 
 /// Repeats `step`, which never has to wait, until a task spawned beside it has run.
@@ -182,4 +183,57 @@ fn the_blocking_forms_take_a_borrowed_key_or_own_their_lock() {
     let map = Arc::new(KeyedMap::new());
     *map.clone().blocking_lock_owned("k") = Some(1);
     assert_eq!(*map.blocking_lock("k"), Some(1));
+}
+
+/// Its copy is made under the shard's mutex, and takes as long as a holder that was preempted.
+#[derive(PartialEq, Eq, Hash)]
+struct SlowToCopy(u8);
+
+impl Clone for SlowToCopy {
+    fn clone(&self) -> Self {
+        thread::sleep(millis(2));
+        Self(self.0)
+    }
+}
+
+#[test]
+fn a_thread_that_keeps_a_shard_busy_starves_nobody() {
+    let lock = KeyedMutex::with_hasher(Hashing::Same);
+    let (has_begun, is_done) = (Barrier::new(4), AtomicBool::new(false));
+    let _held = lock.try_lock(SlowToCopy(0));
+    thread::scope(|scope| {
+        let hog = scope.spawn(|| {
+            has_begun.wait();
+            (0..5000).any(|_| lock.lanes().is_empty() || is_done.load(Ordering::Relaxed))
+        });
+        thread::scope(|scope| {
+            for key in 1..=3 {
+                let (lock, has_begun) = (&lock, &has_begun);
+                scope.spawn(move || {
+                    has_begun.wait();
+                    for _ in 0..20 {
+                        // So that the hog has the shard again.
+                        thread::sleep(millis(1));
+                        assert!(!lock.is_locked(&SlowToCopy(key)));
+                    }
+                });
+            }
+        });
+        is_done.store(true, Ordering::Relaxed);
+        assert!(hog.join().unwrap(), "the others got the shard only once the hog had ended");
+    });
+}
+
+#[test]
+fn many_more_threads_than_cores_share_one_shard() {
+    let map = KeyedMap::with_hasher(Hashing::Same);
+    thread::scope(|scope| {
+        for key in (0..4_u8).cycle().take(32) {
+            let map = &map;
+            scope.spawn(move || {
+                (0..500).for_each(|_| *map.blocking_lock(key).get_or_insert(0) += 1)
+            });
+        }
+    });
+    assert_eq!([0, 1, 2, 3].map(|key| *map.blocking_lock(key)), [Some(4000); 4]);
 }
