@@ -6,7 +6,7 @@ use std::sync::Barrier;
 use std::thread;
 use std::time::{Duration, Instant};
 
-const SAMPLES: usize = 21;
+const SAMPLES: usize = 11;
 const SAMPLE_TIME: Duration = Duration::from_millis(25);
 
 pub fn number(index: usize) -> u64 {

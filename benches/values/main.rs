@@ -1,7 +1,7 @@
 //! `KeyedMap` and `SingleFlight` beside their peers, as the tables of `docs/performance.md`.
 //!
 //! ```text
-//! cargo bench --bench values [-- KeyedMap | SingleFlight]
+//! cargo bench --features flight-peers --bench values [-- KeyedMap | SingleFlight]
 //! ```
 
 mod flights;
