@@ -15,17 +15,20 @@ tests:
               summary: Keys of hosts wait over 100 s for a worker. Raise the concurrency, or spread the resync.
               runbook: docs/monitoring.md#from-symptom-to-cure
 
-  - interval: 1m
+  - name: one stalled member, beside one that works
+    interval: 1m
     input_series:
-      - { series: 'workqueue_depth{job="c",name="hosts"}', values: 5x30 }
-      - { series: 'keylane_runs_total{job="c",name="hosts",outcome="done"}', values: 7x30 }
+      - { series: 'workqueue_depth{job="c",instance="a",name="hosts"}', values: 5x30 }
+      - { series: 'keylane_runs_total{job="c",instance="a",name="hosts",outcome="done"}', values: 7x30 }
+      - { series: 'workqueue_depth{job="c",instance="b",name="hosts"}', values: 5x30 }
+      - { series: 'keylane_runs_total{job="c",instance="b",name="hosts",outcome="done"}', values: 0+9x30 }
     alert_rule_test:
       - alertname: KeylaneQueueStopped
         eval_time: 30m
         exp_alerts:
-          - exp_labels: { job: c, name: hosts, severity: critical }
+          - exp_labels: { job: c, instance: a, name: hosts, severity: critical }
             exp_annotations:
-              summary: Keys of hosts are due, and no run ends.
+              summary: Keys of hosts are due on a, and no run ends there.
               runbook: docs/monitoring.md#from-symptom-to-cure
 
   - interval: 1m

@@ -10,11 +10,11 @@ groups:
           runbook: docs/monitoring.md#from-symptom-to-cure
 
       - alert: KeylaneQueueStopped
-        expr: sum by (job, name) (workqueue_depth) > 0 and sum by (job, name) (rate(keylane_runs_total[5m])) == 0
+        expr: sum by (job, instance, name) (workqueue_depth) > 0 and sum by (job, instance, name) (rate(keylane_runs_total[5m])) == 0
         for: 10m
         labels: { severity: critical }
         annotations:
-          summary: Keys of {{ $labels.name }} are due, and no run ends.
+          summary: Keys of {{ $labels.name }} are due on {{ $labels.instance }}, and no run ends there.
           runbook: docs/monitoring.md#from-symptom-to-cure
 
       - alert: KeylaneHandlerStuck

@@ -53,11 +53,23 @@ def has_numbers(port: int, query: str) -> bool:
     return bool(samples) and all(sample["value"][1] != "NaN" for sample in samples)
 
 
+def shows_a_limit_once(port: int) -> bool:
+    """Whether the dashboard has the size of one replica's limit, and not the sum of all three."""
+
+    def values(query: str) -> list[str]:
+        return [sample["value"][1] for sample in ask(port, "query", query=query)["result"]]
+
+    (shown,) = [query for query in dashboard_queries() if "keylane_limit_size" in query]
+    return values("keylane_limit_size") == 3 * values(shown)
+
+
 def main(exporter: str) -> int:
     exporter_port, port = free_ports()
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        scrape = {"job_name": "example", "static_configs": [{"targets": [f"127.0.0.1:{exporter_port}"]}]}
+        # As three replicas, which all report the same limit.
+        replicas = [{"targets": [f"127.0.0.1:{exporter_port}"], "labels": {"instance": name}} for name in "abc"]
+        scrape = {"job_name": "example", "static_configs": replicas}
         config = {
             "global": {"scrape_interval": "1s"},
             "rule_files": [str(HERE / "alerts.yml")],
@@ -81,6 +93,8 @@ def main(exporter: str) -> int:
                 alerts = alert_queries(port)
                 queries = dashboard_queries() + alerts
                 empty = [query for query in queries if not has_numbers(port, query)]
+                if not shows_a_limit_once(port):
+                    empty.append("the size of one replica's limit")
             except OSError as error:
                 trouble = f"Prometheus did not answer: {error}"
                 continue

@@ -172,7 +172,8 @@ async fn compete(options: &Options, namespace: &str) -> Figures {
 
 fn start_keylane(backend: Backend) -> Store<Host> {
     let context = Arc::new(Context { backend, limit: ProvisioningLimit::new(LIMIT) });
-    let builder = operator::controller(&context);
+    let source = keylane_kube::Source::new(context.backend.hosts.clone(), Default::default());
+    let builder = operator::controller(source, &context);
     let controller = builder.queue(|queue| queue.concurrency(CONCURRENCY.into())).build().unwrap();
     let store = controller.store();
     let reconcile = |host, context| {

@@ -1,5 +1,7 @@
 //! Why a controller could not be built, or stopped.
 
+use std::time::Duration;
+
 use keylane::ConfigError;
 
 /// Why a controller could not be built, or stopped before it was asked to.
@@ -33,7 +35,8 @@ pub enum Error {
          admit up to its caps: use leader_election, or a plain cluster_limit"
     )]
     ShardedLimitRules,
-    /// The stream from [`wrap_watch`](crate::ControllerBuilder::wrap_watch) ended.
+    /// The stream from [`wrap_watch`](crate::ControllerBuilder::wrap_watch), or that of a
+    /// [`Source`](crate::Source), ended.
     #[error("the stream of watch events ended, so the store can no longer follow the server")]
     WatchEnded,
     /// The operating system refused
@@ -44,4 +47,30 @@ pub enum Error {
     /// [`sharded`](crate::ControllerBuilder::sharded) could not start.
     #[error(transparent)]
     Replicas(#[from] crate::replicas::Error),
+    /// [`Source::namespaces`](crate::Source::namespaces) was given no namespace, or an empty name.
+    #[error(
+        "the source of {kind} has no namespace, or one with an empty name: to watch all, set none"
+    )]
+    #[non_exhaustive]
+    EmptyNamespace {
+        /// The source's kind.
+        kind: String,
+    },
+    /// A controller for [a stream](crate::Source::from_stream) was given a setting that has to ask
+    /// the server.
+    #[error(
+        "a limit, or on_delete among replicas, has to ask the server about the objects: make their \
+         Source from an Api, not from a stream"
+    )]
+    SourceWithoutApi,
+    /// The stores of a [`Manager`](crate::Manager) did not fill within its
+    /// [`sync_timeout`](crate::Manager::sync_timeout).
+    #[error("the stores did not fill within {timeout:?}. {controllers}")]
+    #[non_exhaustive]
+    NotSynced {
+        /// The time that they had.
+        timeout: Duration,
+        /// The name and the [health](crate::Health) of each controller that was late.
+        controllers: String,
+    },
 }

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use kube::Resource;
+use serde::ser::{Serialize, SerializeStruct, Serializer};
 
 use crate::replicas::SlotName;
 
@@ -108,6 +109,17 @@ impl fmt::Display for ObjectKey {
             Some(namespace) => write!(f, "{namespace}/{}", self.name()),
             None => f.write_str(self.name()),
         }
+    }
+}
+
+/// As its `namespace`, `name` and `uid`.
+impl Serialize for ObjectKey {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut fields = serializer.serialize_struct("ObjectKey", 3)?;
+        fields.serialize_field("namespace", &self.namespace())?;
+        fields.serialize_field("name", self.name())?;
+        fields.serialize_field("uid", self.uid())?;
+        fields.end()
     }
 }
 

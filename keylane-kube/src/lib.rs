@@ -3,19 +3,30 @@
 
 mod controller;
 mod error;
+mod finalizer;
 mod key;
+mod path;
 pub mod replicas;
+mod selector;
 mod shrink;
+#[cfg(feature = "testing")]
+pub mod testing;
+mod track_writes;
 
 #[doc = include_str!("../docs/hand-overs.md")]
 pub mod hand_overs {}
 #[doc = include_str!("../docs/migration.md")]
 pub mod migration {}
 
-pub use controller::{Controller, ControllerBuilder, Handle, LimitRules, Object};
+pub use controller::{
+    Controller, ControllerBuilder, FailingWatch, Handle, Health, LimitRules, Manager,
+    NotReconciled, Object, Source, with_error_policy, wrote,
+};
 pub use error::Error;
+pub use finalizer::finalizer;
 pub use key::ObjectKey;
 /// The version of keylane that this crate's signatures name.
 pub use keylane;
 #[doc(no_inline)]
 pub use keylane::{Action, Demand, ProvisioningLimit, Share};
+pub use track_writes::track_writes;

@@ -53,13 +53,13 @@ impl Host {
     pub fn is_provisioning(&self) -> bool {
         self.phase() == Phase::Provisioning
     }
+}
 
-    /// Installs the resource's definition, and waits until the server accepts hosts.
-    pub async fn install(client: Client) -> anyhow::Result<()> {
-        let definitions = Api::<CustomResourceDefinition>::all(client);
-        let params = PatchParams::apply("host-operator").force();
-        definitions.patch(Self::crd_name(), &params, &Patch::Apply(Self::crd())).await?;
-        await_condition(definitions, Self::crd_name(), conditions::is_crd_established()).await?;
-        Ok(())
-    }
+/// Installs a resource's definition, and waits until the server accepts such objects.
+pub async fn install<K: CustomResourceExt>(client: Client) -> anyhow::Result<()> {
+    let definitions = Api::<CustomResourceDefinition>::all(client);
+    let params = PatchParams::apply("host-operator").force();
+    definitions.patch(K::crd_name(), &params, &Patch::Apply(K::crd())).await?;
+    await_condition(definitions, K::crd_name(), conditions::is_crd_established()).await?;
+    Ok(())
 }

@@ -1,34 +1,47 @@
-//! An operator that provisions hosts, at most 20 at a time.
+//! An operator that keeps pools of hosts, and provisions at most 20 at a time.
 //!
-//! `keylane-kube/test-cluster --run-example` runs it against a server of its own. It installs the
-//! `Host` resource, creates hosts, and prints their progress until all are ready.
+//! `keylane-kube/test-cluster --run-example` runs it against a server of its own. It installs its
+//! resources, asks for a pool, and prints the hosts' progress until all are ready. `deploy.yaml` runs
+//! it in a cluster.
+//!
+//! | File | Has |
+//! |---|---|
+//! | `app.rs` | Two controllers under one election, a finalizer, an error policy and Events |
+//! | `operator.rs`, `pool.rs` | The reconcilers |
+//! | `probes.rs` | `/healthz`, `/readyz`, `/metrics` and `/explain` |
 
+mod app;
+mod demo;
 mod host;
 mod operator;
+mod pool;
+mod probes;
 
-use std::convert::Infallible;
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use anyhow::Context;
 use clap::Parser;
-use keylane_kube::{Handle, ProvisioningLimit};
-use kube::api::{Patch, PatchParams};
 use kube::config::{KubeConfigOptions, Kubeconfig};
-use kube::runtime::reflector::Store;
-use kube::{Api, Client, Config, ResourceExt};
-
-use host::{Host, HostSpec, Phase};
-use operator::{Backend, Context};
+use kube::{Client, Config, CustomResourceExt};
+use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
+use tokio::net::TcpListener;
 
 #[derive(Parser)]
 struct Options {
-    /// The cluster to use. There is no default, because this installs a resource and writes to it.
-    #[arg(long)]
-    kubeconfig: PathBuf,
-    /// The namespace for the hosts.
+    /// The cluster to use. There is no default, because this installs resources and writes to them.
+    #[arg(long, required_unless_present_any = ["in_cluster", "print_crds"])]
+    kubeconfig: Option<PathBuf>,
+    /// Use the cluster that this pod runs in.
+    #[arg(long, conflicts_with = "kubeconfig")]
+    in_cluster: bool,
+    /// The namespace for the hosts, their pools and the election.
     #[arg(long, default_value = "default")]
     namespace: String,
+    /// Where to serve the probes, the metrics and the explanations. Port 0 takes a free one.
+    #[arg(long, default_value = "127.0.0.1:0")]
+    listen: SocketAddr,
     /// How many hosts to create.
     #[arg(long, default_value_t = 100)]
     hosts: usize,
@@ -41,71 +54,72 @@ struct Options {
     /// Go on until Ctrl-C, even when all hosts are ready.
     #[arg(long)]
     keep_running: bool,
+    /// Only operate, until Ctrl-C: install nothing, and create no pool.
+    #[arg(long)]
+    no_demo: bool,
+    /// Print the definitions of the resources, and exit.
+    #[arg(long)]
+    print_crds: bool,
 }
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     let options = Options::parse();
+    if options.print_crds {
+        let items = [host::Host::crd(), pool::HostPool::crd()];
+        println!("{:#}", serde_json::json!({"apiVersion": "v1", "kind": "List", "items": items}));
+        return Ok(());
+    }
     tracing_subscriber::fmt::init();
-    let client = connect(&options.kubeconfig).await?;
-    Host::install(client.clone()).await?;
-    let hosts = Api::namespaced(client, &options.namespace);
-    create_hosts(&hosts, options.hosts).await?;
+    let metrics = install_metrics()?;
+    let client: Client = match &options.kubeconfig {
+        Some(path) => config_from(path).await?.try_into()?,
+        None => Config::incluster()?.try_into()?,
+    };
 
-    let provisioning_time = Duration::from_secs(options.seconds.into());
-    let context = Arc::new(Context {
-        backend: Backend { hosts, provisioning_time },
-        limit: ProvisioningLimit::new(options.limit),
-    });
-    let controller = operator::controller(&context)
-        .group_by(|host| Some(host.spec.node.clone()), 1)
-        .queue(|queue| queue.concurrency(8).timeout(Duration::from_secs(30)))
-        .resync_every(Duration::from_secs(600))
-        .on_delete(async |host: Arc<Host>| {
-            println!("{} was deleted", host.name_any());
-            Ok::<_, Infallible>(())
-        })
-        .shutdown_on_signal()
-        .build()?;
+    let settings = app::Settings {
+        namespace: options.namespace.clone(),
+        identity: std::env::var("HOSTNAME").unwrap_or_else(|_| "host-operator".into()),
+        limit: options.limit,
+        provisioning_time: Duration::from_secs(options.seconds.into()),
+    };
+    let (manager, hosts) = app::build(client.clone(), settings)?;
+    let listener = TcpListener::bind(options.listen).await;
+    let listener = listener.with_context(|| format!("cannot listen on {}", options.listen))?;
+    println!(
+        "serving /healthz, /readyz, /metrics and /explain at http://{}",
+        listener.local_addr()?
+    );
+    tokio::spawn(axum::serve(listener, probes::router(manager.handles(), metrics)).into_future());
 
-    tokio::spawn(print_progress(controller.store(), controller.handle(), options.keep_running));
-    Ok(controller.run(operator::reconcile, context).await?)
+    if !options.no_demo {
+        demo::set_up(client, &options.namespace, options.hosts).await?;
+        let stop_at = (!options.keep_running).then_some(options.hosts);
+        tokio::spawn(demo::print_progress(hosts, manager.handles().remove(0), stop_at));
+    }
+    Ok(manager.shutdown_on_signal().run().await?)
 }
 
-async fn connect(kubeconfig: &Path) -> anyhow::Result<Client> {
+/// Controllers and limits report to the recorder that is installed when they are built.
+fn install_metrics() -> anyhow::Result<PrometheusHandle> {
+    // Without buckets the exporter writes summaries, and Kubernetes dashboards expect histograms.
+    let buckets = [0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 100.0, 1000.0];
+    let metrics = PrometheusBuilder::new().set_buckets(&buckets)?.install_recorder()?;
+    // Samples pile up while nobody scrapes.
+    let upkeep = metrics.clone();
+    tokio::spawn(async move {
+        loop {
+            tokio::time::sleep(Duration::from_secs(5)).await;
+            upkeep.run_upkeep();
+        }
+    });
+    Ok(metrics)
+}
+
+async fn config_from(kubeconfig: &Path) -> anyhow::Result<Config> {
     let file = Kubeconfig::read_from(kubeconfig)?;
     let mut config = Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?;
     // kube would send even a request for loopback to HTTPS_PROXY.
     config.proxy_url.take_if(|_| config.cluster_url.host() == Some("127.0.0.1"));
-    Ok(config.try_into()?)
-}
-
-async fn create_hosts(hosts: &Api<Host>, count: usize) -> kube::Result<()> {
-    for number in 0..count {
-        let name = format!("host-{number:04}");
-        let spec = HostSpec { node: format!("node-{}", number % 10), image: "v1".into() };
-        let host = Patch::Apply(Host::new(&name, spec));
-        hosts.patch(&name, &PatchParams::apply("host-operator"), &host).await?;
-    }
-    Ok(())
-}
-
-async fn print_progress(store: Store<Host>, handle: Handle, keep_running: bool) {
-    let Ok(()) = store.wait_until_ready().await else { return };
-    let started = Instant::now();
-    let mut ticks = tokio::time::interval(Duration::from_secs(1));
-    loop {
-        ticks.tick().await;
-        let count = |phase| store.state_filter(|host| host.phase() == phase).len();
-        println!(
-            "{:>3} s: {:>4} waiting for a slot, {:>3} provisioning, {:>4} ready",
-            started.elapsed().as_secs(),
-            handle.stats().waiting,
-            count(Phase::Provisioning),
-            count(Phase::Ready),
-        );
-        if count(Phase::Ready) == store.len() && !keep_running {
-            return handle.shutdown();
-        }
-    }
+    Ok(config)
 }

@@ -1,11 +1,10 @@
 //! Takes each host from `New` through `Provisioning` to `Ready`.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
-use keylane_kube::{Action, Controller, ControllerBuilder, ObjectKey, ProvisioningLimit};
+use keylane_kube::{Action, Controller, ControllerBuilder, ObjectKey, ProvisioningLimit, Source};
 use kube::api::{Patch, PatchParams};
-use kube::runtime::watcher;
 use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 
@@ -16,9 +15,8 @@ pub struct Context {
     pub limit: ProvisioningLimit<ObjectKey>,
 }
 
-pub fn controller(context: &Context) -> ControllerBuilder<Host> {
-    Controller::builder(context.backend.hosts.clone(), watcher::Config::default())
-        .limit(context.limit.clone(), Host::is_provisioning)
+pub fn controller(hosts: Source<Host>, context: &Context) -> ControllerBuilder<Host> {
+    Controller::for_source(hosts).limit(context.limit.clone(), Host::is_provisioning)
 }
 
 /// Each write comes back as an event, and that event brings the next step.
@@ -74,5 +72,7 @@ impl Backend {
 }
 
 fn since_epoch() -> Duration {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+    // In a test, tokio's clock may have been moved ahead.
+    let ahead = tokio::time::Instant::now().into_std().duration_since(Instant::now());
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() + ahead
 }

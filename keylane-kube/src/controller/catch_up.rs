@@ -4,21 +4,20 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use futures::TryStreamExt;
-use kube::Api;
 use kube::api::{ListParams, WatchEvent, WatchParams};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Object;
 use super::hand_over::{Census, revision_of};
 use super::provenance::Provenance;
-use super::watch::{Health, no_reply};
+use super::watch::{Watch, no_reply};
 use crate::ObjectKey;
 
 pub(super) struct CatchUp<'a, K> {
-    pub api: &'a Api<K>,
+    /// One for each namespace, and at least one.
+    pub watches: &'a [Watch<K>],
     /// The first page of a fresh list of the watched objects.
     pub list_params: ListParams,
-    pub health: &'a Health,
     /// `None` if the events reach the store as the server sent them, with no `wrap_watch`.
     pub provenance: Option<Provenance>,
 }
@@ -26,7 +25,8 @@ pub(super) struct CatchUp<'a, K> {
 impl<K: Object> CatchUp<'_, K> {
     /// Tries for as long as a watch may fail.
     pub async fn census(&self, is_gained: impl Fn(&ObjectKey) -> bool) -> kube::Result<Census> {
-        let (began, patience) = (Instant::now(), self.health.patience().unwrap_or_default());
+        let began = Instant::now();
+        let patience = self.watches[0].state.patience().unwrap_or_default();
         loop {
             match self.try_census(&is_gained).await {
                 Err(_) if began.elapsed() < patience => sleep(patience / 5).await,
@@ -35,27 +35,33 @@ impl<K: Object> CatchUp<'_, K> {
         }
     }
 
+    /// Its revision is that of the first namespace's list. What existed then and is in no list is gone.
     async fn try_census(&self, is_gained: impl Fn(&ObjectKey) -> bool) -> kube::Result<Census> {
-        let (mut params, deadline) = (self.list_params.clone(), self.health.list_deadline());
-        let mut census = Census { provenance: self.provenance.clone(), ..Census::default() };
-        loop {
-            let page = timeout(deadline, self.api.list_metadata(&params)).await;
-            let page = page.map_err(|_| no_reply(deadline))??;
-            census.objects.extend(page.iter().map(ObjectKey::of).filter(&is_gained));
-            let revision = page.metadata.resource_version.and_then(|it| it.parse().ok());
-            census.revision = revision.unwrap_or_default();
-            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-            if params.continue_token.is_none() {
-                return Ok(census);
+        let provenance = self.provenance.clone();
+        let mut census = Census { revision: u64::MAX, provenance, ..Census::default() };
+        for Watch { api, state } in self.watches {
+            let (mut params, deadline) = (self.list_params.clone(), state.list_deadline());
+            loop {
+                let page = timeout(deadline, api.list_metadata(&params)).await;
+                let page = page.map_err(|_| no_reply(deadline))??;
+                census.objects.extend(page.iter().map(ObjectKey::of).filter(&is_gained));
+                let revision = page.metadata.resource_version.and_then(|it| it.parse().ok());
+                census.revision = census.revision.min(revision.unwrap_or_default());
+                params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+                if params.continue_token.is_none() {
+                    break;
+                }
             }
         }
+        Ok(census)
     }
 
     /// The deletes after the revision `note` that the store is past, oldest first, as far as the
     /// server still has them. It is asked only if our own watch has missed some: because it began
     /// later, or because a list hid them.
     pub async fn replay_deletes(&self, note: u64, list_hid_some: bool) -> Vec<Arc<K>> {
-        let watched_from = self.health.watched_from.lock().filter(|_| self.provenance.is_none());
+        let [Watch { api, state }] = self.watches else { return Vec::new() };
+        let watched_from = state.watched_from.lock().filter(|_| self.provenance.is_none());
         let Some((_, until)) = watched_from.filter(|(first, _)| note < *first || list_hid_some)
         else {
             return Vec::new();
@@ -68,7 +74,7 @@ impl<K: Object> CatchUp<'_, K> {
         };
         let mut deleted = Vec::new();
         let replay = async {
-            let mut events = pin!(self.api.watch(&params, &note.to_string()).await?);
+            let mut events = pin!(api.watch(&params, &note.to_string()).await?);
             while let Some(event) = events.try_next().await? {
                 let (object, is_delete) = match event {
                     WatchEvent::Added(object) | WatchEvent::Modified(object) => (object, false),
@@ -83,7 +89,7 @@ impl<K: Object> CatchUp<'_, K> {
             }
             Ok(())
         };
-        let deadline = self.health.patience().unwrap_or_default();
+        let deadline = state.patience().unwrap_or_default();
         if let Err(error) =
             timeout(deadline, replay).await.unwrap_or_else(|_| Err(no_reply(deadline)))
         {

@@ -41,6 +41,14 @@ impl Census {
         let existed = revision_of(object).is_some_and(|it| it <= self.revision);
         existed && !self.objects.contains(key) && is_in_scope()
     }
+
+    /// The same for an object that has left the store, which may be in the state of its delete event.
+    fn came_after<K: Resource>(&self, Deleted { key, object, .. }: &Deleted<K>) -> bool {
+        let is_own_delete =
+            self.provenance.as_ref().is_some_and(|it| it.is_own_delete(key, &**object));
+        self.shows_gone(key, &**object)
+            || is_own_delete && revision_of(&**object) <= Some(self.revision)
+    }
 }
 
 /// How far the store has got.
@@ -71,7 +79,7 @@ struct Tenure {
 impl Tenure {
     /// Whether the delete is ours of an object that was last there at `alive`.
     fn covers<K: Resource>(&self, deleted: &Deleted<K>, alive: Position) -> bool {
-        let outlived = |census: &Census| !census.shows_gone(&deleted.key, &*deleted.object);
+        let outlived = |census: &Census| !census.came_after(deleted);
         let is_undated = matches!(alive, Position::AtLeast(_));
         alive.revision() >= self.start || is_undated && self.census.as_deref().is_some_and(outlived)
     }
@@ -158,6 +166,21 @@ impl<K: Resource> HandOver<K> {
             Position::AtLeast(_) => (self.position, self.date) = (to, None),
         }
         self.update_tenures();
+    }
+
+    /// [`advance`](Self::advance), where no note can divide the deletes: the events come from several
+    /// watches, in no one order, or several controllers share the term and its one note. The store
+    /// then never counts as past a census, so that alone decides.
+    pub fn advance_undated(
+        &mut self,
+        is_list: bool,
+        gone: &mut [Deleted<K>],
+        ownership: &Ownership,
+    ) {
+        let lists = self.lists + u64::from(is_list);
+        self.position = Position::AtLeast(0);
+        self.advance(Position::AtLeast(0), gone, ownership);
+        self.lists = lists;
     }
 
     /// Takes in that the watch has asked for the events after `revision`. The store may be behind

@@ -1,8 +1,18 @@
 //! Steering a controller while it runs.
 
-use keylane::{ConfigError, KeyStatus, QueueStats, WorkQueue};
+use std::fmt;
+use std::sync::{Arc, Weak};
+
+use keylane::{
+    ConfigError, Explanation, KeyStatus, LastRun, NotRun, QueueSnapshot, QueueStats, WorkQueue,
+};
 use tokio_util::sync::CancellationToken;
 
+use super::Object;
+use super::health::{Health, Watched};
+use super::objects::find;
+use super::tracker::Tracker;
+use super::worker::{DELETED, SKIPPED};
 use crate::ObjectKey;
 
 /// Reads and steers a running [`Controller`](crate::Controller). Clones are cheap.
@@ -15,13 +25,168 @@ use crate::ObjectKey;
 /// }
 /// # }
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Handle {
-    pub(super) queue: WorkQueue<ObjectKey>,
+    name: Arc<str>,
+    queue: WorkQueue<ObjectKey>,
     pub(super) shutdown: CancellationToken,
+    pub(super) watched: Arc<Watched>,
+    /// Weak, so that a handle does not keep the store of a controller that has ended.
+    tracker: Weak<dyn AnyTracker>,
+}
+
+/// What a handle, which has no kind, asks of the tracker.
+trait AnyTracker: Send + Sync {
+    fn find(&self, namespace: Option<&str>, name: &str) -> Option<ObjectKey>;
+    fn is_leading(&self) -> bool;
+    fn obstacle(&self, key: &ObjectKey) -> Option<NotReconciled>;
+}
+
+impl<K: Object> AnyTracker for Tracker<K> {
+    fn find(&self, namespace: Option<&str>, name: &str) -> Option<ObjectKey> {
+        let object = find(self.objects.store(), self.objects.dyntype(), namespace, name)?;
+        Some(ObjectKey::of(&*object))
+    }
+
+    fn is_leading(&self) -> bool {
+        self.ownership.owns_any()
+    }
+
+    fn obstacle(&self, key: &ObjectKey) -> Option<NotReconciled> {
+        if self.objects.live(key).is_none() {
+            return Some(NotReconciled::NotFound);
+        }
+        (!self.would_reconcile(key)).then_some(NotReconciled::NotOwned)
+    }
+}
+
+/// Why [`Handle::reconcile_now`] got no reconcile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum NotReconciled {
+    /// The store does not have the object, or no longer.
+    #[error("the object is not in the controller's store")]
+    NotFound,
+    /// This replica stands by, or lacks the object's shard.
+    #[error("the object is not this replica's to reconcile")]
+    NotOwned,
+    /// Something else had to come first: the last run of an earlier object of its name, a hand-over,
+    /// or the start of its deletion. The object will be reconciled without another call.
+    #[error("the object cannot be reconciled just now, and will be as soon as it can")]
+    Deferred,
+    /// The controller is shutting down, or has ended.
+    #[error("the controller has shut down")]
+    ShutDown,
 }
 
 impl Handle {
+    pub(super) fn new<K: Object>(
+        tracker: &Arc<Tracker<K>>,
+        shutdown: CancellationToken,
+        watched: Watched,
+    ) -> Self {
+        let queue = tracker.queue.clone();
+        let kind = || K::kind(tracker.objects.dyntype()).to_lowercase().into();
+        let name = queue.name().map_or_else(kind, Arc::from);
+        let tracker: Weak<Tracker<K>> = Arc::downgrade(tracker);
+        Self { name, queue, shutdown, watched: Arc::new(watched), tracker }
+    }
+
+    /// The name of the controller's queue, or else its kind in lower case.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Whether the stores have filled, the watches work and this replica leads. It asks the server
+    /// nothing, so a probe may call it as often as it likes.
+    pub fn health(&self) -> Health {
+        Health {
+            synced: self.watched.is_synced(),
+            failing_watches: self.watched.failing(),
+            leading: self.tracker.upgrade().is_some_and(|tracker| tracker.is_leading()),
+            shutting_down: self.shutdown.is_cancelled(),
+        }
+    }
+
+    /// The key of the object that the store has under this name.
+    pub fn find(&self, namespace: Option<&str>, name: &str) -> Option<ObjectKey> {
+        self.tracker.upgrade()?.find(namespace, name)
+    }
+
+    /// Makes an object due at the call, cutting any backoff short, and waits for the end of its first
+    /// reconcile that starts after the call. One that fails is an answer too: see its
+    /// [`outcome`](LastRun::outcome).
+    ///
+    /// The run is given what the cache has, which may lack a write that you have just made. It may be
+    /// held back, as by a pause or a [`retry_after`](keylane::Action::retry_after), so a request
+    /// handler should set a timeout. The object's own reconciler must not await this.
+    ///
+    /// ```no_run
+    /// # async fn example(handle: keylane_kube::Handle) -> anyhow::Result<()> {
+    /// if let Some(key) = handle.find(Some("shop"), "web") {
+    ///     let run = handle.reconcile_now(&key).await?;
+    ///     println!("{:?} {:?}", run.outcome, run.reason);
+    /// }
+    /// # Ok(())
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If the reconcile will not happen on this replica, or not now.
+    ///
+    /// # Cancel safety
+    ///
+    /// Drop the future to trigger the object without waiting.
+    pub fn reconcile_now(
+        &self,
+        key: &ObjectKey,
+    ) -> impl Future<Output = Result<LastRun, NotReconciled>> + Send + use<> {
+        let (handle, key) = (self.clone(), key.clone());
+        let run = self.obstacle(&key).map_or_else(|| Ok(self.queue.add_and_wait(key.clone())), Err);
+        async move {
+            match run?.await {
+                Ok(run) if !matches!(run.reason.as_deref(), Some(SKIPPED | DELETED)) => Ok(run),
+                Err(NotRun::ShutDown) => Err(NotReconciled::ShutDown),
+                _ => Err(handle.obstacle(&key).unwrap_or(NotReconciled::Deferred)),
+            }
+        }
+    }
+
+    fn obstacle(&self, key: &ObjectKey) -> Option<NotReconciled> {
+        match self.tracker.upgrade() {
+            Some(tracker) if !self.shutdown.is_cancelled() => tracker.obstacle(key),
+            _ => Some(NotReconciled::ShutDown),
+        }
+    }
+
+    /// Why an object is not running, or what its run waits for, with its last error. `None` if it is
+    /// owed no run on this replica, unless it gave up lately.
+    pub fn explain(&self, key: &ObjectKey) -> Option<Explanation> {
+        self.queue.explain(key)
+    }
+
+    /// Counts the objects by what holds them up, and explains those that stand out. It prints as a
+    /// table, and serializes. See [`WorkQueue::snapshot`] for its cost.
+    pub fn snapshot(&self) -> QueueSnapshot<ObjectKey> {
+        self.queue.snapshot()
+    }
+
+    /// Starts no reconcile and no last run until [`resume`](Self::resume). The watches, the limits and
+    /// the runs that have begun go on, and the replica keeps what it leads. A shutdown ends a pause.
+    pub fn pause(&self) {
+        self.queue.pause();
+        // The shutdown may have resumed the queue just before.
+        if self.shutdown.is_cancelled() {
+            self.resume();
+        }
+    }
+
+    /// Ends a [`pause`](Self::pause), however many times that was called.
+    pub fn resume(&self) {
+        self.queue.resume();
+    }
+
     /// Changes how many objects are reconciled at once. Lowering it interrupts nothing.
     ///
     /// # Errors
@@ -61,5 +226,14 @@ impl Handle {
     /// Cancelling loses nothing.
     pub async fn shutting_down(&self) {
         self.shutdown.cancelled().await;
+    }
+}
+
+impl fmt::Debug for Handle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Handle")
+            .field("name", &self.name)
+            .field("queue", &self.queue)
+            .finish_non_exhaustive()
     }
 }

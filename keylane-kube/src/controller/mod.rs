@@ -1,25 +1,32 @@
-//! The controller. Events flow from `watch` through `feed` to `tracker`, which updates `limits`,
-//! `objects` and the queue; `worker` does what each key is owed. `roles` gains and gives up what
-//! `ownership` records, `hand_over` divides the last runs among replicas, and `run` drives it all.
+//! The controller. Events flow from `watch` through a `source` to `tracker`, which updates `limits`,
+//! `objects` and the queue; `worker` does what each key is owed, once the cache has its `own_writes`.
+//! `roles` gains and gives up what `ownership` records, `hand_over` divides the last runs among
+//! replicas, `run` drives it all, and a `manager` runs several.
 
 mod builder;
 mod catch_up;
-mod feed;
+mod failure;
 mod hand_over;
 mod handle;
+mod health;
 mod limits;
+mod manager;
+#[cfg(feature = "metrics")]
+mod metrics;
 mod objects;
+pub(crate) mod own_writes;
 mod ownership;
 mod provenance;
 mod roles;
 mod run;
 mod shutdown;
+mod source;
 mod tracker;
 mod triggers;
 mod watch;
 mod worker;
 
-use std::fmt::{self, Debug, Display};
+use std::fmt::{self, Debug};
 use std::hash::Hash;
 use std::sync::Arc;
 use std::time::Duration;
@@ -30,9 +37,14 @@ use kube::{Api, Resource};
 use serde::de::DeserializeOwned;
 
 pub use builder::ControllerBuilder;
-pub use handle::Handle;
+pub use failure::with_error_policy;
+pub use handle::{Handle, NotReconciled};
+pub use health::{FailingWatch, Health};
 pub use limits::LimitRules;
+pub use manager::Manager;
+pub use own_writes::wrote;
 use run::Plan;
+pub use source::Source;
 use tracker::Tracker;
 
 /// A kind of Kubernetes object that a [`Controller`] can watch and cache.
@@ -87,16 +99,18 @@ impl<K> Object for K where
 ///
 /// | Cause of a run | Priority | Waits out a backoff |
 /// |---|---|---|
-/// | The object is new, its generation changed, or its deletion began | normal | no |
+/// | The object is new, or its generation changed | normal | no |
+/// | Its deletion began, or it is gone ([`on_delete`](ControllerBuilder::on_delete)) | normal | no, nor a [`retry_after`](keylane::Action::retry_after) |
 /// | Any other change of it, such as its status | normal | yes |
 /// | A related object, or [`reconcile_on`](ControllerBuilder::reconcile_on) | normal | yes |
-/// | The first list, or a relist | low | unless the first row applies |
+/// | The first list, or a relist | low | unless one of the first two rows applies |
 /// | A resync, or [`reconcile_all_on`](ControllerBuilder::reconcile_all_on) | low | yes |
-/// | It is gone ([`on_delete`](ControllerBuilder::on_delete)) | normal | no |
 ///
 /// A run at low priority stays low even if it brings the object's own timer forward.
 ///
 /// A kind without a generation, such as `ConfigMap`, waits out its backoff at every edit.
+/// [`Source::ignore_backoff`] lets any change cut a backoff short, and [`Source::predicate`] keeps a
+/// change from triggering at all.
 ///
 /// No object is triggered before the store has it, and no two objects of one name run at once.
 #[must_use = "a controller does nothing until it is run"]
@@ -121,7 +135,13 @@ impl<K: Object> Controller<K> {
         config: watcher::Config,
         dyntype: K::DynamicType,
     ) -> ControllerBuilder<K> {
-        ControllerBuilder::new(api, config, dyntype)
+        Self::for_source(Source::new_with(api, config, dyntype))
+    }
+
+    /// [`builder`](Self::builder), for a [`Source`]: one with a predicate or a list of namespaces, one
+    /// that other controllers share, or a stream of your own.
+    pub fn for_source(source: Source<K>) -> ControllerBuilder<K> {
+        ControllerBuilder::new(source)
     }
 
     /// The cache of the objects. It fills once the controller runs.
@@ -142,11 +162,6 @@ impl<K: Object> Debug for Controller<K> {
             .field("queue", &self.tracker.queue)
             .finish_non_exhaustive()
     }
-}
-
-/// The alternate form makes `anyhow` and `eyre` print the causes too.
-fn describe(error: impl Display) -> String {
-    format!("{error:#}")
 }
 
 /// Sleeps a day at a time, because tokio's timers do not reach arbitrarily far.

@@ -4,9 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use kube::Resource;
-use kube::runtime::reflector::store::Writer;
 use kube::runtime::reflector::{ObjectRef, Store};
-use kube::runtime::watcher::Event;
 use parking_lot::Mutex;
 
 use super::Object;
@@ -57,9 +55,7 @@ impl<K: Object> Objects<K> {
 
     /// The live object with `key`'s name, whatever its UID.
     pub(super) fn named_like(&self, key: &ObjectKey) -> Option<Arc<K>> {
-        let mut reference = ObjectRef::new_with(key.name(), self.dyntype.clone());
-        reference.namespace = key.namespace().map(str::to_owned);
-        self.store.get(&reference)
+        find(&self.store, &self.dyntype, key.namespace(), key.name())
     }
 
     pub(super) fn live(&self, key: &ObjectKey) -> Option<Arc<K>> {
@@ -122,10 +118,10 @@ impl<K: Object> Objects<K> {
         }
     }
 
-    /// Writes `event` to the store, and keeps the objects that it pushes out.
-    pub(super) fn write(&self, writer: &mut Writer<K>, event: &Event<K>, gone: Vec<Deleted<K>>) {
+    /// Has the store written, and keeps the objects that this pushes out.
+    pub(super) fn write(&self, write_store: impl FnOnce(), gone: Vec<Deleted<K>>) {
         let mut deleted = self.deleted.lock();
-        writer.apply_watcher_event(event);
+        write_store();
         append(&mut deleted, gone);
     }
 
@@ -148,6 +144,17 @@ impl<K: Object> Objects<K> {
         }
         self.named_like(key).map(|object| ObjectKey::of(&*object))
     }
+}
+
+pub(super) fn find<K: Object>(
+    store: &Store<K>,
+    dyntype: &K::DynamicType,
+    namespace: Option<&str>,
+    name: &str,
+) -> Option<Arc<K>> {
+    let mut reference = ObjectRef::new_with(name, dyntype.clone());
+    reference.namespace = namespace.map(str::to_owned);
+    store.get(&reference)
 }
 
 fn append<K>(deleted: &mut HashMap<FullName, VecDeque<Deleted<K>>>, gone: Vec<Deleted<K>>) {

@@ -72,6 +72,15 @@ impl Ownership {
         }
     }
 
+    pub fn owns_any(&self) -> bool {
+        match &self.state.read().owned {
+            Owned::Everything => true,
+            Owned::Nothing => false,
+            Owned::Term(term) => term.is_held(),
+            Owned::Shards(shards) => shards.owns_any(),
+        }
+    }
+
     /// `None` if the partition is not ours, or we take on no more work. Its objects are queued again
     /// when it comes back.
     pub fn hold(&self, partition: Partition) -> Option<Hold> {

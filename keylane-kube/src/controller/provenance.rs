@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 use super::Object;
 use super::hand_over::{MEMORY, revision_of};
-use super::watch::Source;
+use super::watch::Events;
 use crate::ObjectKey;
 use crate::shrink::smaller_capacity;
 
@@ -23,27 +23,38 @@ pub(super) struct Provenance(Arc<Mutex<HashMap<ObjectKey, Sighting>>>);
 struct Sighting {
     /// An object that leaves the selectors may come back through another stream, in a later version.
     newest_revision: Option<u64>,
+    /// The revision of the event that showed it gone.
+    deleted_at: Option<u64>,
     last_needed: Instant,
 }
 
 impl Provenance {
-    /// Notes what the watch of `source` brings, before any wrapper has it.
-    pub fn of<K: Object>(source: &mut Source<K>) -> Self {
-        let provenance = Self::default();
-        let sightings = provenance.0.clone();
-        let note = move |event: &Event<K>| {
-            if let Event::Apply(object) | Event::InitApply(object) = event {
+    /// Notes what `events` brings. Call it before any wrapper has them.
+    pub fn note<K: Object>(&self, events: Events<K>) -> Events<K> {
+        let sightings = self.0.clone();
+        let note = move |event: &Event<K>| match event {
+            Event::Apply(object) | Event::InitApply(object) => {
                 let (newest_revision, last_needed) = (revision_of(object), Instant::now());
-                let sighting = Sighting { newest_revision, last_needed };
+                let sighting = Sighting { newest_revision, deleted_at: None, last_needed };
                 sightings.lock().insert(ObjectKey::of(object), sighting);
             }
+            Event::Delete(object) => {
+                if let Some(sighting) = sightings.lock().get_mut(&ObjectKey::of(object)) {
+                    sighting.deleted_at = revision_of(object);
+                }
+            }
+            Event::Init | Event::InitDone => {}
         };
-        source.wrappers.insert(0, Box::new(move |events| events.inspect_ok(note.clone()).boxed()));
-        provenance
+        events.inspect_ok(note).boxed()
     }
 
     pub fn is_own(&self, key: &ObjectKey, object: &impl Resource) -> bool {
         self.0.lock().get(key).is_some_and(|it| revision_of(object) <= it.newest_revision)
+    }
+
+    /// Whether the own watch showed `object` gone, in an event with just its revision.
+    pub fn is_own_delete(&self, key: &ObjectKey, object: &impl Resource) -> bool {
+        self.0.lock().get(key).is_some_and(|it| it.deleted_at == revision_of(object))
     }
 
     /// Forgets the objects that have been out of the store for longer than a delete is kept.

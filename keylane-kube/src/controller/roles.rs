@@ -2,37 +2,48 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::future::pending;
+use std::pin::pin;
 use std::time::Duration;
 
-use futures::TryFutureExt;
+use futures::{FutureExt, TryFutureExt};
 use tokio::time::{sleep, timeout};
 
 use super::Object;
 use super::catch_up::CatchUp;
-use super::feed::Feed;
 use super::hand_over::MEMORY;
 use super::ownership::{Owned, Partition, WHOLE};
+use super::source::FeedStatus;
 use super::tracker::Tracker;
 use crate::ObjectKey;
-use crate::replicas::{self, Candidate, Fence, Replica, Shards};
+use crate::replicas::{self, Candidacy, Election, Fence, Replica, Shards};
 
 /// How a controller shares its objects with other replicas.
-pub(super) struct Role {
-    pub replica: Replica,
-    pub name: String,
-    pub is_sharded: bool,
+pub(super) enum Role {
+    Election(Election),
+    Shards { replica: Replica, name: String },
 }
 
 impl Role {
     /// Joining refuses a duration out of this range, but the first list comes before that.
     pub fn lease(&self) -> Duration {
-        self.replica.lease().clamp(Duration::from_secs(2), Duration::from_secs(86_400))
+        let replica = match self {
+            Self::Election(election) => election.replica(),
+            Self::Shards { replica, .. } => replica,
+        };
+        replica.lease().clamp(Duration::from_secs(2), Duration::from_secs(86_400))
+    }
+
+    pub fn election(&self) -> Option<&Election> {
+        match self {
+            Self::Election(election) => Some(election),
+            Self::Shards { .. } => None,
+        }
     }
 }
 
 /// This replica's place among the others, which it gives up at the end.
 pub(super) enum Membership {
-    Candidate(Candidate),
+    Candidate(Candidacy),
     Member(Shards),
 }
 
@@ -51,13 +62,17 @@ impl Membership {
 pub(super) struct Participant<'a, K: Object> {
     pub role: Role,
     pub tracker: &'a Tracker<K>,
-    pub feed: &'a Feed,
+    pub feed: &'a FeedStatus,
     pub catch_up: CatchUp<'a, K>,
 }
 
 impl<K: Object> Participant<'_, K> {
-    /// Returns only if the first attempt to take part fails.
-    pub async fn run(&self, membership: &mut Option<Membership>) -> replicas::Error {
+    /// Takes part once `synced` ends. Returns only if the first attempt to do so fails.
+    pub async fn run(
+        &self,
+        synced: impl Future<Output = ()>,
+        membership: &mut Option<Membership>,
+    ) -> replicas::Error {
         let forget_old_deletes = async {
             while let Some(hand_over) = &self.tracker.hand_over {
                 sleep(MEMORY / 10).await;
@@ -70,46 +85,64 @@ impl<K: Object> Participant<'_, K> {
         };
         tokio::select! {
             biased;
-            error = self.take_part(membership) => error,
+            error = self.until_synced(synced).then(|()| self.take_part(membership)) => error,
             never = forget_old_deletes => never,
         }
     }
 
+    /// If that takes long, the other controllers of our election must not lead without us.
+    async fn until_synced(&self, synced: impl Future<Output = ()>) {
+        let mut synced = pin!(synced);
+        if timeout(self.role.lease(), &mut synced).await.is_err() {
+            let _absent = self.role.election().map(Election::absent);
+            synced.await;
+        }
+    }
+
     async fn take_part(&self, membership: &mut Option<Membership>) -> replicas::Error {
-        let mut has_joined = false;
+        let (election, mut has_joined) = (self.role.election(), false);
+        let another_is_absent = async || match election {
+            Some(election) => election.until_any_absent().await,
+            None => pending().await,
+        };
         loop {
             let error = match self.join().await {
                 Ok(joined) => {
                     has_joined = true;
-                    let error = tokio::select! {
+                    let joined = membership.insert(joined);
+                    tokio::select! {
                         biased;
-                        () = self.feed.health.until_stalled() => None,
-                        error = self.serve(membership.insert(joined)) => Some(error.to_string()),
-                    };
-                    self.make_way(membership).await;
-                    error
+                        () = self.feed.until_stalled() => None,
+                        () = another_is_absent() => None,
+                        error = self.serve(joined) => Some(error.to_string()),
+                    }
                 }
                 Err(error) if has_joined => Some(error.to_string()),
                 Err(error) => return error,
             };
+            let _absent = election.map(Election::absent);
+            if membership.is_some() {
+                self.make_way(membership).await;
+            }
             // The watch does not show when such a failure is over, so give the others some time.
             if let Some(error) = error {
                 tracing::warn!(error, "cannot take objects over, and will try again");
                 sleep(self.role.lease()).await;
             }
-            self.feed.health.until_working().await;
+            self.feed.until_working().await;
         }
     }
 
     async fn join(&self) -> Result<Membership, replicas::Error> {
-        let Role { replica, name, is_sharded } = &self.role;
-        if !is_sharded {
-            return Candidate::stand(replica, name).map_ok(Membership::Candidate).await;
+        match &self.role {
+            Role::Election(election) => election.stand().map_ok(Membership::Candidate).await,
+            Role::Shards { replica, name } => {
+                // A replica that cannot work yet should not take objects from those that can.
+                self.feed.until_listed().await;
+                self.feed.until_working().await;
+                Shards::join(replica, name).map_ok(Membership::Member).await
+            }
         }
-        // A replica that cannot work yet should not take objects from those that can.
-        self.feed.until_listed().await;
-        self.feed.health.until_working().await;
-        Shards::join(replica, name).map_ok(Membership::Member).await
     }
 
     /// Returns only if we cannot start on what we have gained.
@@ -124,13 +157,14 @@ impl<K: Object> Participant<'_, K> {
         }
     }
 
-    async fn lead(&self, candidate: &mut Candidate) -> kube::Result<()> {
-        let (tracker, mut terms) = (self.tracker, candidate.terms());
+    async fn lead(&self, candidate: &Candidacy) -> kube::Result<()> {
+        let tracker = self.tracker;
         loop {
-            let term = terms.next().await;
+            let term = candidate.elected().await;
             let begin = async {
                 // Only a list that starts now is sure to show all that the last leader did.
-                self.feed.list_afresh().await;
+                self.feed.restart();
+                self.feed.until_listed().await;
                 tracker.limits.release_unused_local(&tracker.objects);
                 tracker.ownership.set(Owned::Term(term.clone()));
                 self.take_over([WHOLE].into()).await
@@ -191,7 +225,8 @@ impl<K: Object> Participant<'_, K> {
             if new.values().any(|fence| hand_over.lock().needs_census(fence)) {
                 census = Some(self.catch_up.census(is_new).await?);
             }
-            if let Some(note) = notes().map(|(_, note)| note).min() {
+            let oldest_note = notes().map(|(_, note)| note).min();
+            if let Some(note) = oldest_note.filter(|_| self.tracker.can_use_notes()) {
                 let list_hid_some =
                     notes().any(|(it, note)| hand_over.lock().has_undated_delete(it, note));
                 let mut deleted = self.catch_up.replay_deletes(note, list_hid_some).await;

@@ -7,49 +7,56 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::BoxFuture;
 use futures::stream::{BoxStream, FuturesUnordered};
 use futures::{FutureExt, StreamExt};
 use keylane::Action;
+use tokio_util::sync::CancellationToken;
 
 use super::catch_up::CatchUp;
-use super::feed::Feed;
 use super::limits::Audit;
 use super::provenance::Provenance;
 use super::roles::{Participant, Role};
-use super::shutdown::{obey_signals, wind_down};
-use super::tracker::{Intake, Tracker};
-use super::triggers::{self, Trigger};
-use super::watch::{Health, Source};
+use super::shutdown::{self, wind_down};
+use super::source::{Feed, Interest};
+use super::tracker::Tracker;
+use super::triggers::{self, Related, Trigger};
+use super::watch::WatchErrors;
 use super::worker::{OnDelete, Worker};
 use super::{Controller, Handle, Object};
 use crate::Error;
 
 /// The settings that only `run` needs.
 pub(super) struct Plan<K: Object> {
-    pub source: Source<K>,
-    pub intake: Intake<K>,
+    pub feed: Arc<Feed<K>>,
+    pub provenance: Option<Provenance>,
     pub role: Option<Role>,
+    pub related: Vec<Related<K>>,
     pub triggers: Vec<BoxStream<'static, Trigger<K>>>,
     pub resync_period: Option<Duration>,
     pub on_delete: Option<OnDelete<K>>,
-    pub shutdown_triggers: Vec<BoxFuture<'static, ()>>,
-    pub shutdown_on_signal: bool,
+    /// Fires once the stores of all of a manager's controllers have filled.
+    pub manager_synced: Option<CancellationToken>,
+    pub shutdown_triggers: shutdown::Triggers,
     pub shutdown_timeout: Option<Duration>,
+    #[cfg(feature = "metrics")]
+    pub metrics: super::metrics::Metrics,
 }
 
 impl<K: Object> Plan<K> {
-    pub fn new(source: Source<K>, intake: Intake<K>) -> Self {
+    pub fn new(feed: Arc<Feed<K>>) -> Self {
         Self {
-            source,
-            intake,
+            feed,
+            provenance: None,
             role: None,
+            related: Vec::new(),
             triggers: Vec::new(),
             resync_period: None,
             on_delete: None,
-            shutdown_triggers: Vec::new(),
-            shutdown_on_signal: false,
+            manager_synced: None,
+            shutdown_triggers: shutdown::Triggers::default(),
             shutdown_timeout: None,
+            #[cfg(feature = "metrics")]
+            metrics: Default::default(),
         }
     }
 }
@@ -60,6 +67,10 @@ impl<K: Object> Controller<K> {
     ///
     /// A call that returns an error, panics or times out is logged, and retried with backoff. A
     /// watch that breaks is logged, and resumed.
+    ///
+    /// The log names the object. It has an error's causes for `kube::Error`, `anyhow::Error` and
+    /// `Box<dyn Error + Send + Sync>`. For a type of your own, `Display` does not tell them: use
+    /// [`with_error_policy`](crate::with_error_policy) or a [`Manager`](crate::Manager).
     ///
     /// A call that waits in [`step_aside`](keylane::step_aside) lends its worker to other objects. A
     /// shutdown cancels it there. While last runs are owed, that waits until no run has a worker.
@@ -75,7 +86,8 @@ impl<K: Object> Controller<K> {
     ///
     /// # Panics
     ///
-    /// If a mapper, a stream, or a closure of `group_by` or of a limit panics.
+    /// If a mapper, a predicate, a stream, or a closure of `group_by` or of a limit panics. That may
+    /// be one of another controller, with which this one shares a [`Source`](crate::Source).
     pub async fn run<Fut, E, Ctx>(
         self,
         reconcile: impl Fn(Arc<K>, Arc<Ctx>) -> Fut + Send + Sync + 'static,
@@ -86,7 +98,7 @@ impl<K: Object> Controller<K> {
         E: Display + 'static,
         Ctx: Send + Sync + ?Sized + 'static,
     {
-        let Self { tracker, handle, mut plan } = self;
+        let Self { tracker, handle, plan } = self;
         let stop_on_drop = StopOnDrop(&tracker, &handle);
         let Tracker { objects, limits, ownership, queue, .. } = &*tracker;
         let worker = Arc::new(Worker {
@@ -94,24 +106,43 @@ impl<K: Object> Controller<K> {
             reconcile: move |object| reconcile(object, context.clone()),
             on_delete: plan.on_delete,
         });
+        let feed = &plan.feed;
+        // Our own source comes first, and needs no wait while its store is empty: that gives no work.
+        // One that is not may be left from a watch that has stopped.
+        let awaited = &handle.watched.sources[usize::from(feed.store.is_empty())..];
+        let errors = WatchErrors::new(&feed.status.kind, "own");
+        let own = feed.subscribe(Interest::Own(tracker.clone()), errors);
+        let mut related: FuturesUnordered<_> =
+            plan.related.into_iter().map(|it| it(tracker.clone())).collect();
+        let synced = async {
+            for source in awaited {
+                source.until_listed().await;
+            }
+            if let Some(manager_synced) = &plan.manager_synced {
+                manager_synced.cancelled().await;
+            }
+        }
+        .shared();
+
         let mut handlers = pin!(async {
             let wind_down = async {
                 wind_down(&tracker, &handle, plan.shutdown_timeout).await;
                 pending().await
             };
+            let work = async {
+                handle.shutdown.run_until_cancelled(synced.clone()).await;
+                queue.run(move |key| worker.clone().run(key)).await;
+            };
             tokio::select! {
                 biased;
                 never = wind_down => never,
-                () = queue.run(move |key| worker.clone().run(key)) => {}
+                () = work => {}
             }
         });
 
         // All of these go on during a graceful shutdown, so that the last reconciles see a fresh store.
-        let (api, list_params) = (&plan.source.api.clone(), plan.source.list_params());
-        let feed = &Feed::new(Health::new(plan.role.as_ref().map(Role::lease)));
-        let needs_provenance = tracker.hand_over.is_some() && !plan.source.wrappers.is_empty();
-        let provenance = needs_provenance.then(|| Provenance::of(&mut plan.source));
-        let catch_up = CatchUp { api, list_params, health: &feed.health, provenance };
+        let (watches, provenance) = (&feed.watches, plan.provenance);
+        let catch_up = CatchUp { watches, list_params: feed.list_params(), provenance };
         let mut membership = None;
         // `Err` ends them all. Unlike `select!`, this takes turns instead of drawing lots.
         let Err(outcome) = tokio::try_join!(
@@ -120,35 +151,31 @@ impl<K: Object> Controller<K> {
                 Err::<Infallible, _>(Ok(()))
             },
             async {
-                feed.run(&tracker, plan.source, plan.intake).await;
+                own.drive().await;
                 Err::<(), _>(Err(Error::WatchEnded))
             },
+            async { related.next().await.map_or(Ok(()), |()| Err(Err(Error::WatchEnded))) },
             async {
                 let Some(role) = plan.role else { return Ok(()) };
-                let participant = Participant { role, tracker: &tracker, feed, catch_up };
-                Err(Err(participant.run(&mut membership).await.into()))
+                let participant =
+                    Participant { role, tracker: &tracker, feed: &feed.status, catch_up };
+                Err(Err(participant.run(synced.clone(), &mut membership).await.into()))
             },
+            plan.shutdown_triggers.obey(std::slice::from_ref(&handle)).map(|it| it.map_err(Err)),
             async {
-                if plan.shutdown_on_signal {
-                    obey_signals(&handle).await.map_err(|cause| Err(Error::Signals(cause)))?;
-                }
-                Ok(())
-            },
-            async {
-                if FuturesUnordered::from_iter(plan.shutdown_triggers).next().await.is_some() {
-                    handle.shutdown();
-                }
+                #[cfg(feature = "metrics")]
+                plan.metrics.sample_workers(queue).await;
                 Ok(())
             },
             triggers::follow(&tracker, plan.triggers).map(Ok),
             triggers::resync(&tracker, plan.resync_period).map(Ok),
-            Audit { api, objects, limits, ownership, queue }.run().map(Ok),
+            Audit { watches, objects, limits, ownership, queue }.run().map(Ok),
         );
         if outcome.is_err() {
             handle.shutdown();
             handlers.await;
         }
-        drop(stop_on_drop);
+        drop((own, stop_on_drop));
         if let Some(membership) = membership {
             membership.give_up().await;
         }

@@ -5,11 +5,39 @@ use std::future::pending;
 use std::io;
 use std::time::Duration;
 
+use futures::future::BoxFuture;
+use futures::stream::FuturesUnordered;
 use futures::{Stream, StreamExt, stream};
 use tokio::signal;
 
 use super::tracker::Tracker;
 use super::{Handle, Object, sleep};
+use crate::Error;
+
+/// What starts the shutdown of a controller, or of those of a manager.
+#[derive(Default)]
+pub(super) struct Triggers {
+    pub futures: Vec<BoxFuture<'static, ()>>,
+    pub on_signal: bool,
+}
+
+impl Triggers {
+    pub async fn obey(self, handles: &[Handle]) -> Result<(), Error> {
+        let signals = async {
+            if self.on_signal {
+                obey_signals(handles).await.map_err(Error::Signals)?;
+            }
+            Ok(())
+        };
+        let futures = async {
+            if FuturesUnordered::from_iter(self.futures).next().await.is_some() {
+                handles.iter().for_each(Handle::shutdown);
+            }
+            Ok(())
+        };
+        tokio::try_join!(signals, futures).map(drop)
+    }
+}
 
 /// Once a shutdown has begun, closes the queue after the last runs that are owed, and cancels what
 /// still runs after `timeout`.
@@ -22,6 +50,7 @@ pub(super) async fn wind_down<K: Object>(
     let close = async {
         if tracker.ownership.has_duties() {
             tracker.clear_queue_for_last_runs();
+            tracker.queue.resume();
             tokio::select! {
                 biased;
                 () = tracker.ownership.until_no_duties() => {}
@@ -30,14 +59,15 @@ pub(super) async fn wind_down<K: Object>(
         }
         tracker.queue.close();
     };
-    let abort_when_overdue = async {
-        if let Some(timeout) = timeout {
-            sleep(timeout).await;
-            tracing::warn!(?timeout, "the shutdown is overdue: cancelling what still runs");
-            handle.abort();
-        }
-    };
-    tokio::join!(close, abort_when_overdue);
+    tokio::join!(close, abort_when_overdue(std::slice::from_ref(handle), timeout));
+}
+
+pub(super) async fn abort_when_overdue(handles: &[Handle], timeout: Option<Duration>) {
+    if let Some(timeout) = timeout {
+        sleep(timeout).await;
+        tracing::warn!(?timeout, "the shutdown is overdue: cancelling what still runs");
+        handles.iter().for_each(Handle::abort);
+    }
 }
 
 /// Closing the queue would cancel the reconciles that stand aside, but it has to stay open for the
@@ -55,14 +85,14 @@ async fn cancel_reconciles_aside<K: Object>(tracker: &Tracker<K>) -> Infallible 
 }
 
 /// Shuts down at the first signal, and aborts at the second.
-pub(super) async fn obey_signals(handle: &Handle) -> io::Result<()> {
+async fn obey_signals(handles: &[Handle]) -> io::Result<()> {
     let mut signals = listen()?;
     signals.next().await;
     tracing::info!("shutting down once the running reconciles end; signal again to cancel them");
-    handle.shutdown();
+    handles.iter().for_each(Handle::shutdown);
     signals.next().await;
     tracing::info!("cancelling the running reconciles");
-    handle.abort();
+    handles.iter().for_each(Handle::abort);
     Ok(())
 }
 

@@ -6,14 +6,12 @@
 //!
 //! The user's closures run under none of the mutexes here.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeSet;
 use std::mem;
 use std::sync::Arc;
 
 use keylane::{AddOptions, KeyState, WorkQueue};
 use kube::runtime::reflector::ObjectRef;
-use kube::runtime::reflector::store::Writer;
-use kube::runtime::watcher::Event;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
@@ -21,16 +19,22 @@ use super::Object;
 use super::hand_over::{Census, HandOver, Position, revision_of};
 use super::limits::{Limits, SlotChange};
 use super::objects::{Deleted, Objects, Work};
+use super::own_writes::OwnWrites;
 use super::ownership::{Duty, Hold, Ownership, Partition, WHOLE};
+use super::source::{Batch, Cause, Change, Filter};
 use crate::ObjectKey;
-use crate::replicas::Fence;
+use crate::replicas::{Election, Fence};
 
 pub(super) struct Tracker<K: Object> {
     pub objects: Arc<Objects<K>>,
     pub queue: WorkQueue<ObjectKey>,
     pub limits: Limits<K>,
     pub ownership: Ownership,
+    pub filter: Filter<K>,
+    pub own_writes: Arc<OwnWrites>,
     pub makes_last_runs: bool,
+    pub has_one_watch: bool,
+    pub election: Option<Election>,
     /// Cancels the reconciles and spares the last runs, so it is heeded only where there are any.
     pub cancel_reconciles: CancellationToken,
     /// Only with last runs and several replicas.
@@ -39,118 +43,101 @@ pub(super) struct Tracker<K: Object> {
     pub committing: Mutex<()>,
 }
 
-/// What only the task that follows the watch writes.
-pub(super) struct Intake<K: Object> {
-    store: Writer<K>,
-    /// The list that is arriving. The store shows none of it until it is complete.
-    listed: Vec<Update>,
-}
-
-impl<K: Object> Intake<K> {
-    pub fn new(store: Writer<K>) -> Self {
-        Self { store, listed: Vec::new() }
-    }
+/// One step of the watch on its way through: `stage`, `commit` and `enqueue`. They are apart because
+/// several controllers may share the store.
+pub(super) struct Staged<K> {
+    is_list: bool,
+    updates: Vec<Update>,
+    gone: Vec<Deleted<K>>,
+    gone_keys: Vec<ObjectKey>,
 }
 
 /// How an object differs from what the store has.
 struct Update {
     key: ObjectKey,
     revision: Option<u64>,
-    /// It is new, its spec changed or its deletion began, so its backoff no longer applies.
-    new_intent: bool,
+    triggers: bool,
+    ignores_backoff: bool,
+    begins_deletion: bool,
     slot_changes: Vec<SlotChange>,
 }
 
 impl<K: Object> Tracker<K> {
-    pub fn apply(&self, Intake { store, listed }: &mut Intake<K>, event: Event<K>) {
-        match event {
-            Event::Apply(ref object) => {
-                let update = self.compare(object);
-                let replaced = self.objects.named_like(&update.key);
-                let replaced = replaced.filter(|before| !update.key.has_uid_of(&**before));
-                self.commit(
-                    store,
-                    &event,
-                    &[update],
-                    replaced.map(Deleted::new).into_iter().collect(),
-                );
-            }
-            Event::Delete(ref object) => {
-                self.commit(store, &event, &[], vec![Deleted::new(Arc::new(object.clone()))]);
-            }
-            Event::Init => {
-                listed.clear();
-                store.apply_watcher_event(&event);
-            }
-            Event::InitApply(ref object) => {
-                listed.push(self.compare(object));
-                store.apply_watcher_event(&event);
-            }
-            Event::InitDone => {
-                let listed = mem::take(listed);
-                let keys: HashSet<_> = listed.iter().map(|update| &update.key).collect();
-                let stored = self.objects.store().state().into_iter().map(Deleted::new);
-                let mut vanished: Vec<_> = stored.filter(|it| !keys.contains(&it.key)).collect();
-                vanished.sort_unstable_by(|a, b| a.key.cmp(&b.key));
-                self.commit(store, &event, &listed, vanished);
-            }
-        }
+    pub fn stage(&self, batch: &Batch<K>) -> Staged<K> {
+        let updates: Vec<_> = batch.present.iter().map(|change| self.compare(change)).collect();
+        let mut gone: Vec<_> = batch.gone.iter().cloned().map(Deleted::new).collect();
+        self.assign_last_runs(batch.cause, &updates, &mut gone);
+        let gone_keys = gone.iter().map(|deleted| deleted.key.clone()).collect();
+        Staged { is_list: batch.cause == Cause::List, updates, gone, gone_keys }
     }
 
-    fn compare(&self, object: &K) -> Update {
-        let key = ObjectKey::of(object);
-        let before = self.objects.live(&key);
-        // Kinds without a generation show the start of their deletion by the timestamp alone.
-        let intent = |object: &K| {
-            let meta = object.meta();
-            (meta.generation, meta.deletion_timestamp.is_some())
-        };
+    fn compare(&self, change: &Change<K>) -> Update {
         Update {
-            key,
-            revision: revision_of(object),
-            new_intent: before.as_deref().map(intent) != Some(intent(object)),
-            slot_changes: self.limits.changes(before.as_deref(), object),
+            key: ObjectKey::of(&*change.now),
+            revision: revision_of(&*change.now),
+            triggers: self.filter.passes(change),
+            ignores_backoff: change.has_new_intent()
+                || self.filter.ignores_backoff && !change.is_repeat(),
+            begins_deletion: change.begins_deletion(),
+            slot_changes: self.limits.changes(change.before.as_deref(), &change.now),
         }
     }
 
-    fn commit(
-        &self,
-        store: &mut Writer<K>,
-        event: &Event<K>,
-        updates: &[Update],
-        mut gone: Vec<Deleted<K>>,
-    ) {
-        let is_list = matches!(event, Event::InitDone);
-        self.assign_last_runs(event, updates, &mut gone);
-        let gone_keys: Vec<_> = gone.iter().map(|deleted| deleted.key.clone()).collect();
-        {
-            let _committing = self.committing.lock();
-            let changes = updates
-                .iter()
-                .flat_map(|it| it.slot_changes.iter().map(|change| (&it.key, change)));
-            self.limits.apply(changes, &gone_keys, is_list, &self.ownership);
-            self.objects.write(store, event, gone);
-        }
+    pub fn commit(&self, staged: &mut Staged<K>, write_store: impl FnOnce()) {
+        let Staged { is_list, updates, gone, gone_keys } = staged;
+        let _committing = self.committing.lock();
+        let changes =
+            updates.iter().flat_map(|it| it.slot_changes.iter().map(|change| (&it.key, change)));
+        self.limits.apply(changes, gone_keys, *is_list, &self.ownership);
+        self.objects.write(write_store, mem::take(gone));
+    }
 
+    pub fn enqueue(&self, Staged { is_list, updates, gone_keys, .. }: &Staged<K>) {
         for key in gone_keys {
-            self.queue.add(key);
+            if !self.own_writes.note_change(key, None) {
+                self.drop_delay(key);
+                self.queue.add(key.clone());
+            }
         }
-        let options = if is_list { AddOptions::new().resync() } else { AddOptions::new() };
-        for Update { key, new_intent, .. } in updates {
-            let options = if *new_intent { options } else { options.respect_backoff() };
+        let options = if *is_list { AddOptions::new().resync() } else { AddOptions::new() };
+        for Update { key, revision, triggers, ignores_backoff, begins_deletion, .. } in updates {
+            if self.own_writes.note_change(key, *revision) || !triggers {
+                continue;
+            }
+            if *begins_deletion {
+                self.drop_delay(key);
+            }
+            let options = if *ignores_backoff { options } else { options.respect_backoff() };
             self.add_if_ours(key.clone(), options);
         }
     }
 
-    fn assign_last_runs(&self, event: &Event<K>, updates: &[Update], gone: &mut [Deleted<K>]) {
+    /// No add cuts a `retry_after` short, so this forgets the one that `key` has or is about to get.
+    fn drop_delay(&self, key: &ObjectKey) {
+        let may_be_delayed = self.queue.status(key).is_some_and(|status| match status.state {
+            KeyState::Running => true,
+            KeyState::Ready => false,
+            _ => status.failures > 0,
+        });
+        if may_be_delayed {
+            self.queue.remove(key);
+        }
+    }
+
+    fn assign_last_runs(&self, cause: Cause, updates: &[Update], gone: &mut [Deleted<K>]) {
         if let Some(hand_over) = &self.hand_over {
-            let position = match event {
-                // The server gives a delete a revision of its own, so `wrap_watch` made this one up.
-                Event::Delete(object) if self.has_version_of(object) => None,
-                Event::Apply(object) | Event::Delete(object) => {
-                    revision_of(object).map(Position::At)
+            if !self.can_use_notes() {
+                return hand_over.lock().advance_undated(
+                    cause == Cause::List,
+                    gone,
+                    &self.ownership,
+                );
+            }
+            let position = match cause {
+                Cause::Event(revision) => revision.map(Position::At),
+                Cause::List => {
+                    updates.iter().filter_map(|it| it.revision).max().map(Position::AtLeast)
                 }
-                _ => updates.iter().filter_map(|it| it.revision).max().map(Position::AtLeast),
             };
             let position = position.unwrap_or(Position::AtLeast(0));
             hand_over.lock().advance(position, gone, &self.ownership);
@@ -162,9 +149,16 @@ impl<K: Object> Tracker<K> {
         }
     }
 
-    fn has_version_of(&self, object: &K) -> bool {
-        let stored = self.objects.live(&ObjectKey::of(object));
-        stored.is_some_and(|stored| revision_of(&*stored) == revision_of(object))
+    /// Whether one revision, in the note of a hand-over, can say which deletes we have dealt with.
+    pub fn can_use_notes(&self) -> bool {
+        self.has_one_watch && self.election.as_ref().is_none_or(Election::has_one_note_writer)
+    }
+
+    /// Takes in that the watch has asked for the events after `revision`.
+    pub fn date_list(&self, revision: u64) {
+        if let Some(hand_over) = self.hand_over.as_ref().filter(|_| self.can_use_notes()) {
+            hand_over.lock().date_list(revision);
+        }
     }
 
     /// What `key`'s next run has to do, and for a reconcile the hold that lets it.
@@ -231,9 +225,10 @@ impl<K: Object> Tracker<K> {
     }
 
     /// An object that the store lacks is skipped: its own event will trigger it.
-    pub fn trigger(&self, reference: &ObjectRef<K>) {
-        if let Some(object) = self.objects.store().get(reference) {
-            self.add_if_ours(ObjectKey::of(&*object), AddOptions::new().respect_backoff());
+    pub fn trigger(&self, reference: &ObjectRef<K>, options: AddOptions) {
+        let key = self.objects.store().get(reference).map(|object| ObjectKey::of(&*object));
+        if let Some(key) = key.filter(|key| !self.own_writes.is_waiting(key)) {
+            self.add_if_ours(key, options);
         }
     }
 
@@ -254,7 +249,7 @@ impl<K: Object> Tracker<K> {
     }
 
     /// Queueing any other object would only use up our rate and our workers' time.
-    fn would_reconcile(&self, key: &ObjectKey) -> bool {
+    pub fn would_reconcile(&self, key: &ObjectKey) -> bool {
         self.ownership.owns(key) && !self.ownership.is_stopping()
     }
 }

@@ -1,20 +1,69 @@
 //! Sources of work besides the watch of the objects themselves.
 
+use std::collections::HashSet;
+use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::BoxFuture;
 use futures::stream::{self, BoxStream};
-use futures::{Stream, StreamExt};
+use futures::{FutureExt, Stream, StreamExt};
+use keylane::AddOptions;
+use kube::Resource;
 use kube::runtime::reflector::ObjectRef;
 use kube::runtime::watcher::{self, Event};
 use tokio::task::coop::consume_budget;
 
+use super::hand_over::revision_of;
+use super::source::{Interest, Source};
 use super::tracker::Tracker;
-use super::watch::WatchErrors;
+use super::watch::{Events, WatchErrors, WatchState};
 use super::{Object, sleep};
 
 pub(super) enum Trigger<K: Object> {
     One(ObjectRef<K>),
     All,
+}
+
+/// Subscribes a controller to a source of related objects. The future drives that source's watch.
+pub(super) type Related<K> = Box<dyn FnOnce(Arc<Tracker<K>>) -> BoxFuture<'static, ()> + Send>;
+
+pub(super) fn from_source<K: Object, Other: Object, I: IntoIterator<Item = ObjectRef<K>>>(
+    errors: WatchErrors,
+    Source { feed, filter }: Source<Other>,
+    mapper: impl Fn(&Other) -> I + Send + Sync + 'static,
+) -> Related<K> {
+    let options = AddOptions::new();
+    let options = if filter.ignores_backoff { options } else { options.respect_backoff() };
+    Box::new(move |tracker| {
+        let trigger = Box::new(move |states: &[Arc<Other>]| {
+            // The states before and after mostly name the same object. A second add could come after
+            // the first has started its run, and cause another.
+            let references = states.iter().flat_map(|other| mapper(other));
+            let mut seen = HashSet::new();
+            for reference in references.filter(|it| seen.insert(it.clone())) {
+                tracker.trigger(&reference, options);
+            }
+        });
+        let subscription = feed.subscribe(Interest::Related { filter, trigger }, errors);
+        async move { subscription.drive().await }.boxed()
+    })
+}
+
+/// Counts an event as shown once the next is asked for, and so its triggers have been dealt with.
+pub(super) fn with_progress<Other: Resource + Send + 'static>(
+    events: Events<Other>,
+    watch: Arc<WatchState>,
+) -> Events<Other> {
+    let next = |(mut events, watch, shown): (Events<Other>, Arc<WatchState>, u64)| async move {
+        watch.progress.reach(shown);
+        let event = events.next().await?;
+        let revision = match &event {
+            Ok(Event::Apply(it) | Event::Delete(it) | Event::InitApply(it)) => revision_of(it),
+            _ => None,
+        };
+        Some((event, (events, watch, revision.unwrap_or_default())))
+    };
+    stream::unfold((events, watch, 0), next).boxed()
 }
 
 /// The triggers from a watch of a related kind.
@@ -44,7 +93,9 @@ pub(super) async fn follow<K: Object>(
     let mut triggers = stream::select_all(triggers);
     while let Some(trigger) = triggers.next().await {
         match trigger {
-            Trigger::One(reference) => tracker.trigger(&reference),
+            Trigger::One(reference) => {
+                tracker.trigger(&reference, AddOptions::new().respect_backoff())
+            }
             Trigger::All => tracker.trigger_all(),
         }
         // A stream that is always ready must not starve the rest of the task.

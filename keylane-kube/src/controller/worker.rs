@@ -4,13 +4,21 @@ use std::fmt::Display;
 use std::pin::pin;
 use std::sync::Arc;
 
-use futures::future::BoxFuture;
-use keylane::Action;
+use futures::FutureExt;
+use futures::future::{BoxFuture, select};
+use keylane::{Action, step_aside};
 
+use super::Object;
+use super::failure::describe_any;
 use super::objects::Work;
 use super::tracker::Tracker;
-use super::{Object, describe};
 use crate::ObjectKey;
+
+/// The reason of a run that called nothing of the user's, or was cut off with its ownership.
+pub(super) const SKIPPED: &str = "skipped by keylane-kube";
+
+/// The reason of a last run that succeeded.
+pub(super) const DELETED: &str = "the object is gone, and has had its last run";
 
 pub(super) type OnDelete<K> =
     Box<dyn Fn(Arc<K>) -> BoxFuture<'static, Result<(), String>> + Send + Sync>;
@@ -25,20 +33,31 @@ impl<K: Object, R, Fut, E> Worker<K, R>
 where
     R: Fn(Arc<K>) -> Fut,
     Fut: Future<Output = Result<Action, E>>,
-    E: Display,
+    E: Display + 'static,
 {
     pub async fn run(self: Arc<Self>, key: ObjectKey) -> Result<Action, String> {
+        let Tracker { own_writes, objects, ownership, .. } = &*self.tracker;
+        // Boxed, so that a controller that reports no writes does not carry room for it in each task.
+        let until_cached = own_writes.wait(&key, objects).map(|shown| {
+            step_aside(async {
+                select(pin!(shown), pin!(ownership.until_shutdown())).await;
+            })
+            .boxed()
+        });
+        if let Some(until_cached) = until_cached {
+            until_cached.await;
+        }
         match self.tracker.work_for(&key) {
             Some((Work::Reconcile(object), Some(hold))) => {
-                let reconcile = async { (self.reconcile)(object).await.map_err(describe) };
-                let run = pin!(hold.run(reconcile));
+                let reconcile = async { (self.reconcile)(object).await.map_err(describe_any) };
+                let run = pin!(hold.run(own_writes.scope(&key, reconcile)));
                 let outcome = match self.on_delete {
                     Some(_) => {
                         self.tracker.cancel_reconciles.run_until_cancelled(run).await.flatten()
                     }
                     None => run.await,
                 };
-                return outcome.unwrap_or(Ok(Action::done()));
+                return outcome.unwrap_or_else(|| Ok(Action::done().because(SKIPPED)));
             }
             Some((Work::LastRun { object, duty, is_last_try }, _)) => {
                 let made_here = is_last_try.then_some(false);
@@ -50,10 +69,13 @@ where
                     (Some(_), None) => false,
                     (None, _) => self.tracker.ownership.owns(&key),
                 });
+                if self.on_delete.is_some() && finish.made_here == Some(true) {
+                    return Ok(Action::done().because(DELETED));
+                }
             }
             _ => {}
         }
-        Ok(Action::done())
+        Ok(Action::done().because(SKIPPED))
     }
 }
 

@@ -1,10 +1,12 @@
 //! Leader election: whoever holds one key of a [`ClusterLock`] leads.
 
-use std::pin::pin;
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -15,74 +17,202 @@ use super::store::{Kind, LEADER_KEY, Store};
 use super::timing::Timing;
 use super::{ClusterLock, ClusterLockGuard, Error, Fence, Replica, joined};
 
-/// A replica that stands for election until it resigns or is dropped.
-pub(crate) struct Candidate {
-    latest: Arc<LatestTerm>,
-    resign: DropGuard,
-    campaign: JoinHandle<Result<(), Error>>,
+/// This replica's part in one leader election. Clones share it, and controllers that are
+/// [`elected_by`](crate::ControllerBuilder::elected_by) it lead together, on one Lease.
+///
+/// ```no_run
+/// # use k8s_openapi::api::core::v1::{Node, Pod};
+/// # use keylane_kube::ControllerBuilder;
+/// # fn example(client: kube::Client, pods: ControllerBuilder<Pod>, nodes: ControllerBuilder<Node>) {
+/// use keylane_kube::replicas::{Election, Replica};
+///
+/// let election = Election::new(&Replica::new(client, "operators"), "my-operator");
+/// let (pods, nodes) = (pods.elected_by(&election), nodes.elected_by(&election));
+/// # }
+/// ```
+///
+/// The replica stands while any of those controllers runs, and resigns when the last has ended. If
+/// one of them has to [make way](crate::hand_overs) for another replica, all do. A
+/// [`Manager`](crate::Manager) also starts and stops them together.
+#[derive(Clone)]
+pub struct Election(Arc<Shared>);
+
+struct Shared {
+    replica: Replica,
+    name: String,
+    /// Locked while a candidate stands or resigns, so that there is one at a time.
+    candidate: tokio::sync::Mutex<Weak<Candidate>>,
+    latest_term: watch::Sender<Option<Fence>>,
+    /// How many of the controllers cannot work at present.
+    absent: watch::Sender<usize>,
+    /// How many of them have needed the term's hand-over note.
+    note_writers: AtomicUsize,
 }
 
-#[derive(Default)]
-struct LatestTerm {
-    fence: Mutex<Option<Fence>>,
-    began: Notify,
+impl Election {
+    /// The election called `name`, which is a DNS label. Nothing is checked or sent until a controller
+    /// runs.
+    pub fn new(replica: &Replica, name: impl Into<String>) -> Self {
+        let (candidate, latest_term, absent, note_writers) = Default::default();
+        let (replica, name) = (replica.clone(), name.into());
+        Self(Arc::new(Shared { replica, name, candidate, latest_term, absent, note_writers }))
+    }
+
+    /// The present term, if this replica leads.
+    pub fn term(&self) -> Option<Fence> {
+        self.0.latest_term.borrow().clone().filter(Fence::is_held)
+    }
+
+    /// Waits until this replica leads. Do other work of the leader in the term's [`run`](Fence::run),
+    /// and then ask again. A shutdown does not wait for that work: it is cancelled as the term ends.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future loses nothing.
+    pub async fn elected(&self) -> Fence {
+        let mut latest = self.0.latest_term.subscribe();
+        loop {
+            if let Some(term) = self.term() {
+                return term;
+            }
+            _ = latest.changed().await;
+        }
+    }
+
+    pub(crate) fn replica(&self) -> &Replica {
+        &self.0.replica
+    }
+
+    pub(crate) fn add_note_writer(&self) {
+        self.0.note_writers.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub(crate) fn has_one_note_writer(&self) -> bool {
+        self.0.note_writers.load(Ordering::Relaxed) == 1
+    }
+
+    /// Tells the other controllers to make way, and not to stand again while the result is kept.
+    pub(crate) fn absent(&self) -> Absence<'_> {
+        self.0.absent.send_modify(|absent| *absent += 1);
+        Absence(self)
+    }
+
+    pub(crate) async fn until_any_absent(&self) {
+        _ = self.0.absent.subscribe().wait_for(|absent| *absent > 0).await;
+    }
+
+    /// Waits until no controller is absent, and stands unless another already does for us.
+    pub(crate) async fn stand(&self) -> Result<Candidacy, Error> {
+        _ = self.0.absent.subscribe().wait_for(|absent| *absent == 0).await;
+        let mut standing = self.0.candidate.lock().await;
+        let candidate = match standing.upgrade() {
+            Some(candidate) => candidate,
+            None => Arc::new(Candidate::stand(&self.0).await?),
+        };
+        *standing = Arc::downgrade(&candidate);
+        Ok(Candidacy { election: self.clone(), candidate })
+    }
+}
+
+impl fmt::Debug for Election {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Election")
+            .field("name", &self.0.name)
+            .field("replica", &self.0.replica)
+            .field("leading", &self.term().is_some())
+            .finish()
+    }
+}
+
+pub(crate) struct Absence<'a>(&'a Election);
+
+impl Drop for Absence<'_> {
+    fn drop(&mut self) {
+        self.0.0.absent.send_modify(|absent| *absent -= 1);
+    }
+}
+
+/// One controller's share in the candidate.
+pub(crate) struct Candidacy {
+    election: Election,
+    candidate: Arc<Candidate>,
+}
+
+impl Candidacy {
+    pub(crate) async fn elected(&self) -> Fence {
+        self.election.elected().await
+    }
+
+    /// The last to resign lets another replica lead at once. The caller has stopped all its work of
+    /// the term.
+    pub(crate) async fn resign(self) -> Result<(), Error> {
+        let _standing = self.election.0.candidate.lock().await;
+        let Some(candidate) = Arc::into_inner(self.candidate) else { return Ok(()) };
+        drop(candidate.resign);
+        joined(candidate.campaign).await
+    }
+}
+
+/// A replica that stands for election until it resigns or is dropped.
+struct Candidate {
+    resign: DropGuard,
+    campaign: JoinHandle<Result<(), Error>>,
+    _counted: Namesake,
 }
 
 impl Candidate {
-    pub(crate) async fn stand(replica: &Replica, name: &str) -> Result<Self, Error> {
+    async fn stand(Shared { replica, name, latest_term, .. }: &Shared) -> Result<Self, Error> {
         let store = Store::open(replica, name, Kind::Term).await?;
         let (timing, lease) = (store.timing, store.family.lease_name_for(LEADER_KEY));
         if let Some(stored) = timing.persist(|| store.fetch(&lease)).await? {
             stored.data::<LockData>()?;
         }
-        let (latest, resign) = (Arc::<LatestTerm>::default(), CancellationToken::new());
+        let resign = CancellationToken::new();
         let campaign = Campaign {
             lock: ClusterLock::over(replica, store),
             timing,
-            latest: latest.clone(),
+            latest_term: latest_term.clone(),
             term: None,
             leading: Gauge::new(LEADING, name),
         };
         let campaign = tokio::spawn(campaign.run(resign.clone()));
-        Ok(Self { latest, resign: resign.drop_guard(), campaign })
-    }
-
-    pub(crate) fn terms(&self) -> Terms {
-        Terms { latest: self.latest.clone(), last_token: None }
-    }
-
-    /// Lets another replica lead at once. The caller has stopped all work of the term.
-    pub(crate) async fn resign(self) -> Result<(), Error> {
-        drop(self.resign);
-        joined(self.campaign).await
+        Ok(Self { resign: resign.drop_guard(), campaign, _counted: Namesake::count(replica, name) })
     }
 }
 
-/// The terms that a candidate wins.
-pub(crate) struct Terms {
-    latest: Arc<LatestTerm>,
-    last_token: Option<u64>,
-}
+/// The candidates of this process, counted by namespace, election and identity.
+static NAMESAKES: Mutex<BTreeMap<[String; 3], usize>> = Mutex::new(BTreeMap::new());
 
-impl Terms {
-    /// Waits for a term that this has not returned yet.
-    pub(crate) async fn next(&mut self) -> Fence {
-        loop {
-            let began = pin!(self.latest.began.notified());
-            let latest = self.latest.fence.lock().clone();
-            if let Some(term) = latest.filter(|term| Some(term.token()) != self.last_token) {
-                self.last_token = Some(term.token());
-                return term;
-            }
-            began.await;
+struct Namesake([String; 3]);
+
+impl Namesake {
+    fn count(replica: &Replica, name: &str) -> Self {
+        let key = [&*replica.namespace, name, &*replica.identity].map(str::to_owned);
+        let count = *NAMESAKES.lock().entry(key.clone()).and_modify(|it| *it += 1).or_insert(1);
+        if count > 1 {
+            tracing::warn!(
+                election = name,
+                "this process stands twice in one election, so only one of those controllers can run \
+                 at a time: to lead together, give them one Election through elected_by"
+            );
         }
+        Self(key)
+    }
+}
+
+impl Drop for Namesake {
+    fn drop(&mut self) {
+        NAMESAKES.lock().retain(|key, count| {
+            *count -= usize::from(*key == self.0);
+            *count > 0
+        });
     }
 }
 
 struct Campaign {
     lock: ClusterLock,
     timing: Timing,
-    latest: Arc<LatestTerm>,
+    latest_term: watch::Sender<Option<Fence>>,
     term: Option<ClusterLockGuard>,
     leading: Gauge,
 }
@@ -115,8 +245,7 @@ impl Campaign {
             failures = 0;
             tracing::info!(token = term.token(), "leading");
             self.leading.set(1);
-            *self.latest.fence.lock() = Some(term.fence().clone());
-            self.latest.began.notify_waiters();
+            self.latest_term.send_replace(Some(term.fence().clone()));
 
             term.lost().await;
             tracing::warn!(token = term.token(), "no longer leading");

@@ -14,7 +14,8 @@ mod shards;
 mod store;
 mod timing;
 
-pub(crate) use election::Candidate;
+pub(crate) use election::Candidacy;
+pub use election::Election;
 pub use error::Error;
 pub use fence::Fence;
 pub(crate) use limit::Witness;

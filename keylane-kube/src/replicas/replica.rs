@@ -28,7 +28,7 @@ use super::timing::Timing;
 pub struct Replica {
     pub(super) client: Client,
     pub(super) namespace: String,
-    identity: String,
+    pub(super) identity: String,
     lease_duration: Duration,
     /// The next holder's suffix, if it is not to be random.
     next_suffix: Option<Arc<AtomicU64>>,

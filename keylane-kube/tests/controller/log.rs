@@ -2,7 +2,8 @@
 
 use std::convert::Infallible;
 use std::future::{Ready, ready};
-use std::sync::Arc;
+use std::io;
+use std::sync::{Arc, Once};
 
 use keylane_kube::{Action, ControllerBuilder, Error, Handle};
 use kube::ResourceExt;
@@ -16,6 +17,18 @@ use crate::support::Host;
 pub struct Log(Arc<Mutex<Vec<String>>>);
 
 impl Log {
+    /// The lines with `text` that any test of this process logs from now on, as with `RUST_LOG=warn`.
+    pub fn of_warnings(text: &str) -> Self {
+        static INSTALLED: Once = Once::new();
+        INSTALLED.call_once(|| {
+            let subscriber = tracing_subscriber::fmt().with_max_level(tracing::Level::WARN);
+            subscriber.with_ansi(false).with_writer(|| Warnings).init();
+        });
+        let log = Self::default();
+        WANTED_WARNINGS.lock().push((text.into(), log.clone()));
+        log
+    }
+
     pub fn push(&self, entry: impl Into<String>) {
         self.0.lock().push(entry.into());
     }
@@ -62,6 +75,24 @@ impl Log {
         };
         let task = tokio::spawn(controller.run(logged, Arc::new(self.clone())));
         Running { handle, store, task }
+    }
+}
+
+static WANTED_WARNINGS: Mutex<Vec<(String, Log)>> = Mutex::new(Vec::new());
+
+struct Warnings;
+
+impl io::Write for Warnings {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        let text = String::from_utf8_lossy(line);
+        for (_, log) in WANTED_WARNINGS.lock().iter().filter(|(wanted, _)| text.contains(wanted)) {
+            log.push(&*text);
+        }
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

@@ -2,6 +2,7 @@
 
 use futures::{StreamExt, TryStreamExt};
 use k8s_openapi::api::coordination::v1::Lease;
+use keylane_kube::testing::ApiServer;
 use kube::api::{
     DeleteParams, ListParams, Patch, PatchParams, PostParams, Preconditions, WatchEvent,
     WatchParams,
@@ -9,28 +10,7 @@ use kube::api::{
 use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
 
-use crate::memory::ApiServer;
-use crate::support::{Cluster, Host, HostSpec, Phase};
-
-macro_rules! on_both {
-    ($($case:ident),* $(,)?) => {$(
-        mod $case {
-            use super::*;
-
-            #[tokio::test(start_paused = true)]
-            async fn in_memory() {
-                $case(ApiServer::new().client(), "lab").await;
-            }
-
-            #[tokio::test]
-            #[ignore = "needs test-cluster"]
-            async fn real() {
-                let namespace = Cluster::shared().await.namespace("agree").await;
-                $case(namespace.client.clone(), &namespace.name).await;
-            }
-        }
-    )*};
-}
+use crate::support::{Host, HostSpec, Phase};
 
 on_both!(
     writes_compare_and_swap,
@@ -38,6 +18,9 @@ on_both!(
     pages_show_one_revision,
     a_watch_follows_its_selector,
     a_finalizer_holds_a_delete_up,
+    a_json_patch_applies_whole_or_not_at_all,
+    an_apply_removes_only_what_its_manager_left_out,
+    selectors_take_sets,
 );
 
 fn code<T: std::fmt::Debug>(outcome: kube::Result<T>) -> u16 {
@@ -165,8 +148,66 @@ async fn a_finalizer_holds_a_delete_up(client: Client, namespace: &str) {
     hosts.delete("a", &DeleteParams::default()).await.unwrap();
     let metadata = hosts.get("a").await.unwrap().metadata;
     assert!(metadata.deletion_timestamp.is_some() && metadata.generation == Some(2));
+    assert_eq!(metadata.deletion_grace_period_seconds, Some(0));
     patch(&hosts, "a", json!({"metadata": {"finalizers": null}})).await.unwrap();
     assert_eq!(code(hosts.get("a").await), 404);
+}
+
+async fn a_json_patch_applies_whole_or_not_at_all(client: Client, namespace: &str) {
+    let hosts = Api::namespaced(client, namespace);
+    create(&hosts, "a").await;
+    let add_first = async |name: &str| {
+        let operations = json!([
+            {"op": "replace", "path": "/spec/node", "value": name},
+            {"op": "test", "path": "/metadata/finalizers", "value": null},
+            {"op": "add", "path": "/metadata/finalizers", "value": [name]},
+        ]);
+        let patch = Patch::<()>::Json(serde_json::from_value(operations).unwrap());
+        hosts.patch("a", &PatchParams::default(), &patch).await
+    };
+    assert_eq!(add_first("keylane.example/a").await.unwrap().finalizers(), ["keylane.example/a"]);
+    assert_eq!(code(add_first("keylane.example/b").await), 422);
+    assert_eq!(hosts.get("a").await.unwrap().spec.node, "keylane.example/a");
+}
+
+async fn an_apply_removes_only_what_its_manager_left_out(client: Client, namespace: &str) {
+    let hosts = Api::<Host>::namespaced(client, namespace);
+    let apply = async |manager: &str, labels: &[&str]| {
+        let mut host = Host::new("a", HostSpec::default());
+        host.labels_mut().extend(labels.iter().map(|label| (label.to_string(), "on".into())));
+        hosts.patch("a", &PatchParams::apply(manager), &Patch::Apply(host)).await.unwrap()
+    };
+    let labels = |host: &Host| Vec::from_iter(host.labels().keys().cloned());
+    assert_eq!(labels(&apply("first", &["a", "b"]).await), ["a", "b"]);
+    assert_eq!(labels(&apply("second", &["c"]).await), ["a", "b", "c"]);
+    let last = apply("first", &["b"]).await;
+    assert_eq!(labels(&last), ["b", "c"]);
+    assert_eq!(revision(&apply("first", &["b"]).await), revision(&last));
+
+    let status =
+        json!({"apiVersion": "keylane.example/v1", "kind": "Host", "status": {"phase": "Ready"}});
+    let (params, status) = (PatchParams::apply("first"), Patch::Apply(status));
+    let written = hosts.patch_status("a", &params, &status).await.unwrap();
+    assert_eq!((written.phase(), labels(&written)), (Phase::Ready, labels(&last)));
+}
+
+async fn selectors_take_sets(client: Client, namespace: &str) {
+    let hosts = Api::namespaced(client, namespace);
+    for (name, tier) in [("a", json!("web")), ("b", json!("db")), ("c", json!(null))] {
+        create(&hosts, name).await;
+        patch(&hosts, name, json!({"metadata": {"labels": {"tier": tier}}})).await.unwrap();
+    }
+    for (selector, expected) in [
+        ("tier in (web, db)", "ab"),
+        ("tier notin (web,cache)", "bc"),
+        ("tier in (web,db),tier!=db", "a"),
+        ("tier==db", "b"),
+        ("tier", "ab"),
+        ("!tier", "c"),
+    ] {
+        let listed = hosts.list(&ListParams::default().labels(selector)).await.unwrap();
+        assert_eq!(String::from_iter(listed.iter().map(Host::name_any)), expected, "{selector}");
+    }
 }
 
 /// The real server compacts only every five minutes.

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use keylane_kube::replicas::ClusterLimit;
+use keylane_kube::testing::ApiServer;
 use keylane_kube::{Action, Controller, ObjectKey};
 use kube::ResourceExt;
 use kube::api::{ListParams, Patch, PatchParams};
@@ -15,7 +16,6 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::limit::{admit, open, refuse, until_slots_are};
 use crate::link::Link;
-use crate::memory::ApiServer;
 use crate::server::{Namespace, linked_replica};
 use crate::support::{Host, PATIENCE, Phase, peak_provisioning};
 use crate::{LEASE, namespace};

@@ -5,12 +5,12 @@ use futures::future::join_all;
 use futures::poll;
 use k8s_openapi::api::coordination::v1::Lease;
 use keylane_kube::replicas::{ClusterLimit, ClusterTicket, Error, Replica};
+use keylane_kube::testing::ApiServer;
 use kube::ResourceExt;
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
 use crate::link::Link;
-use crate::memory::ApiServer;
 use crate::server::{Namespace, linked_replica};
 use crate::support::eventually;
 use crate::{LONG, SHORT, in_time, leases, namespace, replica};

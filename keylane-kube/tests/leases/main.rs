@@ -1,8 +1,6 @@
 //! The Lease primitives. Plain `cargo test` runs them on the API server in memory, on a paused
 //! clock, and `keylane-kube/test-cluster` also on a real one.
 
-#[path = "../memory/mod.rs"]
-mod memory;
 #[path = "../support/mod.rs"]
 mod support;
 

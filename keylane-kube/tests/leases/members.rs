@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use keylane_kube::replicas::{Fence, Shards};
+use keylane_kube::testing::{ApiServer, Fault, Link};
 use sha2::{Digest, Sha256};
 use tokio::time::{Instant, sleep};
 
-use crate::memory::{ApiServer, Fault, Link};
 use crate::server::{Namespace, linked_replica};
 use crate::shards::join;
 use crate::{LEASE, leases, namespace, replica};

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
+use keylane_kube::testing::ApiServer;
 use metrics_exporter_prometheus::PrometheusBuilder;
 use tokio::time::sleep;
 
 use crate::election::candidate;
-use crate::memory::ApiServer;
 use crate::server::{Namespace, linked_replica};
 use crate::{LEASE, limit, shards};
 

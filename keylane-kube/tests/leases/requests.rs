@@ -6,13 +6,13 @@ use std::time::Duration;
 use futures::future::join_all;
 use http::Response;
 use keylane_kube::replicas::{ClusterLock, Error};
+use keylane_kube::testing::{ApiServer, Fault, Verb};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::election::candidate;
 use crate::link::Link;
-use crate::memory::{ApiServer, Fault, Verb};
 use crate::server::{Namespace, linked_replica};
 use crate::{LEASE, limit, shards};
 

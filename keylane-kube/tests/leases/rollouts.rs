@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use keylane_kube::replicas::{ClusterLock, Replica};
+use keylane_kube::testing::ApiServer;
 use keylane_kube::{Action, ObjectKey, ProvisioningLimit};
 use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use crate::memory::ApiServer;
 use crate::probe::{Probe, builder, set_phase};
 use crate::server::{Namespace, linked_replica};
 use crate::support::{Host, Phase};

@@ -3,10 +3,10 @@
 use std::ops::Deref;
 
 use keylane_kube::replicas::Replica;
+use keylane_kube::testing::{ApiServer, Link};
 use kube::Resource;
 use serde::de::DeserializeOwned;
 
-use crate::memory::{ApiServer, Link};
 use crate::support::{self, Cluster, Objects, Revision};
 
 tokio::task_local! {

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use fastrand::Rng;
+use keylane_kube::testing::{Fault, Link, Request, Verb};
 
-use crate::memory::{Fault, Link, Request, Verb};
 use crate::referee::Referee;
 use crate::scenario::up_to;
 

@@ -3,9 +3,6 @@
 //! `KEYLANE_SEEDS=0..1000` picks the seeds, and `KEYLANE_SEEDS=17` just one. With one, `RUST_LOG`
 //! shows what each replica logged, and at `simulation=debug` every fault and run.
 
-#[path = "../memory/mod.rs"]
-mod memory;
-
 mod faults;
 mod job;
 mod log;

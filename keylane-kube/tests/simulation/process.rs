@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
+use keylane_kube::testing::{ApiServer, Link};
 use tokio::runtime::{Builder, Runtime};
 use tokio::task::JoinHandle;
 
-use crate::memory::{ApiServer, Link};
 use crate::operator::{self, Controls};
 use crate::referee::Referee;
 use crate::scenario::{Scenario, up_to};

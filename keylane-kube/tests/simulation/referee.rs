@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use keylane_kube::replicas::Fence;
+use keylane_kube::testing::Revision;
 use kube::ResourceExt;
 use parking_lot::Mutex;
 
 use crate::job::Job;
 use crate::log::{NOW, stamp};
-use crate::memory::Revision;
 use crate::scenario::Scenario;
 
 #[derive(Clone, Default)]
@@ -144,7 +144,7 @@ impl Referee {
     pub fn check_history(&self, scenario: &Scenario, history: &[Revision<Job>]) {
         let mut records = self.0.lock();
         let (mut running, mut existing) = (BTreeSet::new(), BTreeMap::new());
-        for Revision { number, object: job, deleted } in history {
+        for Revision { number, object: job, deleted, .. } in history {
             if job.is_running() && !deleted {
                 running.insert(job.uid());
             } else {

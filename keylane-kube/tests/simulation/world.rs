@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use fastrand::Rng;
+use keylane_kube::testing::{Answered, ApiServer};
 use kube::{Api, ResourceExt};
 use tokio::runtime::Runtime;
 use tokio::task::JoinHandle;
@@ -12,7 +13,6 @@ use tokio::time::Instant;
 use crate::faults;
 use crate::job::{Job, NAMESPACE, use_jobs};
 use crate::log::{NOW, PANICS};
-use crate::memory::{Answered, ApiServer};
 use crate::process::{Process, paused_runtime};
 use crate::referee::{Records, Referee};
 use crate::scenario::{Scenario, up_to};
@@ -233,10 +233,13 @@ impl World {
     fn report(self, settled_after: Duration) -> Report {
         let Records { mut violations, counts, mut trace, .. } = self.referee.take_records();
         violations.extend(PANICS.take());
-        trace.extend(self.server.requests().iter().map(|Answered { request, link, code, at }| {
-            let (verb, name) = (request.verb, request.name.as_ref().unwrap_or(&request.resource));
-            format!("{:?} {link} {verb:?} {name} {code}", *at - self.epoch)
-        }));
+        trace.extend(self.server.requests().iter().map(
+            |Answered { request, link, code, at, .. }| {
+                let (verb, name) =
+                    (request.verb, request.name.as_ref().unwrap_or(&request.resource));
+                format!("{:?} {link} {verb:?} {name} {code}", *at - self.epoch)
+            },
+        ));
         Report { scenario: self.scenario, violations, counts, settled_after, trace }
     }
 }

@@ -9,6 +9,7 @@ use kube::{Api, Client, Config};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout, Command};
 
+use super::host::install;
 use super::{Host, Namespace, eventually};
 
 /// An API server that accepts `Host`s.
@@ -53,7 +54,7 @@ impl Cluster {
         // Tests race to install the definition, and the losers may see a conflict.
         let client = self.client().await;
         eventually("Host is installed", async || {
-            let installed = Host::install(client.clone()).await;
+            let installed = install::<Host>(client.clone()).await;
             installed.inspect_err(|error| eprintln!("installing Host: {error}")).is_ok()
         })
         .await;

@@ -15,7 +15,7 @@ use super::{InFlight, Limit, Limits, bind_kind};
 use crate::ObjectKey;
 use crate::controller::objects::Objects;
 use crate::controller::ownership::Ownership;
-use crate::controller::watch::no_reply;
+use crate::controller::watch::{Watch, no_reply};
 use crate::controller::{Object, sleep};
 use crate::replicas::ClusterLimit;
 
@@ -24,7 +24,8 @@ const READ_DEADLINE: Duration = Duration::from_secs(30);
 const CONCURRENT_READS: usize = 4;
 
 pub struct Audit<'a, K: Object> {
-    pub api: &'a Api<K>,
+    /// One for each namespace, and at least one if there is a limit.
+    pub watches: &'a [Watch<K>],
     pub objects: &'a Objects<K>,
     pub limits: &'a Limits<K>,
     pub ownership: &'a Ownership,
@@ -120,7 +121,7 @@ impl<K: Object> Audit<'_, K> {
             tracing::error!(%error, "the slots of objects that are gone are not taken back");
         }
         let is_ours = |key: &ObjectKey| {
-            let in_scope = self.api.namespace().is_none_or(|scope| key.namespace() == Some(scope));
+            let in_scope = self.api_for(key).is_some();
             let is_known = || self.objects.live(key).is_some() || departed.contains(key);
             in_scope && self.ownership.owns(key) && (shared.is_none() || is_known())
         };
@@ -153,6 +154,11 @@ impl<K: Object> Audit<'_, K> {
         self.read(key).await.is_some_and(|on_server| !on_server.is_some_and(|it| in_flight(&it)))
     }
 
+    fn api_for(&self, key: &ObjectKey) -> Option<&Api<K>> {
+        let mut apis = self.watches.iter().map(|watch| &watch.api);
+        apis.find(|api| api.namespace().is_none_or(|scope| key.namespace() == Some(scope)))
+    }
+
     /// The object as the server has it, if it does. The outer `None` is a failure, which is logged.
     ///
     /// Lists instead of getting: that works across namespaces, and needs no further permission.
@@ -162,8 +168,9 @@ impl<K: Object> Audit<'_, K> {
             Some(namespace) => format!("metadata.name={name},metadata.namespace={namespace}"),
             None => format!("metadata.name={name}"),
         };
+        let api = self.api_for(key).unwrap_or(&self.watches[0].api);
         let reply =
-            timeout(READ_DEADLINE, self.api.list(&ListParams::default().fields(&selector))).await;
+            timeout(READ_DEADLINE, api.list(&ListParams::default().fields(&selector))).await;
         match reply.unwrap_or_else(|_| Err(no_reply(READ_DEADLINE))) {
             Ok(list) => Some(list.into_iter().find(|now| key.has_uid_of(now))),
             Err(error) => {

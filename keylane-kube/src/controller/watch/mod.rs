@@ -1,103 +1,150 @@
-//! The watch of the controller's own kind.
+//! One watch of one collection: kube's watcher, kept going and observed.
 
+mod progress;
 mod retry;
+mod state;
 
+use std::borrow::Cow;
+use std::fmt::Debug;
 use std::sync::Arc;
-use std::time::Duration;
 
-use kube::api::ListParams;
+use futures::stream::{self, BoxStream};
+use futures::{Stream, StreamExt, TryStreamExt};
+use kube::api::ObjectMeta;
 use kube::client::Body;
-use kube::runtime::watcher::{self, InitialListStrategy, ListSemantic, watcher};
-use kube::{Api, Client};
+use kube::runtime::watcher::{self, Event};
+use kube::{Api, Client, Resource};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 use tower::BoxError;
 
-pub(super) use self::retry::{Events, Health, no_reply, retrying};
-use super::Object;
+pub(super) use self::retry::no_reply;
+use self::retry::retrying;
+pub(super) use self::state::WatchState;
 
-type Wrapper<K> = Box<dyn FnMut(Events<K>) -> Events<K> + Send>;
+pub(super) type Events<K> = BoxStream<'static, watcher::Result<Event<K>>>;
 
-/// Where the objects come from.
-pub(super) struct Source<K> {
+/// A collection, and how its watch is doing.
+pub(super) struct Watch<K> {
     pub api: Api<K>,
-    config: watcher::Config,
-    /// From `wrap_watch`, innermost first.
-    pub wrappers: Vec<Wrapper<K>>,
+    pub state: Arc<WatchState>,
 }
 
-impl<K: Object> Source<K> {
-    pub fn new(api: Api<K>, config: watcher::Config) -> Self {
-        Self { api, config, wrappers: Vec::new() }
+impl<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static> Watch<K> {
+    pub fn new(api: Api<K>) -> Self {
+        Self { state: Arc::new(WatchState::new(api.resource_url())), api }
     }
 
-    /// Rules out the lists that a lagging server may answer from its cache. kube asks for a
-    /// streaming list at any resource version, so that is one too.
-    pub fn insist_on_fresh_lists(&mut self) {
-        self.config.list_semantic = ListSemantic::MostRecent;
-        self.config.initial_list_strategy = InitialListStrategy::ListWatch;
-    }
-
-    /// Whether an object can leave the watch without being deleted.
-    pub fn has_selectors(&self) -> bool {
-        self.config.label_selector.is_some() || self.config.field_selector.is_some()
-    }
-
-    /// The first page of a fresh list of the watched objects.
-    pub fn list_params(&self) -> ListParams {
-        ListParams {
-            label_selector: self.config.label_selector.clone(),
-            field_selector: self.config.field_selector.clone(),
-            limit: self.config.page_size,
-            ..ListParams::default()
-        }
-    }
-
-    /// Starts a watch, which begins with a list.
-    pub fn watch(&mut self, health: &Arc<Health>, dyntype: &K::DynamicType) -> Events<K> {
-        let api = match health.lease() {
-            Some(lease) => observed(self.api.clone(), dyntype, health.clone(), lease / 3),
-            None => self.api.clone(),
+    /// A list, and then the changes. With `is_unbuffered`, the caller promises to deal with each
+    /// event before it asks for the next.
+    pub fn objects(&self, config: watcher::Config, is_unbuffered: bool) -> Events<K> {
+        let events = self.run(is_unbuffered, move |api| watcher::watcher(api, config.clone()));
+        let unwrap = |event| match event {
+            Event::Apply(AnyKind(object)) => Event::Apply(object),
+            Event::Delete(AnyKind(object)) => Event::Delete(object),
+            Event::Init => Event::Init,
+            Event::InitApply(AnyKind(object)) => Event::InitApply(object),
+            Event::InitDone => Event::InitDone,
         };
-        let config = self.config.clone();
-        let events = retrying(health.clone(), move || watcher(api.clone(), config.clone()));
-        self.wrappers.iter_mut().fold(events, |events, wrap| wrap(events))
+        events.map_ok(unwrap).boxed()
+    }
+
+    /// The same for the objects' metadata, unbuffered.
+    pub fn metadata(&self, config: watcher::Config) -> Events<impl Resource + use<K>> {
+        #[allow(deprecated, reason = "its successor cannot be reached from an Api<K>")]
+        self.run(true, move |api| watcher::metadata_watcher(api, config.clone()))
+    }
+
+    fn run<T: Send + 'static, S>(
+        &self,
+        is_unbuffered: bool,
+        watcher: impl Fn(Api<AnyKind<K>>) -> S + Send + 'static,
+    ) -> Events<T>
+    where
+        S: Stream<Item = watcher::Result<Event<T>>> + Send + 'static,
+    {
+        let (client, state) = (self.api.clone().into_client(), self.state.clone());
+        // A client needs a runtime, which a builder may lack.
+        let start = async move {
+            let api = Api::all(observed(client, state.clone(), is_unbuffered));
+            retrying(state, move || watcher(api.clone()))
+        };
+        stream::once(start).flatten().boxed()
     }
 }
 
-/// The same collection as `api`, on a client that tells `health` of each watch that opens, and fails
-/// one that does not open in time. kube's watcher shows neither.
-fn observed<K: Object>(
-    api: Api<K>,
-    dyntype: &K::DynamicType,
-    health: Arc<Health>,
-    deadline: Duration,
-) -> Api<K> {
-    let (path, client) = (api.resource_url().to_owned(), api.into_client());
+/// A client that sends every request to the collection of `state`, tells it of each watch that opens,
+/// and fails one that does not open in time. kube's watcher shows neither.
+fn observed(client: Client, state: Arc<WatchState>, is_unbuffered: bool) -> Client {
     let service = tower::service_fn(move |mut request: http::Request<Body>| {
-        let (client, health) = (client.clone(), health.clone());
+        let (client, state) = (client.clone(), state.clone());
         let query = request.uri().query().unwrap_or_default();
         let is_watch = query.split('&').any(|pair| pair == "watch=true");
         let revision = query.split('&').find_map(|pair| pair.strip_prefix("resourceVersion="));
         if let Some(Ok(revision)) = revision.map(str::parse) {
-            health.watched_from.lock().get_or_insert((revision, revision)).1 = revision;
-            health.requested.notify_one();
+            state.watched_from.lock().get_or_insert((revision, revision)).1 = revision;
+            state.requested.notify_one();
+            // No event tells the revision of a list or a bookmark.
+            if is_unbuffered {
+                state.progress.reach(revision);
+            }
         }
-        // Not every kind has a constructor for a namespace, so the new `Api` has the wrong path.
-        let uri = format!("{path}?{query}");
+        let uri = format!("{}?{query}", state.path);
         async move {
             *request.uri_mut() = uri.parse()?;
             if !is_watch {
                 return Ok::<_, BoxError>(client.send(request).await?);
             }
+            let deadline = state.open_deadline();
             let reply = timeout(deadline, client.send(request)).await;
             let response = reply.map_err(|_| no_reply(deadline))??;
             if response.status().is_success() {
-                health.opened.notify_waiters();
+                state.opened.notify_waiters();
             }
             Ok(response)
         }
     });
-    Api::all_with(Client::new(service, ""), dyntype)
+    Client::new(service, "")
+}
+
+/// An `Api<K>` cannot be given another client, and a new one needs the kind's dynamic type, which we
+/// may not have. One of this needs none, and [`observed`] puts its path right.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(transparent)]
+struct AnyKind<K>(K);
+
+impl<K: Resource> Resource for AnyKind<K> {
+    type DynamicType = ();
+    type Scope = K::Scope;
+
+    fn kind((): &()) -> Cow<'_, str> {
+        "".into()
+    }
+
+    fn group((): &()) -> Cow<'_, str> {
+        "".into()
+    }
+
+    fn version((): &()) -> Cow<'_, str> {
+        "".into()
+    }
+
+    fn plural((): &()) -> Cow<'_, str> {
+        "".into()
+    }
+
+    fn metadata_api() -> bool {
+        K::metadata_api()
+    }
+
+    fn meta(&self) -> &ObjectMeta {
+        self.0.meta()
+    }
+
+    fn meta_mut(&mut self) -> &mut ObjectMeta {
+        self.0.meta_mut()
+    }
 }
 
 /// Logs and counts the errors of a controller's watches.

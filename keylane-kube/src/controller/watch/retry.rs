@@ -6,69 +6,19 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::stream::{self, BoxStream};
-use futures::{Stream, StreamExt};
+use futures::{Stream, StreamExt, stream};
 use kube::runtime::utils::Backoff;
 use kube::runtime::watcher::{self, DefaultBackoff, Event};
-use parking_lot::Mutex;
-use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, sleep_until};
 
-pub type Events<K> = BoxStream<'static, watcher::Result<Event<K>>>;
-
-/// The API server ends a list after a minute by itself.
-const LIST_DEADLINE: Duration = Duration::from_secs(65);
+use super::{Events, WatchState};
 
 /// A watch that is refused in its first event has not worked.
 const OPEN_LONG_ENOUGH: Duration = Duration::from_secs(1);
 
-/// Whether the watch of one kind works. It outlives any one watcher.
-pub struct Health {
-    /// The replica's lease duration. Without one there is nobody to make way for, and no stall.
-    lease: Option<Duration>,
-    /// How long a list may be silent. It grows for a server that needs longer.
-    list_deadline: Mutex<Duration>,
-    stalled: watch::Sender<bool>,
-    /// The server has accepted a watch request, which no event shows.
-    pub opened: Notify,
-    /// The revisions that the first and the latest watch request started from.
-    pub watched_from: Mutex<Option<(u64, u64)>>,
-    /// There has been another such request.
-    pub requested: Notify,
-}
-
-impl Health {
-    pub fn new(lease: Option<Duration>) -> Arc<Self> {
-        let list_deadline = Mutex::new(lease.unwrap_or(LIST_DEADLINE));
-        let (stalled, opened, watched_from, requested) = Default::default();
-        Arc::new(Self { lease, list_deadline, stalled, opened, watched_from, requested })
-    }
-
-    pub fn lease(&self) -> Option<Duration> {
-        self.lease
-    }
-
-    pub fn list_deadline(&self) -> Duration {
-        *self.list_deadline.lock()
-    }
-
-    /// How long failures may last. A replica that cannot renew its Lease stops work as soon.
-    pub fn patience(&self) -> Option<Duration> {
-        self.lease.map(|lease| lease / 3 * 2)
-    }
-
-    pub async fn until_stalled(&self) {
-        _ = self.stalled.subscribe().wait_for(|stalled| *stalled).await;
-    }
-
-    pub async fn until_working(&self) {
-        _ = self.stalled.subscribe().wait_for(|stalled| !stalled).await;
-    }
-}
-
 /// The events of the watcher that `start` makes, with a backoff after errors and a deadline on lists.
 pub fn retrying<K: Send + 'static, S>(
-    health: Arc<Health>,
+    state: Arc<WatchState>,
     mut start: impl FnMut() -> S + Send + 'static,
 ) -> Events<K>
 where
@@ -77,10 +27,9 @@ where
     let retrying = Retrying {
         events: start().boxed(),
         start: Box::new(move || start().boxed()),
-        health,
+        state,
         backoff: DefaultBackoff::default(),
         listing_since: None,
-        failing_since: None,
         resume_at: None,
     };
     stream::unfold(retrying, |mut retrying| async { Some((retrying.next().await?, retrying)) })
@@ -90,10 +39,9 @@ where
 struct Retrying<K> {
     events: Events<K>,
     start: Box<dyn FnMut() -> Events<K> + Send>,
-    health: Arc<Health>,
+    state: Arc<WatchState>,
     backoff: DefaultBackoff,
     listing_since: Option<Instant>,
-    failing_since: Option<Instant>,
     resume_at: Option<Instant>,
 }
 
@@ -103,17 +51,17 @@ impl<K> Retrying<K> {
             sleep_until(time).await;
         }
         let event = loop {
-            let health = &self.health;
-            let list_is_overdue = async { sleep(health.list_deadline()).await };
+            let state = &self.state;
+            let list_is_overdue = async { sleep(state.list_deadline()).await };
             let watch_stays_open = async {
-                health.opened.notified().await;
+                state.opened.notified().await;
                 sleep(OPEN_LONG_ENOUGH).await;
             };
             tokio::select! {
                 biased;
                 event = self.events.next() => break event?,
                 () = list_is_overdue, if self.listing_since.is_some() => break Err(self.end_list()),
-                () = watch_stays_open, if self.failing_since.is_some() => self.recover(),
+                () = watch_stays_open, if state.failure.lock().is_some() => self.recover(),
             }
         };
         match &event {
@@ -121,8 +69,7 @@ impl<K> Retrying<K> {
             Ok(Event::InitApply(_)) => {}
             Ok(Event::InitDone) => {
                 let took = self.listing_since.take().map_or(Duration::ZERO, |at| at.elapsed());
-                let usual = self.health.lease.unwrap_or(LIST_DEADLINE);
-                *self.health.list_deadline.lock() = usual.max(2 * took);
+                self.state.allow_lists_twice(took);
             }
             Ok(Event::Apply(_) | Event::Delete(_)) => self.recover(),
             Err(error) => self.fail(error),
@@ -132,24 +79,23 @@ impl<K> Retrying<K> {
 
     /// Gives up on a list that has been silent for too long.
     fn end_list(&mut self) -> watcher::Error {
-        let waited = self.health.list_deadline();
-        *self.health.list_deadline.lock() = 2 * waited;
-        self.failing_since.get_or_insert(Instant::now() - waited);
+        let waited = self.state.list_deadline();
+        self.state.allow_lists_twice(waited);
+        self.state.fail(Instant::now() - waited, String::new());
         self.events = (self.start)();
         watcher::Error::InitialListFailed(no_reply(waited))
     }
 
     fn recover(&mut self) {
-        if self.failing_since.take().is_some() {
+        if self.state.recover() {
             self.backoff.reset();
-            self.health.stalled.send_replace(false);
         }
     }
 
     fn fail(&mut self, error: &watcher::Error) {
         let now = Instant::now();
         // No replica works until its watch is back, and such a try costs the server next to nothing.
-        let pause = if self.health.lease.is_some() && found_no_server(error) {
+        let pause = if self.state.lease().is_some() && found_no_server(error) {
             Duration::from_millis(fastrand::u64(1000..2000))
         } else {
             self.backoff.next().unwrap_or_default()
@@ -157,9 +103,9 @@ impl<K> Retrying<K> {
         let mut resume_at = now + pause;
         // After one event that does not parse, the watch goes on.
         if !matches!(error, watcher::Error::WatchFailed(kube::Error::SerdeError(_))) {
-            let since = *self.failing_since.get_or_insert(now);
-            match self.health.patience().map(|patience| since + patience) {
-                Some(verdict) if verdict <= now => _ = self.health.stalled.send_replace(true),
+            let since = self.state.fail(now, error.to_string());
+            match self.state.patience().map(|patience| since + patience) {
+                Some(verdict) if verdict <= now => _ = self.state.stalled.send_replace(true),
                 // Try once more in time, so that the verdict is neither late nor on old evidence.
                 Some(verdict) => resume_at = resume_at.min(verdict),
                 None => {}

@@ -88,6 +88,10 @@ impl Shards {
         self.claim_shard(shard_of(key.as_ref()))
     }
 
+    pub(crate) fn owns_any(&self) -> bool {
+        (0..=u8::MAX).any(|shard| self.table.is_open(shard))
+    }
+
     pub(crate) fn claim_shard(&self, shard: u8) -> Option<Claim> {
         let (fence, reopenings) = self.table.claim(shard)?;
         Some(Claim { table: self.table.clone(), shard, reopenings, fence })

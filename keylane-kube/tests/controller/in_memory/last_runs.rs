@@ -1,8 +1,6 @@
 //! Last runs around a hand-over.
 
 use std::collections::BTreeSet;
-use std::io;
-use std::sync::LazyLock;
 
 use futures::StreamExt;
 use kube::runtime::watcher::Event;
@@ -228,29 +226,9 @@ async fn a_failed_last_try_does_not_keep_the_next_of_its_name_waiting() {
     assert_eq!((tries.len(), began.elapsed()), (3, Duration::ZERO));
 }
 
-/// The errors that any test of this process has logged.
-static ERRORS: LazyLock<Log> = LazyLock::new(|| {
-    let subscriber = tracing_subscriber::fmt().with_max_level(tracing::Level::ERROR);
-    subscriber.with_ansi(false).with_writer(|| Errors).init();
-    Log::default()
-});
-
-struct Errors;
-
-impl io::Write for Errors {
-    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        ERRORS.push(String::from_utf8_lossy(line));
-        Ok(line.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
 #[tokio::test(start_paused = true)]
 async fn a_last_run_that_still_fails_at_a_shutdown_has_one_more_try_and_is_logged_as_lost() {
-    LazyLock::force(&ERRORS);
+    let warnings = Log::of_warnings("is lost");
     for role in [None, Some(Role::Election), Some(Role::Shards)] {
         for failure in ["error", "panic"] {
             let (lab, tries) = (Lab::with_hosts(0).await, Log::default());
@@ -271,8 +249,8 @@ async fn a_last_run_that_still_fails_at_a_shutdown_has_one_more_try_and_is_logge
             lab.delete(&name).await;
             sleep(LEASE).await;
 
-            let is_lost = |line: &&String| line.contains("is lost") && line.contains(&name);
-            let lost = || ERRORS.entries().iter().filter(is_lost).count();
+            let is_lost = |line: &&String| line.contains(&name);
+            let lost = || warnings.entries().iter().filter(is_lost).count();
             assert!(tries.take().len() > 1 && lost() == 0);
             shut_down(running).await;
             assert_eq!((tries.len(), lost()), (1, 1), "{name}");

@@ -118,7 +118,7 @@ async fn a_replica_that_made_way_is_back_as_soon_as_its_watch_works() {
         sleep(LEASE * 2 / 3 + SECOND / 2).await;
         link.intercept(|_| None);
         log.take();
-        let is_watching = |it: &crate::memory::Answered| {
+        let is_watching = |it: &keylane_kube::testing::Answered| {
             it.request.verb == Verb::Watch && it.request.resource == "hosts"
         };
         let watches = || lab.server.requests().into_iter().filter(is_watching).count();

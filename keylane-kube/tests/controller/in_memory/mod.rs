@@ -1,9 +1,14 @@
 //! On the API server in memory and a paused clock, with faults that each test sets up.
 
+mod failures;
+mod health;
 mod last_runs;
 mod limits;
 mod making_way;
+mod own_writes;
 mod rollout;
+mod sources;
+mod together;
 mod watches;
 mod wrapped;
 
@@ -11,6 +16,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use keylane_kube::replicas::Replica;
+use keylane_kube::testing::{ApiServer, Fault, Link, Verb};
 use keylane_kube::{Action, Controller, ControllerBuilder};
 use kube::api::{DeleteParams, Patch, PatchParams, PostParams};
 use kube::runtime::watcher;
@@ -19,7 +25,6 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use crate::log::{Log, Running, succeed};
-use crate::memory::{ApiServer, Fault, Link, Verb};
 use crate::support::{Host, HostSpec, Phase};
 
 const SECOND: Duration = Duration::from_secs(1);

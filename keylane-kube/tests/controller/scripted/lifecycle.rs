@@ -2,7 +2,8 @@
 
 use futures::channel::oneshot;
 use futures::{FutureExt, stream};
-use keylane_kube::{Error, Handle, ObjectKey};
+use keylane_kube::replicas::Election;
+use keylane_kube::{Error, Handle, ObjectKey, Source};
 use kube::api::DynamicObject;
 
 use super::*;
@@ -108,6 +109,8 @@ fn the_public_types_can_cross_threads() {
     fn share<T: Send + Sync + 'static>() {}
     send::<Controller<DynamicObject>>();
     send::<ControllerBuilder<DynamicObject>>();
+    send::<keylane_kube::Manager>();
+    share::<(Source<DynamicObject>, Election, keylane_kube::Health, keylane_kube::NotReconciled)>();
     share::<Handle>();
     share::<ObjectKey>();
     share::<Error>();

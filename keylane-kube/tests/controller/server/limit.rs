@@ -24,6 +24,11 @@ fn context(hosts: Api<Host>, limit: usize, provisioning_time: Duration) -> Arc<C
     Arc::new(Context { backend, limit: ProvisioningLimit::new(limit) })
 }
 
+fn limited(context: &Context) -> ControllerBuilder<Host> {
+    let hosts = keylane_kube::Source::new(context.backend.hosts.clone(), Default::default());
+    operator::controller(hosts, context)
+}
+
 fn operate(log: &Log, builder: ControllerBuilder<Host>, context: &Arc<Context>) -> Running {
     let context = context.clone();
     log.run(builder, move |host| {
@@ -58,7 +63,7 @@ async fn at_most_twenty_provision_across_kills_and_restarts() {
     if let Some((kubeconfig, namespace, time)) = child::orders::<(PathBuf, String, Duration)>() {
         let client = config_from(&kubeconfig).await.try_into().unwrap();
         let context = context(Api::namespaced(client, &namespace), LIMIT, time);
-        let controller = operator::controller(&context).build().unwrap();
+        let controller = limited(&context).build().unwrap();
         return controller.run(operator::reconcile, context).await.unwrap();
     }
     let kubeconfig = Cluster::shared().await.kubeconfig();
@@ -78,7 +83,7 @@ async fn at_most_twenty_provision_across_kills_and_restarts() {
         namespace.create_host(&format!("ahead-{n}"), "node").await;
     }
     let context = context(namespace.hosts(), LIMIT, Duration::ZERO);
-    let running = operate(&Log::default(), operator::controller(&context), &context);
+    let running = operate(&Log::default(), limited(&context), &context);
     running.store.wait_until_ready().await.unwrap();
     let new = running.store.state_filter(|host| host.phase() == Phase::New).len();
     let holders = wait_until_full(&running, &context, new).await;
@@ -95,7 +100,7 @@ async fn at_most_twenty_provision_across_kills_and_restarts() {
 async fn refused_hosts_do_not_poll_and_deleted_holders_free_their_slots() {
     let namespace = namespace_with_hosts("refused", HOSTS).await;
     let (log, context) = (Log::default(), context(namespace.hosts(), LIMIT, ENDLESS));
-    let running = operate(&log, operator::controller(&context), &context);
+    let running = operate(&log, limited(&context), &context);
 
     let mut holders = wait_until_full(&running, &context, HOSTS - LIMIT).await;
     for round in 1..=3 {
@@ -127,7 +132,7 @@ async fn a_slot_that_is_never_used_passes_on() {
     let namespace = namespace_with_hosts("unused", 3).await;
     let (log, context) = (Log::default(), context(namespace.hosts(), 1, ENDLESS));
     let limit = context.limit.clone();
-    let builder = operator::controller(&context).slot_grace(Duration::ZERO);
+    let builder = limited(&context).slot_grace(Duration::ZERO);
     let admitted = Log::default();
     let _running = log.run(builder, {
         let admitted = admitted.clone();
@@ -149,7 +154,7 @@ async fn a_lagging_watch_frees_no_slot() {
     let namespace = namespace_with_hosts("lagging", 2).await;
     let (log, context) = (Log::default(), context(namespace.hosts(), 0, ENDLESS));
     let watch = Gate::new(true);
-    let builder = watch.before_watch(operator::controller(&context).slot_grace(Duration::ZERO));
+    let builder = watch.before_watch(limited(&context).slot_grace(Duration::ZERO));
     let running = operate(&log, builder, &context);
     eventually("both wait", async || context.limit.waiting() == 2).await;
 
@@ -169,7 +174,7 @@ async fn a_slow_reconcile_keeps_the_slot_that_it_has_not_used_yet() {
     let namespace = namespace_with_hosts("slow", 2).await;
     let context = context(namespace.hosts(), 2, ENDLESS);
     let limit = context.limit.clone();
-    let builder = operator::controller(&context).slot_grace(Duration::ZERO);
+    let builder = limited(&context).slot_grace(Duration::ZERO);
     let log = Log::default();
     let _running = log.run(builder, move |host| {
         let limit = limit.clone();

@@ -1,22 +1,16 @@
-//! A Kubernetes API server in memory, on tokio's clock, which may be paused.
+//! A Kubernetes API server in memory, for tests.
 //!
-//! It serves any kind in any namespace, with no set-up: get, list, watch, create, update, merge
-//! patch and delete, with resource versions, preconditions, finalizers, the status subresource,
-//! selectors, paging, streaming lists, bookmarks and 410s. Each client can have a [`Link`] of its
-//! own, with latency and faults.
-//!
-//! It has no schemas, defaults, admission, RBAC, garbage collection, JSON patch or server-side
-//! apply. Every kind has a status subresource. Nothing in it is random.
-
-#![allow(dead_code, unused_imports, reason = "each binary uses a part")]
+#![doc = include_str!("../../docs/testing.md")]
 
 mod link;
+mod patch;
 mod request;
 mod selector;
 mod storage;
 mod verbs;
 mod watch;
 
+use std::fmt;
 use std::sync::Arc;
 
 use kube::{Client, Resource};
@@ -29,7 +23,7 @@ pub use self::link::{Fault, Link};
 pub use self::request::{Request, Verb};
 use self::storage::Storage;
 
-/// A cheap `Clone` handle to one server.
+/// One server in memory. Clones are cheap, and share it.
 #[derive(Clone)]
 pub struct ApiServer(Arc<Shared>);
 
@@ -42,26 +36,37 @@ struct Shared {
 
 /// One request that the server answered. A watch counts once, when it starts.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Answered {
+    /// What was asked.
     pub request: Arc<Request>,
     /// The name of the link that it came over.
     pub link: Arc<str>,
+    /// The HTTP status code.
     pub code: u16,
+    /// When it took effect.
     pub at: Instant,
 }
 
 /// One write that the server committed.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Revision<K> {
     /// Its place in the order of all writes, of every kind. This is the `resourceVersion`.
     pub number: u64,
     /// The object as written, or as it last was if `deleted`.
     pub object: K,
+    /// Whether this write removed the object.
     pub deleted: bool,
 }
 
 impl ApiServer {
     /// An empty server on the current runtime. Its clients may be on other runtimes.
+    ///
+    /// # Panics
+    ///
+    /// Outside a tokio runtime.
+    #[expect(clippy::new_without_default, reason = "it depends on where it is called")]
     pub fn new() -> Self {
         let (storage, answered) = (Mutex::new(Storage::new()), Mutex::default());
         Self(Arc::new(Shared { runtime: Handle::current(), storage, answered }))
@@ -88,6 +93,10 @@ impl ApiServer {
     }
 
     /// Every write so far to an object of kind `K`, in the order of commit.
+    ///
+    /// # Panics
+    ///
+    /// If one of them does not deserialize as `K`.
     pub fn history<K: Resource<DynamicType = ()> + DeserializeOwned>(&self) -> Vec<Revision<K>> {
         let mut storage = self.0.storage.lock();
         let log = storage.collection(&K::group(&()), &K::plural(&())).log.iter();
@@ -97,5 +106,12 @@ impl ApiServer {
             deleted: write.deleted,
         })
         .collect()
+    }
+}
+
+impl fmt::Debug for ApiServer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let revision = self.0.storage.lock().revision;
+        f.debug_struct("ApiServer").field("revision", &revision).finish_non_exhaustive()
     }
 }

@@ -1,6 +1,7 @@
 //! One client's connection to the server, with latency and faults.
 
 use std::convert::Infallible;
+use std::fmt;
 use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,6 +25,7 @@ use super::{Answered, ApiServer, verbs};
 
 /// What goes wrong with one request.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
 pub enum Fault {
     /// The server answers with this status code, and does nothing.
     Refuse(u16),
@@ -47,7 +49,7 @@ pub enum Fault {
 
 type Hook = Box<dyn FnMut(&Request) -> Option<Fault> + Send>;
 
-/// A cheap `Clone` handle to one connection. Its settings apply to all of its clients at once.
+/// One connection to an [`ApiServer`]. Its settings apply to all of its clones and clients at once.
 #[derive(Clone)]
 pub struct Link(Arc<Shared>);
 
@@ -95,6 +97,7 @@ impl Link {
         Client::new(service, "default")
     }
 
+    /// Makes each request take `time`, half of it each way, and each event half of it.
     pub fn set_round_trip(&self, time: Duration) {
         self.0.conditions.lock().one_way = time / 2;
     }
@@ -211,6 +214,12 @@ impl Link {
 
     fn is_cut(&self) -> bool {
         self.0.conditions.lock().cut
+    }
+}
+
+impl fmt::Debug for Link {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Link").field("name", &self.0.name).finish_non_exhaustive()
     }
 }
 

@@ -43,6 +43,8 @@ pub(super) struct Collection {
     pub objects: BTreeMap<Key, Arc<Version>>,
     pub log: Vec<Write>,
     pub written: Arc<Notify>,
+    /// What was last applied, by UID, field manager and subresource.
+    pub applied: BTreeMap<(String, String, Option<String>), Value>,
 }
 
 impl Collection {

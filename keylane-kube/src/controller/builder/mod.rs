@@ -1,5 +1,8 @@
 //! A controller's settings.
 
+mod replicas;
+mod triggers;
+
 use std::fmt::{self, Debug, Display};
 use std::hash::Hash;
 use std::sync::Arc;
@@ -8,47 +11,68 @@ use std::time::Duration;
 use futures::stream::BoxStream;
 use futures::{FutureExt, Stream, StreamExt};
 use keylane::{ProvisioningLimit, WorkQueue, WorkQueueBuilder};
-use kube::runtime::reflector::store::Writer;
-use kube::runtime::reflector::{ObjectRef, Store};
-use kube::runtime::watcher::{self, Event, watcher};
-use kube::{Api, Resource, ResourceExt};
+use kube::runtime::reflector::Store;
+use kube::runtime::watcher::{self, Event};
 use parking_lot::Mutex;
-use serde::de::DeserializeOwned;
 use tokio_util::sync::CancellationToken;
 
+use super::failure::describe;
 use super::hand_over::HandOver;
+use super::health::Watched;
 use super::limits::{LimitRules, Limits};
 use super::objects::Objects;
+use super::own_writes::{Coverage, OwnWrites};
 use super::ownership::{Owned, Ownership};
 use super::roles::Role;
 use super::run::Plan;
-use super::tracker::{Intake, Tracker};
-use super::triggers::{self, Trigger};
-use super::watch::{Health, Source, WatchErrors, retrying};
-use super::{Controller, Handle, Object, describe};
-use crate::replicas::{ClusterLimit, Replica};
+use super::source::Filter;
+use super::tracker::Tracker;
+use super::{Controller, Handle, Object, Source};
 use crate::{Error, ObjectKey};
 
-/// The settings of a [`Controller`], from [`Controller::builder`].
+/// The settings of a [`Controller`], from [`Controller::builder`] or [`Controller::for_source`].
 #[must_use = "a builder does nothing until it is built and run"]
 pub struct ControllerBuilder<K: Object> {
     objects: Arc<Objects<K>>,
+    filter: Filter<K>,
     plan: Plan<K>,
     queue: WorkQueueBuilder<ObjectKey>,
     limits: Limits<K>,
+    /// The first of the sources is that of the objects themselves.
+    watched: Watched,
+    coverage: Vec<Coverage>,
+    /// The kind of a source with an empty list of namespaces, or an empty name in it.
+    lacks_namespace: Option<String>,
 }
 
 impl<K: Object> ControllerBuilder<K> {
-    pub(super) fn new(api: Api<K>, config: watcher::Config, dyntype: K::DynamicType) -> Self {
-        let writer = Writer::new(dyntype.clone());
-        let kind = K::kind(&dyntype).into_owned();
+    pub(super) fn new(source: Source<K>) -> Self {
+        let feed = &source.feed;
+        let kind = feed.status.kind.clone();
+        let show_key = {
+            let kind = kind.clone();
+            move |key: &ObjectKey| format!("{kind} {key}")
+        };
         let span = move |key: &ObjectKey| tracing::info_span!("reconcile", kind, object = %key, uid = key.uid());
-        let source = Source::new(api, config);
-        Self {
-            objects: Arc::new(Objects::new(writer.as_reader(), dyntype)),
-            limits: Limits::new(source.has_selectors()),
-            plan: Plan::new(source, Intake::new(writer)),
-            queue: WorkQueue::builder().span(span),
+        let mut builder = Self {
+            objects: Arc::new(Objects::new(feed.store.clone(), feed.dyntype.clone())),
+            filter: source.filter.clone(),
+            plan: Plan::new(feed.clone()),
+            queue: WorkQueue::builder().span(span).show_key(show_key).keep_times(),
+            limits: Limits::new(feed.has_selectors()),
+            watched: Watched::default(),
+            coverage: Vec::new(),
+            lacks_namespace: None,
+        };
+        builder.note_source(&source);
+        builder
+    }
+
+    fn note_source<Any: Object>(&mut self, Source { feed, .. }: &Source<Any>) {
+        self.watched.sources.push(feed.status.clone());
+        self.coverage.extend(feed.coverage());
+        if feed.lacks_namespace {
+            self.lacks_namespace = Some(feed.status.kind.clone());
         }
     }
 
@@ -172,6 +196,10 @@ impl<K: Object> ControllerBuilder<K> {
     }
 
     /// Passes the watch's events through `wrap` on their way to the store, to trim or observe them.
+    /// It is [`Source::wrap`] on the controller's source.
+    ///
+    /// Do not merge another watch in: the end of either list would make the other's objects look
+    /// deleted. For several namespaces there is [`Source::namespaces`].
     ///
     /// ```
     /// # type Builder = keylane_kube::ControllerBuilder<k8s_openapi::api::core::v1::Pod>;
@@ -182,13 +210,13 @@ impl<K: Object> ControllerBuilder<K> {
     /// # }
     /// ```
     pub fn wrap_watch<S>(
-        mut self,
+        self,
         mut wrap: impl FnMut(BoxStream<'static, watcher::Result<Event<K>>>) -> S + Send + 'static,
     ) -> Self
     where
         S: Stream<Item = watcher::Result<Event<K>>> + Send + 'static,
     {
-        self.plan.source.wrappers.push(Box::new(move |events| wrap(events).boxed()));
+        self.plan.feed.add_wrapper(Box::new(move |events| wrap(events).boxed()));
         self
     }
 
@@ -198,13 +226,13 @@ impl<K: Object> ControllerBuilder<K> {
         mut self,
         trigger: impl Future<Output = ()> + Send + 'static,
     ) -> Self {
-        self.plan.shutdown_triggers.push(trigger.boxed());
+        self.plan.shutdown_triggers.futures.push(trigger.boxed());
         self
     }
 
     /// Shuts down gracefully at Ctrl-C or SIGTERM. A second signal cancels the running reconciles.
     pub fn shutdown_on_signal(mut self) -> Self {
-        self.plan.shutdown_on_signal = true;
+        self.plan.shutdown_triggers.on_signal = true;
         self
     }
 
@@ -220,177 +248,61 @@ impl<K: Object> ControllerBuilder<K> {
     /// # Errors
     ///
     /// If a setting of the queue cannot work, the resync period is zero, a cluster limit counts
-    /// objects of another kind, or a sharded controller has [`LimitRules`].
+    /// objects of another kind, a sharded controller has [`LimitRules`], or a [`Source`] lacks a
+    /// namespace or an `Api` that it needs.
     pub fn build(self) -> Result<Controller<K>, Error> {
-        let Self { objects, mut plan, queue, limits } = self;
+        let Self { objects, filter, mut plan, queue, limits, watched, coverage, .. } = self;
         if plan.resync_period == Some(Duration::ZERO) {
             return Err(Error::ZeroResyncPeriod);
         }
+        if let Some(kind) = self.lacks_namespace {
+            return Err(Error::EmptyNamespace { kind });
+        }
+        #[cfg(feature = "metrics")]
+        let queue = plan.metrics.hook(queue);
         let (queue, shutdown) = (queue.build()?, CancellationToken::new());
+        #[cfg(feature = "metrics")]
+        plan.metrics.register(&queue);
         limits.bind_kind(objects.dyntype())?;
         let (has_replicas, makes_last_runs) = (plan.role.is_some(), plan.on_delete.is_some());
-        // A stale list would pass a limit, or make a live object look deleted.
-        if has_replicas || makes_last_runs || !limits.is_empty() {
-            plan.source.insist_on_fresh_lists();
-        }
-        let owned = if has_replicas { Owned::Nothing } else { Owned::Everything };
-        let is_sharded = plan.role.as_ref().is_some_and(|role| role.is_sharded);
+        let is_sharded = matches!(plan.role, Some(Role::Shards { .. }));
         if is_sharded && limits.has_rules() {
             return Err(Error::ShardedLimitRules);
         }
+        let (feed, hands_over) = (&plan.feed, has_replicas && makes_last_runs);
+        if feed.watches.is_empty() && (hands_over || !limits.is_empty()) {
+            return Err(Error::SourceWithoutApi);
+        }
+
+        // A stale list would pass a limit, or make a live object look deleted.
+        if has_replicas || makes_last_runs || !limits.is_empty() {
+            feed.insist_on_fresh_lists();
+        }
+        if let Some(role) = &plan.role {
+            feed.watches.iter().for_each(|watch| watch.state.add_lease(role.lease()));
+        }
+        let election = plan.role.as_ref().and_then(Role::election).cloned();
+        if hands_over {
+            plan.provenance = feed.provenance();
+            election.iter().for_each(|election| election.add_note_writer());
+        }
+        let owned = if has_replicas { Owned::Nothing } else { Owned::Everything };
         let tracker = Arc::new(Tracker {
             objects,
-            queue: queue.clone(),
+            queue,
             limits,
             ownership: Ownership::new(owned, is_sharded, shutdown.clone()),
+            filter,
+            own_writes: Arc::new(OwnWrites::new(coverage)),
             makes_last_runs,
+            has_one_watch: feed.watches.len() == 1,
+            election,
             cancel_reconciles: CancellationToken::new(),
-            hand_over: (has_replicas && makes_last_runs).then(|| Mutex::new(HandOver::new())),
+            hand_over: hands_over.then(|| Mutex::new(HandOver::new())),
             committing: Mutex::new(()),
         });
         tracker.limits.add_witness(&tracker);
-        Ok(Controller { tracker, handle: Handle { queue, shutdown }, plan })
-    }
-}
-
-/// # Triggers
-///
-/// Every trigger respects the backoff of the object that it names. One for an object that is not
-/// in the store is dropped, since that object runs anyway when it arrives.
-impl<K: Object> ControllerBuilder<K> {
-    /// Reconciles an object when a child changes that names it in its owner references.
-    ///
-    /// Only the children's metadata is fetched. Lists of them act as they do in
-    /// [`watches_stream`](Self::watches_stream).
-    pub fn owns<Child>(self, api: Api<Child>, config: watcher::Config) -> Self
-    where
-        Child: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
-    {
-        #[allow(deprecated, reason = "its successor cannot be reached from an Api<Child>")]
-        let start = move || watcher::metadata_watcher(api.clone(), config.clone());
-        self.owns_stream(retrying(Health::new(None), start))
-    }
-
-    /// [`owns`](Self::owns), for a watch of your own.
-    pub fn owns_stream<Child: Resource>(
-        self,
-        events: impl Stream<Item = watcher::Result<Event<Child>>> + Send + 'static,
-    ) -> Self {
-        let dyntype = self.objects.dyntype().clone();
-        self.watches_stream(events, move |child: Child| {
-            let namespace = child.meta().namespace.as_deref();
-            let owner = |owner| ObjectRef::from_owner_ref(namespace, owner, dyntype.clone());
-            child.owner_references().iter().filter_map(owner).collect::<Vec<_>>()
-        })
-    }
-
-    /// Reconciles the objects that `mapper` names when an object of another kind changes.
-    ///
-    /// Lists of that kind act as they do in [`watches_stream`](Self::watches_stream).
-    pub fn watches<Other, I>(
-        self,
-        api: Api<Other>,
-        config: watcher::Config,
-        mapper: impl FnMut(Other) -> I + Send + 'static,
-    ) -> Self
-    where
-        Other: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
-        I: IntoIterator<Item = ObjectRef<K>>,
-    {
-        let start = move || watcher(api.clone(), config.clone());
-        self.watches_stream(retrying(Health::new(None), start), mapper)
-    }
-
-    /// [`watches`](Self::watches), for a watch of your own, such as one that fills a store.
-    ///
-    /// A list does not tell what was deleted before it, so the end of each one triggers every
-    /// object, at [`Priority::Low`](keylane::Priority::Low). Errors are logged; give the stream its
-    /// own backoff.
-    pub fn watches_stream<Other, I>(
-        mut self,
-        events: impl Stream<Item = watcher::Result<Event<Other>>> + Send + 'static,
-        mapper: impl FnMut(Other) -> I + Send + 'static,
-    ) -> Self
-    where
-        I: IntoIterator<Item = ObjectRef<K>>,
-    {
-        let errors = WatchErrors::new(K::kind(self.objects.dyntype()), "related");
-        self.plan.triggers.push(triggers::from_watch(errors, events, mapper));
-        self
-    }
-
-    /// Reconciles each object that `references` yields: for webhooks, or a backend's own events.
-    pub fn reconcile_on(
-        mut self,
-        references: impl Stream<Item = ObjectRef<K>> + Send + 'static,
-    ) -> Self {
-        self.plan.triggers.push(references.map(Trigger::One).boxed());
-        self
-    }
-
-    /// Reconciles every object, at [`Priority::Low`](keylane::Priority::Low), whenever `signals`
-    /// yields.
-    pub fn reconcile_all_on(mut self, signals: impl Stream<Item = ()> + Send + 'static) -> Self {
-        self.plan.triggers.push(signals.map(|()| Trigger::All).boxed());
-        self
-    }
-}
-
-/// # Replicas
-///
-/// The [`replicas`](crate::replicas) module has the guide, and the permissions that these need. A
-/// replica that cannot list or watch the objects makes way for the others: see
-/// [`hand_overs`](crate::hand_overs).
-impl<K: Object> ControllerBuilder<K> {
-    /// Reconciles only while this replica leads the election called `name`. It replaces
-    /// [`sharded`](Self::sharded).
-    ///
-    /// A new leader lists the objects afresh and brings each [`limit`](Self::limit) in line with
-    /// them before its first reconcile. A leader that may have lost its Lease cancels its
-    /// reconciles and stands by again; one that shuts down hands over as soon as they have ended.
-    /// Each reconcile finds its fencing token through
-    /// [`Fence::current`](crate::replicas::Fence::current).
-    pub fn leader_election(mut self, replica: &Replica, name: impl Into<String>) -> Self {
-        self.plan.role =
-            Some(Role { replica: replica.clone(), name: name.into(), is_sharded: false });
-        self
-    }
-
-    /// Divides the objects, by namespace and name, among the replicas that use `name`. It replaces
-    /// [`leader_election`](Self::leader_election).
-    ///
-    /// An object moves only once its running reconcile has ended, or its replica has expired. A
-    /// replica that may have expired cancels its reconciles, and joins again when it can. Each
-    /// reconcile finds its fencing token through
-    /// [`Fence::current`](crate::replicas::Fence::current).
-    ///
-    /// Every replica still caches all objects. Concurrency, rate, groups and
-    /// [`limit`](Self::limit) count within one replica; [`cluster_limit`](Self::cluster_limit)
-    /// counts across them.
-    pub fn sharded(mut self, replica: &Replica, name: impl Into<String>) -> Self {
-        self.plan.role =
-            Some(Role { replica: replica.clone(), name: name.into(), is_sharded: true });
-        self
-    }
-
-    /// [`limit`](Self::limit), for a limit that all replicas share. Use it with
-    /// [`sharded`](Self::sharded).
-    ///
-    /// The reconciler only has to [`admit`](ClusterLimit::admit) an object under its
-    /// [`ObjectKey`], and then write the state that puts it in flight, with the resource version
-    /// that it decided on. A slot that another replica took is freed once the server confirms that
-    /// its object is done or gone.
-    ///
-    /// A limit serves one kind of object, and [`build`](Self::build) refuses a second. Slots whose
-    /// names are not object keys are left alone. A cluster limit is a plain count: scopes, weights
-    /// and failures need [`limit_with`](Self::limit_with) and a leader.
-    pub fn cluster_limit(
-        mut self,
-        limit: ClusterLimit,
-        in_flight: impl Fn(&K) -> bool + Send + Sync + 'static,
-    ) -> Self {
-        self.limits.track_cluster(limit, in_flight);
-        self
+        Ok(Controller { handle: Handle::new(&tracker, shutdown, watched), tracker, plan })
     }
 }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde_json::{Value, json};
 
+use super::patch;
 use super::request::{Refusal, Request, Verb, parse_body};
 use super::selector::Selector;
 use super::storage::{Key, Storage, Version};
@@ -14,7 +15,7 @@ use super::storage::{Key, Storage, Version};
 const MAX_ANNOTATION_BYTES: usize = 256 * 1024;
 
 /// Metadata that no client can change.
-const SERVER_FIELDS: [&str; 7] = [
+const SERVER_FIELDS: [&str; 8] = [
     "name",
     "namespace",
     "uid",
@@ -22,16 +23,18 @@ const SERVER_FIELDS: [&str; 7] = [
     "generation",
     "creationTimestamp",
     "deletionTimestamp",
+    "deletionGracePeriodSeconds",
 ];
 
 /// The body of the answer. `lag` is how far the server's cache is behind.
 pub(super) fn answer(
     storage: &mut Storage,
     request: &Request,
-    body: &Bytes,
+    bytes: &Bytes,
     lag: Duration,
 ) -> Result<String, Refusal> {
-    let mut body = parse_body(body)?;
+    let is_json_patch = request.content_type == "application/json-patch+json";
+    let mut body = if is_json_patch { Value::Null } else { parse_body(bytes)? };
     if let Some(other) = request.subresource.as_ref().filter(|name| *name != "status") {
         return Err(Refusal::unsupported(format!("the subresource {other}")));
     }
@@ -49,7 +52,15 @@ pub(super) fn answer(
         Verb::Create => call.create(body)?,
         Verb::Get => call.current()?,
         Verb::Update => call.update(body)?,
-        Verb::Patch => call.patch(&body)?,
+        Verb::Patch => match &*request.content_type {
+            _ if is_json_patch => call.patch(|object| patch::json_patch(object, bytes))?,
+            "application/merge-patch+json" => call.patch(|object| {
+                json_patch::merge(object, &body);
+                Ok(())
+            })?,
+            "application/apply-patch+yaml" => call.apply(body)?,
+            other => return Err(Refusal::unsupported(other)),
+        },
         Verb::Delete => {
             let current = call.current()?;
             check_preconditions(&body["preconditions"], &current)?;
@@ -146,14 +157,37 @@ impl Call<'_> {
         }
     }
 
-    fn patch(&mut self, patch: &Value) -> Result<Arc<Version>, Refusal> {
-        if self.request.content_type != "application/merge-patch+json" {
-            return Err(Refusal::unsupported(&self.request.content_type));
-        }
+    fn patch(
+        &mut self,
+        edit: impl FnOnce(&mut Value) -> Result<(), Refusal>,
+    ) -> Result<Arc<Version>, Refusal> {
         let current = self.current()?;
         let mut object = current.value.clone();
-        json_patch::merge(&mut object, patch);
+        edit(&mut object)?;
         self.replace(current, object)
+    }
+
+    fn apply(&mut self, mut applied: Value) -> Result<Arc<Version>, Refusal> {
+        let request = self.request;
+        let manager = request.param("fieldManager");
+        let manager = manager.ok_or_else(|| Refusal::new(422, "an apply needs a fieldManager"))?;
+        let record_of = |version: &Version| {
+            let uid = version.value["metadata"]["uid"].to_string();
+            (uid, manager.to_owned(), request.subresource.clone())
+        };
+        applied["metadata"]["name"] = self.key().1.into();
+        let version = match self.current() {
+            Err(_) if request.subresource.is_none() => self.create(applied.clone())?,
+            current => {
+                let current = current?;
+                let before = self.storage.of(request).applied.get(&record_of(&current));
+                let mut object = current.value.clone();
+                patch::apply(&mut object, before.unwrap_or(&Value::Null), &applied);
+                self.replace(current, object)?
+            }
+        };
+        self.storage.of(request).applied.insert(record_of(&version), applied);
+        Ok(version)
     }
 
     fn replace(&mut self, current: Arc<Version>, sent: Value) -> Result<Arc<Version>, Refusal> {
@@ -186,6 +220,7 @@ impl Call<'_> {
         let deleted = !has_finalizers(&object);
         if !deleted {
             object["metadata"]["deletionTimestamp"] = self.storage.timestamp();
+            object["metadata"]["deletionGracePeriodSeconds"] = 0.into();
             bump_generation(&mut object);
         }
         self.storage.commit(self.request, key, object, deleted)

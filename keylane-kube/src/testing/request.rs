@@ -6,7 +6,12 @@ use bytes::Bytes;
 use http::Method;
 use serde_json::{Value, json};
 
+use crate::path::ResourcePath;
+
+/// What a request does, in the words of RBAC.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "Kubernetes defines them")]
 pub enum Verb {
     Get,
     List,
@@ -18,14 +23,20 @@ pub enum Verb {
     DeleteCollection,
 }
 
+/// One request, without its body.
 #[derive(Debug)]
 pub struct Request {
+    /// What it does.
     pub verb: Verb,
+    /// The API group, which is empty for the core kinds.
     pub group: String,
     /// For example `hosts` or `leases`, also for a subresource.
     pub resource: String,
+    /// `None` for all namespaces, or a kind that has none.
     pub namespace: Option<String>,
+    /// `None` for a create, and for a request about the whole collection.
     pub name: Option<String>,
+    /// For example `status`.
     pub subresource: Option<String>,
     query: BTreeMap<String, String>,
     pub(super) content_type: String,
@@ -33,37 +44,29 @@ pub struct Request {
 
 impl Request {
     pub(super) fn parse(head: &http::request::Parts) -> Result<Self, Refusal> {
-        let path: Vec<_> = head.uri.path().split('/').skip(1).collect();
-        let (group, rest) = match &path[..] {
-            ["api", _version, rest @ ..] => ("", rest),
-            ["apis", group, _version, rest @ ..] => (*group, rest),
-            _ => ("", &[][..]),
-        };
-        let (namespace, rest) = match rest {
-            ["namespaces", namespace, rest @ ..] if !rest.is_empty() => (Some(*namespace), rest),
-            _ => (None, rest),
-        };
+        let unsupported = || Refusal::unsupported(format!("{} {}", head.method, head.uri));
+        let path = ResourcePath::parse(head.uri.path()).ok_or_else(unsupported)?;
         let query = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
         let query: BTreeMap<_, _> = query.into_owned().collect();
-        let verb = match (&head.method, rest.len()) {
-            (&Method::GET, 1) if query.contains_key("watch") => Verb::Watch,
-            (&Method::GET, 1) => Verb::List,
-            (&Method::POST, 1) => Verb::Create,
-            (&Method::DELETE, 1) => Verb::DeleteCollection,
-            (&Method::DELETE, 2) => Verb::Delete,
-            (&Method::GET, 2 | 3) => Verb::Get,
-            (&Method::PUT, 2 | 3) => Verb::Update,
-            (&Method::PATCH, 2 | 3) => Verb::Patch,
-            _ => return Err(Refusal::unsupported(format!("{} {}", head.method, head.uri))),
+        let verb = match (&head.method, path.name, path.subresource) {
+            (&Method::GET, None, _) if query.contains_key("watch") => Verb::Watch,
+            (&Method::GET, None, _) => Verb::List,
+            (&Method::POST, None, _) => Verb::Create,
+            (&Method::DELETE, None, _) => Verb::DeleteCollection,
+            (&Method::DELETE, Some(_), None) => Verb::Delete,
+            (&Method::GET, Some(_), _) => Verb::Get,
+            (&Method::PUT, Some(_), _) => Verb::Update,
+            (&Method::PATCH, Some(_), _) => Verb::Patch,
+            _ => return Err(unsupported()),
         };
         let content_type = head.headers.get(http::header::CONTENT_TYPE);
         Ok(Self {
             verb,
-            group: group.to_owned(),
-            resource: rest[0].to_owned(),
-            namespace: namespace.map(str::to_owned),
-            name: rest.get(1).map(|name| name.to_string()),
-            subresource: rest.get(2).map(|name| name.to_string()),
+            group: path.group.to_owned(),
+            resource: path.plural.to_owned(),
+            namespace: path.namespace.map(str::to_owned),
+            name: path.name.map(str::to_owned),
+            subresource: path.subresource.map(str::to_owned),
             query,
             content_type: content_type.and_then(|it| it.to_str().ok()).unwrap_or_default().into(),
         })
@@ -74,6 +77,7 @@ impl Request {
         self.query.get(name).map(String::as_str).filter(|value| !value.is_empty())
     }
 
+    /// Whether it is anything but a get, a list or a watch.
     pub fn is_write(&self) -> bool {
         !matches!(self.verb, Verb::Get | Verb::List | Verb::Watch)
     }

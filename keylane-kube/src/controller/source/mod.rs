@@ -1,0 +1,194 @@
+//! Where objects come from: a watch with its store, which controllers can share.
+
+mod change;
+mod feed;
+mod outlet;
+mod status;
+mod steps;
+
+use std::collections::BTreeSet;
+use std::fmt::{self, Debug};
+use std::sync::Arc;
+
+use futures::stream::BoxStream;
+use futures::{Stream, StreamExt};
+use kube::Api;
+use kube::core::NamespaceScope;
+use kube::runtime::Predicate;
+use kube::runtime::reflector::Store;
+use kube::runtime::watcher::{self, Event};
+
+pub(super) use self::change::{Batch, Cause, Change, Filter};
+pub(super) use self::feed::Feed;
+pub(super) use self::outlet::Interest;
+pub(super) use self::status::FeedStatus;
+use super::Object;
+use super::watch::Watch;
+
+/// A watch of one kind, its store, and which of its changes trigger a reconcile.
+///
+/// Give it to [`Controller::for_source`](crate::Controller::for_source) for the objects to
+/// reconcile, or to [`owns_source`](crate::ControllerBuilder::owns_source) and
+/// [`watches_source`](crate::ControllerBuilder::watches_source) for related ones.
+///
+/// ```no_run
+/// use k8s_openapi::api::apps::v1::{Deployment, ReplicaSet};
+/// use keylane_kube::{Controller, Source};
+/// use kube::runtime::{predicates, watcher::Config};
+/// use kube::{Api, Client};
+///
+/// # fn build(client: Client) -> Result<(), keylane_kube::Error> {
+/// let deployments = Source::new(Api::<Deployment>::all(client.clone()), Config::default());
+/// let sets = Source::new(Api::<ReplicaSet>::all(client), Config::default());
+/// let store = sets.store(); // for any reconciler's context
+///
+/// // One watch of the ReplicaSets serves both. Only the first runs when a status changes.
+/// let first = Controller::for_source(deployments).owns_source(sets.clone()).build()?;
+/// let second = Controller::for_source(sets.predicate(predicates::generation)).build()?;
+/// # Ok(())
+/// # }
+/// ```
+///
+/// # Sharing
+///
+/// Clones share one watch and one store. Each has a [`predicate`](Self::predicate) and an
+/// [`ignore_backoff`](Self::ignore_backoff) of its own.
+///
+/// The watch runs while any controller that has the source runs, in the task of one of them. A
+/// controller starts no reconcile until each of its sources has listed, and is triggered only once the
+/// store has the change. One that starts late finds the store as it is.
+#[must_use = "a source does nothing until a controller that has it runs"]
+pub struct Source<K: Object> {
+    pub(super) feed: Arc<Feed<K>>,
+    pub(super) filter: Filter<K>,
+}
+
+impl<K: Object> Source<K> {
+    /// The objects that `api` and `config` select. The watch has a backoff of its own.
+    pub fn new(api: Api<K>, config: watcher::Config) -> Self
+    where
+        K::DynamicType: Default,
+    {
+        Self::new_with(api, config, Default::default())
+    }
+
+    /// [`new`](Self::new), for a kind that is known only at run time.
+    pub fn new_with(api: Api<K>, config: watcher::Config, dyntype: K::DynamicType) -> Self {
+        Self::of(Feed::watching(api, config, dyntype))
+    }
+
+    /// The objects of a stream of your own, which has to begin with a list, as kube's `watcher` does.
+    ///
+    /// Prefer [`new`](Self::new) and [`wrap`](Self::wrap) where you can, because with no `Api` the
+    /// controller cannot ask the server:
+    ///
+    /// - A new leader starts from the store as it is, and not from a fresh list.
+    /// - A controller for these objects cannot have a limit, nor `on_delete` among replicas.
+    /// - Its errors are logged, but give it a backoff yourself. They count neither in
+    ///   [`Health`](crate::Health) nor towards making way for another replica.
+    /// - [`wrote`](crate::wrote) covers only the object that is being reconciled.
+    pub fn from_stream(
+        events: impl Stream<Item = watcher::Result<Event<K>>> + Send + 'static,
+    ) -> Self
+    where
+        K::DynamicType: Default,
+    {
+        Self::from_stream_with(events, Default::default())
+    }
+
+    /// [`from_stream`](Self::from_stream), for a kind that is known only at run time.
+    pub fn from_stream_with(
+        events: impl Stream<Item = watcher::Result<Event<K>>> + Send + 'static,
+        dyntype: K::DynamicType,
+    ) -> Self {
+        Self::of(Feed::of_stream(events.boxed(), dyntype))
+    }
+
+    fn of(feed: Feed<K>) -> Self {
+        Self { feed: Arc::new(feed), filter: Filter::default() }
+    }
+
+    /// Watches each of `namespaces`, in place of the scope of the `Api`. That needs permissions only
+    /// there.
+    ///
+    /// The store fills once all have listed. After that, one that fails or lists again holds up no
+    /// other. Among replicas, a hand-over may lose last runs: see [`hand_overs`](crate::hand_overs).
+    ///
+    /// [`build`](crate::ControllerBuilder::build) refuses an empty list, and an empty name.
+    ///
+    /// # Panics
+    ///
+    /// If the source has clones, whose watch this would change, or is [of a stream](Self::from_stream).
+    #[track_caller]
+    pub fn namespaces(mut self, namespaces: impl IntoIterator<Item: Into<String>>) -> Self
+    where
+        K::Scope: NamespaceScope,
+    {
+        let feed =
+            Arc::get_mut(&mut self.feed).expect("set the namespaces before cloning a Source");
+        let api = &feed.watches.first().expect("a Source of a stream has no namespaces").api;
+        let names: BTreeSet<String> = namespaces.into_iter().map(Into::into).collect();
+        // To kube, an empty name means all namespaces.
+        feed.lacks_namespace = names.is_empty() || names.contains("");
+        if !feed.lacks_namespace {
+            let watches =
+                names.iter().map(|name| Watch::new(api.clone().constrain(name))).collect();
+            feed.set_watches(watches);
+        }
+        self
+    }
+
+    /// Passes the watch's events through `wrap` on their way to the store, to trim or observe them.
+    ///
+    /// It acts for all clones, so call it before any controller is built. `wrap` is called for each
+    /// namespace, and again when a new leader lists afresh. To drop a trigger and still update the
+    /// store, use [`predicate`](Self::predicate).
+    pub fn wrap<S>(
+        self,
+        mut wrap: impl FnMut(BoxStream<'static, watcher::Result<Event<K>>>) -> S + Send + 'static,
+    ) -> Self
+    where
+        S: Stream<Item = watcher::Result<Event<K>>> + Send + 'static,
+    {
+        self.feed.add_wrapper(Box::new(move |events| wrap(events).boxed()));
+        self
+    }
+
+    /// Lets a change trigger only if it changes the value of `predicate`, or that has none. The
+    /// store, limits and [`wrote`](crate::wrote) still see every change.
+    ///
+    /// It takes [kube's predicates](kube::runtime::predicates), their combinations, and any
+    /// `Fn(&K) -> Option<u64>`, and replaces an earlier one. An object that is new, is gone or begins
+    /// its deletion always triggers. A relist triggers only what passes.
+    pub fn predicate(mut self, predicate: impl Predicate<K> + Send + Sync + 'static) -> Self {
+        self.filter.predicate = Some(Arc::new(predicate));
+        self
+    }
+
+    /// Lets its triggers cut a failing object's backoff short. Use it for what a reconcile may fail
+    /// for want of, such as a `ConfigMap`.
+    ///
+    /// Do not use it for what a failing reconcile writes itself, unless a
+    /// [`predicate`](Self::predicate) leaves that out: it would run in a loop.
+    pub fn ignore_backoff(mut self) -> Self {
+        self.filter.ignores_backoff = true;
+        self
+    }
+
+    /// The cache of the objects. It fills once a controller that has this source runs.
+    pub fn store(&self) -> Store<K> {
+        self.feed.store.clone()
+    }
+}
+
+impl<K: Object> Clone for Source<K> {
+    fn clone(&self) -> Self {
+        Self { feed: self.feed.clone(), filter: self.filter.clone() }
+    }
+}
+
+impl<K: Object> Debug for Source<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Source").field("kind", &self.feed.status.kind).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,31 @@
+//! Which objects a list or a watch is for.
+
+use serde_json::Value;
+
+use super::request::{Refusal, Request};
+use crate::selector;
+
+pub(super) struct Selector {
+    namespace: Option<String>,
+    labels: selector::Selector,
+    fields: selector::Selector,
+}
+
+impl Selector {
+    pub fn of(request: &Request) -> Result<Self, Refusal> {
+        let parse = |param| {
+            let text = request.param(param).unwrap_or_default();
+            let unsupported = || Refusal::unsupported(format!("the selector {text:?}"));
+            selector::Selector::parse(text).ok_or_else(unsupported)
+        };
+        let namespace = request.namespace.clone();
+        Ok(Self { namespace, labels: parse("labelSelector")?, fields: parse("fieldSelector")? })
+    }
+
+    pub fn matches(&self, object: &Value) -> bool {
+        let field = |path: &str| path.split('.').fold(object, |parent, key| &parent[key]).as_str();
+        self.namespace.as_ref().is_none_or(|it| object["metadata"]["namespace"] == **it)
+            && self.labels.matches(|key| object["metadata"]["labels"][key].as_str())
+            && self.fields.matches(field)
+    }
+}
