@@ -38,9 +38,14 @@ pub fn report() {
         println!("| {blocked} | {:?} |", median((0..5).map(|_| beside(blocked)).collect()));
     }
 
-    println!("\n| Timers that ran out together | The call that puts them in line |\n|---|---|");
+    println!(
+        "\n| Timers that ran out together | The call that puts them in line | Set for scattered times |"
+    );
+    println!("|--:|--:|--:|");
     for keys in [1000, 100_000, 1_000_000] {
-        println!("| {keys} | {:.1?} |", median((0..3).map(|_| avalanche(keys)).collect()));
+        let [at_once, scattered] = [Duration::ZERO, HOUR]
+            .map(|spread| median((0..3).map(|_| avalanche(keys, spread)).collect()));
+        println!("| {keys} | {at_once:.1?} | {scattered:.1?} |");
     }
 }
 
@@ -111,13 +116,14 @@ fn beside(blocked: u32) -> Duration {
     total / KEYS
 }
 
-fn avalanche(keys: usize) -> Duration {
+fn avalanche(keys: usize, spread: Duration) -> Duration {
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
     runtime.unwrap().block_on(async {
         let queue = WorkQueue::new();
-        (0..keys).for_each(|key| queue.add_after(key, HOUR));
-        tokio::time::advance(HOUR).await;
+        let options = keylane::AddOptions::new().after(HOUR).spread(spread);
+        (0..keys).for_each(|key| queue.add_with(key, options));
+        tokio::time::advance(HOUR + spread).await;
         time(|| assert_eq!(queue.stats().ready, keys))
     })
 }

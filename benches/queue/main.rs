@@ -6,6 +6,7 @@
 
 mod growth;
 mod peers;
+mod recorder;
 
 use std::time::Duration;
 

@@ -10,16 +10,16 @@ use std::time::{Duration, Instant};
 
 use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::ConfigMap;
-use keylane::{Action, WorkQueue};
+use keylane::{Action, WorkQueue, WorkQueueBuilder};
 use kube::api::ObjectMeta;
 use kube::runtime::controller::{self, applier};
 use kube::runtime::reflector::{ObjectRef, Store, store};
 use kube::runtime::scheduler::{ScheduleRequest, scheduler};
 use kube::runtime::watcher::Event;
 use tokio::runtime::{Builder, Runtime};
-use tokio::sync::Semaphore;
 
 use crate::median;
+use crate::recorder::Atomics;
 
 const KEYS: usize = 100_000;
 const ROUNDS: usize = 11;
@@ -27,40 +27,66 @@ const CONCURRENCY: u16 = 8;
 
 pub fn report() {
     let one_thread = Builder::new_current_thread().enable_time().build().unwrap();
-    let threads = Builder::new_multi_thread().enable_time().build().unwrap();
-    println!("\n| {KEYS} keys | keylane | kube-runtime | Ratio |\n|---|---|---|---|");
+    let threads = Builder::new_multi_thread().worker_threads(2).enable_time().build().unwrap();
+    println!("\n| Keys per second | keylane | kube-runtime | Ratio |\n|---|--:|--:|--:|");
 
     let numbers = Vec::from_iter(0..KEYS as u64);
     let names = Vec::from_iter((0..KEYS).map(|n| format!("default/host-{n:06}")));
     compare("`u64`: add, get, finish; against `scheduler`", || {
-        [timed(&one_thread, queue(numbers.clone())), timed(&one_thread, schedule(numbers.clone()))]
+        let ours = timed(&one_thread, queue(plain(), numbers.clone()));
+        [ours, timed(&one_thread, schedule(numbers.clone()))]
     });
-    compare("`String`: the same", || {
-        [timed(&one_thread, queue(names.clone())), timed(&one_thread, schedule(names.clone()))]
-    });
-
-    let (store, objects) = filled_store();
-    for (label, runtime) in [("one thread", &one_thread), ("multi-threaded runtime", &threads)] {
-        let theirs = || timed(runtime, apply(objects.clone(), store.clone()));
-        compare(&format!("`run`, empty handler, {label}; against `applier`"), || {
-            [timed(runtime, run(numbers.clone(), |key| _ = black_box(key))), theirs()]
-        });
-        compare("The same, with the `ObjectRef` keys and the store look-up of `applier`", || {
-            let store = store.clone();
-            let look_up = move |object| _ = black_box(store.get(&object).unwrap());
-            [timed(runtime, run(objects.clone(), look_up)), theirs()]
-        });
-        compare("No queue: `tokio::spawn` under a `Semaphore`", || {
-            [timed(runtime, spawn_alone()), theirs()]
+    for (work, builder) in [("`String`", plain as fn() -> _), ("`String`, with metrics on", named)]
+    {
+        compare(&format!("{work}: the same"), || {
+            let ours = timed(&one_thread, queue(builder(), names.clone()));
+            [ours, timed(&one_thread, schedule(names.clone()))]
         });
     }
+
+    let (store, objects) = filled_store();
+    for (threads, runtime) in [("one thread", &one_thread), ("two threads", &threads)] {
+        for (form, builder, is_owned) in [
+            ("`run_owned`", plain as fn() -> _, true),
+            ("`run_owned` with metrics on", named, true),
+            ("`run`", plain, false),
+        ] {
+            compare(&format!("{form}, {threads}; against `applier`"), || {
+                let ours = timed(runtime, run(builder(), is_owned, objects.clone(), store.clone()));
+                [ours, timed(runtime, apply(objects.clone(), store.clone()))]
+            });
+        }
+    }
+
+    println!("\n| Add, get, finish | In groups of 100 | Plain | Cost |\n|---|--:|--:|--:|");
+    let [grouped, plain] = medians(|| {
+        let builders = [plain().group_by(|key| Some(key / 100), 1), plain()];
+        builders.map(|builder| timed(&one_thread, queue(builder, numbers.clone())))
+    })
+    .map(|time| time.as_nanos() as f64 / KEYS as f64);
+    println!("| A `u64` key | {grouped:.0} ns | {plain:.0} ns | {:.1}× |", grouped / plain);
+}
+
+fn plain<K>() -> WorkQueueBuilder<K> {
+    WorkQueue::builder().concurrency(CONCURRENCY.into())
+}
+
+fn named<K>() -> WorkQueueBuilder<K> {
+    plain().name("hosts")
+}
+
+fn build<K>(builder: WorkQueueBuilder<K>) -> WorkQueue<K> {
+    metrics::with_local_recorder(&Atomics, || builder.build().unwrap())
+}
+
+fn medians(round: impl Fn() -> [Duration; 2]) -> [Duration; 2] {
+    let (first, second) = (0..ROUNDS).map(|_| round().into()).unzip();
+    [first, second].map(median)
 }
 
 fn compare(work: &str, round: impl Fn() -> [Duration; 2]) {
-    let (ours, theirs) = (0..ROUNDS).map(|_| round().into()).unzip();
-    let [ours, theirs] =
-        [ours, theirs].map(|times| KEYS as f64 / median(times).as_secs_f64() / 1e6);
-    println!("| {work} | {ours:.2} M/s | {theirs:.2} M/s | {:.1}× |", ours / theirs);
+    let [ours, theirs] = medians(round).map(|time| KEYS as f64 / time.as_secs_f64() / 1e6);
+    println!("| {work} | {ours:.2} M | {theirs:.2} M | {:.1}× |", ours / theirs);
 }
 
 /// In a task, as a controller would run.
@@ -73,8 +99,8 @@ fn timed(runtime: &Runtime, work: impl Future<Output = ()> + Send + 'static) -> 
     runtime.block_on(task).unwrap()
 }
 
-async fn queue<K: Hash + Eq + Clone + Send + 'static>(keys: Vec<K>) {
-    let queue = WorkQueue::new();
+async fn queue<K: Hash + Eq + Clone + Send + 'static>(builder: WorkQueueBuilder<K>, keys: Vec<K>) {
+    let queue = build(builder);
     keys.into_iter().for_each(|key| queue.add(key));
     for _ in 0..KEYS {
         let item = queue.get().await.unwrap();
@@ -106,29 +132,26 @@ fn filled_store() -> (Store<ConfigMap>, Vec<ObjectRef<ConfigMap>>) {
     (store, objects)
 }
 
-async fn run<K>(keys: Vec<K>, handle: impl Fn(K) + Send + Sync + 'static)
-where
-    K: Hash + Eq + Clone + Send + 'static,
-{
-    let queue = WorkQueue::builder().concurrency(CONCURRENCY.into()).build().unwrap();
-    keys.into_iter().for_each(|key| queue.add(key));
+/// With `applier`'s keys, and its look-up in the store.
+async fn run(
+    builder: WorkQueueBuilder<ObjectRef<ConfigMap>>,
+    is_owned: bool,
+    objects: Vec<ObjectRef<ConfigMap>>,
+    store: Store<ConfigMap>,
+) {
+    let mut queue = build(builder);
+    queue.extend(objects);
     drop(queue.drain());
-    let handler = move |key| {
-        handle(key);
+    let handler = move |object| {
+        black_box(store.get(&object).unwrap());
         ready(Action::done())
     };
-    queue.run(handler).await;
-    assert!(queue.is_empty());
-}
-
-/// What a task for each item costs by itself.
-async fn spawn_alone() {
-    let workers = Arc::new(Semaphore::new(CONCURRENCY.into()));
-    for _ in 0..KEYS {
-        let permit = workers.clone().acquire_owned().await.unwrap();
-        tokio::spawn(async { drop(permit) });
+    if is_owned {
+        queue.run_owned(handler).await
+    } else {
+        queue.run(handler).await
     }
-    drop(workers.acquire_many(CONCURRENCY.into()).await.unwrap());
+    assert!(queue.is_empty());
 }
 
 async fn apply(objects: Vec<ObjectRef<ConfigMap>>, store: Store<ConfigMap>) {

@@ -51,9 +51,11 @@ impl Jitter {
         Self(Spread::ForLoad { keys, step_time, concurrency })
     }
 
+    #[inline]
     pub(crate) fn lengthen(&self, delay: Duration, rng: &mut Rng) -> Duration {
         // A cast from a float saturates.
         let spread = match self.0 {
+            Spread::Fraction(_) if delay.is_zero() => return delay,
             Spread::Fraction(fraction) => (fraction * nanos(delay) as f64) as u64,
             Spread::UpTo(max) => nanos(max),
             Spread::ForLoad { keys, step_time, concurrency } => {
