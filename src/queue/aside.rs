@@ -12,6 +12,7 @@ use pin_project_lite::pin_project;
 use super::shared::Shared;
 use super::store::RunId;
 use crate::collections::wait_list::WaiterId;
+use crate::coop::Yield;
 use crate::explain::blocker::{self, Blocker};
 
 /// Awaits `future` in a handler of [`WorkQueue::run`](crate::WorkQueue::run), and lends the run's
@@ -235,13 +236,16 @@ pub(super) async fn step_item_aside<K, F: Future>(
     future: F,
 ) -> F::Output {
     let (mut future, mut absence) = (pin!(future), None::<Absence<K>>);
+    let mut budget = Yield::default();
     poll_fn(|cx| {
         if let Some(absence) = &mut absence {
             ready!(absence.poll_end(cx));
         }
         let (polled, blocker) = blocker::listen(|| future.as_mut().poll(cx));
+        // With tokio's budget spent, the future may be ready, and only have yielded. The next poll tells.
+        let waits = polled.is_pending() && !(budget.is_due() && budget.spend(cx).is_pending());
         let purpose = Purpose { at, blocker };
-        absence = polled.is_pending().then(|| Absence::begin(shared, run, purpose, true));
+        absence = waits.then(|| Absence::begin(shared, run, purpose, true));
         polled
     })
     .await

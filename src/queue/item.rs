@@ -104,21 +104,20 @@ impl<K: Send + 'static> RunGuard<K> {
         self.finish_then(action, |_, _| None);
     }
 
-    /// If it `goes_on`, this guards the run of the next key from the same step on, and returns that key.
+    /// If it `goes_on`, this guards the run of the next key from the same step on, and puts that key
+    /// in `next`, where it outlasts a panic.
     #[inline]
-    pub(super) fn finish_and_take(&mut self, action: Action, goes_on: bool) -> Option<K>
+    pub(super) fn finish_and_take(&mut self, action: Action, goes_on: bool, next: &mut Option<K>)
     where
         K: Clone,
     {
-        let mut next = None;
         self.finish_then(action, |inner, now| {
             // A run that stood aside gets the worker first.
             let may_start = goes_on && inner.returning.is_empty();
             let Started { key, run, failures } = may_start.then(|| inner.state.start(now))??;
-            next = Some(key);
+            *next = Some(key);
             Some((run, failures))
         });
-        next
     }
 
     #[inline(always)]

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use pin_project_lite::pin_project;
+use tokio::task::coop;
 use tracing::Span;
 
 use super::action::{Action, IntoAction};
@@ -156,6 +157,11 @@ impl<K, Fut: Future<Output: IntoAction>> Task<K, Fut> {
 
         let steps_aside = this.marks.latest().map(|purpose| (purpose, shared.clock.now()));
         if let Some((purpose, since)) = steps_aside.filter(|(_, now)| now < this.deadline) {
+            // The future may be ready, and only have yielded. The next poll tells.
+            if !coop::has_budget_remaining() {
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
+            }
             *this.alarm = Alarm::default();
             let absence = Absence::begin(shared, this.guard.run(), purpose, false);
             let halted = shared.halted.first_firing();

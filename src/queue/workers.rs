@@ -1,6 +1,6 @@
 //! Running a shared handler in tasks that go on from one key to the next.
 //!
-//! A task is *idle* while it has no key. At least one always is, and waits in `get` if there is
+//! A task is *idle* while it has no key. At least one always is, and one waits in `get` if there is
 //! nothing to take. A task takes a key only while it is being polled, so handlers are called in the
 //! queue's order.
 
@@ -9,9 +9,9 @@ use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::task::Poll;
+use std::task::{Poll, ready};
 
+use tokio::task::{coop, yield_now};
 use tracing::{Instrument, Span};
 
 use super::action::IntoAction;
@@ -23,8 +23,10 @@ use super::shared::Shared;
 use super::signal::Signal;
 use super::task::{RunScope, Task};
 use crate::collections::wait_list::Wakeups;
-use crate::coop::{Yield, spend_without_yielding};
-use crate::sync::{self, AtomicUsize, Mutex};
+use crate::sync::{self, Mutex};
+
+/// How many runs a task makes before it lets tokio look at its timers and its other tasks.
+const RUNS_BETWEEN_YIELDS: u32 = 32;
 
 type Panic = Box<dyn Any + Send>;
 
@@ -34,11 +36,13 @@ impl<K: Clone + Send + 'static> WorkQueue<K> {
     ///
     /// A task that has finished one key takes the next in the same step, where `run` spawns a task
     /// for each key. That makes this several times as fast for short handlers, so prefer it. Runs that
-    /// overlap are still in tasks of their own, and all else that `run` promises holds.
+    /// overlap are still in tasks of their own, and all else that `run` promises holds. The handler is called
+    /// in those tasks, so it does not see the task-locals of whoever awaits this.
     ///
     /// # Cancel safety
     ///
-    /// Dropping this future cancels its handlers, as with `run`.
+    /// Dropping this future cancels its handlers, as with `run`. A task on another thread that has just
+    /// taken a key may still call the handler, and drops its future without a poll.
     ///
     /// # Panics
     ///
@@ -76,7 +80,7 @@ impl<K: Clone + Send + 'static> WorkQueue<K> {
             let workers = Workers {
                 handler,
                 shared: shared.clone(),
-                idle: AtomicUsize::new(1),
+                idle: Mutex::new(Idle { tasks: 1, one_waits: false }),
                 threads: sync::runtime_threads(),
                 span: Span::current(),
                 stopped: stopped.clone(),
@@ -99,8 +103,7 @@ impl<K: Clone + Send + 'static> WorkQueue<K> {
 struct Workers<K, F> {
     handler: F,
     shared: Arc<Shared<K>>,
-    /// Only a count. Whether a key waits is always decided under the queue's mutex.
-    idle: AtomicUsize,
+    idle: Mutex<Idle>,
     threads: usize,
     span: Span,
     /// Fires once no task will wait for a key again.
@@ -108,6 +111,12 @@ struct Workers<K, F> {
     /// From taking a key, where `run` would have panicked too.
     panic: Arc<Mutex<Option<Panic>>>,
     scope: Arc<RunScope>,
+}
+
+struct Idle {
+    tasks: usize,
+    /// Only then may another end. One that has not been polled yet can be stuck behind a handler.
+    one_waits: bool,
 }
 
 impl<K, F> Drop for Workers<K, F> {
@@ -136,61 +145,78 @@ where
     }
 
     async fn work(self: &Arc<Self>) {
+        let mut runs_left = RUNS_BETWEEN_YIELDS;
         while let Some(item) = self.next_item().await {
-            // Two, because tokio keeps the task that was spawned last from other threads.
-            let others = self.idle.fetch_sub(1, Relaxed) - 1;
-            for _ in 0..self.threads.saturating_sub(others).min(2) {
-                self.idle.fetch_add(1, Relaxed);
-                self.clone().spawn();
+            self.run_from(item, &mut runs_left).await;
+            self.idle.lock().tasks += 1;
+            if runs_left == 0 || !coop::has_budget_remaining() {
+                runs_left = RUNS_BETWEEN_YIELDS;
+                yield_now().await;
             }
-            // A panic in a key's `Drop` or a waker would end only one task of `run`.
-            let _ = caught(pin!(self.run_from(item))).await;
-            self.idle.fetch_add(1, Relaxed);
-
-            let mut budget = Yield::default();
-            poll_fn(|cx| budget.spend(cx)).await;
         }
     }
 
     /// `None` if this task is to end.
-    async fn next_item(&self) -> Option<Item<K>> {
-        if !self.scope.cancel.has_fired() {
-            if let Some(item) = Item::take(&self.shared) {
-                return Some(item);
-            }
+    async fn next_item(self: &Arc<Self>) -> Option<Item<K>> {
+        let cancel = &self.scope.cancel;
+        if let Some(item) = (!cancel.has_fired()).then(|| Item::take(&self.shared)).flatten() {
+            self.leave_idle(false);
+            return Some(item);
         }
-        let one_fewer = |idle: usize| (idle > 1).then(|| idle - 1);
-        if self.idle.fetch_update(Relaxed, Relaxed, one_fewer).is_ok() {
+        if !self.begin_to_wait() {
             return None;
         }
-        let (mut cancelled, mut get) = (self.scope.cancel.first_firing(), Get::new(&self.shared));
+        let (mut cancelled, mut get) = (cancel.first_firing(), Get::new(&self.shared));
         let item = poll_fn(|cx| match Pin::new(&mut cancelled).poll(cx) {
             Poll::Ready(()) => Poll::Ready(None),
             Poll::Pending => Pin::new(&mut get).poll(cx),
         });
         let item = item.await;
-        if item.is_none() {
-            // It stays counted, so that no other task takes its place.
-            self.stopped.fire(&mut Wakeups::default());
+        match item {
+            Some(_) => self.leave_idle(true),
+            // It goes on counting as the one that waits, so that no other task takes its place.
+            None => self.stopped.fire(&mut Wakeups::default()),
         }
         item
     }
 
-    /// Runs one key after another, until none is to be had or tokio's budget is spent.
-    async fn run_from(&self, Item { guard, key }: Item<K>) {
+    /// If another waits already, this task counts no longer, and has to end.
+    fn begin_to_wait(&self) -> bool {
+        let mut idle = self.idle.lock();
+        let another_waits = std::mem::replace(&mut idle.one_waits, true);
+        idle.tasks -= usize::from(another_waits);
+        !another_waits
+    }
+
+    fn leave_idle(self: &Arc<Self>, has_waited: bool) {
+        let mut idle = self.idle.lock();
+        // Two, because tokio keeps the task that was spawned last from other threads.
+        let spares = self.threads.saturating_sub(idle.tasks - 1).min(2);
+        *idle = Idle { tasks: idle.tasks - 1 + spares, one_waits: idle.one_waits && !has_waited };
+        drop(idle);
+        (0..spares).for_each(|_| self.clone().spawn());
+    }
+
+    /// Runs one key after another, until none is to be had or it is time to yield.
+    async fn run_from(&self, Item { guard, key }: Item<K>, runs_left: &mut u32) {
         let (mut task, mut next) = (pin!(Task::new(None, guard, &self.scope)), Some(key));
-        while let Some(key) = next {
+        while let Some(key) = next.take() {
+            *runs_left -= 1;
             let (span, mut failed) = task.as_mut().call(&self.handler, key);
             let run = poll_fn(|cx| {
                 let action = match failed.take() {
                     Some(action) => action,
-                    None => std::task::ready!(task.as_mut().poll_action(cx)),
+                    None => ready!(task.as_mut().poll_action(cx)),
                 };
-                spend_without_yielding();
-                let goes_on = !Yield::default().is_due() && !self.scope.cancel.has_fired();
-                Poll::Ready(task.as_mut().guard().finish_and_take(action, goes_on))
+                let goes_on = *runs_left > 0
+                    && coop::has_budget_remaining()
+                    && !self.scope.cancel.has_fired();
+                // A panic in the last key's `Drop`, or in a waker, must not fail the next key.
+                let finish = || task.as_mut().guard().finish_and_take(action, goes_on, &mut next);
+                let _ = catch_unwind(AssertUnwindSafe(finish));
+                Poll::Ready(())
             });
-            next = run.instrument(span).await;
+            run.instrument(span).await;
         }
     }
 }

@@ -236,3 +236,36 @@ async fn the_concurrency_holds_on_threads_while_thousands_wait_for_locks() {
     tokio::join!(queue.drain(), queue.run(handler));
     assert!(queue.is_empty() && shared.2.load(Relaxed) <= 3);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_future_that_only_yields_for_tokios_budget_gives_nothing_up() {
+    async fn free_permits() {
+        let permits = tokio::sync::Semaphore::new(1);
+        for _ in 0..200 {
+            drop(permits.acquire().await);
+        }
+    }
+
+    let mut queue = queue();
+    queue.extend(0..20);
+    let mut item = take(&queue, 0);
+    let asides = async {
+        for _ in 0..3 {
+            assert_eq!(queue.stats().aside, 0);
+            tokio::task::yield_now().await;
+        }
+    };
+    tokio::join!(biased; item.step_aside(free_permits()), asides);
+    item.finish(Action::done());
+
+    let inside = queue.clone();
+    serve(&queue, move |_, _| {
+        let queue = inside.clone();
+        async move {
+            step_aside(free_permits()).await;
+            if queue.stats().running == 1 { Action::done() } else { Action::give_up() }
+        }
+    });
+    queue.idle().await;
+    assert_eq!(queue.snapshot().give_ups, 0);
+}

@@ -46,15 +46,23 @@ async fn one_task_is_left_after_a_burst() {
     assert_eq!((queue.len(), Handle::current().metrics().num_alive_tasks()), (0, 2));
 }
 
-#[tokio::test(start_paused = true)]
-async fn a_key_that_always_requeues_lets_other_tasks_run() {
-    let queue = queue();
-    queue.add(0);
-    let runs = serve(&queue, |_, _| ready(Action::requeue()));
-    for _ in 0..10 {
-        tokio::task::yield_now().await;
+#[tokio::test]
+async fn a_backlog_of_handlers_that_never_wait_holds_up_no_timer() {
+    let mut queue = queue();
+    queue.extend(0..10_000);
+    // It has run out before the first run, and fires when tokio next looks at its timers.
+    let mut timer = tokio_test::task::spawn(sleep(millis(1)));
+    while timer.poll().is_ready() {
+        timer = tokio_test::task::spawn(sleep(millis(1)));
     }
-    assert!(!runs.all().is_empty());
+    std::thread::sleep(millis(3));
+    let runs = serve(&queue, move |_, _| {
+        ready(if timer.is_woken() { Action::requeue_after(secs(9000)) } else { Action::done() })
+    });
+    while runs.all().len() < 10_000 {
+        sleep(millis(20)).await;
+    }
+    assert!(queue.len() >= 10_000 - 100, "{} ran first", 10_000 - queue.len());
 }
 
 #[tokio::test(start_paused = true)]
@@ -116,20 +124,30 @@ async fn a_panic_in_a_key_loses_no_key_and_never_stalls_it() {
         queue.check_invariants();
         assert_eq!(ended.is_err(), (site, calls_to_skip) == (Site::Clone, 0));
         assert_eq!(queue.unfinished().len(), queue.len());
-        assert!(ended.is_err() || queue.stats().ready == 0);
+        let others_left = queue.unfinished().iter().any(|key| key.0 > 0);
+        assert!(ended.is_err() || !others_left, "{site:?} failed another key");
     }
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 4)]
 async fn handlers_that_never_yield_spread_over_every_thread() {
-    let mut queue = builder().concurrency(4).build().unwrap();
-    queue.extend(0..4);
-    drop(queue.drain());
-    let all_running = Barrier::new(4);
-    let meet = move |_| {
-        all_running.wait();
-        ready(Action::done())
-    };
-    queue.run_owned(meet).await;
-    assert!(queue.is_empty());
+    for one_by_one in [false, true].repeat(10) {
+        let queue = builder().concurrency(4).build().unwrap();
+        let (all_running, (started, starts)) = (Barrier::new(4), std::sync::mpsc::channel());
+        let run = tokio::spawn(queue.run_owned(move |_| {
+            started.send(()).unwrap();
+            all_running.wait();
+            ready(Action::done())
+        }));
+        for key in 0..4 {
+            queue.add(key);
+            if one_by_one {
+                starts.recv().unwrap();
+                // Whatever the timing it has to pass. This lets a spare task find no key.
+                std::thread::sleep(millis(2));
+            }
+        }
+        queue.drain().await;
+        run.await.unwrap();
+    }
 }
