@@ -39,9 +39,9 @@ struct Manager {
 impl Manager {
     async fn ensure_running(&self, vm: Vm, request: usize) -> Result<(), Arc<io::Error>> {
         let operation = self.start_once(vm, request).await;
-        while self.statuses.try_run(vm, self.cloud.status(vm, operation)).await? != Status::Running
-        {
-        }
+        while self.statuses.run_fallible(vm, self.cloud.status(vm, operation)).await?
+            != Status::Running
+        {}
         Ok(())
     }
 

@@ -80,6 +80,12 @@ impl<T> WaitList<T> {
         waiter
     }
 
+    pub(crate) fn pop_back(&mut self) -> Option<T> {
+        let waiter = std::iter::from_fn(|| self.places.pop_back()).find_map(|place| place.1)?;
+        self.note_departure();
+        Some(waiter)
+    }
+
     /// `None` once the waiter has left the line.
     pub(crate) fn get_mut(&mut self, id: WaiterId) -> Option<&mut T> {
         let position = self.position(id)?;

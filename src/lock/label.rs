@@ -73,17 +73,20 @@ pub(super) use guard;
 /// It prints on one line, as `"attach disk-7" for 3m 20s`, with line breaks, escape codes and
 /// quotes in the text escaped.
 #[derive(Debug, Clone, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct HolderLabel {
     /// The text as it was given, or its first 512 bytes.
     pub text: String,
-    /// The time since the guard was first labelled, by tokio's clock.
+    /// The time since the guard was first labelled, by tokio's clock. A test that pauses that clock
+    /// has to label and ask within its runtime.
+    #[cfg_attr(feature = "serde", serde(with = "crate::explain::seconds"))]
     pub held_for: Duration,
 }
 
 impl fmt::Display for HolderLabel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?} for {}", self.text, Brief(self.held_for))
+        f.pad(&format!("{:?} for {}", self.text, Brief(self.held_for)))
     }
 }
 

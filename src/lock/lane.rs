@@ -9,6 +9,7 @@ use crate::collections::wait_list::{WaitList, WaiterId, Wakeups};
 
 /// One key that is held or awaited, as `lanes` reports it.
 #[derive(Debug, Clone, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct LaneInfo<K> {
     /// The key.
@@ -106,7 +107,7 @@ impl<V> Lane<V> {
         place: Option<WaiterId>,
         wakeups: &mut Wakeups,
     ) -> Option<Waker> {
-        self.claims = NonZeroUsize::new(self.claims.get() - 1).expect("another claim stays");
+        self.end_claim();
         let waiter = place.and_then(|place| self.vacate(place));
         if waiter.is_none() {
             self.free += permits;
@@ -139,6 +140,23 @@ impl<V> Lane<V> {
             self.free -= next.permits;
             wakeups.push(next.waker);
         }
+    }
+
+    /// Whether anybody who came before `place` still waits.
+    pub(super) fn has_waiter_before(&self, place: WaiterId) -> bool {
+        self.extra.as_ref().and_then(|it| it.line.front()).is_some_and(|(first, _)| first < place)
+    }
+
+    /// Ends the claim of a holder that is not the last, and gives its permits to the newest waiter.
+    /// Every claim must be for all of the lane's permits.
+    pub(super) fn leave_to_newest(&mut self, wakeups: &mut Wakeups) {
+        self.end_claim();
+        wakeups.push(self.extra().line.pop_back().expect("another claim waits").waker);
+    }
+
+    #[inline]
+    fn end_claim(&mut self) {
+        self.claims = NonZeroUsize::new(self.claims.get() - 1).expect("another claim stays");
     }
 
     /// Ends the lane, with all who wait in it.

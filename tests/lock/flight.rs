@@ -3,12 +3,16 @@ use std::future::{pending, ready};
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use futures::FutureExt;
 use futures::channel::oneshot;
 use keylane::SingleFlight;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
 
 use crate::support::trap::{self, Site, TrapKey};
+use crate::support::{millis, secs};
 use crate::{assert_still_waits, at_once, sorted, waiting, woken};
 
 async fn never_polled<T>() -> T {
@@ -86,16 +90,16 @@ fn a_cancelled_call_is_dropped_before_the_next_may_start() {
 }
 
 #[test]
-fn try_run_shares_an_error_that_cannot_be_cloned_and_the_next_caller_tries_again() {
+fn run_fallible_shares_an_error_that_cannot_be_cloned_and_the_next_caller_tries_again() {
     let flights = SingleFlight::new();
     let (end, call) = oneshot::channel();
-    let leader = waiting(flights.try_run("k", call.map(Result::unwrap)));
-    let follower = waiting(flights.try_run("k", never_polled()));
+    let leader = waiting(flights.run_fallible("k", call.map(Result::unwrap)));
+    let follower = waiting(flights.run_fallible("k", never_polled()));
     end.send(Err(io::Error::other("no such VM"))).unwrap();
 
     let errors = (woken(leader).unwrap_err(), woken(follower).unwrap_err());
     assert!(Arc::ptr_eq(&errors.0, &errors.1) && errors.0.to_string() == "no such VM");
-    assert_eq!(at_once(flights.try_run("k", ready(Ok(1)))).unwrap(), 1);
+    assert_eq!(at_once(flights.run_fallible_ref(&"k", ready(Ok(1)))).unwrap(), 1);
 }
 
 #[test]
@@ -125,7 +129,7 @@ async fn ten_thousand_callers_on_ten_keys_make_ten_calls() {
     let (flights, calls) = (SingleFlight::new(), Cell::new(0));
     let call = async |key| {
         calls.set(calls.get() + 1);
-        tokio::time::sleep(crate::support::secs(1)).await;
+        sleep(secs(1)).await;
         key
     };
     let keys = || (0..10).cycle().take(10_000);
@@ -137,16 +141,114 @@ async fn ten_thousand_callers_on_ten_keys_make_ten_calls() {
 /// The recipe in the docs, for callers whose timeouts are shorter than the call.
 #[tokio::test(start_paused = true)]
 async fn a_spawned_call_outlives_its_callers() {
-    use crate::support::secs;
     let flights = Arc::new(SingleFlight::new());
     let ask = || {
         let flights = flights.clone();
-        let call = async { tokio::time::sleep(secs(10)).await };
-        tokio::time::timeout(secs(3), tokio::spawn(async move { flights.run("k", call).await }))
+        let call = async { sleep(secs(10)).await };
+        timeout(secs(3), tokio::spawn(async move { flights.run("k", call).await }))
     };
     let mut timeouts = 0;
     while ask().await.is_err() {
         timeouts += 1;
     }
     assert_eq!(timeouts, 3);
+}
+
+#[test]
+fn leaders_that_are_dropped_hand_the_call_to_the_oldest_and_the_newest_by_turns() {
+    let flights = SingleFlight::<_, ()>::new();
+    let mut callers = [(); 7].map(|()| Some(waiting(flights.run("k", pending()))));
+    callers[6] = None;
+    for pair in [0, 1, 5, 2, 4, 3].windows(2) {
+        callers[pair[0]] = None;
+        let is_woken = |at: &usize| callers[*at].as_ref().is_some_and(|it| it.is_woken());
+        assert_eq!(Vec::from_iter((0..7).filter(is_woken)), [pair[1]]);
+        assert!(callers[pair[1]].as_mut().unwrap().poll().is_pending());
+    }
+}
+
+/// Callers come `gap` ms apart with timeouts of 5 s. The first call takes 6 s, and the rest 100 ms.
+/// Returns how many got a result, and how many calls were made.
+async fn after_one_slow_call(callers: usize, gap: u64) -> (usize, usize) {
+    let shared = Arc::new((SingleFlight::new(), AtomicUsize::new(0)));
+    let mut tasks = JoinSet::new();
+    for _ in 0..callers {
+        let shared = shared.clone();
+        tasks.spawn(timeout(secs(5), async move {
+            let time = || if shared.1.fetch_add(1, Ordering::Relaxed) == 0 { 6000 } else { 100 };
+            shared.0.run("k", async { sleep(millis(time())).await }).await;
+        }));
+        if gap > 0 {
+            sleep(millis(gap)).await;
+        }
+    }
+    (tasks.join_all().await.iter().flatten().count(), shared.1.load(Ordering::Relaxed))
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_slow_call_fails_only_the_callers_that_were_about_to_time_out() {
+    for gap in [10, 90, 110] {
+        let (served, _) = after_one_slow_call(2000, gap).await;
+        assert!(served >= 1985, "{served} were served, {gap} ms apart");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn callers_that_time_out_together_do_not_each_start_a_call() {
+    let (_, calls) = after_one_slow_call(10_000, 0).await;
+    assert!(calls <= 20, "{calls}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stream_of_impatient_callers_does_not_starve_a_patient_one() {
+    let flights = Arc::new(SingleFlight::new());
+    let ask = |patience| {
+        let flights = flights.clone();
+        tokio::spawn(timeout(patience, async move {
+            flights.run("k", async { sleep(secs(2)).await }).await
+        }))
+    };
+    let mut patient = None;
+    for caller in 0..100 {
+        ask(secs(1));
+        if caller == 20 {
+            patient = Some(ask(secs(5)));
+        }
+        sleep(millis(100)).await;
+    }
+    assert!(patient.unwrap().await.unwrap().is_ok());
+}
+
+/// The recipe in the docs, for a handler.
+#[cfg(all(feature = "queue", feature = "limit"))]
+#[tokio::test(start_paused = true)]
+async fn handlers_that_step_aside_share_calls_within_a_limit_and_outlast_one_that_hangs() {
+    use keylane::{Action, ProvisioningLimit, WorkQueue, step_aside};
+
+    let queue = WorkQueue::builder().concurrency(2).build().unwrap();
+    (0..5000).for_each(|disk| queue.add(disk));
+    let calls = ProvisioningLimit::<()>::new(4);
+    let shared = Arc::new((SingleFlight::new(), calls, AtomicUsize::new(0), AtomicUsize::new(0)));
+    let handler = |disk: u32| {
+        let (shared, vm) = (shared.clone(), disk % 100);
+        async move {
+            let (statuses, calls, made, failed) = &*shared;
+            let call = async {
+                let _permit = calls.acquire().await;
+                made.fetch_add(1, Ordering::Relaxed);
+                timeout(secs(30), sleep(secs(if vm == 0 { 86_400 } else { 1 }))).await.ok()
+            };
+            let status = step_aside(statuses.run(vm, call)).await;
+            failed.fetch_add(usize::from(status.is_none()), Ordering::Relaxed);
+            Action::done()
+        }
+    };
+    let start = tokio::time::Instant::now();
+    tokio::select! {
+        () = queue.run(handler) => unreachable!("the queue is open"),
+        () = queue.idle() => {}
+    }
+    // 129 s of calls, four at a time.
+    assert_eq!(start.elapsed().as_secs(), 33);
+    assert_eq!([&shared.2, &shared.3].map(|it| it.load(Ordering::Relaxed)), [100, 50]);
 }

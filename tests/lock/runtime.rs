@@ -1,5 +1,6 @@
 //! The locks among tokio's tasks, on other executors and on plain threads.
 
+use std::hash::{Hash, Hasher};
 use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Barrier};
@@ -185,36 +186,42 @@ fn the_blocking_forms_take_a_borrowed_key_or_own_their_lock() {
     assert_eq!(*map.blocking_lock("k"), Some(1));
 }
 
-/// Its copy is made under the shard's mutex, and takes as long as a holder that was preempted.
-#[derive(PartialEq, Eq, Hash)]
-struct SlowToCopy(u8);
+/// Keys are compared under the shard's mutex. Key 0 takes as long as a holder that was preempted.
+#[derive(Eq)]
+struct SlowIfZero(u8);
 
-impl Clone for SlowToCopy {
-    fn clone(&self) -> Self {
-        thread::sleep(millis(2));
-        Self(self.0)
+impl PartialEq for SlowIfZero {
+    fn eq(&self, other: &Self) -> bool {
+        if (self.0, other.0) == (0, 0) {
+            thread::sleep(millis(2));
+        }
+        self.0 == other.0
     }
+}
+
+impl Hash for SlowIfZero {
+    fn hash<H: Hasher>(&self, _: &mut H) {}
 }
 
 #[test]
 fn a_thread_that_keeps_a_shard_busy_starves_nobody() {
     let lock = KeyedMutex::with_hasher(Hashing::Same);
     let (has_begun, is_done) = (Barrier::new(4), AtomicBool::new(false));
-    let _held = lock.try_lock(SlowToCopy(0));
+    let _held = lock.try_lock(SlowIfZero(0));
     thread::scope(|scope| {
         let hog = scope.spawn(|| {
             has_begun.wait();
-            (0..5000).any(|_| lock.lanes().is_empty() || is_done.load(Ordering::Relaxed))
+            (0..5000).any(|_| !lock.is_locked(&SlowIfZero(0)) || is_done.load(Ordering::Relaxed))
         });
         thread::scope(|scope| {
             for key in 1..=3 {
                 let (lock, has_begun) = (&lock, &has_begun);
                 scope.spawn(move || {
                     has_begun.wait();
-                    for _ in 0..20 {
+                    for _ in 0..50 {
                         // So that the hog has the shard again.
                         thread::sleep(millis(1));
-                        assert!(!lock.is_locked(&SlowToCopy(key)));
+                        assert!(!lock.is_locked(&SlowIfZero(key)));
                     }
                 });
             }

@@ -84,7 +84,7 @@ fn a_task_that_shares_calls_is_send_and_may_lend_them_its_locals() {
         let name = String::new();
         let _ = flights.run(name.clone(), async { Ok(name.len()) }).await;
         let _ = flights.run_ref(name.as_str(), async { Ok(name.len()) }).await;
-        let _ = flights.try_run(name.clone(), async { Ok(name.len()) }).await;
+        let _ = flights.run_fallible(name.clone(), async { Ok(name.len()) }).await;
     });
 }
 

@@ -1,7 +1,7 @@
 //! One caller's part in a shared call.
 //!
 //! The holder of a key's lane is the leader, who makes the call. Followers wait in its line, and
-//! share the cell in its parcel. A leader that is dropped hands the lane on, as any holder does. One
+//! share the cell in its parcel. A leader that is dropped hands the lane on to one of them. One
 //! that has a result fills the cell and removes the lane in one step. So a follower finds its lane
 //! gone exactly if its cell is full, and a later caller never sees an old result.
 
@@ -26,6 +26,8 @@ pub(super) struct Caller<'a, K, V, S> {
     lane: Option<Address>,
     /// Its place in line and the cell, until it has seen that it leads.
     following: Option<(WaiterId, Arc<OnceLock<V>>)>,
+    /// It leads because it had waited longest.
+    was_oldest: bool,
 }
 
 /// Resolves to a caller that leads, or that has a result to share.
@@ -76,13 +78,14 @@ impl<'a, K, V, S> Caller<'a, K, V, S> {
         let mut shard = flights.shard(hash);
         let Some((address, slot)) = shard.find(hash, |other| key.matches(other)) else {
             let address = shard.insert(hash, key.into_key(), Slot::Busy(Lane::held(0)));
-            return Self { flights, lane: Some(address), following: None };
+            return Self { flights, lane: Some(address), following: None, was_oldest: false };
         };
         let place = slot.lane().enqueue(1, waker.clone());
         let cell = Arc::clone(slot.lane().parcel().get_or_insert_default());
         drop(shard);
         // It has to exist before the key's `Drop` can panic, so that its place is given up.
-        let caller = Self { flights, lane: Some(address), following: Some((place, cell)) };
+        let following = Some((place, cell));
+        let caller = Self { flights, lane: Some(address), following, was_oldest: false };
         drop(key);
         caller
     }
@@ -107,6 +110,7 @@ impl<'a, K, V, S> Caller<'a, K, V, S> {
         let mut shard = self.flights.shard(address.hash);
         let Some(slot) = shard.get(address) else { return Poll::Ready(()) };
         let Some(stored) = slot.lane().waker_mut(*place) else {
+            self.was_oldest = !slot.lane().has_waiter_before(*place);
             drop(shard);
             self.following = None;
             return Poll::Ready(());
@@ -155,7 +159,14 @@ impl<'a, K, V, S> Caller<'a, K, V, S> {
         let Some(slot) = shard.get(address) else { return };
         let mut wakeups = Wakeups::default();
         let place = self.following.as_ref().map(|&(place, _)| place);
-        let _own_waker = slot.lane().leave(1, place, &mut wakeups);
+        // Under equal timeouts the oldest waiter has the least time left, so if it always led, no
+        // call might ever end. If the newest always led, impatient callers could starve a patient one.
+        let _own_waker = if self.was_oldest {
+            slot.lane().leave_to_newest(&mut wakeups);
+            None
+        } else {
+            slot.lane().leave(1, place, &mut wakeups)
+        };
         drop(shard);
     }
 }

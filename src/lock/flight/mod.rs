@@ -18,7 +18,7 @@ use crate::collections::key_arg::{ByValue, KeyArg};
 /// The first caller for a key makes the call, in its own task. Those who come before it has ended
 /// wait, and get clones of its result, so put a large result in an [`Arc`]. Nothing is cached and
 /// nothing is spawned: the next caller makes a new call. It runs on any executor, and a key takes
-/// memory only during a call.
+/// memory only during a call. To share it among threads, `V` has to be `Send` and `Sync`.
 ///
 /// **A shared result may be older than your request**, by as much as the call takes. Where a read
 /// has to see your own write, make the call yourself, or put a version in the key.
@@ -26,9 +26,13 @@ use crate::collections::key_arg::{ByValue, KeyArg};
 /// # Cancel safety
 ///
 /// If the caller that makes the call is dropped, the call is dropped with it. The caller that has
-/// waited longest then makes its own, and the others share that. So a key never has two calls at
-/// once, and nobody fails for another's timeout. But callers whose timeouts are all shorter than the
-/// call never get a result: spawn the whole `run`, and put the timeout around that task's handle.
+/// waited longest then makes its own, and the others share that, so a key never has two calls at
+/// once. If that caller is dropped too, the newest is next, and so on by turns: neither callers that
+/// are about to time out nor a stream of impatient ones can keep a key from ever getting a result.
+///
+/// **Put a timeout inside the call**, where it ends the call for all who share it. Callers whose own
+/// timeouts are all shorter than the call never get a result. For those, spawn the whole `run`, and
+/// put the timeout around that task's handle.
 ///
 /// A caller that is kept but no longer polled stalls its key, once the call is its to make. A call
 /// that asks for its own key waits for ever.
@@ -56,6 +60,30 @@ use crate::collections::key_arg::{ByValue, KeyArg};
 /// let statuses = SingleFlight::new();
 /// let both = tokio::join!(statuses.run("vm-1", fetch_status()), statuses.run("vm-1", fetch_status()));
 /// assert_eq!((both, calls.get()), (("running", "running"), 1));
+/// # }
+/// ```
+///
+/// In a queue's handler, step aside around the whole `run`, or those who wait keep the workers that
+/// the call may need. The call then stands aside too, beyond the queue's concurrency and timeout, so
+/// give it a limit and a timeout of its own:
+///
+/// ```
+/// # #[cfg(all(feature = "queue", feature = "limit"))] mod with_a_queue {
+/// use std::time::Duration;
+/// use keylane::{ProvisioningLimit, SingleFlight, step_aside};
+///
+/// # async fn fetch_status(_vm: u32) -> String { String::new() }
+/// async fn status(
+///     vm: u32,
+///     statuses: &SingleFlight<u32, Option<String>>,
+///     calls: &ProvisioningLimit<()>,
+/// ) -> Option<String> {
+///     let call = async {
+///         let _permit = calls.acquire().await;
+///         tokio::time::timeout(Duration::from_secs(30), fetch_status(vm)).await.ok()
+///     };
+///     step_aside(statuses.run(vm, call)).await
+/// }
 /// # }
 /// ```
 pub struct SingleFlight<K, V, S = DefaultHashBuilder> {
@@ -107,7 +135,8 @@ impl<K: Hash + Eq, V: Clone, S: BuildHasher> SingleFlight<K, V, S> {
     /// Returns the result of the call that `key` has at the first poll, or else awaits `call`.
     ///
     /// A `call` that is not needed is dropped without a poll. So it must do nothing until it is
-    /// polled, as an `async` block or function does, and unlike `tokio::spawn(..)`.
+    /// polled, as an `async` block or function does, and unlike `tokio::spawn(..)`. It is kept
+    /// until the shared call has ended, so it must not own a guard that another's call needs.
     pub fn run(&self, key: K, call: impl Future<Output = V>) -> impl Future<Output = V> {
         self.share_or_call(ByValue(key), call, identity)
     }
@@ -158,16 +187,33 @@ impl<K: Hash + Eq, T: Clone, E, S: BuildHasher> SingleFlight<K, Result<T, Arc<E>
     /// # async fn main() {
     /// let sizes: SingleFlight<&str, Result<u64, Arc<io::Error>>> = SingleFlight::new();
     ///
-    /// let size = sizes.try_run("disk-7", async { Err(io::ErrorKind::NotFound.into()) }).await;
+    /// let size = sizes.run_fallible("disk-7", async { Err(io::ErrorKind::NotFound.into()) }).await;
     /// assert_eq!(size.unwrap_err().kind(), io::ErrorKind::NotFound);
     /// # }
     /// ```
-    pub fn try_run(
+    pub fn run_fallible(
         &self,
         key: K,
         call: impl Future<Output = Result<T, E>>,
     ) -> impl Future<Output = Result<T, Arc<E>>> {
         self.share_or_call(ByValue(key), call, |result| result.map_err(Arc::new))
+    }
+
+    /// As [`run_fallible`](Self::run_fallible), for a borrowed key.
+    ///
+    /// # Errors
+    ///
+    /// If the call that was made fails.
+    pub fn run_fallible_ref<Q>(
+        &self,
+        key: &Q,
+        call: impl Future<Output = Result<T, E>>,
+    ) -> impl Future<Output = Result<T, Arc<E>>>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
+        self.share_or_call(key, call, |result| result.map_err(Arc::new))
     }
 }
 

@@ -8,7 +8,7 @@ use loom::thread;
 
 use super::{Resource, beside, guarded, in_line};
 use crate::SingleFlight;
-use crate::sync::{bounded_model, model};
+use crate::sync::{bounded_model, model, poll_once};
 
 type Flights = Arc<SingleFlight<u8, u32>>;
 
@@ -88,6 +88,23 @@ fn when_the_leader_and_the_next_give_up_at_once_the_third_makes_its_call() {
         let third = joined(&flights, ready(3));
         let cancels = quitters.map(|quitter| thread::spawn(|| drop(quitter)));
         assert_eq!(block_on(third), 3);
+        for cancel in cancels {
+            cancel.join().unwrap();
+        }
+        assert!(flights.is_empty());
+    });
+}
+
+#[test]
+fn a_hand_over_to_the_newest_that_races_its_cancel_strands_nobody() {
+    model(|| {
+        let flights = Flights::default();
+        let (first, mut oldest) = (joined(&flights, pending()), joined(&flights, pending()));
+        let (stays, newest) = (joined(&flights, ready(3)), joined(&flights, pending()));
+        drop(first);
+        assert!(poll_once(oldest.as_mut()).is_pending());
+        let cancels = [oldest, newest].map(|quitter| thread::spawn(|| drop(quitter)));
+        assert_eq!(block_on(stays), 3);
         for cancel in cancels {
             cancel.join().unwrap();
         }

@@ -41,9 +41,12 @@ struct Caller<'a> {
     key: u8,
     task: Task<'a, usize>,
     call: Rc<Call>,
-    has_joined: bool,
+    /// The step at which it was first polled.
+    joined: Option<usize>,
     /// It was first in line at its last poll.
     leads: bool,
+    /// It began its call as the oldest waiter.
+    was_oldest: bool,
     shared: Option<usize>,
 }
 
@@ -55,15 +58,18 @@ struct Call {
 struct Run<'a> {
     real: &'a SingleFlight<u8, usize, Hashing>,
     callers: Vec<Caller<'a>>,
-    /// For each key, the ids of those without a result, in order of arrival. The first has the call.
+    /// For each key, the ids of those without a result, of which the first has the call and the rest
+    /// are in order of arrival.
     lines: BTreeMap<u8, Vec<usize>>,
+    step: usize,
 }
 
 pub fn check(hashing: Hashing, ops: Vec<Op>) {
     let real = SingleFlight::with_hasher(hashing);
-    let mut run = Run { real: &real, callers: Vec::new(), lines: BTreeMap::new() };
-    for (step, op) in ops.into_iter().enumerate() {
-        run.apply(step, op);
+    let mut run = Run { real: &real, callers: Vec::new(), lines: BTreeMap::new(), step: 0 };
+    for op in ops {
+        run.step += 1;
+        run.apply(op);
         run.compare();
     }
     drop(run);
@@ -71,11 +77,11 @@ pub fn check(hashing: Hashing, ops: Vec<Op>) {
 }
 
 impl Run<'_> {
-    fn apply(&mut self, id: usize, op: Op) {
+    fn apply(&mut self, op: Op) {
         let pick = |caller: u8| usize::from(caller).checked_rem(self.callers.len());
         match op {
             Op::Run { key, by_ref, is_instant, lazy } => {
-                self.add(id, key % KEYS, by_ref, is_instant);
+                self.add(self.step, key % KEYS, by_ref, is_instant);
                 if !lazy {
                     self.poll(self.callers.len() - 1);
                 }
@@ -85,12 +91,19 @@ impl Run<'_> {
                 self.callers[at].call.may_end.set(true);
                 self.poll(at);
             }),
-            Op::Drop { caller } => pick(caller).into_iter().for_each(|at| {
-                let id = self.callers.remove(at).id;
-                self.lines.values_mut().for_each(|line| line.retain(|&other| other != id));
-                self.lines.retain(|_, line| !line.is_empty());
-            }),
+            Op::Drop { caller } => pick(caller).into_iter().for_each(|at| self.leave(at)),
         }
+    }
+
+    fn leave(&mut self, at: usize) {
+        let Caller { id, key, was_oldest, .. } = self.callers.remove(at);
+        if let Some(line) = self.lines.get_mut(&key) {
+            line.retain(|&other| other != id);
+            if was_oldest && !line.is_empty() {
+                line.rotate_right(1);
+            }
+        }
+        self.lines.retain(|_, line| !line.is_empty());
     }
 
     fn add(&mut self, id: usize, key: u8, by_ref: bool, is_instant: bool) {
@@ -103,17 +116,24 @@ impl Run<'_> {
         let task = Task::new(async move {
             if by_ref { real.run_ref(&key, future).await } else { real.run(key, future).await }
         });
-        let (has_joined, leads, shared) = Default::default();
-        self.callers.push(Caller { id, key, task, call, has_joined, leads, shared });
+        let (joined, leads, was_oldest, shared) = Default::default();
+        self.callers.push(Caller { id, key, task, call, joined, leads, was_oldest, shared });
     }
 
     fn poll(&mut self, at: usize) {
-        let caller = &mut self.callers[at];
-        let (id, key) = (caller.id, caller.key);
-        if !std::mem::replace(&mut caller.has_joined, true) {
+        let Caller { id, key, joined, .. } = self.callers[at];
+        if joined.is_none() {
+            self.callers[at].joined = Some(self.step);
             self.lines.entry(key).or_default().push(id);
         }
-        caller.leads = self.lines.get(&key).is_some_and(|line| line[0] == id);
+        let line = self.lines.get(&key).map_or(&[][..], |line| line);
+        let in_line = self.callers.iter().filter(|it| line.contains(&it.id));
+        let is_oldest = joined.is_some() && joined == in_line.filter_map(|it| it.joined).min();
+
+        let caller = &mut self.callers[at];
+        if !caller.leads && line.first() == Some(&id) {
+            (caller.leads, caller.was_oldest) = (true, is_oldest);
+        }
         let ends = caller.leads && caller.call.may_end.get();
         let expected = caller.shared.or(ends.then_some(id));
 
