@@ -102,7 +102,7 @@ fn a_hand_over_to_the_newest_that_races_its_cancel_strands_nobody() {
         let (first, mut oldest) = (joined(&flights, pending()), joined(&flights, pending()));
         let (stays, newest) = (joined(&flights, ready(3)), joined(&flights, pending()));
         drop(first);
-        assert!(poll_once(oldest.as_mut()).is_pending());
+        assert!(poll_once(Pin::new(&mut oldest)).is_pending());
         let cancels = [oldest, newest].map(|quitter| thread::spawn(|| drop(quitter)));
         assert_eq!(block_on(stays), 3);
         for cancel in cancels {
