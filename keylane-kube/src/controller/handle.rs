@@ -4,7 +4,8 @@ use std::fmt;
 use std::sync::{Arc, Weak};
 
 use keylane::{
-    ConfigError, Explanation, KeyStatus, LastRun, NotRun, QueueSnapshot, QueueStats, WorkQueue,
+    AddOptions, ConfigError, Explanation, KeyStatus, LastRun, NotRun, Priority, QueueSnapshot,
+    QueueStats, WorkQueue,
 };
 use tokio_util::sync::CancellationToken;
 
@@ -113,9 +114,9 @@ impl Handle {
         self.tracker.upgrade()?.find(namespace, name)
     }
 
-    /// Makes an object due at the call, cutting any backoff short, and waits for the end of its first
-    /// reconcile that starts after the call. One that fails is an answer too: see its
-    /// [`outcome`](LastRun::outcome).
+    /// Makes an object due at the call, ahead of any backlog and cutting any backoff short, and waits
+    /// for the end of its first reconcile that starts after the call. One that fails is an answer
+    /// too: see its [`outcome`](LastRun::outcome).
     ///
     /// The run is given what the cache has, which may lack a write that you have just made. It may be
     /// held back, as by a pause or a [`retry_after`](keylane::Action::retry_after), so a request
@@ -143,7 +144,10 @@ impl Handle {
         key: &ObjectKey,
     ) -> impl Future<Output = Result<LastRun, NotReconciled>> + Send + use<> {
         let (handle, key) = (self.clone(), key.clone());
-        let run = self.obstacle(&key).map_or_else(|| Ok(self.queue.add_and_wait(key.clone())), Err);
+        let urgent = AddOptions::new().priority(Priority::High);
+        let run = self
+            .obstacle(&key)
+            .map_or_else(|| Ok(self.queue.add_and_wait_with(key.clone(), urgent)), Err);
         async move {
             match run?.await {
                 Ok(run) if !matches!(run.reason.as_deref(), Some(SKIPPED | DELETED)) => Ok(run),

@@ -103,6 +103,7 @@ impl<K> Object for K where
 /// | Its deletion began, or it is gone ([`on_delete`](ControllerBuilder::on_delete)) | normal | no, nor a [`retry_after`](keylane::Action::retry_after) |
 /// | Any other change of it, such as its status | normal | yes |
 /// | A related object, or [`reconcile_on`](ControllerBuilder::reconcile_on) | normal | yes |
+/// | [`Handle::reconcile_now`] | high | no |
 /// | The first list, or a relist | low | unless one of the first two rows applies |
 /// | A resync, or [`reconcile_all_on`](ControllerBuilder::reconcile_all_on) | low | yes |
 ///

@@ -63,7 +63,7 @@ impl<K: Object> Plan<K> {
 
 impl<K: Object> Controller<K> {
     /// Calls `reconcile` with the newest cached state of each object that is owed a run, until the
-    /// controller is shut down. Each call is a task of its own.
+    /// controller is shut down. Calls that overlap are in tasks of their own.
     ///
     /// A call that returns an error, panics or times out is logged, and retried with backoff. A
     /// watch that breaks is logged, and resumed.
@@ -131,7 +131,7 @@ impl<K: Object> Controller<K> {
             };
             let work = async {
                 handle.shutdown.run_until_cancelled(synced.clone()).await;
-                queue.run(move |key| worker.clone().run(key)).await;
+                queue.run_owned(move |key| worker.clone().run(key)).await;
             };
             tokio::select! {
                 biased;

@@ -40,6 +40,16 @@ async fn the_handle_raises_concurrency_at_once() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn reconcile_now_goes_ahead_of_a_backlog() {
+    let ((script, builder), log) = (controller(), Log::default());
+    let running = log.run(builder, take_a_minute);
+    script.list([]).await;
+    script.play(["a", "b", "c"].map(host).map(Event::Apply)).await;
+    running.handle.reconcile_now(&ObjectKey::of(&host("c"))).await.unwrap();
+    assert_eq!(log.take()[..2], ["a", "c"]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_graceful_shutdown_ends_the_running_reconcile_and_starts_no_other() {
     let ((script, builder), log) = (controller(), Log::default());
     let (stop, stopped) = oneshot::channel::<()>();
