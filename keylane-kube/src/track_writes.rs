@@ -21,7 +21,8 @@ use crate::path::ResourcePath;
 ///
 /// It reads the metadata in the reply to a write of an object or its `status`, and passes every other
 /// request through. So it cannot see a write whose reply is lost, one from a task that the reconciler
-/// spawned, or a delete that the server answers with a `Status` and not with the object.
+/// spawned, a delete of a collection, or one that the server answers with a `Status` and not with the
+/// object.
 ///
 /// # Panics
 ///
@@ -46,7 +47,7 @@ async fn send(client: Client, request: Request<Body>) -> kube::Result<Response<B
     };
     let (head, body) = response.into_parts();
     let body = body.collect_bytes().await?;
-    // A `Status` and a list have metadata too, but no UID.
+    // A `Status` has metadata too, but no UID.
     if let Ok(Written { metadata }) = serde_json::from_slice(&body)
         && metadata.uid.is_some()
     {
@@ -57,12 +58,15 @@ async fn send(client: Client, request: Request<Body>) -> kube::Result<Response<B
 
 /// The group and the plural.
 fn kind_written_by(request: &Request<Body>) -> Option<(String, String)> {
-    let is_write =
-        [Method::POST, Method::PUT, Method::PATCH, Method::DELETE].contains(request.method());
-    if !is_write || !own_writes::is_in_reconcile() {
+    if !own_writes::is_in_reconcile() {
         return None;
     }
     let path = ResourcePath::parse(request.uri().path())?;
-    matches!(path.subresource, None | Some("status"))
+    let writes_one_object = match *request.method() {
+        Method::POST => path.name.is_none(),
+        Method::PUT | Method::PATCH | Method::DELETE => path.name.is_some(),
+        _ => false,
+    };
+    (writes_one_object && matches!(path.subresource, None | Some("status")))
         .then(|| (path.group.into(), path.plural.into()))
 }
