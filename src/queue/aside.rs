@@ -46,6 +46,8 @@ use crate::explain::blocker::{self, Blocker};
 ///   tenant, and a pause does not stop them. To keep the order, use the queue's own
 ///   [`rate`](crate::WorkQueueBuilder::rate), or bound those that start with
 ///   [`group_by`](crate::WorkQueueBuilder::group_by).
+/// - An [`adaptive`](crate::WorkQueueBuilder::adaptive) queue cannot hold back a run that stands aside,
+///   nor a call that is made there. See [where it does badly](crate::Adaptive#where-it-does-badly).
 /// - What the handler read before the wait may be stale after it.
 /// - The whole run is aside while any such future is pending. A call in another branch of a `join!`
 ///   goes on meanwhile, outside the concurrency.

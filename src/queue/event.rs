@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::outcome::Terms;
-use super::store::RunId;
+use super::store::{Place, RunId};
 use crate::time::Tick;
 
 #[derive(Debug, Clone, Copy)]
@@ -31,6 +31,8 @@ pub(super) enum Event {
     Ended {
         run: RunId,
         terms: Terms,
+        /// The one that its key had in line.
+        place: Place,
         worked: Duration,
         was_aside: bool,
     },

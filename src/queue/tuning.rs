@@ -2,7 +2,7 @@
 
 use super::event::Event;
 use super::outcome::{Outcome, Terms, Verdict};
-use super::store::IdMap;
+use super::store::{IdMap, Place};
 use crate::pace::adaptive::{Answer, Call, Tuner};
 use crate::time::Tick;
 
@@ -15,11 +15,16 @@ struct TunedRun {
 pub(super) struct Tuning {
     pub(super) tuner: Tuner,
     runs: IdMap<TunedRun>,
+    /// A bit for each of the last successes, set if its key had been overloaded before.
+    recoveries: u8,
+    /// The place in line of the last probe that was refused, and the last such place to be taken.
+    vacancy: Option<Place>,
+    last_taken: Option<Place>,
 }
 
 impl Tuning {
     pub(super) fn new(tuner: Tuner) -> Self {
-        Self { tuner, runs: IdMap::default() }
+        Self { tuner, runs: IdMap::default(), recoveries: 0, vacancy: None, last_taken: None }
     }
 
     pub(super) fn hear(&mut self, event: Event, now: Tick) {
@@ -30,32 +35,49 @@ impl Tuning {
             }
             Event::SteppedAside { run } => {
                 if let Some(call) = self.runs[run.get()].call.take() {
-                    self.tuner.end(call, Answer::Nothing, now);
+                    self.tuner.pause(call, now);
                 }
             }
             Event::Returned { run, worked } => {
-                let (run, mut call) = (&mut self.runs[run.get()], self.tuner.begin(now));
-                call.started = now.before(worked);
-                run.call = Some(call);
+                self.runs[run.get()].call = Some(self.tuner.resume(worked, now));
             }
-            Event::Ended { run, terms, .. } => {
-                if let Some(TunedRun { call: Some(call), was_overloaded, .. }) =
+            Event::Ended { run, terms, place, .. } => {
+                if let Some(TunedRun { call: Some(call), was_overloaded }) =
                     self.runs.remove(run.get())
                 {
-                    self.tuner.end(call, answer(terms, was_overloaded), now);
+                    self.end(call, terms, (was_overloaded, place), now);
                 }
             }
             Event::CameDue | Event::Withdrawn | Event::Delayed => {}
         }
     }
-}
 
-fn answer(terms: Terms, was_overloaded: bool) -> Answer {
-    match terms.outcome {
-        outcome if outcome.is_overload() && was_overloaded => Answer::OverloadedAgain,
-        outcome if outcome.is_overload() => Answer::Overloaded,
-        Outcome::GiveUp | Outcome::Error => Answer::Nothing,
-        _ if terms.verdict == Verdict::Failure => Answer::Nothing,
-        _ => Answer::Served,
+    fn end(&mut self, call: Call, terms: Terms, (was_overloaded, place): (bool, Place), now: Tick) {
+        // A key that is overloaded again may be broken. But where most successes are of keys that had
+        // been overloaded, that sets no key apart.
+        let is_suspect = was_overloaded && self.recoveries.count_ones() <= u8::BITS / 2;
+        let answer = match (terms.outcome, terms.verdict) {
+            (outcome, _) if outcome.is_overload() && is_suspect => Answer::OverloadedAgain,
+            (outcome, _) if outcome.is_overload() => Answer::Overloaded,
+            (Outcome::Panic | Outcome::Cancelled, _) => Answer::Nothing,
+            (Outcome::GiveUp | Outcome::Error, _) | (_, Verdict::Failure) => Answer::Failed,
+            (_, Verdict::Undecided) => Answer::Undecided,
+            (_, Verdict::Success) => Answer::Served,
+        };
+        self.tuner.end(call, answer, now);
+        if answer == Answer::Served {
+            self.recoveries = self.recoveries << 1 | u8::from(was_overloaded);
+        }
+        // A place is taken over only once, so that newcomers cannot keep the line from its probes.
+        if terms.outcome.is_overload() && self.tuner.is_in_outage() {
+            self.vacancy = Some(place).filter(|_| self.last_taken != Some(place));
+        }
+    }
+
+    /// A place at the head of the line, for a key that comes due in an outage and has not been
+    /// overloaded. What looks like an outage may be a long line of broken keys.
+    pub(super) fn take_vacancy(&mut self) -> Option<Place> {
+        let place = self.vacancy.take().filter(|_| self.tuner.is_in_outage())?;
+        Some(*self.last_taken.insert(place))
     }
 }

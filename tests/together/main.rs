@@ -7,6 +7,7 @@ mod support;
 
 mod controller;
 mod explaining;
+mod overloads;
 mod recipes;
 mod slots;
 

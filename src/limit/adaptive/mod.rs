@@ -23,7 +23,7 @@ use crate::{Adaptive, ConfigError, DefaultHashBuilder, coop};
 /// A limit on the calls in flight to each backend, which finds itself by the rule of [`Adaptive`].
 ///
 /// Use it where one controller has several backends, so that a region that is down or slow holds up
-/// only its own calls. Each backend starts at 8, within the bounds. Clones are handles to the same
+/// only its own calls. One that hangs is noticed when its calls time out, so give them a timeout. Each backend starts at 8, within the bounds. Clones are handles to the same
 /// limit.
 ///
 /// A backend that has reached its limit or been overloaded is remembered for 10 minutes after its
@@ -47,7 +47,10 @@ use crate::{Adaptive, ConfigError, DefaultHashBuilder, coop};
 ///             // Not `Action::overloaded`: the queue's other backends are well.
 ///             Action::retry()
 ///         }
-///         _ => Action::retry(),
+///         _ => {
+///             permit.failed();
+///             Action::retry()
+///         }
 ///     }
 /// }
 ///
@@ -220,36 +223,45 @@ impl<K> Drop for Waiter<'_, K> {
 
 /// Room for one call, from [`AdaptiveLimit::acquire`]. Say how the call went as soon as it ends.
 ///
-/// Dropping it frees the room and says nothing about the backend, which is right for any other
-/// failure.
+/// Dropping it counts as [`failed`](Self::failed), unless the call is overdue. Then it is taken to have
+/// been cancelled by a timeout, and counts as [`overloaded`](Self::overloaded). A call is overdue after
+/// twice the mean time of the backend's successes, or after 1 s if none is remembered.
 #[must_use = "the room is freed at once if the permit is dropped"]
 pub struct AdaptivePermit<K> {
     shared: Arc<Shared<K>>,
     address: Address,
     call: Call,
-    answer: Answer,
+    answer: Option<Answer>,
 }
 
 impl<K> AdaptivePermit<K> {
     fn new(shared: &Arc<Shared<K>>, address: Address, call: Call) -> Self {
-        Self { shared: shared.clone(), address, call, answer: Answer::Nothing }
+        Self { shared: shared.clone(), address, call, answer: None }
     }
 
     /// The backend served the call.
     pub fn succeeded(mut self) {
-        self.answer = Answer::Served;
+        self.answer = Some(Answer::Served);
+    }
+
+    /// The call failed for a reason other than the backend's load, however long it took.
+    pub fn failed(mut self) {
+        self.answer = Some(Answer::Failed);
     }
 
     /// The backend refused the call for its load, is away, or did not answer in time.
     pub fn overloaded(mut self) {
-        self.answer = Answer::Overloaded;
+        self.answer = Some(Answer::Overloaded);
     }
 }
 
 impl<K> Drop for AdaptivePermit<K> {
     fn drop(&mut self) {
         self.shared.step(|backends, now, leftovers| {
-            backends.get(self.address).tuner.end(self.call, self.answer, now);
+            let tuner = &mut backends.get(self.address).tuner;
+            let unsaid =
+                if tuner.is_overdue(self.call, now) { Answer::Overloaded } else { Answer::Failed };
+            tuner.end(self.call, self.answer.unwrap_or(unsaid), now);
             backends.wake_first(self.address, leftovers);
             backends.settle(self.address, now, leftovers);
         });

@@ -1,18 +1,30 @@
 //! A concurrency that finds itself: a state machine that is given each call's end, and the time.
 //!
 //! The limit is the lower of two. `search` looks for the least that gives full throughput, and
-//! `ceiling` keeps below what the backend refuses.
+//! `ceiling` keeps below what the backend refuses, less what `tolerance` forgives. When `evidence`
+//! has no sign of the backend, the limit falls to the minimum and `probes` spaces the calls.
 
 mod ceiling;
+mod evidence;
+mod probes;
 mod search;
 #[cfg(test)]
 mod tests;
+mod tolerance;
 mod window;
 
+use std::time::Duration;
+
 use self::ceiling::Ceiling;
+use self::evidence::Evidence;
+use self::probes::Probes;
 use self::search::Search;
+use self::tolerance::Tolerance;
 use crate::ConfigError;
 use crate::time::Tick;
+
+/// After this many overloads in a row, beyond those that are forgiven, the backend seems to be away.
+const OUTAGE_STREAK: f64 = 4.0;
 
 /// The bounds of a concurrency that finds itself, for
 /// [`WorkQueueBuilder::adaptive`](crate::WorkQueueBuilder::adaptive) and
@@ -50,9 +62,14 @@ impl Adaptive {
 /// What a call's end says about the backend.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Answer {
+    /// A success, which may have been a no-op.
     Served,
+    /// A step that is neither a success nor a failure.
+    Undecided,
+    /// A failure that is no overload.
+    Failed,
     Overloaded,
-    /// The caller's last call was overloaded too, so the fault may be its own.
+    /// An overload that is taken for the caller's own fault, since its last call had one too.
     OverloadedAgain,
     Nothing,
 }
@@ -60,7 +77,7 @@ pub(crate) enum Answer {
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Call {
     serial: u64,
-    pub(crate) started: Tick,
+    started: Tick,
 }
 
 #[derive(Debug)]
@@ -68,6 +85,9 @@ pub(crate) struct Tuner {
     bounds: Adaptive,
     search: Search,
     ceiling: Ceiling,
+    tolerance: Tolerance,
+    evidence: Evidence,
+    outage: Option<Probes>,
     calls: Calls,
 }
 
@@ -83,7 +103,8 @@ impl Tuner {
     /// The bounds must be valid.
     pub(crate) fn new(bounds: Adaptive, start: usize) -> Self {
         let search = Search::new(bounds.clamp(start));
-        Self { bounds, search, ceiling: Ceiling::default(), calls: Calls::default() }
+        let (ceiling, tolerance, evidence, calls) = Default::default();
+        Self { bounds, search, ceiling, tolerance, evidence, outage: None, calls }
     }
 
     #[inline]
@@ -99,9 +120,9 @@ impl Tuner {
         self.calls.in_flight < self.limit()
     }
 
-    /// Whether it is any different from a new one, apart from the calls in flight.
+    /// Whether it has reached its limit or seen an overload.
     pub(crate) fn has_learnt(&self) -> bool {
-        self.calls.last_to_fill > 0 || self.ceiling != Ceiling::default()
+        self.calls.last_to_fill > 0 || self.evidence.has_seen_overload()
     }
 
     /// Whether overloads keep the limit lower than it would be.
@@ -112,7 +133,11 @@ impl Tuner {
     /// No call may begin before this. It lies ahead only in an outage.
     #[inline]
     pub(crate) fn next_start(&self) -> Tick {
-        self.ceiling.next_probe()
+        self.outage.as_ref().map_or(Tick::START, Probes::next)
+    }
+
+    pub(crate) fn is_in_outage(&self) -> bool {
+        self.outage.is_some()
     }
 
     /// Forgets what has been learnt, and starts from `limit`.
@@ -121,29 +146,97 @@ impl Tuner {
     }
 
     pub(crate) fn begin(&mut self, now: Tick) -> Call {
+        let call = self.resume(Duration::ZERO, now);
+        if let Some(probes) = &mut self.outage {
+            probes.note_start(call.serial, now);
+        }
+        call
+    }
+
+    /// Takes a call out of flight until it is resumed.
+    pub(crate) fn pause(&mut self, call: Call, now: Tick) {
+        if let Some(probes) = &mut self.outage {
+            probes.note_pause(call.serial, now);
+        }
+        self.end(call, Answer::Nothing, now);
+    }
+
+    /// For a call that has taken `so_far`. It has not waited for `next_start`, so it is no probe.
+    pub(crate) fn resume(&mut self, so_far: Duration, now: Tick) -> Call {
         self.calls.in_flight += 1;
         self.calls.last_serial += 1;
         if self.calls.in_flight >= self.limit() {
             self.calls.last_to_fill = self.calls.last_serial;
         }
-        self.ceiling.note_start(now);
-        Call { serial: self.calls.last_serial, started: now }
+        Call { serial: self.calls.last_serial, started: now.before(so_far) }
+    }
+
+    /// Whether a call has taken so long that, if it is given up now, that is a timeout.
+    pub(crate) fn is_overdue(&self, call: Call, now: Tick) -> bool {
+        self.evidence.is_overdue(now.since(call.started))
     }
 
     pub(crate) fn end(&mut self, call: Call, answer: Answer, now: Tick) {
         self.calls.in_flight -= 1;
         // Only a call during which the limit was reached says what that limit does.
         let (limit, was_limited) = (self.limit(), self.calls.last_to_fill >= call.serial);
-        let mut latency = None;
+        let (time, mut latency) = (now.since(call.started), None);
+        self.evidence.note_end(answer, time);
         match answer {
-            Answer::Served => {
-                self.ceiling.note_served(was_limited, self.search.level());
-                latency = was_limited.then(|| now.since(call.started).as_secs_f64());
+            Answer::Overloaded => self.note_overload(limit),
+            Answer::Served | Answer::Undecided | Answer::Failed if !self.seems_away() => {
+                if self.outage.take().is_some() {
+                    self.ceiling.hurry();
+                }
+                if self.evidence.counts_as_call(time) {
+                    self.note_accepted(limit, was_limited);
+                }
+                latency = (was_limited && answer != Answer::Failed).then_some(time.as_secs_f64());
             }
-            Answer::Overloaded => self.ceiling.lower(limit, self.calls.in_flight, self.bounds, now),
-            Answer::OverloadedAgain => self.ceiling.prolong_outage(now),
-            Answer::Nothing => {}
+            _ => {}
+        }
+        match (&mut self.outage, answer) {
+            (Some(probes), Answer::Overloaded | Answer::OverloadedAgain) => {
+                probes.note_overload(now)
+            }
+            (Some(probes), _) => probes.note_other_end(call.serial),
+            (None, _) => {}
         }
         self.search.note_end(call.serial, latency, limit, self.calls, self.bounds);
+    }
+
+    fn seems_away(&self) -> bool {
+        f64::from(self.evidence.streak()) >= self.tolerance.burst() + OUTAGE_STREAK
+    }
+
+    /// Each that is not forgiven lowers the limit by one, so a round in which a share is refused
+    /// lowers it by that share.
+    fn note_overload(&mut self, limit: usize) {
+        let min = self.bounds.min;
+        let at_least_load = limit == min && self.calls.in_flight < min;
+        let is_forgiven = self.tolerance.forgives(limit, at_least_load);
+        if self.seems_away() {
+            // Room that is not in use is no sign of what the backend takes.
+            self.ceiling.lower_to(self.calls.in_flight.min(limit - 1).max(min));
+            if self.limit() == min {
+                self.outage.get_or_insert_with(Probes::new);
+            }
+        } else if !is_forgiven {
+            self.ceiling.lower_to((limit - 1).max(min));
+        }
+        // No rise brought this about, so the next need not wait.
+        if at_least_load {
+            self.ceiling.hurry();
+        }
+    }
+
+    fn note_accepted(&mut self, limit: usize, was_limited: bool) {
+        let was_background = self.tolerance.note_accepted(limit);
+        if was_background {
+            self.ceiling.hurry();
+        }
+        if was_limited {
+            self.ceiling.note_accepted(self.search.level());
+        }
     }
 }

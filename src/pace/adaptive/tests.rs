@@ -50,10 +50,12 @@ struct Figures {
 
 struct Simulation {
     backend: Backend,
+    /// The share of calls that are overloaded whatever the load, and not known to be so.
+    background: f64,
     tuner: Tuner,
     rng: Rng,
     now: Tick,
-    calls: Vec<(Call, Answer)>,
+    calls: Vec<(Call, Answer, bool)>,
     ends: BinaryHeap<Reverse<(Tick, usize)>>,
     serving: usize,
     queued: VecDeque<usize>,
@@ -63,13 +65,16 @@ impl Simulation {
     fn new(backend: Backend, rng: Rng) -> Self {
         let (tuner, (now, calls, ends, queued)) =
             (Tuner::new(Adaptive::between(1, 512), 8), Default::default());
-        Self { backend, tuner, rng, now, calls, ends, serving: 0, queued }
+        Self { backend, background: 0.0, tuner, rng, now, calls, ends, serving: 0, queued }
     }
 
     fn begin(&mut self) {
         let (luck, [errors, overloads]) = (self.rng.f64(), self.backend.broken);
-        let answer = if luck < errors {
-            Answer::Nothing
+        let is_background = luck >= 1.0 - self.background;
+        let answer = if is_background {
+            Answer::Overloaded
+        } else if luck < errors {
+            Answer::Failed
         } else if luck < errors + overloads {
             Answer::OverloadedAgain
         } else if self.backend.refuses && self.serving + self.queued.len() >= self.backend.capacity
@@ -84,7 +89,7 @@ impl Simulation {
                 .ends
                 .push(Reverse((self.now.after(self.backend.mean_call / 20), self.calls.len()))),
         }
-        self.calls.push((self.tuner.begin(self.now), answer));
+        self.calls.push((self.tuner.begin(self.now), answer, is_background));
     }
 
     /// Goes on until `calls` have been served, with at most `demand` in flight.
@@ -108,12 +113,12 @@ impl Simulation {
             let Reverse((end, call)) = self.ends.pop().unwrap();
             time_inside +=
                 (self.serving + self.queued.len()) as f64 * end.since(self.now).as_secs_f64();
-            let (call, answer) = self.calls[call];
+            let (call, answer, is_background) = self.calls[call];
             self.now = end;
             self.tuner.end(call, answer, end);
             served += usize::from(answer == Answer::Served);
             self.serving -= usize::from(answer == Answer::Served);
-            refused += usize::from(answer == Answer::Overloaded);
+            refused += usize::from(answer == Answer::Overloaded && !is_background);
             assert!((1..=512).contains(&self.tuner.limit()));
         }
         let room = self.backend.capacity as f64 * self.now.since(start).as_secs_f64();
@@ -155,4 +160,27 @@ fn it_settles_on_random_backends_after_a_trickle_and_a_burst() {
         assert!(simulation.tuner.limit() == limit || limit == 1, "it drifted on {backend:?}");
     }
     assert!(unsettled.len() <= 5, "{unsettled:#?}");
+}
+
+/// With no keys to tell them apart, as for an `AdaptiveLimit`. `docs/adaptive.md` states these bounds.
+#[test]
+fn overloads_that_come_whatever_the_load_do_not_bring_it_down() {
+    for share in [0.03, 0.05, 0.1, 0.3] {
+        for (seed, (capacity, refuses)) in
+            (0..).zip([4, 16, 64, 200].into_iter().flat_map(|it| [(it, false), (it, true)]))
+        {
+            let mean_call = Duration::from_millis(200);
+            let backend = Backend { capacity, refuses, mean_call, tail: 0.3, broken: [0.0; 2] };
+            let mut simulation = Simulation::new(backend, Rng::with_seed(seed));
+            simulation.background = share;
+            simulation.play(10_000, usize::MAX);
+            let during = simulation.play(20_000, usize::MAX);
+            simulation.background = 0.0;
+            simulation.play(10_000, usize::MAX);
+            let after = simulation.play(10_000, usize::MAX);
+            let most = if share <= 0.1 { 0.04 } else { 0.09 };
+            assert!(during.throughput >= 0.8 && during.refused <= most, "{share}: {during:?}");
+            assert!(after.throughput >= 0.95 && after.refused <= 0.03, "after {share}: {after:?}");
+        }
+    }
 }

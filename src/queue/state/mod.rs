@@ -356,7 +356,27 @@ impl<K> State<K> {
         if let Some(stamps) = self.keys.stamps_mut(id) {
             stamps.since = if at == Tick::START { now.get() } else { at };
         }
-        self.observe(Event::CameDue, now);
+        if self.is_observed {
+            self.observe_due(id, now);
+        }
+    }
+
+    #[inline]
+    fn observe_due(&mut self, id: Id, now: &mut Now<'_>) {
+        self.tell_observers(Event::CameDue, now.get());
+        if self.tuning.as_ref().is_some_and(|tuning| tuning.tuner.is_in_outage()) {
+            self.offer_next_probe(id);
+        }
+    }
+
+    #[cold]
+    fn offer_next_probe(&mut self, id: Id) {
+        let may_probe = Location::IN_LINE.contains(&self.keys[id].location())
+            && !self.keys.extra(id).failures.was_overloaded;
+        let tuning = self.tuning.as_mut().filter(|_| may_probe);
+        if let Some(place) = tuning.and_then(|tuning| tuning.take_vacancy()) {
+            self.out_of_line(id, |state| state.keys[id].place = place.min(state.keys[id].place));
+        }
     }
 
     /// Cancels the request for a key's next run, with its place.

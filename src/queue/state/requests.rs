@@ -58,9 +58,9 @@ impl<K: Eq> State<K> {
             Timing::Add(options) if is_plain && !options.is_delayed() => {
                 let mut entry = arrival.take_entry();
                 (entry.priority, entry.place) = (options.priority, self.next_place());
-                self.keys.append_plain(entry);
+                let id = self.keys.append_plain(entry);
                 if self.is_observed {
-                    self.observe_plain_add(now);
+                    self.observe_plain_add(id, now);
                 }
             }
             timing => _ = self.merge(known, arrival, timing, now),
@@ -68,9 +68,9 @@ impl<K: Eq> State<K> {
     }
 
     #[inline(never)]
-    fn observe_plain_add(&mut self, now: &mut Now<'_>) {
+    fn observe_plain_add(&mut self, id: Id, now: &mut Now<'_>) {
         self.keys.fill_columns(Stamps { since: now.get(), ..Stamps::default() });
-        self.observe(Event::CameDue, now);
+        self.observe_due(id, now);
     }
 
     #[inline(never)]
@@ -298,7 +298,7 @@ impl<K> State<K> {
 
     /// Changes something that decides where in line a key stands.
     #[inline(never)]
-    fn out_of_line(&mut self, id: Id, change: impl FnOnce(&mut Self)) {
+    pub(super) fn out_of_line(&mut self, id: Id, change: impl FnOnce(&mut Self)) {
         let in_line = Location::IN_LINE.contains(&self.keys[id].location());
         if in_line {
             self.order.leave(&mut self.keys, id);

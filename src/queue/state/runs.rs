@@ -212,8 +212,9 @@ impl<K> State<K> {
 
     #[inline(never)]
     fn observe_end(&mut self, run: RunId, terms: Terms, now: &mut Now<'_>) {
-        let (worked, was_aside) = (self.worked(run, now.get()), self.keys.run(run).1.is_aside);
-        self.observe(Event::Ended { run, terms, worked, was_aside }, now);
+        let (worked, &Run { place, is_aside: was_aside, .. }) =
+            (self.worked(run, now.get()), self.keys.run(run).1);
+        self.observe(Event::Ended { run, terms, place, worked, was_aside }, now);
     }
 
     /// A run's key, and how long it has worked if runs are timed.

@@ -101,12 +101,13 @@ impl<K, R: Copy> Store<K, R> {
     /// As `insert` and then `join_line`, for an entry that has the newest place and goes in the plain
     /// line of its priority. If the store has columns, the caller fills them.
     #[inline(always)]
-    pub(super) fn append_plain(&mut self, mut entry: Entry<K>) {
+    pub(super) fn append_plain(&mut self, mut entry: Entry<K>) -> Id {
         let priority = entry.priority;
         entry.location = Location::Listed;
         (entry.first_link, entry.second_link) = self.lines.links_at_back(priority);
         let id = self.insert_entry(entry);
         self.lines.append_linked(&mut self.entries, priority, id);
+        id
     }
 
     /// For the newest entry.

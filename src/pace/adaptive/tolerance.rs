@@ -1,0 +1,91 @@
+//! Forgiving the overloads that do not depend on the load.
+//!
+//! A backend that is over its capacity stops refusing once the limit is lowered. Overloads that go on
+//! at a much lower limit, or at the minimum, are its *background*: broken objects, or a bad replica.
+
+/// Overloads are forgiven so many at once, and so many for each call accepted, without a background.
+const BURST: f64 = 4.0;
+const RATE: f64 = 0.05;
+/// A background varies, so twice as much is forgiven. At once, it is what so many calls would bring.
+const MARGIN: f64 = 2.0;
+const CALLS_IN_A_BURST: f64 = 160.0;
+/// An outage gets so many calls before it is noticed.
+const MOST_AT_ONCE: f64 = 36.0;
+/// Overloads are counted in spans of this many accepted calls, or of two rounds if that is more.
+const SPAN: usize = 100;
+/// A limit is much lower at this share of the last at which there were no more overloads than usual.
+const MUCH_LOWER: f64 = 0.75;
+/// The overloads for each call accepted that come of trying for more, at the most.
+const COST_OF_RISES: f64 = 0.02;
+/// Where most calls are overloaded, the backend is short of something, and has no broken few.
+const MOST_BACKGROUND: f64 = 1.0;
+/// A background could hide refusals for the load. So it fades with each call, and has to show again.
+const FADING: f64 = 0.9997;
+
+#[derive(Debug, Default)]
+pub(super) struct Tolerance {
+    /// In overloads for each call accepted.
+    background: f64,
+    /// The overloads that have been forgiven, and that accepted calls have not yet made up for.
+    debt: f64,
+    span: Span,
+    /// The highest limit since overloads last kept within the background.
+    peak: usize,
+    /// The overloads for each call accepted in the last span, if its limit was much lower.
+    when_lower: Option<f64>,
+}
+
+#[derive(Debug, Default)]
+struct Span {
+    accepted: usize,
+    overloads: usize,
+    highest_limit: usize,
+    overloaded_at_least_load: bool,
+}
+
+impl Tolerance {
+    /// How many overloads are forgiven at once.
+    pub(super) fn burst(&self) -> f64 {
+        (BURST + CALLS_IN_A_BURST * self.background).min(MOST_AT_ONCE)
+    }
+
+    /// Counts an overload, which came `at_least_load` if no lower limit could have spared it.
+    pub(super) fn forgives(&mut self, limit: usize, at_least_load: bool) -> bool {
+        self.span.overloads += 1;
+        self.span.highest_limit = self.span.highest_limit.max(limit);
+        self.span.overloaded_at_least_load |= at_least_load;
+        let forgives = self.debt + 1.0 <= self.burst();
+        self.debt += f64::from(forgives);
+        forgives
+    }
+
+    /// Returns whether the overloads of late have turned out to be background.
+    pub(super) fn note_accepted(&mut self, limit: usize) -> bool {
+        self.debt = (self.debt - RATE - MARGIN * self.background).max(0.0);
+        self.background *= FADING;
+        self.span.accepted += 1;
+        self.span.highest_limit = self.span.highest_limit.max(limit);
+        self.span.accepted >= SPAN.max(limit.saturating_mul(2)) && self.end_span(limit)
+    }
+
+    fn end_span(&mut self, limit: usize) -> bool {
+        let Span { accepted, overloads, highest_limit, overloaded_at_least_load } =
+            std::mem::take(&mut self.span);
+        let ratio = overloads as f64 / accepted as f64;
+        let is_usual = ratio <= self.background + COST_OF_RISES;
+        let is_lower =
+            overloaded_at_least_load || highest_limit as f64 <= MUCH_LOWER * self.peak as f64;
+        self.peak = if is_usual { limit } else { self.peak.max(highest_limit) };
+
+        // One span could hold a fall of the capacity, so it takes two.
+        match (self.when_lower.take(), is_lower && !is_usual && ratio <= MOST_BACKGROUND) {
+            (Some(before), true) => {
+                (self.background, self.peak) = (ratio.min(before), limit);
+                return true;
+            }
+            (None, true) => self.when_lower = Some(ratio),
+            (_, false) => {}
+        }
+        false
+    }
+}
