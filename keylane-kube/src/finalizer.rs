@@ -13,6 +13,9 @@ use serde_json::json;
 use crate::controller::own_writes;
 use crate::path::ResourcePath;
 
+const REQUEUED: &str = "the finalizer stays until its cleanup returns Action::done(); \
+                        to poll until then, return advance_after and not requeue_after";
+
 /// Reconciles `object` under the finalizer `name`, so that it is not deleted until its cleanup is done.
 ///
 /// This is [kube's helper](kube::runtime::finalizer()) on this crate's [`Action`], with the same
@@ -28,7 +31,8 @@ use crate::path::ResourcePath;
 /// It differs from kube's in two ways:
 ///
 /// - **Any other action keeps the finalizer.** So a cleanup can take many runs, poll, or wait for a
-///   slot. One that returns `requeue_after` when it has finished never lets the object go.
+///   slot. Poll with `advance_after`: a `requeue_after`, which to kube's helper means "finished", is
+///   logged as a warning, and never lets the object go.
 /// - `Apply` follows in the run that adds the finalizer, so no predicate has to let that write through.
 ///
 /// Its own writes count as [`wrote`](crate::wrote). A cleanup may still be called again after it has
@@ -92,6 +96,12 @@ where
 
     let (Some(position), uid) = (position, object.uid()) else { return Ok(Action::done()) };
     let action = reconcile(Event::Cleanup(object)).await.map_err(Error::CleanupFailed)?;
+    if action.outcome() == Outcome::Requeue {
+        // With kube's helper that would have meant "finished".
+        let object = format!("{}/{object_name}", api.namespace().unwrap_or_default());
+        tracing::warn!(object, finalizer = name, "{REQUEUED}");
+        return Ok(action.because(REQUEUED));
+    }
     if action.outcome() != Outcome::Done {
         return Ok(action);
     }
@@ -104,8 +114,16 @@ where
         {"op": "remove", "path": path},
     ]);
     let patch = Patch::Json(serde_json::from_value(operations).expect("a valid JSON patch"));
-    write(api, &object_name, patch).await.map_err(Error::RemoveFinalizer)?;
-    Ok(action)
+    match write(api, &object_name, patch).await {
+        Ok(_) => Ok(action),
+        Err(kube::Error::Api(status)) if status.code == 404 => Ok(action),
+        // That is how a failed test is answered, as when another finalizer has gone meanwhile.
+        Err(kube::Error::Api(status)) if status.code == 422 => {
+            Ok(Action::retry()
+                .because(format!("cannot remove the finalizer yet: {}", status.message)))
+        }
+        Err(error) => Err(Error::RemoveFinalizer(error)),
+    }
 }
 
 async fn write<K>(api: &Api<K>, name: &str, patch: Patch<serde_json::Value>) -> kube::Result<K>

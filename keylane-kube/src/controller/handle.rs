@@ -40,6 +40,7 @@ pub struct Handle {
 trait AnyTracker: Send + Sync {
     fn find(&self, namespace: Option<&str>, name: &str) -> Option<ObjectKey>;
     fn is_leading(&self) -> bool;
+    fn note_resume(&self);
     fn obstacle(&self, key: &ObjectKey) -> Option<NotReconciled>;
 }
 
@@ -47,6 +48,10 @@ impl<K: Object> AnyTracker for Tracker<K> {
     fn find(&self, namespace: Option<&str>, name: &str) -> Option<ObjectKey> {
         let object = find(self.objects.store(), self.objects.dyntype(), namespace, name)?;
         Some(ObjectKey::of(&*object))
+    }
+
+    fn note_resume(&self) {
+        self.resumed.notify_waiters();
     }
 
     fn is_leading(&self) -> bool {
@@ -189,6 +194,9 @@ impl Handle {
     /// Ends a [`pause`](Self::pause), however many times that was called.
     pub fn resume(&self) {
         self.queue.resume();
+        if let Some(tracker) = self.tracker.upgrade() {
+            tracker.note_resume();
+        }
     }
 
     /// Changes how many objects are reconciled at once. Lowering it interrupts nothing.

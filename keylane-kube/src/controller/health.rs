@@ -20,6 +20,8 @@ pub struct Health {
     /// The watches whose latest list or watch request failed. Streams of your own are never here.
     pub failing_watches: Vec<FailingWatch>,
     /// Whether this replica may reconcile: it leads, it holds a shard, or it is the only one.
+    ///
+    /// One whose requests for Leases fail looks like any standby. The log and the metrics show that.
     pub leading: bool,
     /// Whether a shutdown has begun, or the controller has ended.
     pub shutting_down: bool,

@@ -13,6 +13,7 @@ use std::sync::Arc;
 use keylane::{AddOptions, KeyState, WorkQueue};
 use kube::runtime::reflector::ObjectRef;
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use super::Object;
@@ -32,6 +33,8 @@ pub(super) struct Tracker<K: Object> {
     pub ownership: Ownership,
     pub filter: Filter<K>,
     pub own_writes: Arc<OwnWrites>,
+    /// The handle has ended a pause.
+    pub resumed: Notify,
     pub makes_last_runs: bool,
     pub has_one_watch: bool,
     pub election: Option<Election>,
@@ -158,6 +161,16 @@ impl<K: Object> Tracker<K> {
     pub fn date_list(&self, revision: u64) {
         if let Some(hand_over) = self.hand_over.as_ref().filter(|_| self.can_use_notes()) {
             hand_over.lock().date_list(revision);
+        }
+    }
+
+    pub async fn until_not_paused(&self) {
+        loop {
+            let resumed = self.resumed.notified();
+            if !self.queue.stats().paused {
+                return;
+            }
+            resumed.await;
         }
     }
 

@@ -36,11 +36,13 @@ where
     E: Display + 'static,
 {
     pub async fn run(self: Arc<Self>, key: ObjectKey) -> Result<Action, String> {
-        let Tracker { own_writes, objects, ownership, .. } = &*self.tracker;
+        let tracker @ Tracker { own_writes, objects, ownership, .. } = &*self.tracker;
         // Boxed, so that a controller that reports no writes does not carry room for it in each task.
         let until_cached = own_writes.wait(&key, objects).map(|shown| {
             step_aside(async {
-                select(pin!(shown), pin!(ownership.until_shutdown())).await;
+                // To the queue this run has begun, so a pause would not hold it back.
+                let may_start = shown.then(|()| tracker.until_not_paused());
+                select(pin!(may_start), pin!(ownership.until_shutdown())).await;
             })
             .boxed()
         });

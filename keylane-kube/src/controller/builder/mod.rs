@@ -294,6 +294,7 @@ impl<K: Object> ControllerBuilder<K> {
             ownership: Ownership::new(owned, is_sharded, shutdown.clone()),
             filter,
             own_writes: Arc::new(OwnWrites::new(coverage)),
+            resumed: Default::default(),
             makes_last_runs,
             has_one_watch: feed.watches.len() == 1,
             election,

@@ -3,9 +3,9 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use kube::Resource;
 use kube::runtime::Predicate;
 use kube::runtime::reflector::Store;
+use kube::{Resource, ResourceExt};
 
 use crate::controller::Object;
 use crate::controller::hand_over::revision_of;
@@ -108,6 +108,13 @@ impl<K: Resource> Change<K> {
         is_deleting(&self.now) && !self.before.as_deref().is_some_and(is_deleting)
     }
 
+    /// As a replace with a manifest does. Its reconciler has to put it back.
+    fn strips_finalizer(&self) -> bool {
+        let had = self.before.as_deref().map_or(&[][..], |before| before.finalizers());
+        self.now.meta().deletion_timestamp.is_none()
+            && had.iter().any(|finalizer| !self.now.finalizers().contains(finalizer))
+    }
+
     /// It is new, its spec changed or its deletion began, so its backoff no longer applies. Kinds
     /// without a generation show the start of their deletion by the timestamp alone.
     pub fn has_new_intent(&self) -> bool {
@@ -136,6 +143,9 @@ impl<K: Resource> Filter<K> {
             return true;
         };
         let value = predicate.hash_property(&change.now);
-        value.is_none() || value != predicate.hash_property(before) || change.begins_deletion()
+        value.is_none()
+            || value != predicate.hash_property(before)
+            || change.begins_deletion()
+            || change.strips_finalizer()
     }
 }

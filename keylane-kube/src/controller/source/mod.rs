@@ -158,8 +158,8 @@ impl<K: Object> Source<K> {
     /// store, limits and [`wrote`](crate::wrote) still see every change.
     ///
     /// It takes [kube's predicates](kube::runtime::predicates), their combinations, and any
-    /// `Fn(&K) -> Option<u64>`, and replaces an earlier one. An object that is new, is gone or begins
-    /// its deletion always triggers. A relist triggers only what passes.
+    /// `Fn(&K) -> Option<u64>`, and replaces an earlier one. An object that is new, is gone, begins
+    /// its deletion or loses a finalizer before that always triggers. A relist triggers only what passes.
     pub fn predicate(mut self, predicate: impl Predicate<K> + Send + Sync + 'static) -> Self {
         self.filter.predicate = Some(Arc::new(predicate));
         self

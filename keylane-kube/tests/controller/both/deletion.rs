@@ -44,13 +44,18 @@ async fn a_finalizer_stays_until_the_cleanup_is_done_and_spares_those_of_others(
         }
     });
     eventually("both are applied", async || log.count("apply") == 2).await;
+    patch(&hosts, "host-0", json!({"metadata": {"finalizers": null}})).await;
+    eventually("one that is stripped is put back", async || log.count("apply") == 3).await;
 
     delete(&hosts, "host-0").await;
     delete(&hosts, "host-1").await;
     let is_left = async || hosts.get("host-1").await.unwrap().finalizers() == [THEIRS];
     eventually("ours are removed", async || running.store.len() == 1 && is_left().await).await;
     eventually("all runs have ended", async || running.is_quiet()).await;
-    assert_eq!(["apply", "cleanup 0", "cleanup 1", "cleanup 2"].map(|it| log.count(it)), [2; 4]);
+    assert_eq!(
+        ["apply", "cleanup 0", "cleanup 1", "cleanup 2"].map(|it| log.count(it)),
+        [3, 2, 2, 2]
+    );
 }
 
 async fn a_finalizer_is_not_added_on_a_stale_copy_nor_removed_from_a_successor(
@@ -68,9 +73,15 @@ async fn a_finalizer_is_not_added_on_a_stale_copy_nor_removed_from_a_successor(
     delete(&hosts, "a").await;
     let terminating = Arc::new(hosts.get("a").await.unwrap());
     _ = finalizer(&hosts, THEIRS, terminating.clone(), finish).await.unwrap();
+    let again = finalizer(&hosts, THEIRS, terminating.clone(), finish).await.unwrap();
+    assert_eq!(again.outcome(), keylane::Outcome::Done, "it is gone");
+    let requeue = async |_| Ok::<_, Infallible>(Action::requeue_after(HOUR));
+    let kept = finalizer(&hosts, THEIRS, terminating.clone(), requeue).await.unwrap();
+    assert!(kept.reason().unwrap().contains("the finalizer stays"));
     create(&hosts, "a").await;
     patch(&hosts, "a", json!({"metadata": {"finalizers": [THEIRS]}})).await;
-    assert!(finalizer(&hosts, THEIRS, terminating, finish).await.is_err());
+    let action = finalizer(&hosts, THEIRS, terminating, finish).await.unwrap();
+    assert_eq!(action.outcome(), keylane::Outcome::Retry);
     assert_eq!(hosts.get("a").await.unwrap().finalizers(), [THEIRS]);
 }
 

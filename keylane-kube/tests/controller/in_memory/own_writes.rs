@@ -149,3 +149,17 @@ async fn an_object_that_its_write_took_out_of_the_selector_gets_its_last_run_and
     sleep(LAG + SECOND).await;
     assert_eq!(log.take(), ["host-000", "deleted host-000"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_pause_holds_back_a_reconcile_that_waits_for_its_writes() {
+    let (lab, log) = (Lab::with_hosts(1).await, Log::default());
+    let link = lab.link("a");
+    link.set_watch_lag(LAG);
+    let running = relabel(&log, &link, alone(&link));
+    sleep(SECOND).await;
+    running.handle.pause();
+    sleep(HOUR).await;
+    assert_eq!(log.len(), 1);
+    running.handle.resume();
+    within(SECOND, "it runs", || log.len() > 1).await;
+}
