@@ -61,6 +61,15 @@ async fn recreate_all(lab: &Lab) -> Vec<(Host, Host)> {
     pairs
 }
 
+/// Re-creates every host between the end of `old` and the start of the next replica.
+async fn assert_no_last_run_is_lost_in_a_gap(lab: &Lab, story: &Story, role: Role, old: Running) {
+    shut_down(old).await;
+    let pairs = recreate_all(lab).await;
+    let _new = story.start(role.builder(&lab.link("b")), SECOND);
+    sleep(LEASE).await;
+    pairs.iter().for_each(|(old, new)| story.assert_in_order(old, new));
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_busy_member_does_not_repeat_a_last_run_after_the_successor_was_built() {
     let (lab, story) = (Lab::with_hosts(20).await, Story::default());
@@ -145,11 +154,7 @@ async fn a_replica_that_starts_after_the_last_has_stopped_makes_the_last_runs_of
         let (lab, story) = (Lab::with_hosts(20).await, Story::default());
         let old = story.start(role.builder(&lab.link("a")), SECOND);
         sleep(LEASE).await;
-        shut_down(old).await;
-        let pairs = recreate_all(&lab).await;
-        let _new = story.start(role.builder(&lab.link("b")), SECOND);
-        sleep(LEASE).await;
-        pairs.iter().for_each(|(old, new)| story.assert_in_order(old, new));
+        assert_no_last_run_is_lost_in_a_gap(&lab, &story, role, old).await;
     }
 }
 
@@ -198,11 +203,7 @@ async fn a_hand_over_after_a_relist_and_no_event_loses_no_last_run() {
         lab.server.compact();
         link.break_watches();
         sleep(LEASE).await;
-        shut_down(old).await;
-        let pairs = recreate_all(&lab).await;
-        let _new = story.start(role.builder(&lab.link("b")), SECOND);
-        sleep(LEASE).await;
-        pairs.iter().for_each(|(old, new)| story.assert_in_order(old, new));
+        assert_no_last_run_is_lost_in_a_gap(&lab, &story, role, old).await;
     }
 }
 
