@@ -129,7 +129,7 @@ async fn a_replica_that_made_way_is_back_as_soon_as_its_watch_works() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn work_resumes_within_a_lease_duration_of_the_end_of_an_outage() {
+async fn work_resumes_within_two_lease_durations_of_the_end_of_an_outage() {
     for role in ROLES {
         for fault in [Fault::Reset, Fault::Hang, Fault::Refuse(502)] {
             for outage in (1..8).map(|step| step * step * 13 * SECOND) {
