@@ -7,7 +7,7 @@ pub(crate) const ROWS: usize = 10;
 
 /// How many keys a snapshot looks at each time it takes a mutex.
 #[cfg(not(test))]
-pub(crate) const KEYS_PER_LOCK: usize = 1024;
+pub(crate) const KEYS_PER_LOCK: usize = 256;
 #[cfg(test)]
 pub(crate) const KEYS_PER_LOCK: usize = 1;
 

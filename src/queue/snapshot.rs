@@ -56,7 +56,7 @@ pub struct ExplainedKey<K> {
 impl<K: Hash + Eq + Clone> WorkQueue<K> {
     /// Counts the keys by [`Cause`], and explains those that stand out.
     ///
-    /// It visits every key, about a thousand each time that it takes the mutex. So the queue works on
+    /// It visits every key, a few hundred each time that it takes the mutex. So the queue works on
     /// meanwhile, and the counts are exact only for one that stands still. With very many keys, call
     /// it in `spawn_blocking`. In a queue that [keeps no times](crate::WorkQueueBuilder::keep_times),
     /// keys rank by the order in which they came due, after any that are waiting.

@@ -76,7 +76,7 @@ impl<K> ProvisioningLimit<K> {
 
     /// Counts the waiting keys by cause, and picks out the keys and scopes that stand out.
     ///
-    /// It visits every key, about a thousand each time that it takes the mutex. So the limit works on
+    /// It visits every key, a few hundred each time that it takes the mutex. So the limit works on
     /// meanwhile, and the counts are exact only for one that stands still. With very many keys, call
     /// it in `spawn_blocking`.
     ///
