@@ -60,7 +60,7 @@ pub fn report() {
 
     println!("\n| Add, get, finish | In groups of 100 | Plain | Cost |\n|---|--:|--:|--:|");
     let [grouped, plain] = medians(|| {
-        let builders = [plain().group_by(|key| Some(key / 100), 1), plain()];
+        let builders = [plain().group_by(|key: &u64| Some(key / 100), 1), plain()];
         builders.map(|builder| timed(&one_thread, queue(builder, numbers.clone())))
     })
     .map(|time| time.as_nanos() as f64 / KEYS as f64);
