@@ -58,14 +58,23 @@ pub fn report() {
         }
     }
 
-    println!("\n| Add, get, finish | In groups of 100 | Plain | Cost |\n|---|--:|--:|--:|");
-    let [grouped, plain] = medians(|| {
-        let builders = [plain().group_by(|key: &u64| Some(key / 100), 1), plain()];
-        builders.map(|builder| timed(&one_thread, queue(builder, numbers.clone())))
-    })
-    .map(|time| time.as_nanos() as f64 / KEYS as f64);
-    println!("| A `u64` key | {grouped:.0} ns | {plain:.0} ns | {:.1}× |", grouped / plain);
+    println!("\n| Add, get, finish a `u64` key | In groups of 100 | Plain | Cost |");
+    println!("|---|--:|--:|--:|");
+    let layouts: [(&str, GroupOf); 2] = [
+        ("A group's keys come together", |key| Some(key / 100)),
+        ("The groups' keys alternate", |key| Some(key % (KEYS as u64 / 100))),
+    ];
+    for (layout, group_of) in layouts {
+        let [grouped, plain] = medians(|| {
+            let builders = [plain().group_by(group_of, 1), plain()];
+            builders.map(|builder| timed(&one_thread, queue(builder, numbers.clone())))
+        })
+        .map(|time| time.as_nanos() as f64 / KEYS as f64);
+        println!("| {layout} | {grouped:.0} ns | {plain:.0} ns | {:.1}× |", grouped / plain);
+    }
 }
+
+type GroupOf = fn(&u64) -> Option<u64>;
 
 fn plain<K>() -> WorkQueueBuilder<K> {
     WorkQueue::builder().concurrency(CONCURRENCY.into())

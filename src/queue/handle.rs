@@ -151,18 +151,19 @@ impl<K: Hash + Eq + Clone> WorkQueue<K> {
     /// If the queue has shut down, or if the key is new and the queue already holds
     /// [`max_keys`](crate::WorkQueueBuilder::max_keys). The error gives the key back.
     pub fn try_add(&self, key: K) -> Result<(), Refused<K>> {
-        let mut arrival = self.arrival(key);
-        let refusal = self.shared.step(|inner, now| -> Option<fn(K) -> Refused<K>> {
-            if !inner.state.is_open() {
-                Some(Refused::ShutDown)
-            } else if inner.state.is_full_for(&arrival) {
-                Some(Refused::Full)
-            } else {
-                inner.state.request(&mut arrival, Timing::Add(AddOptions::new()), now);
-                None
-            }
-        });
-        refusal.zip(arrival.key).map_or(Ok(()), |(refused, key)| Err(refused(key)))
+        self.arrive(key, |arrival| {
+            let refusal = self.shared.step(|inner, now| -> Option<fn(K) -> Refused<K>> {
+                if !inner.state.is_open() {
+                    Some(Refused::ShutDown)
+                } else if inner.state.is_full_for(arrival) {
+                    Some(Refused::Full)
+                } else {
+                    inner.state.request(arrival, Timing::Add(AddOptions::new()), now);
+                    None
+                }
+            });
+            refusal.zip(arrival.key.take()).map_or(Ok(()), |(refused, key)| Err(refused(key)))
+        })
     }
 
     /// Moves the next run of `key` to `delay` from now, earlier or later. A key that has none gets
@@ -236,32 +237,37 @@ impl<K: Hash + Eq + Clone> WorkQueue<K> {
         keys
     }
 
-    #[inline]
-    pub(super) fn arrival(&self, key: K) -> Arrival<K> {
+    /// Calls `enter` with a key on its way in. What the state has not taken is dropped afterwards.
+    #[inline(always)]
+    pub(super) fn arrive<R>(&self, key: K, enter: impl FnOnce(&mut Arrival<'_, K>) -> R) -> R {
         let Hooks { group_of, tenant_of, .. } = &self.shared.hooks;
-        let labels =
-            if group_of.is_some() | tenant_of.is_some() { Some(self.labels(&key)) } else { None };
-        Arrival { hash: self.shared.hash(&key), key: Some(key), labels }
+        if group_of.is_some() | tenant_of.is_some() {
+            return self.arrive_labelled(key, enter);
+        }
+        enter(&mut Arrival { hash: self.shared.hash(&key), key: Some(key), labels: None })
     }
 
-    fn labels(&self, key: &K) -> Box<Labels> {
+    #[inline(never)]
+    fn arrive_labelled<R>(&self, key: K, enter: impl FnOnce(&mut Arrival<'_, K>) -> R) -> R {
         let Hooks { group_of, tenant_of, .. } = &self.shared.hooks;
-        let group = group_of.as_ref().and_then(|group_of| group_of(key));
-        let (tenant, weight) = tenant_of.as_ref().map(|tenant_of| tenant_of(key)).unzip();
-        Box::new(Labels { group, tenant, weight: weight.unwrap_or(1) })
+        let group = group_of.as_ref().and_then(|group_of| group_of(&key));
+        let (tenant, weight) = tenant_of.as_ref().map(|tenant_of| tenant_of(&key)).unzip();
+        let labels = &mut Labels { group, tenant, weight: weight.unwrap_or(1) };
+        enter(&mut Arrival { hash: self.shared.hash(&key), key: Some(key), labels: Some(labels) })
     }
 
     #[inline(always)]
     fn request(&self, key: K, timing: Timing) {
-        let mut arrival = self.arrival(key);
-        self.shared.step(
+        self.arrive(
+            key,
             #[inline(always)]
-            |inner, now| inner.state.request(&mut arrival, timing, now),
+            |arrival| {
+                self.shared.step(
+                    #[inline(always)]
+                    |inner, now| inner.state.request(arrival, timing, now),
+                )
+            },
         );
-        // By hand, since the compiler would call a destructor even for `None`.
-        if let Some(labels) = arrival.labels {
-            drop(labels);
-        }
     }
 }
 

@@ -87,9 +87,9 @@ impl<K: Hash + Eq + Clone> WorkQueue<K> {
         key: K,
         options: AddOptions,
     ) -> impl Future<Output = Result<LastRun, NotRun>> + Send + 'static + use<K> {
-        let mut arrival = self.arrival(key);
-        let Answer { result, signal } =
-            self.shared.step(|inner, now| inner.state.request_reply(&mut arrival, options, now));
+        let Answer { result, signal } = self.arrive(key, |arrival| {
+            self.shared.step(|inner, now| inner.state.request_reply(arrival, options, now))
+        });
         async move {
             signal.first_firing().await;
             result.get().cloned().unwrap_or(Err(NotRun::ShutDown))

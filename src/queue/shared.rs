@@ -173,3 +173,13 @@ impl<K> Shared<K> {
         }
     }
 }
+
+impl<K> Drop for Shared<K> {
+    fn drop(&mut self) {
+        if let Some(series) = &self.series {
+            // Nothing runs, since an item keeps its queue alive.
+            let depth = self.inner.lock().state.stats().ready;
+            series.withdraw(depth);
+        }
+    }
+}

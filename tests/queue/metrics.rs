@@ -184,8 +184,13 @@ fn the_concurrency_shows_from_the_start_and_follows_changes() {
 #[test]
 fn a_dropped_queue_takes_its_depth_with_it() {
     let (queue, scrape) = hosts();
-    queue.add("k");
-    drop(queue);
+    queue.add("running");
+    let item = take(&queue, "running");
+    queue.add("running");
+    queue.add("ready");
+    queue.add_after("delayed", secs(1000));
+    assert_eq!(scrape.get(["depth"]), [2.0]);
+    drop((queue, item));
     assert_eq!(scrape.get(["depth"]), [0.0]);
 }
 

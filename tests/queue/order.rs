@@ -1,6 +1,6 @@
 //! Priorities, starvation and `advance`.
 
-use keylane::{Action, AddOptions, Priority};
+use keylane::{Action, AddOptions, Priority, WorkQueueBuilder};
 use tokio::time::{advance, sleep};
 
 use crate::harness::*;
@@ -178,5 +178,53 @@ async fn timers_that_run_out_in_their_thousands_keep_their_order_and_so_do_the_r
         tokio::time::advance(secs(1000)).await;
         order.extend(finish_all(&queue));
         assert!(order.iter().eq(delays.iter().map(|(_, key)| key)));
+    }
+}
+
+/// Keys on timers in every state, and the order in which they run once the clock has made `steps`.
+async fn after_timers(builder: WorkQueueBuilder<u32>, drains: bool, steps: u32) -> Vec<u32> {
+    let queue = builder.concurrency(1000).max_advances(5).keep_times().build().unwrap();
+    let (mut rng, mut running) = (fastrand::Rng::with_seed(1), Vec::new());
+    for key in 0..1000 {
+        let delay = secs(rng.u64(1..=100));
+        queue.reschedule(key, secs(0));
+        let item = take(&queue, key);
+        let level = [Priority::Low, Priority::Normal, Priority::High][rng.usize(..3)];
+        queue.add_with(key, at(level).after(delay));
+        match rng.u8(..5) {
+            0 => running.push(item),
+            1 => item.finish(Action::advance_after(delay)),
+            2 => item.finish(Action::wait_for(std::future::pending::<()>())),
+            3 => item.finish(Action::retry_after(delay)),
+            _ => item.finish(Action::done()),
+        }
+    }
+    queue.add(1000);
+    if drains {
+        drop(queue.drain());
+    }
+    for _ in 0..steps {
+        advance(secs(100) / steps).await;
+        // Any call lets the timers run out.
+        queue.stats();
+    }
+    queue.check_invariants();
+    running.into_iter().for_each(|item| item.finish(Action::done()));
+    finish_all(&queue)
+}
+
+#[tokio::test(start_paused = true)]
+async fn timers_that_run_out_together_come_to_the_same_as_a_few_at_a_time() {
+    let builders: [fn() -> _; 3] = [
+        builder,
+        || builder().group_by(|key: &u32| (key % 3 > 0).then_some(key % 7), 1000),
+        || builder().debounce(secs(3), secs(9)),
+    ];
+    for builder in builders {
+        for drains in [false, true] {
+            let together = after_timers(builder(), drains, 1).await;
+            assert!(drains || together.len() == 1001);
+            assert_eq!(together, after_timers(builder(), drains, 100).await);
+        }
     }
 }

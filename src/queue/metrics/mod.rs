@@ -20,4 +20,6 @@ impl Series {
     }
 
     pub(super) fn publish(&self, _report: &Report) {}
+
+    pub(super) fn withdraw(&self, _depth: usize) {}
 }

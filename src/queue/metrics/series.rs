@@ -1,7 +1,5 @@
 //! The series that a named queue reports.
 
-use std::sync::atomic::{AtomicIsize, Ordering};
-
 use metrics::{Counter, Gauge, Histogram, Label};
 
 use super::tally::{Levels, Report};
@@ -14,7 +12,6 @@ const OUTCOMES: &str =
 pub(crate) struct Series {
     /// Moved by differences, which give the right sum in whichever order threads publish them.
     depth: Gauge,
-    own_depth: AtomicIsize,
     adds: Counter,
     retries: Counter,
     queue_duration: Histogram,
@@ -43,7 +40,6 @@ impl Series {
         };
         Some(Self {
             depth: gauge("workqueue_depth", "Keys that are due."),
-            own_depth: AtomicIsize::new(0),
             adds: counter("workqueue_adds_total", "Keys that came due.", None),
             retries: counter(
                 "workqueue_retries_total",
@@ -78,7 +74,6 @@ impl Series {
     #[inline]
     pub(crate) fn publish(&self, report: &Report) {
         if report.depth_change != 0 {
-            self.own_depth.fetch_add(report.depth_change, Ordering::Relaxed);
             self.depth.increment(report.depth_change as f64);
         }
         for (counter, count) in [(&self.adds, report.adds), (&self.retries, report.retries)] {
@@ -114,11 +109,9 @@ impl Series {
             (written, levels) = (Some(levels), newest(levels));
         }
     }
-}
 
-impl Drop for Series {
-    /// A new queue of the same name shares the series, and must not inherit this backlog.
-    fn drop(&mut self) {
-        self.depth.decrement(*self.own_depth.get_mut() as f64);
+    /// A new queue of the same name shares the series, and must not inherit this one's backlog.
+    pub(crate) fn withdraw(&self, depth: usize) {
+        self.depth.decrement(depth as f64);
     }
 }

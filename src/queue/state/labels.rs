@@ -22,6 +22,13 @@ impl Label {
     }
 }
 
+/// What a queue that has groups or tenants is told with each key.
+pub(crate) struct Labels {
+    pub(crate) group: Option<Label>,
+    pub(crate) tenant: Option<Label>,
+    pub(crate) weight: u32,
+}
+
 struct Record<V> {
     hash: u64,
     name: Name,
@@ -40,6 +47,7 @@ pub(super) struct Labelled<V> {
 
 impl<V: Default> Labelled<V> {
     /// `None` if the label needs a new record.
+    #[inline]
     pub(super) fn find(&self, label: Option<&Label>) -> Option<LabelId> {
         let Some(label) = label else { return Some(NO_LABEL) };
         let same = |&id: &LabelId| (label.same)(&self.by_id[id].name, &label.name);

@@ -24,11 +24,11 @@ use fastrand::Rng;
 
 pub(super) use self::causes::{Glance, Sighting};
 use self::given_up::GivenUp;
-pub(super) use self::labels::Label;
+pub(super) use self::labels::{Label, Labels};
 use self::notes::Note;
 use self::order::Order;
 use self::promotions::Promotion;
-pub(super) use self::requests::{Arrival, Labels, Timing};
+pub(super) use self::requests::{Arrival, Timing};
 use self::runs::{Aside, Run};
 pub(super) use self::runs::{Finished, Started};
 use self::waits::Wait;
@@ -99,9 +99,6 @@ enum Reminder {
     Promote(PromotionId),
     EndReprieve(WaitId),
 }
-
-/// So many timers that run out together are always taken off their heap one by one.
-const FEW_TIMERS: usize = 32;
 
 /// Tells the queues of a process apart, for a limit that several share.
 static QUEUES: AtomicU64 = AtomicU64::new(0);
@@ -211,19 +208,23 @@ impl<K> State<K> {
 
     #[inline(never)]
     fn fire_due_timers(&mut self, until: Tick, now: &mut Now<'_>) {
-        // To see if many are due takes a pass over all, which the first so many have to pay for.
-        let (mut fired, before_pass) = (0, FEW_TIMERS + self.keys.timer_count() / 256);
+        let is_plain =
+            self.is_open() && !self.settings.has_labels && self.settings.debounce.is_none();
+        for (due, id) in self.keys.take_timers_if_many(until) {
+            let entry = &self.keys[id];
+            if is_plain && entry.place == NO_PLACE && entry.activity() == Activity::Resting {
+                let place = self.next_place();
+                self.keys.append_expired(id, place);
+                self.observe_due(id, due, now);
+            } else {
+                self.keys.hold_off_timer(id);
+                self.come_due(id, due, now);
+            }
+            self.update_link(id, now);
+        }
         while let Some((due, id)) = self.keys.first_timer().filter(|&(due, _)| due <= until) {
             self.come_due(id, due, now);
             self.update_link(id, now);
-            fired += 1;
-            if fired == before_pass {
-                for (due, id) in self.keys.take_timers_if_many(until) {
-                    self.keys.hold_off_timer(id);
-                    self.come_due(id, due, now);
-                    self.update_link(id, now);
-                }
-            }
         }
     }
 
@@ -353,16 +354,21 @@ impl<K> State<K> {
         if self.keys[id].activity() != Activity::Running && self.phase == Phase::Open {
             self.order.join(&mut self.keys, id);
         }
-        if let Some(stamps) = self.keys.stamps_mut(id) {
-            stamps.since = if at == Tick::START { now.get() } else { at };
-        }
+        self.observe_due(id, at, now);
+    }
+
+    #[inline(always)]
+    fn observe_due(&mut self, id: Id, at: Tick, now: &mut Now<'_>) {
         if self.is_observed {
-            self.observe_due(id, now);
+            self.tell_of_due(id, at, now);
         }
     }
 
-    #[inline]
-    fn observe_due(&mut self, id: Id, now: &mut Now<'_>) {
+    #[inline(never)]
+    fn tell_of_due(&mut self, id: Id, at: Tick, now: &mut Now<'_>) {
+        if let Some(stamps) = self.keys.stamps_mut(id) {
+            stamps.since = if at == Tick::START { now.get() } else { at };
+        }
         self.tell_observers(Event::CameDue, now.get());
         if self.tuning.as_ref().is_some_and(|tuning| tuning.tuner.is_in_outage()) {
             self.offer_next_probe(id);

@@ -21,7 +21,7 @@ pub(super) struct Note {
 impl<K: Eq> State<K> {
     pub(crate) fn request_reply(
         &mut self,
-        arrival: &mut Arrival<K>,
+        arrival: &mut Arrival<'_, K>,
         options: AddOptions,
         now: &mut Now<'_>,
     ) -> Answer {

@@ -4,32 +4,25 @@ use std::borrow::Borrow;
 use std::time::Duration;
 
 use super::given_up::SurrenderId;
-use super::{Label, Now, State};
+use super::{Labels, Now, State};
 use crate::Priority;
 use crate::pace::jitter::random_below;
 use crate::queue::event::Event;
 use crate::queue::options::AddOptions;
 use crate::queue::outcome::Outcome;
 use crate::queue::settings::Debounce;
-use crate::queue::store::{Entry, Id, LabelIds, Location, Stamps};
+use crate::queue::store::{Entry, Id, LabelIds, Location};
 use crate::time::Tick;
 
 /// A key on its way in. The state takes what it has to keep, and the caller drops the rest once it
 /// has released its mutex.
-pub(crate) struct Arrival<K> {
+pub(crate) struct Arrival<'a, K> {
     pub(crate) hash: u32,
     pub(crate) key: Option<K>,
-    pub(crate) labels: Option<Box<Labels>>,
+    pub(crate) labels: Option<&'a mut Labels>,
 }
 
-/// For a queue that has groups or tenants.
-pub(crate) struct Labels {
-    pub(crate) group: Option<Label>,
-    pub(crate) tenant: Option<Label>,
-    pub(crate) weight: u32,
-}
-
-impl<K> Arrival<K> {
+impl<K> Arrival<'_, K> {
     #[inline]
     fn take_entry(&mut self) -> Entry<K> {
         Entry::new(self.key.take().expect("an arrival enters once"), self.hash)
@@ -46,38 +39,42 @@ pub(crate) enum Timing {
 
 impl<K: Eq> State<K> {
     #[inline(always)]
-    pub(crate) fn request(&mut self, arrival: &mut Arrival<K>, timing: Timing, now: &mut Now<'_>) {
+    pub(crate) fn request(
+        &mut self,
+        arrival: &mut Arrival<'_, K>,
+        timing: Timing,
+        now: &mut Now<'_>,
+    ) {
         let known = self.find_arrival(arrival);
         // Most adds are of a new key that is due at once, and need none of the rules below.
         let is_plain = known.is_none()
-            && arrival.labels.is_none()
             && self.settings.debounce.is_none()
             && self.is_open()
             && self.find_surrender(arrival).is_none();
         match timing {
             Timing::Add(options) if is_plain && !options.is_delayed() => {
+                let labels = arrival.labels.as_mut().map(|labels| self.order.enrol(labels));
                 let mut entry = arrival.take_entry();
                 (entry.priority, entry.place) = (options.priority, self.next_place());
-                let id = self.keys.append_plain(entry);
-                if self.is_observed {
-                    self.observe_plain_add(id, now);
-                }
+                let id = match labels {
+                    None => self.keys.append_plain(entry),
+                    Some(labels) => {
+                        let id = self.keys.insert(entry, labels);
+                        self.order.join(&mut self.keys, id);
+                        id
+                    }
+                };
+                self.observe_due(id, Tick::START, now);
             }
             timing => _ = self.merge(known, arrival, timing, now),
         }
     }
 
     #[inline(never)]
-    fn observe_plain_add(&mut self, id: Id, now: &mut Now<'_>) {
-        self.keys.fill_columns(Stamps { since: now.get(), ..Stamps::default() });
-        self.observe_due(id, now);
-    }
-
-    #[inline(never)]
     pub(super) fn merge(
         &mut self,
         known: Option<Id>,
-        arrival: &mut Arrival<K>,
+        arrival: &mut Arrival<'_, K>,
         timing: Timing,
         now: &mut Now<'_>,
     ) -> Id {
@@ -110,7 +107,7 @@ impl<K: Eq> State<K> {
     }
 
     /// Whether `max_keys` keeps this key out.
-    pub(crate) fn is_full_for(&self, arrival: &Arrival<K>) -> bool {
+    pub(crate) fn is_full_for(&self, arrival: &Arrival<'_, K>) -> bool {
         self.keys.len() >= self.settings.max_keys && self.find_arrival(arrival).is_none()
     }
 
@@ -139,51 +136,39 @@ impl<K: Eq> State<K> {
     }
 
     #[inline]
-    pub(super) fn find_arrival(&self, arrival: &Arrival<K>) -> Option<Id> {
+    pub(super) fn find_arrival(&self, arrival: &Arrival<'_, K>) -> Option<Id> {
         self.keys.find(arrival.hash, arrival.key.as_ref()?)
     }
 
     #[inline(always)]
-    fn find_surrender(&self, arrival: &Arrival<K>) -> Option<SurrenderId> {
+    fn find_surrender(&self, arrival: &Arrival<'_, K>) -> Option<SurrenderId> {
         Some(self.given_up.find(arrival.hash, arrival.key.as_ref()?)?.0)
     }
 
     /// Makes the entry of a key unless it is `known`, and puts it in its group and its tenant.
     #[inline(always)]
-    fn enter(&mut self, known: Option<Id>, arrival: &mut Arrival<K>) -> Id {
-        match arrival.labels {
-            None => known.unwrap_or_else(|| self.keys.insert(arrival.take_entry())),
-            Some(_) => self.enter_labelled(known, arrival),
-        }
-    }
-
-    #[inline(never)]
-    fn enter_labelled(&mut self, known: Option<Id>, arrival: &mut Arrival<K>) -> Id {
-        let labels = arrival.labels.as_mut().expect("the caller has seen them");
-        let (groups, tenants) = (&mut self.order.groups, &mut self.order.rotation.tenants);
-        let found = (groups.find(labels.group.as_ref()), tenants.find(labels.tenant.as_ref()));
-        let group = found.0.unwrap_or_else(|| groups.create(&mut labels.group));
-        let tenant = found.1.unwrap_or_else(|| tenants.create(&mut labels.tenant));
-        tenants[tenant].weight = labels.weight;
-
-        let id = known.unwrap_or_else(|| self.keys.insert(arrival.take_entry()));
-        let (old, new) = (self.keys.labels(id), LabelIds { group, tenant });
-        if new != old {
-            groups.join(group);
-            tenants.join(tenant);
-            let relabel = |state: &mut Self| _ = state.keys.labels_mut(id).map(|it| *it = new);
-            if known.is_none() {
-                relabel(self);
-            } else {
-                self.out_of_line(id, relabel);
-                self.leave_labels(old);
-            }
+    fn enter(&mut self, known: Option<Id>, arrival: &mut Arrival<'_, K>) -> Id {
+        let labels = arrival.labels.as_mut().map(|labels| self.order.enrol(labels));
+        let Some(id) = known else {
+            return self.keys.insert(arrival.take_entry(), labels.unwrap_or_default());
+        };
+        if let Some(labels) = labels {
+            self.relabel(id, labels);
         }
         id
     }
 }
 
 impl<K> State<K> {
+    /// The key has been enrolled under its `new` labels.
+    fn relabel(&mut self, id: Id, new: LabelIds) {
+        let old = self.keys.labels(id);
+        if new != old {
+            self.out_of_line(id, |state| _ = state.keys.labels_mut(id).map(|it| *it = new));
+        }
+        self.leave_labels(old);
+    }
+
     fn add(&mut self, id: Id, options: AddOptions, now: &mut Now<'_>) {
         let is_delayed = options.is_delayed();
         let debounce = self.settings.debounce.filter(|_| !is_delayed);

@@ -15,10 +15,10 @@ impl Columns {
         (keeps_times || has_labels).then(|| Box::new(Self { stamps, labels }))
     }
 
-    #[inline]
-    pub(super) fn push(&mut self, stamps: Stamps) {
-        self.stamps.as_mut().map(|ring| ring.push(stamps));
-        self.labels.as_mut().map(|ring| ring.push(LabelIds::default()));
+    #[inline(never)]
+    pub(super) fn push(&mut self, labels: LabelIds) {
+        self.stamps.as_mut().map(|ring| ring.push(Stamps::default()));
+        self.labels.as_mut().map(|ring| ring.push(labels));
     }
 
     #[inline(never)]

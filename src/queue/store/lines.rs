@@ -42,6 +42,15 @@ impl Line {
     fn empty(id: LineId) -> Self {
         Self { front: id.link(), back: id.link(), sorted: BTreeMap::new() }
     }
+
+    /// For an entry whose own links are set.
+    #[inline(always)]
+    fn append_linked<K>(&mut self, entries: &mut Entries<K>, id: Id) {
+        match entry_at(std::mem::replace(&mut self.back, id)) {
+            Some(previous) => entries[previous].second_link = id,
+            None => self.front = id,
+        }
+    }
 }
 
 pub(super) struct Lines {
@@ -76,15 +85,15 @@ impl Lines {
 
     #[inline]
     pub(super) fn insert<K>(&mut self, entries: &mut Entries<K>, line: LineId, id: Id) -> Location {
-        let (place, Line { back, sorted, .. }) = (entries[id].place, self.at(line.link()));
-        let back = *back;
-        if entry_at(back).is_some_and(|last| place < entries[last].place) {
-            sorted.insert(place, id);
-            entries[id].first_link = line.link();
+        let (link, line, place) = (line.link(), self.at(line.link()), entries[id].place);
+        if entry_at(line.back).is_some_and(|last| place < entries[last].place) {
+            line.sorted.insert(place, id);
+            entries[id].first_link = link;
             return Location::Sorted;
         }
-        self.join(entries, back, id);
-        self.join(entries, id, line.link());
+        let entry = &mut entries[id];
+        (entry.first_link, entry.second_link) = (line.back, link);
+        line.append_linked(entries, id);
         Location::Listed
     }
 
@@ -140,11 +149,7 @@ impl Lines {
 
     #[inline(always)]
     pub(super) fn append_linked<K>(&mut self, entries: &mut Entries<K>, level: Priority, id: Id) {
-        let line = &mut self.plain[level as usize];
-        match entry_at(std::mem::replace(&mut line.back, id)) {
-            Some(previous) => entries[previous].second_link = id,
-            None => line.front = id,
-        }
+        self.plain[level as usize].append_linked(entries, id);
     }
 
     #[inline]

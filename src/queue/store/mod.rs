@@ -93,37 +93,26 @@ impl<K, R: Copy> Store<K, R> {
 
     /// The entry's key must not be present.
     #[inline(always)]
-    pub(super) fn insert(&mut self, entry: Entry<K>) -> Id {
-        self.fill_columns(Stamps::default());
-        self.insert_entry(entry)
+    pub(super) fn insert(&mut self, entry: Entry<K>, labels: LabelIds) -> Id {
+        let Entry { hash, activity, location, .. } = entry;
+        let id = self.entries.push(entry);
+        self.index.insert(hash, id, &self.entries);
+        self.census[activity as usize][location as usize] += 1;
+        if let Some(columns) = &mut self.columns {
+            columns.push(labels);
+        }
+        id
     }
 
     /// As `insert` and then `join_line`, for an entry that has the newest place and goes in the plain
-    /// line of its priority. If the store has columns, the caller fills them.
+    /// line of its priority.
     #[inline(always)]
     pub(super) fn append_plain(&mut self, mut entry: Entry<K>) -> Id {
         let priority = entry.priority;
         entry.location = Location::Listed;
         (entry.first_link, entry.second_link) = self.lines.links_at_back(priority);
-        let id = self.insert_entry(entry);
+        let id = self.insert(entry, LabelIds::default());
         self.lines.append_linked(&mut self.entries, priority, id);
-        id
-    }
-
-    /// For the newest entry.
-    #[inline(always)]
-    pub(super) fn fill_columns(&mut self, stamps: Stamps) {
-        if let Some(columns) = &mut self.columns {
-            columns.push(stamps);
-        }
-    }
-
-    #[inline(always)]
-    fn insert_entry(&mut self, entry: Entry<K>) -> Id {
-        let Entry { hash, activity, location, .. } = entry;
-        let id = self.entries.push(entry);
-        self.index.insert(hash, id, &self.entries);
-        self.census[activity as usize][location as usize] += 1;
         id
     }
 
@@ -201,17 +190,24 @@ impl<K, R: Copy> Store<K, R> {
         self.timers.first()
     }
 
-    pub(super) fn timer_count(&self) -> usize {
-        self.timers.len()
-    }
-
     /// The timers that are due by `until`, in order, or none unless they are a good part of all. The
-    /// caller must pass each key to `hold_off_timer` before it does anything else with that key.
+    /// caller must first pass each key to `append_expired` or `hold_off_timer`.
     pub(super) fn take_timers_if_many(
         &mut self,
         until: Tick,
     ) -> impl Iterator<Item = (Tick, Id)> + use<K, R> {
         self.timers.take_if_many(&mut self.entries, until)
+    }
+
+    /// Puts a resting key in the plain line of its priority, with the newest place.
+    #[inline(always)]
+    pub(super) fn append_expired(&mut self, id: Id, place: Place) {
+        self.set_location(id, Location::Listed);
+        let entry = &mut self.entries[id];
+        let priority = entry.priority;
+        entry.place = place;
+        (entry.first_link, entry.second_link) = self.lines.links_at_back(priority);
+        self.lines.append_linked(&mut self.entries, priority, id);
     }
 
     #[inline(always)]
@@ -418,7 +414,7 @@ mod tests {
                     Some(id) => assert_eq!(Some(keys.remove(id)), expected.take(&key)),
                     None if keys.len() > wanted_len => {}
                     None => {
-                        keys.insert(Entry::new(key, hash(key)));
+                        keys.insert(Entry::new(key, hash(key)), LabelIds::default());
                         expected.insert(key);
                     }
                 }

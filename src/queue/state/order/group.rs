@@ -1,7 +1,8 @@
 //! A group's lines, and the keys that it serves out of turn so that none starves.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
+use super::front_map::FrontMap;
 use super::rotation::Turn;
 use crate::Priority;
 use crate::pace::priority::PassedOver;
@@ -22,7 +23,7 @@ pub(super) struct GroupLine {
 #[derive(Default)]
 pub(in crate::queue::state) struct Group {
     pub(super) running: usize,
-    pub(super) lines: BTreeMap<(Priority, TenantId), GroupLine>,
+    pub(super) lines: FrontMap<(Priority, TenantId), GroupLine>,
     pub(super) lines_by_level: [u32; 3],
     pub(super) blocked: BTreeSet<(Priority, Turn, TenantId)>,
     /// Counts only this group's hand-outs. The queue's own count forgets a level whenever the group
@@ -42,11 +43,12 @@ impl Group {
     }
 
     pub(super) fn next_to_visit(&self, level: Priority) -> Option<(TenantId, GroupLine)> {
-        let from = |tenant| self.lines.range((level, tenant)..=(level, TenantId::MAX)).next();
+        let from = |tenant| self.lines.first_from((level, tenant)).filter(|(at, _)| at.0 == level);
         let next = from(self.visits[level as usize].0 + 1).or_else(|| from(NO_LABEL));
-        next.map(|(&(_, tenant), &line)| (tenant, line))
+        next.map(|((_, tenant), line)| (tenant, line))
     }
 
+    #[inline]
     pub(super) fn start_run(&mut self, level: Priority, visited: Option<TenantId>) {
         self.running += 1;
         self.passed_over.serve(level, self.waiting());

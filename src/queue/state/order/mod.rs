@@ -5,6 +5,7 @@
 //! while its group is full. Then it is *blocked* in that group, which opens its blocked lines one at
 //! a time once it has room. So a group that fills or empties touches none of its other lines.
 
+mod front_map;
 mod group;
 mod rotation;
 
@@ -12,12 +13,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use self::group::{Group, GroupLine};
 use self::rotation::{Front, Rotation, Turn};
-use super::labels::Labelled;
+use super::labels::{Labelled, Labels};
 use crate::Priority;
 use crate::pace::priority::PassedOver;
-use crate::queue::store::{
-    GroupId, Id, LabelIds, LineId, Location, NO_LABEL, Place, Store, TenantId,
-};
+use crate::queue::store::{GroupId, Id, LabelIds, LineId, Location, NO_LABEL, Store, TenantId};
 
 /// The key to hand out next.
 #[derive(Clone, Copy)]
@@ -42,6 +41,19 @@ pub(super) struct Order {
 impl Order {
     pub(super) fn new(group_limit: usize) -> Self {
         Self { group_limit, ..Self::default() }
+    }
+
+    /// Makes a key a member of its group and its tenant, and takes the names that are new.
+    #[inline]
+    pub(super) fn enrol(&mut self, labels: &mut Labels) -> LabelIds {
+        let (groups, tenants) = (&mut self.groups, &mut self.rotation.tenants);
+        // Both before anything changes, since comparing names is foreign code.
+        let found = (groups.find(labels.group.as_ref()), tenants.find(labels.tenant.as_ref()));
+        let group = found.0.unwrap_or_else(|| groups.create(&mut labels.group));
+        let tenant = found.1.unwrap_or_else(|| tenants.create(&mut labels.tenant));
+        groups.join(group);
+        tenants.join(tenant).weight = labels.weight;
+        LabelIds { group, tenant }
     }
 
     pub(super) fn is_full(&self, group: GroupId) -> bool {
@@ -123,20 +135,28 @@ impl Order {
         if (group_id, tenant) == (NO_LABEL, NO_LABEL) {
             return keys.join_line(LineId::plain(level), id);
         }
-        let (group, mut is_new) = (&mut self.groups[group_id], false);
-        let line = group.lines.entry((level, tenant)).or_insert_with(|| {
-            is_new = true;
-            group.lines_by_level[level as usize] += 1;
-            self.rotation.count_line(level, tenant);
-            GroupLine { line: keys.add_line(), oldest: Place::MAX, blocked_at: None }
-        });
-        keys.join_line(line.line, id);
-        if place < line.oldest {
-            let closed = Some(std::mem::replace(&mut line.oldest, place)).filter(|_| !is_new);
-            if line.blocked_at.is_none() {
-                self.rotation.exchange(level, tenant, closed, Some((place, (line.line, group_id))));
+        let group = &mut self.groups[group_id];
+        let (line, closed) = match group.lines.get_mut((level, tenant)) {
+            Some(line) => {
+                let before = line.oldest;
+                line.oldest = before.min(place);
+                if before < place || line.blocked_at.is_some() {
+                    return keys.join_line(line.line, id);
+                }
+                (line.line, Some(before))
             }
-        }
+            None => {
+                let line = keys.add_line();
+                group
+                    .lines
+                    .insert((level, tenant), GroupLine { line, oldest: place, blocked_at: None });
+                group.lines_by_level[level as usize] += 1;
+                self.rotation.count_line(level, tenant);
+                (line, None)
+            }
+        };
+        keys.join_line(line, id);
+        self.rotation.exchange(level, tenant, closed, Some((place, (line, group_id))));
     }
 
     /// Takes a key out of line, and leaves it located nowhere.
@@ -157,7 +177,7 @@ impl Order {
             return;
         }
         let group = &mut self.groups[group_id];
-        let line = group.lines.get_mut(&(level, tenant)).expect("a key in line has a line");
+        let line = group.lines.get_mut((level, tenant)).expect("a key in line has a line");
         let (before, oldest) = (*line, keys.first_in(line.line).map(|first| keys[first].place));
         if before.blocked_at.is_none() && oldest != Some(before.oldest) {
             let opened = oldest.map(|place| (place, (before.line, group_id)));
@@ -167,7 +187,7 @@ impl Order {
             line.oldest = oldest;
             return;
         }
-        group.lines.remove(&(level, tenant));
+        group.lines.remove((level, tenant));
         group.lines_by_level[level as usize] -= 1;
         before.blocked_at.map(|turn| group.blocked.remove(&(level, turn, tenant)));
         self.rotation.uncount_line(level, tenant);
@@ -198,7 +218,8 @@ impl Order {
             if group.running < self.group_limit {
                 return front;
             }
-            group.lines.entry((level, tenant)).and_modify(|line| line.blocked_at = Some(turn));
+            let line = group.lines.get_mut((level, tenant)).expect("an open line exists");
+            line.blocked_at = Some(turn);
             group.blocked.insert((level, turn, tenant));
             self.rotation.exchange(level, tenant, Some(oldest), None);
         }
@@ -211,7 +232,7 @@ impl Order {
         let Some(&first @ (_, _, tenant)) = blocked.next() else { return };
         self.reopening[level as usize].extend(blocked.next().map(|&(_, turn, _)| (turn, id)));
         group.blocked.remove(&first);
-        let line = group.lines.get_mut(&(level, tenant)).expect("a blocked line exists");
+        let line = group.lines.get_mut((level, tenant)).expect("a blocked line exists");
         line.blocked_at = None;
         self.rotation.exchange(level, tenant, None, Some((line.oldest, (line.line, id))));
     }
@@ -236,7 +257,7 @@ impl Order {
             let (mut open, mut count) = (BTreeMap::new(), 0);
             for (id, group) in self.groups.iter() {
                 assert!(group.running <= self.group_limit, "a group runs over its limit");
-                for (&(_, tenant), line) in group.lines.iter().filter(|(at, _)| at.0 == level) {
+                for ((_, tenant), line) in group.lines.iter().filter(|(at, _)| at.0 == level) {
                     assert_eq!(oldest_of(line.line, (level, tenant, id)), Some(line.oldest));
                     match line.blocked_at {
                         None => _ = open.insert(line.oldest, line.line),

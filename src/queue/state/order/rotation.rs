@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::front_map::FrontMap;
 use crate::Priority;
 use crate::queue::state::labels::Labelled;
 use crate::queue::store::{GroupId, LineId, Place, TenantId};
@@ -36,7 +37,7 @@ struct Share {
     newest_served: Place,
     lines: usize,
     /// By their oldest places, those of its lines that have not been found blocked.
-    open: BTreeMap<Place, (LineId, GroupId)>,
+    open: FrontMap<Place, (LineId, GroupId)>,
 }
 
 /// A queue without `fair_by` has the one tenant `NO_LABEL`.
@@ -44,7 +45,7 @@ struct Share {
 pub(in crate::queue::state) struct Rotation {
     pub(in crate::queue::state) tenants: Labelled<Tenant>,
     /// For each priority, the tenants that have an open line.
-    turns: [BTreeMap<Turn, TenantId>; 3],
+    turns: [FrontMap<Turn, TenantId>; 3],
     last_turn: Turn,
 }
 
@@ -56,14 +57,14 @@ impl Rotation {
 
     #[inline]
     pub(super) fn front(&self, level: Priority) -> Option<Front> {
-        let (&turn, &tenant) = self.turns[level as usize].first_key_value()?;
+        let (turn, tenant) = self.turns[level as usize].first()?;
         let open = &self.tenants[tenant].shares[level as usize].open;
-        let (&oldest, &(line, group)) = open.first_key_value()?;
+        let (oldest, (line, group)) = open.first()?;
         Some(Front { turn, tenant, oldest, line, group })
     }
 
     pub(in crate::queue::state) fn next_tenant(&self, level: Priority) -> Option<TenantId> {
-        self.turns[level as usize].values().next().copied()
+        self.turns[level as usize].first().map(|(_, tenant)| tenant)
     }
 
     /// A tenant that had no line goes to the back, so it saves nothing up while it is idle.
@@ -91,11 +92,13 @@ impl Rotation {
     ) {
         let share = &mut self.tenants[tenant].shares[level as usize];
         let had_open = !share.open.is_empty();
-        closed.and_then(|place| share.open.remove(&place));
-        opened.and_then(|(place, line)| share.open.insert(place, line));
+        closed.and_then(|place| share.open.remove(place));
+        if let Some((place, line)) = opened {
+            share.open.insert(place, line);
+        }
         match (had_open, !share.open.is_empty()) {
-            (false, true) => _ = self.turns[level as usize].insert(share.turn, tenant),
-            (true, false) => _ = self.turns[level as usize].remove(&share.turn),
+            (false, true) => self.turns[level as usize].insert(share.turn, tenant),
+            (true, false) => _ = self.turns[level as usize].remove(share.turn),
             _ => {}
         }
     }
@@ -112,7 +115,9 @@ impl Rotation {
         (share.used, share.newest_served) = (share.used + 1, share.newest_served.max(place));
         if share.used >= *weight {
             self.last_turn += 1;
-            turns.remove(&share.turn).and_then(|tenant| turns.insert(self.last_turn, tenant));
+            if turns.remove(share.turn).is_some() {
+                turns.insert(self.last_turn, tenant);
+            }
             (share.turn, share.used) = (self.last_turn, 0);
         }
     }
@@ -121,9 +126,10 @@ impl Rotation {
     pub(super) fn check_invariants(&self, level: Priority) -> (BTreeMap<Place, LineId>, usize) {
         let shares = || self.tenants.iter().map(|(id, it)| (id, &it.shares[level as usize]));
         let turns = shares().filter(|(_, share)| !share.open.is_empty());
-        assert_eq!(self.turns[level as usize], turns.map(|(id, it)| (it.turn, id)).collect());
-        let open = shares().flat_map(|(_, share)| &share.open);
-        let open = open.map(|(&place, &(line, _))| (place, line)).collect();
+        let turns = BTreeMap::from_iter(turns.map(|(id, it)| (it.turn, id)));
+        assert!(self.turns[level as usize].iter().eq(turns), "the turns are out of order");
+        let open = shares().flat_map(|(_, share)| share.open.iter());
+        let open = open.map(|(place, (line, _))| (place, line)).collect();
         (open, shares().map(|(_, share)| share.lines).sum())
     }
 }
