@@ -39,7 +39,7 @@ async fn measure(name: &str, ask: impl Fn(u64) -> bool, wait: impl AsyncFnOnce()
 #[tokio::main(flavor = "current_thread", start_paused = true)]
 async fn main() {
     println!("| Limiter | Bytes per key | Bytes left after {LATER_CALLS} calls | Slowest call |");
-    println!("|---|---|---|---|");
+    println!("|---|--:|--:|--:|");
 
     for (name, rate) in [
         ("keylane, bucket", Rate::bucket(1, PERIOD, 12)),

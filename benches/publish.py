@@ -14,7 +14,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 PAGE = ROOT / "docs/performance.md"
 TABLE = r"(?:^\|.*\n)+"
-MARKED = re.compile(rf"^(<!-- table (\d+) of (\d+) runs?: (.+) -->\n\n?)(?:{TABLE})?", re.M)
+MARKED = re.compile(rf"^(<!-- table (\d+) of (\d+) runs?: (.+) -->\n\n?)(?:{TABLE}\n?)?", re.M)
 FIGURE = re.compile(r"([\d.]+) ?(ns|µs|ms|kB|MB)?")
 SCALES = {"ns": 1e-9, "µs": 1e-6, "ms": 1e-3, "kB": 1e3, "MB": 1e6, None: 1}
 
@@ -78,9 +78,9 @@ def main() -> None:
         def refill(marked: re.Match[str]) -> str:
             if marked[4] != command:
                 return marked[0]
-            return marked[1] + merge([tables[int(marked[2]) - 1] for tables in outputs])
+            return marked[1] + merge([tables[int(marked[2]) - 1] for tables in outputs]) + "\n"
 
-        PAGE.write_text(MARKED.sub(refill, PAGE.read_text()))
+        PAGE.write_text(MARKED.sub(refill, PAGE.read_text()).rstrip() + "\n")
 
 
 if __name__ == "__main__":

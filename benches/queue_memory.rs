@@ -21,13 +21,13 @@ async fn main() {
     println!(
         "| Delayed `u64` keys | keylane | kube-runtime | With {SURVIVORS} left: keylane | kube-runtime |"
     );
-    println!("|---|---|---|---|---|");
+    println!("|--:|--:|--:|--:|--:|");
     // The scheduler doubles its storage between these two.
     for keys in [1_000_000, 1_100_000] {
         let (ours, theirs) = (keylane(keys).await, kube_runtime(keys).await);
         let [a, b] = [ours.0, theirs.0].map(|bytes| bytes as f64 / keys as f64);
         let [c, d] = [ours.1, theirs.1].map(|bytes| bytes / 1000);
-        println!("| {keys} | {a:.1} B each | {b:.1} B each | {c} kB | {d} kB |");
+        println!("| {keys} | {a:.0} B each | {b:.0} B each | {c} kB | {d} kB |");
     }
 }
 

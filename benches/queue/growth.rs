@@ -11,7 +11,7 @@ const HOUR: Duration = Duration::from_secs(3600);
 pub fn report() {
     let columns = ["Add, get, finish", "Timer set, then removed", "In groups of 100"];
     println!("\n| Keys | {} | Longest call |", columns.join(" | Longest call | "));
-    println!("|---|---|---|---|---|---|---|");
+    println!("|--:|--:|--:|--:|--:|--:|--:|");
     for keys in [1000, 10_000, 100_000, 1_000_000, 10_000_000] {
         print!("| {keys} ");
         for workload in [ready_keys, timers, grouped_keys] {
@@ -23,21 +23,23 @@ pub fn report() {
                 workload(keys, &mut longest);
                 longest.unwrap()
             });
-            print!("| {:?} | {:.1?} ", each / keys as u32, median(pauses.collect()));
+            print!("| {:.1?} | {:.1?} ", each / keys as u32, median(pauses.collect()));
         }
         println!("|");
     }
 
-    println!("\n| Producers, and one consumer | Per key |\n|---|---|");
+    println!("\n| Producers, and one consumer | Per key |\n|--:|--:|");
     for threads in [1, 2, 4, 8] {
         println!("| {threads} | {:?} |", median((0..5).map(|_| producers(threads)).collect()));
     }
 
-    println!("\n| Keys blocked in one full group | Add, get, finish in another |\n|---|---|");
+    println!("\n| Keys blocked in one full group | Add, get, finish in another |\n|--:|--:|");
     for blocked in [0, 1000, 100_000] {
         println!("| {blocked} | {:?} |", median((0..5).map(|_| beside(blocked)).collect()));
     }
+}
 
+pub fn report_timers() {
     println!(
         "\n| Timers that ran out together | The call that puts them in line | Set for scattered times |"
     );

@@ -1,7 +1,7 @@
 //! `WorkQueue` beside kube-runtime, and how its cost grows. Prints Markdown tables.
 //!
 //! ```text
-//! cargo bench --features kube --bench queue [peers|growth]
+//! cargo bench --features kube --bench queue [peers|growth|timers]
 //! ```
 
 mod growth;
@@ -12,7 +12,8 @@ use std::time::Duration;
 
 fn main() {
     let only = std::env::args().skip(1).find(|argument| !argument.starts_with('-'));
-    let parts: [(&str, fn()); 2] = [("peers", peers::report), ("growth", growth::report)];
+    let parts: [(&str, fn()); 3] =
+        [("peers", peers::report), ("growth", growth::report), ("timers", growth::report_timers)];
     for (name, report) in parts {
         if only.as_ref().is_none_or(|only| only == name) {
             report();

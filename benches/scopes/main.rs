@@ -11,10 +11,10 @@ const ROUNDS: usize = 5;
 
 fn main() {
     println!(
-        "| Bottleneck | 100 waiters in 10 zones | 100,000 in 10,000 | Ratio |\n|---|--:|--:|--:|"
+        "| What is full | 100 waiters in 10 zones | 100,000 in 10,000 | Ratio |\n|---|--:|--:|--:|"
     );
     for (name, bottleneck) in
-        [("the whole limit", Bottleneck::Whole), ("the zones", Bottleneck::Zones)]
+        [("The whole limit", Bottleneck::Whole), ("Each zone", Bottleneck::Zones)]
     {
         let mut crowds = [100, 100_000].map(|waiters| Crowd::new(waiters, bottleneck));
         let mut fastest = [Duration::MAX; 2];
@@ -26,6 +26,6 @@ fn main() {
             }
         }
         let [few, many] = fastest;
-        println!("| {name} | {few:.2?} | {many:.2?} | {:.2} |", many.div_duration_f64(few));
+        println!("| {name} | {few:.2?} | {many:.2?} | {:.2}× |", many.div_duration_f64(few));
     }
 }

@@ -1,4 +1,4 @@
-//! What the benchmarks of the locks and the throttle share: keys, sampling and Markdown.
+//! What the benchmarks of the locks and the limits share: keys, sampling and Markdown.
 
 #![allow(dead_code, reason = "each benchmark uses its own part")]
 
