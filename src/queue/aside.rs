@@ -5,10 +5,11 @@ use std::future::poll_fn;
 use std::panic::Location;
 use std::pin::{Pin, pin};
 use std::sync::{Arc, Weak};
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 
 use pin_project_lite::pin_project;
 
+use super::bell::Bell;
 use super::shared::Shared;
 use super::store::RunId;
 use crate::collections::wait_list::WaiterId;
@@ -107,6 +108,8 @@ impl<F: Future> Future for StepAside<F> {
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
         let this = self.project();
+        let relay = Marks::bell_of_this_handler().map(|bell| bell.relay(cx.waker()));
+        let cx = &mut Context::from_waker(relay.as_ref().unwrap_or(cx.waker()));
         let (polled, blocker) = blocker::listen(|| this.future.poll(cx));
         *this.mark = None;
         if polled.is_pending() {
@@ -124,31 +127,49 @@ loom::thread_local!(static POLLED: Cell<Option<Marks>> = Cell::new(None));
 /// A handler's pending [`step_aside`]s, each of which owns its mark. A flag set in each poll would
 /// not do, since a `FuturesUnordered` polls only the futures that were woken.
 #[derive(Default)]
-#[expect(clippy::box_collection, reason = "it is moved twice at every poll of every handler")]
-pub(super) struct Marks(Option<Box<Vec<Weak<Purpose>>>>);
+pub(super) struct Marks(Option<Box<Pending>>);
+
+/// Boxed, since it is moved twice at every poll of every handler.
+#[derive(Default)]
+struct Pending {
+    marks: Vec<Weak<Purpose>>,
+    bell: Arc<Bell>,
+}
 
 impl Marks {
+    fn with_this_handler<R>(edit: impl FnOnce(&mut Pending) -> R) -> Option<R> {
+        let edit = |polled: &Cell<Option<Marks>>| {
+            let mut marks = polled.take()?;
+            let result = edit(marks.0.get_or_insert_default());
+            polled.set(Some(marks));
+            Some(result)
+        };
+        POLLED.try_with(edit).ok()?
+    }
+
+    fn bell_of_this_handler() -> Option<Arc<Bell>> {
+        Self::with_this_handler(|pending| pending.bell.clone())
+    }
+
     fn add_to_this_handler(purpose: Purpose) -> Option<Arc<Purpose>> {
-        let add = |polled: &Cell<Option<Marks>>| {
-            let (mut marks, mark) = (polled.take()?.0.unwrap_or_default(), Arc::new(purpose));
+        Self::with_this_handler(|Pending { marks, .. }| {
             if marks.len() == marks.capacity() {
                 marks.retain(|mark| mark.strong_count() > 0);
                 // As much room again, so that the next pass is paid for.
                 marks.reserve_exact(marks.len() + 1);
             }
+            let mark = Arc::new(purpose);
             marks.push(Arc::downgrade(&mark));
-            polled.set(Some(Marks(Some(marks))));
-            Some(mark)
-        };
-        POLLED.try_with(add).ok()?
+            mark
+        })
     }
 
-    /// That of the pending one which was polled last.
-    pub(super) fn latest(&mut self) -> Option<Purpose> {
-        let marks = self.0.as_mut()?;
+    /// The purpose of the pending one which was polled last, and the bell that they all ring.
+    pub(super) fn latest(&mut self) -> Option<(Purpose, Arc<Bell>)> {
+        let Pending { marks, bell } = &mut **self.0.as_mut()?;
         loop {
             match marks.last()?.upgrade() {
-                Some(purpose) => return Some(Purpose::clone(&purpose)),
+                Some(purpose) => return Some((Purpose::clone(&purpose), bell.clone())),
                 None => marks.pop(),
             };
         }
@@ -175,6 +196,8 @@ impl Marks {
 pub(super) struct Absence<K> {
     shared: Arc<Shared<K>>,
     run: RunId,
+    /// Armed until the run is next polled.
+    bell: Option<Arc<Bell>>,
     /// Among the runs that wait for a worker.
     place: Option<WaiterId>,
     /// Whether the run goes on if this is dropped early, and so has to count again at once.
@@ -185,19 +208,25 @@ impl<K> Absence<K> {
     pub(super) fn begin(
         shared: &Arc<Shared<K>>,
         run: RunId,
-        purpose: Purpose,
+        (purpose, bell): (Purpose, Arc<Bell>),
+        task: &Waker,
         outlived_by_run: bool,
     ) -> Self {
+        let task = task.clone();
         shared.step(|inner, now| {
-            inner.state.step_aside(run, purpose, now);
-            Self { shared: shared.clone(), run, place: None, outlived_by_run }
+            bell.arm(inner.state.step_aside(run, purpose, now), task);
+            Self { shared: shared.clone(), run, bell: Some(bell), place: None, outlived_by_run }
         })
     }
 
     /// Ready once the run has a worker again.
     pub(super) fn poll_end(&mut self, cx: &Context<'_>) -> Poll<()> {
         let mut waker = Some(cx.waker().clone());
+        let has_claim = self.disarm();
         let _stale_waker = self.shared.step(|inner, now| {
+            if has_claim {
+                inner.state.take_claim_back();
+            }
             // A worker is free only if no other run waits for one.
             if !inner.state.is_aside(self.run) || inner.state.has_free_worker() {
                 inner.state.return_to_work(self.run, now);
@@ -215,12 +244,21 @@ impl<K> Absence<K> {
         });
         if self.place.is_some() { Poll::Pending } else { Poll::Ready(()) }
     }
+
+    /// Says whether the run has claimed a worker.
+    fn disarm(&mut self) -> bool {
+        self.bell.take().is_some_and(|bell| bell.disarm())
+    }
 }
 
 impl<K> Drop for Absence<K> {
     fn drop(&mut self) {
-        if self.place.is_some() || self.outlived_by_run {
+        let has_claim = self.disarm();
+        if has_claim || self.place.is_some() || self.outlived_by_run {
             self.shared.step(|inner, now| {
+                if has_claim {
+                    inner.state.take_claim_back();
+                }
                 if self.outlived_by_run {
                     inner.state.return_to_work(self.run, now);
                 }
@@ -238,16 +276,18 @@ pub(super) async fn step_item_aside<K, F: Future>(
     future: F,
 ) -> F::Output {
     let (mut future, mut absence) = (pin!(future), None::<Absence<K>>);
-    let mut budget = Yield::default();
+    let (mut budget, bell) = (Yield::default(), Arc::<Bell>::default());
     poll_fn(|cx| {
         if let Some(absence) = &mut absence {
             ready!(absence.poll_end(cx));
         }
-        let (polled, blocker) = blocker::listen(|| future.as_mut().poll(cx));
+        let relay = bell.clone().relay(cx.waker());
+        let (polled, blocker) =
+            blocker::listen(|| future.as_mut().poll(&mut Context::from_waker(&relay)));
         // With tokio's budget spent, the future may be ready, and only have yielded. The next poll tells.
         let waits = polled.is_pending() && !(budget.is_due() && budget.spend(cx).is_pending());
-        let purpose = Purpose { at, blocker };
-        absence = waits.then(|| Absence::begin(shared, run, purpose, true));
+        let wait = (Purpose { at, blocker }, bell.clone());
+        absence = waits.then(|| Absence::begin(shared, run, wait, cx.waker(), true));
         polled
     })
     .await

@@ -12,6 +12,7 @@ use super::state::{Finished, Now, Started};
 use super::store::RunId;
 use crate::explain::text::cut;
 use crate::sync;
+use crate::time::Tick;
 
 /// A key that is being worked on, from [`WorkQueue::get`](crate::WorkQueue::get).
 ///
@@ -104,16 +105,16 @@ impl<K: Send + 'static> RunGuard<K> {
         self.finish_then(action, |_, _| None);
     }
 
-    /// If it `goes_on`, this guards the run of the next key from the same step on, and puts that key
-    /// in `next`, where it outlasts a panic.
+    /// Unless the time has reached `until`, this guards the run of the next key from the same step on,
+    /// and puts that key in `next`, where it outlasts a panic.
     #[inline]
-    pub(super) fn finish_and_take(&mut self, action: Action, goes_on: bool, next: &mut Option<K>)
+    pub(super) fn finish_and_take(&mut self, action: Action, until: Tick, next: &mut Option<K>)
     where
         K: Clone,
     {
         self.finish_then(action, |inner, now| {
             // A run that stood aside gets the worker first.
-            let may_start = goes_on && inner.returning.is_empty();
+            let may_start = inner.returning.is_empty() && !now.has_reached(until);
             let Started { key, run, failures } = may_start.then(|| inner.state.start(now))??;
             *next = Some(key);
             Some((run, failures))

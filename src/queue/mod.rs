@@ -4,6 +4,7 @@
 // mutex, and `handle` is the public queue.
 mod action;
 mod aside;
+mod bell;
 mod builder;
 mod event;
 mod explanation;

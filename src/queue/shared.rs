@@ -177,9 +177,8 @@ impl<K> Shared<K> {
 impl<K> Drop for Shared<K> {
     fn drop(&mut self) {
         if let Some(series) = &self.series {
-            // Nothing runs, since an item keeps its queue alive.
-            let depth = self.inner.lock().state.stats().ready;
-            series.withdraw(depth);
+            // Nothing runs, since an item keeps its queue alive. The step publishes what a panic left.
+            series.withdraw(self.step(|inner, _| inner.state.stats().ready));
         }
     }
 }

@@ -155,15 +155,15 @@ impl<K, Fut: Future<Output: IntoAction>> Task<K, Fut> {
             return CANCELLED;
         }
 
-        let steps_aside = this.marks.latest().map(|purpose| (purpose, shared.clock.now()));
-        if let Some((purpose, since)) = steps_aside.filter(|(_, now)| now < this.deadline) {
+        let steps_aside = this.marks.latest().map(|wait| (wait, shared.clock.now()));
+        if let Some((wait, since)) = steps_aside.filter(|(_, now)| now < this.deadline) {
             // The future may be ready, and only have yielded. The next poll tells.
             if !coop::has_budget_remaining() {
                 cx.waker().wake_by_ref();
                 return Poll::Pending;
             }
             *this.alarm = Alarm::default();
-            let absence = Absence::begin(shared, this.guard.run(), purpose, false);
+            let absence = Absence::begin(shared, this.guard.run(), wait, cx.waker(), false);
             let halted = shared.halted.first_firing();
             let aside = this.aside.insert(Box::new(Aside { absence, since, halted }));
             ready!(Pin::new(&mut aside.halted).poll(cx));

@@ -10,6 +10,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Poll, ready};
+use std::time::Duration;
 
 use tokio::task::{coop, yield_now};
 use tracing::{Instrument, Span};
@@ -24,9 +25,12 @@ use super::signal::Signal;
 use super::task::{RunScope, Task};
 use crate::collections::wait_list::Wakeups;
 use crate::sync::{self, Mutex};
+use crate::time::{Clock, Tick};
 
-/// How many runs a task makes before it lets tokio look at its timers and its other tasks.
-const RUNS_BETWEEN_YIELDS: u32 = 32;
+/// A task lets tokio look at its timers and its other tasks after so many runs, or so much time. A task
+/// that a run has woken waits for that, since tokio keeps it from other threads.
+const RUNS_IN_A_SLICE: u32 = 32;
+const SLICE: Duration = Duration::from_micros(100);
 
 type Panic = Box<dyn Any + Send>;
 
@@ -119,6 +123,23 @@ struct Idle {
     one_waits: bool,
 }
 
+/// What a task may do before it yields.
+struct Slice {
+    runs_left: u32,
+    ends: Tick,
+}
+
+impl Slice {
+    fn new(clock: &Clock) -> Self {
+        Self { runs_left: RUNS_IN_A_SLICE, ends: clock.now().after(SLICE) }
+    }
+
+    /// No run begins from then on.
+    fn deadline(&self) -> Tick {
+        if self.runs_left > 0 && coop::has_budget_remaining() { self.ends } else { Tick::START }
+    }
+}
+
 impl<K, F> Drop for Workers<K, F> {
     /// For a runtime that has dropped the tasks.
     fn drop(&mut self) {
@@ -145,13 +166,14 @@ where
     }
 
     async fn work(self: &Arc<Self>) {
-        let mut runs_left = RUNS_BETWEEN_YIELDS;
+        let clock = &self.shared.clock;
+        let mut slice = Slice::new(clock);
         while let Some(item) = self.next_item().await {
-            self.run_from(item, &mut runs_left).await;
+            self.run_from(item, &mut slice).await;
             self.idle.lock().tasks += 1;
-            if runs_left == 0 || !coop::has_budget_remaining() {
-                runs_left = RUNS_BETWEEN_YIELDS;
+            if slice.deadline() <= clock.now() {
                 yield_now().await;
+                slice = Slice::new(clock);
             }
         }
     }
@@ -198,21 +220,20 @@ where
     }
 
     /// Runs one key after another, until none is to be had or it is time to yield.
-    async fn run_from(&self, Item { guard, key }: Item<K>, runs_left: &mut u32) {
+    async fn run_from(&self, Item { guard, key }: Item<K>, slice: &mut Slice) {
         let (mut task, mut next) = (pin!(Task::new(None, guard, &self.scope)), Some(key));
         while let Some(key) = next.take() {
-            *runs_left -= 1;
+            slice.runs_left -= 1;
             let (span, mut failed) = task.as_mut().call(&self.handler, key);
             let run = poll_fn(|cx| {
                 let action = match failed.take() {
                     Some(action) => action,
                     None => ready!(task.as_mut().poll_action(cx)),
                 };
-                let goes_on = *runs_left > 0
-                    && coop::has_budget_remaining()
-                    && !self.scope.cancel.has_fired();
+                let until =
+                    if self.scope.cancel.has_fired() { Tick::START } else { slice.deadline() };
                 // A panic in the last key's `Drop`, or in a waker, must not fail the next key.
-                let finish = || task.as_mut().guard().finish_and_take(action, goes_on, &mut next);
+                let finish = || task.as_mut().guard().finish_and_take(action, until, &mut next);
                 let _ = catch_unwind(AssertUnwindSafe(finish));
                 Poll::Ready(())
             });

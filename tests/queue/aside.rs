@@ -58,6 +58,62 @@ async fn a_run_that_stands_aside_keeps_its_room_in_its_group() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_run_that_releases_a_lock_leaves_its_worker_to_the_next_holder() {
+    let (mut queue, start) = (builder().concurrency(2).build().unwrap(), Instant::now());
+    queue.extend(0..1000);
+    let (lock, last_holder) = (Arc::new(KeyedMutex::new()), queue.add_and_wait(199));
+    serve(&queue, move |key, _| {
+        let lock = lock.clone();
+        async move {
+            let _guard = if key < 200 { Some(step_aside(lock.lock(())).await) } else { None };
+            work(secs(if key < 200 { 1 } else { 60 }), Action::done()).await
+        }
+    });
+    last_holder.await.unwrap();
+    assert_eq!(start.elapsed(), secs(200));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_run_claims_a_worker_when_it_is_woken_and_not_when_it_is_polled() {
+    let (queue, (end, ended)) = (queue(), oneshot::channel::<()>());
+    let mut ended = Some(ended);
+    queue.add("aside");
+    serve(&queue, move |_, _| {
+        let ended = ended.take();
+        async { step_aside(ended.unwrap()).await.map(|()| Action::done()) }
+    });
+    sleep(secs(1)).await;
+    queue.add("new");
+    end.send(()).unwrap();
+    assert!(queue.try_get().is_none());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waker_that_outlives_its_future_keeps_no_worker() {
+    let (queue, kept) = (queue(), Arc::new(std::sync::Mutex::new(None)));
+    let keep = kept.clone();
+    let runs = serve(&queue, move |_, _| {
+        let keep = keep.clone();
+        async move {
+            // Its waker does not lead to this task.
+            let mut gone = spawn(step_aside(std::future::poll_fn(|cx| {
+                keep.lock().unwrap().get_or_insert_with(|| cx.waker().clone());
+                std::task::Poll::<()>::Pending
+            })));
+            assert_pending!(gone.poll());
+            drop(gone);
+            step_aside(pending::<Action>()).await
+        }
+    });
+    queue.add("first");
+    sleep(secs(1)).await;
+    kept.lock().unwrap().take().unwrap().wake();
+    queue.add("second");
+    sleep(secs(1)).await;
+    assert_eq!(runs.of("second"), [secs(1)]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn woken_runs_get_the_next_workers_in_order_and_ahead_of_new_keys() {
     let (queue, start) = (queue(), Instant::now());
     let resumed = Arc::new(std::sync::Mutex::new(Vec::new()));

@@ -1,13 +1,14 @@
 //! The series of a named queue, read from a real Prometheus recorder.
 
 use std::future::pending;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use keylane::{Action, AddOptions, WorkQueue, WorkQueueBuilder};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 use tokio::time::{advance, sleep};
 
 use crate::harness::*;
-use crate::support::trap::unwind;
+use crate::support::trap::{self, Site, TrapKey, unwind};
 
 struct Scrape(PrometheusHandle);
 
@@ -191,6 +192,17 @@ fn a_dropped_queue_takes_its_depth_with_it() {
     queue.add_after("delayed", secs(1000));
     assert_eq!(scrape.get(["depth"]), [2.0]);
     drop((queue, item));
+    assert_eq!(scrape.get(["depth"]), [0.0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_queue_that_is_dropped_after_a_panic_leaves_no_depth_below_zero() {
+    let (queue, scrape) = hosts();
+    queue.add_after(TrapKey(1), secs(1));
+    advance(secs(1)).await;
+    trap::arm(Site::Clone, 0, || unwind());
+    assert!(catch_unwind(AssertUnwindSafe(|| queue.try_get())).is_err());
+    drop(queue);
     assert_eq!(scrape.get(["depth"]), [0.0]);
 }
 

@@ -65,6 +65,20 @@ async fn a_backlog_of_handlers_that_never_wait_holds_up_no_timer() {
     assert!(queue.len() >= 10_000 - 100, "{} ran first", 10_000 - queue.len());
 }
 
+#[tokio::test]
+async fn a_task_that_a_long_run_wakes_waits_for_no_further_run() {
+    let mut queue = queue();
+    let first = queue.add_and_wait(0);
+    queue.extend(1..20);
+    let runs = serve(&queue, |_, _| {
+        std::thread::sleep(millis(1));
+        ready(Action::done())
+    });
+    let runs_so_far = tokio::spawn(async move { first.await.map(|_| runs.all().len()) });
+    // The spare task may have had its turn too.
+    assert!(runs_so_far.await.unwrap().unwrap() <= 2);
+}
+
 #[tokio::test(start_paused = true)]
 async fn each_run_of_a_task_has_its_own_timeout_and_failures() {
     let queue = builder().timeout(secs(10)).build().unwrap();

@@ -10,7 +10,7 @@ use loom::thread;
 use super::{get_and_finish, on_thread, queue_of};
 use crate::collections::wait_list::Wakeups;
 use crate::queue::signal::Signal;
-use crate::sync::{bounded_model, poll_once};
+use crate::sync::{beside, bounded_model, poll_once};
 use crate::{Action, step_aside};
 
 /// A future that is pending once, and asks to be polled again at once.
@@ -48,6 +48,27 @@ fn a_run_that_returns_shares_its_worker_with_no_other() {
         item.finish(Action::done());
         other.join().unwrap();
         assert_eq!((queue.len(), queue.stats().aside), (0, 0));
+    });
+}
+
+/// A claim that outlived the wait would keep the second item's worker from the getter for ever.
+#[test]
+fn a_wake_up_that_races_with_a_drop_leaves_no_claim() {
+    bounded_model(3, || {
+        let (queue, signal) = (queue_of(1, &[1, 2, 3]), Arc::<Signal>::default());
+        let mut first = queue.try_get().unwrap();
+        let mut woken = Box::pin(first.step_aside(signal.first_firing()));
+        assert!(poll_once(woken.as_mut()).is_pending());
+        let mut second = queue.try_get().unwrap();
+        let mut never_woken = Box::pin(second.step_aside(pending::<()>()));
+        assert!(poll_once(never_woken.as_mut()).is_pending());
+        let waker = beside(&queue, move |queue| {
+            signal.fire(&mut Wakeups::default());
+            get_and_finish(queue)
+        });
+        drop(woken);
+        first.finish(Action::done());
+        assert_eq!(waker.join().unwrap(), Some(3));
     });
 }
 

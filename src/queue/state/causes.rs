@@ -153,7 +153,7 @@ impl<K> State<K> {
     }
 
     fn cause_of_ready(&self, id: Id, now: Tick) -> Cause {
-        let is_busy = !self.has_free_worker();
+        let is_busy = self.keys.running() >= self.run_limit;
         let is_overloaded = self.tuning.as_ref().is_some_and(|tuning| {
             tuning.tuner.next_start() > now || (is_busy && tuning.tuner.is_held_back())
         });

@@ -32,6 +32,7 @@ pub(super) use self::requests::{Arrival, Timing};
 use self::runs::{Aside, Run};
 pub(super) use self::runs::{Finished, Started};
 use self::waits::Wait;
+use super::bell::Claims;
 use super::event::Event;
 use super::metrics::{Report, Tally};
 use super::reply::Reply;
@@ -70,7 +71,7 @@ impl<'a> Now<'a> {
     }
 
     #[inline]
-    fn has_reached(&mut self, moment: Tick) -> bool {
+    pub(super) fn has_reached(&mut self, moment: Tick) -> bool {
         moment == Tick::START || moment <= self.get()
     }
 }
@@ -110,7 +111,8 @@ pub(super) struct State<K> {
     is_paused: bool,
     /// The runs that stand aside, by their ids.
     asides: IdMap<Aside>,
-    /// No key is handed out while this many run. It follows from the four fields above.
+    claims: Claims,
+    /// No key is handed out while this many run. It follows from the five fields above.
     run_limit: usize,
     keys: Store<K, Run>,
     order: Order,
@@ -150,6 +152,7 @@ impl<K> State<K> {
             phase: Phase::Open,
             is_paused: false,
             asides: IdMap::default(),
+            claims: Claims::default(),
             run_limit: settings.concurrency,
             keys: Store::new(keeps_times, settings.has_labels),
             order: Order::new(settings.group_limit),
@@ -177,6 +180,9 @@ impl<K> State<K> {
     /// the order of keys does not depend on whether a getter was there to see them come due.
     #[inline(always)]
     pub(super) fn catch_up(&mut self, now: &mut Now<'_>) {
+        if !self.asides.is_empty() {
+            self.update_run_limit();
+        }
         if !self.reminders.is_empty() {
             self.fire_reminders(now);
         }
@@ -267,9 +273,14 @@ impl<K> State<K> {
         }
     }
 
+    #[inline(never)]
     fn update_run_limit(&mut self) {
         let hands_out = !self.is_paused && self.phase != Phase::Closed;
-        let limit = self.settings.concurrency.saturating_add(self.asides.len());
+        let lent = match self.asides.len() {
+            0 => 0,
+            asides => asides.saturating_sub(self.claims.load(Ordering::Relaxed)),
+        };
+        let limit = self.settings.concurrency.saturating_add(lent);
         self.run_limit = if hands_out { limit } else { 0 };
     }
 

@@ -1,5 +1,6 @@
 //! Handing a key out, lending its worker, and ending its run.
 
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use super::given_up::Surrender;
@@ -7,6 +8,7 @@ use super::{Now, State};
 use crate::Priority;
 use crate::park_link::ParkLink;
 use crate::queue::aside::Purpose;
+use crate::queue::bell::Claims;
 use crate::queue::event::Event;
 use crate::queue::outcome::{Next, Outcome, Terms};
 use crate::queue::store::{Activity, GroupId, Id, Location, NO_LABEL, Place, RunId, WaitId};
@@ -228,14 +230,20 @@ impl<K> State<K> {
         until.since(run.work_began)
     }
 
-    /// Lends the run's worker to others.
-    pub(crate) fn step_aside(&mut self, run: RunId, purpose: Purpose, now: &mut Now<'_>) {
+    /// Lends the run's worker to others. Returns where it claims one again.
+    pub(crate) fn step_aside(&mut self, run: RunId, purpose: Purpose, now: &mut Now<'_>) -> Claims {
         if !std::mem::replace(&mut self.keys.run_mut(run).is_aside, true) {
             let since = if self.is_observed { now.get() } else { Tick::START };
             self.asides.get_or_insert(run.get(), || Aside { since, purpose: Some(purpose) });
             self.update_run_limit();
             self.observe(Event::SteppedAside { run }, now);
         }
+        self.claims.clone()
+    }
+
+    pub(crate) fn take_claim_back(&mut self) {
+        self.claims.fetch_sub(1, Ordering::Relaxed);
+        self.update_run_limit();
     }
 
     /// For a run that stands aside, has been woken, and finds no worker free.

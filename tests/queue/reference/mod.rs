@@ -196,10 +196,18 @@ impl Pair {
             }
             Op::EndAside(choice) => {
                 if let Some(mut aside) = pick(&mut self.asides, choice) {
-                    if aside.end.take().is_some() {
+                    if aside.end.take().is_some() || self.model.has_claim(aside.key) {
                         self.model.ask_for_worker(aside.key);
                     }
                     self.poll_aside(aside);
+                }
+            }
+            Op::WakeAside(choice) => {
+                if let Some(mut aside) = pick(&mut self.asides, choice) {
+                    if aside.end.take().is_some() {
+                        self.model.claim_worker(aside.key);
+                    }
+                    self.asides.push(aside);
                 }
             }
             Op::DropAside(choice) => {
@@ -357,7 +365,8 @@ impl Pair {
             self.idlers.extend((!self.model.is_idle()).then_some(idler));
         }
         for aside in &self.asides {
-            assert_eq!(aside.task.is_woken(), !self.model.is_aside(aside.key));
+            let can_go_on = !self.model.is_aside(aside.key) || self.model.has_claim(aside.key);
+            assert_eq!(aside.task.is_woken(), can_go_on);
         }
         for (&key, (_, alive)) in &self.futures {
             assert_eq!(Arc::strong_count(alive) == 2, self.model.holds_future(key), "{key:?}");

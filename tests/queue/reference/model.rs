@@ -39,6 +39,8 @@ struct Run {
     removed: bool,
     is_resynced: bool,
     is_aside: bool,
+    /// It has been woken, and not polled since.
+    has_claim: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -319,7 +321,16 @@ impl Model {
         self.refresh();
     }
 
+    pub fn claim_worker(&mut self, key: Key) {
+        self.entry(key).run.as_mut().unwrap().has_claim = true;
+    }
+
+    pub fn has_claim(&self, key: Key) -> bool {
+        self.entries[&key].run.unwrap().has_claim
+    }
+
     pub fn ask_for_worker(&mut self, key: Key) {
+        self.entry(key).run.as_mut().unwrap().has_claim = false;
         self.returning.push(key);
         self.refresh();
     }
@@ -331,7 +342,8 @@ impl Model {
     pub fn can_start(&self) -> bool {
         let recent = self.hand_outs.iter().filter(|&&at| at + WINDOW.1 > self.now).count();
         let paced = self.setup.paced && recent >= WINDOW.0;
-        let hands_out = !(self.closed || self.paused || paced) && self.has_free_worker();
+        let taken = self.runs().filter(|run| !run.is_aside || run.has_claim).count();
+        let hands_out = !(self.closed || self.paused || paced) && taken < self.concurrency;
         hands_out && self.order.next(&self.line()).is_some()
     }
 
@@ -352,6 +364,7 @@ impl Model {
             removed: false,
             is_resynced: false,
             is_aside: false,
+            has_claim: false,
         });
         self.refresh();
         Some((key, self.entries[&key].failures.count))

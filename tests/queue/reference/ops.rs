@@ -141,6 +141,8 @@ pub enum Op {
     StepAside(u8),
     /// Ends the future that an item stands aside for.
     EndAside(u8),
+    /// The same, but nobody polls the item yet.
+    WakeAside(u8),
     DropAside(u8),
     /// Mostly resumes.
     Pause(u8),
