@@ -4,6 +4,9 @@ use std::time::Duration;
 
 use keylane::ConfigError;
 
+use crate::Health;
+use crate::replicas::DNS_LABEL;
+
 /// Why a controller could not be built, or stopped before it was asked to.
 ///
 /// A failed reconcile and a broken watch are not among these: both are logged and tried again.
@@ -47,14 +50,22 @@ pub enum Error {
     /// [`sharded`](crate::ControllerBuilder::sharded) could not start.
     #[error(transparent)]
     Replicas(#[from] crate::replicas::Error),
-    /// [`Source::namespaces`](crate::Source::namespaces) was given no namespace, or an empty name.
-    #[error(
-        "the source of {kind} has no namespace, or one with an empty name: to watch all, set none"
-    )]
+    /// [`Source::in_namespaces`](crate::Source::in_namespaces) was given an empty list.
+    #[error("the source of {kind} has no namespaces: to watch all, use Source::new")]
     #[non_exhaustive]
-    EmptyNamespace {
+    NoNamespaces {
         /// The source's kind.
         kind: String,
+    },
+    /// [`Source::in_namespaces`](crate::Source::in_namespaces) was given a name that no namespace can
+    /// have.
+    #[error("invalid namespace {name:?} in the source of {kind}: {}", namespace_advice(.name))]
+    #[non_exhaustive]
+    InvalidNamespace {
+        /// The source's kind.
+        kind: String,
+        /// The name as it was given.
+        name: String,
     },
     /// A controller for [a stream](crate::Source::from_stream) was given a setting that has to ask
     /// the server.
@@ -65,12 +76,25 @@ pub enum Error {
     SourceWithoutApi,
     /// The stores of a [`Manager`](crate::Manager) did not fill within its
     /// [`sync_timeout`](crate::Manager::sync_timeout).
-    #[error("the stores did not fill within {timeout:?}. {controllers}")]
+    #[error("the stores did not fill within {timeout:?}{}", list_health(.controllers))]
     #[non_exhaustive]
     NotSynced {
         /// The time that they had.
         timeout: Duration,
-        /// The name and the [health](crate::Health) of each controller that was late.
-        controllers: String,
+        /// The name and the health of each controller that was late.
+        controllers: Vec<(String, Health)>,
     },
+}
+
+fn namespace_advice(name: &str) -> String {
+    match name {
+        "" => "it is empty; to watch all namespaces, use Source::new".into(),
+        _ if name.contains(',') => "it has a comma; give each name as an item of its own".into(),
+        _ if name.trim() != name => "it has white space at an end; trim it".into(),
+        _ => format!("it must {DNS_LABEL}"),
+    }
+}
+
+fn list_health(controllers: &[(String, Health)]) -> String {
+    controllers.iter().map(|(name, health)| format!(". {name}: {health}")).collect()
 }

@@ -13,8 +13,8 @@ use serde_json::json;
 use crate::controller::own_writes;
 use crate::path::ResourcePath;
 
-const REQUEUED: &str = "the finalizer stays until its cleanup returns Action::done(); \
-                        to poll until then, return advance_after and not requeue_after";
+const REQUEUED: &str = "the cleanup returned a requeue, so the finalizer stays: \
+                        return Action::done() if it has finished, or advance_after to poll";
 
 /// Reconciles `object` under the finalizer `name`, so that it is not deleted until its cleanup is done.
 ///
@@ -31,8 +31,9 @@ const REQUEUED: &str = "the finalizer stays until its cleanup returns Action::do
 /// It differs from kube's in two ways:
 ///
 /// - **Any other action keeps the finalizer.** So a cleanup can take many runs, poll, or wait for a
-///   slot. Poll with `advance_after`: a `requeue_after`, which to kube's helper means "finished", is
-///   logged as a warning, and never lets the object go.
+///   slot. Poll with `advance_after`. A `requeue_after` means "finished" to kube's helper and "not yet"
+///   everywhere else, and a finalizer that goes too soon cannot be put back. So it keeps the finalizer
+///   and its delay, and is an error in the log, [`explain`](crate::Handle::explain) and the metrics.
 /// - `Apply` follows in the run that adds the finalizer, so no predicate has to let that write through.
 ///
 /// Its own writes count as [`wrote`](crate::wrote). A cleanup may still be called again after it has
@@ -55,6 +56,21 @@ const REQUEUED: &str = "the finalizer stays until its cleanup returns Action::do
 ///         Ok(Action::done())
 ///     })
 ///     .await
+/// }
+/// ```
+///
+/// kube's [`Error`] holds only a `std::error::Error`, which an `anyhow::Error` is not. Wrap one in
+/// `io::Error::other`, which keeps its text and its causes:
+///
+/// ```no_run
+/// # use std::sync::Arc;
+/// # use k8s_openapi::api::core::v1::Node;
+/// # use keylane_kube::{Action, finalizer};
+/// # use kube::{Api, runtime::finalizer::Event};
+/// # async fn handle(_: Event<Node>) -> anyhow::Result<Action> { Ok(Action::done()) }
+/// async fn reconcile(node: Arc<Node>, nodes: Arc<Api<Node>>) -> anyhow::Result<Action> {
+///     let handle = async |event| handle(event).await.map_err(std::io::Error::other);
+///     Ok(finalizer(&nodes, "example.com/inventory", node, handle).await?)
 /// }
 /// ```
 ///
@@ -97,10 +113,7 @@ where
     let (Some(position), uid) = (position, object.uid()) else { return Ok(Action::done()) };
     let action = reconcile(Event::Cleanup(object)).await.map_err(Error::CleanupFailed)?;
     if action.outcome() == Outcome::Requeue {
-        // With kube's helper that would have meant "finished".
-        let object = format!("{}/{object_name}", api.namespace().unwrap_or_default());
-        tracing::warn!(object, finalizer = name, "{REQUEUED}");
-        return Ok(action.because(REQUEUED));
+        return Ok(action.after_error(REQUEUED));
     }
     if action.outcome() != Outcome::Done {
         return Ok(action);

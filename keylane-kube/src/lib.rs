@@ -5,6 +5,7 @@ mod controller;
 mod error;
 mod finalizer;
 mod key;
+mod observable;
 mod path;
 pub mod replicas;
 mod selector;
@@ -19,7 +20,7 @@ pub mod hand_overs {}
 pub mod migration {}
 
 pub use controller::{
-    Controller, ControllerBuilder, FailingWatch, Handle, Health, LimitRules, Manager,
+    Controller, ControllerBuilder, FailingRequest, Handle, Health, LimitRules, Manager,
     NotReconciled, Object, Source, with_error_policy, wrote,
 };
 pub use error::Error;

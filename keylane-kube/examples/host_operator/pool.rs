@@ -35,8 +35,8 @@ pub struct HostPoolStatus {
     pub ready: usize,
 }
 
-/// It reads only the cache. The client tracks its writes, so one leader creates or deletes no host
-/// twice. Just after a failover the server may refuse a second create.
+/// It reads only the cache. The client tracks its writes and a new leader lists the hosts afresh, so no
+/// host is created or deleted twice.
 pub async fn reconcile(pool: Arc<HostPool>, app: Arc<App>) -> kube::Result<Action> {
     if pool.metadata.deletion_timestamp.is_some() {
         return Ok(Action::done());

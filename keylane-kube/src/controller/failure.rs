@@ -5,12 +5,16 @@ use std::convert::Infallible;
 use std::error::Error;
 use std::fmt::{Display, Write};
 use std::iter::successors;
+use std::ops::DerefMut;
 use std::sync::Arc;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use keylane::Action;
+use kube::runtime::finalizer;
 use tower::BoxError;
+
+use super::give_ups;
 
 /// Makes one reconciler of `reconcile` and a `policy` that says what follows each of its errors. Give
 /// it to [`Controller::run`](crate::Controller::run) or [`Manager::add`](crate::Manager::add).
@@ -26,7 +30,12 @@ use tower::BoxError;
 /// | [`Action::retry`] | after the object's backoff | cuts that short |
 /// | [`Action::requeue_after`] | after that delay, plus jitter | cuts that short |
 /// | [`Action::retry_after`] | no sooner than that delay, as for a `Retry-After` | waits too |
-/// | [`Action::give_up`] | at the next trigger | |
+/// | [`Action::give_up`], [`Action::done`] | at the next trigger | runs it at once |
+///
+/// A reconciler that writes a new status as it fails is its own next trigger. So while the policy gives
+/// up on an object again and again, with no rest of 5 s in between, its triggers wait out the
+/// [default backoff](keylane::Backoff). For no second run at all, leave such writes out with a
+/// [`predicate`](crate::Source::predicate).
 ///
 /// ```no_run
 /// use std::{sync::Arc, time::Duration};
@@ -56,16 +65,16 @@ use tower::BoxError;
 /// # }
 /// ```
 ///
-/// As in kube-runtime, the error has to be a `std::error::Error`. With `anyhow`, match on it in the
-/// reconciler, and return an action with [`after_error`](Action::after_error).
-pub fn with_error_policy<K, Ctx, E, Fut, PolicyFut>(
+/// The error may be any `std::error::Error`, an `anyhow::Error`, a `Box<dyn Error + Send + Sync>` or a
+/// `String`. The compiler infers `Form` from it.
+pub fn with_error_policy<K, Ctx, E, Form, Fut, PolicyFut>(
     reconcile: impl Fn(Arc<K>, Arc<Ctx>) -> Fut + Send + Sync + 'static,
     policy: impl Fn(Arc<K>, E, Arc<Ctx>) -> PolicyFut + Send + Sync + 'static,
 ) -> impl Fn(Arc<K>, Arc<Ctx>) -> BoxFuture<'static, Result<Action, Infallible>> + Send + Sync + 'static
 where
     K: Send + Sync + 'static,
     Ctx: Send + Sync + ?Sized + 'static,
-    E: Error + 'static,
+    E: AnyError<Form> + 'static,
     Fut: Future<Output = Result<Action, E>> + Send + 'static,
     PolicyFut: Future<Output = Action> + Send + 'static,
 {
@@ -75,11 +84,50 @@ where
         async move {
             let (text, decision) = match run.await {
                 Ok(action) => return Ok(action),
-                Err(error) => (with_causes(&error), policy(object, error, context)),
+                Err(error) => (error.with_causes(), policy(object, error, context)),
             };
-            Ok(decision.await.after_error(text))
+            let action = decision.await;
+            if action.delay().is_none() {
+                give_ups::note();
+            }
+            Ok(action.after_error(text))
         }
         .boxed()
+    }
+}
+
+/// An error whose causes can be read before its policy takes it, which `Into<BoxError>` does not allow.
+///
+/// `Form` only keeps the implementations from overlapping. Nothing exports this, so it can accept more
+/// types later.
+#[diagnostic::on_unimplemented(
+    message = "an error policy cannot take `{Self}` as its error",
+    note = "implement `std::error::Error` for it"
+)]
+pub trait AnyError<Form> {
+    fn with_causes(&self) -> String;
+}
+
+pub enum Standard {}
+pub enum Boxed {}
+pub enum Text {}
+
+impl<E: Error + 'static> AnyError<Standard> for E {
+    fn with_causes(&self) -> String {
+        with_causes(self)
+    }
+}
+
+/// With `Deref` alone, an `Arc<dyn Error>` would have two forms.
+impl<E: DerefMut<Target = dyn Error + Send + Sync>> AnyError<Boxed> for E {
+    fn with_causes(&self) -> String {
+        with_causes(&**self)
+    }
+}
+
+impl AnyError<Text> for String {
+    fn with_causes(&self) -> String {
+        self.clone()
     }
 }
 
@@ -91,11 +139,16 @@ pub(super) fn describe(error: impl Display) -> String {
 /// `Display` does not tell whether a type has causes, so this knows them for the common ones.
 pub(super) fn describe_any<E: Display + 'static>(error: E) -> String {
     let any: &dyn Any = &error;
-    match (any.downcast_ref::<kube::Error>(), any.downcast_ref::<BoxError>()) {
-        (Some(error), _) => with_causes(error),
-        (_, Some(error)) => with_causes(&**error),
-        _ => describe(error),
-    }
+    let known = downcast::<kube::Error>(any)
+        .or_else(|| downcast::<finalizer::Error<kube::Error>>(any))
+        .or_else(|| downcast::<std::io::Error>(any))
+        .or_else(|| Some(&**any.downcast_ref::<BoxError>()?))
+        .or_else(|| Some(&**any.downcast_ref::<Box<dyn Error>>()?));
+    known.map_or_else(|| describe(&error), with_causes)
+}
+
+fn downcast<E: Error + 'static>(any: &dyn Any) -> Option<&(dyn Error + 'static)> {
+    Some(any.downcast_ref::<E>()?)
 }
 
 pub(super) fn with_causes(error: &(dyn Error + 'static)) -> String {

@@ -10,9 +10,10 @@ use keylane::{
 use tokio_util::sync::CancellationToken;
 
 use super::Object;
-use super::health::{Health, Watched};
+use super::health::Health;
 use super::objects::find;
 use super::tracker::Tracker;
+use super::watched::Watched;
 use super::worker::{DELETED, SKIPPED};
 use crate::ObjectKey;
 
@@ -103,12 +104,12 @@ impl Handle {
         &self.name
     }
 
-    /// Whether the stores have filled, the watches work and this replica leads. It asks the server
-    /// nothing, so a probe may call it as often as it likes.
+    /// Whether the stores have filled, the watches and the Leases work, and this replica leads. It
+    /// asks the server nothing, so a probe may call it as often as it likes.
     pub fn health(&self) -> Health {
         Health {
             synced: self.watched.is_synced(),
-            failing_watches: self.watched.failing(),
+            failing_requests: self.watched.failing(),
             leading: self.tracker.upgrade().is_some_and(|tracker| tracker.is_leading()),
             shutting_down: self.shutdown.is_cancelled(),
         }

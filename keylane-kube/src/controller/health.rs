@@ -1,13 +1,9 @@
 //! What a probe wants to know of a controller.
 
 use std::fmt;
-use std::sync::Arc;
 use std::time::Duration;
 
-use super::source::FeedStatus;
-use super::watch::WatchState;
-
-/// A watch fails now and then in a healthy cluster, as when the server makes it list again.
+/// A request fails now and then in a healthy cluster, as when the server makes a watch list again.
 const TOLERATED_FAILURE: Duration = Duration::from_secs(30);
 
 /// How a controller is doing, from [`Handle::health`](crate::Handle::health). `Display` gives one
@@ -17,35 +13,38 @@ const TOLERATED_FAILURE: Duration = Duration::from_secs(30);
 pub struct Health {
     /// Whether the store of each of its [sources](crate::Source) has had its first list.
     pub synced: bool,
-    /// The watches whose latest list or watch request failed. Streams of your own are never here.
-    pub failing_watches: Vec<FailingWatch>,
-    /// Whether this replica may reconcile: it leads, it holds a shard, or it is the only one.
+    /// What fails of its lists and watches, and of the requests for the Leases of its election, its
+    /// shards and its cluster limits. Streams of your own and the reconciler's requests are never here.
     ///
-    /// One whose requests for Leases fail looks like any standby. The log and the metrics show that.
+    /// A standby writes no Lease until the leader's is free, so only then does it learn that it cannot.
+    pub failing_requests: Vec<FailingRequest>,
+    /// Whether this replica may reconcile: it leads, it holds a shard, or it is the only one.
     pub leading: bool,
     /// Whether a shutdown has begun, or the controller has ended.
     pub shutting_down: bool,
 }
 
-/// A watch that does not work at present, and is being tried again.
+/// A request of the controller's own that failed at its latest try.
+///
+/// One for a Lease may not be needed again, and is then forgotten after three lease durations.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct FailingWatch {
+pub struct FailingRequest {
     /// Its collection, such as `/api/v1/namespaces/shop/pods`.
     pub path: String,
-    /// How long it has been failing.
+    /// How long it has been failing. For a Lease that counts up to the latest try.
     pub duration: Duration,
     /// The latest error.
     pub error: String,
 }
 
 impl Health {
-    /// Whether it is synced and not shutting down, and no watch has been failing for 30 s.
+    /// Whether it is synced and not shutting down, and no request has been failing for 30 s.
     ///
     /// A standby is ready too, or a rolling update would wait for it for ever.
     pub fn is_ready(&self) -> bool {
-        let is_tolerated = |watch: &FailingWatch| watch.duration < TOLERATED_FAILURE;
-        self.synced && !self.shutting_down && self.failing_watches.iter().all(is_tolerated)
+        let is_tolerated = |request: &FailingRequest| request.duration < TOLERATED_FAILURE;
+        self.synced && !self.shutting_down && self.failing_requests.iter().all(is_tolerated)
     }
 }
 
@@ -57,39 +56,13 @@ impl fmt::Display for Health {
             (false, true) => ", leading",
             (false, false) => ", standing by",
         })?;
-        self.failing_watches.iter().try_for_each(|FailingWatch { path, duration, error }| {
-            write!(f, "; the watch of {path} has been failing for {}s: {error}", duration.as_secs())
-        })
+        self.failing_requests.iter().try_for_each(|request| write!(f, "; {request}"))
     }
 }
 
-/// All that one controller watches.
-#[derive(Default)]
-pub(super) struct Watched {
-    pub sources: Vec<Arc<FeedStatus>>,
-    /// Those of `owns` and `watches`, which fill no store.
-    pub others: Vec<Arc<WatchState>>,
-}
-
-impl Watched {
-    pub fn is_synced(&self) -> bool {
-        self.sources.iter().all(|source| source.has_listed())
-    }
-
-    pub async fn until_synced(&self) {
-        for source in &self.sources {
-            source.until_listed().await;
-        }
-    }
-
-    pub fn failing(&self) -> Vec<FailingWatch> {
-        let report = |watch: &Arc<WatchState>| {
-            let failure = watch.failure.lock();
-            let (duration, error) =
-                failure.as_ref().map(|it| (it.since.elapsed(), it.latest_error.clone()))?;
-            Some(FailingWatch { path: watch.path.clone(), duration, error })
-        };
-        let of_sources = self.sources.iter().flat_map(|source| &source.watches);
-        of_sources.chain(&self.others).filter_map(report).collect()
+impl fmt::Display for FailingRequest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { path, duration, error } = self;
+        write!(f, "{path} has been failing for {}s: {error}", duration.as_secs())
     }
 }

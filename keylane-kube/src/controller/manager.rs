@@ -198,8 +198,8 @@ async fn until_synced(handles: &[Handle], timeout: Duration) -> Result<(), Error
         () = all => Ok(()),
         () = sleep(timeout) => {
             let late = handles.iter().filter(|handle| !handle.watched.is_synced());
-            let late: Vec<_> = late.map(|it| format!("{}: {}", it.name(), it.health())).collect();
-            Err(Error::NotSynced { timeout, controllers: late.join(". ") })
+            let controllers = late.map(|it| (it.name().to_owned(), it.health())).collect();
+            Err(Error::NotSynced { timeout, controllers })
         }
     }
 }

@@ -6,6 +6,7 @@
 mod builder;
 mod catch_up;
 mod failure;
+mod give_ups;
 mod hand_over;
 mod handle;
 mod health;
@@ -24,6 +25,7 @@ mod source;
 mod tracker;
 mod triggers;
 mod watch;
+mod watched;
 mod worker;
 
 use std::fmt::{self, Debug};
@@ -39,7 +41,7 @@ use serde::de::DeserializeOwned;
 pub use builder::ControllerBuilder;
 pub use failure::with_error_policy;
 pub use handle::{Handle, NotReconciled};
-pub use health::{FailingWatch, Health};
+pub use health::{FailingRequest, Health};
 pub use limits::LimitRules;
 pub use manager::Manager;
 pub use own_writes::wrote;

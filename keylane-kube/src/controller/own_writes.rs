@@ -57,7 +57,7 @@ tokio::task_local! {
 ///   waited for.
 /// - The next run waits as in [`step_aside`](keylane::step_aside): it holds no worker, and keeps its
 ///   room in its group. After 30 s it logs a warning, and goes on with the cache as it is.
-///   [`explain`](crate::Handle::explain) shows it as standing aside in this crate's `worker.rs`.
+///   [`explain`](crate::Handle::explain) names the wait.
 /// - Only this object's next reconcile waits, and only in this process. Against a restart or another
 ///   replica, write with the `resourceVersion` that you decided on.
 ///

@@ -12,30 +12,33 @@ use super::Object;
 use super::catch_up::CatchUp;
 use super::hand_over::MEMORY;
 use super::ownership::{Owned, Partition, WHOLE};
-use super::source::FeedStatus;
 use super::tracker::Tracker;
+use super::watched::Watched;
 use crate::ObjectKey;
-use crate::replicas::{self, Candidacy, Election, Fence, Replica, Shards};
+use crate::replicas::{self, Candidacy, Election, Entrant, Fence, LeaseUse, Replica, Shards};
 
 /// How a controller shares its objects with other replicas.
 pub(super) enum Role {
-    Election(Election),
+    Election(Entrant),
     Shards { replica: Replica, name: String },
 }
 
 impl Role {
+    pub fn replica(&self) -> &Replica {
+        match self {
+            Self::Election(entrant) => entrant.election.replica(),
+            Self::Shards { replica, .. } => replica,
+        }
+    }
+
     /// Joining refuses a duration out of this range, but the first list comes before that.
     pub fn lease(&self) -> Duration {
-        let replica = match self {
-            Self::Election(election) => election.replica(),
-            Self::Shards { replica, .. } => replica,
-        };
-        replica.lease().clamp(Duration::from_secs(2), Duration::from_secs(86_400))
+        self.replica().lease().clamp(Duration::from_secs(2), Duration::from_secs(86_400))
     }
 
     pub fn election(&self) -> Option<&Election> {
         match self {
-            Self::Election(election) => Some(election),
+            Self::Election(entrant) => Some(&entrant.election),
             Self::Shards { .. } => None,
         }
     }
@@ -62,7 +65,7 @@ impl Membership {
 pub(super) struct Participant<'a, K: Object> {
     pub role: Role,
     pub tracker: &'a Tracker<K>,
-    pub feed: &'a FeedStatus,
+    pub watched: &'a Watched,
     pub catch_up: CatchUp<'a, K>,
 }
 
@@ -106,13 +109,15 @@ impl<K: Object> Participant<'_, K> {
             None => pending().await,
         };
         loop {
-            let error = match self.join().await {
+            let joined = self.join().await;
+            self.role.replica().failures().note(LeaseUse::Join, joined.as_ref().err());
+            let error = match joined {
                 Ok(joined) => {
                     has_joined = true;
                     let joined = membership.insert(joined);
                     tokio::select! {
                         biased;
-                        () = self.feed.until_stalled() => None,
+                        () = self.watched.until_any_stalled() => None,
                         () = another_is_absent() => None,
                         error = self.serve(joined) => Some(error.to_string()),
                     }
@@ -129,17 +134,17 @@ impl<K: Object> Participant<'_, K> {
                 tracing::warn!(error, "cannot take objects over, and will try again");
                 sleep(self.role.lease()).await;
             }
-            self.feed.until_working().await;
+            self.watched.until_all_working().await;
         }
     }
 
     async fn join(&self) -> Result<Membership, replicas::Error> {
         match &self.role {
-            Role::Election(election) => election.stand().map_ok(Membership::Candidate).await,
+            Role::Election(entrant) => entrant.election.stand().map_ok(Membership::Candidate).await,
             Role::Shards { replica, name } => {
                 // A replica that cannot work yet should not take objects from those that can.
-                self.feed.until_listed().await;
-                self.feed.until_working().await;
+                self.watched.until_synced().await;
+                self.watched.until_all_working().await;
                 Shards::join(replica, name).map_ok(Membership::Member).await
             }
         }
@@ -163,8 +168,7 @@ impl<K: Object> Participant<'_, K> {
             let term = candidate.elected().await;
             let begin = async {
                 // Only a list that starts now is sure to show all that the last leader did.
-                self.feed.restart();
-                self.feed.until_listed().await;
+                self.watched.list_afresh().await;
                 tracker.limits.release_unused_local(&tracker.objects);
                 tracker.ownership.set(Owned::Term(term.clone()));
                 self.take_over([WHOLE].into()).await

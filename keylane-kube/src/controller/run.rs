@@ -68,9 +68,10 @@ impl<K: Object> Controller<K> {
     /// A call that returns an error, panics or times out is logged, and retried with backoff. A
     /// watch that breaks is logged, and resumed.
     ///
-    /// The log names the object. It has an error's causes for `kube::Error`, `anyhow::Error` and
-    /// `Box<dyn Error + Send + Sync>`. For a type of your own, `Display` does not tell them: use
-    /// [`with_error_policy`](crate::with_error_policy) or a [`Manager`](crate::Manager).
+    /// The log names the object. It has the causes of a `kube::Error`, an `io::Error`, an `anyhow::Error`
+    /// and a `Box<dyn Error>`. Of a type of your own it has only what `{:#}` prints, because `Display`
+    /// does not lead to its `source`. A [`Manager`](crate::Manager), even of one controller, and
+    /// [`with_error_policy`](crate::with_error_policy) log the causes of any type.
     ///
     /// A call that waits in [`step_aside`](keylane::step_aside) lends its worker to other objects. A
     /// shutdown cancels it there. While last runs are owed, that waits until no run has a worker.
@@ -158,7 +159,7 @@ impl<K: Object> Controller<K> {
             async {
                 let Some(role) = plan.role else { return Ok(()) };
                 let participant =
-                    Participant { role, tracker: &tracker, feed: &feed.status, catch_up };
+                    Participant { role, tracker: &tracker, watched: &handle.watched, catch_up };
                 Err(Err(participant.run(synced.clone(), &mut membership).await.into()))
             },
             plan.shutdown_triggers.obey(std::slice::from_ref(&handle)).map(|it| it.map_err(Err)),

@@ -17,6 +17,7 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use super::Object;
+use super::give_ups::GiveUps;
 use super::hand_over::{Census, HandOver, Position, revision_of};
 use super::limits::{Limits, SlotChange};
 use super::objects::{Deleted, Objects, Work};
@@ -33,6 +34,7 @@ pub(super) struct Tracker<K: Object> {
     pub ownership: Ownership,
     pub filter: Filter<K>,
     pub own_writes: Arc<OwnWrites>,
+    pub give_ups: GiveUps,
     /// The handle has ended a pause.
     pub resumed: Notify,
     pub makes_last_runs: bool,
@@ -110,8 +112,7 @@ impl<K: Object> Tracker<K> {
             if *begins_deletion {
                 self.drop_delay(key);
             }
-            let options = if *ignores_backoff { options } else { options.respect_backoff() };
-            self.add_if_ours(key.clone(), options);
+            self.add_if_ours(key.clone(), options, *ignores_backoff);
         }
     }
 
@@ -189,6 +190,7 @@ impl<K: Object> Tracker<K> {
 
     /// Frees what a deleted object held, and lets the next object of its name start.
     pub fn finish_last_run(&self, key: &ObjectKey, made_here: bool) {
+        self.give_ups.forget(key);
         let next = {
             let _committing = self.committing.lock();
             // An object that left the watch's selector may be back, with the same UID.
@@ -238,10 +240,10 @@ impl<K: Object> Tracker<K> {
     }
 
     /// An object that the store lacks is skipped: its own event will trigger it.
-    pub fn trigger(&self, reference: &ObjectRef<K>, options: AddOptions) {
+    pub fn trigger(&self, reference: &ObjectRef<K>, ignores_backoff: bool) {
         let key = self.objects.store().get(reference).map(|object| ObjectKey::of(&*object));
         if let Some(key) = key.filter(|key| !self.own_writes.is_waiting(key)) {
-            self.add_if_ours(key, options);
+            self.add_if_ours(key, AddOptions::new(), ignores_backoff);
         }
     }
 
@@ -255,10 +257,14 @@ impl<K: Object> Tracker<K> {
         self.objects.keys_where(|key, _| self.would_reconcile(key))
     }
 
-    fn add_if_ours(&self, key: ObjectKey, options: AddOptions) {
-        if self.would_reconcile(&key) {
-            self.queue.add_with(key, options);
+    pub fn add_if_ours(&self, key: ObjectKey, mut options: AddOptions, ignores_backoff: bool) {
+        if !self.would_reconcile(&key) {
+            return;
         }
+        if !ignores_backoff {
+            options = options.respect_backoff().after(self.give_ups.delay_trigger(&key));
+        }
+        self.queue.add_with(key, options);
     }
 
     /// Queueing any other object would only use up our rate and our workers' time.

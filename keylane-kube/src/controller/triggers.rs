@@ -7,7 +7,6 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 use futures::stream::{self, BoxStream};
 use futures::{FutureExt, Stream, StreamExt};
-use keylane::AddOptions;
 use kube::Resource;
 use kube::runtime::reflector::ObjectRef;
 use kube::runtime::watcher::{self, Event};
@@ -32,8 +31,7 @@ pub(super) fn from_source<K: Object, Other: Object, I: IntoIterator<Item = Objec
     Source { feed, filter }: Source<Other>,
     mapper: impl Fn(&Other) -> I + Send + Sync + 'static,
 ) -> Related<K> {
-    let options = AddOptions::new();
-    let options = if filter.ignores_backoff { options } else { options.respect_backoff() };
+    let ignores_backoff = filter.ignores_backoff;
     Box::new(move |tracker| {
         let trigger = Box::new(move |states: &[Arc<Other>]| {
             // The states before and after mostly name the same object. A second add could come after
@@ -41,7 +39,7 @@ pub(super) fn from_source<K: Object, Other: Object, I: IntoIterator<Item = Objec
             let references = states.iter().flat_map(|other| mapper(other));
             let mut seen = HashSet::new();
             for reference in references.filter(|it| seen.insert(it.clone())) {
-                tracker.trigger(&reference, options);
+                tracker.trigger(&reference, ignores_backoff);
             }
         });
         let subscription = feed.subscribe(Interest::Related { filter, trigger }, errors);
@@ -93,9 +91,7 @@ pub(super) async fn follow<K: Object>(
     let mut triggers = stream::select_all(triggers);
     while let Some(trigger) = triggers.next().await {
         match trigger {
-            Trigger::One(reference) => {
-                tracker.trigger(&reference, AddOptions::new().respect_backoff())
-            }
+            Trigger::One(reference) => tracker.trigger(&reference, false),
             Trigger::All => tracker.trigger_all(),
         }
         // A stream that is always ready must not starve the rest of the task.

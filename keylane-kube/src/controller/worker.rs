@@ -6,10 +6,11 @@ use std::sync::Arc;
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, select};
-use keylane::{Action, step_aside};
+use keylane::{Action, AddOptions, Cause, step_aside};
 
 use super::Object;
 use super::failure::describe_any;
+use super::give_ups;
 use super::objects::Work;
 use super::tracker::Tracker;
 use crate::ObjectKey;
@@ -36,12 +37,15 @@ where
     E: Display + 'static,
 {
     pub async fn run(self: Arc<Self>, key: ObjectKey) -> Result<Action, String> {
-        let tracker @ Tracker { own_writes, objects, ownership, .. } = &*self.tracker;
+        let tracker @ Tracker { own_writes, give_ups, objects, ownership, .. } = &*self.tracker;
         // Boxed, so that a controller that reports no writes does not carry room for it in each task.
         let until_cached = own_writes.wait(&key, objects).map(|shown| {
             step_aside(async {
-                // To the queue this run has begun, so a pause would not hold it back.
-                let may_start = shown.then(|()| tracker.until_not_paused());
+                let may_start = async {
+                    Cause::name_wait("the cache to show the last reconcile's writes", shown).await;
+                    // To the queue this run has begun, so a pause would not hold it back.
+                    Cause::name_wait("the end of a pause", tracker.until_not_paused()).await;
+                };
                 select(pin!(may_start), pin!(ownership.until_shutdown())).await;
             })
             .boxed()
@@ -51,7 +55,14 @@ where
         }
         match self.tracker.work_for(&key) {
             Some((Work::Reconcile(object), Some(hold))) => {
-                let reconcile = async { (self.reconcile)(object).await.map_err(describe_any) };
+                let reconcile = give_ups::scope(async {
+                    give_ups.begin_reconcile(&key);
+                    let outcome = (self.reconcile)(object).await.map_err(describe_any);
+                    if give_ups.end_reconcile(&key) {
+                        tracker.add_if_ours(key.clone(), AddOptions::new(), false);
+                    }
+                    outcome
+                });
                 let run = pin!(hold.run(own_writes.scope(&key, reconcile)));
                 let outcome = match self.on_delete {
                     Some(_) => {

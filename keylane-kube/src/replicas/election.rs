@@ -15,7 +15,8 @@ use super::metrics::{Gauge, LEADING};
 use super::protocol::lock::LockData;
 use super::store::{Kind, LEADER_KEY, Store};
 use super::timing::Timing;
-use super::{ClusterLock, ClusterLockGuard, Error, Fence, Replica, joined};
+use super::{ClusterLock, ClusterLockGuard, Error, Fence, LeaseFailures, Replica, joined};
+use crate::observable::Observable;
 
 /// This replica's part in one leader election. Clones share it, and controllers that are
 /// [`elected_by`](crate::ControllerBuilder::elected_by) it lead together, on one Lease.
@@ -42,9 +43,11 @@ struct Shared {
     name: String,
     /// Locked while a candidate stands or resigns, so that there is one at a time.
     candidate: tokio::sync::Mutex<Weak<Candidate>>,
-    latest_term: watch::Sender<Option<Fence>>,
+    latest_term: Arc<Observable<Option<Fence>>>,
+    /// Each [`Entrant`] has a receiver, so this is closed while no controller has the election.
+    entrants: watch::Sender<()>,
     /// How many of the controllers cannot work at present.
-    absent: watch::Sender<usize>,
+    absent: Observable<usize>,
     /// How many of them have needed the term's hand-over note.
     note_writers: AtomicUsize,
 }
@@ -53,30 +56,58 @@ impl Election {
     /// The election called `name`, which is a DNS label. Nothing is checked or sent until a controller
     /// runs.
     pub fn new(replica: &Replica, name: impl Into<String>) -> Self {
-        let (candidate, latest_term, absent, note_writers) = Default::default();
-        let (replica, name) = (replica.clone(), name.into());
-        Self(Arc::new(Shared { replica, name, candidate, latest_term, absent, note_writers }))
+        let (candidate, latest_term, entrants, absent, note_writers) = Default::default();
+        let (replica, name) = (replica.with_own_failures(), name.into());
+        let shared =
+            Shared { replica, name, candidate, latest_term, entrants, absent, note_writers };
+        Self(Arc::new(shared))
     }
 
     /// The present term, if this replica leads.
     pub fn term(&self) -> Option<Fence> {
-        self.0.latest_term.borrow().clone().filter(Fence::is_held)
+        self.0.latest_term.get().filter(Fence::is_held)
     }
 
-    /// Waits until this replica leads. Do other work of the leader in the term's [`run`](Fence::run),
-    /// and then ask again. A shutdown does not wait for that work: it is cancelled as the term ends.
+    /// Waits until this replica leads, for work of the leader that is no reconcile.
+    ///
+    /// It is the controllers that stand for election, so this is `None` while there is none: before
+    /// the first [`elected_by`](crate::ControllerBuilder::elected_by), and once all have ended or were
+    /// dropped. To lead without a controller, hold a [`ClusterLock`].
+    ///
+    /// ```no_run
+    /// # async fn collect_garbage_for_ever() {}
+    /// # async fn example(election: keylane_kube::replicas::Election) {
+    /// while let Some(term) = election.elected().await {
+    ///     term.run(collect_garbage_for_ever()).await;
+    /// }
+    /// # }
+    /// ```
+    ///
+    /// A shutdown does not wait for that work: it is cancelled as the term ends.
     ///
     /// # Cancel safety
     ///
     /// Dropping the future loses nothing.
-    pub async fn elected(&self) -> Fence {
-        let mut latest = self.0.latest_term.subscribe();
+    pub async fn elected(&self) -> Option<Fence> {
+        tokio::select! {
+            biased;
+            () = self.0.entrants.closed() => None,
+            term = self.until_term() => Some(term),
+        }
+    }
+
+    async fn until_term(&self) -> Fence {
         loop {
+            let changed = self.0.latest_term.changed();
             if let Some(term) = self.term() {
                 return term;
             }
-            _ = latest.changed().await;
+            changed.await;
         }
+    }
+
+    pub(crate) fn enter(&self) -> Entrant {
+        Entrant { election: self.clone(), _counted: self.0.entrants.subscribe() }
     }
 
     pub(crate) fn replica(&self) -> &Replica {
@@ -93,17 +124,17 @@ impl Election {
 
     /// Tells the other controllers to make way, and not to stand again while the result is kept.
     pub(crate) fn absent(&self) -> Absence<'_> {
-        self.0.absent.send_modify(|absent| *absent += 1);
+        self.0.absent.modify(|absent| *absent += 1);
         Absence(self)
     }
 
     pub(crate) async fn until_any_absent(&self) {
-        _ = self.0.absent.subscribe().wait_for(|absent| *absent > 0).await;
+        self.0.absent.until(|absent| absent > 0).await;
     }
 
     /// Waits until no controller is absent, and stands unless another already does for us.
     pub(crate) async fn stand(&self) -> Result<Candidacy, Error> {
-        _ = self.0.absent.subscribe().wait_for(|absent| *absent == 0).await;
+        self.0.absent.until(|absent| absent == 0).await;
         let mut standing = self.0.candidate.lock().await;
         let candidate = match standing.upgrade() {
             Some(candidate) => candidate,
@@ -124,11 +155,17 @@ impl fmt::Debug for Election {
     }
 }
 
+/// A controller that stands in the election, or will.
+pub(crate) struct Entrant {
+    pub election: Election,
+    _counted: watch::Receiver<()>,
+}
+
 pub(crate) struct Absence<'a>(&'a Election);
 
 impl Drop for Absence<'_> {
     fn drop(&mut self) {
-        self.0.0.absent.send_modify(|absent| *absent -= 1);
+        self.0.0.absent.modify(|absent| *absent -= 1);
     }
 }
 
@@ -140,7 +177,7 @@ pub(crate) struct Candidacy {
 
 impl Candidacy {
     pub(crate) async fn elected(&self) -> Fence {
-        self.election.elected().await
+        self.election.until_term().await
     }
 
     /// The last to resign lets another replica lead at once. The caller has stopped all its work of
@@ -171,6 +208,7 @@ impl Candidate {
         let campaign = Campaign {
             lock: ClusterLock::over(replica, store),
             timing,
+            failures: replica.failures().clone(),
             latest_term: latest_term.clone(),
             term: None,
             leading: Gauge::new(LEADING, name),
@@ -212,7 +250,8 @@ impl Drop for Namesake {
 struct Campaign {
     lock: ClusterLock,
     timing: Timing,
-    latest_term: watch::Sender<Option<Fence>>,
+    failures: Arc<LeaseFailures>,
+    latest_term: Arc<Observable<Option<Fence>>>,
     term: Option<ClusterLockGuard>,
     leading: Gauge,
 }
@@ -237,6 +276,7 @@ impl Campaign {
                 Ok(guard) => self.term.insert(guard),
                 Err(error) => {
                     tracing::warn!(%error, "could not take part in the election");
+                    self.failures.note_if_unreadable(&error);
                     sleep(self.timing.pause_after(&error, failures)).await;
                     failures = failures.saturating_add(1);
                     continue;
@@ -245,7 +285,7 @@ impl Campaign {
             failures = 0;
             tracing::info!(token = term.token(), "leading");
             self.leading.set(1);
-            self.latest_term.send_replace(Some(term.fence().clone()));
+            self.latest_term.set(Some(term.fence().clone()));
 
             term.lost().await;
             tracing::warn!(token = term.token(), "no longer leading");

@@ -4,6 +4,7 @@
 
 mod election;
 mod error;
+mod failures;
 mod fence;
 mod limit;
 mod lock;
@@ -14,9 +15,10 @@ mod shards;
 mod store;
 mod timing;
 
-pub(crate) use election::Candidacy;
 pub use election::Election;
+pub(crate) use election::{Candidacy, Entrant};
 pub use error::Error;
+pub(crate) use failures::{LeaseFailures, LeaseUse};
 pub use fence::Fence;
 pub(crate) use limit::Witness;
 pub use limit::{
@@ -25,6 +27,7 @@ pub use limit::{
 pub use lock::{ClusterLock, ClusterLockGuard};
 pub(crate) use protocol::hash::shard_of;
 pub use replica::Replica;
+pub(crate) use replica::{DNS_LABEL, is_dns_label};
 pub use shards::{Claim, Gained, Shards};
 
 /// The outcome of one of our tasks, none of which is ever aborted.

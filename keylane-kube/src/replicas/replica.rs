@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use kube::Client;
 
-use super::Error;
 use super::timing::Timing;
+use super::{Error, LeaseFailures};
 
 /// This process, as one of several that share Leases in a namespace.
 ///
@@ -32,17 +32,21 @@ pub struct Replica {
     lease_duration: Duration,
     /// The next holder's suffix, if it is not to be random.
     next_suffix: Option<Arc<AtomicU64>>,
+    /// Where the stores that are opened with this report.
+    failures: Arc<LeaseFailures>,
 }
 
 impl Replica {
     /// A replica that keeps its Leases in `namespace`.
     pub fn new(client: Client, namespace: impl Into<String>) -> Self {
         let host = std::env::var("HOSTNAME").ok().filter(|host| !host.is_empty());
+        let (namespace, lease_duration) = (namespace.into(), Duration::from_secs(15));
         Self {
             client,
-            namespace: namespace.into(),
+            failures: Arc::new(LeaseFailures::new(&namespace, lease_duration)),
+            namespace,
             identity: host.unwrap_or_else(|| "replica".to_owned()),
-            lease_duration: Duration::from_secs(15),
+            lease_duration,
             next_suffix: None,
         }
     }
@@ -75,6 +79,16 @@ impl Replica {
     pub fn seed_for_simulation(mut self, seed: u64) -> Self {
         self.next_suffix = Some(Arc::new(fastrand::Rng::with_seed(seed).u64(..).into()));
         self
+    }
+
+    /// A copy for one family of Leases, whose failures are then told from those of the others.
+    pub(crate) fn with_own_failures(&self) -> Self {
+        let failures = Arc::new(LeaseFailures::new(&self.namespace, self.lease_duration));
+        Self { failures, ..self.clone() }
+    }
+
+    pub(crate) fn failures(&self) -> &Arc<LeaseFailures> {
+        &self.failures
     }
 
     /// The lease duration as it was set, unchecked.
@@ -119,10 +133,10 @@ impl fmt::Debug for Replica {
     }
 }
 
-pub(super) const DNS_LABEL: &str =
+pub(crate) const DNS_LABEL: &str =
     "have 1 to 63 lower-case letters, digits and hyphens, with no hyphen at either end";
 
-pub(super) fn is_dns_label(name: &str) -> bool {
+pub(crate) fn is_dns_label(name: &str) -> bool {
     (1..=63).contains(&name.len())
         && name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
         && !name.starts_with('-')

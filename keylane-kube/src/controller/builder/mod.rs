@@ -18,7 +18,6 @@ use tokio_util::sync::CancellationToken;
 
 use super::failure::describe;
 use super::hand_over::HandOver;
-use super::health::Watched;
 use super::limits::{LimitRules, Limits};
 use super::objects::Objects;
 use super::own_writes::{Coverage, OwnWrites};
@@ -27,6 +26,7 @@ use super::roles::Role;
 use super::run::Plan;
 use super::source::Filter;
 use super::tracker::Tracker;
+use super::watched::Watched;
 use super::{Controller, Handle, Object, Source};
 use crate::{Error, ObjectKey};
 
@@ -41,8 +41,6 @@ pub struct ControllerBuilder<K: Object> {
     /// The first of the sources is that of the objects themselves.
     watched: Watched,
     coverage: Vec<Coverage>,
-    /// The kind of a source with an empty list of namespaces, or an empty name in it.
-    lacks_namespace: Option<String>,
 }
 
 impl<K: Object> ControllerBuilder<K> {
@@ -62,7 +60,6 @@ impl<K: Object> ControllerBuilder<K> {
             limits: Limits::new(feed.has_selectors()),
             watched: Watched::default(),
             coverage: Vec::new(),
-            lacks_namespace: None,
         };
         builder.note_source(&source);
         builder
@@ -71,9 +68,6 @@ impl<K: Object> ControllerBuilder<K> {
     fn note_source<Any: Object>(&mut self, Source { feed, .. }: &Source<Any>) {
         self.watched.sources.push(feed.status.clone());
         self.coverage.extend(feed.coverage());
-        if feed.lacks_namespace {
-            self.lacks_namespace = Some(feed.status.kind.clone());
-        }
     }
 
     /// The cache of the objects, for a mapper to read. It fills once the controller runs.
@@ -199,7 +193,7 @@ impl<K: Object> ControllerBuilder<K> {
     /// It is [`Source::wrap`] on the controller's source.
     ///
     /// Do not merge another watch in: the end of either list would make the other's objects look
-    /// deleted. For several namespaces there is [`Source::namespaces`].
+    /// deleted. For several namespaces there is [`Source::in_namespaces`].
     ///
     /// ```
     /// # type Builder = keylane_kube::ControllerBuilder<k8s_openapi::api::core::v1::Pod>;
@@ -248,15 +242,12 @@ impl<K: Object> ControllerBuilder<K> {
     /// # Errors
     ///
     /// If a setting of the queue cannot work, the resync period is zero, a cluster limit counts
-    /// objects of another kind, a sharded controller has [`LimitRules`], or a [`Source`] lacks a
-    /// namespace or an `Api` that it needs.
+    /// objects of another kind, a sharded controller has [`LimitRules`], or a [`Source`] lacks an
+    /// `Api` that it needs.
     pub fn build(self) -> Result<Controller<K>, Error> {
-        let Self { objects, filter, mut plan, queue, limits, watched, coverage, .. } = self;
+        let Self { objects, filter, mut plan, queue, limits, mut watched, coverage } = self;
         if plan.resync_period == Some(Duration::ZERO) {
             return Err(Error::ZeroResyncPeriod);
-        }
-        if let Some(kind) = self.lacks_namespace {
-            return Err(Error::EmptyNamespace { kind });
         }
         #[cfg(feature = "metrics")]
         let queue = plan.metrics.hook(queue);
@@ -275,12 +266,14 @@ impl<K: Object> ControllerBuilder<K> {
         }
 
         // A stale list would pass a limit, or make a live object look deleted.
-        if has_replicas || makes_last_runs || !limits.is_empty() {
-            feed.insist_on_fresh_lists();
+        if makes_last_runs || !limits.is_empty() {
+            feed.status.insist_on_fresh_lists();
         }
         if let Some(role) = &plan.role {
-            feed.watches.iter().for_each(|watch| watch.state.add_lease(role.lease()));
+            watched.prepare_for_hand_overs(role.lease());
+            watched.leases.push(role.replica().failures().clone());
         }
+        watched.leases.extend(limits.lease_failures());
         let election = plan.role.as_ref().and_then(Role::election).cloned();
         if hands_over {
             plan.provenance = feed.provenance();
@@ -294,6 +287,7 @@ impl<K: Object> ControllerBuilder<K> {
             ownership: Ownership::new(owned, is_sharded, shutdown.clone()),
             filter,
             own_writes: Arc::new(OwnWrites::new(coverage)),
+            give_ups: Default::default(),
             resumed: Default::default(),
             makes_last_runs,
             has_one_watch: feed.watches.len() == 1,

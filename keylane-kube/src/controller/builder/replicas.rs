@@ -8,15 +8,16 @@ use crate::replicas::{ClusterLimit, Election, Replica};
 /// # Replicas
 ///
 /// The [`replicas`](crate::replicas) module has the guide, and the permissions that these need. A
-/// replica that cannot list or watch the objects makes way for the others: see
+/// replica that cannot list or watch one of its sources makes way for the others: see
 /// [`hand_overs`](crate::hand_overs).
 impl<K: Object> ControllerBuilder<K> {
     /// Reconciles only while this replica leads the election called `name`. It replaces
     /// [`sharded`](Self::sharded).
     ///
-    /// A new leader lists the objects afresh and brings each [`limit`](Self::limit) in line with
-    /// them before its first reconcile. A leader that may have lost its Lease cancels its
-    /// reconciles and stands by again; one that shuts down hands over as soon as they have ended.
+    /// Before its first reconcile, a new leader lists the objects and each related
+    /// [`Source`](crate::Source) afresh, and brings each [`limit`](Self::limit) in line with them. A
+    /// leader that may have lost its Lease cancels its reconciles and stands by again; one that shuts
+    /// down hands over as soon as they have ended.
     /// Each reconcile finds its fencing token through
     /// [`Fence::current`](crate::replicas::Fence::current).
     ///
@@ -29,7 +30,7 @@ impl<K: Object> ControllerBuilder<K> {
     /// [`leader_election`](Self::leader_election), for an election that other controllers of this
     /// process share. They lead together, and stand by together.
     pub fn elected_by(mut self, election: &Election) -> Self {
-        self.plan.role = Some(Role::Election(election.clone()));
+        self.plan.role = Some(Role::Election(election.enter()));
         self
     }
 
@@ -45,7 +46,8 @@ impl<K: Object> ControllerBuilder<K> {
     /// [`limit`](Self::limit) count within one replica; [`cluster_limit`](Self::cluster_limit)
     /// counts across them.
     pub fn sharded(mut self, replica: &Replica, name: impl Into<String>) -> Self {
-        self.plan.role = Some(Role::Shards { replica: replica.clone(), name: name.into() });
+        self.plan.role =
+            Some(Role::Shards { replica: replica.with_own_failures(), name: name.into() });
         self
     }
 

@@ -85,6 +85,7 @@ impl<K: Object> ControllerBuilder<K> {
     }
 
     /// [`watches`](Self::watches), for a [`Source`]. No reconcile starts until its store has filled.
+    /// A new leader lists it afresh, and a replica that cannot follow it [makes way](crate::hand_overs).
     ///
     /// `mapper` gets an object's state before a change and after it. For a store that the reconciler
     /// reads and that should trigger nothing, pass `|_| None`.

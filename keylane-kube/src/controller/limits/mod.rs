@@ -25,7 +25,7 @@ use super::Object;
 use super::objects::Objects;
 use super::ownership::Ownership;
 use super::tracker::Tracker;
-use crate::replicas::{ClusterLimit, SlotName, Witness};
+use crate::replicas::{ClusterLimit, LeaseFailures, SlotName, Witness};
 use crate::{Error, ObjectKey};
 
 const DEFAULT_GRACE: Duration = Duration::from_secs(10);
@@ -88,6 +88,13 @@ impl<K: Object> Limits<K> {
                 limit.add_witness(Arc::<Tracker<K>>::downgrade(tracker));
             }
         }
+    }
+
+    pub fn lease_failures(&self) -> impl Iterator<Item = Arc<LeaseFailures>> {
+        self.tracked.iter().filter_map(|limit| match limit {
+            Limit::Local(_) => None,
+            Limit::Cluster(limit, _) => Some(limit.failures().clone()),
+        })
     }
 
     /// Whether a limit has demands, failures or shares.

@@ -26,9 +26,8 @@ pub struct Feed<K: Object> {
     pub store: Store<K>,
     /// One for each namespace, or none for a stream of the user's.
     pub watches: Vec<Watch<K>>,
-    pub lacks_namespace: bool,
     pub status: Arc<FeedStatus>,
-    config: Mutex<watcher::Config>,
+    config: watcher::Config,
     origin: Mutex<Origin<K>>,
     /// Held for the whole of a step, the user's closures included. Only subscribing waits for it.
     outlet: Mutex<Outlet<K>>,
@@ -44,24 +43,31 @@ struct Origin<K> {
 }
 
 impl<K: Object> Feed<K> {
-    pub fn watching(api: Api<K>, config: watcher::Config, dyntype: K::DynamicType) -> Self {
-        let mut feed = Self::new(None, config, dyntype);
-        feed.set_watches(vec![Watch::new(api)]);
-        feed
+    pub fn watching(
+        apis: impl IntoIterator<Item = Api<K>>,
+        config: watcher::Config,
+        dyntype: K::DynamicType,
+    ) -> Self {
+        Self::new(apis.into_iter().map(Watch::new).collect(), None, config, dyntype)
     }
 
     pub fn of_stream(events: Events<K>, dyntype: K::DynamicType) -> Self {
-        Self::new(Some(events), watcher::Config::default(), dyntype)
+        Self::new(Vec::new(), Some(events), watcher::Config::default(), dyntype)
     }
 
-    fn new(stream: Option<Events<K>>, config: watcher::Config, dyntype: K::DynamicType) -> Self {
-        let writer = Writer::new(dyntype.clone());
+    fn new(
+        watches: Vec<Watch<K>>,
+        stream: Option<Events<K>>,
+        config: watcher::Config,
+        dyntype: K::DynamicType,
+    ) -> Self {
+        let (writer, kind) = (Writer::new(dyntype.clone()), K::kind(&dyntype).into_owned());
+        let states = watches.iter().map(|watch| watch.state.clone()).collect();
         Self {
             store: writer.as_reader(),
-            watches: Vec::new(),
-            lacks_namespace: false,
-            status: Arc::new(FeedStatus::new(K::kind(&dyntype).into_owned(), Vec::new())),
-            config: Mutex::new(config),
+            watches,
+            status: Arc::new(FeedStatus::new(kind, states, config != with_fresh_lists(&config))),
+            config,
             origin: Mutex::new(Origin { stream, wrappers: Vec::new(), provenance: None }),
             outlet: Mutex::new(Outlet::new(writer)),
             running: tokio::sync::Mutex::new(None),
@@ -69,26 +75,8 @@ impl<K: Object> Feed<K> {
         }
     }
 
-    pub fn set_watches(&mut self, watches: Vec<Watch<K>>) {
-        let states = watches.iter().map(|watch| watch.state.clone()).collect();
-        self.status = Arc::new(FeedStatus::new(self.status.kind.clone(), states));
-        self.watches = watches;
-    }
-
     pub fn add_wrapper(&self, wrapper: Wrapper<K>) {
         self.origin.lock().wrappers.push(wrapper);
-    }
-
-    /// Rules out the lists that a lagging server may answer from its cache. kube asks for a
-    /// streaming list at any resource version, so that is one too.
-    pub fn insist_on_fresh_lists(&self) {
-        let mut config = self.config.lock();
-        let before = config.clone();
-        config.list_semantic = ListSemantic::MostRecent;
-        config.initial_list_strategy = InitialListStrategy::ListWatch;
-        if *config != before {
-            self.status.restart();
-        }
     }
 
     /// Notes from now on which objects the watch itself brings. `None` if it has no wrapper that
@@ -104,13 +92,12 @@ impl<K: Object> Feed<K> {
 
     /// Whether an object can leave the watch without being deleted.
     pub fn has_selectors(&self) -> bool {
-        let config = self.config.lock();
-        config.label_selector.is_some() || config.field_selector.is_some()
+        self.config.label_selector.is_some() || self.config.field_selector.is_some()
     }
 
     /// The first page of a fresh list of the watched objects.
     pub fn list_params(&self) -> ListParams {
-        let config = self.config.lock();
+        let config = &self.config;
         ListParams {
             label_selector: config.label_selector.clone(),
             field_selector: config.field_selector.clone(),
@@ -120,9 +107,8 @@ impl<K: Object> Feed<K> {
     }
 
     pub fn coverage(&self) -> Vec<Coverage> {
-        let config = self.config.lock();
         let cover = |watch: &Watch<K>| {
-            Coverage::new(watch.state.clone(), &config)
+            Coverage::new(watch.state.clone(), &self.config)
                 .with_store(self.store.clone(), &self.dyntype)
         };
         self.watches.iter().map(cover).collect()
@@ -141,9 +127,9 @@ impl<K: Object> Feed<K> {
 
     async fn drive(&self) {
         let mut running = self.running.lock().await;
-        let mut starts = self.status.starts.subscribe();
+        let starts = &self.status.starts;
         loop {
-            let wanted = starts.borrow().wanted;
+            let wanted = starts.get().wanted;
             running.take_if(|(start, _)| *start != wanted);
             let (_, steps) = running.get_or_insert_with(|| (wanted, self.start()));
             let follow = async {
@@ -156,7 +142,7 @@ impl<K: Object> Feed<K> {
             };
             tokio::select! {
                 biased;
-                () = async { _ = starts.wait_for(|it| it.wanted != wanted).await } => {}
+                () = starts.until(|it| it.wanted != wanted) => {}
                 // Ahead of `follow`, so that a request is never taken for the date of a later list.
                 () = self.date_lists() => {}
                 () = follow => return,
@@ -165,7 +151,10 @@ impl<K: Object> Feed<K> {
     }
 
     fn start(&self) -> Steps<K> {
-        let config = self.config.lock().clone();
+        let config = match self.status.allows_stale_lists() {
+            true => self.config.clone(),
+            false => with_fresh_lists(&self.config),
+        };
         let Origin { stream, wrappers, provenance } = &mut *self.origin.lock();
         let is_unbuffered = wrappers.is_empty();
         let own = self.watches.iter().map(|watch| watch.objects(config.clone(), is_unbuffered));
@@ -193,7 +182,7 @@ impl<K: Object> Feed<K> {
             Step::Delete(index, object) => (index, Batch::deleted(store, dyntype, object)),
             Step::List(lists) => {
                 self.apply_lists(outlet, lists);
-                return self.status.starts.send_modify(|starts| starts.listed = Some(start));
+                return self.status.starts.modify(|starts| starts.listed = Some(start));
             }
         };
         let cause = batch.cause;
@@ -224,6 +213,14 @@ impl<K: Object> Feed<K> {
     }
 }
 
+/// kube asks for a streaming list at any resource version, so that may be stale too.
+fn with_fresh_lists(config: &watcher::Config) -> watcher::Config {
+    let mut config = config.clone();
+    config.list_semantic = ListSemantic::MostRecent;
+    config.initial_list_strategy = InitialListStrategy::ListWatch;
+    config
+}
+
 pub struct Subscription<K: Object> {
     feed: Arc<Feed<K>>,
     subscriber: Arc<Subscriber<K>>,
@@ -248,7 +245,7 @@ impl<K: Object> Drop for Subscription<K> {
             && let Ok(mut running) = running.try_lock()
         {
             *running = None;
-            status.starts.send_modify(|starts| starts.listed = None);
+            status.starts.modify(|starts| starts.listed = None);
         }
     }
 }

@@ -6,7 +6,7 @@ mod outlet;
 mod status;
 mod steps;
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::fmt::{self, Debug};
 use std::sync::Arc;
 
@@ -23,7 +23,8 @@ pub(super) use self::feed::Feed;
 pub(super) use self::outlet::Interest;
 pub(super) use self::status::FeedStatus;
 use super::Object;
-use super::watch::Watch;
+use crate::Error;
+use crate::replicas::is_dns_label;
 
 /// A watch of one kind, its store, and which of its changes trigger a reconcile.
 ///
@@ -74,7 +75,60 @@ impl<K: Object> Source<K> {
 
     /// [`new`](Self::new), for a kind that is known only at run time.
     pub fn new_with(api: Api<K>, config: watcher::Config, dyntype: K::DynamicType) -> Self {
-        Self::of(Feed::watching(api, config, dyntype))
+        Self::of(Feed::watching([api], config, dyntype))
+    }
+
+    /// [`new`](Self::new), with a watch for each of `namespaces` in place of the scope of `api`. That
+    /// needs permissions only there.
+    ///
+    /// The store fills once all have listed. After that, one that fails or lists again holds up no
+    /// other. Among replicas, a hand-over may lose last runs: see [`hand_overs`](crate::hand_overs).
+    ///
+    /// # Errors
+    ///
+    /// If the list is empty, or has a name that no namespace can have, such as `"a,b"`, `" b"` or `""`.
+    pub fn in_namespaces(
+        api: Api<K>,
+        config: watcher::Config,
+        namespaces: impl IntoIterator<Item: AsRef<str>>,
+    ) -> Result<Self, Error>
+    where
+        K::Scope: NamespaceScope,
+        K::DynamicType: Default,
+    {
+        Self::in_namespaces_with(api, config, namespaces, Default::default())
+    }
+
+    /// [`in_namespaces`](Self::in_namespaces), for a kind that is known only at run time. If `api`
+    /// knows that the kind has no namespaces, all its objects are watched.
+    ///
+    /// # Errors
+    ///
+    /// As for [`in_namespaces`](Self::in_namespaces).
+    pub fn in_namespaces_with(
+        api: Api<K>,
+        config: watcher::Config,
+        namespaces: impl IntoIterator<Item: AsRef<str>>,
+        dyntype: K::DynamicType,
+    ) -> Result<Self, Error>
+    where
+        K::Scope: NamespaceScope,
+    {
+        let kind = K::kind(&dyntype).into_owned();
+        // By path, so that no collection is watched twice.
+        let mut apis = BTreeMap::new();
+        for name in namespaces {
+            let name = name.as_ref();
+            if !is_dns_label(name) {
+                return Err(Error::InvalidNamespace { kind, name: name.to_owned() });
+            }
+            let api = api.clone().constrain(name);
+            apis.insert(api.resource_url().to_owned(), api);
+        }
+        if apis.is_empty() {
+            return Err(Error::NoNamespaces { kind });
+        }
+        Ok(Self::of(Feed::watching(apis.into_values(), config, dyntype)))
     }
 
     /// The objects of a stream of your own, which has to begin with a list, as kube's `watcher` does.
@@ -106,36 +160,6 @@ impl<K: Object> Source<K> {
 
     fn of(feed: Feed<K>) -> Self {
         Self { feed: Arc::new(feed), filter: Filter::default() }
-    }
-
-    /// Watches each of `namespaces`, in place of the scope of the `Api`. That needs permissions only
-    /// there.
-    ///
-    /// The store fills once all have listed. After that, one that fails or lists again holds up no
-    /// other. Among replicas, a hand-over may lose last runs: see [`hand_overs`](crate::hand_overs).
-    ///
-    /// [`build`](crate::ControllerBuilder::build) refuses an empty list, and an empty name.
-    ///
-    /// # Panics
-    ///
-    /// If the source has clones, whose watch this would change, or is [of a stream](Self::from_stream).
-    #[track_caller]
-    pub fn namespaces(mut self, namespaces: impl IntoIterator<Item: Into<String>>) -> Self
-    where
-        K::Scope: NamespaceScope,
-    {
-        let feed =
-            Arc::get_mut(&mut self.feed).expect("set the namespaces before cloning a Source");
-        let api = &feed.watches.first().expect("a Source of a stream has no namespaces").api;
-        let names: BTreeSet<String> = namespaces.into_iter().map(Into::into).collect();
-        // To kube, an empty name means all namespaces.
-        feed.lacks_namespace = names.is_empty() || names.contains("");
-        if !feed.lacks_namespace {
-            let watches =
-                names.iter().map(|name| Watch::new(api.clone().constrain(name))).collect();
-            feed.set_watches(watches);
-        }
-        self
     }
 
     /// Passes the watch's events through `wrap` on their way to the store, to trim or observe them.

@@ -22,6 +22,7 @@ use tower::BoxError;
 pub(super) use self::retry::no_reply;
 use self::retry::retrying;
 pub(super) use self::state::WatchState;
+use crate::replicas::is_dns_label;
 
 pub(super) type Events<K> = BoxStream<'static, watcher::Result<Event<K>>>;
 
@@ -33,6 +34,14 @@ pub(super) struct Watch<K> {
 
 impl<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static> Watch<K> {
     pub fn new(api: Api<K>) -> Self {
+        // The server answers with an empty list, so nothing else would tell.
+        if let Some(namespace) = api.namespace().filter(|it| !it.is_empty() && !is_dns_label(it)) {
+            tracing::warn!(
+                path = api.resource_url(),
+                "this watch will find nothing, because no namespace can be called {namespace:?}: \
+                 for several, use Source::in_namespaces"
+            );
+        }
         Self { state: Arc::new(WatchState::new(api.resource_url())), api }
     }
 

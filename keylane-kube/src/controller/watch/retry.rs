@@ -105,7 +105,7 @@ impl<K> Retrying<K> {
         if !matches!(error, watcher::Error::WatchFailed(kube::Error::SerdeError(_))) {
             let since = self.state.fail(now, error.to_string());
             match self.state.patience().map(|patience| since + patience) {
-                Some(verdict) if verdict <= now => _ = self.state.stalled.send_replace(true),
+                Some(verdict) if verdict <= now => self.state.stalled.set(true),
                 // Try once more in time, so that the verdict is neither late nor on old evidence.
                 Some(verdict) => resume_at = resume_at.min(verdict),
                 None => {}

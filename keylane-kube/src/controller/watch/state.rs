@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::{Notify, watch};
+use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::progress::Progress;
+use crate::observable::Observable;
 
 /// The API server ends a list after a minute by itself.
 const LIST_DEADLINE: Duration = Duration::from_secs(65);
@@ -21,7 +22,7 @@ pub struct WatchState {
     longer_list_deadline: Mutex<Duration>,
     pub failure: Mutex<Option<Failure>>,
     /// The failure has outlasted our [`patience`](Self::patience).
-    pub stalled: watch::Sender<bool>,
+    pub stalled: Observable<bool>,
     /// The server has accepted a watch request, which no event shows.
     pub opened: Notify,
     /// The revisions that the first and the latest watch request started from.
@@ -94,7 +95,7 @@ impl WatchState {
     pub fn recover(&self) -> bool {
         let was_failing = self.failure.lock().take().is_some();
         if was_failing {
-            self.stalled.send_replace(false);
+            self.stalled.set(false);
         }
         was_failing
     }

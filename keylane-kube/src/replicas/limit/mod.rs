@@ -27,7 +27,7 @@ pub(crate) use self::upkeep::Witness;
 use self::writer::LeaseWriter;
 use super::protocol::ledger::{Change, Ledger};
 use super::store::{Kind, Store};
-use super::{Error, Replica};
+use super::{Error, LeaseFailures, Replica};
 
 /// What can hold a slot of a [`ClusterLimit`]: a string, or an object's key.
 pub trait SlotName {
@@ -117,7 +117,7 @@ impl ClusterLimit {
     /// the Lease is in an unknown format, or the API server fails for a whole lease duration.
     pub async fn open(replica: &Replica, name: &str, limit: usize) -> Result<Self, Error> {
         let shared = Arc::new(Shared {
-            store: Store::open(replica, name, Kind::Limit).await?,
+            store: Store::open(&replica.with_own_failures(), name, Kind::Limit).await?,
             id: replica.new_holder(),
             limit: limit.into(),
             waiting: 0.into(),
@@ -129,6 +129,10 @@ impl ClusterLimit {
         let (writer, inbox) = mpsc::unbounded_channel();
         tokio::spawn(LeaseWriter::open(shared.clone()).await?.run(inbox));
         Ok(Self { shared, writer })
+    }
+
+    pub(crate) fn failures(&self) -> &Arc<LeaseFailures> {
+        self.shared.store.failures()
     }
 
     /// Gives `name` a slot until it is released, or else a place in line and a ticket.

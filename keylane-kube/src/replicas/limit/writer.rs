@@ -139,6 +139,7 @@ impl LeaseWriter {
         inbox: &mut UnboundedReceiver<Message>,
     ) {
         let (store, is_lasting) = (&self.shared.store, !error.is_transient());
+        store.failures().note_if_unreadable(error);
         let until = Instant::now() + store.timing.pause_after(error, failures);
         loop {
             let message = tokio::select! {

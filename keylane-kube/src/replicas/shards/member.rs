@@ -192,6 +192,7 @@ impl Member {
             return Err(error);
         }
         tracing::warn!(%error, "could not renew the shards");
+        self.store.failures().note_if_unreadable(&error);
         tokio::select! {
             biased;
             () = self.store.document_changed() => {}

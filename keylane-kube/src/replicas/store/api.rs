@@ -1,5 +1,6 @@
 //! Single requests for Leases. Each has a deadline, and an error that names its verb.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -17,7 +18,7 @@ use super::retry_after::obeying_retry_after;
 use super::{Family, Stored};
 use crate::replicas::metrics::{Counter, REQUESTS};
 use crate::replicas::timing::Timing;
-use crate::replicas::{Error, Replica};
+use crate::replicas::{Error, LeaseFailures, LeaseUse, Replica};
 
 /// How long the server keeps one watch open. A connection that died silently is noticed after it.
 pub const WATCH_SECONDS: u32 = 60;
@@ -31,6 +32,7 @@ pub struct Leases {
     selector: String,
     pub timing: Timing,
     health: Mutex<Health>,
+    pub failures: Arc<LeaseFailures>,
     /// A write has succeeded, after one that failed.
     pub recovered: Notify,
     /// By result: `ok`, `conflict`, `error` and `timeout`.
@@ -59,6 +61,7 @@ impl Leases {
             selector: family.selector(),
             timing,
             health: Mutex::default(),
+            failures: replica.failures().clone(),
             recovered: Notify::new(),
             counters: ["ok", "conflict", "error", "timeout"].map(counter),
         }
@@ -70,7 +73,9 @@ impl Leases {
     }
 
     pub async fn get(&self, name: &str) -> Result<Option<Stored>, Error> {
-        self.send("get", self.objects.get_opt(name)).await?.map(Stored::new).transpose()
+        let reply = self.send("get", self.objects.get_opt(name)).await;
+        self.failures.note(LeaseUse::Get, reply.as_ref().err());
+        reply?.map(Stored::new).transpose()
     }
 
     /// Creates `lease`, or replaces the version that it names. `None` if that is no longer there.
@@ -89,6 +94,10 @@ impl Leases {
         } else {
             unless(&[409], self.send("create", self.objects.create(&params, lease)).await)
         };
+        match &written {
+            Ok(Some(_)) => self.failures.note_commit(),
+            other => self.failures.note(LeaseUse::Write, other.as_ref().err()),
+        }
         let was_failing = std::mem::replace(&mut self.health.lock().is_failing, written.is_err());
         if was_failing && written.is_ok() {
             self.recovered.notify_waiters();
@@ -105,7 +114,10 @@ impl Leases {
     }
 
     pub async fn list(&self) -> Result<ObjectList<Lease>, Error> {
-        self.send("list", self.collection.list(&ListParams::default().labels(&self.selector))).await
+        let params = ListParams::default().labels(&self.selector);
+        let reply = self.send("list", self.collection.list(&params)).await;
+        // One that succeeds does not show that the watch will.
+        reply.inspect_err(|error| self.failures.note(LeaseUse::Watch, Some(error)))
     }
 
     pub async fn watch(
@@ -113,7 +125,9 @@ impl Leases {
         after: u64,
     ) -> Result<BoxStream<'static, kube::Result<WatchEvent<Lease>>>, Error> {
         let params = WatchParams::default().labels(&self.selector).timeout(WATCH_SECONDS);
-        Ok(self.send("watch", self.collection.watch(&params, &after.to_string())).await?.boxed())
+        let reply = self.send("watch", self.collection.watch(&params, &after.to_string())).await;
+        self.failures.note(LeaseUse::Watch, reply.as_ref().err());
+        Ok(reply?.boxed())
     }
 
     pub fn error(&self, verb: &'static str, error: kube::Error) -> Error {

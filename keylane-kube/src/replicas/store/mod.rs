@@ -24,7 +24,7 @@ pub(super) use self::format::{Contents, Family, Kind, LEADER_KEY, Stored, room_i
 pub(super) use self::side::SideLeases;
 use super::metrics::{Counter, LOSSES};
 use super::timing::Timing;
-use super::{Error, Replica};
+use super::{Error, LeaseFailures, Replica};
 
 /// How long the loser of a race waits for the watch to bring the winner's write, before it asks.
 const WATCH_LAG: Duration = Duration::from_millis(200);
@@ -58,6 +58,10 @@ impl Store {
     /// How long a request has lately taken.
     pub fn round_trip(&self) -> Duration {
         self.feed.leases.round_trip()
+    }
+
+    pub fn failures(&self) -> &Arc<LeaseFailures> {
+        &self.feed.leases.failures
     }
 
     pub fn loss_counter(&self) -> Counter {

@@ -11,6 +11,7 @@ use super::*;
 on_both!(
     a_finalizer_stays_until_the_cleanup_is_done_and_spares_those_of_others,
     a_finalizer_is_not_added_on_a_stale_copy_nor_removed_from_a_successor,
+    a_cleanup_that_requeues_keeps_its_finalizer_and_fails,
     a_delete_overrides_any_delay,
 );
 
@@ -75,14 +76,24 @@ async fn a_finalizer_is_not_added_on_a_stale_copy_nor_removed_from_a_successor(
     _ = finalizer(&hosts, THEIRS, terminating.clone(), finish).await.unwrap();
     let again = finalizer(&hosts, THEIRS, terminating.clone(), finish).await.unwrap();
     assert_eq!(again.outcome(), keylane::Outcome::Done, "it is gone");
-    let requeue = async |_| Ok::<_, Infallible>(Action::requeue_after(HOUR));
-    let kept = finalizer(&hosts, THEIRS, terminating.clone(), requeue).await.unwrap();
-    assert!(kept.reason().unwrap().contains("the finalizer stays"));
     create(&hosts, "a").await;
     patch(&hosts, "a", json!({"metadata": {"finalizers": [THEIRS]}})).await;
     let action = finalizer(&hosts, THEIRS, terminating, finish).await.unwrap();
     assert_eq!(action.outcome(), keylane::Outcome::Retry);
     assert_eq!(hosts.get("a").await.unwrap().finalizers(), [THEIRS]);
+}
+
+async fn a_cleanup_that_requeues_keeps_its_finalizer_and_fails(client: Client, namespace: &str) {
+    let hosts = with_hosts(&client, namespace, 1).await;
+    patch(&hosts, "host-0", json!({"metadata": {"finalizers": [OURS]}})).await;
+    delete(&hosts, "host-0").await;
+    let terminating = Arc::new(hosts.get("host-0").await.unwrap());
+    let requeue = async |_| Ok::<_, Infallible>(Action::requeue_after(HOUR).because("wiping"));
+    let action = finalizer(&hosts, OURS, terminating, requeue).await.unwrap();
+    assert_eq!((action.outcome(), action.delay()), (keylane::Outcome::Error, Some(HOUR)));
+    let reason = action.reason().unwrap();
+    assert!(reason.starts_with("wiping: ") && reason.contains("Action::done()"), "{reason}");
+    assert_eq!(hosts.get("host-0").await.unwrap().finalizers(), [OURS]);
 }
 
 async fn a_delete_overrides_any_delay(client: Client, namespace: &str) {

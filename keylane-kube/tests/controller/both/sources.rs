@@ -79,8 +79,9 @@ async fn a_list_of_namespaces_is_one_store_and_deletes_no_live_object(
         Api::all(client.clone()).create(&PostParams::default(), &made).await.unwrap();
         apis.push(with_hosts(&client, name, 2).await);
     }
-    let (log, source) = (Log::default(), Source::new(Api::all(client), Config::default()));
-    let builder = Controller::for_source(source.namespaces(&names[..2])).on_delete(log.deletes());
+    let source = Source::in_namespaces(Api::all(client), Config::default(), &names[..2]).unwrap();
+    let log = Log::default();
+    let builder = Controller::for_source(source).on_delete(log.deletes());
     let running = log.run(builder, succeed);
     eventually("both have listed", async || log.len() == 4).await;
 
@@ -153,7 +154,7 @@ async fn a_kind_may_be_known_only_at_run_time(client: Client, namespace: &str) {
     let (kind, log) = (ApiResource::erase::<Host>(&()), Log::default());
     with_hosts(&client, namespace, 1).await;
     let api = Api::<DynamicObject>::all_with(client, &kind);
-    let source = Source::new_with(api, Config::default(), kind).namespaces([namespace]);
+    let source = Source::in_namespaces_with(api, Config::default(), [namespace], kind).unwrap();
     let reconcile = async |host: Arc<DynamicObject>, log: Arc<Log>| {
         log.push(host.name_any());
         anyhow::Ok(Action::done())

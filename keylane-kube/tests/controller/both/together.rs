@@ -31,7 +31,7 @@ async fn controllers_lead_together_and_hand_over_together(client: Client, namesp
     };
     let led_together = async |log: &Log, election: &Election| {
         eventually("both controllers have run", async || log.len() == 2).await;
-        let token = election.elected().await.token();
+        let token = election.elected().await.unwrap().token();
         assert_eq!(["Host", "ConfigMap"].map(|kind| log.count(&format!("{kind} {token}"))), [1, 1]);
     };
 

@@ -2,7 +2,10 @@
 
 use std::future::pending;
 
+use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::ConfigMap;
+use keylane_kube::replicas::ClusterLimit;
+use keylane_kube::testing::Request;
 
 use super::*;
 
@@ -21,14 +24,79 @@ async fn a_watch_that_fails_shows_at_once_and_ends_readiness_after_thirty_second
         link.intercept(move |it| (it.resource == resource).then_some(fault));
         link.break_watches();
         sleep(29 * SECOND).await;
-        let [failing] = &health().failing_watches[..] else { panic!("{}", health()) };
+        let [failing] = &health().failing_requests[..] else { panic!("{}", health()) };
         assert!(failing.path.ends_with(resource) && health().is_ready());
         within(2 * SECOND, "it is not ready", || !health().is_ready()).await;
 
         // No event comes, and none is needed.
         link.intercept(|_| None);
-        within(62 * SECOND, "it works again", || health().failing_watches.is_empty()).await;
+        within(62 * SECOND, "it works again", || health().failing_requests.is_empty()).await;
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn requests_for_leases_that_fail_show_and_end_readiness_until_they_work() {
+    let kinds: [fn(&Request) -> bool; 3] =
+        [|_| true, Request::is_write, |it| it.verb == Verb::Watch];
+    for (role, is_denied) in ROLES.into_iter().flat_map(|role| kinds.map(|it| (role, it))) {
+        for fault in [Fault::Refuse(403), Fault::Refuse(500), Fault::Hang] {
+            let lab = Lab::with_hosts(0).await;
+            let link = lab.link("a");
+            let running = Log::default().run(role.builder(&link), succeed);
+            let health = || running.handle.health();
+            sleep(LEASE).await;
+            link.intercept(move |it| (it.resource == "leases" && is_denied(it)).then_some(fault));
+            link.break_watches();
+            within(LEASE, "it shows", || health().to_string().contains("lab/leases")).await;
+            assert!(health().is_ready());
+            within(5 * LEASE, "it is not ready", || !health().is_ready()).await;
+            for _ in 0..300 {
+                sleep(SECOND).await;
+                assert!(!health().is_ready(), "{role:?} {fault:?}");
+            }
+
+            link.intercept(|_| None);
+            within(3 * LEASE, "it is well", || health().to_string() == "synced, leading").await;
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lease_in_an_unknown_format_ends_readiness() {
+    for role in ROLES {
+        let lab = Lab::with_hosts(0).await;
+        let running = Log::default().run(role.builder(&lab.link("a")), succeed);
+        sleep(LEASE).await;
+        let leases = Api::<Lease>::namespaced(lab.server.client(), "lab");
+        let newer = Patch::Merge(json!({"metadata": {"annotations": {"keylane/format": "2"}}}));
+        for lease in leases.list(&Default::default()).await.unwrap() {
+            leases.patch(&lease.name_any(), &PatchParams::default(), &newer).await.unwrap();
+        }
+        within(8 * LEASE, "it is not ready", || !running.handle.health().is_ready()).await;
+        assert!(running.handle.health().to_string().contains("upgrade this replica"));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cluster_limit_that_fails_shows_only_in_the_health_of_its_own_controller() {
+    let lab = Lab::with_hosts(0).await;
+    let link = lab.link("a");
+    let replica = replica(&link);
+    let limit = ClusterLimit::open(&replica, "slots", 1).await.unwrap();
+    let limited = alone(&link).cluster_limit(limit.clone(), Host::is_provisioning);
+    let [limited, other] = [limited, alone(&link).sharded(&replica, "hosts")]
+        .map(|builder| Log::default().run(builder, succeed));
+    sleep(SECOND).await;
+    let is_of_limit = |it: &Request| it.name.as_deref() == Some("slots.limit");
+    link.intercept(move |it| is_of_limit(it).then_some(Fault::Refuse(403)));
+    assert!(limit.release("a").await.is_err());
+    let failing = |running: &Running| running.handle.health().failing_requests.len();
+    assert_eq!((failing(&limited), failing(&other)), (1, 0));
+
+    // Nothing tries again, so this one failure must neither end readiness nor stay.
+    sleep(3 * LEASE - SECOND).await;
+    assert!(limited.handle.health().is_ready());
+    within(2 * SECOND, "it is forgotten", || failing(&limited) == 0).await;
 }
 
 #[tokio::test(start_paused = true)]

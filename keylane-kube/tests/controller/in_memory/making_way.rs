@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::future::pending;
 
-use keylane_kube::ObjectKey;
 use keylane_kube::replicas::{ClusterLimit, Fence};
+use keylane_kube::{ObjectKey, Source};
 
 use super::*;
 
@@ -52,6 +52,29 @@ async fn a_replica_that_cannot_watch_makes_way_even_if_its_reconciles_hang() {
         a.take();
         sleep(5 * LEASE).await;
         assert_eq!(a.len(), 0, "it stays away");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_replica_whose_related_source_fails_makes_way_until_it_works() {
+    for (role, fault) in ROLES.into_iter().flat_map(|role| FAILURES.map(|fault| (role, fault))) {
+        let (lab, [a, b]) = (Lab::with_hosts(20).await, [(); 2].map(|()| Log::default()));
+        let link = lab.link("related");
+        let related = Source::new(hosts(&link), Default::default());
+        let blind = a.run(role.builder(&lab.link("a")).owns_source(related), succeed);
+        sleep(SECOND).await;
+        let other = b.run(role.builder(&lab.link("b")), succeed);
+        sleep(LEASE).await;
+        fail_all(&link, Verb::Watch, fault);
+        link.break_watches();
+        within(2 * LEASE, "the other has every host", || distinct(&b) == 20).await;
+
+        shut_down(other).await;
+        a.take();
+        sleep(5 * LEASE).await;
+        assert!(a.len() == 0 && !blind.handle.health().leading, "it stays away");
+        link.intercept(|_| None);
+        within(5 * LEASE, "it is back", || distinct(&a) == 20).await;
     }
 }
 

@@ -151,6 +151,21 @@ async fn an_object_that_its_write_took_out_of_the_selector_gets_its_last_run_and
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_explanation_names_the_wait_for_writes_and_the_pause_after_it() {
+    let lab = Lab::with_hosts(1).await;
+    let link = lab.link("a");
+    link.set_watch_lag(LAG);
+    let running = relabel(&Log::default(), &link, alone(&link));
+    sleep(SECOND).await;
+    let key = running.handle.find(Some("lab"), &name(0)).unwrap();
+    let why = || running.handle.explain(&key).unwrap().to_string();
+    assert!(why().contains("for the cache to show the last reconcile's writes"), "{}", why());
+    running.handle.pause();
+    sleep(LAG).await;
+    assert!(why().contains("for the end of a pause"), "{}", why());
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_pause_holds_back_a_reconcile_that_waits_for_its_writes() {
     let (lab, log) = (Lab::with_hosts(1).await, Log::default());
     let link = lab.link("a");

@@ -13,8 +13,12 @@ fn source(link: &Link) -> Source<Host> {
     Source::new(hosts(link), watcher::Config::default())
 }
 
+fn source_in(link: &Link, namespaces: &[&str]) -> Result<Source<Host>, Error> {
+    Source::in_namespaces(hosts(link), watcher::Config::default(), namespaces)
+}
+
 fn in_two_namespaces(link: &Link) -> ControllerBuilder<Host> {
-    Controller::for_source(source(link).namespaces(["lab", "other"]))
+    Controller::for_source(source_in(link, &["lab", "other"]).unwrap())
 }
 
 impl Lab {
@@ -80,14 +84,70 @@ async fn a_predicate_holds_for_a_relist_and_lets_the_start_of_a_deletion_through
 async fn no_reconcile_starts_and_no_replica_stands_until_a_related_store_has_filled() {
     let (lab, [a, b]) = (Lab::with_hosts(1).await, [(); 2].map(|()| Log::default()));
     let slow = lab.link("related");
-    fail_next(&slow, Verb::List, Fault::DelayReply(4 * LEASE));
+    fail_all(&slow, Verb::List, Fault::Refuse(403));
     let related = source(&slow);
     let _alone = a.run(alone(&lab.link("a")).watches_source(related.clone(), |_| None), succeed);
     let _elected = b.run(Role::Election.builder(&lab.link("b")).owns_source(related), succeed);
     sleep(3 * LEASE).await;
     assert_eq!(a.len(), 0);
     assert!(lab.server.requests().iter().all(|it| it.request.resource != "leases"));
-    within(2 * LEASE, "both run", || a.len() + b.len() == 2).await;
+    slow.intercept(|_| None);
+    within(5 * LEASE, "both run", || a.len() + b.len() == 2).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_leader_sees_the_children_that_the_last_one_made() {
+    let config = watcher::Config::default;
+    for config in [config(), config().any_semantic(), config().streaming_lists()] {
+        let (lab, seen) = (Lab::with_hosts(1).await, Log::default());
+        let first = Log::default().run(Role::Election.builder(&lab.link("a")), succeed);
+        sleep(SECOND).await;
+        let lagging = lab.link("b");
+        lagging.intercept(|it| {
+            (it.param("resourceVersion") == Some("0")).then_some(Fault::Stale(LEASE))
+        });
+        let children = Source::<Host>::new(Api::namespaced(lagging.client(), "other"), config);
+        let (store, sizes) = (children.store(), seen.clone());
+        let builder = Role::Election.builder(&lab.link("b")).owns_source(children);
+        let _second = Log::default().run(builder, move |host| {
+            sizes.push(store.len().to_string());
+            succeed(host)
+        });
+        sleep(2 * LEASE).await;
+
+        lagging.set_watch_lag(LEASE);
+        lab.elsewhere().create("child").await;
+        shut_down(first).await;
+        within(SECOND, "the second leads", || seen.len() > 0).await;
+        assert_eq!(seen.take(), ["1"]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn namespaces_that_cannot_exist_are_refused_with_the_cause() {
+    let link = ApiServer::new().link("a");
+    assert!(matches!(source_in(&link, &[]), Err(Error::NoNamespaces { .. })));
+    let too_long = "a".repeat(64);
+    for (bad, cause) in [
+        ("a,b", "comma"),
+        (" b", "white space"),
+        ("b\n", "white space"),
+        ("", "empty"),
+        ("Shop", "lower-case"),
+        ("a/b", "hyphens"),
+        (&too_long, "63"),
+    ] {
+        let error = source_in(&link, &["lab", bad]).unwrap_err();
+        assert!(matches!(&error, Error::InvalidNamespace { name, .. } if name == bad), "{error}");
+        assert!(error.to_string().contains(cause) && error.to_string().contains("Host"), "{error}");
+    }
+
+    let warnings = Log::of_warnings("no namespace can be called");
+    for namespace in ["lab", "lab,other"] {
+        _ = alone(&link)
+            .owns(Api::<Host>::namespaced(link.client(), namespace), Default::default());
+    }
+    assert!(matches!(&warnings.take()[..], [only] if only.contains("lab,other")));
 }
 
 #[tokio::test(start_paused = true)]
@@ -189,7 +249,7 @@ async fn across_namespaces_a_hand_over_repeats_no_last_run_and_the_next_owner_ma
         let (first, link) = (start(&lab.link("a")), lab.link("b"));
         sleep(LEASE).await;
         // The second sees the early deletes only after it has taken over.
-        let lagging = source(&link).namespaces(["lab", "other"]).wrap(|events| {
+        let lagging = source_in(&link, &["lab", "other"]).unwrap().wrap(|events| {
             futures::StreamExt::then(events, async |event| {
                 if matches!(event, Ok(watcher::Event::Delete(_))) {
                     sleep(SECOND).await;
@@ -212,12 +272,6 @@ async fn across_namespaces_a_hand_over_repeats_no_last_run_and_the_next_owner_ma
 #[tokio::test]
 async fn a_source_that_cannot_work_is_refused() {
     let link = ApiServer::new().link("a");
-    for namespaces in [vec![], vec!["lab", ""]] {
-        let source = source(&link).namespaces(namespaces);
-        for builder in [Controller::for_source(source.clone()), alone(&link).owns_source(source)] {
-            assert!(matches!(builder.build(), Err(Error::EmptyNamespace { .. })));
-        }
-    }
     let of_stream = || Controller::for_source(Source::from_stream(stream::pending()));
     let limited = of_stream().limit(ProvisioningLimit::new(1), Host::is_provisioning);
     let handing_over = Role::Election.on(of_stream(), &link).on_delete(Log::default().deletes());

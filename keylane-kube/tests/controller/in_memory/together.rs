@@ -76,6 +76,26 @@ async fn a_shared_lease_is_given_up_only_when_the_last_reconcile_has_ended() {
     within(LEASE, "the standby leads", || next.len() == 1).await;
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_wait_to_be_elected_ends_when_no_controller_is_left_to_stand() {
+    let lab = Lab::with_hosts(0).await;
+    let link = lab.link("a");
+    let election = Election::new(&replica(&link), "hosts");
+    let elected = || tokio::time::timeout(HOUR, election.elected());
+    assert!(elected().await.unwrap().is_none(), "no controller has it");
+    drop(alone(&link).elected_by(&election));
+    assert!(elected().await.unwrap().is_none(), "its controller never ran");
+
+    let _leader = Log::default().run(Role::Election.builder(&lab.link("b")), succeed);
+    sleep(SECOND).await;
+    let [first, second] =
+        [(); 2].map(|()| Log::default().run(alone(&link).elected_by(&election), succeed));
+    shut_down(first).await;
+    assert!(elected().await.is_err(), "one still stands by");
+    let (term, ()) = tokio::join!(elected(), shut_down(second));
+    assert!(term.unwrap().is_none());
+}
+
 /// With one note for both, the quick watch's would make the next leader skip or repeat the slow one's.
 #[tokio::test(start_paused = true)]
 async fn controllers_that_share_a_term_repeat_no_last_run() {
@@ -144,7 +164,9 @@ async fn a_store_that_does_not_fill_in_two_minutes_is_an_error_that_names_the_ca
     let error = manage(builders, &log).run().await.unwrap_err();
     assert_eq!((start.elapsed().as_secs(), log.len()), (120, 0));
     let text = error.to_string();
-    assert!(matches!(error, Error::NotSynced { .. }) && !text.contains("host:"), "{text}");
+    let Error::NotSynced { controllers, .. } = &error else { panic!("{text}") };
+    let [(name, health)] = &controllers[..] else { panic!("{text}") };
+    assert_eq!((&**name, health.synced, health.failing_requests.len()), ("blind", false, 1));
     assert!(text.contains("blind: not synced") && text.contains("/namespaces/lab/hosts"), "{text}");
     assert!(text.contains("Forbidden"), "{text}");
 }
