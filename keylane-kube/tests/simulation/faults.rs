@@ -6,7 +6,7 @@ use fastrand::Rng;
 use keylane_kube::testing::{Fault, Link, Request, Verb};
 
 use crate::referee::Referee;
-use crate::scenario::up_to;
+use crate::scenario::{Scenario, up_to};
 
 /// What the default seeds have to cover.
 pub const NAMES: [&str; 19] = [
@@ -32,11 +32,19 @@ pub const NAMES: [&str; 19] = [
 ];
 
 /// Starts one kind of trouble on a link, until [`heal`].
-pub fn trouble(link: &Link, lease: Duration, referee: &Referee, rng: &mut Rng) -> &'static str {
+pub fn trouble(link: &Link, scenario: Scenario, referee: &Referee, rng: &mut Rng) -> &'static str {
+    let lease = scenario.lease;
+    let watched = if scenario.is_managed {
+        ["jobs", "configmaps", "secrets"][rng.usize(..3)]
+    } else {
+        "jobs"
+    };
     let refusal = [Fault::Refuse(403), Fault::Refuse(429), Fault::Hang][rng.usize(..3)];
-    let deny = |is_denied: fn(&Request) -> bool| {
+    let deny = |verb: Option<Verb>, resource: &'static str| {
         link.intercept(move |request| {
-            is_denied(request).then_some(refusal).or(stale(request, lease))
+            let is_denied =
+                request.resource == resource && verb.is_none_or(|it| it == request.verb);
+            is_denied.then_some(refusal).or(stale(request, lease))
         });
     };
     match rng.u8(..9) {
@@ -49,16 +57,16 @@ pub fn trouble(link: &Link, lease: Duration, referee: &Referee, rng: &mut Rng) -
             "lagging watches"
         }
         3 => {
-            deny(|request| request.verb == Verb::List && request.resource == "jobs");
+            deny(Some(Verb::List), watched);
             "no lists"
         }
         4 => {
-            deny(|request| request.verb == Verb::Watch && request.resource == "jobs");
+            deny(Some(Verb::Watch), watched);
             link.break_watches();
             "no watches"
         }
         5 => {
-            deny(|request| request.resource == "leases");
+            deny(None, "leases");
             "no Leases"
         }
         _ => {
@@ -92,7 +100,8 @@ fn stale(request: &Request, lease: Duration) -> Option<Fault> {
 fn request_fault(request: &Request, lease: Duration, rng: &mut Rng) -> (&'static str, Fault) {
     let delay = up_to(2 * lease, rng) / rng.u32(1..10);
     // A job's write that arrives after its owner has changed can pass the limit, as the docs say.
-    let may_arrive_late = !(request.is_write() && request.resource == "jobs");
+    // A Secret that is created after its cleanup would stay.
+    let may_arrive_late = !(request.is_write() && matches!(&*request.resource, "jobs" | "secrets"));
     match rng.u8(..10) {
         0 => ("403", Fault::Refuse(403)),
         1 => ("429", Fault::Refuse(429)),

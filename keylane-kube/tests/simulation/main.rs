@@ -10,6 +10,7 @@ mod operator;
 mod process;
 mod referee;
 mod scenario;
+mod tenants;
 mod world;
 
 use std::collections::BTreeMap;
@@ -73,7 +74,9 @@ fn seeds_are_safe_and_settle() {
     println!("seed {seed} was the slowest to settle, in {percent:.0}% of its bound");
 
     if chosen_seeds().is_none() {
-        for what in faults::NAMES.iter().chain(&["reconcile", "last run", "lock"]) {
+        for what in
+            faults::NAMES.iter().chain(&["reconcile", "last run", "lock", "create", "cleanup"])
+        {
             assert!(counts.contains_key(what), "no seed had any {what}");
         }
         let sizes = || reports.iter().map(|report| report.scenario.replicas);
@@ -84,7 +87,8 @@ fn seeds_are_safe_and_settle() {
 #[test]
 fn a_seed_replays_exactly() {
     log::install();
-    for seed in 0..6 {
+    let managed = (6..).filter(|seed| Scenario::from_seed(*seed).is_managed).take(2);
+    for seed in (0..6).chain(managed) {
         // Another thread has other keys for its hash tables.
         let (first, again) = (simulate(seed).trace, thread::spawn(move || simulate(seed).trace));
         let again = again.join().unwrap();

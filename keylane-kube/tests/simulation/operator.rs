@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use anyhow::Context as _;
 use fastrand::Rng;
-use keylane::Backoff;
-use keylane_kube::replicas::{ClusterLimit, ClusterLock, Replica};
-use keylane_kube::{Action, Controller, Handle, ObjectKey, ProvisioningLimit};
+use keylane_kube::replicas::{ClusterLimit, ClusterLock, Election, Replica};
+use keylane_kube::{
+    Action, Controller, Handle, Health, Manager, ObjectKey, ProvisioningLimit, Source, wrote,
+};
 use kube::api::{Patch, PatchParams};
 use kube::runtime::watcher;
 use kube::{Api, Client, ResourceExt};
@@ -20,6 +21,7 @@ use tokio_util::sync::CancellationToken;
 use crate::job::{Job, NAMESPACE};
 use crate::referee::{Referee, Run};
 use crate::scenario::{Scenario, up_to};
+use crate::tenants;
 
 enum Limit {
     Local(ProvisioningLimit<ObjectKey>),
@@ -31,7 +33,7 @@ pub struct Operator {
     jobs: Api<Job>,
     limit: Limit,
     locks: Option<ClusterLock>,
-    handle: OnceLock<Handle>,
+    handles: OnceLock<Vec<Handle>>,
     referee: Referee,
     rng: Mutex<Rng>,
 }
@@ -54,15 +56,16 @@ pub async fn main(
     let replica = Replica::new(client.clone(), NAMESPACE)
         .lease_duration(lease)
         .seed_for_simulation(rng.u64(..));
-    let jobs = Api::namespaced(client, NAMESPACE);
+    let jobs = Api::namespaced(client.clone(), NAMESPACE);
     let config = watcher::Config::default().page_size(rng.u32(3..20));
     let config = match (scenario.allows_stale_lists, rng.bool()) {
         (true, true) => config.any_semantic(),
         (true, false) => config.streaming_lists(),
         (false, _) => config,
     };
-    let backoff = Backoff::exponential(lease / 30, lease / 3);
-    let mut builder = Controller::builder(jobs.clone(), config)
+    let (source, backoff) = (Source::new(jobs.clone(), config.clone()), scenario.backoff());
+    let election = Election::new(&replica, "jobs");
+    let mut builder = Controller::for_source(source.clone())
         .queue(|queue| queue.concurrency(scenario.concurrency).backoff(backoff).seed(rng.u64(..)))
         .slot_grace(lease / 2)
         .graceful_shutdown_on(controls.shutdown.clone().cancelled_owned());
@@ -76,23 +79,35 @@ pub async fn main(
         Limit::Cluster(limit)
     } else {
         let limit = ProvisioningLimit::new(scenario.limit);
-        builder = builder.leader_election(&replica, "jobs").limit(limit.clone(), Job::is_running);
+        builder = builder.elected_by(&election).limit(limit.clone(), Job::is_running);
         Limit::Local(limit)
     };
     let locks = match scenario.has_locks {
         true => Some(ClusterLock::open(&replica, "racks").await?),
         false => None,
     };
-    let (handle, rng) = (OnceLock::new(), Mutex::new(rng));
-    let operator = Arc::new(Operator { scenario, jobs, limit, locks, handle, referee, rng });
+    let tenants = scenario.is_managed.then(|| {
+        tenants::controller(scenario, client, config, source, &election, referee.clone(), &mut rng)
+    });
+    let (handles, rng) = (OnceLock::new(), Mutex::new(rng));
+    let operator = Arc::new(Operator { scenario, jobs, limit, locks, handles, referee, rng });
     if scenario.has_last_runs {
         let operator = operator.clone();
         builder = builder.on_delete(move |job| last_run(job, operator.clone()));
     }
     let controller = builder.build()?;
-    operator.handle.get_or_init(|| controller.handle());
     controls.operator.get_or_init(|| operator.clone());
-    Ok(controller.run(reconcile, operator).await?)
+    let Some((tenants, context)) = tenants.transpose()? else {
+        operator.handles.get_or_init(|| vec![controller.handle()]);
+        return Ok(controller.run(reconcile, operator).await?);
+    };
+    let manager = Manager::new().add(controller, reconcile, operator.clone()).add(
+        tenants,
+        tenants::reconcile,
+        context,
+    );
+    operator.handles.get_or_init(|| manager.handles());
+    Ok(manager.run().await?)
 }
 
 async fn reconcile(job: Arc<Job>, operator: Arc<Operator>) -> anyhow::Result<Action> {
@@ -149,19 +164,27 @@ impl Operator {
         let metadata = json!({"resourceVersion": job.resource_version()});
         let patch = Patch::Merge(json!({"metadata": metadata, "status": status}));
         let deadline: Duration = self.scenario.lease / 3;
-        timeout(deadline, self.jobs.patch_status(&job.name_any(), &PatchParams::default(), &patch))
-            .await??;
+        let (name, params) = (job.name_any(), PatchParams::default());
+        let written = timeout(deadline, self.jobs.patch_status(&name, &params, &patch)).await??;
+        if self.scenario.is_managed {
+            wrote(&written);
+        }
         Ok(())
     }
 
-    /// What this replica still has in its queue or its limit.
+    pub fn health(&self) -> impl Iterator<Item = Health> {
+        self.handles.get().into_iter().flatten().map(Handle::health)
+    }
+
+    /// What this replica still has in its queues or its limit.
     pub fn unfinished(&self) -> Option<String> {
         let (slots, waiters) = match &self.limit {
             Limit::Local(limit) => (limit.in_use(), limit.waiting()),
             Limit::Cluster(limit) => (limit.in_use(), limit.waiting()),
         };
-        let stats = self.handle.get()?.stats();
-        let keys = stats.ready + stats.delayed + stats.waiting + stats.running;
+        let stats: Vec<_> = self.handles.get()?.iter().map(Handle::stats).collect();
+        let keys: usize =
+            stats.iter().map(|it| it.ready + it.delayed + it.waiting + it.running).sum();
         (slots + waiters + keys > 0).then(|| format!("{slots} slots, {waiters} waiters, {stats:?}"))
     }
 }

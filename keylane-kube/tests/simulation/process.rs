@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
+use keylane_kube::Health;
 use keylane_kube::testing::{ApiServer, Link};
 use tokio::runtime::{Builder, Runtime};
 use tokio::task::JoinHandle;
@@ -75,6 +76,12 @@ impl Process {
                 false => None,
             }
         })
+    }
+
+    /// That of each of its controllers, by its own clock.
+    pub fn health(&self) -> Vec<Health> {
+        let _clock = self.runtime.enter();
+        self.controls.operator.get().iter().flat_map(|operator| operator.health()).collect()
     }
 
     pub fn is_stopping(&self) -> bool {

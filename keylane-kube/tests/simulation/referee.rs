@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use keylane_kube::replicas::Fence;
 use keylane_kube::testing::Revision;
@@ -12,6 +13,9 @@ use crate::job::Job;
 use crate::log::{NOW, stamp};
 use crate::scenario::Scenario;
 
+/// A reconcile waits 30 s for the writes of the last one, by a clock that may be a tenth fast.
+const SURE_WAIT_FOR_WRITES: Duration = Duration::from_secs(26);
+
 #[derive(Clone, Default)]
 pub struct Referee(Arc<Mutex<Records>>);
 
@@ -20,10 +24,12 @@ pub struct Records {
     pub violations: Vec<String>,
     pub trace: Vec<String>,
     pub counts: BTreeMap<&'static str, u64>,
-    /// The latest run on each name of a job, and on each key of a lock.
+    /// The latest run on each name of a job or a tenant, and on each key of a lock.
     owners: BTreeMap<String, Owner>,
     /// By name and UID. The server's UIDs grow, so the objects of a name are in their order.
     lives: BTreeMap<String, BTreeMap<String, Life>>,
+    /// The token under which each child was known to be created, and when.
+    children: BTreeMap<String, (u64, Duration)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -54,6 +60,20 @@ impl Run {
         let mut records = self.referee.0.lock();
         let (subject, ours, latest) = (&self.subject, self.owner, records.owners[&self.subject]);
         records.require(latest == ours, || format!("{subject}: {ours:?} went on after {latest:?}"));
+    }
+
+    /// No child is created twice: a new leader's cache has it, and its creator's next run waits for it.
+    pub fn begin_to_create(&self, child: &str) {
+        self.referee.note("create", child);
+        let mut records = self.referee.0.lock();
+        let may_be_unseen = records.children.get(child).is_none_or(|(token, at)| {
+            *token == self.owner.token && NOW.get().0 >= *at + SURE_WAIT_FOR_WRITES
+        });
+        records.require(may_be_unseen, || format!("{child} was created a second time"));
+    }
+
+    pub fn created(&self, child: &str) {
+        self.referee.0.lock().children.insert(child.to_owned(), (self.owner.token, NOW.get().0));
     }
 }
 
@@ -104,6 +124,11 @@ impl Referee {
     pub fn lock(&self, key: String) -> Run {
         self.note("lock", &key);
         self.begin(key)
+    }
+
+    pub fn tenant(&self, name: &str) -> Run {
+        self.note("tenant", name);
+        self.begin(name.to_owned())
     }
 
     /// No object is reconciled once its last run has begun.

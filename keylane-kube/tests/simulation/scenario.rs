@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
+use keylane::Backoff;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Scenario {
@@ -27,6 +28,8 @@ pub struct Scenario {
     pub asks_again: bool,
     /// Two jobs get all the edits, so a replica that lags can be several runs behind.
     pub has_hot_jobs: bool,
+    /// A manager runs a second controller, of tenants, in the same election.
+    pub is_managed: bool,
 }
 
 impl Scenario {
@@ -57,12 +60,17 @@ impl Scenario {
             duration: lease * rng.u32(2..if replicas >= 10 { 4 } else { 6 }),
             asks_again: rng.u8(..4) == 0,
             has_hot_jobs: rng.u8(..4) == 0,
+            is_managed: !is_sharded && rng.bool(),
         }
     }
 
     /// The replicas and the server take turns to run for this long.
     pub fn tick(&self) -> Duration {
         self.lease / 150
+    }
+
+    pub fn backoff(&self) -> Backoff {
+        Backoff::exponential(self.lease / 30, self.lease / 3)
     }
 
     /// By when everything is done once the faults and the edits have stopped: a watch's longest

@@ -4,18 +4,19 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use fastrand::Rng;
+use futures::future::OptionFuture;
 use keylane_kube::testing::{Answered, ApiServer};
-use kube::{Api, ResourceExt};
+use kube::{Api, Client, ResourceExt};
 use tokio::runtime::Runtime;
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
-use crate::faults;
 use crate::job::{Job, NAMESPACE, use_jobs};
 use crate::log::{NOW, PANICS};
 use crate::process::{Process, paused_runtime};
 use crate::referee::{Records, Referee};
 use crate::scenario::{Scenario, up_to};
+use crate::{faults, tenants};
 
 pub struct Report {
     pub scenario: Scenario,
@@ -38,7 +39,7 @@ pub struct World {
     /// The processes that a rolling restart has yet to stop, and when it stops the first.
     rollout: (VecDeque<usize>, Option<Duration>),
     server: ApiServer,
-    jobs: Api<Job>,
+    client: Client,
     user: JoinHandle<()>,
     epoch: Instant,
     runtime: Runtime,
@@ -51,8 +52,11 @@ impl World {
         let (mut rng, runtime) = (Rng::with_seed(!scenario.seed), paused_runtime());
         let entered = runtime.enter();
         let (server, epoch) = (ApiServer::new(), Instant::now());
-        let jobs = Api::namespaced(server.client(), NAMESPACE);
-        let user = tokio::spawn(use_jobs(jobs.clone(), scenario, rng.fork()));
+        let client = server.client();
+        let jobs = use_jobs(Api::namespaced(client.clone(), NAMESPACE), scenario, rng.fork());
+        let tenants =
+            scenario.is_managed.then(|| tenants::use_tenants(client.clone(), scenario, rng.fork()));
+        let user = tokio::spawn(async { _ = tokio::join!(jobs, OptionFuture::from(tenants)) });
         drop(entered);
         Self {
             restarts: (0..scenario.replicas).map(|_| up_to(scenario.lease / 3, &mut rng)).collect(),
@@ -64,7 +68,7 @@ impl World {
             started: 0,
             rollout: Default::default(),
             server,
-            jobs,
+            client,
             user,
             epoch,
             runtime,
@@ -206,28 +210,47 @@ impl World {
             }
             _ => {
                 process.heals_at = Some(until);
-                faults::trouble(&process.link, lease, &self.referee, &mut self.rng)
+                faults::trouble(&process.link, self.scenario, &self.referee, &mut self.rng)
             }
         };
         self.referee.note(what, details);
     }
 
-    /// Liveness: every replica runs, every job is done, and no slot, waiter or key is left.
+    /// Liveness: every replica runs and is ready, one leads, every job and tenant is done, and no slot,
+    /// waiter or key is left.
     fn unfinished(&self) -> Option<String> {
-        let jobs = self.runtime.block_on(self.jobs.list(&Default::default())).unwrap();
+        let jobs = Api::<Job>::namespaced(self.client.clone(), NAMESPACE);
+        let jobs = self.runtime.block_on(jobs.list(&Default::default())).unwrap();
         let jobs = jobs.iter().filter(|job| !job.is_done());
         let jobs = jobs.map(|job| format!("{} is {:?}", job.name_any(), job.status));
         let processes = self.processes.iter().filter_map(|process| {
             let unfinished = match process.controls.operator.get() {
                 _ if process.is_stopping() => "is stopping".to_owned(),
                 None => "is starting".to_owned(),
-                Some(operator) => operator.unfinished()?,
+                Some(operator) => operator.unfinished().or_else(|| {
+                    process.health().iter().find(|it| !it.is_ready()).map(|it| format!("is {it}"))
+                })?,
             };
             Some(format!("p{} {unfinished}", process.number))
         });
         let restarts = self.restarts.iter().map(|_| "a process has yet to start".to_owned());
-        let all: Vec<_> = jobs.chain(processes).chain(restarts).collect();
+        let mut all: Vec<_> = jobs.chain(processes).chain(restarts).collect();
+        all.extend(self.lack_of_leadership());
+        if self.scenario.is_managed {
+            all.extend(self.runtime.block_on(tenants::unfinished(self.client.clone())));
+        }
         (!all.is_empty()).then(|| all.join("\n"))
+    }
+
+    /// An election has one leader, with all its controllers. Shards have at least one.
+    fn lack_of_leadership(&self) -> Option<String> {
+        let leads = |process: &&Process| {
+            let health = process.health();
+            !health.is_empty() && health.iter().all(|it| it.leading)
+        };
+        let leaders = self.processes.iter().filter(leads).count();
+        let is_led = if self.scenario.is_sharded { leaders > 0 } else { leaders == 1 };
+        (!is_led).then(|| format!("{leaders} processes lead"))
     }
 
     fn report(self, settled_after: Duration) -> Report {
