@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use fastrand::Rng;
+use futures::StreamExt;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use keylane_kube::replicas::Election;
 use keylane_kube::{Action, Controller, Source, finalizer, wrote};
@@ -40,7 +41,15 @@ pub fn controller(
 ) -> anyhow::Result<(Controller<ConfigMap>, Arc<Context>)> {
     let (lease, secrets) = (scenario.lease, Api::namespaced(client.clone(), NAMESPACE));
     let tenants = Api::namespaced(client, NAMESPACE);
-    let source = Source::new(secrets.clone(), config.clone());
+    // New Secrets are always slow to show, so that a hand-over often finds one missing.
+    let source = Source::new(secrets.clone(), config.clone()).wrap(move |events| {
+        events.then(move |event| async move {
+            if matches!(event, Ok(watcher::Event::Apply(_))) {
+                sleep(lease / 5).await;
+            }
+            event
+        })
+    });
     let cached_secrets = source.store();
     let controller = Controller::builder(tenants.clone(), config)
         .owns_source(source)

@@ -18,7 +18,8 @@ async fn step_all(hosts: Api<Host>, count: usize, report: fn(&Host)) -> usize {
     let running = Log::default().run(controller(&hosts), move |host| {
         let (hosts, taken) = (api.clone(), taken.clone());
         async move {
-            if count_of(&host) == 5 {
+            // A loop on a stale cache would keep the paused clock, and so the watch, from moving.
+            if count_of(&host) == 5 || taken.len() >= 50 * count {
                 return Ok(Action::done());
             }
             taken.push("step");
