@@ -88,6 +88,13 @@ pub use queue::*;
 #[cfg(feature = "limit")]
 pub use throttle::*;
 
+/// For keylane-kube, and no part of the API.
+#[cfg(feature = "queue")]
+#[doc(hidden)]
+pub mod __private {
+    pub use crate::explain::blocker::name_wait;
+}
+
 #[cfg(all(doc, feature = "queue", feature = "limit"))]
 #[doc = include_str!("../docs/guide.md")]
 pub mod guide {}

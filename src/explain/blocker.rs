@@ -54,6 +54,20 @@ pub(crate) fn report(blocker: impl FnOnce() -> Blocker) {
     }
 }
 
+/// Awaits `future`, and has an explanation call that wait `what` and not "a future".
+#[cfg(feature = "queue")]
+pub async fn name_wait<F: Future>(what: &'static str, future: F) -> F::Output {
+    let mut future = std::pin::pin!(future);
+    std::future::poll_fn(|cx| {
+        let polled = future.as_mut().poll(cx);
+        if polled.is_pending() {
+            report(|| Blocker::Primitive(what));
+        }
+        polled
+    })
+    .await
+}
+
 /// Polls, and also returns the last blocker that was reported if the poll is pending.
 pub(crate) fn listen<T>(poll: impl FnOnce() -> Poll<T>) -> (Poll<T>, Option<Blocker>) {
     struct Restore(Listener);

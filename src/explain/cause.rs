@@ -1,10 +1,6 @@
 //! The causes that an explanation tells apart.
 
 use std::fmt;
-use std::future::poll_fn;
-use std::pin::pin;
-
-use super::blocker::{self, Blocker};
 
 /// What keeps a key from its next run, or from its slot.
 ///
@@ -52,23 +48,6 @@ pub enum Cause {
     Aside,
     /// It is parked for a future other than a limit's.
     Future,
-}
-
-impl Cause {
-    /// Awaits `future`, and has an explanation call that wait `what` and not "a future". This is for
-    /// keylane-kube, whose waits are none of this crate's primitives.
-    #[doc(hidden)]
-    pub async fn name_wait<F: Future>(what: &'static str, future: F) -> F::Output {
-        let mut future = pin!(future);
-        poll_fn(|cx| {
-            let polled = future.as_mut().poll(cx);
-            if polled.is_pending() {
-                blocker::report(|| Blocker::Primitive(what));
-            }
-            polled
-        })
-        .await
-    }
 }
 
 impl fmt::Display for Cause {

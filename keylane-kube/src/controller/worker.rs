@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, select};
-use keylane::{Action, AddOptions, Cause, step_aside};
+use keylane::__private::name_wait;
+use keylane::{Action, AddOptions, step_aside};
 
 use super::Object;
 use super::failure::describe_any;
@@ -42,9 +43,9 @@ where
         let until_cached = own_writes.wait(&key, objects).map(|shown| {
             step_aside(async {
                 let may_start = async {
-                    Cause::name_wait("the cache to show the last reconcile's writes", shown).await;
+                    name_wait("the cache to show the last reconcile's writes", shown).await;
                     // To the queue this run has begun, so a pause would not hold it back.
-                    Cause::name_wait("the end of a pause", tracker.until_not_paused()).await;
+                    name_wait("the end of a pause", tracker.until_not_paused()).await;
                 };
                 select(pin!(may_start), pin!(ownership.until_shutdown())).await;
             })
