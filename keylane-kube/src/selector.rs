@@ -28,6 +28,15 @@ impl Selector {
         self.0.iter().map(|term| &*term.key)
     }
 
+    /// The one value that a term allows `key`.
+    #[cfg(feature = "testing")]
+    pub fn only_value(&self, key: &str) -> Option<&str> {
+        self.0.iter().find_map(|term| match term.values.as_deref() {
+            Some([value]) if term.key == key && !term.negated => Some(&**value),
+            _ => None,
+        })
+    }
+
     pub fn matches<'a>(&self, value_of: impl Fn(&str) -> Option<&'a str>) -> bool {
         self.0.iter().all(|Term { key, values, negated }| {
             let is_listed =

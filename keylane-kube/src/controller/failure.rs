@@ -33,7 +33,7 @@ use super::give_ups;
 /// | [`Action::give_up`], [`Action::done`] | at the next trigger | runs it at once |
 ///
 /// A reconciler that writes a new status as it fails is its own next trigger. So while the policy gives
-/// up on an object again and again, with no rest of 5 s in between, its triggers wait out the
+/// up on an object again and again, with no rest of 30 s in between, its triggers wait out the
 /// [default backoff](keylane::Backoff). For no second run at all, leave such writes out with a
 /// [`predicate`](crate::Source::predicate).
 ///

@@ -14,8 +14,8 @@ use tokio::time::Instant;
 use crate::ObjectKey;
 use crate::shrink::smaller_capacity;
 
-/// An object that rests this long after its delay is not in a loop.
-const REST: Duration = Duration::from_secs(5);
+/// An object that has no trigger for this long after its delay is not in a loop. A watch may lag so far.
+const REST: Duration = Duration::from_secs(30);
 
 tokio::task_local! {
     static GAVE_UP: Cell<bool>;
@@ -38,8 +38,10 @@ pub(super) struct GiveUps(Mutex<HashMap<ObjectKey, Streak>>);
 struct Streak {
     length: u32,
     delays_until: Instant,
-    /// Since the latest reconcile began.
+    is_reconciling: bool,
+    /// These two count from the start of the latest reconcile.
     has_delayed: bool,
+    was_triggered_without_rest: bool,
 }
 
 impl GiveUps {
@@ -48,12 +50,13 @@ impl GiveUps {
         let mut streaks = self.0.lock();
         let Some(streak) = streaks.get_mut(key) else { return };
         let now = Instant::now();
-        if now > streak.delays_until + REST {
+        // Not by the time now, since a wait for a worker is no rest.
+        if !std::mem::take(&mut streak.was_triggered_without_rest) {
             streak.length = 0;
         }
         streak.length = streak.length.saturating_add(1);
         streak.delays_until = now + Backoff::default().delay(streak.length);
-        streak.has_delayed = false;
+        (streak.is_reconciling, streak.has_delayed) = (true, false);
     }
 
     /// Call it within [`scope`]. Returns whether a trigger was delayed that should not have been.
@@ -62,8 +65,14 @@ impl GiveUps {
             return self.remove(key).is_some_and(|streak| streak.has_delayed);
         }
         let (mut streaks, now) = (self.0.lock(), Instant::now());
-        let first = Streak { length: 1, delays_until: now, has_delayed: false };
-        let streak = streaks.entry(key.clone()).or_insert(first);
+        let streak = streaks.entry(key.clone()).or_insert(Streak {
+            length: 1,
+            delays_until: now,
+            is_reconciling: false,
+            has_delayed: false,
+            was_triggered_without_rest: false,
+        });
+        streak.is_reconciling = false;
         streak.delays_until = now + Backoff::default().delay(streak.length);
         false
     }
@@ -71,7 +80,10 @@ impl GiveUps {
     /// How long a trigger that comes now has to wait.
     pub fn delay_trigger(&self, key: &ObjectKey) -> Duration {
         self.0.lock().get_mut(key).map_or(Duration::ZERO, |streak| {
-            let delay = streak.delays_until.saturating_duration_since(Instant::now());
+            let now = Instant::now();
+            streak.was_triggered_without_rest |=
+                streak.is_reconciling || now <= streak.delays_until + REST;
+            let delay = streak.delays_until.saturating_duration_since(now);
             streak.has_delayed |= !delay.is_zero();
             delay
         })

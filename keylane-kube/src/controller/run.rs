@@ -172,6 +172,8 @@ impl<K: Object> Controller<K> {
             triggers::resync(&tracker, plan.resync_period).map(Ok),
             Audit { watches, objects, limits, ownership, queue }.run().map(Ok),
         );
+        // Unpolled, these would keep a shared source from the other controllers.
+        drop(related);
         if outcome.is_err() {
             handle.shutdown();
             handlers.await;

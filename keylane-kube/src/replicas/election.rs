@@ -6,7 +6,6 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -44,8 +43,8 @@ struct Shared {
     /// Locked while a candidate stands or resigns, so that there is one at a time.
     candidate: tokio::sync::Mutex<Weak<Candidate>>,
     latest_term: Arc<Observable<Option<Fence>>>,
-    /// Each [`Entrant`] has a receiver, so this is closed while no controller has the election.
-    entrants: watch::Sender<()>,
+    /// How many controllers have the election. `None` until the first.
+    entrants: Observable<Option<usize>>,
     /// How many of the controllers cannot work at present.
     absent: Observable<usize>,
     /// How many of them have needed the term's hand-over note.
@@ -70,8 +69,8 @@ impl Election {
 
     /// Waits until this replica leads, for work of the leader that is no reconcile.
     ///
-    /// It is the controllers that stand for election, so this is `None` while there is none: before
-    /// the first [`elected_by`](crate::ControllerBuilder::elected_by), and once all have ended or were
+    /// It is the controllers that stand for election, so this waits for the first
+    /// [`elected_by`](crate::ControllerBuilder::elected_by) too, and is `None` once all have ended or were
     /// dropped. To lead without a controller, hold a [`ClusterLock`].
     ///
     /// ```no_run
@@ -91,7 +90,7 @@ impl Election {
     pub async fn elected(&self) -> Option<Fence> {
         tokio::select! {
             biased;
-            () = self.0.entrants.closed() => None,
+            () = self.0.entrants.until(|entrants| entrants == Some(0)) => None,
             term = self.until_term() => Some(term),
         }
     }
@@ -107,7 +106,8 @@ impl Election {
     }
 
     pub(crate) fn enter(&self) -> Entrant {
-        Entrant { election: self.clone(), _counted: self.0.entrants.subscribe() }
+        self.0.entrants.modify(|entrants| *entrants.get_or_insert(0) += 1);
+        Entrant { election: self.clone() }
     }
 
     pub(crate) fn replica(&self) -> &Replica {
@@ -158,7 +158,12 @@ impl fmt::Debug for Election {
 /// A controller that stands in the election, or will.
 pub(crate) struct Entrant {
     pub election: Election,
-    _counted: watch::Receiver<()>,
+}
+
+impl Drop for Entrant {
+    fn drop(&mut self) {
+        self.election.0.entrants.modify(|entrants| *entrants = entrants.map(|count| count - 1));
+    }
 }
 
 pub(crate) struct Absence<'a>(&'a Election);

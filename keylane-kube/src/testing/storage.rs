@@ -1,7 +1,7 @@
 //! What etcd would hold: the objects, and every write under one growing revision.
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,6 +11,7 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::request::{Refusal, Request};
+use super::selector::Selector;
 
 /// The namespace, which may be empty, and the name.
 pub(super) type Key = (String, String);
@@ -52,14 +53,32 @@ impl Collection {
         &self.log[self.log.partition_point(|write| write.after.revision <= revision)..]
     }
 
-    pub fn objects_at(&self, revision: u64) -> Cow<'_, BTreeMap<Key, Arc<Version>>> {
-        let mut objects = Cow::Borrowed(&self.objects);
-        for Write { key, before, .. } in self.writes_after(revision).iter().rev() {
-            match before {
-                Some(before) => objects.to_mut().insert(key.clone(), before.clone()),
-                None => objects.to_mut().remove(key),
-            };
+    /// The first `count` objects that `selector` matches from `start` on, as they were at `revision`.
+    pub fn objects_at(
+        &self,
+        revision: u64,
+        selector: &Selector,
+        start: Bound<Key>,
+        count: usize,
+    ) -> Vec<(&Key, &Arc<Version>)> {
+        let mut undone = BTreeMap::new();
+        for Write { key, before, .. } in self.writes_after(revision) {
+            undone.entry(key).or_insert(before);
         }
+        let start =
+            if start == Bound::Unbounded { Bound::Included(selector.first_key()) } else { start };
+        let range = (start, Bound::Unbounded);
+
+        let unchanged =
+            self.objects.range(range.clone()).take_while(|(key, _)| selector.reaches(key));
+        let unchanged = unchanged.filter(|(key, _)| !undone.contains_key(key));
+        let changed = undone.iter().filter(|(key, _)| range.contains(**key));
+        let changed = changed.filter_map(|(&key, before)| Some((key, before.as_ref()?)));
+        let matches = |(_, version): &(&Key, &Arc<Version>)| selector.matches(&version.value);
+        let mut objects =
+            Vec::from_iter(unchanged.filter(matches).take(count).chain(changed.filter(matches)));
+        objects.sort_by_key(|&(key, _)| key);
+        objects.truncate(count);
         objects
     }
 }

@@ -101,12 +101,16 @@ impl Call<'_> {
         self.storage.check_kept(revision)?;
         let limit = request.number("limit")?.filter(|limit| *limit > 0);
 
-        let objects = self.storage.of(request).objects_at(revision);
-        let rest = objects.range((start, Bound::Unbounded));
-        let mut rest = rest.filter(|(_, version)| selector.matches(&version.value));
-        let page: Vec<_> = rest.by_ref().take(limit.map_or(usize::MAX, |n| n as usize)).collect();
+        let limit = limit.map_or(usize::MAX, |limit| limit as usize);
+        let objects = self.storage.of(request).objects_at(
+            revision,
+            &selector,
+            start,
+            limit.saturating_add(1),
+        );
+        let (page, rest) = objects.split_at(limit.min(objects.len()));
         let mut metadata = json!({"resourceVersion": revision.to_string()});
-        if let (Some((last, _)), Some(_)) = (page.last(), rest.next()) {
+        if let (Some((last, _)), [_, ..]) = (page.last(), rest) {
             metadata["continue"] = json!((revision, Bound::Excluded(last))).to_string().into();
         }
         Ok(list_body(&metadata, page.iter().map(|(_, version)| &***version)))

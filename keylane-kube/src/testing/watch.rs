@@ -1,6 +1,7 @@
 //! The events of one watch.
 
 use std::collections::VecDeque;
+use std::ops::Bound;
 use std::time::Duration;
 
 use serde_json::json;
@@ -39,11 +40,16 @@ impl<'a> Watch<'a> {
         let is_streaming_list = request.param("sendInitialEvents").is_some();
         if position == 0 || is_streaming_list {
             watch.position = storage.revision_for(request, lag);
-            for version in storage.of(request).objects_at(watch.position).values() {
-                if watch.selector.matches(&version.value) {
-                    watch.backlog.push_back(line("ADDED", &version.json));
-                }
-            }
+            let collection = storage.of(request);
+            let objects = collection.objects_at(
+                watch.position,
+                &watch.selector,
+                Bound::Unbounded,
+                usize::MAX,
+            );
+            watch
+                .backlog
+                .extend(objects.into_iter().map(|(_, version)| line("ADDED", &version.json)));
             if is_streaming_list {
                 watch.push_bookmark(json!({"k8s.io/initial-events-end": "true"}));
             }

@@ -11,6 +11,7 @@ use kube::runtime::utils::Backoff;
 use kube::runtime::watcher::{self, DefaultBackoff, Event};
 use tokio::time::{Instant, sleep, sleep_until};
 
+use super::state::Success;
 use super::{Events, WatchState};
 
 /// A watch that is refused in its first event has not worked.
@@ -29,6 +30,7 @@ where
         start: Box::new(move || start().boxed()),
         state,
         backoff: DefaultBackoff::default(),
+        has_failed: false,
         listing_since: None,
         resume_at: None,
     };
@@ -41,6 +43,8 @@ struct Retrying<K> {
     start: Box<dyn FnMut() -> Events<K> + Send>,
     state: Arc<WatchState>,
     backoff: DefaultBackoff,
+    /// Since a watch last worked.
+    has_failed: bool,
     listing_since: Option<Instant>,
     resume_at: Option<Instant>,
 }
@@ -61,15 +65,16 @@ impl<K> Retrying<K> {
                 biased;
                 event = self.events.next() => break event?,
                 () = list_is_overdue, if self.listing_since.is_some() => break Err(self.end_list()),
-                () = watch_stays_open, if state.failure.lock().is_some() => self.recover(),
+                () = watch_stays_open, if self.has_failed || state.failure.lock().is_some() => self.recover(),
             }
         };
         match &event {
             Ok(Event::Init) => self.listing_since = Some(Instant::now()),
-            Ok(Event::InitApply(_)) => {}
+            Ok(Event::InitApply(_)) => self.state.succeed(Success::Page),
             Ok(Event::InitDone) => {
                 let took = self.listing_since.take().map_or(Duration::ZERO, |at| at.elapsed());
                 self.state.allow_lists_twice(took);
+                self.state.succeed(Success::List);
             }
             Ok(Event::Apply(_) | Event::Delete(_)) => self.recover(),
             Err(error) => self.fail(error),
@@ -81,13 +86,14 @@ impl<K> Retrying<K> {
     fn end_list(&mut self) -> watcher::Error {
         let waited = self.state.list_deadline();
         self.state.allow_lists_twice(waited);
-        self.state.fail(Instant::now() - waited, String::new());
+        self.state.fail(Instant::now() - waited, String::new(), Success::List);
         self.events = (self.start)();
         watcher::Error::InitialListFailed(no_reply(waited))
     }
 
     fn recover(&mut self) {
-        if self.state.recover() {
+        self.state.succeed(Success::Watch);
+        if std::mem::take(&mut self.has_failed) {
             self.backoff.reset();
         }
     }
@@ -101,9 +107,18 @@ impl<K> Retrying<K> {
             self.backoff.next().unwrap_or_default()
         };
         let mut resume_at = now + pause;
+        let has_failed_before = std::mem::replace(&mut self.has_failed, true);
+        let ends_with = match error {
+            // Routine for a watch that has worked: its revision was compacted, so it lists again.
+            watcher::Error::WatchError(status) if status.code == 410 && !has_failed_before => {
+                Success::Page
+            }
+            watcher::Error::InitialListFailed(_) => Success::List,
+            _ => Success::Watch,
+        };
         // After one event that does not parse, the watch goes on.
         if !matches!(error, watcher::Error::WatchFailed(kube::Error::SerdeError(_))) {
-            let since = self.state.fail(now, error.to_string());
+            let since = self.state.fail(now, error.to_string(), ends_with);
             match self.state.patience().map(|patience| since + patience) {
                 Some(verdict) if verdict <= now => self.state.stalled.set(true),
                 // Try once more in time, so that the verdict is neither late nor on old evidence.

@@ -36,6 +36,15 @@ pub struct WatchState {
 pub struct Failure {
     pub since: Instant,
     pub latest_error: String,
+    ends_with: Success,
+}
+
+/// What shows that an error is over. Each also shows it for the errors that need less.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Success {
+    Page,
+    List,
+    Watch,
 }
 
 impl WatchState {
@@ -85,18 +94,18 @@ impl WatchState {
     }
 
     /// Notes an error from `time`, and returns when the errors began.
-    pub fn fail(&self, time: Instant, latest_error: String) -> Instant {
+    pub fn fail(&self, time: Instant, latest_error: String, ends_with: Success) -> Instant {
         let mut failure = self.failure.lock();
         let since = failure.as_ref().map_or(time, |earlier| earlier.since);
-        failure.insert(Failure { since, latest_error }).since
+        let ends_with =
+            failure.as_ref().map_or(ends_with, |earlier| earlier.ends_with.max(ends_with));
+        failure.insert(Failure { since, latest_error, ends_with }).since
     }
 
-    /// Returns whether it was failing.
-    pub fn recover(&self) -> bool {
-        let was_failing = self.failure.lock().take().is_some();
-        if was_failing {
+    pub fn succeed(&self, success: Success) {
+        let ended = self.failure.lock().take_if(|failure| failure.ends_with <= success);
+        if ended.is_some() {
             self.stalled.set(false);
         }
-        was_failing
     }
 }

@@ -110,12 +110,33 @@ async fn an_object_that_triggers_itself_backs_off_though_its_policy_gives_up() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn neither_a_backlog_nor_a_lagging_watch_counts_as_a_rest_from_giving_up() {
+    for (count, lag) in [(50, Duration::ZERO), (1, 10 * SECOND)] {
+        let lab = Lab::with_hosts(count).await;
+        let (link, hosts) = (lab.link("a"), lab.hosts.clone());
+        link.set_watch_lag(lag);
+        let builder = alone(&link).queue(|queue| queue.concurrency(1));
+        let (log, _running) = with_policy(builder, Action::give_up, move |host, run| {
+            let (hosts, status) = (hosts.clone(), json!({"status": {"failures": run}}));
+            async move {
+                let (params, status) = (PatchParams::default(), Patch::Merge(status));
+                hosts.patch_status(&host.name_any(), &params, &status).await.unwrap();
+                sleep(SECOND).await;
+                Err("it cannot be mended".into())
+            }
+        });
+        sleep(HOUR).await;
+        assert!(log.len() <= 25 * count, "{} runs of {count}", log.len());
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_object_that_was_given_up_and_is_in_no_loop_runs_at_each_trigger_and_at_no_other_time() {
     let lab = Lab::with_hosts(1).await;
     let (log, _running) =
         with_policy(alone(&lab.link("a")), Action::give_up, async |_, _| Err("not yet".into()));
     for round in 1..30 {
-        sleep(LEASE).await;
+        sleep(31 * SECOND).await;
         assert_eq!(log.len(), round);
         lab.patch(&name(0), json!({"metadata": {"labels": {"round": round.to_string()}}})).await;
         within(SECOND / 10, "it runs", || log.len() > round).await;

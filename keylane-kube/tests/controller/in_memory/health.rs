@@ -35,6 +35,56 @@ async fn a_watch_that_fails_shows_at_once_and_ends_readiness_after_thirty_second
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_long_relist_after_a_compaction_is_no_failure() {
+    for refused_page in [None, Some(20)] {
+        let lab = Lab::with_hosts(40).await;
+        let link = lab.link("a");
+        let builder = Controller::builder(hosts(&link), watcher::Config::default().page_size(1));
+        let running = Log::default().run(Role::Election.on(builder, &link), succeed);
+        sleep(LEASE).await;
+        let mut pages = 0;
+        link.intercept(move |it| {
+            (it.verb == Verb::List && it.resource == "hosts").then(|| {
+                pages += 1;
+                if Some(pages) == refused_page { Fault::Refuse(500) } else { Fault::Delay(SECOND) }
+            })
+        });
+        link.set_watch_lag(SECOND);
+        lab.create("unseen").await;
+        lab.create("unseen-too").await;
+        lab.server.compact();
+        link.break_watches();
+
+        within(LEASE, "it is told to list", || {
+            running.handle.health().to_string().contains("too old")
+        })
+        .await;
+        for _ in 0..100 {
+            sleep(SECOND).await;
+            let health = running.handle.health();
+            assert!(health.leading && (health.is_ready() || refused_page.is_some()), "{health}");
+        }
+        assert_eq!(running.handle.health().to_string(), "synced, leading");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_namespace_that_has_listed_is_not_blamed_while_another_cannot() {
+    let link = Lab::with_hosts(0).await.link("a");
+    let mut once = Some(Fault::Refuse(500));
+    link.intercept(move |it| match it.namespace.as_deref() {
+        Some("closed") => Some(Fault::Refuse(403)),
+        _ => once.take(),
+    });
+    let source =
+        keylane_kube::Source::in_namespaces(hosts(&link), Default::default(), ["lab", "closed"]);
+    let running = Log::default().run(Controller::for_source(source.unwrap()), succeed);
+    sleep(LEASE).await;
+    let health = running.handle.health();
+    assert!(matches!(&health.failing_requests[..], [it] if it.path.contains("closed")), "{health}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn requests_for_leases_that_fail_show_and_end_readiness_until_they_work() {
     let kinds: [fn(&Request) -> bool; 3] =
         [|_| true, Request::is_write, |it| it.verb == Verb::Watch];

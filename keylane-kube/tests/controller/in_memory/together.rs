@@ -82,7 +82,7 @@ async fn a_wait_to_be_elected_ends_when_no_controller_is_left_to_stand() {
     let link = lab.link("a");
     let election = Election::new(&replica(&link), "hosts");
     let elected = || tokio::time::timeout(HOUR, election.elected());
-    assert!(elected().await.unwrap().is_none(), "no controller has it");
+    assert!(elected().await.is_err(), "a controller may be still to come");
     drop(alone(&link).elected_by(&election));
     assert!(elected().await.unwrap().is_none(), "its controller never ran");
 
@@ -190,4 +190,22 @@ async fn a_managers_shutdown_has_one_deadline() {
         .shutdown_timeout(20 * SECOND);
     manager.run().await.unwrap();
     assert_eq!(start.elapsed().as_secs(), 3620);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_controller_that_cannot_resign_holds_up_no_source_that_it_shares() {
+    let (lab, log) = (Lab::with_hosts(0).await, Log::default());
+    let link = lab.link("a");
+    let source = keylane_kube::Source::new(hosts(&link), Default::default());
+    let leaving = Role::Election.builder(&link).watches_source(source.clone(), |_| None);
+    let leaving = Log::default().run(leaving, succeed);
+    sleep(SECOND).await;
+    let _staying = log.run(Controller::for_source(source), succeed);
+    sleep(SECOND).await;
+
+    link.intercept(|it| (it.resource == "leases").then_some(Fault::Refuse(503)));
+    leaving.handle.shutdown();
+    sleep(SECOND).await;
+    lab.create("new").await;
+    within(SECOND, "the other sees it", || log.count("new") == 1).await;
 }
