@@ -105,8 +105,10 @@ async fn compare(options: &Options) {
 
     let floor = hosts.div_ceil(LIMIT) as f64 * *millis as f64 / 1000.0;
     println!("{hosts} hosts, {LIMIT} at a time, {millis} ms each: at least {floor} s\n");
-    println!("| Controller | All ready | Reconciles | Requests | In flight | CPU | Peak RSS |");
-    println!("|---|--:|--:|--:|--:|--:|--:|");
+    println!(
+        "| Controller | All ready | Against the least | Reconciles | Requests | In flight | CPU | Peak RSS |"
+    );
+    println!("|---|--:|--:|--:|--:|--:|--:|--:|");
     for (contender, rounds) in contenders.iter().zip(&results) {
         let sorted = |figure: fn(&Figures) -> f64| {
             let mut values: Vec<_> = rounds.iter().map(figure).collect();
@@ -115,9 +117,10 @@ async fn compare(options: &Options) {
         };
         let median = |figure| sorted(figure)[rounds.len() / 2];
         println!(
-            "| {} | {:.1} s | {} | {} | {} | {:.2} s | {:.1} MiB |",
+            "| {} | {:.1} s | {:.2}× | {} | {} | {} | {:.2} s | {:.1} MiB |",
             contender.name(),
             median(|round| round.seconds),
+            median(|round| round.seconds) / floor,
             median(|round| round.reconciles),
             median(|round| round.requests),
             sorted(|round| round.peak_in_flight)[rounds.len() - 1],

@@ -162,6 +162,6 @@ async fn report_throughput(title: &str, cluster: &Cluster, settings: Settings, h
         let peak = peak_provisioning(&namespace.history().await);
         let ratio = rate / *baseline.get_or_insert(rate);
         let label = if mode == Mode::Alone { "1, no Leases".into() } else { replicas.to_string() };
-        println!("| {label} | {rate:.0} | {ratio:.2} | {all:.2} | {conflicts:.2} | {peak} |");
+        println!("| {label} | {rate:.0} | {ratio:.2}× | {all:.2} | {conflicts:.2} | {peak} |");
     }
 }
