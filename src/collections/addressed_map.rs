@@ -90,7 +90,7 @@ impl<K, V> AddressedMap<K, V> {
                 if let Some(likely) = self.overflow.likely_entry(hash).filter(|_| UNCACHED) {
                     black_box(likely.hash ^ likely.value.0.get());
                 }
-                self.overflow.find_by(hash, wanted).map(|at| &mut self.overflow[at])
+                self.overflow.value_by(hash, wanted)
             }
         }
     }

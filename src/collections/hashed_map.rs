@@ -82,6 +82,16 @@ impl<K, V> HashedMap<K, V> {
         self.entries.find_bucket_index(hash, wanted).map(Position)
     }
 
+    /// As `find_by` and then an index, without the way from an address to a position and back.
+    #[inline(always)]
+    pub(crate) fn value_by(
+        &mut self,
+        hash: u64,
+        wanted: impl Fn(&Entry<K, V>) -> bool,
+    ) -> Option<&mut V> {
+        Some(&mut self.entries.find_mut(hash, wanted)?.value)
+    }
+
     /// In a large table, the entry at which a look-up of `hash` will most likely end, or end next to.
     #[inline(always)]
     pub(crate) fn likely_entry(&self, hash: u64) -> Option<&Entry<K, V>> {
