@@ -3,6 +3,7 @@ use std::future::{pending, ready};
 use std::hash::{Hash, Hasher};
 
 use allocation_counter::measure;
+use foldhash::fast::FixedState;
 use futures::FutureExt;
 use keylane::{KeyedGuard, KeyedMap, KeyedMutex, KeyedRwLock, KeyedSemaphore, SingleFlight};
 
@@ -71,10 +72,12 @@ impl PartialEq for Counted {
     }
 }
 
+/// This and the map's test fix the seed, since the heap that stays depends on how the survivors spread
+/// over the shards.
 #[test]
 fn a_burst_of_a_million_keys_takes_linear_work_and_gives_its_memory_back() {
     const BURST: u64 = 1_000_000;
-    let lock = KeyedMutex::new();
+    let lock = KeyedMutex::with_hasher(FixedState::default());
     let mut guards = Vec::with_capacity(BURST as usize);
 
     let burst = measure(|| {
@@ -125,7 +128,7 @@ fn changing_a_stored_value_allocates_nothing_and_copies_no_key() {
 #[test]
 fn a_map_gives_its_memory_back_after_a_burst_of_values() {
     const BURST: u64 = 200_000;
-    let map = KeyedMap::new();
+    let map = KeyedMap::with_hasher(FixedState::default());
     let burst = measure(|| {
         (0..BURST).for_each(|key| *map.blocking_lock(key) = Some(key));
         at_once(map.retain(|&key, _| key < 100));
