@@ -140,7 +140,7 @@ impl<K> Shared<K> {
         if let Some(series) = self.series.as_ref().filter(|_| is_quiet) {
             let report = guard.state.take_report(now);
             drop(guard);
-            return report.iter().for_each(|report| series.publish(report));
+            return report.into_iter().for_each(|report| series.publish(&report));
         }
         self.wake_and_publish(guard, now);
     }

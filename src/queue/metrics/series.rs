@@ -71,7 +71,7 @@ impl Series {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn publish(&self, report: &Report) {
         if report.depth_change != 0 {
             self.depth.increment(report.depth_change as f64);

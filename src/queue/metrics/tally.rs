@@ -1,5 +1,6 @@
 //! From the events of a step to what the series have to show.
 
+use std::mem::take;
 use std::time::Duration;
 
 use crate::queue::event::Event;
@@ -9,14 +10,14 @@ use crate::time::Tick;
 /// How often the ages of running items are published, as in client-go.
 const REFRESH_PERIOD: Duration = Duration::from_millis(500);
 
-/// What has happened since the last report.
+/// What has happened since the last report. Times are in seconds.
 #[derive(Debug, Default)]
 pub(crate) struct Report {
     pub(super) depth_change: isize,
     pub(super) adds: u64,
     pub(super) retries: u64,
-    pub(super) queued_for: Option<Duration>,
-    pub(super) ended: Option<(Outcome, Duration)>,
+    pub(super) queued_for: Option<f64>,
+    pub(super) ended: Option<(Outcome, f64)>,
     /// Boxed, since most reports have none.
     pub(super) levels: Option<Box<Levels>>,
 }
@@ -52,13 +53,13 @@ impl Tally {
             Event::Delayed => self.report.retries += 1,
             Event::Started { due_since, .. } => {
                 self.report.depth_change -= 1;
-                self.report.queued_for = Some(now.since(due_since));
+                self.report.queued_for = Some(now.since(due_since).as_secs_f64());
                 self.working += 1;
             }
             Event::SteppedAside { .. } => self.stop_working(now),
             Event::Returned { .. } => self.working += 1,
             Event::Ended { terms, worked, was_aside, .. } => {
-                self.report.ended = Some((terms.outcome, worked));
+                self.report.ended = Some((terms.outcome, worked.as_secs_f64()));
                 if !was_aside {
                     self.stop_working(now);
                 }
@@ -97,7 +98,16 @@ impl Tally {
         if self.next_refresh <= now || self.levels.concurrency != concurrency {
             self.update_levels(now, concurrency, starts());
         }
-        std::mem::take(&mut self.report)
+        // A copy of the whole would read across fields that were just written, which stalls.
+        let report = &mut self.report;
+        Report {
+            depth_change: take(&mut report.depth_change),
+            adds: take(&mut report.adds),
+            retries: take(&mut report.retries),
+            queued_for: report.queued_for.take(),
+            ended: report.ended.take(),
+            levels: report.levels.take(),
+        }
     }
 
     #[cold]

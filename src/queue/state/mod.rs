@@ -180,6 +180,10 @@ impl<K> State<K> {
     /// the order of keys does not depend on whether a getter was there to see them come due.
     #[inline(always)]
     pub(super) fn catch_up(&mut self, now: &mut Now<'_>) {
+        // Its report will need the time. Reading a clock waits for all earlier work, so do it first.
+        if self.tally().is_some() {
+            now.get();
+        }
         if !self.asides.is_empty() {
             self.update_run_limit();
         }

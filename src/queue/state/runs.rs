@@ -11,7 +11,7 @@ use crate::queue::aside::Purpose;
 use crate::queue::bell::Claims;
 use crate::queue::event::Event;
 use crate::queue::outcome::{Next, Outcome, Terms};
-use crate::queue::store::{Activity, GroupId, Id, Location, NO_LABEL, Place, RunId, WaitId};
+use crate::queue::store::{Activity, GroupId, Location, NO_LABEL, Place, RunId, WaitId};
 use crate::time::Tick;
 
 #[derive(Clone, Copy)]
@@ -34,6 +34,26 @@ pub(super) struct Run {
     /// When it began, and when it would have had it never stood aside, if runs are timed.
     pub(super) began: Tick,
     pub(super) work_began: Tick,
+}
+
+impl Run {
+    #[inline(always)]
+    fn new(priority: Priority, place: Place, group: GroupId, began_in_backoff: bool) -> Self {
+        Self {
+            priority,
+            place,
+            group,
+            forced_due: Tick::NEVER,
+            began_in_backoff,
+            is_resynced: false,
+            is_aside: false,
+            removed: false,
+            owed_to_drain: false,
+            is_awaited: false,
+            began: Tick::START,
+            work_began: Tick::START,
+        }
+    }
 }
 
 pub(super) struct Aside {
@@ -62,13 +82,17 @@ impl<K: Clone> State<K> {
             return None;
         }
         // Most hand-outs have no other level, group, rate or backoff to consider.
-        let uncontested = self.keys.uncontested().filter(|_| !self.is_paced);
-        let Some(id) = uncontested.filter(|&id| !self.keys[id].has_extra()) else {
-            return self.start_by_the_rules(now);
-        };
-        let key = self.keys[id].key.clone();
-        self.order.hand_out_uncontested(&mut self.keys);
-        Some(Started { key, run: self.begin_run(id, NO_LABEL, false, now), failures: 0 })
+        let plain_run = |priority, place| Run::new(priority, place, NO_LABEL, false);
+        let uncontested =
+            if self.is_paced { None } else { self.keys.begin_uncontested_run(plain_run) };
+        if let Some((key, run)) = uncontested {
+            self.order.hand_out_uncontested();
+            self.observe_start(run, now);
+            return Some(Started { key, run, failures: 0 });
+        }
+        // Taken apart, so that the short path can leave its result in registers.
+        let Started { key, run, failures } = self.start_by_the_rules(now)?;
+        Some(Started { key, run, failures })
     }
 
     #[inline(never)]
@@ -86,7 +110,10 @@ impl<K: Clone> State<K> {
         }
         self.order.hand_out(&mut self.keys, choice);
         let (group, failures) = (self.keys.labels(id).group, self.keys.extra(id).failures);
-        let run = self.begin_run(id, group, !now.has_reached(failures.backoff_ends), now);
+        let in_backoff = !now.has_reached(failures.backoff_ends);
+        let run =
+            self.keys.begin_run(id, |priority, place| Run::new(priority, place, group, in_backoff));
+        self.observe_start(run, now);
         self.pass_reply_to(run, id);
         self.update_link(id, now);
         self.block_offers_in(group, now);
@@ -94,35 +121,15 @@ impl<K: Clone> State<K> {
     }
 
     #[inline(always)]
-    fn begin_run(
-        &mut self,
-        id: Id,
-        group: GroupId,
-        began_in_backoff: bool,
-        now: &mut Now<'_>,
-    ) -> RunId {
-        let run = self.keys.begin_run(id, move |priority, place| Run {
-            priority,
-            place,
-            group,
-            forced_due: Tick::NEVER,
-            began_in_backoff,
-            is_resynced: false,
-            is_aside: false,
-            removed: false,
-            owed_to_drain: false,
-            is_awaited: false,
-            began: Tick::START,
-            work_began: Tick::START,
-        });
+    fn observe_start(&mut self, run: RunId, now: &mut Now<'_>) {
         if self.is_observed {
-            self.time_run(run, id, now);
+            self.time_run(run, now);
         }
-        run
     }
 
     #[inline(never)]
-    fn time_run(&mut self, run: RunId, id: Id, now: &mut Now<'_>) {
+    fn time_run(&mut self, run: RunId, now: &mut Now<'_>) {
+        let id = self.keys.run(run).0;
         let timed = self.keys.run_mut(run);
         (timed.began, timed.work_began) = (now.get(), now.get());
         let due_since = self.keys.stamps_of(id).map_or(Tick::START, |stamps| stamps.since);

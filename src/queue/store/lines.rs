@@ -131,10 +131,11 @@ impl Lines {
         entry_at(normal.front).filter(|_| is_alone && unsorted)
     }
 
+    /// Drops the first key of a plain line's list, whose successor was `link`.
     #[inline(always)]
-    pub(super) fn pop_listed<K>(&mut self, entries: &mut Entries<K>, priority: Priority) {
+    pub(super) fn set_front<K>(&mut self, entries: &mut Entries<K>, priority: Priority, link: u32) {
         let line = &mut self.plain[priority as usize];
-        line.front = entries[line.front].second_link;
+        line.front = link;
         match entry_at(line.front) {
             Some(next) => entries[next].first_link = LineId::plain(priority).link(),
             None => line.back = line.front,

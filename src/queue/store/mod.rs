@@ -251,16 +251,27 @@ impl<K, R: Copy> Store<K, R> {
         self.lines.plain_in_use()
     }
 
-    /// The first key of the plain `Normal` line, if every key in a line is in that line's list.
+    /// Copies the first key of the plain `Normal` line and begins its run, if every key in a line is
+    /// in that line's list and this one has no extra.
     #[inline(always)]
-    pub(super) fn uncontested(&self) -> Option<Id> {
-        self.lines.uncontested()
-    }
-
-    /// Takes the uncontested key out of its line, for `begin_run`.
-    #[inline(always)]
-    pub(super) fn pop_uncontested(&mut self) {
-        self.lines.pop_listed(&mut self.entries, Priority::Normal);
+    pub(super) fn begin_uncontested_run(
+        &mut self,
+        make: impl Fn(Priority, Place) -> R,
+    ) -> Option<(K, RunId)>
+    where
+        K: Clone,
+    {
+        let id = self.lines.uncontested()?;
+        let entry = Some(&mut self.entries[id]).filter(|entry| !entry.has_extra())?;
+        let (key, next) = (entry.key.clone(), entry.second_link);
+        let place = std::mem::replace(&mut entry.place, NO_PLACE);
+        let run = self.runs.add(move || (id, make(Priority::Normal, place)));
+        self.census[entry.activity as usize][Location::Listed as usize] -= 1;
+        self.census[Activity::Running as usize][Location::Nowhere as usize] += 1;
+        (entry.activity, entry.location) = (Activity::Running, Location::Nowhere);
+        entry.second_link = run.get();
+        self.lines.set_front(&mut self.entries, Priority::Normal, next);
+        Some((key, run))
     }
 
     /// For a key that is on no timer and in no line. `make` gets its priority and its place.

@@ -112,9 +112,8 @@ impl Order {
 
     /// What `next` and `hand_out` come to for the store's uncontested key.
     #[inline(always)]
-    pub(super) fn hand_out_uncontested<K, R: Copy>(&mut self, keys: &mut Store<K, R>) {
+    pub(super) fn hand_out_uncontested(&mut self) {
         self.passed_over = PassedOver::default();
-        keys.pop_uncontested();
     }
 
     /// Returns the group's name if this was its last member.
