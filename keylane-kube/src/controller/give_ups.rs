@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use crate::ObjectKey;
 use crate::shrink::smaller_capacity;
 
-/// An object that has no trigger for this long after its delay is not in a loop. A watch may lag so far.
+/// An object that has no trigger for this long after a reconcile is not in a loop. A watch may lag so far.
 const REST: Duration = Duration::from_secs(30);
 
 tokio::task_local! {
@@ -38,7 +38,8 @@ pub(super) struct GiveUps(Mutex<HashMap<ObjectKey, Streak>>);
 struct Streak {
     length: u32,
     delays_until: Instant,
-    is_reconciling: bool,
+    /// When the latest reconcile ended, unless it still runs.
+    ended_at: Option<Instant>,
     /// These two count from the start of the latest reconcile.
     has_delayed: bool,
     was_triggered_without_rest: bool,
@@ -56,7 +57,7 @@ impl GiveUps {
         }
         streak.length = streak.length.saturating_add(1);
         streak.delays_until = now + Backoff::default().delay(streak.length);
-        (streak.is_reconciling, streak.has_delayed) = (true, false);
+        (streak.ended_at, streak.has_delayed) = (None, false);
     }
 
     /// Call it within [`scope`]. Returns whether a trigger was delayed that should not have been.
@@ -68,11 +69,11 @@ impl GiveUps {
         let streak = streaks.entry(key.clone()).or_insert(Streak {
             length: 1,
             delays_until: now,
-            is_reconciling: false,
+            ended_at: None,
             has_delayed: false,
             was_triggered_without_rest: false,
         });
-        streak.is_reconciling = false;
+        streak.ended_at = Some(now);
         streak.delays_until = now + Backoff::default().delay(streak.length);
         false
     }
@@ -82,7 +83,10 @@ impl GiveUps {
         self.0.lock().get_mut(key).map_or(Duration::ZERO, |streak| {
             let now = Instant::now();
             streak.was_triggered_without_rest |=
-                streak.is_reconciling || now <= streak.delays_until + REST;
+                streak.ended_at.is_none_or(|ended_at| now <= ended_at + REST);
+            if !streak.was_triggered_without_rest {
+                return Duration::ZERO;
+            }
             let delay = streak.delays_until.saturating_duration_since(now);
             streak.has_delayed |= !delay.is_zero();
             delay

@@ -21,6 +21,7 @@ use tower::BoxError;
 
 pub(super) use self::retry::no_reply;
 use self::retry::retrying;
+use self::state::Success;
 pub(super) use self::state::WatchState;
 use crate::replicas::is_dns_label;
 
@@ -48,7 +49,9 @@ impl<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static> Watch<K> {
     /// A list, and then the changes. With `is_unbuffered`, the caller promises to deal with each
     /// event before it asks for the next.
     pub fn objects(&self, config: watcher::Config, is_unbuffered: bool) -> Events<K> {
-        let events = self.run(is_unbuffered, move |api| watcher::watcher(api, config.clone()));
+        let shows = list_shows(&config);
+        let events =
+            self.run(is_unbuffered, shows, move |api| watcher::watcher(api, config.clone()));
         let unwrap = |event| match event {
             Event::Apply(AnyKind(object)) => Event::Apply(object),
             Event::Delete(AnyKind(object)) => Event::Delete(object),
@@ -62,12 +65,15 @@ impl<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static> Watch<K> {
     /// The same for the objects' metadata, unbuffered.
     pub fn metadata(&self, config: watcher::Config) -> Events<impl Resource + use<K>> {
         #[allow(deprecated, reason = "its successor cannot be reached from an Api<K>")]
-        self.run(true, move |api| watcher::metadata_watcher(api, config.clone()))
+        self.run(true, list_shows(&config), move |api| {
+            watcher::metadata_watcher(api, config.clone())
+        })
     }
 
     fn run<T: Send + 'static, S>(
         &self,
         is_unbuffered: bool,
+        list_shows: Success,
         watcher: impl Fn(Api<AnyKind<K>>) -> S + Send + 'static,
     ) -> Events<T>
     where
@@ -77,9 +83,17 @@ impl<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static> Watch<K> {
         // A client needs a runtime, which a builder may lack.
         let start = async move {
             let api = Api::all(observed(client, state.clone(), is_unbuffered));
-            retrying(state, move || watcher(api.clone()))
+            retrying(state, list_shows, move || watcher(api.clone()))
         };
         stream::once(start).flatten().boxed()
+    }
+}
+
+/// A streaming list is a watch too.
+fn list_shows(config: &watcher::Config) -> Success {
+    match config.initial_list_strategy {
+        watcher::InitialListStrategy::ListWatch => Success::List,
+        watcher::InitialListStrategy::StreamingList => Success::Watch,
     }
 }
 

@@ -20,6 +20,7 @@ const OPEN_LONG_ENOUGH: Duration = Duration::from_secs(1);
 /// The events of the watcher that `start` makes, with a backoff after errors and a deadline on lists.
 pub fn retrying<K: Send + 'static, S>(
     state: Arc<WatchState>,
+    list_shows: Success,
     mut start: impl FnMut() -> S + Send + 'static,
 ) -> Events<K>
 where
@@ -30,7 +31,9 @@ where
         start: Box::new(move || start().boxed()),
         state,
         backoff: DefaultBackoff::default(),
+        list_shows,
         has_failed: false,
+        was_gone: false,
         listing_since: None,
         resume_at: None,
     };
@@ -43,8 +46,10 @@ struct Retrying<K> {
     start: Box<dyn FnMut() -> Events<K> + Send>,
     state: Arc<WatchState>,
     backoff: DefaultBackoff,
-    /// Since a watch last worked.
+    list_shows: Success,
+    /// These two count from when a watch last worked.
     has_failed: bool,
+    was_gone: bool,
     listing_since: Option<Instant>,
     resume_at: Option<Instant>,
 }
@@ -74,7 +79,7 @@ impl<K> Retrying<K> {
             Ok(Event::InitDone) => {
                 let took = self.listing_since.take().map_or(Duration::ZERO, |at| at.elapsed());
                 self.state.allow_lists_twice(took);
-                self.state.succeed(Success::List);
+                self.state.succeed(self.list_shows);
             }
             Ok(Event::Apply(_) | Event::Delete(_)) => self.recover(),
             Err(error) => self.fail(error),
@@ -93,6 +98,7 @@ impl<K> Retrying<K> {
 
     fn recover(&mut self) {
         self.state.succeed(Success::Watch);
+        self.was_gone = false;
         if std::mem::take(&mut self.has_failed) {
             self.backoff.reset();
         }
@@ -107,10 +113,15 @@ impl<K> Retrying<K> {
             self.backoff.next().unwrap_or_default()
         };
         let mut resume_at = now + pause;
-        let has_failed_before = std::mem::replace(&mut self.has_failed, true);
+        self.has_failed = true;
         let ends_with = match error {
             // Routine for a watch that has worked: its revision was compacted, so it lists again.
-            watcher::Error::WatchError(status) if status.code == 410 && !has_failed_before => {
+            watcher::Error::WatchError(status) if status.code == 410 && !self.was_gone => {
+                self.was_gone = true;
+                // The server has taken a watch request, so an earlier failure to open one is over.
+                if !self.state.stalled.get() {
+                    self.state.succeed(Success::Watch);
+                }
                 Success::Page
             }
             watcher::Error::InitialListFailed(_) => Success::List,

@@ -144,6 +144,24 @@ async fn an_object_that_was_given_up_and_is_in_no_loop_runs_at_each_trigger_and_
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_rest_ends_a_loop_of_give_ups_however_long_its_backoff_has_grown() {
+    let lab = Lab::with_hosts(1).await;
+    let hosts = lab.hosts.clone();
+    let (log, _running) = with_policy(alone(&lab.link("a")), Action::give_up, move |_, run| {
+        let (hosts, status) = (hosts.clone(), json!({"status": {"failures": run.min(20)}}));
+        async move {
+            let (params, status) = (PatchParams::default(), Patch::Merge(status));
+            hosts.patch_status(&name(0), &params, &status).await.unwrap();
+            Err("not yet".into())
+        }
+    });
+    within(3 * HOUR, "the loop ends", || log.len() == 21).await;
+    sleep(31 * SECOND).await;
+    lab.patch(&name(0), json!({"metadata": {"labels": {"mended": "yes"}}})).await;
+    within(SECOND, "it runs", || log.len() == 22).await;
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_reconcile_that_ends_a_loop_of_give_ups_has_its_triggers_at_once() {
     let lab = Lab::with_hosts(1).await;
     let hosts = lab.hosts.clone();

@@ -36,20 +36,25 @@ async fn a_watch_that_fails_shows_at_once_and_ends_readiness_after_thirty_second
 
 #[tokio::test(start_paused = true)]
 async fn a_long_relist_after_a_compaction_is_no_failure() {
-    for refused_page in [None, Some(20)] {
+    for (refused_page, mut first_watch) in
+        [None, Some(20)].into_iter().flat_map(|page| [(page, None), (page, Some(Fault::Reset))])
+    {
         let lab = Lab::with_hosts(40).await;
         let link = lab.link("a");
         let builder = Controller::builder(hosts(&link), watcher::Config::default().page_size(1));
         let running = Log::default().run(Role::Election.on(builder, &link), succeed);
         sleep(LEASE).await;
         let mut pages = 0;
-        link.intercept(move |it| {
-            (it.verb == Verb::List && it.resource == "hosts").then(|| {
+        link.intercept(move |it| match (it.verb, &*it.resource) {
+            (Verb::Watch, "hosts") => first_watch.take(),
+            (Verb::List, "hosts") => {
                 pages += 1;
-                if Some(pages) == refused_page { Fault::Refuse(500) } else { Fault::Delay(SECOND) }
-            })
+                let is_refused = Some(pages) == refused_page;
+                Some(if is_refused { Fault::Refuse(500) } else { Fault::Delay(SECOND) })
+            }
+            _ => None,
         });
-        link.set_watch_lag(SECOND);
+        link.set_watch_lag(SECOND / 2);
         lab.create("unseen").await;
         lab.create("unseen-too").await;
         lab.server.compact();
@@ -66,6 +71,18 @@ async fn a_long_relist_after_a_compaction_is_no_failure() {
         }
         assert_eq!(running.handle.health().to_string(), "synced, leading");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_streaming_list_ends_the_failure_of_a_watch() {
+    let lab = Lab::with_hosts(3).await;
+    let link = lab.link("a");
+    fail_next(&link, Verb::Watch, Fault::Refuse(500));
+    let builder = Controller::builder(hosts(&link), watcher::Config::default().streaming_lists());
+    let running = Log::default().run(builder, succeed);
+    sleep(60 * SECOND).await;
+    let health = running.handle.health();
+    assert!(health.is_ready(), "{health}");
 }
 
 #[tokio::test(start_paused = true)]
