@@ -9,7 +9,7 @@ use std::task::{Context, Poll, Waker, ready};
 
 use pin_project_lite::pin_project;
 
-use super::bell::Bell;
+use super::bell::{Bell, Relay};
 use super::shared::Shared;
 use super::store::RunId;
 use crate::collections::wait_list::WaiterId;
@@ -25,9 +25,10 @@ use crate::explain::blocker::{self, Blocker};
 ///
 /// - The key still counts as running, and keeps its room in its group. A future that is ready at
 ///   once gives nothing up.
-/// - The handler is polled only while it has a worker. Once woken it gets the next free one, ahead
-///   of new keys, even while the queue is paused. So the concurrency holds, and a throttle is
-///   charged at the moment of the call that it allows.
+/// - The handler is polled only while it has a worker. Once `future` wakes it, it gets the next free
+///   one, ahead of new keys, even while the queue is paused. So the concurrency holds, and a throttle
+///   is charged at the moment of the call that it allows. If something else wakes it, such as another
+///   branch of a `select!`, it is ahead of new keys only from when tokio polls its task.
 /// - Time aside counts neither towards the [`timeout`](crate::WorkQueueBuilder::timeout), nor as
 ///   work in the metrics.
 /// - [`close`](crate::WorkQueue::close) and [`abort`](crate::WorkQueue::abort) cancel a run that
@@ -84,7 +85,7 @@ use crate::explain::blocker::{self, Blocker};
 /// ```
 #[track_caller]
 pub fn step_aside<F: IntoFuture>(future: F) -> impl Future<Output = F::Output> {
-    StepAside { future: future.into_future(), at: Location::caller(), mark: None }
+    StepAside { future: future.into_future(), at: Location::caller(), mark: None, relay: None }
 }
 
 /// Where a run stands aside, and for what.
@@ -100,6 +101,7 @@ pin_project! {
         future: F,
         at: &'static Location<'static>,
         mark: Option<Arc<Purpose>>,
+        relay: Option<Arc<Relay>>,
     }
 }
 
@@ -108,7 +110,7 @@ impl<F: Future> Future for StepAside<F> {
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
         let this = self.project();
-        let relay = Marks::bell_of_this_handler().map(|bell| bell.relay(cx.waker()));
+        let relay = Marks::bell_of_this_handler().map(|bell| bell.relay(cx.waker(), this.relay));
         let cx = &mut Context::from_waker(relay.as_ref().unwrap_or(cx.waker()));
         let (polled, blocker) = blocker::listen(|| this.future.poll(cx));
         *this.mark = None;
@@ -213,10 +215,13 @@ impl<K> Absence<K> {
         outlived_by_run: bool,
     ) -> Self {
         let task = task.clone();
-        shared.step(|inner, now| {
-            bell.arm(inner.state.step_aside(run, purpose, now), task);
-            Self { shared: shared.clone(), run, bell: Some(bell), place: None, outlived_by_run }
-        })
+        let (absence, woken) = shared.step(|inner, now| {
+            let woken = bell.arm(inner.state.step_aside(run, purpose, now), task);
+            let (shared, bell) = (shared.clone(), Some(bell));
+            (Self { shared, run, bell, place: None, outlived_by_run }, woken)
+        });
+        woken.into_iter().for_each(Waker::wake);
+        absence
     }
 
     /// Ready once the run has a worker again.
@@ -276,12 +281,12 @@ pub(super) async fn step_item_aside<K, F: Future>(
     future: F,
 ) -> F::Output {
     let (mut future, mut absence) = (pin!(future), None::<Absence<K>>);
-    let (mut budget, bell) = (Yield::default(), Arc::<Bell>::default());
+    let (mut budget, bell, mut last_relay) = (Yield::default(), Arc::<Bell>::default(), None);
     poll_fn(|cx| {
         if let Some(absence) = &mut absence {
             ready!(absence.poll_end(cx));
         }
-        let relay = bell.clone().relay(cx.waker());
+        let relay = bell.relay(cx.waker(), &mut last_relay);
         let (polled, blocker) =
             blocker::listen(|| future.as_mut().poll(&mut Context::from_waker(&relay)));
         // With tokio's budget spent, the future may be ready, and only have yielded. The next poll tells.

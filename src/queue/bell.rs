@@ -3,6 +3,7 @@
 //! Its task may be polled much later. Meanwhile the run that woke it, by releasing a lock, has ended,
 //! and a new key would have taken that worker.
 
+use std::mem::{replace, take};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::task::{Wake, Waker};
@@ -17,35 +18,57 @@ pub(super) type Claims = Arc<AtomicUsize>;
 
 /// Rung by the wakers of all that one run waits for.
 #[derive(Default)]
-pub(super) struct Bell(Mutex<Option<(Claims, Waker)>>);
+pub(super) struct Bell(Mutex<State>);
+
+#[derive(Default)]
+enum State {
+    #[default]
+    Silent,
+    /// Before it was armed, as during the poll that leads to that.
+    Rung,
+    Armed(Claims, Waker),
+    Claimed,
+}
 
 impl Bell {
-    /// The next ring adds a claim, and wakes `task`, which has to take that back. It must not be armed.
-    pub(super) fn arm(&self, claims: Claims, task: Waker) {
-        *self.0.lock() = Some((claims, task));
+    /// A ring adds a claim, and wakes `task`, which has to take that back. If it has rung already, this
+    /// returns `task` for the caller to wake. It must not be armed.
+    pub(super) fn arm(&self, claims: Claims, task: Waker) -> Option<Waker> {
+        let mut state = self.0.lock();
+        let has_rung = matches!(replace(&mut *state, State::Armed(claims, task)), State::Rung);
+        if has_rung { state.ring() } else { None }
     }
 
-    /// Says whether it has rung since it was armed.
+    /// Says whether it has added a claim.
     pub(super) fn disarm(&self) -> bool {
-        let armed = self.0.lock().take();
-        armed.is_none()
+        let state = take(&mut *self.0.lock());
+        matches!(state, State::Claimed)
     }
 
-    /// Returns the task to wake.
-    fn ring(&self) -> Option<Waker> {
-        let mut armed = self.0.lock();
-        let (claims, task) = armed.take()?;
-        claims.fetch_add(1, Ordering::Relaxed);
-        Some(task)
-    }
-
-    /// A waker that rings this, and then passes the wake-up on.
-    pub(super) fn relay(self: Arc<Self>, waker: &Waker) -> Waker {
-        Arc::new(Relay { bell: self, waker: waker.clone() }).into()
+    /// A waker that rings this, and then passes the wake-up on. It is the `last` one if that will do.
+    pub(super) fn relay(self: &Arc<Self>, waker: &Waker, last: &mut Option<Arc<Relay>>) -> Waker {
+        last.take_if(|last| !Arc::ptr_eq(&last.bell, self) || !last.waker.will_wake(waker));
+        let new = || Arc::new(Relay { bell: self.clone(), waker: waker.clone() });
+        last.get_or_insert_with(new).clone().into()
     }
 }
 
-struct Relay {
+impl State {
+    /// Returns the task to wake.
+    fn ring(&mut self) -> Option<Waker> {
+        match replace(self, Self::Claimed) {
+            Self::Silent | Self::Rung => *self = Self::Rung,
+            Self::Claimed => {}
+            Self::Armed(claims, task) => {
+                claims.fetch_add(1, Ordering::Relaxed);
+                return Some(task);
+            }
+        }
+        None
+    }
+}
+
+pub(super) struct Relay {
     bell: Arc<Bell>,
     waker: Waker,
 }
@@ -56,8 +79,9 @@ impl Wake for Relay {
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
+        let task = self.bell.0.lock().ring();
         // A combinator's waker need not lead to the task, as when its future has been dropped.
-        if let Some(task) = self.bell.ring().filter(|task| !task.will_wake(&self.waker)) {
+        if let Some(task) = task.filter(|task| !task.will_wake(&self.waker)) {
             task.wake();
         }
         self.waker.wake_by_ref();

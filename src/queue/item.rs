@@ -1,8 +1,9 @@
 //! A key that has been handed out.
 
 use std::fmt;
-use std::panic::Location;
+use std::panic::{AssertUnwindSafe, Location, catch_unwind};
 use std::sync::Arc;
+use std::thread;
 
 use super::action::Action;
 use super::aside::step_item_aside;
@@ -63,6 +64,9 @@ impl<K> Item<K> {
     ///
     /// If this is dropped while it waits, the item counts against the concurrency again at once, even
     /// if that is more than it allows. So put a timeout inside it, not around it.
+    ///
+    /// Once `future` has woken it, a worker is kept for it until it is polled or dropped, as a
+    /// semaphore keeps a permit. So go on polling it while you wait in `get`.
     #[track_caller]
     pub fn step_aside<F: IntoFuture>(&mut self, future: F) -> impl Future<Output = F::Output> {
         let at = Location::caller();
@@ -106,18 +110,25 @@ impl<K: Send + 'static> RunGuard<K> {
     }
 
     /// Unless the time has reached `until`, this guards the run of the next key from the same step on,
-    /// and puts that key in `next`, where it outlasts a panic.
+    /// and puts that key in `next`, where it outlasts a panic. A panic in the key's `Clone` goes there too,
+    /// so that it cannot cut the end of this run short.
     #[inline]
-    pub(super) fn finish_and_take(&mut self, action: Action, until: Tick, next: &mut Option<K>)
-    where
+    pub(super) fn finish_and_take(
+        &mut self,
+        action: Action,
+        until: Tick,
+        next: &mut Option<thread::Result<K>>,
+    ) where
         K: Clone,
     {
         self.finish_then(action, |inner, now| {
             // A run that stood aside gets the worker first.
             let may_start = inner.returning.is_empty() && !now.has_reached(until);
-            let Started { key, run, failures } = may_start.then(|| inner.state.start(now))??;
-            *next = Some(key);
-            Some((run, failures))
+            let start = AssertUnwindSafe(|| inner.state.start(now));
+            let started = may_start.then(|| catch_unwind(start))?.transpose()?;
+            let run = started.as_ref().ok().map(|started| (started.run, started.failures));
+            *next = Some(started.map(|started| started.key));
+            run
         });
     }
 
@@ -196,7 +207,7 @@ impl<K> RunGuard<K> {
     #[cold]
     fn abandon(&self, run: RunId) {
         let retry = Next::Retry(std::time::Duration::ZERO);
-        let outcome = if std::thread::panicking() { Outcome::Panic } else { Outcome::Cancelled };
+        let outcome = if thread::panicking() { Outcome::Panic } else { Outcome::Cancelled };
         let action = Action::failure(outcome);
         self.shared.report_end(run, self.failures, &action, false);
         self.shared.step(|inner, now| inner.state.finish(run, retry, action.terms, None, now));

@@ -134,7 +134,7 @@ impl Slice {
         Self { runs_left: RUNS_IN_A_SLICE, ends: clock.now().after(SLICE) }
     }
 
-    /// No run begins from then on.
+    /// No run begins from then on. Once the slice is used up, that is a moment long past.
     fn deadline(&self) -> Tick {
         if self.runs_left > 0 && coop::has_budget_remaining() { self.ends } else { Tick::START }
     }
@@ -221,8 +221,9 @@ where
 
     /// Runs one key after another, until none is to be had or it is time to yield.
     async fn run_from(&self, Item { guard, key }: Item<K>, slice: &mut Slice) {
-        let (mut task, mut next) = (pin!(Task::new(None, guard, &self.scope)), Some(key));
+        let (mut task, mut next) = (pin!(Task::new(None, guard, &self.scope)), Some(Ok(key)));
         while let Some(key) = next.take() {
+            let key = key.unwrap_or_else(|panic| resume_unwind(panic));
             slice.runs_left -= 1;
             let (span, mut failed) = task.as_mut().call(&self.handler, key);
             let run = poll_fn(|cx| {

@@ -4,6 +4,7 @@ use std::future::{pending, ready};
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::Poll;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
@@ -89,6 +90,39 @@ async fn a_run_claims_a_worker_when_it_is_woken_and_not_when_it_is_polled() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_run_that_is_woken_before_its_poll_has_ended_keeps_its_worker() {
+    let (queue, start) = (queue(), Instant::now());
+    let first = queue.add_and_wait(0);
+    queue.add(1);
+    serve(&queue, |key, _| async move {
+        if key == 0 {
+            let (end, ended) = oneshot::channel();
+            let _ = futures::join!(step_aside(ended), async { end.send(()) });
+        }
+        work(secs(60 * key), Action::done()).await
+    });
+    first.await.unwrap();
+    assert_eq!(start.elapsed(), secs(0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_future_keeps_one_waker_from_poll_to_poll() {
+    async fn has_one_waker() -> bool {
+        let first = std::future::poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
+        sleep(secs(1)).await;
+        std::future::poll_fn(|cx| Poll::Ready(cx.waker().will_wake(&first))).await
+    }
+    let queue = queue();
+    queue.add("item");
+    let mut item = take(&queue, "item");
+    assert!(item.step_aside(has_one_waker()).await);
+    item.finish(Action::done());
+
+    serve(&queue, |_, _| async { step_aside(has_one_waker()).await.then_some(()).ok_or("new") });
+    assert_eq!(queue.add_and_wait("handler").await.unwrap().reason, None);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_waker_that_outlives_its_future_keeps_no_worker() {
     let (queue, kept) = (queue(), Arc::new(std::sync::Mutex::new(None)));
     let keep = kept.clone();
@@ -98,7 +132,7 @@ async fn a_waker_that_outlives_its_future_keeps_no_worker() {
             // Its waker does not lead to this task.
             let mut gone = spawn(step_aside(std::future::poll_fn(|cx| {
                 keep.lock().unwrap().get_or_insert_with(|| cx.waker().clone());
-                std::task::Poll::<()>::Pending
+                Poll::<()>::Pending
             })));
             assert_pending!(gone.poll());
             drop(gone);

@@ -206,6 +206,19 @@ async fn a_queue_that_is_dropped_after_a_panic_leaves_no_depth_below_zero() {
     assert_eq!(scrape.get(["depth"]), [0.0]);
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_run_is_counted_though_taking_the_next_key_panics() {
+    let (mut queue, scrape) = recorded(builder().name("hosts"));
+    queue.extend([1, 2].map(TrapKey));
+    drop(queue.drain());
+    trap::arm(Site::Clone, 1, || unwind());
+    let run = tokio::spawn(queue.run_owned(|_| std::future::ready(Action::done())));
+    assert!(run.await.unwrap_err().is_panic());
+    // Another task may have taken the second key meanwhile.
+    let [depth, runs] = scrape.get(["depth", "work_duration_seconds_count"]);
+    assert_eq!(depth + runs, 2.0);
+}
+
 #[test]
 fn a_queue_without_a_name_reports_nothing() {
     let (queue, scrape) = recorded(builder());

@@ -136,11 +136,22 @@ async fn a_panic_in_a_key_loses_no_key_and_never_stalls_it() {
         let ended = timeout(secs(60), run.catch_unwind()).await.expect("it has stalled");
         assert!(trap::disarm());
         queue.check_invariants();
-        assert_eq!(ended.is_err(), (site, calls_to_skip) == (Site::Clone, 0));
+        assert_eq!(ended.is_err(), site == Site::Clone);
         assert_eq!(queue.unfinished().len(), queue.len());
         let others_left = queue.unfinished().iter().any(|key| key.0 > 0);
         assert!(ended.is_err() || !others_left, "{site:?} failed another key");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_panic_in_the_next_keys_clone_leaves_the_last_keys_wait_whole() {
+    let mut queue = queue();
+    queue.extend([1, 2].map(TrapKey));
+    trap::arm(Site::Clone, 1, || trap::unwind());
+    let run = queue.run_owned(|_| ready(Action::wait_for(sleep(secs(3600)))));
+    assert!(timeout(secs(60), tokio::spawn(run)).await.unwrap().unwrap_err().is_panic());
+    sleep(secs(60)).await;
+    assert_eq!(queue.status(&TrapKey(1)).unwrap().state, keylane::KeyState::Waiting);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 4)]

@@ -131,13 +131,13 @@ impl Lines {
         entry_at(normal.front).filter(|_| is_alone && unsorted)
     }
 
-    /// Drops the first key of a plain line's list, whose successor was `link`.
+    /// Takes the first key out of a plain line's list. `next` was its second link.
     #[inline(always)]
-    pub(super) fn set_front<K>(&mut self, entries: &mut Entries<K>, priority: Priority, link: u32) {
-        let line = &mut self.plain[priority as usize];
-        line.front = link;
+    pub(super) fn pop_listed<K>(&mut self, entries: &mut Entries<K>, level: Priority, next: u32) {
+        let line = &mut self.plain[level as usize];
+        line.front = next;
         match entry_at(line.front) {
-            Some(next) => entries[next].first_link = LineId::plain(priority).link(),
+            Some(next) => entries[next].first_link = LineId::plain(level).link(),
             None => line.back = line.front,
         }
     }

@@ -252,7 +252,8 @@ impl<K, R: Copy> Store<K, R> {
     }
 
     /// Copies the first key of the plain `Normal` line and begins its run, if every key in a line is
-    /// in that line's list and this one has no extra.
+    /// in that line's list and this one has no extra. It does what `relocate` and `begin_run` would, and
+    /// looks the entry up once.
     #[inline(always)]
     pub(super) fn begin_uncontested_run(
         &mut self,
@@ -270,7 +271,7 @@ impl<K, R: Copy> Store<K, R> {
         self.census[Activity::Running as usize][Location::Nowhere as usize] += 1;
         (entry.activity, entry.location) = (Activity::Running, Location::Nowhere);
         entry.second_link = run.get();
-        self.lines.set_front(&mut self.entries, Priority::Normal, next);
+        self.lines.pop_listed(&mut self.entries, Priority::Normal, next);
         Some((key, run))
     }
 
