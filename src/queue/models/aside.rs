@@ -1,7 +1,9 @@
 //! Stepping aside, against a finish, a close and a change of concurrency.
 
-use std::future::pending;
+use std::future::{pending, poll_fn};
+use std::mem::replace;
 use std::sync::Arc;
+use std::task::Poll;
 
 use loom::cell::UnsafeCell;
 use loom::future::block_on;
@@ -13,17 +15,10 @@ use crate::queue::signal::Signal;
 use crate::sync::{beside, bounded_model, poll_once};
 use crate::{Action, step_aside};
 
-/// A future that is pending once, and asks to be polled again at once.
-async fn hiccup() {
+/// It wakes nobody, and so claims no worker before its second poll.
+fn pending_once() -> impl Future<Output = ()> {
     let mut polled = false;
-    std::future::poll_fn(|cx| {
-        if std::mem::replace(&mut polled, true) {
-            return std::task::Poll::Ready(());
-        }
-        cx.waker().wake_by_ref();
-        std::task::Poll::Pending
-    })
-    .await;
+    poll_fn(move |_| if replace(&mut polled, true) { Poll::Ready(()) } else { Poll::Pending })
 }
 
 /// Loom fails the model unless the one worker passes from each use of the backend to the next.
@@ -43,11 +38,26 @@ fn a_run_that_returns_shares_its_worker_with_no_other() {
             }
         });
         backend.with_mut(|_| {});
-        block_on(item.step_aside(hiccup()));
+        let mut aside = Box::pin(item.step_aside(pending_once()));
+        assert!(poll_once(aside.as_mut()).is_pending());
+        block_on(aside);
         backend.with_mut(|_| {});
         item.finish(Action::done());
         other.join().unwrap();
         assert_eq!((queue.len(), queue.stats().aside), (0, 0));
+    });
+}
+
+#[test]
+fn a_wake_up_at_any_moment_of_stepping_aside_claims_the_worker() {
+    bounded_model(3, || {
+        let (queue, signal) = (queue_of(1, &[1, 2]), Arc::<Signal>::default());
+        let mut item = queue.try_get().unwrap();
+        let mut aside = Box::pin(item.step_aside(signal.first_firing()));
+        let firer = thread::spawn(move || signal.fire(&mut Wakeups::default()));
+        let _ = poll_once(aside.as_mut());
+        firer.join().unwrap();
+        assert!(queue.try_get().is_none());
     });
 }
 
@@ -77,7 +87,7 @@ fn a_higher_concurrency_goes_to_a_run_that_returns() {
     bounded_model(3, || {
         let queue = queue_of(1, &[1, 2]);
         let mut item = queue.try_get().unwrap();
-        let mut aside = Box::pin(item.step_aside(hiccup()));
+        let mut aside = Box::pin(item.step_aside(pending_once()));
         assert!(poll_once(aside.as_mut()).is_pending());
         let _other = queue.try_get().unwrap();
         let raiser = on_thread(&queue, |queue| queue.set_concurrency(2));
@@ -92,7 +102,7 @@ fn a_run_that_is_dropped_as_it_gets_a_worker_passes_the_worker_on() {
     bounded_model(3, || {
         let queue = queue_of(1, &[1, 2, 3]);
         let mut item = queue.try_get().unwrap();
-        let mut aside = Box::pin(item.step_aside(hiccup()));
+        let mut aside = Box::pin(item.step_aside(pending_once()));
         assert!(poll_once(aside.as_mut()).is_pending());
         let other = queue.try_get().unwrap();
         assert!(poll_once(aside.as_mut()).is_pending());
