@@ -153,7 +153,8 @@ impl<K> WorkQueueBuilder<K> {
     /// A tenant that had no key in line goes to the back: it saves nothing up. Turns count hand-outs,
     /// not time. `tenant_of` is called at each add, outside the queue's mutex. Tenants and
     /// [groups](Self::group_by) may overlap in any way. Where a tenant's key is overtaken by its
-    /// newer ones because its group is busy, that group gives every tenth hand-out to such keys.
+    /// newer ones because its group is busy, that group gives every tenth hand-out to such keys. A key
+    /// that its group hands out so that a lower priority does not starve spends no turn.
     ///
     /// ```
     /// use keylane::{Action, WorkQueue};

@@ -93,6 +93,23 @@ fn a_low_key_in_a_busy_group_runs_within_ten_hand_outs_of_that_group() {
 }
 
 #[test]
+fn a_low_key_that_its_group_serves_out_of_turn_spends_no_turn_of_its_tenant() {
+    let in_group = |job: &Job| (job.0 == 'a' && job.1 < 2).then_some(());
+    let queue = builder().fair_by(|job: &Job| job.0).group_by(in_group, 1).build().unwrap();
+    let level = |job| if job == ('a', 0) { Priority::High } else { Priority::Low };
+    for job in [('a', 0), ('b', 0), ('a', 1), ('a', 2)] {
+        queue.add_with(job, AddOptions::new().priority(level(job)));
+    }
+    let gets_its_turn = (0..50).any(|_| {
+        let item = queue.try_get().unwrap();
+        let job = *item.key();
+        item.finish(Action::requeue().priority(level(job)));
+        job == ('a', 2)
+    });
+    assert!(gets_its_turn);
+}
+
+#[test]
 fn a_tenant_that_is_busy_elsewhere_gets_its_turn_in_a_slow_group() {
     let in_group = |job: &Job| (job.0 == 'b' || job.1 == 0).then_some(());
     let builder = builder().concurrency(2).fair_by(|job: &Job| job.0).group_by(in_group, 1);

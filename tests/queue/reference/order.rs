@@ -73,11 +73,16 @@ impl Order {
         candidate.tenant.map_or(0, |tenant| self.tenant_ages[&tenant])
     }
 
+    /// The level whose turn it is.
+    fn level(&self, line: &[Candidate]) -> Option<usize> {
+        let waiting = levels(line, |it| it.has_room);
+        self.passed_over.overdue(waiting).or((0..3).rfind(|&level| waiting[level]))
+    }
+
     /// The next key, and the age of the tenant that its group visits, if any.
     pub fn next(&self, line: &[Candidate]) -> Option<(Candidate, Option<u64>)> {
-        let waiting = levels(line, |it| it.has_room);
-        let overdue = self.passed_over.overdue(waiting);
-        let level = overdue.or((0..3).rfind(|&level| waiting[level]))?;
+        let overdue = self.passed_over.overdue(levels(line, |it| it.has_room));
+        let level = self.level(line)?;
         let could_run = line.iter().filter(|it| it.level == level && it.has_room);
         let first = *could_run.min_by_key(|it| (self.turns[&(level, it.tenant)].0, it.place))?;
 
@@ -97,12 +102,16 @@ impl Order {
 
     pub fn hand_out(&mut self, line: &[Candidate], weight: impl Fn(u8) -> u32) -> Option<Key> {
         let (next, visited) = self.next(line)?;
+        let spends_turn = self.level(line) == Some(next.level);
         self.passed_over.serve(next.level, levels(line, |it| it.has_room));
         if let Some(group) = next.group {
             let Group { passed_over, visits } = self.groups.entry(group).or_default();
             passed_over.serve(next.level, levels(line, |it| it.group == next.group));
             let visit = &mut visits[next.level];
             *visit = visited.map_or((visit.0, visit.1 + 1), |age| (age, 0));
+        }
+        if !spends_turn {
+            return Some(next.key);
         }
         let turn = self.turns.get_mut(&(next.level, next.tenant))?;
         (turn.1, turn.2) = (turn.1 + 1, turn.2.max(next.place));

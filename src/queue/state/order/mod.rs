@@ -100,8 +100,12 @@ impl Order {
     pub(super) fn hand_out<K, R: Copy>(&mut self, keys: &mut Store<K, R>, choice: Choice) {
         let (level, LabelIds { group, tenant }) =
             (keys[choice.id].priority, keys.labels(choice.id));
+        // A group that serves another level does so out of turn. If that spent the tenant's turn, its
+        // keys outside the group might never get one.
+        let spends_turn =
+            tenant != NO_LABEL && self.passed_over.choose(choice.waiting) == Some(level);
         self.passed_over.serve(level, choice.waiting);
-        if tenant != NO_LABEL {
+        if spends_turn {
             self.rotation.charge(level, tenant, keys[choice.id].place);
         }
         if group != NO_LABEL {
