@@ -16,7 +16,7 @@ use self::world::{Resource, World, count_in_window};
 
 /// The longest that a run can keep others waiting.
 const LONGEST_STEP: u32 = 1 + TIMEOUT + LONGEST_BACKOFF;
-/// Each key has to be done after this many steps for each key that there is.
+/// Each key has to be done after this many steps for each key that there is, times its tenant's wait.
 const STEPS_FOR_EACH_KEY: u32 = 20;
 /// Beside a key's failures: asking, being admitted, polling and landing, one resync, and the turns
 /// that it loses to its group, a pause or a lower limit.
@@ -69,7 +69,8 @@ async fn watch(world: &Arc<World>, queue: &WorkQueue<usize>, stride: u32) {
     let keys = 0..world.objects.len();
     let is_owed = |&key: &usize| !world.objects[key].is_endless() && !world.may_be_stuck(key);
     let mut owed = Vec::from_iter(keys.clone().filter(is_owed));
-    for tick in 0..LONGEST_STEP * STEPS_FOR_EACH_KEY * (keys.len() as u32 + 1) {
+    let steps = STEPS_FOR_EACH_KEY * (keys.len() as u32 + 1) * world.setup.hand_outs_in_a_round();
+    for tick in 0..LONGEST_STEP * steps {
         if tick < 32 {
             keys.clone().for_each(|key| send_event(world, queue, key, tick));
             disturb(world, queue, tick);

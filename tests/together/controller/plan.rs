@@ -11,6 +11,7 @@ pub const LONGEST_BACKOFF: u32 = 4;
 /// The queue's rate, and the throttle's, as so many in so many ticks.
 pub const RATE: (u32, u32) = (3, 2);
 pub const BUDGET: (u32, u32) = (4, 2);
+const TENANTS: u8 = 3;
 
 #[derive(Debug, Clone, Copy, Arbitrary)]
 pub struct Setup {
@@ -48,6 +49,15 @@ impl Setup {
         Some(usize::from(self.group_limit % 4).div_ceil(2).min(2)).filter(|&limit| limit > 0)
     }
 
+    fn weight_of(&self, tenant: u8) -> u32 {
+        if self.weighted { u32::from(tenant) + 1 } else { 1 }
+    }
+
+    /// In which each tenant has one turn.
+    pub fn hand_outs_in_a_round(&self) -> u32 {
+        if self.fair { (0..TENANTS).map(|tenant| self.weight_of(tenant)).sum() } else { 1 }
+    }
+
     pub fn slots(&self) -> usize {
         usize::from(self.slots % 3 + 1) * if self.heavy_demands { 2 } else { 1 }
     }
@@ -73,9 +83,9 @@ impl Setup {
             builder = builder.group_by(move |&key: &usize| groups[key], limit);
         }
         if self.fair {
-            let weight_of =
-                move |&tenant: &u8| if self.weighted { u32::from(tenant) + 1 } else { 1 };
-            builder = builder.fair_by_weighted(move |&key| objects[key].tenant % 3, weight_of);
+            let weight_of = move |&tenant: &u8| self.weight_of(tenant);
+            builder =
+                builder.fair_by_weighted(move |&key| objects[key].tenant % TENANTS, weight_of);
         }
         if self.debounced {
             builder = builder.debounce(TICK, 3 * TICK);
