@@ -95,7 +95,7 @@ fn medians(round: impl Fn() -> [Duration; 2]) -> [Duration; 2] {
 
 fn compare(work: &str, round: impl Fn() -> [Duration; 2]) {
     let [ours, theirs] = medians(round).map(|time| KEYS as f64 / time.as_secs_f64() / 1e6);
-    println!("| {work} | {ours:.2} M | {theirs:.2} M | {:.1}× |", ours / theirs);
+    println!("| {work} | {ours:.2} M | {theirs:.2} M | {:.2}× |", ours / theirs);
 }
 
 /// In a task, as a controller would run.
@@ -119,7 +119,7 @@ async fn queue<K: Hash + Eq + Clone + Send + 'static>(builder: WorkQueueBuilder<
     assert!(queue.is_empty());
 }
 
-/// The scheduler's best form: the clock is read once, and no timer has to fire.
+/// The scheduler's best form: every request is already due, so no timer has to fire.
 async fn schedule<K: Hash + Eq + Clone>(keys: Vec<K>) {
     let run_at = tokio::time::Instant::now() - Duration::from_secs(1);
     let requests = stream::iter(keys).map(|message| ScheduleRequest { message, run_at });
