@@ -28,7 +28,8 @@ use crate::explain::blocker::{self, Blocker};
 /// - The handler is polled only while it has a worker. Once `future` wakes it, it gets the next free
 ///   one, ahead of new keys, even while the queue is paused. So the concurrency holds, and a throttle
 ///   is charged at the moment of the call that it allows. If something else wakes it, such as another
-///   branch of a `select!`, it is ahead of new keys only from when tokio polls its task.
+///   branch of a `select!`, it is ahead of new keys only from when tokio polls its task. The same
+///   goes for a run whose `future` keeps waking itself, so that it cannot shut other keys out.
 /// - Time aside counts neither towards the [`timeout`](crate::WorkQueueBuilder::timeout), nor as
 ///   work in the metrics.
 /// - [`close`](crate::WorkQueue::close) and [`abort`](crate::WorkQueue::abort) cancel a run that

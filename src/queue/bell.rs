@@ -16,9 +16,18 @@ use crate::sync::{AtomicUsize, Mutex};
 /// a step takes away from it, so that the getters hear of that.
 pub(super) type Claims = Arc<AtomicUsize>;
 
+/// A run that is woken during more polls than this in a row is yielding, and has to let others run.
+const EARLY_RINGS_THAT_CLAIM: u8 = 8;
+
 /// Rung by the wakers of all that one run waits for.
 #[derive(Default)]
-pub(super) struct Bell(Mutex<State>);
+pub(super) struct Bell(Mutex<Rings>);
+
+#[derive(Default)]
+struct Rings {
+    state: State,
+    early_in_a_row: u8,
+}
 
 #[derive(Default)]
 enum State {
@@ -31,17 +40,18 @@ enum State {
 }
 
 impl Bell {
-    /// A ring adds a claim, and wakes `task`, which has to take that back. If it has rung already, this
+    /// A ring adds a claim, and wakes `task`, which has to take that back. If an earlier ring claims, this
     /// returns `task` for the caller to wake. It must not be armed.
     pub(super) fn arm(&self, claims: Claims, task: Waker) -> Option<Waker> {
-        let mut state = self.0.lock();
-        let has_rung = matches!(replace(&mut *state, State::Armed(claims, task)), State::Rung);
-        if has_rung { state.ring() } else { None }
+        let Rings { state, early_in_a_row } = &mut *self.0.lock();
+        let has_rung = matches!(replace(state, State::Armed(claims, task)), State::Rung);
+        *early_in_a_row = if has_rung { early_in_a_row.saturating_add(1) } else { 0 };
+        if has_rung && *early_in_a_row <= EARLY_RINGS_THAT_CLAIM { state.ring() } else { None }
     }
 
     /// Says whether it has added a claim.
     pub(super) fn disarm(&self) -> bool {
-        let state = take(&mut *self.0.lock());
+        let state = take(&mut self.0.lock().state);
         matches!(state, State::Claimed)
     }
 
@@ -79,7 +89,7 @@ impl Wake for Relay {
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        let task = self.bell.0.lock().ring();
+        let task = self.bell.0.lock().state.ring();
         // A combinator's waker need not lead to the task, as when its future has been dropped.
         if let Some(task) = task.filter(|task| !task.will_wake(&self.waker)) {
             task.wake();

@@ -91,18 +91,61 @@ async fn a_run_claims_a_worker_when_it_is_woken_and_not_when_it_is_polled() {
 
 #[tokio::test(start_paused = true)]
 async fn a_run_that_is_woken_before_its_poll_has_ended_keeps_its_worker() {
-    let (queue, start) = (queue(), Instant::now());
-    let first = queue.add_and_wait(0);
-    queue.add(1);
-    serve(&queue, |key, _| async move {
-        if key == 0 {
-            let (end, ended) = oneshot::channel();
-            let _ = futures::join!(step_aside(ended), async { end.send(()) });
-        }
-        work(secs(60 * key), Action::done()).await
-    });
-    first.await.unwrap();
-    assert_eq!(start.elapsed(), secs(0));
+    async fn be_woken_early() {
+        let (end, ended) = oneshot::channel();
+        let _ = futures::join!(step_aside(ended), async { end.send(()) });
+    }
+    for earlier_waits in [0, 20] {
+        let (queue, start) = (queue(), Instant::now());
+        let adder = queue.clone();
+        serve(&queue, move |key, _| {
+            let adder = adder.clone();
+            async move {
+                if key == 0 {
+                    for _ in 0..earlier_waits {
+                        be_woken_early().await;
+                        step_aside(sleep(secs(1))).await;
+                    }
+                    adder.add(1);
+                    be_woken_early().await;
+                }
+                work(secs(60 * key), Action::done()).await
+            }
+        });
+        queue.add_and_wait(0).await.unwrap();
+        assert_eq!(start.elapsed(), secs(earlier_waits));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_run_that_keeps_waking_itself_lends_its_worker() {
+    for steps_aside_anew in [false, true] {
+        let queue = queue();
+        let first = queue.add_and_wait(0);
+        queue.add(1);
+        let seen = queue.clone();
+        serve(&queue, move |key, _| {
+            let seen = seen.clone();
+            let other_has_run = move || key == 1 || seen.status(&1).is_none();
+            async move {
+                let mut polls = 0;
+                while !other_has_run() && polls < 1000 {
+                    let last = if steps_aside_anew { polls + 2 } else { 1000 };
+                    let spin = std::future::poll_fn(|cx| {
+                        polls += 1;
+                        if other_has_run() || polls == last {
+                            return Poll::Ready(());
+                        }
+                        cx.waker().wake_by_ref();
+                        Poll::Pending
+                    });
+                    step_aside(spin).await;
+                }
+                other_has_run().then_some(()).ok_or("it kept its worker")
+            }
+        });
+        assert_eq!(first.await.unwrap().reason, None);
+    }
 }
 
 #[tokio::test(start_paused = true)]
