@@ -118,9 +118,9 @@ impl<K> Retrying<K> {
             // Routine for a watch that has worked: its revision was compacted, so it lists again.
             watcher::Error::WatchError(status) if status.code == 410 && !self.was_gone => {
                 self.was_gone = true;
-                // The server has taken a watch request, so an earlier failure to open one is over.
+                // The server has taken a watch request, so an earlier failure to open one lacks only data.
                 if !self.state.stalled.get() {
-                    self.state.succeed(Success::Watch);
+                    self.state.let_failure_end_with(Success::Page);
                 }
                 Success::Page
             }

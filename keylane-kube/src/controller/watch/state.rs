@@ -102,6 +102,12 @@ impl WatchState {
         failure.insert(Failure { since, latest_error, ends_with }).since
     }
 
+    pub fn let_failure_end_with(&self, success: Success) {
+        if let Some(failure) = &mut *self.failure.lock() {
+            failure.ends_with = success;
+        }
+    }
+
     pub fn succeed(&self, success: Success) {
         let ended = self.failure.lock().take_if(|failure| failure.ends_with <= success);
         if ended.is_some() {

@@ -74,6 +74,24 @@ async fn a_long_relist_after_a_compaction_is_no_failure() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn being_told_to_list_after_an_outage_does_not_make_it_ready() {
+    let lab = Lab::with_hosts(1).await;
+    let link = lab.link("a");
+    let running = Log::default().run(alone(&link), succeed);
+    sleep(SECOND).await;
+    fail_all(&link, Verb::Watch, Fault::Refuse(500));
+    link.break_watches();
+    sleep(600 * SECOND).await;
+    lab.create("unseen").await;
+    lab.create("unseen-too").await;
+    lab.server.compact();
+
+    link.intercept(|_| None);
+    within(150 * SECOND, "it is ready", || running.handle.health().is_ready()).await;
+    assert_eq!(running.store.len(), 3);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_streaming_list_ends_the_failure_of_a_watch() {
     let lab = Lab::with_hosts(3).await;
     let link = lab.link("a");

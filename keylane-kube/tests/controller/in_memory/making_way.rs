@@ -56,6 +56,30 @@ async fn a_replica_that_cannot_watch_makes_way_even_if_its_reconciles_hang() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn being_told_to_list_between_two_failures_does_not_delay_making_way() {
+    for role in ROLES {
+        let (lab, [a, b]) = (Lab::with_hosts(20).await, [(); 2].map(|()| Log::default()));
+        let link = lab.link("a");
+        let _blind = a.run(role.builder(&link), succeed);
+        sleep(SECOND).await;
+        let _other = b.run(role.builder(&lab.link("b")), succeed);
+        sleep(LEASE).await;
+        let start = Instant::now();
+        link.intercept(move |it| match (it.verb, &*it.resource) {
+            (Verb::Watch, "hosts") => (start.elapsed() < LEASE / 2).then_some(Fault::Reset),
+            (Verb::List, "hosts") if start.elapsed() < LEASE => Some(Fault::Refuse(500)),
+            (Verb::List, "hosts") => Some(Fault::Hang),
+            _ => None,
+        });
+        link.break_watches();
+        lab.create("unseen").await;
+        lab.create("unseen-too").await;
+        lab.server.compact();
+        within(2 * LEASE, "the other has every host", || distinct(&b) == 22).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_replica_whose_related_source_fails_makes_way_until_it_works() {
     for (role, fault) in ROLES.into_iter().flat_map(|role| FAILURES.map(|fault| (role, fault))) {
         let (lab, [a, b]) = (Lab::with_hosts(20).await, [(); 2].map(|()| Log::default()));
