@@ -50,7 +50,8 @@ impl<K: Clone + Send + 'static> WorkQueue<K> {
     ///
     /// # Panics
     ///
-    /// Outside a tokio runtime with timers enabled.
+    /// Outside a tokio runtime with timers enabled, or if a key's `Clone` panics as the key is handed
+    /// out. No key is lost.
     ///
     /// # Examples
     ///
