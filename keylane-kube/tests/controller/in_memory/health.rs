@@ -55,9 +55,7 @@ async fn a_long_relist_after_a_compaction_is_no_failure() {
             _ => None,
         });
         link.set_watch_lag(SECOND / 2);
-        lab.create("unseen").await;
-        lab.create("unseen-too").await;
-        lab.server.compact();
+        lab.add_two_and_compact().await;
         link.break_watches();
 
         within(LEASE, "it is told to list", || {
@@ -82,9 +80,7 @@ async fn being_told_to_list_after_an_outage_does_not_make_it_ready() {
     fail_all(&link, Verb::Watch, Fault::Refuse(500));
     link.break_watches();
     sleep(600 * SECOND).await;
-    lab.create("unseen").await;
-    lab.create("unseen-too").await;
-    lab.server.compact();
+    lab.add_two_and_compact().await;
 
     link.intercept(|_| None);
     within(150 * SECOND, "it is ready", || running.handle.health().is_ready()).await;

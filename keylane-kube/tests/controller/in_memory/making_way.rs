@@ -72,9 +72,7 @@ async fn being_told_to_list_between_two_failures_does_not_delay_making_way() {
             _ => None,
         });
         link.break_watches();
-        lab.create("unseen").await;
-        lab.create("unseen-too").await;
-        lab.server.compact();
+        lab.add_two_and_compact().await;
         within(2 * LEASE, "the other has every host", || distinct(&b) == 22).await;
     }
 }

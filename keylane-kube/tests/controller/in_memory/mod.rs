@@ -68,6 +68,13 @@ impl Lab {
         self.hosts.patch(name, &PatchParams::default(), &Patch::Merge(patch)).await.unwrap();
     }
 
+    /// A watch that has missed these two hosts gets a 410 when it resumes.
+    async fn add_two_and_compact(&self) {
+        self.create("unseen").await;
+        self.create("unseen-too").await;
+        self.server.compact();
+    }
+
     /// A replica's connection, with a round trip of 20 ms.
     fn link(&self, name: &str) -> Link {
         let link = self.server.link(name);
