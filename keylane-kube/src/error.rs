@@ -38,8 +38,7 @@ pub enum Error {
          admit up to its caps: use leader_election, or a plain cluster_limit"
     )]
     ShardedLimitRules,
-    /// The stream from [`wrap_watch`](crate::ControllerBuilder::wrap_watch), or that of a
-    /// [`Source`](crate::Source), ended.
+    /// The stream of a [`Source`](crate::Source) ended.
     #[error("the stream of watch events ended, so the store can no longer follow the server")]
     WatchEnded,
     /// The operating system refused

@@ -9,7 +9,6 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::Object;
 use super::hand_over::{Census, revision_of};
-use super::provenance::Provenance;
 use super::watch::{Watch, no_reply};
 use crate::ObjectKey;
 
@@ -18,8 +17,8 @@ pub(super) struct CatchUp<'a, K> {
     pub watches: &'a [Watch<K>],
     /// The first page of a fresh list of the watched objects.
     pub list_params: ListParams,
-    /// `None` if the events reach the store as the server sent them, with no `wrap_watch`.
-    pub provenance: Option<Provenance>,
+    /// Replayed deletes would bypass the wrapper, which may leave objects out.
+    pub is_wrapped: bool,
 }
 
 impl<K: Object> CatchUp<'_, K> {
@@ -37,8 +36,7 @@ impl<K: Object> CatchUp<'_, K> {
 
     /// Its revision is that of the first namespace's list. What existed then and is in no list is gone.
     async fn try_census(&self, is_gained: impl Fn(&ObjectKey) -> bool) -> kube::Result<Census> {
-        let provenance = self.provenance.clone();
-        let mut census = Census { revision: u64::MAX, provenance, ..Census::default() };
+        let mut census = Census { revision: u64::MAX, ..Census::default() };
         for Watch { api, state } in self.watches {
             let (mut params, deadline) = (self.list_params.clone(), state.list_deadline());
             loop {
@@ -61,7 +59,7 @@ impl<K: Object> CatchUp<'_, K> {
     /// later, or because a list hid them.
     pub async fn replay_deletes(&self, note: u64, list_hid_some: bool) -> Vec<Arc<K>> {
         let [Watch { api, state }] = self.watches else { return Vec::new() };
-        let watched_from = state.watched_from.lock().filter(|_| self.provenance.is_none());
+        let watched_from = state.watched_from.lock().filter(|_| !self.is_wrapped);
         let Some((_, until)) = watched_from.filter(|(first, _)| note < *first || list_hid_some)
         else {
             return Vec::new();

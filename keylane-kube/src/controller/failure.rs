@@ -1,9 +1,9 @@
 //! What becomes of a reconciler's error.
 
-use std::any::Any;
+use std::borrow::Cow;
 use std::convert::Infallible;
 use std::error::Error;
-use std::fmt::{Display, Write};
+use std::fmt::Write;
 use std::iter::successors;
 use std::ops::DerefMut;
 use std::sync::Arc;
@@ -11,8 +11,6 @@ use std::sync::Arc;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use keylane::Action;
-use kube::runtime::finalizer;
-use tower::BoxError;
 
 use super::give_ups;
 
@@ -65,8 +63,7 @@ use super::give_ups;
 /// # }
 /// ```
 ///
-/// The error may be any `std::error::Error`, an `anyhow::Error`, a `Box<dyn Error + Send + Sync>` or a
-/// `String`. The compiler infers `Form` from it.
+/// The error may be any that [`Controller::run`](crate::Controller::run) takes.
 pub fn with_error_policy<K, Ctx, E, Form, Fut, PolicyFut>(
     reconcile: impl Fn(Arc<K>, Arc<Ctx>) -> Fut + Send + Sync + 'static,
     policy: impl Fn(Arc<K>, E, Arc<Ctx>) -> PolicyFut + Send + Sync + 'static,
@@ -96,12 +93,13 @@ where
     }
 }
 
-/// An error whose causes can be read before its policy takes it, which `Into<BoxError>` does not allow.
+/// An error whose causes can be read: the one bound on whatever a user's function fails with.
 ///
-/// `Form` only keeps the implementations from overlapping. Nothing exports this, so it can accept more
-/// types later.
+/// No standard bound will do. `Display` does not lead to the causes, `Error` leaves out `anyhow`, and
+/// `Into<Box<dyn Error>>` consumes the error that a policy is still to get. `Form` only keeps the
+/// implementations from overlapping. Nothing exports this, so it can accept more types later.
 #[diagnostic::on_unimplemented(
-    message = "an error policy cannot take `{Self}` as its error",
+    message = "a controller cannot take `{Self}` as an error",
     note = "implement `std::error::Error` for it"
 )]
 pub trait AnyError<Form> {
@@ -110,6 +108,8 @@ pub trait AnyError<Form> {
 
 pub enum Standard {}
 pub enum Boxed {}
+pub enum BoxedSend {}
+pub enum BoxedLocal {}
 pub enum Text {}
 
 impl<E: Error + 'static> AnyError<Standard> for E {
@@ -119,39 +119,31 @@ impl<E: Error + 'static> AnyError<Standard> for E {
 }
 
 /// With `Deref` alone, an `Arc<dyn Error>` would have two forms.
-impl<E: DerefMut<Target = dyn Error + Send + Sync>> AnyError<Boxed> for E {
-    fn with_causes(&self) -> String {
-        with_causes(&**self)
-    }
+macro_rules! boxed {
+    ($($form:ty: $target:ty),*) => {$(
+        impl<E: DerefMut<Target = $target>> AnyError<$form> for E {
+            fn with_causes(&self) -> String {
+                with_causes(&**self)
+            }
+        }
+    )*};
 }
 
-impl AnyError<Text> for String {
-    fn with_causes(&self) -> String {
-        self.clone()
-    }
+boxed!(Boxed: dyn Error + Send + Sync, BoxedSend: dyn Error + Send, BoxedLocal: dyn Error);
+
+macro_rules! text {
+    ($($text:ty),*) => {$(
+        impl AnyError<Text> for $text {
+            fn with_causes(&self) -> String {
+                self.to_string()
+            }
+        }
+    )*};
 }
 
-/// The alternate form makes `anyhow` and `eyre` print the causes too.
-pub(super) fn describe(error: impl Display) -> String {
-    format!("{error:#}")
-}
+text!(String, &str, Cow<'_, str>);
 
-/// `Display` does not tell whether a type has causes, so this knows them for the common ones.
-pub(super) fn describe_any<E: Display + 'static>(error: E) -> String {
-    let any: &dyn Any = &error;
-    let known = downcast::<kube::Error>(any)
-        .or_else(|| downcast::<finalizer::Error<kube::Error>>(any))
-        .or_else(|| downcast::<std::io::Error>(any))
-        .or_else(|| Some(&**any.downcast_ref::<BoxError>()?))
-        .or_else(|| Some(&**any.downcast_ref::<Box<dyn Error>>()?));
-    known.map_or_else(|| describe(&error), with_causes)
-}
-
-fn downcast<E: Error + 'static>(any: &dyn Any) -> Option<&(dyn Error + 'static)> {
-    Some(any.downcast_ref::<E>()?)
-}
-
-pub(super) fn with_causes(error: &(dyn Error + 'static)) -> String {
+fn with_causes(error: &(dyn Error + 'static)) -> String {
     let mut text = error.to_string();
     for cause in successors(error.source(), |&cause| cause.source()) {
         // Many errors, kube's among them, already print their source.

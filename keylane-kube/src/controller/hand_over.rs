@@ -15,7 +15,6 @@ use tokio::time::Instant;
 
 use super::objects::Deleted;
 use super::ownership::{Duty, Hold, Ownership, Partition};
-use super::provenance::Provenance;
 use crate::ObjectKey;
 use crate::replicas::Fence;
 
@@ -31,23 +30,12 @@ pub(super) fn revision_of(object: &impl Resource) -> Option<u64> {
 pub(super) struct Census {
     pub revision: u64,
     pub objects: HashSet<ObjectKey>,
-    /// With `wrap_watch`, the store may have objects that no such list would show.
-    pub provenance: Option<Provenance>,
 }
 
 impl Census {
     fn shows_gone(&self, key: &ObjectKey, object: &impl Resource) -> bool {
-        let is_in_scope = || self.provenance.as_ref().is_none_or(|it| it.is_own(key, object));
         let existed = revision_of(object).is_some_and(|it| it <= self.revision);
-        existed && !self.objects.contains(key) && is_in_scope()
-    }
-
-    /// The same for an object that has left the store, which may be in the state of its delete event.
-    fn came_after<K: Resource>(&self, Deleted { key, object, .. }: &Deleted<K>) -> bool {
-        let is_own_delete =
-            self.provenance.as_ref().is_some_and(|it| it.is_own_delete(key, &**object));
-        self.shows_gone(key, &**object)
-            || is_own_delete && revision_of(&**object) <= Some(self.revision)
+        existed && !self.objects.contains(key)
     }
 }
 
@@ -79,7 +67,7 @@ struct Tenure {
 impl Tenure {
     /// Whether the delete is ours of an object that was last there at `alive`.
     fn covers<K: Resource>(&self, deleted: &Deleted<K>, alive: Position) -> bool {
-        let outlived = |census: &Census| !census.came_after(deleted);
+        let outlived = |census: &Census| !census.shows_gone(&deleted.key, &*deleted.object);
         let is_undated = matches!(alive, Position::AtLeast(_));
         alive.revision() >= self.start || is_undated && self.census.as_deref().is_some_and(outlived)
     }
@@ -160,8 +148,6 @@ impl<K: Resource> HandOver<K> {
             }
         }
         match to {
-            // From a stream that `wrap_watch` has merged in.
-            Position::At(revision) if revision < self.position.revision() => {}
             Position::At(revision) => (self.position, self.date) = (to, Some(revision)),
             Position::AtLeast(_) => (self.position, self.date) = (to, None),
         }
@@ -184,7 +170,7 @@ impl<K: Resource> HandOver<K> {
     }
 
     /// Takes in that the watch has asked for the events after `revision`. The store may be behind
-    /// that, if `wrap_watch` holds events back, but the last list that it has is not ahead of it.
+    /// that, if a wrapper holds events back, but the last list that it has is not ahead of it.
     pub fn date_list(&mut self, revision: u64) {
         if self.date.is_none() && revision >= self.position.revision() {
             self.date = Some(revision);

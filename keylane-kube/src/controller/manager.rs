@@ -5,14 +5,13 @@ use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
 use futures::future::{BoxFuture, select_all};
-use futures::{FutureExt, TryFutureExt};
 use keylane::Action;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
-use tower::BoxError;
 
-use super::failure::with_causes;
+use super::failure::AnyError;
 use super::shutdown::{Triggers, abort_when_overdue};
 use super::{Controller, Handle, Object, sleep};
 use crate::Error;
@@ -68,9 +67,8 @@ impl Manager {
         }
     }
 
-    /// Adds a controller, with the arguments of its [`run`](Controller::run). An error is logged with
-    /// its causes; `anyhow::Error` and `String` will do as well as any `std::error::Error`.
-    pub fn add<K: Object, Fut, E, Ctx>(
+    /// Adds a controller, with the arguments of its [`run`](Controller::run).
+    pub fn add<K: Object, Fut, E, Ctx, Form>(
         mut self,
         mut controller: Controller<K>,
         reconcile: impl Fn(Arc<K>, Arc<Ctx>) -> Fut + Send + Sync + 'static,
@@ -78,13 +76,12 @@ impl Manager {
     ) -> Self
     where
         Fut: Future<Output = Result<Action, E>> + Send + 'static,
-        E: Into<Box<dyn std::error::Error + Send + Sync>> + 'static,
+        E: AnyError<Form> + 'static,
+        Form: 'static,
         Ctx: Send + Sync + ?Sized + 'static,
     {
         controller.plan.manager_synced = Some(self.all_synced.clone());
         self.handles.push(controller.handle());
-        let describe = |error: E| with_causes(&*Into::<BoxError>::into(error));
-        let reconcile = move |object, context| reconcile(object, context).map_err(describe);
         self.controllers.push(controller.run(reconcile, context).boxed());
         self
     }

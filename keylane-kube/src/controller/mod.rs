@@ -17,7 +17,6 @@ mod metrics;
 mod objects;
 pub(crate) mod own_writes;
 mod ownership;
-mod provenance;
 mod roles;
 mod run;
 mod shutdown;

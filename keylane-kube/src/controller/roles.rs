@@ -80,9 +80,6 @@ impl<K: Object> Participant<'_, K> {
             while let Some(hand_over) = &self.tracker.hand_over {
                 sleep(MEMORY / 10).await;
                 hand_over.lock().forget_old();
-                if let Some(provenance) = &self.catch_up.provenance {
-                    provenance.forget_old(|key| self.tracker.objects.live(key).is_some());
-                }
             }
             pending().await
         };

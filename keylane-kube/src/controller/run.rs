@@ -1,7 +1,6 @@
 //! Drives the watch, the other triggers and the reconciler.
 
 use std::convert::Infallible;
-use std::fmt::Display;
 use std::future::pending;
 use std::pin::pin;
 use std::sync::Arc;
@@ -13,8 +12,8 @@ use keylane::Action;
 use tokio_util::sync::CancellationToken;
 
 use super::catch_up::CatchUp;
+use super::failure::AnyError;
 use super::limits::Audit;
-use super::provenance::Provenance;
 use super::roles::{Participant, Role};
 use super::shutdown::{self, wind_down};
 use super::source::{Feed, Interest};
@@ -28,7 +27,6 @@ use crate::Error;
 /// The settings that only `run` needs.
 pub(super) struct Plan<K: Object> {
     pub feed: Arc<Feed<K>>,
-    pub provenance: Option<Provenance>,
     pub role: Option<Role>,
     pub related: Vec<Related<K>>,
     pub triggers: Vec<BoxStream<'static, Trigger<K>>>,
@@ -46,7 +44,6 @@ impl<K: Object> Plan<K> {
     pub fn new(feed: Arc<Feed<K>>) -> Self {
         Self {
             feed,
-            provenance: None,
             role: None,
             related: Vec::new(),
             triggers: Vec::new(),
@@ -68,10 +65,8 @@ impl<K: Object> Controller<K> {
     /// A call that returns an error, panics or times out is logged, and retried with backoff. A
     /// watch that breaks is logged, and resumed.
     ///
-    /// The log names the object. It has the causes of a `kube::Error`, an `io::Error`, an `anyhow::Error`
-    /// and a `Box<dyn Error>`. Of a type of your own it has only what `{:#}` prints, because `Display`
-    /// does not lead to its `source`. A [`Manager`](crate::Manager), even of one controller, and
-    /// [`with_error_policy`](crate::with_error_policy) log the causes of any type.
+    /// The error may be any `std::error::Error`, an `anyhow::Error`, a `Box<dyn Error>` or a string. The
+    /// log names the object, and has the error's causes. The compiler infers `Form` from the error.
     ///
     /// A call that waits in [`step_aside`](keylane::step_aside) lends its worker to other objects. A
     /// shutdown cancels it there. While last runs are owed, that waits until no run has a worker.
@@ -89,14 +84,14 @@ impl<K: Object> Controller<K> {
     ///
     /// If a mapper, a predicate, a stream, or a closure of `group_by` or of a limit panics. That may
     /// be one of another controller, with which this one shares a [`Source`](crate::Source).
-    pub async fn run<Fut, E, Ctx>(
+    pub async fn run<Fut, E, Ctx, Form>(
         self,
         reconcile: impl Fn(Arc<K>, Arc<Ctx>) -> Fut + Send + Sync + 'static,
         context: Arc<Ctx>,
     ) -> Result<(), Error>
     where
         Fut: Future<Output = Result<Action, E>> + Send + 'static,
-        E: Display + 'static,
+        E: AnyError<Form> + 'static,
         Ctx: Send + Sync + ?Sized + 'static,
     {
         let Self { tracker, handle, plan } = self;
@@ -104,7 +99,9 @@ impl<K: Object> Controller<K> {
         let Tracker { objects, limits, ownership, queue, .. } = &*tracker;
         let worker = Arc::new(Worker {
             tracker: tracker.clone(),
-            reconcile: move |object| reconcile(object, context.clone()),
+            reconcile: move |object| {
+                reconcile(object, context.clone()).map(|ended| ended.map_err(|it| it.with_causes()))
+            },
             on_delete: plan.on_delete,
         });
         let feed = &plan.feed;
@@ -142,8 +139,8 @@ impl<K: Object> Controller<K> {
         });
 
         // All of these go on during a graceful shutdown, so that the last reconciles see a fresh store.
-        let (watches, provenance) = (&feed.watches, plan.provenance);
-        let catch_up = CatchUp { watches, list_params: feed.list_params(), provenance };
+        let (watches, is_wrapped) = (&feed.watches, feed.is_wrapped());
+        let catch_up = CatchUp { watches, list_params: feed.list_params(), is_wrapped };
         let mut membership = None;
         // `Err` ends them all. Unlike `select!`, this takes turns instead of drawing lots.
         let Err(outcome) = tokio::try_join!(

@@ -1,6 +1,5 @@
 //! Does what one key is owed.
 
-use std::fmt::Display;
 use std::pin::pin;
 use std::sync::Arc;
 
@@ -10,7 +9,6 @@ use keylane::__private::name_wait;
 use keylane::{Action, AddOptions, step_aside};
 
 use super::Object;
-use super::failure::describe_any;
 use super::give_ups;
 use super::objects::Work;
 use super::tracker::Tracker;
@@ -31,11 +29,10 @@ pub(super) struct Worker<K: Object, R> {
     pub on_delete: Option<OnDelete<K>>,
 }
 
-impl<K: Object, R, Fut, E> Worker<K, R>
+impl<K: Object, R, Fut> Worker<K, R>
 where
     R: Fn(Arc<K>) -> Fut,
-    Fut: Future<Output = Result<Action, E>>,
-    E: Display + 'static,
+    Fut: Future<Output = Result<Action, String>>,
 {
     pub async fn run(self: Arc<Self>, key: ObjectKey) -> Result<Action, String> {
         let tracker @ Tracker { own_writes, give_ups, objects, ownership, .. } = &*self.tracker;
@@ -58,7 +55,7 @@ where
             Some((Work::Reconcile(object), Some(hold))) => {
                 let reconcile = give_ups::scope(async {
                     give_ups.begin_reconcile(&key);
-                    let outcome = (self.reconcile)(object).await.map_err(describe_any);
+                    let outcome = (self.reconcile)(object).await;
                     if give_ups.end_reconcile(&key) {
                         tracker.add_if_ours(key.clone(), AddOptions::new(), false);
                     }

@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use futures::{StreamExt, future, stream};
 use keylane_kube::replicas::{ClusterLimit, SlotName};
-use keylane_kube::{ControllerBuilder, ObjectKey};
+use keylane_kube::{ControllerBuilder, ObjectKey, Source};
 use kube::ResourceExt;
 use kube::api::DeleteParams;
 use serde_json::json;
 
 use crate::format::annotate;
 use crate::limit::{open, slots, until_slots_are};
-use crate::probe::{Probe, builder, set_phase};
+use crate::probe::{Probe, builder_for, set_phase, source};
 use crate::server::Namespace;
 use crate::support::{Host, Phase, eventually};
 use crate::{LONG, namespace, replica};
@@ -25,8 +25,16 @@ on_both_servers! {
 }
 
 async fn keeper(namespace: &Namespace, limit: usize) -> (ControllerBuilder<Host>, ClusterLimit) {
+    keeper_of(source(namespace), namespace, limit).await
+}
+
+async fn keeper_of(
+    source: Source<Host>,
+    namespace: &Namespace,
+    limit: usize,
+) -> (ControllerBuilder<Host>, ClusterLimit) {
     let limit = open(replica(namespace), limit).await;
-    let builder = builder(namespace)
+    let builder = builder_for(source)
         .sharded(&replica(namespace), "hosts")
         .cluster_limit(limit.clone(), Host::is_provisioning)
         .slot_grace(LONG);
@@ -74,9 +82,10 @@ async fn unused_slots_are_freed_but_none_on_the_word_of_a_stale_store() {
     let namespace = namespace().await;
     let started = host(&namespace, "started", Phase::New).await;
     let unused = host(&namespace, "unused", Phase::New).await;
-    let (builder, _limit) = keeper(&namespace, 9).await;
     // `Init`, two hosts and `InitDone`, and then nothing.
-    let stale = builder.wrap_watch(|events| events.take(4).chain(stream::once(future::pending())));
+    let stale =
+        source(&namespace).wrap(|events| events.take(4).chain(stream::once(future::pending())));
+    let (stale, _limit) = keeper_of(stale, &namespace, 9).await;
     let probe = Probe::start_idle(stale.slot_grace(Duration::ZERO));
     probe.until_store_has(2, Phase::New).await;
 

@@ -14,7 +14,7 @@ use tokio::time::Instant;
 
 use crate::format::{lease, plant, written};
 use crate::link::Link;
-use crate::probe::{Probe, builder, set_phase};
+use crate::probe::{Probe, builder, builder_for, set_phase, source};
 use crate::server::Namespace;
 use crate::support::{Host, Phase, eventually};
 use crate::{SHORT, in_time, leases, namespace, replica};
@@ -111,14 +111,14 @@ async fn a_new_leader_counts_what_its_stale_store_never_saw_and_forgets_old_prom
 
     let limit = ProvisioningLimit::new(1);
     let is_first_watch = AtomicBool::new(true);
-    let standby = builder(&namespace)
+    let stale = source(&namespace).wrap(move |events| {
+        // `Init`, two hosts and `InitDone`, and then nothing.
+        let count = if is_first_watch.swap(false, Ordering::Relaxed) { 4 } else { usize::MAX };
+        events.take(count).chain(stream::once(future::pending()))
+    });
+    let standby = builder_for(stale)
         .leader_election(&replica(&namespace), "hosts")
-        .limit(limit.clone(), Host::is_provisioning)
-        .wrap_watch(move |events| {
-            // `Init`, two hosts and `InitDone`, and then nothing.
-            let count = if is_first_watch.swap(false, Ordering::Relaxed) { 4 } else { usize::MAX };
-            events.take(count).chain(stream::once(future::pending()))
-        });
+        .limit(limit.clone(), Host::is_provisioning);
     let mut standby = Probe::start(standby);
     standby.until_store_has(2, Phase::New).await;
     assert!(limit.try_admit(promised.clone()));

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use keylane_kube::replicas::Fence;
-use keylane_kube::{Action, Controller, ControllerBuilder, Error, Handle};
+use keylane_kube::{Action, Controller, ControllerBuilder, Error, Handle, Source};
 use kube::api::{Patch, PatchParams};
 use kube::runtime::reflector::Store;
 use kube::runtime::watcher;
@@ -41,8 +41,15 @@ pub struct Probe {
 }
 
 pub fn builder(namespace: &Namespace) -> ControllerBuilder<Host> {
-    Controller::builder(namespace.hosts(), watcher::Config::default())
-        .queue(|queue| queue.concurrency(usize::MAX))
+    builder_for(source(namespace))
+}
+
+pub fn source(namespace: &Namespace) -> Source<Host> {
+    Source::new(namespace.hosts(), watcher::Config::default())
+}
+
+pub fn builder_for(source: Source<Host>) -> ControllerBuilder<Host> {
+    Controller::for_source(source).queue(|queue| queue.concurrency(usize::MAX))
 }
 
 impl Probe {

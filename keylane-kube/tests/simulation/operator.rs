@@ -53,6 +53,8 @@ pub async fn main(
     mut rng: Rng,
 ) -> anyhow::Result<()> {
     let Scenario { lease, .. } = scenario;
+    // The tenants' reconciler reads a related store, which needs a tracked client.
+    let client = if scenario.is_managed { keylane_kube::track_writes(client) } else { client };
     let replica = Replica::new(client.clone(), NAMESPACE)
         .lease_duration(lease)
         .seed_for_simulation(rng.u64(..));

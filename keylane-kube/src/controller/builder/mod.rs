@@ -3,20 +3,18 @@
 mod replicas;
 mod triggers;
 
-use std::fmt::{self, Debug, Display};
+use std::fmt::{self, Debug};
 use std::hash::Hash;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::stream::BoxStream;
-use futures::{FutureExt, Stream, StreamExt};
+use futures::FutureExt;
 use keylane::{ProvisioningLimit, WorkQueue, WorkQueueBuilder};
 use kube::runtime::reflector::Store;
-use kube::runtime::watcher::{self, Event};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::failure::describe;
+use super::failure::AnyError;
 use super::hand_over::HandOver;
 use super::limits::{LimitRules, Limits};
 use super::objects::Objects;
@@ -169,15 +167,17 @@ impl<K: Object> ControllerBuilder<K> {
     ///
     /// Only memory holds a deleted object, so a delete while no controller runs, or around a crash,
     /// gets no last run. Use a finalizer for cleanup that must happen.
-    pub fn on_delete<Fut, E>(
+    pub fn on_delete<Fut, E, Form>(
         mut self,
         last_run: impl Fn(Arc<K>) -> Fut + Send + Sync + 'static,
     ) -> Self
     where
         Fut: Future<Output = Result<(), E>> + Send + 'static,
-        E: Display,
+        E: AnyError<Form>,
     {
-        let boxed = move |object| last_run(object).map(|ended| ended.map_err(describe)).boxed();
+        let boxed = move |object| {
+            last_run(object).map(|ended| ended.map_err(|it| it.with_causes())).boxed()
+        };
         self.plan.on_delete = Some(Box::new(boxed));
         self
     }
@@ -186,31 +186,6 @@ impl<K: Object> ControllerBuilder<K> {
     /// [`Priority::Low`](keylane::Priority::Low). This reads the store, and asks the server nothing.
     pub fn resync_every(mut self, period: Duration) -> Self {
         self.plan.resync_period = Some(period);
-        self
-    }
-
-    /// Passes the watch's events through `wrap` on their way to the store, to trim or observe them.
-    /// It is [`Source::wrap`] on the controller's source.
-    ///
-    /// Do not merge another watch in: the end of either list would make the other's objects look
-    /// deleted. For several namespaces there is [`Source::in_namespaces`].
-    ///
-    /// ```
-    /// # type Builder = keylane_kube::ControllerBuilder<k8s_openapi::api::core::v1::Pod>;
-    /// # fn configure(builder: Builder) -> Builder {
-    /// use kube::runtime::WatchStreamExt;
-    ///
-    /// builder.wrap_watch(|events| events.modify(|pod| pod.metadata.managed_fields = None))
-    /// # }
-    /// ```
-    pub fn wrap_watch<S>(
-        self,
-        mut wrap: impl FnMut(BoxStream<'static, watcher::Result<Event<K>>>) -> S + Send + 'static,
-    ) -> Self
-    where
-        S: Stream<Item = watcher::Result<Event<K>>> + Send + 'static,
-    {
-        self.plan.feed.add_wrapper(Box::new(move |events| wrap(events).boxed()));
         self
     }
 
@@ -245,7 +220,7 @@ impl<K: Object> ControllerBuilder<K> {
     /// objects of another kind, a sharded controller has [`LimitRules`], or a [`Source`] lacks an
     /// `Api` that it needs.
     pub fn build(self) -> Result<Controller<K>, Error> {
-        let Self { objects, filter, mut plan, queue, limits, mut watched, coverage } = self;
+        let Self { objects, filter, plan, queue, limits, mut watched, coverage } = self;
         if plan.resync_period == Some(Duration::ZERO) {
             return Err(Error::ZeroResyncPeriod);
         }
@@ -276,7 +251,6 @@ impl<K: Object> ControllerBuilder<K> {
         watched.leases.extend(limits.lease_failures());
         let election = plan.role.as_ref().and_then(Role::election).cloned();
         if hands_over {
-            plan.provenance = feed.provenance();
             election.iter().for_each(|election| election.add_note_writer());
         }
         let owned = if has_replicas { Owned::Nothing } else { Owned::Everything };

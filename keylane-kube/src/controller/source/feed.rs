@@ -16,7 +16,6 @@ use super::{Batch, Cause, FeedStatus};
 use crate::controller::Object;
 use crate::controller::hand_over::revision_of;
 use crate::controller::own_writes::Coverage;
-use crate::controller::provenance::Provenance;
 use crate::controller::watch::{Events, Watch, WatchErrors};
 
 type Wrapper<K> = Box<dyn FnMut(Events<K>) -> Events<K> + Send>;
@@ -39,7 +38,6 @@ struct Origin<K> {
     stream: Option<Events<K>>,
     /// Innermost first.
     wrappers: Vec<Wrapper<K>>,
-    provenance: Option<Provenance>,
 }
 
 impl<K: Object> Feed<K> {
@@ -68,7 +66,7 @@ impl<K: Object> Feed<K> {
             watches,
             status: Arc::new(FeedStatus::new(kind, states, config != with_fresh_lists(&config))),
             config,
-            origin: Mutex::new(Origin { stream, wrappers: Vec::new(), provenance: None }),
+            origin: Mutex::new(Origin { stream, wrappers: Vec::new() }),
             outlet: Mutex::new(Outlet::new(writer)),
             running: tokio::sync::Mutex::new(None),
             dyntype,
@@ -79,15 +77,8 @@ impl<K: Object> Feed<K> {
         self.origin.lock().wrappers.push(wrapper);
     }
 
-    /// Notes from now on which objects the watch itself brings. `None` if it has no wrapper that
-    /// could bring others.
-    pub fn provenance(&self) -> Option<Provenance> {
-        let mut origin = self.origin.lock();
-        if origin.provenance.is_none() && !origin.wrappers.is_empty() {
-            origin.provenance = Some(Provenance::default());
-            self.status.restart();
-        }
-        origin.provenance.clone()
+    pub fn is_wrapped(&self) -> bool {
+        !self.origin.lock().wrappers.is_empty()
     }
 
     /// Whether an object can leave the watch without being deleted.
@@ -155,13 +146,10 @@ impl<K: Object> Feed<K> {
             true => self.config.clone(),
             false => with_fresh_lists(&self.config),
         };
-        let Origin { stream, wrappers, provenance } = &mut *self.origin.lock();
+        let Origin { stream, wrappers } = &mut *self.origin.lock();
         let is_unbuffered = wrappers.is_empty();
         let own = self.watches.iter().map(|watch| watch.objects(config.clone(), is_unbuffered));
-        let wrap = |events| {
-            let events = provenance.iter().fold(events, |events, it| it.note(events));
-            wrappers.iter_mut().fold(events, |events, wrap| wrap(events))
-        };
+        let wrap = |events| wrappers.iter_mut().fold(events, |events, wrap| wrap(events));
         Steps::new(own.chain(stream.take()).map(wrap).collect())
     }
 

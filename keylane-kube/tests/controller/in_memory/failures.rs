@@ -13,9 +13,24 @@ fn error() -> CannotProvision {
     CannotProvision(std::io::Error::other("the disk is full"))
 }
 
+async fn fail_locally(_: Arc<Host>, _: Arc<()>) -> Result<Action, Box<dyn std::error::Error>> {
+    Err(error().into())
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_warning_names_the_object_and_the_causes_of_its_error() {
-    for way in ["policy", "anyhow-policy", "boxed-policy", "manager", "anyhow", "io", "boxed"] {
+    for way in [
+        "policy",
+        "anyhow-policy",
+        "boxed-policy",
+        "manager",
+        "anyhow",
+        "io",
+        "own",
+        "local",
+        "local-manager",
+        "boxed",
+    ] {
         let (lab, name) = (Lab::with_hosts(0).await, format!("logged-by-{way}"));
         let warnings = Log::of_warnings(&format!("Host lab/{name}"));
         lab.create(&name).await;
@@ -40,6 +55,11 @@ async fn a_warning_names_the_object_and_the_causes_of_its_error() {
             }
             "io" => {
                 tokio::spawn(controller.run(async |_, _| Err(std::io::Error::other(error())), unit))
+            }
+            "own" => tokio::spawn(controller.run(fail, unit)),
+            "local" => tokio::spawn(controller.run(fail_locally, unit)),
+            "local-manager" => {
+                tokio::spawn(Manager::new().add(controller, fail_locally, unit).run())
             }
             "manager" => tokio::spawn(Manager::new().add(controller, fail, unit).run()),
             "anyhow" => {

@@ -92,7 +92,8 @@ async fn a_replica_whose_watch_lags_repeats_no_last_run_and_revives_no_deleted_o
         let (link, caught_up) = (lab.link("a"), Instant::now() + 6 * LEASE);
         let a = story.start(role.builder(&link), SECOND);
         sleep(LEASE).await;
-        let lagging = role.builder(&lab.link("b")).wrap_watch(move |events| {
+        let other = lab.link("b");
+        let lagging = source(&other).wrap(move |events| {
             events.then(move |event| async move {
                 if matches!(event, Ok(Event::Delete(_))) {
                     sleep_until(caught_up).await;
@@ -100,7 +101,7 @@ async fn a_replica_whose_watch_lags_repeats_no_last_run_and_revives_no_deleted_o
                 event
             })
         });
-        let _b = story.start(lagging, SECOND);
+        let _b = story.start(role.on(Controller::for_source(lagging), &other), SECOND);
         sleep(LEASE).await;
         let pairs = recreate_all(&lab).await;
         sleep(LEASE).await;
@@ -196,9 +197,8 @@ async fn a_hand_over_after_a_relist_and_no_event_loses_no_last_run() {
     for (role, is_wrapped) in ROLES.into_iter().flat_map(|role| [(role, false), (role, true)]) {
         let (lab, story) = (Lab::with_hosts(20).await, Story::default());
         let link = lab.link("a");
-        let builder = role.builder(&link);
-        let builder = if is_wrapped { builder.wrap_watch(|events| events) } else { builder };
-        let old = story.start(builder, SECOND);
+        let source = if is_wrapped { source(&link).wrap(|events| events) } else { source(&link) };
+        let old = story.start(role.on(Controller::for_source(source), &link), SECOND);
         sleep(LEASE).await;
         lab.server.compact();
         link.break_watches();

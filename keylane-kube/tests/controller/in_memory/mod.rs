@@ -10,14 +10,13 @@ mod rollout;
 mod sources;
 mod together;
 mod watches;
-mod wrapped;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use keylane_kube::replicas::Replica;
 use keylane_kube::testing::{ApiServer, Fault, Link, Verb};
-use keylane_kube::{Action, Controller, ControllerBuilder};
+use keylane_kube::{Action, Controller, ControllerBuilder, Source};
 use kube::api::{DeleteParams, Patch, PatchParams, PostParams};
 use kube::runtime::watcher;
 use kube::{Api, ResourceExt};
@@ -95,8 +94,12 @@ fn replica(link: &Link) -> Replica {
     Replica::new(link.client(), "lab").lease_duration(LEASE)
 }
 
+fn source(link: &Link) -> Source<Host> {
+    Source::new(hosts(link), watcher::Config::default())
+}
+
 fn alone(link: &Link) -> ControllerBuilder<Host> {
-    Controller::builder(hosts(link), watcher::Config::default())
+    Controller::for_source(source(link))
 }
 
 impl Role {

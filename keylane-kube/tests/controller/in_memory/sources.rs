@@ -9,10 +9,6 @@ use kube::runtime::reflector::ObjectRef;
 
 use super::*;
 
-fn source(link: &Link) -> Source<Host> {
-    Source::new(hosts(link), watcher::Config::default())
-}
-
 fn source_in(link: &Link, namespaces: &[&str]) -> Result<Source<Host>, Error> {
     Source::in_namespaces(hosts(link), watcher::Config::default(), namespaces)
 }

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use futures::channel::mpsc::{self, UnboundedSender};
 use keylane::{Backoff, Jitter};
-use keylane_kube::{Action, Controller, ControllerBuilder};
+use keylane_kube::{Action, Controller, ControllerBuilder, Source};
 use kube::client::Body;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Client};
@@ -53,14 +53,11 @@ fn controller() -> (Script, ControllerBuilder<Host>) {
     let silence = tower::service_fn(|_| pending::<Result<http::Response<Body>, kube::Error>>());
     let (sender, events) = mpsc::unbounded();
     let mut events = Some(events);
-    let builder = Controller::builder(Api::all(Client::new(silence, "lab")), Default::default())
-        .wrap_watch(move |_| events.take().expect("one watch"))
-        .queue(|queue| {
-            queue
-                .concurrency(1)
-                .jitter(Jitter::none())
-                .backoff(Backoff::exponential(MINUTE, MINUTE))
-        });
+    let source = Source::new(Api::all(Client::new(silence, "lab")), Default::default())
+        .wrap(move |_| events.take().expect("one watch"));
+    let builder = Controller::for_source(source).queue(|queue| {
+        queue.concurrency(1).jitter(Jitter::none()).backoff(Backoff::exponential(MINUTE, MINUTE))
+    });
     (Script(sender), builder)
 }
 

@@ -154,7 +154,9 @@ async fn a_lagging_watch_frees_no_slot() {
     let namespace = namespace_with_hosts("lagging", 2).await;
     let (log, context) = (Log::default(), context(namespace.hosts(), 0, ENDLESS));
     let watch = Gate::new(true);
-    let builder = watch.before_watch(limited(&context).slot_grace(Duration::ZERO));
+    let source = keylane_kube::Source::new(namespace.hosts(), Default::default());
+    let builder =
+        operator::controller(watch.before_watch(source), &context).slot_grace(Duration::ZERO);
     let running = operate(&log, builder, &context);
     eventually("both wait", async || context.limit.waiting() == 2).await;
 

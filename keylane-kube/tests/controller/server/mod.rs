@@ -8,7 +8,7 @@ mod scheduling;
 mod triggers;
 
 use futures::StreamExt;
-use keylane_kube::{Controller, ControllerBuilder};
+use keylane_kube::{Controller, ControllerBuilder, Source};
 use kube::api::{DeleteParams, Patch, PatchParams};
 use kube::runtime::watcher;
 use serde_json::{Value, json};
@@ -60,9 +60,9 @@ impl Gate {
     }
 
     /// While the gate is shut, the watch stalls at its next event, as in a paused process.
-    fn before_watch(&self, builder: ControllerBuilder<Host>) -> ControllerBuilder<Host> {
+    fn before_watch(&self, source: Source<Host>) -> Source<Host> {
         let gate = self.clone();
-        builder.wrap_watch(move |events| {
+        source.wrap(move |events| {
             let gate = gate.clone();
             events.then(move |event| {
                 let gate = gate.clone();

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use futures::TryStreamExt;
-use keylane_kube::{Controller, ObjectKey, ProvisioningLimit};
+use keylane_kube::{Controller, ObjectKey, ProvisioningLimit, Source};
 use kube::runtime::watcher::{self, Event};
 use serde_json::json;
 
@@ -36,18 +36,20 @@ async fn a_restart_and_a_relist_lose_no_host_and_no_delete() {
 
     let (log, lists, watch) = (Log::default(), Log::default(), Gate::new(true));
     let (limit, seen_lists) = (ProvisioningLimit::new(20), lists.clone());
-    let builder = Controller::builder(namespace.hosts(), watcher::Config::default().page_size(100))
-        .limit(limit.clone(), Host::is_provisioning)
-        .on_delete(log.deletes())
-        .wrap_watch(move |events| {
+    let source = Source::new(namespace.hosts(), watcher::Config::default().page_size(100)).wrap(
+        move |events| {
             let lists = seen_lists.clone();
             events.inspect_ok(move |event| {
                 if matches!(event, Event::InitDone) {
                     lists.push("list");
                 }
             })
-        });
-    let running = log.run(watch.before_watch(builder), succeed);
+        },
+    );
+    let builder = Controller::for_source(watch.before_watch(source))
+        .limit(limit.clone(), Host::is_provisioning)
+        .on_delete(log.deletes());
+    let running = log.run(builder, succeed);
     eventually("the first list ran", async || log.len() == HOSTS && running.is_quiet()).await;
     assert_eq!(limit.in_use(), 2);
     log.take();
