@@ -1,8 +1,8 @@
 //! The items that wait for a batch, in a line for each key.
 //!
-//! A key has a line exactly as long as it has a [`Driver`]. Whoever makes the line is given the
-//! driver, and only the driver removes the line, so a key has one call at a time and no item is
-//! left without anybody to serve it.
+//! Whoever leaves a line without a driver calls `ensure_driver`, which starts the next one or removes
+//! the empty line. A driver is replaced only before its call or after it. So a key has one call at a
+//! time, and no item is left without anybody to serve it.
 
 use std::hash::{BuildHasher, Hash};
 use std::pin::Pin;
@@ -10,52 +10,39 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use super::driver::Driver;
+use super::line::{Line, PendingItem, Step};
+use super::runtime::Runtime;
 use super::{BatchError, reply};
 use crate::DefaultHashBuilder;
 use crate::collections::addressed_map::{Address, AddressedMap};
-use crate::collections::wait_list::{WaitList, WaiterId, Wakeups};
+use crate::collections::wait_list::{WaiterId, Wakeups};
 use crate::sync::Mutex;
 use crate::time::{Clock, Tick};
 
 type CallFuture<R> = Pin<Box<dyn Future<Output = Vec<R>> + Send>>;
 type Call<K, T, R> = Box<dyn Fn(K, Vec<T>) -> CallFuture<R> + Send + Sync>;
-type Submitted<'a, K, T, R> = (Submission<'a, K, T, R>, Option<Driver<K, T, R>>);
+/// Starts the driver for one host. It is stored because a destructor has none of the bounds that a
+/// spawn needs.
+pub(super) type SpawnDriver<K, T, R> = fn(&Runtime, Arc<Backlog<K, T, R>>, Address, WaiterId);
 
 pub(super) struct Backlog<K, T, R> {
     /// One mutex is enough: it is held for far less time than a backend call takes.
-    by_key: Mutex<AddressedMap<K, ItemLine<T, R>>>,
+    by_key: Mutex<AddressedMap<K, Line<T, R>>>,
     hasher: DefaultHashBuilder,
     max_batch: usize,
     linger: Duration,
+    spawn_driver: SpawnDriver<K, T, R>,
     pub(super) clock: Clock,
     pub(super) call: Call<K, T, R>,
 }
 
-struct ItemLine<T, R> {
-    requests: WaitList<PendingItem<T, R>>,
-    /// The driver's waker, while it waits for a batch to fill.
-    driver: Option<Waker>,
-    /// Each waits for the items before its place, and is dropped when their calls have ended.
-    flushes: Vec<(WaiterId, reply::Sender<()>)>,
-}
-
-pub(super) struct PendingItem<T, R> {
-    pub(super) item: T,
-    pub(super) reply: reply::Sender<R>,
-    /// When its batch must start, full or not.
-    due: Tick,
-}
-
-/// What a driver does next.
-pub(super) enum Step<T, R> {
-    Call(Vec<PendingItem<T, R>>),
-    LingerUntil(Tick),
-    End,
-}
-
 impl<K, T, R> Backlog<K, T, R> {
-    pub(super) fn new<F, Fut>(max_batch: usize, linger: Duration, call: F) -> Self
+    pub(super) fn new<F, Fut>(
+        max_batch: usize,
+        linger: Duration,
+        spawn_driver: SpawnDriver<K, T, R>,
+        call: F,
+    ) -> Self
     where
         F: Fn(K, Vec<T>) -> Fut + Send + Sync + 'static,
         Fut: Future<Output = Vec<R>> + Send + 'static,
@@ -65,82 +52,112 @@ impl<K, T, R> Backlog<K, T, R> {
             hasher: DefaultHashBuilder::default(),
             max_batch,
             linger,
+            spawn_driver,
             clock: Clock::new(),
             call: Box::new(move |key, items| Box::pin(call(key, items))),
         }
     }
 
-    /// Puts `item` in line. If the line is new, the caller must run its driver.
-    pub(super) fn submit(self: &Arc<Self>, key: K, item: T) -> Submitted<'_, K, T, R>
+    /// Puts `item` in line. Panics if the key has no line and the caller no runtime.
+    pub(super) fn submit(
+        self: &Arc<Self>,
+        key: K,
+        item: T,
+        runtime: Option<Runtime>,
+    ) -> Submission<'_, K, T, R>
     where
-        K: Hash + Eq + Clone,
+        K: Hash + Eq,
     {
         let hash = self.hasher.hash_one(&key);
         let (sender, reply) = reply::channel();
-        let request = PendingItem { item, reply: sender, due: self.clock.now().after(self.linger) };
+        let (due, mut spare_key) = (self.clock.now().after(self.linger), Some(key));
 
         let mut wakeups = Wakeups::default();
         let mut by_key = self.by_key.lock();
-        let known = by_key.find(hash, |other| *other == key).map(|(address, _)| address);
+        let known = by_key.find(hash, |other| Some(other) == spare_key.as_ref()).map(|it| it.0);
         let address = known.unwrap_or_else(|| {
-            by_key.insert(
-                hash,
-                key.clone(),
-                ItemLine { requests: WaitList::default(), driver: None, flushes: Vec::new() },
-            )
+            let runtime = runtime.clone().expect("`Batcher::submit` needs a tokio runtime");
+            let key = spare_key.take().expect("a key is stored once");
+            by_key.insert(hash, key, Line::new(self.max_batch, runtime))
         });
-        let line = by_key.get(address).expect("the line was just found or made");
-        let place = line.requests.push_back(request);
-        self.end_linger_if_pointless(line, &mut wakeups);
+        let line = &mut by_key[address];
+        let runtime = runtime.unwrap_or_else(|| line.first_runtime.clone());
+        let place = line.push(PendingItem { item, reply: sender, runtime, due });
+        line.take_due_waker().into_iter().for_each(|driver| wakeups.push(driver));
+        let needs_driver = line.needs_driver();
         drop(by_key);
 
         // From here a panic in the key's `Drop` or in a waker withdraws the item.
         let submission =
             Submission { reply, _withdraw: WithdrawOnDrop { backlog: self, address, place } };
-        let driver = known.is_none().then(|| Driver::new(Arc::clone(self), address, key));
-        drop(wakeups);
-        (submission, driver)
+        if needs_driver {
+            self.ensure_driver(address);
+        }
+        drop((wakeups, spare_key));
+        submission
     }
 
-    fn withdraw(&self, address: Address, place: WaiterId) {
+    /// Applies `depart` to a line that may be gone. The item that it returns is dropped last, so a
+    /// panic in its `Drop` cannot leave the line without a driver.
+    fn leave_line(
+        self: &Arc<Self>,
+        address: Address,
+        depart: impl FnOnce(&mut Line<T, R>) -> (Option<PendingItem<T, R>>, Option<Waker>),
+    ) {
         let mut wakeups = Wakeups::default();
         let mut by_key = self.by_key.lock();
         let Some(line) = by_key.get(address) else { return };
-        let _request = line.requests.remove(place);
-        self.end_linger_if_pointless(line, &mut wakeups);
+        let (_item, replaced) = depart(line);
+        replaced.into_iter().chain(line.take_due_waker()).for_each(|driver| wakeups.push(driver));
+        let needs_driver = line.needs_driver();
         drop(by_key);
-    }
-
-    fn is_worth_lingering(&self, line: &ItemLine<T, R>) -> bool {
-        line.flushes.is_empty() && (1..self.max_batch).contains(&line.requests.len())
-    }
-
-    fn end_linger_if_pointless(&self, line: &mut ItemLine<T, R>, wakeups: &mut Wakeups) {
-        if !self.is_worth_lingering(line) {
-            line.driver.take().into_iter().for_each(|driver| wakeups.push(driver));
+        if needs_driver {
+            self.ensure_driver(address);
         }
     }
 
-    /// Takes the next batch if there is one, and removes the line if it is empty.
-    pub(super) fn next_step(&self, address: Address, driver: &Waker) -> Step<T, R> {
-        let now = self.clock.now();
+    pub(super) fn dismiss_driver(self: &Arc<Self>, address: Address, host: WaiterId) {
+        self.leave_line(address, |line| line.dismiss_driver(host));
+    }
+
+    /// A runtime that has shut down drops a driver within the spawn, which leaves the line without
+    /// one again. `is_spawning` turns that recursion, as deep as the line is long, into this loop.
+    fn ensure_driver(self: &Arc<Self>, address: Address) {
+        let mut flushed = Vec::new();
         let mut by_key = self.by_key.lock();
-        if let Some(_line) = by_key.remove_if(address, |line| line.requests.is_empty()) {
+        while let Some(line) = by_key.get(address).filter(|line| line.needs_driver()) {
+            let Some((host, runtime)) = line.appoint_driver(&mut flushed) else {
+                let _key_and_line = by_key.remove_if(address, |_| true);
+                drop(by_key);
+                return;
+            };
+            line.is_spawning = true;
             drop(by_key);
-            return Step::End;
+            (self.spawn_driver)(&runtime, Arc::clone(self), address, host);
+            by_key = self.by_key.lock();
+            by_key[address].is_spawning = false;
         }
-        let line = by_key.get(address).expect("only its driver removes a line");
-        let (first, oldest) = line.requests.front().expect("the line is not empty");
-        let finished = line.flushes.partition_point(|&(end, _)| end <= first);
-        let _flushed = Vec::from_iter(line.flushes.drain(..finished));
-        let (step, _stale_waker) = if now < oldest.due && self.is_worth_lingering(line) {
-            (Step::LingerUntil(oldest.due), line.driver.replace(driver.clone()))
-        } else {
-            let batch = std::iter::from_fn(|| line.requests.pop_front()).take(self.max_batch);
-            (Step::Call(batch.collect()), line.driver.take())
-        };
-        drop(by_key);
-        step
+    }
+
+    pub(super) fn gather(&self, address: Address, host: WaiterId, driver: &Waker) -> Step<T, R> {
+        let (now, mut waker) = (self.clock.now(), Some(driver.clone()));
+        let mut by_key = self.by_key.lock();
+        by_key.get(address).map_or(Step::End, |line| line.gather(host, now, &mut waker))
+    }
+
+    /// For the driver of a running call: when to cancel it. The driver is woken once there is a time.
+    pub(super) fn watch_call(&self, address: Address, driver: &Waker) -> Tick {
+        let mut waker = Some(driver.clone());
+        let mut by_key = self.by_key.lock();
+        by_key[address].watch_call(&mut waker)
+    }
+
+    /// For the driver of a running call.
+    pub(super) fn key(&self, address: Address) -> K
+    where
+        K: Clone,
+    {
+        self.by_key.lock().entry(address).0.clone()
     }
 
     /// Ends all lingering. Each receiver resolves when one key's present items have been served.
@@ -149,17 +166,12 @@ impl<K, T, R> Backlog<K, T, R> {
         let mut by_key = self.by_key.lock();
         let addresses = Vec::from_iter(by_key.entries().map(|(address, ..)| address));
         let flush = |address| {
-            let (line, (sender, receiver)) = (&mut by_key[address], reply::channel());
-            line.flushes.push((line.requests.unused_id(), sender));
-            self.end_linger_if_pointless(line, &mut wakeups);
+            let line = &mut by_key[address];
+            let receiver = line.flush();
+            line.take_due_waker().into_iter().for_each(|driver| wakeups.push(driver));
             receiver
         };
         addresses.into_iter().map(flush).collect()
-    }
-
-    /// Removes the line, if it is still there, and so tells its callers that nobody will serve it.
-    pub(super) fn abandon(&self, address: Address) {
-        let _line = self.by_key.lock().remove_if(address, |_| true);
     }
 
     pub(super) fn len(&self) -> usize {
@@ -167,13 +179,7 @@ impl<K, T, R> Backlog<K, T, R> {
     }
 
     pub(super) fn check_invariants(&self) {
-        for (_, line) in self.by_key.lock().iter() {
-            let lingers = line.driver.is_some();
-            assert!(
-                !lingers || self.is_worth_lingering(line),
-                "a driver lingers over a full or an empty line"
-            );
-        }
+        self.by_key.lock().iter().for_each(|(_, line)| line.check_invariants());
     }
 }
 
@@ -192,15 +198,16 @@ impl<K, T, R> Future for Submission<'_, K, T, R> {
     }
 }
 
-/// Withdraws its item on drop, unless a batch has taken it.
+/// Tells the line that its caller has left, which withdraws the item unless a batch has taken it.
 struct WithdrawOnDrop<'a, K, T, R> {
-    backlog: &'a Backlog<K, T, R>,
+    backlog: &'a Arc<Backlog<K, T, R>>,
     address: Address,
     place: WaiterId,
 }
 
 impl<K, T, R> Drop for WithdrawOnDrop<'_, K, T, R> {
     fn drop(&mut self) {
-        self.backlog.withdraw(self.address, self.place);
+        let Self { backlog, address, place } = *self;
+        backlog.leave_line(address, |line| line.withdraw(place, || backlog.clock.now()));
     }
 }

@@ -1,4 +1,4 @@
-//! The task that makes one key's calls.
+//! The task that gathers one batch and makes its call.
 
 use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -6,48 +6,58 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use tokio::task::coop;
-
 use super::BatchError;
-use super::backlog::{Backlog, PendingItem, Step};
+use super::backlog::Backlog;
+use super::line::{PendingItem, Step};
+use super::runtime::Runtime;
 use crate::collections::addressed_map::Address;
+use crate::collections::wait_list::WaiterId;
 use crate::time::Alarm;
 
-/// Serves one line until it is empty. If it is dropped before that, the line's callers are told.
-pub(super) struct Driver<K, T, R> {
+pub(super) fn spawn<K, T, R>(
+    runtime: &Runtime,
     backlog: Arc<Backlog<K, T, R>>,
     address: Address,
-    key: K,
+    host: WaiterId,
+) where
+    K: Clone + Send + 'static,
+    T: Send + 'static,
+    R: Send + 'static,
+{
+    let driver = Driver { backlog, address, host, alarm: Alarm::default(), has_timer: true };
+    runtime.spawn(driver.run());
+}
+
+/// However it ends, its destructor passes the line on. By then its call has been dropped.
+struct Driver<K, T, R> {
+    backlog: Arc<Backlog<K, T, R>>,
+    address: Address,
+    host: WaiterId,
     alarm: Alarm,
+    /// Until its runtime turns out to have none.
+    has_timer: bool,
 }
 
 impl<K: Clone, T, R> Driver<K, T, R> {
-    pub(super) fn new(backlog: Arc<Backlog<K, T, R>>, address: Address, key: K) -> Self {
-        Self { backlog, address, key, alarm: Alarm::default() }
-    }
-
-    pub(super) async fn run(mut self) {
-        while let Some(batch) = poll_fn(|cx| self.poll_batch(cx)).await {
-            let (items, replies): (Vec<_>, Vec<_>) =
-                batch.into_iter().map(|PendingItem { item, reply, .. }| (item, reply)).unzip();
-            let mut results = catch_panic(self.call(items)).await.map(Vec::into_iter);
-            for reply in replies {
-                let result = match &mut results {
-                    Ok(results) => Ok(results.next().expect("the results were counted")),
-                    Err(error) => Err(error.clone()),
-                };
-                // One caller's waker, or the `Drop` of a result that nobody waits for, must not
-                // cost the other callers theirs. The panic hook has reported it.
-                let _ = catch_unwind(AssertUnwindSafe(|| reply.send(result)));
-            }
-            // Calls that never wait would otherwise keep the thread for as long as items arrive.
-            coop::consume_budget().await;
+    async fn run(mut self) {
+        let Some(batch) = poll_fn(|cx| self.poll_batch(cx)).await else { return };
+        let (items, replies): (Vec<_>, Vec<_>) =
+            batch.into_iter().map(|PendingItem { item, reply, .. }| (item, reply)).unzip();
+        let mut results = catch_panic(self.call(items)).await.map(Vec::into_iter);
+        for reply in replies {
+            let result = match &mut results {
+                Ok(results) => Ok(results.next().expect("the results were counted")),
+                Err(error) => Err(error.clone()),
+            };
+            // One caller's waker, or the `Drop` of a result that nobody waits for, must not
+            // cost the other callers theirs. The panic hook has reported it.
+            let _ = catch_unwind(AssertUnwindSafe(|| reply.send(result)));
         }
     }
 
     fn poll_batch(&mut self, cx: &mut Context<'_>) -> Poll<Option<Vec<PendingItem<T, R>>>> {
         loop {
-            match self.backlog.next_step(self.address, cx.waker()) {
+            match self.backlog.gather(self.address, self.host, cx.waker()) {
                 Step::Call(batch) => return Poll::Ready(Some(batch)),
                 Step::LingerUntil(due) => {
                     ready!(self.alarm.poll_until(&self.backlog.clock, due, cx))
@@ -57,20 +67,37 @@ impl<K: Clone, T, R> Driver<K, T, R> {
         }
     }
 
-    /// Takes `&mut self` so that the task is `Send` even if the key is not `Sync`.
     async fn call(&mut self, items: Vec<T>) -> Result<Vec<R>, BatchError> {
         let count = items.len();
-        let results = (self.backlog.call)(self.key.clone(), items).await;
+        let mut call = (self.backlog.call)(self.backlog.key(self.address), items);
+        let results = poll_fn(|cx| match call.as_mut().poll(cx) {
+            Poll::Ready(results) => Poll::Ready(Ok(results)),
+            Poll::Pending => self.poll_deadline(cx).map(|()| Err(BatchError::Aborted)),
+        })
+        .await?;
         if results.len() != count {
             return Err(BatchError::WrongCount { items: count, results: results.len() });
         }
         Ok(results)
     }
+
+    /// Ready once the call has no caller left, and has held up others for long enough.
+    fn poll_deadline(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        if !self.has_timer {
+            return Poll::Pending;
+        }
+        let deadline = self.backlog.watch_call(self.address, cx.waker());
+        // Tokio tells that a runtime has no timer only by a panic. That must not cancel a sound call.
+        let wait = || self.alarm.poll_until(&self.backlog.clock, deadline, cx);
+        let poll = catch_unwind(AssertUnwindSafe(wait));
+        self.has_timer = poll.is_ok();
+        poll.unwrap_or(Poll::Pending)
+    }
 }
 
 impl<K, T, R> Drop for Driver<K, T, R> {
     fn drop(&mut self) {
-        self.backlog.abandon(self.address);
+        self.backlog.dismiss_driver(self.address, self.host);
     }
 }
 

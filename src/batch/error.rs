@@ -21,7 +21,7 @@ pub enum BatchError {
         /// How many results it returned.
         results: usize,
     },
-    /// The task that makes the key's calls was stopped, as when its runtime shuts down.
+    /// The task that makes the call was stopped, as when its runtime shuts down.
     Aborted,
 }
 

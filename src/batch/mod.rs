@@ -3,9 +3,11 @@
 mod backlog;
 mod driver;
 mod error;
+mod line;
 #[cfg(test)]
 mod models;
 mod reply;
+mod runtime;
 
 use std::fmt;
 use std::future::poll_fn;
@@ -15,6 +17,7 @@ use std::time::Duration;
 
 use backlog::Backlog;
 pub use error::BatchError;
+use runtime::Runtime;
 
 use crate::ConfigError;
 
@@ -23,12 +26,13 @@ use crate::ConfigError;
 /// Twenty disks for one VM become one update of that VM. For each key one call runs at a time, and
 /// the items that arrive meanwhile make up the next. Calls for different keys run side by side.
 ///
-/// A key that has items gets a task of its own, which makes the calls and ends when no item is
-/// left. So no caller depends on another to keep polling. Clones share their batches.
+/// Each batch gets a task of its own, so no caller depends on another to keep polling. Clones share
+/// their batches.
 ///
-/// The task runs on the runtime of the caller that found the key idle. If that runtime shuts down,
-/// the key's callers get [`BatchError::Aborted`]. If it is merely no longer driven, as a
-/// current-thread runtime between two `block_on`s, they wait, whichever runtime they are on.
+/// That task runs on the runtime of the batch's oldest item. If a runtime shuts down, the calls that
+/// it was making and the items that were submitted on it end with [`BatchError::Aborted`], unless a
+/// batch on another runtime takes them first. Everybody else is served. A runtime that is no longer
+/// driven, as a current-thread one between two `block_on`s, holds up the keys whose batch it has.
 ///
 /// # Fairness
 ///
@@ -100,7 +104,7 @@ where
         if max_batch == 0 {
             return Err(ConfigError::new("max_batch", max_batch, "be at least 1"));
         }
-        Ok(Self { backlog: Arc::new(Backlog::new(max_batch, linger, call)) })
+        Ok(Self { backlog: Arc::new(Backlog::new(max_batch, linger, driver::spawn, call)) })
     }
 
     /// Adds `item` to the next batch for `key`, and returns its result when that batch ends.
@@ -108,22 +112,22 @@ where
     /// # Errors
     ///
     /// Fails if the call for this batch panics or returns the wrong number of results, or if the
-    /// runtime that makes the call shuts down. The first two leave other batches untouched.
+    /// runtime that makes the call shuts down. Other batches are untouched.
     ///
     /// # Cancel safety
     ///
     /// Dropping the future before its batch starts withdraws the item. After that the call goes on
     /// with the item in it, and only the result is lost. No other caller is affected.
     ///
+    /// A call whose callers have all left may hold up later items, or a [`flush`](Self::flush), until
+    /// 60 s after the last of them left. Then its future is dropped, and the next batch starts. That
+    /// needs the runtime's timer. A call that holds up nobody is never cancelled.
+    ///
     /// # Panics
     ///
-    /// Panics if it has to start a key's task outside a tokio runtime.
+    /// Panics outside a tokio runtime, unless the key has a call running or items waiting.
     pub async fn submit(&self, key: K, item: T) -> Result<R, BatchError> {
-        let (submission, driver) = self.backlog.submit(key, item);
-        if let Some(driver) = driver {
-            tokio::spawn(driver.run());
-        }
-        submission.await
+        self.backlog.submit(key, item, Runtime::try_current().ok()).await
     }
 }
 

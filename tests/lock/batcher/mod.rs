@@ -1,4 +1,6 @@
+mod deserted;
 mod failures;
+mod runtimes;
 mod timing;
 
 use keylane::Batcher;

@@ -13,6 +13,8 @@ use tokio::runtime::Builder;
 use super::Task;
 
 const KEYS: u8 = 2;
+/// How many seconds a call may hold up others, once its callers have left.
+const GRACE_PERIOD: u64 = 60;
 
 #[derive(Arbitrary, Debug)]
 pub struct Setup {
@@ -22,11 +24,26 @@ pub struct Setup {
 
 #[derive(Arbitrary, Debug, Clone, Copy)]
 pub enum Op {
-    Submit { key: u8 },
-    SubmitMany { key: u8, items: u8 },
-    Cancel { caller: u8 },
-    EndCall { key: u8, ending: Ending },
+    Submit {
+        key: u8,
+    },
+    SubmitMany {
+        key: u8,
+        items: u8,
+    },
+    Cancel {
+        caller: u8,
+    },
+    EndCall {
+        key: u8,
+        ending: Ending,
+    },
     NextSecond,
+    /// The callers of the key's running call leave.
+    Desert {
+        key: u8,
+    },
+    GracePeriodLessASecond,
 }
 
 #[derive(Arbitrary, Debug, Clone, Copy)]
@@ -66,6 +83,8 @@ struct Model {
     next_item: usize,
     waiting: Vec<Waiting>,
     running: BTreeMap<u8, Vec<usize>>,
+    /// When each caller left.
+    left_at: BTreeMap<usize, u64>,
     outcomes: BTreeMap<usize, Outcome>,
 }
 
@@ -95,7 +114,8 @@ pub fn check(setup: Setup, ops: Vec<Op>) {
 
 async fn call(calls: Arc<Mutex<BTreeMap<u8, Call>>>, key: u8, items: Vec<usize>) -> Vec<usize> {
     let (end, ended) = oneshot::channel();
-    calls.lock().unwrap().insert(key, Call { items: items.clone(), end });
+    let last = calls.lock().unwrap().insert(key, Call { items: items.clone(), end });
+    assert!(last.is_none_or(|last| last.end.is_canceled()), "a key has two calls at once");
     match ended.await {
         Ok(Ending::Results) => items,
         Ok(Ending::NoResults) | Err(oneshot::Canceled) => Vec::new(),
@@ -111,20 +131,31 @@ impl Run<'_> {
             Op::SubmitMany { key, items } => (0..items % 6).for_each(|_| self.submit(key % KEYS)),
             Op::Cancel { caller } => {
                 let Some(at) = usize::from(caller).checked_rem(self.callers.len()) else { return };
-                let item = *self.callers.keys().nth(at).unwrap();
-                self.callers.remove(&item);
-                self.model.waiting.retain(|waiting| waiting.item != item);
+                self.cancel(*self.callers.keys().nth(at).unwrap());
+            }
+            Op::Desert { key } => {
+                let batch = self.model.running.get(&(key % KEYS)).cloned();
+                batch.into_iter().flatten().for_each(|item| self.cancel(item));
             }
             Op::EndCall { key, ending } => {
                 let Some(call) = self.calls.lock().unwrap().remove(&(key % KEYS)) else { return };
                 call.end.send(ending).unwrap();
                 self.model.end_call(key % KEYS, ending);
             }
-            Op::NextSecond => {
-                tokio::time::advance(Duration::from_secs(1)).await;
-                self.model.now += 1;
-            }
+            Op::NextSecond => self.advance(1).await,
+            Op::GracePeriodLessASecond => self.advance(GRACE_PERIOD - 1).await,
         }
+    }
+
+    async fn advance(&mut self, seconds: u64) {
+        tokio::time::advance(Duration::from_secs(seconds)).await;
+        self.model.now += seconds;
+    }
+
+    fn cancel(&mut self, item: usize) {
+        self.callers.remove(&item);
+        self.model.waiting.retain(|waiting| waiting.item != item);
+        self.model.left_at.entry(item).or_insert(self.model.now);
     }
 
     fn submit(&mut self, key: u8) {
@@ -136,7 +167,8 @@ impl Run<'_> {
 
     fn compare(&mut self) {
         self.batcher.check_invariants();
-        let calls = self.calls.lock().unwrap();
+        let mut calls = self.calls.lock().unwrap();
+        calls.retain(|_, call| !call.end.is_canceled());
         let running =
             BTreeMap::from_iter(calls.iter().map(|(key, call)| (*key, call.items.clone())));
         assert_eq!(running, self.model.running);
@@ -163,6 +195,12 @@ impl Model {
             let line = self.waiting.iter().filter(|waiting| waiting.key == key);
             let batch = Vec::from_iter(line.clone().map(|it| it.item).take(self.max_batch));
             let is_due = batch.len() == self.max_batch || line.clone().any(|it| it.due <= self.now);
+            let is_long_gone =
+                |item| self.left_at.get(item).is_some_and(|at| at + GRACE_PERIOD <= self.now);
+            let is_deserted = self.running.get(&key).is_some_and(|it| it.iter().all(is_long_gone));
+            if is_deserted && !batch.is_empty() {
+                self.running.remove(&key);
+            }
             if is_due && !self.running.contains_key(&key) {
                 self.waiting.retain(|waiting| !batch.contains(&waiting.item));
                 self.running.insert(key, batch);
