@@ -8,8 +8,9 @@
 //! ```
 //!
 //! Text after `--report` picks the rows whose names contain it, or one part: `KeyedMutex` with the
-//! chart, `KeyedRwLock`, `KeyedSemaphore`, `exactness` or `crowding`.
+//! chart, `KeyedRwLock`, `KeyedSemaphore`, `exactness`, `crowding` or `busy_core`.
 
+mod busy_core;
 mod chart;
 mod contenders;
 mod crowding;

@@ -4,7 +4,7 @@ use std::error::Error;
 
 use crate::rows::{self, Role, Row};
 use crate::support::{Timer, print_header, print_line, time_in_turns};
-use crate::{chart, crowding, exactness};
+use crate::{busy_core, chart, crowding, exactness};
 
 /// The first rows of the first table go into the chart.
 const CHARTED_ROWS: usize = 6;
@@ -42,6 +42,9 @@ pub fn print(filter: Option<String>) -> Result<(), Box<dyn Error>> {
     }
     if is_wanted("crowding") {
         crowding::print();
+    }
+    if is_wanted("busy_core") {
+        busy_core::print();
     }
     Ok(())
 }

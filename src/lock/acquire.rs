@@ -95,9 +95,10 @@ fn block_until_held<K, S, V>(
     place: WaiterId,
 ) -> Option<V> {
     // A key that is handed to a parked thread stays held until that wakes. So whoever comes next
-    // would park too, in a convoy that never ends, unless it outlasts one wake-up.
-    let mut patience = Patience::default();
-    while patience.pause() {
+    // would park too, in a convoy that never ends, unless it outlasts one wake-up. On busy
+    // cores it cannot, and a parked thread is the one that the scheduler runs soonest.
+    let (mut patience, may_pause) = (Patience::default(), !Patience::are_cores_busy());
+    while may_pause && patience.pause() {
         if let Poll::Ready(value) = table.poll_turn(lane, place, Waker::noop()) {
             return value;
         }

@@ -1,15 +1,19 @@
-//! A mutex for critical sections of some nanoseconds, and a way to wait that long.
+//! A mutex for critical sections of some nanoseconds.
 
-use std::time::{Duration, Instant};
-use std::{hint, thread};
+use std::thread;
+use std::time::Duration;
 
 use spin::mutex::SpinMutex;
 pub(crate) use spin::mutex::SpinMutexGuard as BriefMutexGuard;
+
+use super::Patience;
 
 /// From this long on, a waiter is served before those who come later.
 const STARVING: Duration = Duration::from_millis(1);
 /// A waiter sleeps for this share of what it has waited, and so oversleeps by no more than that.
 const NAPS_IN_A_WAIT: u32 = 8;
+/// A sleep of no time would return without leaving the core.
+const SHORTEST_NAP: Duration = Duration::from_micros(1);
 const LONGEST_NAP: Duration = Duration::from_millis(1);
 
 /// Unlocks with a plain store, which saves one of the two atomic operations of an ordinary mutex.
@@ -43,7 +47,7 @@ impl<T> BriefMutex<T> {
                 if waited >= STARVING && precedence.is_none() {
                     precedence = Some(self.precedence.lock());
                 } else {
-                    thread::sleep(LONGEST_NAP.min(waited / NAPS_IN_A_WAIT));
+                    thread::sleep((waited / NAPS_IN_A_WAIT).clamp(SHORTEST_NAP, LONGEST_NAP));
                 }
             }
             // Looking before trying leaves the cache line with the holder.
@@ -53,37 +57,5 @@ impl<T> BriefMutex<T> {
                 }
             }
         }
-    }
-}
-
-/// The first pauses are spins that double. The rest give the processor away.
-const SPINS: u32 = 5;
-/// About as long as it takes to put a thread to sleep and wake it.
-const PATIENCE: Duration = Duration::from_micros(50);
-
-/// Short pauses, for a wait that will probably be over before a sleeping thread could be woken.
-#[derive(Default)]
-pub(crate) struct Patience {
-    spins: u32,
-    /// The end of the spins, so that the shortest waits read no clock.
-    since: Option<Instant>,
-}
-
-impl Patience {
-    /// Pauses, or returns `false` once it is time to sleep.
-    pub(crate) fn pause(&mut self) -> bool {
-        if self.spins < SPINS {
-            (0..2 << self.spins).for_each(|_| hint::spin_loop());
-            self.spins += 1;
-        } else if self.waited() < PATIENCE {
-            thread::yield_now();
-        } else {
-            return false;
-        }
-        true
-    }
-
-    fn waited(&mut self) -> Duration {
-        self.since.get_or_insert_with(Instant::now).elapsed()
     }
 }

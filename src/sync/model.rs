@@ -32,6 +32,10 @@ pub(crate) struct Patience {
 }
 
 impl Patience {
+    pub(crate) fn are_cores_busy() -> bool {
+        false
+    }
+
     pub(crate) fn pause(&mut self) -> bool {
         !std::mem::replace(&mut self.is_spent, true)
     }
