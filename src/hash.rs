@@ -2,13 +2,15 @@
 
 use std::hash::{BuildHasher, Hasher};
 
-use foldhash::fast::FoldHasher;
+// The `fast` variant saves a multiplication, but under some seeds it sends consecutive integers to a
+// few shards. Shards and tables each take their own bits of a hash, so all bits have to be mixed.
+use foldhash::quality::FoldHasher;
 
 #[cfg(not(test))]
-type Seed = foldhash::fast::RandomState;
+type Seed = foldhash::quality::RandomState;
 // Loom replays a model many times and needs every key to land in the same shard each time.
 #[cfg(test)]
-type Seed = foldhash::fast::FixedState;
+type Seed = foldhash::quality::FixedState;
 
 /// The hasher that keyed types use unless they are given another.
 ///

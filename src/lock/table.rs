@@ -18,10 +18,10 @@ use crate::collections::wait_list::{WaiterId, Wakeups};
 use crate::sync::BriefMutexGuard;
 
 #[cfg(not(test))]
-pub(super) const SHARDS: usize = 64;
+const LEAST_SHARDS: usize = 64;
 // Each mutex that a model touches multiplies its interleavings.
 #[cfg(test)]
-pub(super) const SHARDS: usize = 2;
+const LEAST_SHARDS: usize = 2;
 
 /// The value type of the plain locks. As it has no values, the code and the bytes that would handle
 /// one are compiled away.
@@ -59,10 +59,9 @@ impl<V> Slot<V> {
 }
 
 type Shard<K, V> = AddressedMap<K, Slot<V>>;
-type Shards<K, V> = Sharded<Shard<K, V>, SHARDS>;
 
 pub(super) struct LaneTable<K, S, V = NoValue> {
-    shards: Shards<K, V>,
+    shards: Sharded<Shard<K, V>, LEAST_SHARDS>,
     permits_per_key: usize,
     pub(super) hasher: S,
 }
@@ -88,7 +87,7 @@ impl<K, S, V> LaneTable<K, S, V> {
 
     #[inline(always)]
     pub(super) fn shard(&self, hash: u64) -> BriefMutexGuard<'_, Shard<K, V>> {
-        self.shards.lock(Shards::<K, V>::index_of(hash))
+        self.shards.lock_for(hash)
     }
 
     /// Takes `permits` of a key, or else gets in line if there is a `waker`.
@@ -211,7 +210,11 @@ impl<K, S, V> LaneTable<K, S, V> {
         self.shards.lock_each().map(|shard| shard.len()).sum()
     }
 
-    /// Adds copies of the keys of one of the `SHARDS`.
+    pub(super) fn shard_count(&self) -> usize {
+        self.shards.len()
+    }
+
+    /// Adds copies of the keys of one shard.
     pub(super) fn copy_keys(&self, shard: usize, keys: &mut Vec<K>)
     where
         K: Clone,

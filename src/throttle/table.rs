@@ -17,7 +17,7 @@ use crate::time::{Clock, Tick};
 use crate::{DefaultHashBuilder, Rate};
 
 // Loom explores every order of taking them, and two are enough for an order to matter.
-const SHARDS: usize = if cfg!(test) { 2 } else { 32 };
+const LEAST_SHARDS: usize = if cfg!(test) { 2 } else { 32 };
 
 /// The shortest time between two sweeps of a shard.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
@@ -29,7 +29,7 @@ const KEYS_PER_CALL: usize = 4096;
 
 /// Several shards are locked in the order of their indices, and `arrivals` after them.
 pub(super) struct BudgetTable<K> {
-    shards: Sharded<BudgetShard<K>, SHARDS>,
+    shards: Sharded<BudgetShard<K>, LEAST_SHARDS>,
     arrivals: Mutex<Arrival>,
     pub(super) hasher: DefaultHashBuilder,
     /// Read under a shard's mutex, so that no budget sees time go back.
@@ -58,7 +58,7 @@ impl<K> BudgetShard<K> {
 
 #[inline]
 pub(super) fn shard_of(hash: u64) -> usize {
-    Sharded::<(), SHARDS>::index_of(hash)
+    Sharded::<(), LEAST_SHARDS>::index_of(hash)
 }
 
 impl<K> BudgetTable<K> {
@@ -112,7 +112,7 @@ impl<K> BudgetTable<K> {
     /// caller's shard is still due, and so its next call continues.
     #[cold]
     pub(super) fn sweep_due(&self, own: usize, now: Tick) {
-        let mut due: [_; SHARDS] = std::array::from_fn(|shard| (self.lock(shard).sweep_at, shard));
+        let mut due = Vec::from_iter(self.shards.lock_each().map(|shard| shard.sweep_at).zip(0..));
         due.sort_unstable_by_key(|&(sweep_at, shard)| (shard == own, sweep_at));
         let mut swept = 0;
         for (_, shard) in due.into_iter().filter(|&(sweep_at, _)| sweep_at <= now) {
@@ -137,7 +137,7 @@ impl<K> BudgetTable<K> {
             shard.sweep(self.clock.now(), &mut removed);
             shard.budgets.len()
         };
-        (0..SHARDS).map(sweep).sum()
+        (0..self.shards.len()).map(sweep).sum()
     }
 
     pub(super) fn set_default(&self, rate: Rate) {

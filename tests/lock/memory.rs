@@ -1,11 +1,14 @@
 use std::cell::Cell;
+use std::collections::HashSet;
 use std::future::{pending, ready};
-use std::hash::{Hash, Hasher};
+use std::hash::{BuildHasher, Hash, Hasher};
 
 use allocation_counter::measure;
 use foldhash::fast::FixedState;
 use futures::FutureExt;
-use keylane::{KeyedGuard, KeyedMap, KeyedMutex, KeyedRwLock, KeyedSemaphore, SingleFlight};
+use keylane::{
+    DefaultHashBuilder, KeyedGuard, KeyedMap, KeyedMutex, KeyedRwLock, KeyedSemaphore, SingleFlight,
+};
 
 use crate::reference::Hashing;
 use crate::{at_once, waiting};
@@ -31,6 +34,24 @@ fn a_few_keys_held_at_once_spread_over_the_shards_and_allocate_nothing() {
     let lock = KeyedMutex::with_hasher(Hashing::Spread);
     let heap = measure(|| drop([0_u8, 1, 2, 3].map(|key| at_once(lock.lock(key)))));
     assert_eq!(heap.count_total, 0);
+}
+
+/// 64 random hashes take 40.6 of 64 shards, with a standard deviation of 2.5. Each builder has a seed
+/// of its own. Shards take the middle bits of a hash, and tables both ends.
+#[test]
+fn regular_keys_spread_like_random_ones_under_every_seed() {
+    for hasher in std::iter::repeat_with(DefaultHashBuilder::default).take(600) {
+        let strided = [1, 1000, 1 << 32].map(|stride| (0..64_u64).map(move |key| key * stride));
+        let numbers = strided.map(|keys| Vec::from_iter(keys.map(|key| hasher.hash_one(key))));
+        let names = Vec::from_iter((0..64).map(|key| hasher.hash_one(format!("vm-{key}"))));
+        for hashes in numbers.iter().chain([&names]) {
+            for shift in [0, 32, 58] {
+                let used =
+                    HashSet::<u64>::from_iter(hashes.iter().map(|it| it >> shift & 63)).len();
+                assert!(used >= 22, "{used} of 64, from bit {shift}");
+            }
+        }
+    }
 }
 
 #[test]

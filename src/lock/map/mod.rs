@@ -11,7 +11,7 @@ use super::acquire::{Acquire, acquire_blocking};
 use super::claim::{Handle, LaneClaim};
 use super::label::HolderLabel;
 use super::lane::LaneInfo;
-use super::table::{LaneTable, SHARDS};
+use super::table::LaneTable;
 use crate::DefaultHashBuilder;
 use crate::collections::key_arg::ByValue;
 
@@ -119,7 +119,7 @@ impl<K, V, S> KeyedMap<K, V, S> {
         K: Clone,
     {
         let mut keys = Vec::new();
-        (0..SHARDS).for_each(|shard| self.table.copy_keys(shard, &mut keys));
+        (0..self.table.shard_count()).for_each(|shard| self.table.copy_keys(shard, &mut keys));
         keys
     }
 
@@ -232,7 +232,7 @@ impl<K: Hash + Eq, V, S: BuildHasher> KeyedMap<K, V, S> {
     {
         // One shard at a time, so that only a small part of the keys is ever copied.
         let mut keys = Vec::new();
-        for shard in 0..SHARDS {
+        for shard in 0..self.table.shard_count() {
             self.table.copy_keys(shard, &mut keys);
             for key in keys.drain(..) {
                 self.lock_ref(&key).await.take_if(|value| !keep(&key, value));
