@@ -18,7 +18,8 @@ use std::task::{Context, Waker};
 use std::time::Duration;
 
 use keylane::{
-    Action, KeyedMap, KeyedMutex, ProvisioningLimit, Rate, SingleFlight, Throttle, WorkQueue,
+    Action, KeyedMap, KeyedMutex, Phase, Pool, ProvisioningLimit, Rate, SingleFlight, Throttle,
+    WorkQueue,
 };
 use scopes_load::{Bottleneck, Crowd};
 use tokio::runtime::{Builder, Runtime};
@@ -58,6 +59,8 @@ const ROWS: &[(&str, fn())] = &[
     ("scopes: the same, 100,000 wait", || scoped_hand_off(100_000, Bottleneck::Whole)),
     ("scopes: hand-off, 100 wait for zones", || scoped_hand_off(100, Bottleneck::Zones)),
     ("scopes: the same, 100,000 wait for zones", || scoped_hand_off(100_000, Bottleneck::Zones)),
+    ("pool: `surplus` of 100 members, with none to spare", || pool_surplus(100)),
+    ("pool: the same, of 10,000", || pool_surplus(10_000)),
     ("throttle: bucket", || throttle(Rate::bucket(1, HOUR, 1000))),
     ("throttle: window", || throttle(Rate::window(1000, HOUR))),
     ("throttle: `set_rate` behind 100 waiters", || set_rate(100)),
@@ -307,6 +310,13 @@ fn limit_permit() {
 fn scoped_hand_off(waiters: usize, bottleneck: Bottleneck) {
     let mut crowd = Crowd::new(waiters, bottleneck);
     counted(&mut || (0..OPERATIONS).for_each(|_| crowd.turn_over()));
+}
+
+fn pool_surplus(members: u64) {
+    let pool = Pool::new(u64::MAX);
+    (0..members).for_each(|key| pool.adopt(key, 4, Phase::Running));
+    let demand = 4 * members - 1;
+    counted(&mut || (0..OPERATIONS).for_each(|_| assert!(pool.surplus(demand).is_empty())));
 }
 
 fn set_rate(waiters: usize) {

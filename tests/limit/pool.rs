@@ -193,3 +193,17 @@ async fn a_listing_that_lags_does_not_bring_back_a_member_released_within_the_gr
         assert_eq!(pool.phase(&0), expected);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_surplus_passes_over_heavy_members_and_takes_those_of_no_weight() {
+    let pool = Pool::new(100);
+    for (key, weight) in [(0, 0), (1, 2), (2, 1), (3, 5)] {
+        pool.adopt(key, weight, Running);
+        advance(secs(1)).await;
+    }
+    assert_eq!([8, 6, 5].map(|demand| keys(pool.surplus(demand))), [&[0][..], &[2, 0], &[2, 1, 0]]);
+    pool.release(&0);
+    assert!(pool.surplus(8).is_empty());
+    pool.request(4, 0).unwrap();
+    assert_eq!(keys(pool.surplus(8)), [4]);
+}

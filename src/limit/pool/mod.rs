@@ -250,8 +250,12 @@ impl<K: Clone> Pool<K> {
     /// It is empty until the running members cover both. Then it is every requested member,
     /// followed by the running ones that can be spared, newest first. The pool cannot know which
     /// members are busy: drain one before you stop it.
+    ///
+    /// With none to spare it looks at no member, so it is cheap to ask in every reconcile.
     pub fn surplus(&self, demand: u64) -> Vec<Member<K>> {
-        self.report(|state, _| state.surplus(demand))
+        let mut members = self.report(|state, _| state.surplus(demand));
+        members.sort_unstable_by_key(|member| (member.phase, member.age));
+        members
     }
 
     fn report(

@@ -1,6 +1,6 @@
 //! The members of a pool, and the arithmetic on their weights.
 
-use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap};
 
 use super::builder::Bounds;
 use super::{Phase, PoolError, PoolStats};
@@ -21,9 +21,16 @@ pub(super) struct Status {
     pub(super) since: Tick,
 }
 
-/// The total weight in each phase.
+/// Sums over the members, so that most questions need no look at them.
 #[derive(Debug, Default, PartialEq)]
-pub(super) struct Tally([u64; 3]);
+pub(super) struct Tally {
+    /// The total weight in each phase.
+    weights: [u64; 3],
+    /// How many members are requested. Their weight does not tell, since it may be zero.
+    requested: usize,
+    /// How many running members there are of each weight.
+    running: BTreeMap<u32, usize>,
+}
 
 impl Tally {
     /// Counts a member anew, in place of what it was `before`, and returns its status.
@@ -37,19 +44,39 @@ impl Tally {
         if let Some(before) = &before {
             self.remove(before);
         }
-        self.0[phase as usize] += u64::from(weight);
+        self.weights[phase as usize] += u64::from(weight);
+        match phase {
+            Phase::Requested => self.requested += 1,
+            Phase::Running => *self.running.entry(weight).or_default() += 1,
+            Phase::Stopping => {}
+        }
         let since = before.filter(|before| before.phase == phase).map_or(now, |same| same.since);
         Status { weight, phase, since }
     }
 
     pub(super) fn remove(&mut self, status: &Status) {
-        self.0[status.phase as usize] -= u64::from(status.weight);
+        self.weights[status.phase as usize] -= u64::from(status.weight);
+        match status.phase {
+            Phase::Requested => self.requested -= 1,
+            Phase::Running => {
+                let count = self.running.get_mut(&status.weight).expect("it was recorded");
+                *count -= 1;
+                if *count == 0 {
+                    self.running.remove(&status.weight);
+                }
+            }
+            Phase::Stopping => {}
+        }
+    }
+
+    fn has_running_member_within(&self, weight: u64) -> bool {
+        self.running.first_key_value().is_some_and(|(&lightest, _)| u64::from(lightest) <= weight)
     }
 }
 
 impl<K> PoolState<K> {
     pub(super) fn stats(&self) -> PoolStats {
-        let Tally([requested, running, stopping]) = self.tally;
+        let [requested, running, stopping] = self.tally.weights;
         let Bounds { min, max, spare, .. } = self.bounds;
         PoolStats { requested, running, stopping, min, max, quota: self.bounds.quota(), spare }
     }
@@ -75,20 +102,31 @@ impl<K> PoolState<K> {
         target.saturating_sub(stats.supply()).min(stats.quota.saturating_sub(stats.total()))
     }
 
-    /// The members that the demand can do without, those least worth keeping first.
+    /// The members that the demand can do without, in no order.
     pub(super) fn surplus(&self, demand: u64) -> Vec<(&K, Status)> {
         let stats = self.stats();
         let Some(mut excess) = stats.running.checked_sub(demand.max(stats.min)) else {
             return Vec::new();
         };
-        let mut supply: Vec<_> =
-            self.members().filter(|(_, status)| status.phase != Phase::Stopping).collect();
-        supply.sort_unstable_by_key(|(_, status)| (status.phase, Reverse(status.since)));
-        supply.retain(|(_, status)| {
-            let serves = if status.phase == Phase::Running { status.weight.into() } else { 0 };
-            excess.checked_sub(serves).map(|left| excess = left).is_some()
-        });
-        supply
+        let mut surplus = Vec::new();
+        if self.tally.requested > 0 {
+            surplus.extend(self.members().filter(|(_, status)| status.phase == Phase::Requested));
+        }
+        if !self.tally.has_running_member_within(excess) {
+            return surplus;
+        }
+        // A heap is built in linear time, and orders only the members that are taken from it.
+        let running = Vec::from_iter(self.members().filter(|it| it.1.phase == Phase::Running));
+        let mut newest: BinaryHeap<_> = running.iter().map(|it| it.1.since).zip(0..).collect();
+        while self.tally.has_running_member_within(excess) {
+            let Some((_, index)) = newest.pop() else { break };
+            let member @ (_, Status { weight, .. }) = running[index];
+            if let Some(left) = excess.checked_sub(weight.into()) {
+                excess = left;
+                surplus.push(member);
+            }
+        }
+        surplus
     }
 
     pub(super) fn members(&self) -> impl Iterator<Item = (&K, Status)> {
