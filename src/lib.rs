@@ -54,6 +54,8 @@ mod macros;
 #[cfg(feature = "batch")]
 pub mod batch;
 mod collections;
+#[cfg_attr(not(any(feature = "queue", feature = "limit")), path = "context/absent.rs")]
+mod context;
 mod coop;
 #[cfg(any(feature = "queue", feature = "limit", feature = "batch"))]
 mod error;
@@ -64,8 +66,6 @@ pub mod limit;
 pub mod lock;
 #[cfg(any(feature = "queue", feature = "limit"))]
 pub mod pace;
-#[cfg(any(feature = "queue", feature = "limit"))]
-mod park_link;
 #[cfg(feature = "queue")]
 pub mod queue;
 mod sync;
@@ -87,13 +87,6 @@ pub use pace::*;
 pub use queue::*;
 #[cfg(feature = "limit")]
 pub use throttle::*;
-
-/// For keylane-kube, and no part of the API.
-#[cfg(feature = "queue")]
-#[doc(hidden)]
-pub mod __private {
-    pub use crate::explain::blocker::name_wait;
-}
 
 #[cfg(all(doc, feature = "queue", feature = "limit"))]
 #[doc = include_str!("../docs/guide.md")]

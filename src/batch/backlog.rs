@@ -194,7 +194,7 @@ impl<K, T, R> Future for Submission<'_, K, T, R> {
     type Output = Result<R, BatchError>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        self.reply.poll(cx.waker())
+        self.reply.poll(cx)
     }
 }
 

@@ -143,7 +143,7 @@ impl<K, T, R> Batcher<K, T, R> {
     /// Cancelling stops only the wait: the batches still start.
     pub async fn flush(&self) {
         for key_is_done in self.backlog.flush() {
-            let _ = poll_fn(|cx| key_is_done.poll(cx.waker())).await;
+            let _ = poll_fn(|cx| key_is_done.poll(cx)).await;
         }
     }
 

@@ -1,10 +1,11 @@
 //! Carries one result to one caller. Tokio's oneshot would do, but loom cannot see inside it.
 
 use std::sync::Arc;
-use std::task::{Poll, Waker};
+use std::task::{Context, Poll, Waker};
 
 use super::BatchError;
-use crate::explain::blocker::{self, Blocker};
+use crate::context;
+use crate::explain::blocker::Blocker;
 use crate::sync::Mutex;
 
 struct Mailbox<R> {
@@ -46,14 +47,19 @@ impl<R> Drop for Sender<R> {
 pub(super) struct Receiver<R>(Arc<Mutex<Mailbox<R>>>);
 
 impl<R> Receiver<R> {
-    pub(super) fn poll(&self, waker: &Waker) -> Poll<Result<R, BatchError>> {
+    pub(super) fn poll(&self, cx: &mut Context<'_>) -> Poll<Result<R, BatchError>> {
+        // The batch makes a call for this run, which a `close` must not cut off from its result.
+        context::note_work();
+        context::poll_wait(cx, || Blocker::Primitive("a batch"), |cx| self.take(cx.waker()))
+    }
+
+    fn take(&self, waker: &Waker) -> Poll<Result<R, BatchError>> {
         let mut mailbox = self.0.lock();
         if let Some(result) = mailbox.result.take() {
             return Poll::Ready(result);
         }
         let _stale_waker = mailbox.waker.replace(waker.clone());
         drop(mailbox);
-        blocker::report(|| Blocker::Primitive("a batch"));
         Poll::Pending
     }
 }

@@ -166,6 +166,10 @@ impl Wakeups {
         }
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.first.is_none()
+    }
+
     /// Adds `count` wakers with at most one allocation.
     pub(crate) fn extend(&mut self, count: usize, wakers: impl Iterator<Item = Waker>) {
         self.rest.reserve(count.saturating_sub(1));

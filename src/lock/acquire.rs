@@ -16,8 +16,9 @@ use super::table::{LaneTable, NoValue};
 use crate::collections::addressed_map::Address;
 use crate::collections::key_arg::{ByValue, KeyArg};
 use crate::collections::wait_list::WaiterId;
+use crate::context;
 use crate::coop::Yield;
-use crate::explain::blocker::{self, Blocker};
+use crate::explain::blocker::Blocker;
 use crate::sync::Patience;
 
 /// Resolves to a claim that holds its permits.
@@ -47,13 +48,15 @@ impl<H: Handle<V, Hasher: BuildHasher>, P: KeyArg<H::Key>, V> Future for Acquire
         // A claim that need not wait is never stored, which lets it stay in registers.
         if let Some((lock, key, permits)) = self.request.take() {
             let claim = LaneClaim::join(lock, key, permits, cx.waker());
-            if claim.is_waiting() {
-                report_wait();
-            } else if self.budget.spend(cx).is_ready() {
+            let is_waiting = claim.is_waiting();
+            if !is_waiting && self.budget.spend(cx).is_ready() {
                 return Poll::Ready(claim);
             }
             self.claim = Some(claim);
-            return Poll::Pending;
+            // In a run the wait needs a waker of its own, which the poll below gives it.
+            if !(is_waiting && context::is_set()) {
+                return Poll::Pending;
+            }
         }
         ready!(poll_in_task(self.claim.as_mut().expect("polled after completion"), cx));
         ready!(self.budget.spend(cx));
@@ -62,17 +65,11 @@ impl<H: Handle<V, Hasher: BuildHasher>, P: KeyArg<H::Key>, V> Future for Acquire
 }
 
 #[inline(always)]
-fn poll_in_task<H: Handle<V>, V>(claim: &mut LaneClaim<H, V>, cx: &Context<'_>) -> Poll<()> {
-    let turn = claim.poll_turn(cx.waker());
-    if turn.is_pending() {
-        report_wait();
+fn poll_in_task<H: Handle<V>, V>(claim: &mut LaneClaim<H, V>, cx: &mut Context<'_>) -> Poll<()> {
+    if !claim.is_waiting() {
+        return Poll::Ready(());
     }
-    turn
-}
-
-#[inline]
-fn report_wait() {
-    blocker::report(|| Blocker::Primitive("a lock"));
+    context::poll_wait(cx, || Blocker::Primitive("a lock"), |cx| claim.poll_turn(cx.waker()))
 }
 
 /// Parks the thread in place of a task. Tokio's cooperative budget does not apply to it.

@@ -6,6 +6,7 @@ mod backoff;
 #[cfg(feature = "queue")]
 pub(crate) mod jitter;
 pub(crate) mod priority;
+pub(crate) mod rank;
 pub(crate) mod rate;
 
 pub use adaptive::Adaptive;

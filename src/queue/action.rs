@@ -75,8 +75,8 @@ impl Action {
     ///
     /// A parked key holds no worker, and an add still runs it at once; the future then causes no
     /// further run. The future, or its output, lives until the key's next run has ended. Removing
-    /// the key or shutting the queue down drops it sooner. A future that panics counts as ended. It
-    /// is polled by a task of its own.
+    /// the key or shutting the queue down drops it sooner. A future that panics counts as ended. A
+    /// bare [`Ticket`](crate::Ticket) needs no task, and any other future is polled by one of its own.
     ///
     /// Do not wait for a lock this way: the next run would wait for its own guard, for ever. Use
     /// [`step_aside`](crate::step_aside).
@@ -84,7 +84,8 @@ impl Action {
     /// # Tickets
     ///
     /// A key that waits for a [`Ticket`](crate::Ticket) keeps its place in the limit's line across
-    /// runs, also those that fail before they ask again. No slot is kept for it while it backs off,
+    /// runs, until one ends without failing and has not asked again, or the key leaves the queue. That holds
+    /// too if the ticket is inside a `select!` or a `timeout`, which drop it. No slot is kept for it while it backs off,
     /// its queue is paused or its group is full: the slot goes to the next key that can use it.
     ///
     /// By that rule alone, a group that is always busy would never get a slot. So a key that has lost
@@ -187,7 +188,8 @@ impl Action {
     ///
     /// The next run is as the action has it. Otherwise it is as if the handler had returned `Err(error)`:
     /// it is logged, it is the reason, it [counts](Self::count_failure) as a failure, and the outcome
-    /// is [`Outcome::Error`], unless it was `GiveUp` or `Overloaded`.
+    /// is [`Outcome::Error`], unless it was `GiveUp` or `Overloaded`. The error is formatted with `{:#}`,
+    /// for which anyhow and eyre give its whole chain of causes.
     ///
     /// ```
     /// use std::time::Duration;
@@ -200,7 +202,7 @@ impl Action {
         if !matches!(self.terms.outcome, Outcome::GiveUp | Outcome::Overloaded) {
             self.terms.outcome = Outcome::Error;
         }
-        let context = self.reason.replace(error.to_string().into());
+        let context = self.reason.replace(format!("{error:#}").into());
         self.terms.has_error = true;
         context.into_iter().fold(self.count_failure(), Self::because)
     }

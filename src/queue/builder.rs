@@ -8,10 +8,9 @@ use std::time::Duration;
 use tracing::Span;
 
 use super::handle::WorkQueue;
-use super::metrics::Series;
 use super::run_end::RunEnd;
+use super::runtime::{Hooks, Series, Shared};
 use super::settings::{Debounce, Settings};
-use super::shared::{Hooks, Shared};
 use super::state::{Label, State};
 use crate::{Adaptive, Backoff, ConfigError, DefaultHashBuilder, Jitter, Rate};
 
@@ -38,6 +37,8 @@ pub struct WorkQueueBuilder<K> {
     settings: Settings,
     hooks: Hooks<K>,
     seed: Option<u64>,
+    /// A setting that was given twice, where the second would have lifted the first's cap unnoticed.
+    repeated: Option<&'static str>,
 }
 
 impl<K> WorkQueue<K> {
@@ -72,6 +73,7 @@ impl<K> Default for WorkQueueBuilder<K> {
                 clone_key: None,
             },
             seed: None,
+            repeated: None,
         }
     }
 }
@@ -133,13 +135,15 @@ impl<K> WorkQueueBuilder<K> {
     ///
     /// A key whose group is full holds no worker, delays no other key and keeps its place. Groups
     /// are compared exactly. `group_of` is called at each add, outside the queue's mutex, and a
-    /// running key counts against the group that it started in.
+    /// running key counts against the group that it started in. A key has one group, so a second call of
+    /// this is an error: for a second cap, take a `KeyedSemaphore` in the handler.
     pub fn group_by<G, F>(mut self, group_of: F, limit: usize) -> Self
     where
         G: Hash + Eq + Send + 'static,
         F: Fn(&K) -> Option<G> + Send + Sync + 'static,
     {
         let hasher = DefaultHashBuilder::default();
+        self.refuse_repeat("group_by", self.hooks.group_of.is_some());
         self.hooks.group_of = Some(Box::new(move |key| {
             group_of(key).map(|group| Label::new(hasher.hash_one(&group), group))
         }));
@@ -147,14 +151,17 @@ impl<K> WorkQueueBuilder<K> {
         self
     }
 
-    /// Within each priority, lets the tenants that have a key which could run take turns, so that one
-    /// with a backlog does not hold up the rest. A tenant's own keys go in their order.
+    /// Within each priority, shares the workers' time equally among the tenants that have a key which
+    /// could run, so that one with a backlog or with slow runs does not hold up the rest. A tenant's own
+    /// keys go in their order.
     ///
-    /// A tenant that had no key in line goes to the back: it saves nothing up. Turns count hand-outs,
-    /// not time. `tenant_of` is called at each add, outside the queue's mutex. Tenants and
+    /// A run is charged while it has a worker and other keys wait. The next worker goes to the tenant that
+    /// has had the least, and one that had no key in line saves nothing up. The tenants of runs also take
+    /// turns at a `Throttle`, an `AdaptiveLimit` and a `ProvisioningLimit`.
+    ///
+    /// `tenant_of` is called at each add, outside the queue's mutex. Tenants and
     /// [groups](Self::group_by) may overlap in any way. Where a tenant's key is overtaken by its
-    /// newer ones because its group is busy, that group gives every tenth hand-out to such keys. A key
-    /// that its group hands out so that a lower priority does not starve spends no turn.
+    /// newer ones because its group is busy, that group gives every tenth hand-out to such keys.
     ///
     /// ```
     /// use keylane::{Action, WorkQueue};
@@ -173,7 +180,7 @@ impl<K> WorkQueueBuilder<K> {
         self.fair_by_weighted(tenant_of, |_| 1)
     }
 
-    /// As [`fair_by`](Self::fair_by), with as many hand-outs in a tenant's turn as its weight.
+    /// As [`fair_by`](Self::fair_by), with shares in proportion to the tenants' weights.
     ///
     /// `weight_of` is called at each add, and the latest answer holds. A weight of zero counts as one,
     /// since no tenant may starve.
@@ -184,6 +191,7 @@ impl<K> WorkQueueBuilder<K> {
         W: Fn(&T) -> u32 + Send + Sync + 'static,
     {
         let hasher = DefaultHashBuilder::default();
+        self.refuse_repeat("fair_by", self.hooks.tenant_of.is_some());
         self.hooks.tenant_of = Some(Box::new(move |key| {
             let tenant = tenant_of(key);
             let weight = weight_of(&tenant);
@@ -203,14 +211,17 @@ impl<K> WorkQueueBuilder<K> {
     }
 
     /// Caps how fast keys are handed out. Adds are never charged, so a key that is added a
-    /// thousand times costs one hand-out.
+    /// thousand times costs one hand-out. A second call of this is an error: for several rates, take a
+    /// `Throttle` in the handler.
     pub fn rate(mut self, rate: Rate) -> Self {
+        self.refuse_repeat("rate", self.settings.rate.is_some());
         self.settings.rate = Some(rate);
         self
     }
 
     /// Makes [`WorkQueue::run`] cancel a handler after this long, which counts as
-    /// [`Action::retry`](crate::Action::retry). Time [aside](crate::step_aside) does not count. Items
+    /// [`Action::retry`](crate::Action::retry). Time for which it has [lent its worker](crate::step_aside) does not
+    /// count. Items
     /// from `get` have no timeout.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.settings.timeout = Some(timeout);
@@ -312,14 +323,23 @@ impl<K> WorkQueueBuilder<K> {
     ///
     /// If the concurrency, the group limit, `max_keys`, the timeout or the quiet period is zero, if
     /// `max_wait` is shorter than the quiet period, or if the [`Adaptive`], [`Backoff`], [`Jitter`] or [`Rate`] is
-    /// invalid.
+    /// invalid. Also if `group_by`, `fair_by` or `rate` was called twice.
     pub fn build(self) -> Result<WorkQueue<K>, ConfigError> {
+        if let Some(setting) = self.repeated {
+            let requirement = "be set once, since a second would replace the first";
+            return Err(ConfigError::new(setting, format_args!("(set twice)"), requirement));
+        }
         self.settings.validate()?;
         Ok(self.assemble())
     }
 
+    fn refuse_repeat(&mut self, setting: &'static str, is_set: bool) {
+        self.repeated = self.repeated.or(is_set.then_some(setting));
+    }
+
     fn assemble(mut self) -> WorkQueue<K> {
-        self.settings.has_labels = self.hooks.group_of.is_some() || self.hooks.tenant_of.is_some();
+        self.settings.has_tenants = self.hooks.tenant_of.is_some();
+        self.settings.has_labels = self.hooks.group_of.is_some() || self.settings.has_tenants;
         let seed = self.seed.unwrap_or_else(|| std::hash::RandomState::new().hash_one(0));
         let series = self.hooks.name.as_deref().and_then(Series::register);
         let state = State::new(self.settings, seed, series.is_some());

@@ -58,7 +58,8 @@ impl AddOptions {
 
     /// Lets a failing key wait out its backoff, also one that its present run is about to earn.
     ///
-    /// Use it for events that the handler itself may cause, such as a write to a status.
+    /// Use it for events that the handler itself may cause, such as a write to a status. A plain add
+    /// runs the key at once, and after that at least every 10 s while the events go on.
     pub const fn respect_backoff(mut self) -> Self {
         self.respects_backoff = true;
         self

@@ -1,13 +1,17 @@
-//! The future of an [`Action::wait_for`](crate::Action::wait_for), and the task that polls it.
+//! The future of an [`Action::wait_for`](crate::Action::wait_for), and what polls it.
 
+use std::any::type_name;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll, Wake, Waker};
 
-use crate::explain::blocker;
-use crate::park_link::ParkLink;
-use crate::sync::Mutex;
+use crate::context::{RunContext, RunLink};
+use crate::sync::{self, Mutex};
+
+/// A ticket wakes its waker only to resolve, so that waker can end the wait, and no task need poll it.
+/// Its name is the one way to know a ticket whose key is of any type. If that fails, it gets a task.
+const TICKET: &str = "keylane::limit::provisioning::ticket::Ticket<";
 
 type ErasedFuture = Pin<Box<dyn Future<Output = Box<dyn Send>> + Send>>;
 
@@ -22,26 +26,31 @@ enum Stage {
     BeingPolled,
     Ended {
         _output: Option<Box<dyn Send>>,
-        task: Waker,
+        task: Option<Waker>,
     },
     Cancelled,
 }
 
-pub(super) struct Awaited(Arc<Mutex<Stage>>);
+pub(super) struct Awaited {
+    stage: Arc<Mutex<Stage>>,
+    is_ticket: bool,
+}
 
 impl Awaited {
-    pub(super) fn new(future: impl Future<Output: Send> + Send + 'static) -> Self {
+    pub(super) fn new<F: Future<Output: Send> + Send + 'static>(future: F) -> Self {
         let future = Box::pin(async move { Box::new(future.await) as Box<dyn Send> });
-        Self(Arc::new(Mutex::new(Stage::Pending { future, task: None })))
+        let stage = Arc::new(Mutex::new(Stage::Pending { future, task: None }));
+        Self { stage, is_ticket: type_name::<F>().starts_with(TICKET) }
     }
 
     /// For the queue to hold.
     pub(super) fn canceller(&self) -> Box<dyn Send> {
-        Box::new(Canceller(self.0.clone()))
+        Box::new(Canceller(self.stage.clone()))
     }
 
-    pub(super) fn watcher<F: FnOnce()>(self, link: ParkLink, on_end: F) -> Watcher<F> {
-        Watcher { stage: self.0, link, on_end: Some(on_end) }
+    pub(super) fn watcher<F: Fn()>(self, link: RunLink, on_end: F) -> Watcher<F> {
+        let (Self { stage, is_ticket }, context) = (self, RunContext::of_parked_key(link));
+        Watcher { stage, is_ticket, context, on_end: Some(on_end) }
     }
 }
 
@@ -51,18 +60,22 @@ struct Canceller(Arc<Mutex<Stage>>);
 impl Drop for Canceller {
     fn drop(&mut self) {
         let stage = std::mem::replace(&mut *self.0.lock(), Stage::Cancelled);
-        if let Stage::Pending { task: Some(task), .. } | Stage::Ended { task, .. } = stage {
+        if let Stage::Pending { task: Some(task), .. } | Stage::Ended { task: Some(task), .. } =
+            stage
+        {
             task.wake();
         }
     }
 }
 
-/// The task. It lives as long as the future or its output, and takes them with it if its runtime
+/// The task, unless the future is a ticket. It lives as long as the future or its output, and takes
+/// them with it if its runtime
 /// shuts down: they may own a handle to the queue, which would then never be freed. That ends the
 /// wait too, so no key is lost.
 pub(super) struct Watcher<F: FnOnce()> {
     stage: Arc<Mutex<Stage>>,
-    link: ParkLink,
+    is_ticket: bool,
+    context: RunContext,
     /// `None` once the wait has ended, or is cancelled.
     on_end: Option<F>,
 }
@@ -77,20 +90,32 @@ impl<F: FnOnce()> Watcher<F> {
     }
 }
 
-impl<F: FnOnce() + Unpin> Future for Watcher<F> {
-    type Output = ();
+impl<F: Fn() + Clone + Unpin + Send + Sync + 'static> Watcher<F> {
+    pub(super) fn start(mut self) {
+        let Some(on_end) = self.on_end.clone().filter(|_| self.is_ticket) else {
+            return drop(sync::spawn(self));
+        };
+        let _ = self.advance(&mut Context::from_waker(&Arc::new(EndWait(on_end)).into()), None);
+        self.on_end = None;
+    }
+}
 
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
-        let task = cx.waker().clone();
+struct EndWait<F>(F);
+
+impl<F: Fn()> Wake for EndWait<F> {
+    fn wake(self: Arc<Self>) {
+        self.0();
+    }
+}
+
+impl<F: FnOnce()> Watcher<F> {
+    /// Polls the future unless it has ended. Ready once the wait is cancelled, which wakes `task`.
+    fn advance(&mut self, cx: &mut Context<'_>, task: Option<Waker>) -> Poll<()> {
         let (stage, has_ended) = match self.exchange(Stage::BeingPolled) {
             Ok(Stage::Pending { mut future, .. }) => {
-                let poll = AssertUnwindSafe(|| {
-                    let (polled, blocker) = blocker::listen(|| future.as_mut().poll(cx));
-                    self.link.set_blocker(blocker);
-                    polled
-                });
-                match self.link.enter(|| catch_unwind(poll)) {
-                    Ok(Poll::Pending) => (Stage::Pending { future, task: Some(task) }, false),
+                let poll = || self.context.poll_parked(cx, |cx| future.as_mut().poll(cx));
+                match catch_unwind(AssertUnwindSafe(poll)) {
+                    Ok(Poll::Pending) => (Stage::Pending { future, task }, false),
                     Ok(Poll::Ready(output)) => (Stage::Ended { _output: Some(output), task }, true),
                     Err(_) => {
                         tracing::error!("the future that a key waited for panicked");
@@ -112,9 +137,19 @@ impl<F: FnOnce() + Unpin> Future for Watcher<F> {
     }
 }
 
+impl<F: FnOnce() + Unpin> Future for Watcher<F> {
+    type Output = ();
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        let task = cx.waker().clone();
+        self.advance(cx, Some(task))
+    }
+}
+
 impl<F: FnOnce()> Drop for Watcher<F> {
     fn drop(&mut self) {
-        let _stage = self.exchange(Stage::Cancelled);
+        // A ticket stays with its queue.
+        let _stage = (!self.is_ticket).then(|| self.exchange(Stage::Cancelled));
         if let Some(on_end) = self.on_end.take() {
             on_end();
         }

@@ -19,6 +19,7 @@ pub(super) struct Settings {
     pub(super) keeps_times: bool,
     /// Whether keys have groups or tenants.
     pub(super) has_labels: bool,
+    pub(super) has_tenants: bool,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -42,6 +43,7 @@ impl Default for Settings {
             timeout: None,
             keeps_times: false,
             has_labels: false,
+            has_tenants: false,
         }
     }
 }

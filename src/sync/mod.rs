@@ -9,6 +9,8 @@ mod brief;
 mod model;
 #[cfg_attr(test, allow(dead_code, reason = "the models have a stand-in"))]
 mod patience;
+#[cfg(any(feature = "queue", feature = "limit"))]
+pub(crate) mod signal;
 
 #[cfg(not(test))]
 pub(crate) use brief::{BriefMutex, BriefMutexGuard};
@@ -20,8 +22,10 @@ pub(crate) use parking_lot::Mutex;
 pub(crate) use parking_lot::MutexGuard;
 #[cfg(not(test))]
 pub(crate) use patience::Patience;
+#[cfg(all(not(test), any(feature = "queue", feature = "limit")))]
+pub(crate) use std::sync::atomic::AtomicUsize;
 #[cfg(all(not(test), feature = "queue"))]
-pub(crate) use {std::sync::atomic::AtomicUsize, tokio::spawn, tokio::task::JoinHandle};
+pub(crate) use tokio::{spawn, task::JoinHandle};
 
 /// How many tasks the present runtime can poll at once.
 #[cfg(all(not(test), feature = "queue"))]

@@ -10,8 +10,9 @@ use super::{Overweight, ThrottleError, Throttled};
 use crate::Rate;
 use crate::collections::hashed_map::{HashedMap, Position};
 use crate::collections::wait_list::Wakeups;
+use crate::context;
 use crate::coop::{Yield, spend_without_yielding};
-use crate::explain::blocker::{self, Blocker};
+use crate::explain::blocker::Blocker;
 use crate::sync::BriefMutexGuard;
 use crate::time::{Alarm, Tick};
 
@@ -87,6 +88,10 @@ impl<'a, K: Hash + Eq + Clone> Request<'a, K> {
     /// It charges in the poll that completes, so a caller that is polled late still stays within
     /// the rate.
     pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Overweight>> {
+        context::poll_wait(cx, || Blocker::Primitive("a throttle"), |cx| self.poll_in_line(cx))
+    }
+
+    fn poll_in_line(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Overweight>> {
         loop {
             match self.pass_or_stand(cx.waker()) {
                 Ok(Step::Passed) => {
@@ -95,7 +100,6 @@ impl<'a, K: Hash + Eq + Clone> Request<'a, K> {
                 }
                 Ok(Step::Yield) => ready!(self.coop.spend(cx)),
                 Ok(Step::WaitUntil(due)) => {
-                    blocker::report(|| Blocker::Primitive("a throttle"));
                     ready!(self.alarm.poll_until(&self.shards.clock, due, cx))
                 }
                 Err(overweight) => return self.coop.spend(cx).map(|()| Err(overweight)),

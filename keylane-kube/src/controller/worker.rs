@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, select};
-use keylane::__private::name_wait;
+use keylane::name_wait;
 use keylane::{Action, AddOptions, step_aside};
 
 use super::Object;

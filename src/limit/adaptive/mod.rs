@@ -14,7 +14,8 @@ use std::task::{Context, Poll, ready};
 use self::backends::{Backends, Leftovers};
 use crate::collections::addressed_map::Address;
 use crate::collections::wait_list::WaiterId;
-use crate::explain::blocker::{self, Blocker};
+use crate::context;
+use crate::explain::blocker::Blocker;
 use crate::pace::adaptive::{Answer, Call};
 use crate::sync::Mutex;
 use crate::time::{Alarm, Clock, Tick};
@@ -131,7 +132,10 @@ impl<K: Hash + Eq> AdaptiveLimit<K> {
             Waiter { shared: &self.0, address, place, alarm: Alarm::default() }
         });
         drop(key);
-        let permit = poll_fn(|cx| waiter.poll(cx)).await;
+        let permit = poll_fn(|cx| {
+            context::poll_wait(cx, || Blocker::Primitive("an adaptive limit"), |cx| waiter.poll(cx))
+        })
+        .await;
         coop::spend_without_yielding();
         permit
     }
@@ -201,7 +205,6 @@ impl<K> Waiter<'_, K> {
                     return Poll::Ready(permit);
                 }
                 Err(until) => {
-                    blocker::report(|| Blocker::Primitive("an adaptive limit"));
                     ready!(self.alarm.poll_until(&self.shared.clock, until, cx));
                 }
             }

@@ -5,11 +5,12 @@ use std::pin::Pin;
 use loom::future::block_on;
 use loom::thread;
 
-use crate::park_link::{Cohort, ParkLink, Readiness};
+use crate::collections::wait_list::Wakeups;
+use crate::context::{Cohort, Origin, RunContext, RunLink, Status};
 use crate::sync::{beside, bounded_model, poll_once};
 use crate::{Demand, ProvisioningLimit, Ticket};
 
-fn park(limit: &ProvisioningLimit<u32>, key: u32, group: u32) -> (ParkLink, Ticket<u32>) {
+fn park(limit: &ProvisioningLimit<u32>, key: u32, group: u32) -> (RunLink, Ticket<u32>) {
     park_with(limit, key, group, Demand::new())
 }
 
@@ -22,10 +23,24 @@ fn park_with(
     key: u32,
     group: u32,
     demand: Demand,
-) -> (ParkLink, Ticket<u32>) {
-    let link = ParkLink::new(Cohort { queue: 0, group });
+) -> (RunLink, Ticket<u32>) {
+    let link = RunLink::new(
+        Origin {
+            queue: None,
+            run: std::num::NonZeroU32::MIN,
+            cohort: Cohort { queue: 0, group },
+            standing: Default::default(),
+            is_woken_by_wait: false,
+        },
+        Default::default(),
+    );
+    link.set_status(Status::Parked, &mut Wakeups::default());
     let mut ticket = limit.admit_with(key, demand).unwrap_err();
-    assert!(link.enter(|| poll_once(Pin::new(&mut ticket))).is_pending());
+    assert!(
+        RunContext::of_parked_key(link.clone())
+            .enter(|| poll_once(Pin::new(&mut ticket)))
+            .is_pending()
+    );
     (link, ticket)
 }
 
@@ -42,12 +57,12 @@ fn a_cohort_that_is_blocked_against_a_release_passes_the_slot_on_and_keeps_its_p
         let [(link, _first), _second, (_, outsider)] =
             [(1, 0), (2, 0), (3, 1)].map(|(key, group)| park(&limit, key, group));
         let release = beside(&limit, |limit| limit.release(&0));
-        drop(link.set(Readiness::CohortBlocked));
+        link.set_status(Status::GroupFull, &mut Wakeups::default());
         let _turn = block_on(outsider);
         release.join().unwrap();
         assert!(limit.try_admit(3));
 
-        drop(link.set(Readiness::CanRun));
+        link.set_status(Status::CanRun, &mut Wakeups::default());
         limit.release(&3);
         assert!(!limit.try_admit(2) && limit.try_admit(1));
         limit.check_invariants();
@@ -59,7 +74,7 @@ fn a_running_key_gets_a_free_slot_while_its_cohort_is_blocked() {
     bounded_model(3, || {
         let limit = full();
         let [(link, _blocked), _running] = [1, 2].map(|key| park(&limit, key, 0));
-        drop(link.set(Readiness::CohortBlocked));
+        link.set_status(Status::GroupFull, &mut Wakeups::default());
         let release = beside(&limit, |limit| limit.release(&0));
         block_on(limit.wait_for_slot(2));
         release.join().unwrap();
@@ -73,11 +88,11 @@ fn a_key_that_backs_off_with_no_ticket_keeps_its_place() {
         let limit = full();
         let [(link, ticket), (_, second), _third] = [1, 2, 3].map(|key| park(&limit, key, 0));
         let release = beside(&limit, |limit| limit.release(&0));
-        drop((link.set(Readiness::BackingOff), ticket));
+        drop((link.set(Status::BackingOff), ticket));
         let _turn = block_on(second);
         release.join().unwrap();
 
-        drop(link.set(Readiness::CanRun));
+        link.set_status(Status::CanRun, &mut Wakeups::default());
         limit.release(&2);
         assert!(limit.try_admit(1));
         limit.check_invariants();
@@ -89,7 +104,7 @@ fn a_link_that_ends_against_the_last_ticket_leaves_no_place_behind() {
     bounded_model(3, || {
         let limit = full();
         let (link, ticket) = park(&limit, 1, 0);
-        let queue = thread::spawn(move || drop(link.set(Readiness::Gone)));
+        let queue = thread::spawn(move || link.set_status(Status::Gone, &mut Wakeups::default()));
         let release = beside(&limit, |limit| _ = limit.release(&0));
         drop(ticket);
         [queue, release].into_iter().for_each(|thread| thread.join().unwrap());
@@ -103,7 +118,7 @@ fn asking_again_against_the_end_of_the_link_leaves_one_place() {
     bounded_model(3, || {
         let limit = full();
         let (link, _) = park(&limit, 1, 0);
-        let queue = thread::spawn(move || drop(link.set(Readiness::Gone)));
+        let queue = thread::spawn(move || link.set_status(Status::Gone, &mut Wakeups::default()));
         let ticket = limit.admit(1).unwrap_err();
         queue.join().unwrap();
         limit.check_invariants();
@@ -118,9 +133,9 @@ fn sidelined_demands_return_in_order_against_a_release() {
     bounded_model(2, || {
         let limit = full();
         let parked = [1, 2, 3].map(|key| park_with(&limit, key, 0, rack(key)));
-        drop(parked[2].0.set(Readiness::CohortBlocked));
+        drop(parked[2].0.set(Status::GroupFull));
         let release = beside(&limit, |limit| limit.release(&0));
-        drop(parked[2].0.set(Readiness::CanRun));
+        drop(parked[2].0.set(Status::CanRun));
         release.join().unwrap();
         for key in 1..=3 {
             limit.check_invariants();

@@ -11,8 +11,8 @@ use super::waiter::Waiter;
 use crate::DefaultHashBuilder;
 use crate::collections::hashed_map::{HashedMap, Position};
 use crate::collections::wait_list::{WaiterId, Wakeups};
+use crate::context::RunLink;
 use crate::limit::registry::Registry;
-use crate::park_link::ParkLink;
 use crate::sync::Mutex;
 use crate::time::{Clock, Tick};
 
@@ -141,7 +141,7 @@ pub(super) struct Reservation<K> {
 impl<K> Reservation<K> {
     /// Ties the place to the queue that is polling its ticket.
     #[inline(never)]
-    pub(super) fn park(&self, link: ParkLink) {
+    pub(super) fn park(&self, link: RunLink) {
         let mut wakeups = Wakeups::default();
         let keys = self.names.keys.lock();
         if keys.waiting_at(self.hash, self.place).is_some() {

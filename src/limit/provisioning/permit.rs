@@ -105,13 +105,23 @@ impl<S: Borrow<Arc<SharedSlots>> + Unpin> Future for WaitForPermit<S> {
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Permit> {
         match self.progress {
             Progress::New => self.join(cx, &mut Wakeups::default()),
-            Progress::InLine(place) => self.stay(place, cx, &mut Wakeups::default()),
-            Progress::Granted => {}
+            Progress::InLine(_) | Progress::Granted => {}
             Progress::Resolved => panic!("a permit's future was polled after it had resolved"),
         }
         if let Progress::InLine(place) = self.progress {
-            self.slots.borrow().report_wait(place);
-            return Poll::Pending;
+            let line = self.slots.borrow().blocker(place, false);
+            ready!(crate::context::poll_wait(
+                cx,
+                || line,
+                |cx| {
+                    self.stay(place, cx, &mut Wakeups::default());
+                    if matches!(self.progress, Progress::Granted) {
+                        Poll::Ready(())
+                    } else {
+                        Poll::Pending
+                    }
+                }
+            ));
         }
         ready!(self.budget.spend(cx));
         self.progress = Progress::Resolved;

@@ -12,9 +12,9 @@ use super::report::{Cap, Obstacle, Reason};
 use super::scheduler::{Scheduler, ScopeId, Whole};
 use super::waiter::Waiter;
 use crate::collections::wait_list::{WaitList, WaiterId, Wakeups};
-use crate::explain::blocker::{self, Blocker, Line};
+use crate::context::RunLink;
+use crate::explain::blocker::{Blocker, Line};
 use crate::explain::{Cause, Holdup};
-use crate::park_link::ParkLink;
 use crate::sync::{Mutex, MutexGuard};
 
 pub(super) struct SharedSlots {
@@ -64,7 +64,7 @@ impl SharedSlots {
         self: &Arc<Self>,
         place: WaiterId,
         key_hash: u64,
-        link: ParkLink,
+        link: RunLink,
         wakeups: &mut Wakeups,
     ) {
         let on_change = || Waker::from(Arc::new(FollowLink(Arc::downgrade(self), place)));
@@ -75,8 +75,8 @@ impl SharedSlots {
     }
 
     /// For a future that waits at `place`.
-    pub(super) fn report_wait(self: &Arc<Self>, place: WaiterId) {
-        blocker::report(|| Blocker::Line(Arc::<Self>::downgrade(self), place));
+    pub(super) fn blocker(self: &Arc<Self>, place: WaiterId, needs_a_run: bool) -> Blocker {
+        Blocker::Line { line: Arc::<Self>::downgrade(self), place, needs_a_run }
     }
 }
 

@@ -8,7 +8,7 @@ use std::task::{Context, Poll};
 use super::names::Reservation;
 use super::waiter::Waiter;
 use crate::collections::wait_list::WaiterId;
-use crate::park_link::ParkLink;
+use crate::context;
 
 /// A key's place in line, from a refused [`admit`](crate::ProvisioningLimit::admit).
 ///
@@ -55,7 +55,7 @@ impl<K> Ticket<K> {
     fn stay(&mut self, cx: &Context<'_>) -> bool {
         let reservation =
             self.reservation.as_ref().expect("a ticket was polled after it had resolved");
-        if let Some(link) = ParkLink::current() {
+        if let Some(link) = context::run_link().filter(|link| link.status().has_run_ended()) {
             reservation.park(link);
         }
         let mut waker = cx.waker().clone();
@@ -67,7 +67,6 @@ impl<K> Ticket<K> {
             Some(stored) => mem::swap(stored, &mut waker),
             None => self.waker = Some(wakers.push_back(waker)),
         }
-        reservation.names.slots.report_wait(reservation.place);
         true
     }
 }
@@ -76,7 +75,11 @@ impl<K> Future for Ticket<K> {
     type Output = Turn<K>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Turn<K>> {
-        let waits = self.stay(cx);
+        let line = self.reservation.as_ref().map(|it| it.names.slots.blocker(it.place, true));
+        let line = || line.expect("a ticket was polled after it had resolved");
+        let poll =
+            |cx: &mut Context<'_>| if self.stay(cx) { Poll::Pending } else { Poll::Ready(()) };
+        let waits = context::poll_wait(cx, line, poll).is_pending();
         let reservation = self.reservation.take_if(|_| !waits);
         reservation
             .map_or(Poll::Pending, |reservation| Poll::Ready(Turn { _reservation: reservation }))

@@ -13,8 +13,9 @@ use std::task::{Context, Poll, Waker, ready};
 use crate::collections::addressed_map::Address;
 use crate::collections::key_arg::KeyArg;
 use crate::collections::wait_list::{WaiterId, Wakeups};
+use crate::context;
 use crate::coop::Yield;
-use crate::explain::blocker::{self, Blocker};
+use crate::explain::blocker::Blocker;
 use crate::lock::lane::{Lane, refresh};
 use crate::lock::table::{LaneTable, Slot};
 
@@ -55,13 +56,17 @@ impl<'a, K, V, S: BuildHasher, P: KeyArg<K>> Future for Join<'a, K, V, S, P> {
     #[inline(always)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let Self { flights, key, caller, budget } = self.get_mut();
-        let waits = match key.take() {
-            Some(key) => caller.insert(Caller::join(flights, key, cx.waker())).following.is_some(),
-            None => caller.as_mut().expect("polled after completion").poll(cx.waker()).is_pending(),
-        };
-        if waits {
-            blocker::report(|| Blocker::Primitive("a shared call"));
-            return Poll::Pending;
+        if let Some(key) = key.take() {
+            let follows = caller.insert(Caller::join(flights, key, cx.waker())).following.is_some();
+            // In a run the wait needs a waker of its own, which the poll below gives it.
+            if follows && !context::is_set() {
+                return Poll::Pending;
+            }
+        }
+        let joined = caller.as_mut().expect("polled after completion");
+        if joined.following.is_some() {
+            let blocker = || Blocker::Primitive("a shared call");
+            ready!(context::poll_wait(cx, blocker, |cx| joined.poll(cx.waker())));
         }
         ready!(budget.spend(cx));
         Poll::Ready(caller.take().expect("the caller was just polled"))

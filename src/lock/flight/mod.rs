@@ -5,13 +5,16 @@ mod caller;
 use std::borrow::Borrow;
 use std::convert::identity;
 use std::fmt;
+use std::future::poll_fn;
 use std::hash::{BuildHasher, Hash};
+use std::pin::pin;
 use std::sync::Arc;
 
 use self::caller::{Flights, Join};
 use super::lane::LaneInfo;
 use crate::DefaultHashBuilder;
 use crate::collections::key_arg::{ByValue, KeyArg};
+use crate::context::Call;
 
 /// Lets callers that overlap share one call for each key.
 ///
@@ -63,29 +66,9 @@ use crate::collections::key_arg::{ByValue, KeyArg};
 /// # }
 /// ```
 ///
-/// In a queue's handler, step aside around the whole `run`, or those who wait keep the workers that
-/// the call may need. The call then stands aside too, beyond the queue's concurrency and timeout, so
-/// give it a limit and a timeout of its own:
-///
-/// ```
-/// # #[cfg(all(feature = "queue", feature = "limit"))] mod with_a_queue {
-/// use std::time::Duration;
-/// use keylane::{ProvisioningLimit, SingleFlight, step_aside};
-///
-/// # async fn fetch_status(_vm: u32) -> String { String::new() }
-/// async fn status(
-///     vm: u32,
-///     statuses: &SingleFlight<u32, Option<String>>,
-///     calls: &ProvisioningLimit<()>,
-/// ) -> Option<String> {
-///     let call = async {
-///         let _permit = calls.acquire().await;
-///         tokio::time::timeout(Duration::from_secs(30), fetch_status(vm)).await.ok()
-///     };
-///     step_aside(statuses.run(vm, call)).await
-/// }
-/// # }
-/// ```
+/// In a queue's handler, write `step_aside(statuses.run(vm, call))`. Those who share a call then lend their
+/// workers. The caller that makes it keeps its own, so the call counts against the queue's concurrency and
+/// timeout like any other.
 pub struct SingleFlight<K, V, S = DefaultHashBuilder> {
     flights: Flights<K, V, S>,
 }
@@ -162,7 +145,11 @@ impl<K: Hash + Eq, V: Clone, S: BuildHasher> SingleFlight<K, V, S> {
             return result.clone();
         }
         // The call moves here, so a cancel drops it before `caller` lets the next one start.
-        let result = to_result(call.await);
+        let output = {
+            let (mut call, mut work) = (pin!(call), Call::default());
+            poll_fn(|cx| work.poll(cx, |cx| call.as_mut().poll(cx))).await
+        };
+        let result = to_result(output);
         caller.finish(&result);
         result
     }

@@ -11,7 +11,7 @@ use loom::thread;
 
 use super::{get_and_finish, on_thread, queue_of};
 use crate::collections::wait_list::Wakeups;
-use crate::queue::signal::Signal;
+use crate::sync::signal::Signal;
 use crate::sync::{beside, bounded_model, poll_once};
 use crate::{Action, step_aside};
 

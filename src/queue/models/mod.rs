@@ -15,10 +15,10 @@ use loom::cell::UnsafeCell;
 use loom::future::block_on;
 use loom::thread::{self, JoinHandle};
 
-use super::signal::Signal;
 use super::{Action, WorkQueue, WorkQueueBuilder};
 use crate::Jitter;
 use crate::collections::wait_list::Wakeups;
+use crate::sync::signal::Signal;
 use crate::sync::{bounded_model, model, poll_once};
 use crate::time::manual::advance;
 

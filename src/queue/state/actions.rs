@@ -2,26 +2,31 @@
 
 use std::time::Duration;
 
-use super::promotions::Promotion;
-use super::runs::Run;
-use super::{Now, State};
+use super::State;
+use super::event::Event;
+use super::now::Now;
+use super::records::{Promotion, Run};
 use crate::Priority;
-use crate::park_link::ParkLink;
-use crate::queue::event::Event;
-use crate::queue::outcome::{Next, Terms, Verdict};
-use crate::queue::store::{Failures, Id, Location, WaitId};
+use crate::context::RunLink;
+use crate::queue::outcome::{Next, Outcome, Terms, Verdict};
+use crate::queue::store::{Failures, Id, LONGEST_SPACING, Location, RunId, Spacing, WaitId};
 use crate::time::Tick;
 
+/// How long an add has to wait once an earlier one has brought a run forward in vain. It doubles from there.
+const SHORTEST_SPACING: Duration = Duration::from_millis(10);
+
 impl<K> State<K> {
-    /// For a key that still counts as running. Returns its new wait, if it is to be parked.
+    /// For a key that still counts as running. Returns its new wait, if it is to be parked. It takes the
+    /// run's `link` if the key keeps it.
     pub(super) fn apply(
         &mut self,
-        id: Id,
-        run: Run,
+        run_id: RunId,
         next: Next<Box<dyn Send>>,
         Terms { priority, verdict, outcome, .. }: Terms,
+        link: &mut Option<RunLink>,
         now: &mut Now<'_>,
-    ) -> Option<(WaitId, ParkLink)> {
+    ) -> Option<(WaitId, RunLink)> {
+        let (id, &run) = self.keys.run(run_id);
         let promotion = self.take_promotion(id);
         let before = *self.keys.extra(id);
         let mut failures = match verdict {
@@ -36,7 +41,7 @@ impl<K> State<K> {
             },
         };
 
-        let (mut advances, mut parked) = (0, None);
+        let (mut advances, mut future) = (0, None);
         // When the next run is due, and the highest priority that it inherits.
         let request = match next {
             Next::Nothing => None,
@@ -54,19 +59,37 @@ impl<K> State<K> {
                     self.settings.backoff.delay(failures.backoff_steps.into()).max(at_least);
                 Some((self.after_jitter(delay, now), Priority::Normal))
             }
-            Next::Wait(future) => {
-                parked = Some(self.park(id, future, priority.unwrap_or(Priority::High), now.get()));
+            Next::Wait(awaited) => {
+                future = Some((awaited, priority.unwrap_or(Priority::High)));
                 None
             }
         };
         let failed_until = request.map(|(due, _)| due).filter(|_| verdict == Verdict::Failure);
         failures.backoff_ends = failed_until.unwrap_or(failures.backoff_ends);
 
-        let mut wait = parked.as_ref().map(|&(wait, _)| wait);
-        match before.wait {
-            Some(old) if failed_until.is_some() && self.keep_place(old) => wait = Some(old),
-            Some(old) => self.discard_wait(old),
-            None => {}
+        if verdict == Verdict::Failure || outcome == Outcome::GiveUp {
+            let is_hurried = match failed_until {
+                Some(due) => run.forced_due < due,
+                None => self.keys[id].location() != Location::Nowhere,
+            };
+            let spacing = self.widen_spacing(before.failures.spacing, failed_until, now);
+            failures.spacing = Spacing { is_hurried, ..spacing };
+        }
+
+        let mut parked = None;
+        let wait = match future {
+            Some((future, priority)) => {
+                let link = link.take().unwrap_or_else(|| self.new_link(run_id, None));
+                let wait = self.park(id, future, priority, link.clone(), now.get());
+                parked = Some((wait, link));
+                Some(wait)
+            }
+            None => {
+                before.wait.filter(|&wait| self.keep_places(wait, link, failed_until.is_some()))
+            }
+        };
+        if let Some(old) = before.wait.filter(|&old| Some(old) != wait) {
+            self.discard_wait(old);
         }
         if (failures, advances, wait) != (before.failures, before.advances, before.wait) {
             self.keys.edit_extra(id, |extra| {
@@ -74,12 +97,34 @@ impl<K> State<K> {
             });
         }
 
-        self.postpone(id, run.forced_due.min(failures.backoff_ends).max(failures.not_before), now);
+        let spaced = if self.is_awaited(id) { Tick::START } else { failures.spacing.until };
+        let earliest =
+            run.forced_due.min(failures.backoff_ends).max(failures.not_before).max(spaced);
+        self.postpone(id, earliest, now);
         if let Some((due, highest)) = request {
             let wanted = priority.unwrap_or_else(|| self.inherit(id, run, promotion, due, highest));
             self.ask_after_run(id, run, due, wanted, now);
         }
         parked
+    }
+
+    /// The spacing after a run that has failed until `backoff_ends`, or has given up.
+    fn widen_spacing(
+        &self,
+        before: Spacing,
+        backoff_ends: Option<Tick>,
+        now: &mut Now<'_>,
+    ) -> Spacing {
+        if !before.is_hurried {
+            return Spacing::NONE;
+        }
+        let doubled = SHORTEST_SPACING.saturating_mul(1 << before.streak.min(16));
+        let streak = before.streak.saturating_add(1);
+        // A key that gives up has no backoff, so it gets the one that so many failures would have earned.
+        let backoff_ends = backoff_ends
+            .unwrap_or_else(|| now.after(self.settings.backoff.delay(u32::from(streak) + 1)));
+        let until = now.after(doubled.min(LONGEST_SPACING)).min(backoff_ends);
+        Spacing { until, streak, is_hurried: false }
     }
 
     #[inline]

@@ -1,69 +1,47 @@
 //! What keeps each key where it is, as far as the queue knows. Asking changes nothing.
 
 use std::borrow::Borrow;
-use std::panic::Location as SourceLocation;
-use std::time::Duration;
 
-use super::given_up::{Surrender, SurrenderId};
-use super::{Now, State};
+use super::State;
+use super::departed::{DepartureId, GiveUp};
+use super::messages::{KeyDetail, KeySummary};
+use super::now::Now;
+use super::records::Worker;
+use crate::context::{RunLink, WaitSite};
 use crate::explain::Cause;
-use crate::explain::blocker::Blocker;
 use crate::explain::shortlist::KEYS_PER_LOCK;
 use crate::queue::explanation::LastRun;
 use crate::queue::outcome::Outcome;
 use crate::queue::status::{KeyState, KeyStatus};
-use crate::queue::store::{Failures, Id, NO_PLACE, Place, RunId, Scan};
+use crate::queue::store::{Failures, Id, NO_PLACE, RunId, Scan};
 use crate::time::Tick;
 
-/// As much about a key as a snapshot needs of every one.
-pub(crate) struct Glance {
-    pub(crate) state: KeyState,
-    /// If the blocker is a limit's line, that limit knows better.
-    pub(crate) cause: Cause,
-    pub(crate) blocker: Option<Blocker>,
-    /// The cause if that limit says that the key could not run.
-    pub(crate) if_passed_over: Cause,
-    pub(crate) elapsed: Option<Duration>,
-    /// For a run that has a worker, the time elapsed less its time aside.
-    pub(crate) worked: Option<Duration>,
-    pub(crate) place: Place,
-    pub(crate) failures: u32,
-}
-
-/// All that an explanation needs from under the mutex.
-pub(crate) struct Sighting {
-    pub(crate) glance: Glance,
-    pub(crate) status: KeyStatus,
-    pub(crate) aside_at: Option<&'static SourceLocation<'static>>,
-    pub(crate) last_run: Option<LastRun>,
-    pub(crate) concurrency: usize,
-}
-
 impl<K> State<K> {
-    pub(crate) fn sight<Q>(&self, hash: u32, key: &Q, now: &mut Now<'_>) -> Option<Sighting>
+    pub(crate) fn detail<Q>(&self, hash: u32, key: &Q, now: &mut Now<'_>) -> Option<KeyDetail>
     where
         K: Borrow<Q>,
         Q: Eq + ?Sized,
     {
         let Some(id) = self.keys.find(hash, key) else {
-            return Some(self.sight_given_up(&self.given_up.find(hash, key)?.1, now.get()));
+            let (_, departure) =
+                self.departed.find(hash, key).filter(|it| self.departed.is_listed(it.0))?;
+            return Some(self.detail_of_give_up(departure.give_up.as_ref()?, now.get()));
         };
-        let aside = self.keys[id].run().and_then(|run| self.asides.get(run.get()));
-        Some(Sighting {
-            glance: self.glance(id, now.get()),
+        Some(KeyDetail {
+            summary: self.summary(id, now.get()),
             status: self.status_of(id, now),
-            aside_at: aside.and_then(|aside| Some(aside.purpose.as_ref()?.at)),
+            aside_at: self.keys[id].run().and_then(|run| self.cause_of_run(run).1.at),
             last_run: self.last_run(id, now.get()),
             concurrency: self.settings.concurrency,
         })
     }
 
-    fn sight_given_up(&self, surrender: &Surrender<K>, now: Tick) -> Sighting {
-        let &Surrender { at, priority, failures, ref reason, .. } = surrender;
+    fn detail_of_give_up(&self, give_up: &GiveUp, now: Tick) -> KeyDetail {
+        let &GiveUp { at, priority, failures, ref reason, .. } = give_up;
         let (state, cause, elapsed) = (KeyState::GivenUp, Cause::GivenUp, Some(now.since(at)));
         let (blocker, if_passed_over, worked, place) = (None, cause, None, NO_PLACE);
-        Sighting {
-            glance: Glance {
+        KeyDetail {
+            summary: KeySummary {
                 state,
                 cause,
                 blocker,
@@ -84,12 +62,12 @@ impl<K> State<K> {
         }
     }
 
-    pub(crate) fn given_up(&self) -> impl Iterator<Item = (SurrenderId, &K)> {
-        self.given_up.iter()
+    pub(crate) fn given_up(&self) -> impl Iterator<Item = (DepartureId, &K)> {
+        self.departed.listed()
     }
 
     pub(crate) fn give_ups(&self) -> u64 {
-        self.given_up.ever()
+        self.departed.give_ups()
     }
 
     pub(crate) fn begin_scan(&self) -> Scan {
@@ -101,33 +79,37 @@ impl<K> State<K> {
         &self,
         scan: &mut Scan,
         start: Tick,
-    ) -> impl Iterator<Item = (&K, Glance)> {
+    ) -> impl Iterator<Item = (&K, KeySummary)> {
         let ids = self.keys.scan_part(scan, KEYS_PER_LOCK);
-        ids.map(move |id| (&self.keys[id].key, self.glance(id, start)))
+        ids.map(move |id| (&self.keys[id].key, self.summary(id, start)))
     }
 
-    fn glance(&self, id: Id, now: Tick) -> Glance {
+    fn summary(&self, id: Id, now: Tick) -> KeySummary {
         let (entry, extra, state) = (&self.keys[id], self.keys.extra(id), self.state_of(id));
         // A key that was added during its run came due then, and has been ready only since its end.
         let mut since = self.keys.stamps_of(id).map(|it| it.since.max(it.last_run_ended));
         let (mut place, mut blocker, mut worked) = (entry.place, None, None);
-        let Failures { backoff_ends, not_before, count: failures, .. } = extra.failures;
+        let Failures { backoff_ends, not_before, spacing, count: failures, .. } = extra.failures;
         let cause = match (entry.run(), extra.wait) {
             (Some(run_id), _) => {
                 let (_, run) = self.keys.run(run_id);
                 (since, place) = (since.and(Some(run.began)), run.place);
-                worked = since.filter(|_| !run.is_aside).map(|_| now.since(run.work_began));
-                let cause;
-                (cause, blocker) = self.cause_of_run(run_id);
+                worked = since.filter(|_| !run.is_suspended).map(|_| now.since(run.work_began));
+                let (cause, site) = self.cause_of_run(run_id);
+                blocker = site.blocker;
                 cause
             }
             _ if self.is_left_behind(id) => Cause::ShutDown,
             (_, Some(wait)) if state == KeyState::Waiting => {
-                (since, blocker) = (Some(self.waits[wait].since), self.waits[wait].link.blocker());
+                let site = self.waits[wait].links.0.last().map(RunLink::site).unwrap_or_default();
+                (since, blocker) = (Some(self.waits[wait].since), site.blocker);
                 Cause::Future
             }
             _ if state == KeyState::Ready => self.cause_of_ready(id, now),
-            _ if ![backoff_ends, not_before].map(Some).contains(&self.keys.timer(id)) => {
+            _ if ![backoff_ends, not_before, spacing.until]
+                .map(Some)
+                .contains(&self.keys.timer(id)) =>
+            {
                 Cause::Timer
             }
             _ if entry.last_outcome() == Some(Outcome::Overloaded) => Cause::Overloaded,
@@ -135,14 +117,18 @@ impl<K> State<K> {
         };
         let if_passed_over = self.held_back(id).unwrap_or(Cause::CannotRun);
         let elapsed = since.map(|since| now.since(since));
-        Glance { state, cause, blocker, if_passed_over, elapsed, worked, place, failures }
+        KeySummary { state, cause, blocker, if_passed_over, elapsed, worked, place, failures }
     }
 
-    fn cause_of_run(&self, run: RunId) -> (Cause, Option<Blocker>) {
-        match self.asides.get(run.get()).map(|aside| &aside.purpose) {
-            None => (Cause::Running, None),
-            Some(None) => (Cause::NoWorker, None),
-            Some(Some(purpose)) => (Cause::Aside, purpose.blocker.clone()),
+    fn cause_of_run(&self, run: RunId) -> (Cause, WaitSite) {
+        let Some(linked) = self.links.get(run.get()) else {
+            return (Cause::Running, WaitSite::default());
+        };
+        match linked.worker {
+            Worker::AtWork => (Cause::Running, WaitSite::default()),
+            Worker::Blocked => (Cause::Running, linked.link.site()),
+            Worker::Suspended { woken: Some(_), .. } => (Cause::NoWorker, WaitSite::default()),
+            Worker::Suspended { woken: None, .. } => (Cause::Aside, linked.link.site()),
         }
     }
 

@@ -4,9 +4,11 @@ use std::borrow::Borrow;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::{Now, Phase, State};
+use super::State;
+use super::messages::Phase;
+use super::now::Now;
 use crate::queue::status::{KeyState, KeyStatus, QueueStats};
-use crate::queue::store::{Activity, Id, Location, NO_PLACE};
+use crate::queue::store::{Activity, Id, LabelIds, Location, NO_PLACE};
 
 impl<K> State<K> {
     pub(crate) fn len(&self) -> usize {
@@ -39,7 +41,7 @@ impl<K> State<K> {
             delayed: self.keys.count(Activity::Resting, &[Location::Timer]),
             waiting: self.keys.count(Activity::Parked, &[Location::Nowhere, Location::Timer]),
             running: self.keys.running(),
-            aside: self.asides.len(),
+            aside: self.suspended,
             concurrency: self.settings.concurrency,
             paused: self.is_paused,
             closed: !self.is_open(),
@@ -94,9 +96,11 @@ impl<K> State<K> {
 
     pub(crate) fn check_invariants(&self) {
         let runs = Vec::from_iter(self.keys.runs());
-        self.order.check_invariants(&self.keys, &Vec::from_iter(runs.iter().map(|run| run.group)));
+        let labels = runs.iter().map(|run| LabelIds { group: run.group, tenant: run.tenant });
+        self.order.check_invariants(&self.keys, &Vec::from_iter(labels));
         self.check_offers();
         self.check_notes();
+        self.check_links();
 
         let mut places = BTreeSet::new();
         for (id, entry) in self.keys.iter() {
@@ -123,7 +127,6 @@ impl<K> State<K> {
             assert!(extra.debounce_limit.is_none() || entry.location() == Location::Timer);
         }
         assert_eq!(runs.iter().filter(|run| run.owed_to_drain).count(), self.owed_to_drain);
-        assert_eq!(runs.iter().filter(|run| run.is_aside).count(), self.asides.len());
         let extras = || self.keys.iter().map(|(id, _)| self.keys.extra(id));
         assert_eq!(extras().filter(|extra| extra.wait.is_some()).count(), self.waits.len());
         assert_eq!(extras().filter(|it| it.promotion.is_some()).count(), self.promotions.len());

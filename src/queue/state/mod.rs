@@ -6,113 +6,73 @@
 
 mod actions;
 mod causes;
-mod given_up;
+mod departed;
+mod event;
 mod inspect;
 mod labels;
+mod messages;
 mod notes;
+mod now;
 mod order;
 mod promotions;
+mod records;
 mod requests;
 mod runs;
+mod suspension;
+mod tally;
+mod tuning;
 mod waits;
 
-use std::collections::BTreeSet;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use fastrand::Rng;
 
-pub(super) use self::causes::{Glance, Sighting};
-use self::given_up::GivenUp;
+use self::departed::Departed;
+use self::event::Event;
 pub(super) use self::labels::{Label, Labels};
-use self::notes::Note;
+pub(super) use self::messages::*;
+pub(super) use self::now::Now;
 use self::order::Order;
-use self::promotions::Promotion;
-pub(super) use self::requests::{Arrival, Timing};
-use self::runs::{Aside, Run};
-pub(super) use self::runs::{Finished, Started};
-use self::waits::Wait;
-use super::bell::Claims;
-use super::event::Event;
-use super::metrics::{Report, Tally};
+use self::records::{Linked, Note, Promotion, Reminder, Run, Wait};
+#[cfg(feature = "metrics")]
+pub(super) use self::tally::Levels;
+pub(super) use self::tally::Report;
+use self::tally::Tally;
+use self::tuning::Tuning;
 use super::reply::Reply;
 use super::settings::Settings;
 use super::store::{
-    Activity, Extra, GroupId, Id, IdMap, LabelIds, Location, NO_PLACE, Place, PromotionId, Store,
-    WaitId,
+    Activity, Extra, GroupId, Id, IdMap, LabelIds, Location, NO_PLACE, Place, RunId, Store, WaitId,
 };
-use super::tuning::Tuning;
 use crate::Rate;
+use crate::collections::wait_list::Wakeups;
 use crate::pace::adaptive::Tuner;
 use crate::pace::rate::Meter;
-use crate::time::{Clock, Tick};
-
-/// The time of one step. Reading a clock costs as much as an add, so it is read only if needed.
-pub(super) struct Now<'a> {
-    clock: &'a Clock,
-    tick: Option<Tick>,
-}
-
-impl<'a> Now<'a> {
-    #[inline]
-    pub(super) fn new(clock: &'a Clock) -> Self {
-        Self { clock, tick: None }
-    }
-
-    #[inline]
-    pub(super) fn get(&mut self) -> Tick {
-        *self.tick.get_or_insert_with(|| self.clock.now())
-    }
-
-    /// [`Tick::START`] stands for "at once".
-    #[inline]
-    fn after(&mut self, delay: Duration) -> Tick {
-        if delay.is_zero() { Tick::START } else { self.get().after(delay) }
-    }
-
-    #[inline]
-    pub(super) fn has_reached(&mut self, moment: Tick) -> bool {
-        moment == Tick::START || moment <= self.get()
-    }
-}
-
-/// A queue moves only down this list.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Phase {
-    Open,
-    Draining,
-    Closed,
-}
-
-/// What a getter should do.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Outlook {
-    Take,
-    /// Nothing changes by itself before then, which may be never.
-    SleepUntil(Tick),
-    /// Nothing will be handed out again.
-    Exhausted,
-}
-
-/// Something to do at a time, for a key that may be in line and so can have no timer.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Reminder {
-    Promote(PromotionId),
-    EndReprieve(WaitId),
-}
+use crate::time::Tick;
 
 /// Tells the queues of a process apart, for a limit that several share.
 static QUEUES: AtomicU64 = AtomicU64::new(0);
 
-pub(super) struct State<K> {
+pub(crate) struct State<K> {
     serial: u64,
     settings: Settings,
     phase: Phase,
     is_paused: bool,
-    /// The runs that stand aside, by their ids.
-    asides: IdMap<Aside>,
-    claims: Claims,
-    /// No key is handed out while this many run. It follows from the five fields above.
+    /// By the ids of their runs.
+    links: IdMap<Linked>,
+    /// How many runs have lent their worker, and how many keep it while they wait on this crate.
+    suspended: usize,
+    blocked: usize,
+    /// Those of both that wait for a slot which only another key's run can free.
+    slot_waiters: usize,
+    /// The one run that is at work above the concurrency, because all the others were blocked.
+    overflow: Option<RunId>,
+    /// Whether a pause or an outage keeps runs from making calls, and whether one has been kept from it.
+    holds_calls_back: Arc<AtomicBool>,
+    has_held_calls: bool,
+    /// No key is handed out while this many run. It follows from the fields above.
     run_limit: usize,
     keys: Store<K, Run>,
     order: Order,
@@ -120,12 +80,14 @@ pub(super) struct State<K> {
     /// The waits whose keys may hold the offer of a slot, and would lose it if their group filled.
     offers: BTreeSet<(GroupId, WaitId)>,
     /// The full groups that have a key which keeps its offer for now.
-    reprieves: BTreeSet<GroupId>,
+    grace_periods: BTreeMap<GroupId, WaitId>,
+    /// The waits that lost their offer to the present pause.
+    paused_offers: BTreeSet<WaitId>,
     promotions: IdMap<Promotion>,
     reminders: BTreeSet<(Tick, Reminder)>,
     notes: IdMap<Note>,
     replies_of_runs: IdMap<Reply>,
-    given_up: GivenUp<K>,
+    departed: Departed<K>,
     last_place: Place,
     /// The running keys whose next run a drain still has to hand out.
     owed_to_drain: usize,
@@ -133,10 +95,13 @@ pub(super) struct State<K> {
     rng: Rng,
     tally: Option<Box<Tally>>,
     tuning: Option<Box<Tuning>>,
-    /// Whether runs are timed: for a tally, for a tuning, or to explain them.
+    /// Whether runs are timed: for a tally, for a tuning, for their tenants, or to explain them.
     is_observed: bool,
-    /// Whether there is a meter or a tuning, either of which can put a hand-out off.
-    is_paced: bool,
+    /// Whether a hand-out has more to consider than the keys in line: a meter, a tuning, woken runs, or
+    /// blocked ones.
+    is_contested: bool,
+    /// Whether a step has to catch up on more than timers.
+    has_chores: bool,
     /// Labels, futures and wake-ups, for the caller to drop once it has released its mutex.
     pub(super) discards: Vec<Box<dyn Send>>,
 }
@@ -151,25 +116,32 @@ impl<K> State<K> {
             settings,
             phase: Phase::Open,
             is_paused: false,
-            asides: IdMap::default(),
-            claims: Claims::default(),
+            links: IdMap::default(),
+            suspended: 0,
+            blocked: 0,
+            slot_waiters: 0,
+            overflow: None,
+            holds_calls_back: Arc::default(),
+            has_held_calls: false,
             run_limit: settings.concurrency,
             keys: Store::new(keeps_times, settings.has_labels),
             order: Order::new(settings.group_limit),
             waits: IdMap::default(),
             offers: BTreeSet::new(),
-            reprieves: BTreeSet::new(),
+            grace_periods: BTreeMap::new(),
+            paused_offers: BTreeSet::new(),
             promotions: IdMap::default(),
             reminders: BTreeSet::new(),
             notes: IdMap::default(),
             replies_of_runs: IdMap::default(),
-            given_up: GivenUp::new(),
+            departed: Departed::new(),
             last_place: NO_PLACE,
             owed_to_drain: 0,
             meter: settings.rate.map(|rate| (rate, Meter::new(&rate))),
             rng: Rng::with_seed(seed),
-            is_observed: keeps_times || tuner.is_some(),
-            is_paced: settings.rate.is_some() || tuner.is_some(),
+            is_observed: keeps_times || tuner.is_some() || settings.has_tenants,
+            is_contested: settings.rate.is_some() || tuner.is_some(),
+            has_chores: settings.has_tenants,
             tally: reports.then(Box::default),
             tuning: tuner.map(|tuner| Box::new(Tuning::new(tuner))),
             discards: Vec::new(),
@@ -184,8 +156,8 @@ impl<K> State<K> {
         if self.tally().is_some() {
             now.get();
         }
-        if !self.asides.is_empty() {
-            self.update_run_limit();
+        if self.has_chores {
+            self.do_chores(now);
         }
         if !self.reminders.is_empty() {
             self.fire_reminders(now);
@@ -193,6 +165,17 @@ impl<K> State<K> {
         if self.keys.first_timer().is_some() {
             self.fire_timers(now.get(), now);
         }
+    }
+
+    #[inline(never)]
+    fn do_chores(&mut self, now: &mut Now<'_>) {
+        if self.settings.has_tenants {
+            self.order.rotation.advance_to(now.get());
+        }
+        if self.departed.has_reviews() {
+            self.departed.review(now.get(), &mut self.discards);
+        }
+        self.has_chores = self.settings.has_tenants || self.departed.has_reviews();
     }
 
     /// Each after the timers that ran out before it.
@@ -204,7 +187,7 @@ impl<K> State<K> {
                 Reminder::Promote(it) => {
                     self.promote_now(self.keys.resolve(self.promotions[it].key))
                 }
-                Reminder::EndReprieve(wait) => self.end_reprieve(wait, now),
+                Reminder::EndGrace(wait) => self.end_grace(wait, now),
             }
         }
     }
@@ -245,18 +228,22 @@ impl<K> State<K> {
         let has_room = self.keys.running() < self.run_limit;
         let deadline = if has_room && self.order.has_runnable(&self.keys) {
             let allowed = self.pace_allows_at(now);
-            if now.has_reached(allowed) {
+            if !now.has_reached(allowed) {
+                allowed
+            } else if self.new_key_goes_first() {
                 return Outlook::Take;
+            } else {
+                Tick::NEVER
             }
-            allowed
         } else {
             Tick::NEVER
         };
         // The metrics count a key when it comes due, even if it cannot be handed out then.
         let watches_timers = self.tally().is_some() || (self.is_open() && has_room);
         let timer = self.keys.first_timer().filter(|_| watches_timers).map_or(Tick::NEVER, |t| t.0);
-        let reminder = self.reminders.first().filter(|_| !self.reprieves.is_empty());
+        let reminder = self.reminders.first().filter(|_| !self.grace_periods.is_empty());
         let reminder = reminder.map_or(Tick::NEVER, |&(at, _)| at);
+        let deadline = deadline.min(self.next_probe_for_stalled_runs(now));
         Outlook::SleepUntil(deadline.min(timer).min(reminder).min(self.next_refresh(now)))
     }
 
@@ -271,21 +258,29 @@ impl<K> State<K> {
     pub(super) fn set_paused(&mut self, is_paused: bool, now: &mut Now<'_>) {
         if std::mem::replace(&mut self.is_paused, is_paused) != is_paused {
             self.update_run_limit();
-            if is_paused {
-                self.block_all_offers(now);
-            }
+            self.review_offers_for_pause(now);
         }
     }
 
     #[inline(never)]
     fn update_run_limit(&mut self) {
-        let hands_out = !self.is_paused && self.phase != Phase::Closed;
-        let lent = match self.asides.len() {
-            0 => 0,
-            asides => asides.saturating_sub(self.claims.load(Ordering::Relaxed)),
-        };
-        let limit = self.settings.concurrency.saturating_add(lent);
-        self.run_limit = if hands_out { limit } else { 0 };
+        let (at_work, concurrency) =
+            (self.keys.running() - self.suspended, self.settings.concurrency);
+        self.overflow.take_if(|_| at_work <= concurrency);
+        let may_overflow = self.may_overflow();
+        // Above the concurrency a new key starts only if it may be the holder that all are waiting for.
+        let workers = if may_overflow && self.slot_waiters > 0 { at_work + 1 } else { concurrency };
+        let is_running = self.phase != Phase::Closed;
+        let hands_out = is_running && !self.is_paused;
+        self.run_limit = if hands_out { workers.saturating_add(self.suspended) } else { 0 };
+        self.is_contested = self.meter.is_some()
+            || self.tuning.is_some()
+            || self.blocked + self.suspended > 0
+            || self.overflow.is_some();
+
+        let is_in_outage = self.tuning.as_ref().is_some_and(|tuning| tuning.tuner.is_in_outage());
+        let holds_calls_back = (self.is_paused && is_running) || (is_in_outage && self.is_open());
+        self.holds_calls_back.store(holds_calls_back, Ordering::Relaxed);
     }
 
     pub(super) fn shut_down(&mut self, phase: Phase) {
@@ -300,6 +295,7 @@ impl<K> State<K> {
         self.phase = self.phase.max(phase);
         self.review_all_replies();
         self.update_run_limit();
+        self.wake_tasks_for_shutdown();
     }
 
     pub(super) fn next_refresh(&mut self, now: &mut Now<'_>) -> Tick {
@@ -309,7 +305,7 @@ impl<K> State<K> {
     #[inline(always)]
     pub(super) fn take_report(&mut self, now: &mut Now<'_>) -> Option<Report> {
         let tally = self.tally.as_mut().filter(|_| cfg!(feature = "metrics"))?;
-        let starts = || self.keys.runs().filter(|run| !run.is_aside).map(|run| run.work_began);
+        let starts = || self.keys.runs().filter(|run| !run.is_suspended).map(|run| run.work_began);
         Some(tally.take_report(now.get(), self.settings.concurrency, starts))
     }
 
@@ -335,6 +331,9 @@ impl<K> State<K> {
         if self.tuning.is_some() {
             self.tell_tuning(event, now);
         }
+        if self.settings.has_tenants {
+            self.charge_tenant(event);
+        }
     }
 
     #[inline(never)]
@@ -343,6 +342,27 @@ impl<K> State<K> {
             tuning.hear(event, now);
             self.settings.concurrency = tuning.tuner.limit();
             self.update_run_limit();
+        }
+    }
+
+    #[inline(never)]
+    fn charge_tenant(&mut self, event: Event) {
+        let (run, is_at_work, took) = match event {
+            Event::Started { run, .. } | Event::Returned { run, .. } => (run, true, None),
+            Event::SteppedAside { run } => (run, false, None),
+            Event::Ended { run, worked, was_aside: false, .. } => (run, false, Some(worked)),
+            _ => return,
+        };
+        let &Run { level, tenant, .. } = self.keys.run(run).1;
+        self.order.rotation.count_worker(level, tenant, is_at_work, took);
+    }
+
+    /// For the caller to wake once it has released its mutex.
+    fn wake_later(&mut self, gather: impl FnOnce(&mut Wakeups)) {
+        let mut wakeups = Wakeups::default();
+        gather(&mut wakeups);
+        if !wakeups.is_empty() {
+            self.discards.push(Box::new(wakeups));
         }
     }
 

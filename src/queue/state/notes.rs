@@ -1,22 +1,21 @@
-//! What is kept about a key's last run, and who awaits its next.
+//! What is kept about a key's last run, who awaits its next, and whether it holds a slot.
 
 use std::num::NonZeroU32;
+use std::sync::Weak;
 use std::time::Duration;
 
-use super::{Arrival, Now, Phase, State, Timing};
+use super::State;
+use super::departed::is_alive;
+use super::messages::{Arrival, Phase, Timing};
+use super::now::Now;
+use super::records::Note;
+use crate::context::RunLink;
 use crate::queue::explanation::LastRun;
 use crate::queue::options::AddOptions;
 use crate::queue::outcome::Outcome;
 use crate::queue::reply::{Answer, NotRun, Reply};
-use crate::queue::store::{Handle, Id, Location, RunId};
+use crate::queue::store::{Id, Location, RunId};
 use crate::time::Tick;
-
-/// Kept only while it has a reason or a reply.
-pub(super) struct Note {
-    key: Handle,
-    reason: Option<String>,
-    reply: Option<Reply>,
-}
 
 impl<K: Eq> State<K> {
     pub(crate) fn request_reply(
@@ -26,7 +25,7 @@ impl<K: Eq> State<K> {
         now: &mut Now<'_>,
     ) -> Answer {
         let known = self.find_arrival(arrival);
-        let id = self.merge(known, arrival, Timing::Add(options), now);
+        let id = self.merge(known, arrival, Timing::Awaited(options), now);
         let answer = self.edit_note(id, |note| note.reply.get_or_insert_default().answer());
         self.review_reply(id);
         answer
@@ -48,6 +47,36 @@ impl<K> State<K> {
         let reason = self.keys.extra(id).note.and_then(|it| self.notes[it.get()].reason.clone());
         let ago = self.keys.stamps_of(id).map(|stamps| now.since(stamps.last_run_ended));
         Some(LastRun { outcome, reason, ago })
+    }
+
+    #[inline]
+    fn note_of(&self, id: Id) -> Option<&Note> {
+        let note = (!self.notes.is_empty()).then(|| self.keys.extra(id).note)??;
+        Some(&self.notes[note.get()])
+    }
+
+    pub(super) fn is_awaited(&self, id: Id) -> bool {
+        self.note_of(id).is_some_and(|note| note.reply.is_some())
+    }
+
+    /// `Some` while the key holds a slot of a limit.
+    #[inline]
+    pub(super) fn hold_of(&self, id: Id) -> Option<Weak<()>> {
+        self.note_of(id)?.hold.clone().filter(is_alive)
+    }
+
+    pub(super) fn set_hold(&mut self, id: Id, hold: Option<Weak<()>>) {
+        if hold.is_some() || self.note_of(id).is_some_and(|note| note.hold.is_some()) {
+            self.edit_note(id, |note| note.hold = hold);
+        }
+    }
+
+    /// For the end of a run, which may have taken or released a slot. Says whether the key holds one.
+    pub(super) fn update_hold(&mut self, id: Id, link: Option<&RunLink>) -> bool {
+        let hold = link.map(RunLink::held).filter(is_alive).or_else(|| self.hold_of(id));
+        let is_holder = hold.is_some();
+        self.set_hold(id, hold);
+        is_holder
     }
 
     /// Those who await the key's next run now await this one.
@@ -115,18 +144,19 @@ impl<K> State<K> {
 
     #[inline]
     fn has_note(&self, id: Id) -> bool {
-        !self.notes.is_empty() && self.keys.extra(id).note.is_some()
+        self.note_of(id).is_some()
     }
 
     #[inline(never)]
     fn edit_note<T>(&mut self, id: Id, edit: impl FnOnce(&mut Note) -> T) -> T {
         let before = self.keys.extra(id).note;
         let note_id = before.map(NonZeroU32::get).unwrap_or_else(|| {
-            self.notes.add(1, Note { key: self.keys.handle(id), reason: None, reply: None })
+            self.notes
+                .add(1, Note { key: self.keys.handle(id), reason: None, reply: None, hold: None })
         });
         let note = &mut self.notes[note_id];
         let result = edit(note);
-        let is_kept = note.reason.is_some() || note.reply.is_some();
+        let is_kept = !note.is_empty();
         if !is_kept {
             self.notes.remove(note_id);
         }
@@ -141,7 +171,7 @@ impl<K> State<K> {
         for (note_id, note) in self.notes.iter() {
             let id = self.keys.resolve(note.key);
             assert_eq!(self.keys.extra(id).note, NonZeroU32::new(note_id), "a note lost its key");
-            assert!(note.reason.is_some() || note.reply.is_some(), "an empty note is kept");
+            assert!(!note.is_empty(), "an empty note is kept");
             let will_run =
                 self.keys[id].location() != Location::Nowhere && !self.is_left_behind(id);
             assert!(note.reply.is_none() || will_run, "a run is awaited that will not come");

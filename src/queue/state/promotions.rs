@@ -1,17 +1,11 @@
 //! A resync borrows no priority. A key that it brings forward runs at the resync's priority, and is
 //! promoted to its own at the time that it was due.
 
-use super::{Reminder, State};
+use super::State;
+use super::records::{Promotion, Reminder};
 use crate::Priority;
-use crate::queue::store::{Handle, Id};
+use crate::queue::store::Id;
 use crate::time::Tick;
-
-#[derive(Clone, Copy)]
-pub(super) struct Promotion {
-    pub(super) key: Handle,
-    pub(super) at: Tick,
-    pub(super) to: Priority,
-}
 
 impl<K> State<K> {
     /// Replaces any promotion that the key has.

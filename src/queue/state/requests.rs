@@ -3,39 +3,18 @@
 use std::borrow::Borrow;
 use std::time::Duration;
 
-use super::given_up::SurrenderId;
-use super::{Labels, Now, State};
+use super::State;
+use super::departed::{Departure, DepartureId, is_alive};
+use super::event::Event;
+use super::messages::{Arrival, Timing};
+use super::now::Now;
 use crate::Priority;
 use crate::pace::jitter::random_below;
-use crate::queue::event::Event;
 use crate::queue::options::AddOptions;
 use crate::queue::outcome::Outcome;
 use crate::queue::settings::Debounce;
-use crate::queue::store::{Entry, Id, LabelIds, Location};
+use crate::queue::store::{Id, LabelIds, Location, Spacing};
 use crate::time::Tick;
-
-/// A key on its way in. The state takes what it has to keep, and the caller drops the rest once it
-/// has released its mutex.
-pub(crate) struct Arrival<'a, K> {
-    pub(crate) hash: u32,
-    pub(crate) key: Option<K>,
-    pub(crate) labels: Option<&'a mut Labels>,
-}
-
-impl<K> Arrival<'_, K> {
-    #[inline]
-    fn take_entry(&mut self) -> Entry<K> {
-        Entry::new(self.key.take().expect("an arrival enters once"), self.hash)
-    }
-}
-
-#[derive(Debug, Clone, Copy)]
-pub(crate) enum Timing {
-    /// Merges with the key's present request.
-    Add(AddOptions),
-    /// Replaces the time of the key's present request.
-    Reschedule(Duration),
-}
 
 impl<K: Eq> State<K> {
     #[inline(always)]
@@ -50,7 +29,7 @@ impl<K: Eq> State<K> {
         let is_plain = known.is_none()
             && self.settings.debounce.is_none()
             && self.is_open()
-            && self.find_surrender(arrival).is_none();
+            && self.find_departure(arrival).is_none();
         match timing {
             Timing::Add(options) if is_plain && !options.is_delayed() => {
                 let labels = arrival.labels.as_mut().map(|labels| self.order.enrol(labels));
@@ -78,16 +57,17 @@ impl<K: Eq> State<K> {
         timing: Timing,
         now: &mut Now<'_>,
     ) -> Id {
-        let surrender = if known.is_none() { self.find_surrender(arrival) } else { None };
+        let departure = if known.is_none() { self.find_departure(arrival) } else { None };
         let id = self.enter(known, arrival);
         if known.is_none() {
             self.restart_clock(id, now);
         }
-        if let Some(surrender) = surrender {
-            arrival.key = self.recall_surrender(surrender, id);
+        if let Some(departure) = departure {
+            arrival.key = self.recall(departure, id, now);
         }
         match timing {
-            Timing::Add(options) => self.add(id, options, now),
+            Timing::Add(options) => self.add(id, options, false, now),
+            Timing::Awaited(options) => self.add(id, options, true, now),
             Timing::Reschedule(delay) => self.reschedule(id, delay, now),
         }
         self.update_link(id, now);
@@ -95,15 +75,24 @@ impl<K: Eq> State<K> {
         id
     }
 
-    /// Makes a new entry's last run the one in which its key gave up. Returns the old copy of the key.
+    /// Gives a new entry what is remembered of its key. Returns the old copy of the key.
     #[cold]
-    fn recall_surrender(&mut self, surrender: SurrenderId, id: Id) -> Option<K> {
-        let surrender = self.given_up.remove(surrender)?;
-        self.note_last_run(id, Outcome::GiveUp, surrender.reason);
-        if let Some(stamps) = self.keys.stamps_mut(id) {
-            stamps.last_run_ended = surrender.at;
+    fn recall(&mut self, departure: DepartureId, id: Id, now: &mut Now<'_>) -> Option<K> {
+        let is_listed = self.departed.is_listed(departure);
+        let Departure { key, give_up, hold, .. } = self.departed.remove(departure)?;
+        self.set_hold(id, hold.filter(is_alive));
+        let Some(give_up) = give_up else { return Some(key) };
+        if give_up.is_recent(now.get()) {
+            let spacing = Spacing { is_hurried: true, ..give_up.spacing };
+            self.keys.edit_extra(id, |extra| extra.failures.spacing = spacing);
         }
-        Some(surrender.key)
+        if is_listed {
+            self.note_last_run(id, Outcome::GiveUp, give_up.reason);
+            if let Some(stamps) = self.keys.stamps_mut(id) {
+                stamps.last_run_ended = give_up.at;
+            }
+        }
+        Some(key)
     }
 
     /// Whether `max_keys` keeps this key out.
@@ -118,8 +107,8 @@ impl<K: Eq> State<K> {
         Q: Eq + ?Sized,
     {
         let Some(id) = self.keys.find(hash, key) else {
-            let surrender = self.given_up.find(hash, key).map(|&(id, _)| id);
-            return (false, surrender.and_then(|id| self.given_up.remove(id)).map(|it| it.key));
+            let departure = self.departed.find(hash, key).map(|(id, _)| id);
+            return (false, departure.and_then(|id| self.departed.remove(id)).map(|it| it.key));
         };
         let was_requested = self.keys[id].location() != Location::Nowhere;
         self.withdraw(id, now);
@@ -141,8 +130,8 @@ impl<K: Eq> State<K> {
     }
 
     #[inline(always)]
-    fn find_surrender(&self, arrival: &Arrival<'_, K>) -> Option<SurrenderId> {
-        Some(self.given_up.find(arrival.hash, arrival.key.as_ref()?)?.0)
+    fn find_departure(&self, arrival: &Arrival<'_, K>) -> Option<DepartureId> {
+        Some(self.departed.find(arrival.hash, arrival.key.as_ref()?)?.0)
     }
 
     /// Makes the entry of a key unless it is `known`, and puts it in its group and its tenant.
@@ -169,7 +158,10 @@ impl<K> State<K> {
         self.leave_labels(old);
     }
 
-    fn add(&mut self, id: Id, options: AddOptions, now: &mut Now<'_>) {
+    fn add(&mut self, id: Id, mut options: AddOptions, is_awaited: bool, now: &mut Now<'_>) {
+        if self.keys[id].run().is_none() && self.hold_of(id).is_some() {
+            (options.priority, options.is_resync) = (Priority::High, false);
+        }
         let is_delayed = options.is_delayed();
         let debounce = self.settings.debounce.filter(|_| !is_delayed);
         let delay = match debounce {
@@ -183,6 +175,7 @@ impl<K> State<K> {
         let due = now.after(delay);
 
         let failures = self.keys.extra(id).failures;
+        let spaced = if is_awaited { Tick::START } else { failures.spacing.until };
         let earliest = match self.keys[id].run() {
             // The run's action decides what backoff there is, so that is applied when it ends.
             Some(run) => {
@@ -194,8 +187,13 @@ impl<K> State<K> {
                 }
                 Tick::START
             }
-            None if options.respects_backoff => failures.backoff_ends,
-            None => failures.not_before,
+            None if options.respects_backoff => failures.backoff_ends.max(spaced),
+            None => {
+                if due < failures.backoff_ends && !now.has_reached(failures.backoff_ends) {
+                    self.keys.edit_extra(id, |extra| extra.failures.spacing.is_hurried = true);
+                }
+                failures.not_before.max(spaced)
+            }
         };
 
         if options.is_resync {

@@ -1,72 +1,30 @@
 //! Keys that wait for a future, and what a limit behind that future is told about them.
+//!
+//! A limit sets a slot aside for a parked key without asking, and that makes the key due. Only then is the
+//! limit told whether the key can run. So a pause, or a group that fills, touches just the keys that have
+//! such an *offer*, however many are parked.
 
 use std::time::Duration;
 
-use super::{Now, Reminder, State};
+use super::State;
+use super::now::Now;
+use super::records::{Links, Offer, Reminder, Wait};
 use crate::Priority;
-use crate::park_link::{Cohort, ParkLink, Readiness};
-use crate::queue::store::{Activity, GroupId, Handle, Id, NO_LABEL, WaitId};
+use crate::context::{RunLink, Status};
+use crate::queue::store::{Activity, GroupId, Id, NO_LABEL, WaitId};
 use crate::time::Tick;
 
 /// The least that a key may keep a slot beside a full group, once it may at all.
-const SHORTEST_REPRIEVE: Duration = Duration::from_millis(10);
-
-/// A `wait_for`, from the run that returned it to the end of the next run that does not fail.
-pub(super) struct Wait {
-    pub(super) key: Handle,
-    pub(super) priority: Priority,
-    /// Dropping it cancels the future, or drops its output. `None` after a failed run or a shutdown.
-    future: Option<Box<dyn Send>>,
-    pub(super) link: ParkLink,
-    /// When the key began to wait. The next wait takes it over, unless this one is fulfilled.
-    pub(super) since: Tick,
-    /// The future has ended, and a limit has not been told to take its slot back.
-    is_fulfilled: bool,
-    offer: Offer,
-    /// When the key first found its group full.
-    blocked_since: Option<Tick>,
-    /// How long the key may keep a slot while its group is full. Without this, a group that is always
-    /// busy would make its keys lose every slot. A key earns it by losing one, and has it once.
-    reprieve: Option<Duration>,
-}
-
-/// Whether a limit may be keeping a slot for the key.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Offer {
-    /// The future is pending, or no limit listens. There is nothing to tell.
-    Untracked,
-    /// The key runs, or the limit knows that it cannot.
-    Settled,
-    /// The key is due and this group has room. It is in `State::offers`.
-    Open(GroupId),
-    /// This group is full, and has the key in `State::reprieves` until then.
-    Reprieved(GroupId, Tick),
-}
-
-impl Wait {
-    /// A key that has changed groups since it parked must not block the one that it left.
-    fn blocked_in(&self, group: GroupId) -> Readiness {
-        if self.link.cohort().group == group {
-            Readiness::CohortBlocked
-        } else {
-            Readiness::BackingOff
-        }
-    }
-}
-
-impl Drop for Wait {
-    fn drop(&mut self) {
-        self.link.set(Readiness::Gone);
-    }
-}
+const SHORTEST_GRACE: Duration = Duration::from_millis(10);
 
 impl<K> State<K> {
     /// A future has ended. If an add has run its key since, that run was the one it waited for.
     pub(crate) fn end_wait(&mut self, wait: WaitId, now: &mut Now<'_>) {
-        let Some(wait) = self.waits.get_mut(wait).filter(|w| w.future.is_some()) else { return };
+        let is_pending = |wait: &&mut Wait| wait.future.is_some() && !wait.has_ended;
+        let Some(wait) = self.waits.get_mut(wait).filter(is_pending) else { return };
         let (id, priority) = (self.keys.resolve(wait.key), wait.priority);
-        wait.is_fulfilled = true;
-        if wait.link.has_subscribers() {
+        (wait.has_ended, wait.is_fulfilled) = (true, true);
+        if wait.links.0.iter().any(RunLink::has_places) {
             wait.offer = Offer::Settled;
         }
         if self.keys[id].activity() == Activity::Parked {
@@ -83,37 +41,48 @@ impl<K> State<K> {
         id: Id,
         future: Box<dyn Send>,
         priority: Priority,
+        link: RunLink,
         now: Tick,
-    ) -> (WaitId, ParkLink) {
-        let mut future = Some(future);
-        if !self.is_open() {
-            self.discards.extend(future.take());
-        }
-        let link = ParkLink::new(Cohort { queue: self.serial, group: self.keys.labels(id).group });
+    ) -> WaitId {
         let before = self.keys.extra(id).wait.map(|before| &self.waits[before]);
-        let reprieve = before.and_then(|before| before.reprieve);
-        let since = before.filter(|before| !before.is_fulfilled).map_or(now, |before| before.since);
-        let (key, offer) = (self.keys.handle(id), Offer::Untracked);
         let wait = Wait {
-            key,
+            since: before.filter(|before| !before.is_fulfilled).map_or(now, |before| before.since),
+            grace: before.and_then(|before| before.grace),
+            key: self.keys.handle(id),
             priority,
-            future,
-            link: link.clone(),
-            since,
+            future: Some(future),
+            links: Links(vec![link]),
+            has_ended: false,
             is_fulfilled: false,
-            offer,
+            offer: Offer::Untracked,
             blocked_since: None,
-            reprieve,
         };
-        (self.waits.add(0, wait), link)
+        let wait = self.waits.add(0, wait);
+        if self.is_open() {
+            self.tell(wait, Status::Parked);
+        } else {
+            self.cancel_future(wait);
+        }
+        wait
     }
 
-    /// After a failed run: drops the future, and says whether the wait stays for its place in line.
-    pub(super) fn keep_place(&mut self, wait: WaitId) -> bool {
-        let wait = &mut self.waits[wait];
+    /// For a run that has not parked its key again. Drops the future, and says whether the wait stays for
+    /// the key's places in line: those that the run has asked for, and after a failure all.
+    pub(super) fn keep_places(
+        &mut self,
+        wait: WaitId,
+        link: &mut Option<RunLink>,
+        has_failed: bool,
+    ) -> bool {
+        self.settle_offer(wait);
+        let (is_open, wait) = (self.is_open(), &mut self.waits[wait]);
         self.discards.extend(wait.future.take());
-        wait.offer = Offer::Settled;
-        wait.link.has_subscribers()
+        let old = std::mem::take(&mut wait.links.0).into_iter();
+        let (mut kept, gone): (Vec<_>, _) = old.partition(|it| has_failed && it.has_places());
+        self.discards.push(Box::new(Links(gone)));
+        kept.extend(link.take_if(|link| is_open && link.has_places()));
+        (wait.links.0, wait.offer, wait.has_ended) = (kept, Offer::Settled, false);
+        is_open && !wait.links.0.is_empty()
     }
 
     pub(super) fn discard_wait(&mut self, wait: WaitId) {
@@ -123,26 +92,33 @@ impl<K> State<K> {
 
     /// For a shutdown. The waits stay, since their keys are still owed a run.
     pub(super) fn cancel_futures(&mut self) {
-        for id in self.wait_ids() {
-            self.settle_offer(id);
-            self.tell(id, Readiness::Gone);
-            let wait = &mut self.waits[id];
-            wait.offer = Offer::Untracked;
-            self.discards.extend(wait.future.take());
-        }
+        let mut waits = Vec::from_iter(self.waits.iter().map(|(id, _)| id));
+        // In an order that does not depend on a hash table.
+        waits.sort_unstable();
+        waits.into_iter().for_each(|wait| self.cancel_future(wait));
     }
 
-    /// For a pause. The keys are not told when it ends, because the first to be told would get a free
-    /// slot ahead of its betters. They are in line in the order of their offers, and ask as they run.
-    pub(super) fn block_all_offers(&mut self, now: &mut Now<'_>) {
-        self.wait_ids().into_iter().for_each(|wait| self.review(wait, now));
+    fn cancel_future(&mut self, wait: WaitId) {
+        self.settle_offer(wait);
+        self.tell(wait, Status::Gone);
+        let wait = &mut self.waits[wait];
+        wait.offer = Offer::Untracked;
+        self.discards.extend(wait.future.take());
+    }
+
+    /// For the start or the end of a pause. One key that reports the pause blocks its whole queue at the
+    /// limit, so the slots go in the limit's own order once the last has reported its end.
+    pub(super) fn review_offers_for_pause(&mut self, now: &mut Now<'_>) {
+        let open = self.offers.iter().map(|(_, wait)| wait);
+        let waits = open.chain(self.grace_periods.values()).chain(&self.paused_offers);
+        Vec::from_iter(waits.copied()).into_iter().for_each(|wait| self.review(wait, now));
     }
 
     /// For a group that has filled up. Its keys are not told when it has room again, because the
     /// first of them to run would block all the rest anew. Each is told as it starts.
     #[inline]
     pub(super) fn block_offers_in(&mut self, group: GroupId, now: &mut Now<'_>) {
-        if self.offers.is_empty() || !self.order.is_full(group) {
+        if self.offers.is_empty() || group == NO_LABEL || !self.order.is_full(group) {
             return;
         }
         while let Some(&(_, wait)) = self.offers.range((group, 0)..=(group, WaitId::MAX)).next() {
@@ -150,7 +126,7 @@ impl<K> State<K> {
         }
     }
 
-    pub(super) fn end_reprieve(&mut self, wait: WaitId, now: &mut Now<'_>) {
+    pub(super) fn end_grace(&mut self, wait: WaitId, now: &mut Now<'_>) {
         self.settle_offer(wait);
         self.review(wait, now);
     }
@@ -171,44 +147,46 @@ impl<K> State<K> {
         let (runs, is_due) = (entry.activity() == Activity::Running, entry.location().is_due());
         match offer {
             Offer::Untracked => return,
-            Offer::Reprieved(of, _) if of == group && is_due && !runs && !self.is_paused => return,
+            Offer::InGrace(of, _) if of == group && is_due && !runs && !self.is_paused => return,
             _ => self.settle_offer(wait),
         }
-        let readiness = if runs {
+        let status = if runs {
             let wait = &mut self.waits[wait];
             if let Some(since) = wait.blocked_since.take() {
-                wait.reprieve =
-                    Some(now.get().since(since).saturating_mul(2).max(SHORTEST_REPRIEVE));
+                wait.grace = Some(now.get().since(since).saturating_mul(2).max(SHORTEST_GRACE));
             }
-            Readiness::CanRun
+            Status::CanRun
         } else if !is_due || self.waits[wait].future.is_none() {
-            // A key that has failed may be far back in the queue's line, so it has to run first.
-            Readiness::BackingOff
+            // A key that has run since it parked may be far back in the queue's line, so it has to run first.
+            Status::BackingOff
         } else if self.is_paused {
-            self.waits[wait].blocked_in(group)
+            self.waits[wait].offer = Offer::Paused;
+            self.paused_offers.insert(wait);
+            Status::Paused
         } else if self.order.is_full(group) {
             self.beside_full_group(wait, group, now.get())
         } else {
             self.waits[wait].offer = Offer::Open(group);
-            if group != NO_LABEL {
-                self.offers.insert((group, wait));
-            }
-            Readiness::CanRun
+            self.offers.insert((group, wait));
+            Status::CanRun
         };
-        self.tell(wait, readiness);
+        self.tell(wait, status);
     }
 
-    fn beside_full_group(&mut self, id: WaitId, group: GroupId, now: Tick) -> Readiness {
+    fn beside_full_group(&mut self, id: WaitId, group: GroupId, now: Tick) -> Status {
         let wait = &mut self.waits[id];
         wait.blocked_since.get_or_insert(now);
         // One key of a group at a time, so that a group which hangs holds up one slot at most.
-        if let Some(reprieve) = wait.reprieve.take_if(|_| !self.reprieves.contains(&group)) {
-            wait.offer = Offer::Reprieved(group, now.after(reprieve));
-            self.reprieves.insert(group);
-            self.reminders.insert((now.after(reprieve), Reminder::EndReprieve(id)));
-            Readiness::CanRun
+        if let Some(grace) = wait.grace.take_if(|_| !self.grace_periods.contains_key(&group)) {
+            wait.offer = Offer::InGrace(group, now.after(grace));
+            self.grace_periods.insert(group, id);
+            self.reminders.insert((now.after(grace), Reminder::EndGrace(id)));
+            Status::CanRun
+        } else if wait.links.0.iter().all(|link| link.origin().cohort.group == group) {
+            Status::GroupFull
         } else {
-            wait.blocked_in(group)
+            // A key that has changed groups since it parked must not block the one that it left.
+            Status::BackingOff
         }
     }
 
@@ -216,38 +194,40 @@ impl<K> State<K> {
         match self.waits[wait].offer {
             Offer::Untracked | Offer::Settled => return,
             Offer::Open(group) => _ = self.offers.remove(&(group, wait)),
-            Offer::Reprieved(group, until) => {
-                self.reprieves.remove(&group);
-                self.reminders.remove(&(until, Reminder::EndReprieve(wait)));
+            Offer::InGrace(group, until) => {
+                self.grace_periods.remove(&group);
+                self.reminders.remove(&(until, Reminder::EndGrace(wait)));
             }
+            Offer::Paused => _ = self.paused_offers.remove(&wait),
         }
         self.waits[wait].offer = Offer::Settled;
     }
 
-    fn tell(&mut self, wait: WaitId, readiness: Readiness) {
-        let wait = &mut self.waits[wait];
-        wait.is_fulfilled &= readiness == Readiness::CanRun;
-        let wakeups = wait.link.set(readiness);
-        self.discards.extend(wakeups.map(|wakeups| Box::new(wakeups) as Box<dyn Send>));
-    }
-
-    /// In an order that does not depend on a hash table.
-    fn wait_ids(&self) -> Vec<WaitId> {
-        let mut ids = Vec::from_iter(self.waits.iter().map(|(id, _)| id));
-        ids.sort_unstable();
-        ids
+    fn tell(&mut self, id: WaitId, status: Status) {
+        let wait = &mut self.waits[id];
+        wait.is_fulfilled &= status == Status::CanRun;
+        let links = std::mem::take(&mut wait.links.0);
+        self.wake_later(|wakeups| links.iter().for_each(|link| link.set_status(status, wakeups)));
+        self.waits[id].links.0 = links;
     }
 
     pub(super) fn check_offers(&self) {
         let offers = || self.waits.iter().map(|(id, wait)| (id, wait.offer));
         let open = offers().filter_map(|(id, offer)| match offer {
-            Offer::Open(group) if group != NO_LABEL => Some((group, id)),
+            Offer::Open(group) => Some((group, id)),
             _ => None,
         });
         assert_eq!(self.offers, open.collect());
-        assert!(self.offers.iter().all(|&(group, _)| !self.order.is_full(group)), "a slot is kept");
-        let reprieved = offers().filter(|(_, offer)| matches!(offer, Offer::Reprieved(..))).count();
-        assert_eq!(self.reprieves.len(), reprieved);
-        assert_eq!(self.reminders.len(), reprieved + self.promotions.len());
+        let can_run = |group| !self.is_paused && !self.order.is_full(group);
+        assert!(self.offers.iter().all(|&(group, _)| can_run(group)), "a slot is kept");
+        let paused = offers().filter(|&(_, offer)| offer == Offer::Paused).map(|(id, _)| id);
+        assert_eq!(self.paused_offers, paused.collect());
+        assert!(
+            self.is_paused || self.paused_offers.is_empty(),
+            "a limit misses the end of a pause"
+        );
+        let in_grace = offers().filter(|(_, offer)| matches!(offer, Offer::InGrace(..))).count();
+        assert_eq!(self.grace_periods.len(), in_grace);
+        assert_eq!(self.reminders.len(), in_grace + self.promotions.len());
     }
 }

@@ -1,6 +1,7 @@
 //! What the queue knows about one key.
 
 use std::num::NonZeroU32;
+use std::time::Duration;
 
 use super::ring::Ring;
 use super::slab::SlabId;
@@ -177,6 +178,25 @@ pub(crate) struct Failures {
     pub(crate) backoff_ends: Tick,
     /// Set by `retry_after`: nothing runs the key sooner.
     pub(crate) not_before: Tick,
+    pub(crate) spacing: Spacing,
+}
+
+/// The widest that the runs of a failing key are spaced while adds keep asking for them.
+pub(crate) const LONGEST_SPACING: Duration = Duration::from_secs(10);
+
+/// What keeps adds from making a key spin that fails or gives up.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Spacing {
+    /// No add runs the key sooner, unless its caller awaits the run.
+    pub(crate) until: Tick,
+    /// How many runs in a row an add has brought forward, and that have failed or given up.
+    pub(crate) streak: u8,
+    /// An add has asked for the next run sooner than it would have come.
+    pub(crate) is_hurried: bool,
+}
+
+impl Spacing {
+    pub(crate) const NONE: Self = Self { until: Tick::START, streak: 0, is_hurried: false };
 }
 
 impl Failures {
@@ -186,5 +206,6 @@ impl Failures {
         was_overloaded: false,
         backoff_ends: Tick::START,
         not_before: Tick::START,
+        spacing: Spacing::NONE,
     };
 }

@@ -297,10 +297,6 @@ impl<K, R: Copy> Store<K, R> {
         (*id, run)
     }
 
-    pub(super) fn find_run(&self, run: RunId) -> Option<&R> {
-        self.runs.get(run).map(|(_, run)| run)
-    }
-
     pub(super) fn run_mut(&mut self, run: RunId) -> &mut R {
         &mut self.runs[run].1
     }

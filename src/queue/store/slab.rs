@@ -63,13 +63,6 @@ impl<V: Copy> Slab<V> {
         }
     }
 
-    pub(crate) fn get(&self, id: SlabId) -> Option<&V> {
-        match self.fast.get(fast_position(id)) {
-            Some(value) => Some(value).filter(|_| self.used & (1 << fast_position(id)) != 0),
-            None => self.rest.get(id.get()),
-        }
-    }
-
     pub(crate) fn values(&self) -> impl Iterator<Item = &V> {
         let fast = self.fast.iter().enumerate().filter(|(at, _)| self.used & (1 << at) != 0);
         // Lazily, since most callers look at none.

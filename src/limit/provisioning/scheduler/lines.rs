@@ -14,7 +14,7 @@ use super::scopes::{KindId, Needs, ScopeId, Scopes, UNLIMITED};
 use super::sidelined::Sidelined;
 use crate::collections::addressed_map::{Address, AddressedMap};
 use crate::collections::wait_list::WaiterId;
-use crate::park_link::Cohort;
+use crate::context::Cohort;
 
 struct Class {
     /// Never empty.

@@ -1,18 +1,21 @@
 //! Waiters whose keys are parked in a queue: no slot is kept for one that cannot run.
 
+use std::sync::Arc;
 use std::task::Waker;
 
 use super::{Scheduler, Stage, Whole};
 use crate::collections::hashed_map::Position;
 use crate::collections::wait_list::WaiterId;
+use crate::context::{Cohort, RunLink, Status, Subscription};
 use crate::limit::provisioning::Demand;
-use crate::park_link::{Cohort, ParkLink, Readiness};
 
+#[derive(Clone)]
 pub(super) struct Parking {
-    link: ParkLink,
+    link: RunLink,
+    subscription: Arc<Subscription>,
     /// What the link last said, or `None` if the key has asked for its slot since then. A key that
     /// asks is running, whatever blocks the rest of its cohort.
-    readiness: Option<Readiness>,
+    readiness: Option<Status>,
     key_hash: u64,
     /// No ticket of the key is left, and only the link keeps its place.
     is_orphan: bool,
@@ -20,15 +23,15 @@ pub(super) struct Parking {
 
 impl Parking {
     pub(super) fn cohort(&self) -> Option<Cohort> {
-        self.readiness.map(|_| self.link.cohort())
+        self.readiness.map(|_| self.link.origin().cohort)
     }
 
     pub(super) fn is_backing_off(&self) -> bool {
-        self.readiness == Some(Readiness::BackingOff)
+        self.readiness == Some(Status::BackingOff)
     }
 
     fn blocks(&self) -> Option<Cohort> {
-        self.cohort().filter(|_| self.readiness == Some(Readiness::CohortBlocked))
+        self.cohort().filter(|_| matches!(self.readiness, Some(Status::GroupFull | Status::Paused)))
     }
 }
 
@@ -38,18 +41,18 @@ impl Scheduler {
         &mut self,
         place: WaiterId,
         key_hash: u64,
-        link: ParkLink,
+        link: RunLink,
         on_change: impl FnOnce() -> Waker,
         whole: &mut Whole,
     ) {
         let at = self.enrol(place);
-        if !self.entries[at].parking.as_ref().is_some_and(|parking| parking.link.is(&link)) {
-            link.subscribe(on_change());
-        }
+        let known = self.entries[at].parking.as_ref().filter(|parking| parking.link.is(&link));
+        let subscribe = || Arc::new(link.watch_for_place(on_change()));
+        let subscription = known.map_or_else(subscribe, |known| known.subscription.clone());
         self.read_link(
             at,
             place,
-            Parking { link, readiness: None, key_hash, is_orphan: false },
+            Parking { link, subscription, readiness: None, key_hash, is_orphan: false },
             whole,
         );
     }
@@ -57,13 +60,13 @@ impl Scheduler {
     pub(crate) fn follow_link(&mut self, place: WaiterId, whole: &mut Whole) {
         let Some(at) = self.find(place) else { return };
         if let Some(parking) = &self.entries[at].parking {
-            self.read_link(at, place, Parking { link: parking.link.clone(), ..*parking }, whole);
+            self.read_link(at, place, parking.clone(), whole);
         }
     }
 
     fn read_link(&mut self, at: Position, place: WaiterId, parking: Parking, whole: &mut Whole) {
-        match parking.link.readiness() {
-            Readiness::Gone if parking.is_orphan => {
+        match parking.link.status() {
+            Status::Gone if parking.is_orphan => {
                 self.step_out(at, place, whole);
                 self.unpark(at);
                 let plain = self.lines.scopes.resolve(&Demand::new());
@@ -72,7 +75,7 @@ impl Scheduler {
                 self.entries[at].stage = Stage::Abandoned;
                 self.abandoned.push((parking.key_hash, place));
             }
-            Readiness::Gone => self.repark(at, place, None, whole),
+            Status::Gone => self.repark(at, place, None, whole),
             readiness => {
                 let parking = Parking { readiness: Some(readiness), ..parking };
                 self.repark(at, place, Some(parking), whole);
@@ -82,7 +85,7 @@ impl Scheduler {
 
     pub(super) fn note_running(&mut self, at: Position, place: WaiterId, whole: &mut Whole) {
         if let Some(parking) = &self.entries[at].parking {
-            let running = Parking { link: parking.link.clone(), readiness: None, ..*parking };
+            let running = Parking { readiness: None, ..parking.clone() };
             self.repark(at, place, Some(running), whole);
         }
     }
@@ -116,9 +119,7 @@ impl Scheduler {
     /// Notes that the key's last ticket is gone, and says whether its queue keeps its place.
     pub(crate) fn orphan(&mut self, place: WaiterId) -> bool {
         let Some(parking) = self.parking(place) else { return false };
-        // A future that drops its own ticket while it is polled means to give the place up.
-        let gave_up = ParkLink::current().is_some_and(|link| link.is(&parking.link));
-        parking.is_orphan = !gave_up && parking.link.readiness() != Readiness::Gone;
+        parking.is_orphan = parking.link.status() != Status::Gone;
         parking.is_orphan
     }
 

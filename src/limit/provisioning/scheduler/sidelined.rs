@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use super::gate::{ClassId, GateLine, Rank};
-use crate::park_link::Cohort;
+use crate::context::Cohort;
 
 #[derive(Default)]
 pub(super) struct Sidelined {

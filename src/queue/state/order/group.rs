@@ -16,7 +16,7 @@ const HAND_OUTS_FOR_A_VISIT: u8 = 10;
 pub(super) struct GroupLine {
     pub(super) line: LineId,
     pub(super) oldest: Place,
-    /// The turn that its tenant had when it was blocked.
+    /// The earliest turn that its tenant could have had when it was blocked.
     pub(super) blocked_at: Option<Turn>,
 }
 

@@ -8,6 +8,7 @@
 mod front_map;
 mod group;
 mod rotation;
+mod usage;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,7 +17,13 @@ use self::rotation::{Front, Rotation, Turn};
 use super::labels::{Labelled, Labels};
 use crate::Priority;
 use crate::pace::priority::PassedOver;
-use crate::queue::store::{GroupId, Id, LabelIds, LineId, Location, NO_LABEL, Store, TenantId};
+use crate::queue::store::{
+    GroupId, Id, LabelIds, LineId, Location, NO_LABEL, NO_PLACE, RunId, Store, TenantId,
+};
+
+/// A run's first return is owed to it, since it began before any key that is still in line. Later ones could
+/// go on for ever, so after this many in a row a new key goes first.
+const REPEATED_RETURNS: u8 = 9;
 
 /// The key to hand out next.
 #[derive(Clone, Copy)]
@@ -27,14 +34,30 @@ pub(super) struct Choice {
     visited: Option<TenantId>,
 }
 
+/// Who gets the next worker while runs are woken.
+#[derive(Clone, Copy)]
+pub(super) struct Contest {
+    /// `None` if a new key does.
+    pub(super) woken: Option<RunId>,
+    level: Priority,
+    tenant: TenantId,
+    waiting: [bool; 3],
+    has_new_key: bool,
+}
+
 #[derive(Default)]
 pub(super) struct Order {
     pub(super) groups: Labelled<Group>,
     pub(super) rotation: Rotation,
     /// For each priority, the groups that have had room since their lines were blocked, by the turn
-    /// of their first such line. A turn only grows, so no line is due before its entry here is.
+    /// of their first such line. That is the earliest turn that its tenant could come to have, so no line
+    /// is due before its entry here is.
     reopening: [BTreeSet<(Turn, GroupId)>; 3],
     passed_over: PassedOver,
+    /// As `passed_over`, among new keys and woken runs together.
+    passed_over_in_contests: PassedOver,
+    /// For each priority, the repeated returns that have gone ahead of a new key since the last one.
+    repeated_returns: [u8; 3],
     group_limit: usize,
 }
 
@@ -96,6 +119,51 @@ impl Order {
         Some(Choice { id, waiting, visited: visit.map(|(tenant, _)| tenant) })
     }
 
+    /// `None` unless a run is woken. Woken runs and new keys share one order, by priority and then by
+    /// tenant. Within a tenant the runs come first.
+    #[inline]
+    pub(super) fn contest<K, R: Copy>(
+        &mut self,
+        keys: &Store<K, R>,
+        could_start: bool,
+    ) -> Option<Contest> {
+        if self.rotation.has_woken() { self.hold_contest(keys, could_start) } else { None }
+    }
+
+    fn hold_contest<K, R: Copy>(
+        &mut self,
+        keys: &Store<K, R>,
+        could_start: bool,
+    ) -> Option<Contest> {
+        let plain = keys.plain_lines_in_use();
+        // For each level, the first new key's usage and the first woken run.
+        let firsts = Priority::ALL.map(|level| {
+            let open = could_start.then(|| self.first_open(level)).flatten();
+            let plain = (could_start && plain[level as usize]).then_some(0);
+            (open.map(|front| front.turn.usage).or(plain), self.rotation.first_woken(level))
+        });
+        let waiting = firsts.map(|(new, woken)| new.is_some() || woken.is_some());
+        let level = self.passed_over_in_contests.choose(waiting)?;
+        let (new, woken) = firsts[level as usize];
+        let is_overdue = self.repeated_returns[level as usize] >= REPEATED_RETURNS;
+        let woken =
+            woken.filter(|(turn, ..)| new.is_none_or(|new| turn.usage <= new && !is_overdue));
+        let (tenant, woken) =
+            woken.map_or((NO_LABEL, None), |(_, tenant, run)| (tenant, Some(run)));
+        Some(Contest { woken, level, tenant, waiting, has_new_key: new.is_some() })
+    }
+
+    /// Counts the hand-out that a contest has decided. `is_repeat` if its run has come back before.
+    pub(super) fn settle_contest(&mut self, contest: Contest, is_repeat: bool) {
+        let Contest { woken, level, tenant, waiting, has_new_key } = contest;
+        self.passed_over_in_contests.serve(level, waiting);
+        let repeats = &mut self.repeated_returns[level as usize];
+        *repeats = if woken.is_some() && has_new_key { *repeats + u8::from(is_repeat) } else { 0 };
+        if tenant != NO_LABEL {
+            self.rotation.spend_turn(level, tenant, NO_PLACE);
+        }
+    }
+
     /// Takes the key from `next` out of line, and counts it against its group and its tenant.
     pub(super) fn hand_out<K, R: Copy>(&mut self, keys: &mut Store<K, R>, choice: Choice) {
         let (level, LabelIds { group, tenant }) =
@@ -106,11 +174,12 @@ impl Order {
             tenant != NO_LABEL && self.passed_over.choose(choice.waiting) == Some(level);
         self.passed_over.serve(level, choice.waiting);
         if spends_turn {
-            self.rotation.charge(level, tenant, keys[choice.id].place);
+            self.rotation.spend_turn(level, tenant, keys[choice.id].place);
         }
         if group != NO_LABEL {
             self.groups.join(group).start_run(level, choice.visited);
         }
+        self.rotation.tenants.join(tenant);
         self.leave_line(keys, choice.id, (level, tenant, group));
     }
 
@@ -120,14 +189,18 @@ impl Order {
         self.passed_over = PassedOver::default();
     }
 
-    /// Returns the group's name if this was its last member.
-    pub(super) fn end_run(&mut self, id: GroupId) -> Option<Box<dyn Send>> {
-        let group = &mut self.groups[id];
-        group.running -= 1;
-        if group.running + 1 == self.group_limit && !group.blocked.is_empty() {
-            Priority::ALL.into_iter().for_each(|level| self.reopen(level, id));
+    /// The name of a group or a tenant that has lost its last member goes to `discards`.
+    pub(super) fn end_run(&mut self, labels: LabelIds, discards: &mut Vec<Box<dyn Send>>) {
+        let LabelIds { group: id, tenant } = labels;
+        if id != NO_LABEL {
+            let group = &mut self.groups[id];
+            group.running -= 1;
+            if group.running + 1 == self.group_limit && !group.blocked.is_empty() {
+                Priority::ALL.into_iter().for_each(|level| self.reopen(level, id));
+            }
         }
-        self.groups.leave(id)
+        discards
+            .extend(self.groups.leave(id).into_iter().chain(self.rotation.tenants.leave(tenant)));
     }
 
     /// Puts a key in line. Its priority, place, tenant and group must not change while it is.
@@ -216,12 +289,13 @@ impl Order {
                 }
                 continue;
             }
-            let Front { turn, tenant, oldest, group, .. } = front?;
+            let Front { tenant, oldest, group, .. } = front?;
             let group = &mut self.groups[group];
             if group.running < self.group_limit {
                 return front;
             }
             let line = group.lines.get_mut((level, tenant)).expect("an open line exists");
+            let turn = self.rotation.earliest_turn(level, tenant);
             line.blocked_at = Some(turn);
             group.blocked.insert((level, turn, tenant));
             self.rotation.exchange(level, tenant, Some(oldest), None);
@@ -231,7 +305,8 @@ impl Order {
     /// Opens the first blocked line of a group that has room, and notes when the next is due.
     fn reopen(&mut self, level: Priority, id: GroupId) {
         let group = &mut self.groups[id];
-        let mut blocked = group.blocked.range((level, 0, 0)..).take_while(|it| it.0 == level);
+        let mut blocked =
+            group.blocked.range((level, Turn::default(), 0)..).take_while(|it| it.0 == level);
         let Some(&first @ (_, _, tenant)) = blocked.next() else { return };
         self.reopening[level as usize].extend(blocked.next().map(|&(_, turn, _)| (turn, id)));
         group.blocked.remove(&first);
@@ -240,13 +315,14 @@ impl Order {
         self.rotation.exchange(level, tenant, None, Some((line.oldest, (line.line, id))));
     }
 
-    /// `runs` are the groups of the running keys.
-    pub(super) fn check_invariants<K, R: Copy>(&self, keys: &Store<K, R>, runs: &[GroupId]) {
+    /// `runs` are the labels that the running keys started with.
+    pub(super) fn check_invariants<K, R: Copy>(&self, keys: &Store<K, R>, runs: &[LabelIds]) {
         let labels = || keys.iter().map(|(id, _)| keys.labels(id));
-        self.groups.check_members(labels().map(|labels| labels.group).chain(runs.iter().copied()));
-        self.rotation.tenants.check_members(labels().map(|labels| labels.tenant));
+        let members = || labels().chain(runs.iter().copied());
+        self.groups.check_members(members().map(|labels| labels.group));
+        self.rotation.tenants.check_members(members().map(|labels| labels.tenant));
         let running = self.groups.iter().map(|(_, group)| group.running).sum::<usize>();
-        assert_eq!(running, runs.iter().filter(|&&group| group != NO_LABEL).count());
+        assert_eq!(running, runs.iter().filter(|run| run.group != NO_LABEL).count());
 
         let mut lines = BTreeMap::from_iter(keys.check_invariants());
         let mut oldest_of = |line, wanted| {

@@ -1,14 +1,27 @@
 //! Whose turn it is among the tenants of one priority.
+//!
+//! The tenant that has had the least of the workers' time is next, and tenants that have had the same take
+//! turns. A tenant's time grows while its runs are at work, but its key in the order is brought up to date
+//! only when it comes to the front. That is enough, since a stale key is too low.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use super::front_map::FrontMap;
+use super::usage::Usage;
 use crate::Priority;
+use crate::collections::wait_list::{WaitList, WaiterId};
 use crate::queue::state::labels::Labelled;
-use crate::queue::store::{GroupId, LineId, Place, TenantId};
+use crate::queue::store::{GroupId, LineId, Place, RunId, TenantId};
+use crate::time::Tick;
 
-/// A tenant's place among the tenants. It only grows.
-pub(super) type Turn = u64;
+/// A tenant's place among the tenants, the least first.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Turn {
+    pub(super) usage: u64,
+    /// Unique, and renewed at the end of each turn.
+    serial: u64,
+}
 
 /// The first line of the tenant whose turn it is.
 #[derive(Clone, Copy)]
@@ -22,7 +35,6 @@ pub(super) struct Front {
 
 #[derive(Default)]
 pub(in crate::queue::state) struct Tenant {
-    /// How many hand-outs make a turn.
     pub(in crate::queue::state) weight: u32,
     shares: [Share; 3],
 }
@@ -30,7 +42,9 @@ pub(in crate::queue::state) struct Tenant {
 /// A tenant at one priority.
 #[derive(Default)]
 struct Share {
+    /// Its key in the level's maps.
     turn: Turn,
+    usage: Usage,
     /// The hand-outs that it has had in this turn.
     used: u32,
     /// The newest place that it has been handed.
@@ -38,47 +52,152 @@ struct Share {
     lines: usize,
     /// By their oldest places, those of its lines that have not been found blocked.
     open: FrontMap<Place, (LineId, GroupId)>,
+    /// Its suspended runs that want a worker again.
+    woken: WaitList<RunId>,
 }
 
-/// A queue without `fair_by` has the one tenant `NO_LABEL`.
+/// What a tenant can want a worker for.
+#[derive(Clone, Copy)]
+enum Need {
+    NewKey,
+    WokenRun,
+}
+
+#[derive(Default)]
+struct Level {
+    /// For each need, the tenants that have it.
+    turns: [FrontMap<Turn, TenantId>; 2],
+    /// What the tenant that was last at the front had spent. Nobody comes back with less, so a tenant saves
+    /// nothing up while it cannot use a worker.
+    floor: u64,
+}
+
+/// A queue without `fair_by` has the one tenant `NO_LABEL`, which is never charged.
 #[derive(Default)]
 pub(in crate::queue::state) struct Rotation {
     pub(in crate::queue::state) tenants: Labelled<Tenant>,
-    /// For each priority, the tenants that have an open line.
-    turns: [FrontMap<Turn, TenantId>; 3],
-    last_turn: Turn,
+    levels: [Level; 3],
+    last_serial: u64,
+    /// All tenants' lines and woken runs.
+    lines: usize,
+    woken: usize,
+    /// The nanoseconds for which anybody has waited for a worker. Time that nobody else wanted is free.
+    clock: u64,
+    now: Tick,
 }
 
 impl Rotation {
-    #[inline]
-    pub(super) fn is_empty(&self, level: Priority) -> bool {
-        self.turns[level as usize].is_empty()
+    pub(in crate::queue::state) fn advance_to(&mut self, now: Tick) {
+        if self.lines + self.woken > 0 {
+            self.clock += now.0.saturating_sub(self.now.0);
+        }
+        self.now = self.now.max(now);
     }
 
     #[inline]
-    pub(super) fn front(&self, level: Priority) -> Option<Front> {
-        let (turn, tenant) = self.turns[level as usize].first()?;
-        let open = &self.tenants[tenant].shares[level as usize].open;
-        let (oldest, (line, group)) = open.first()?;
+    pub(super) fn is_empty(&self, level: Priority) -> bool {
+        self.levels[level as usize].turns[Need::NewKey as usize].is_empty()
+    }
+
+    #[inline]
+    pub(super) fn front(&mut self, level: Priority) -> Option<Front> {
+        let (turn, tenant) = self.first(level, Need::NewKey)?;
+        let (oldest, (line, group)) = self.share(level, tenant).open.first()?;
         Some(Front { turn, tenant, oldest, line, group })
     }
 
-    pub(in crate::queue::state) fn next_tenant(&self, level: Priority) -> Option<TenantId> {
-        self.turns[level as usize].first().map(|(_, tenant)| tenant)
+    /// The run that is next among the woken, and its tenant's turn.
+    pub(super) fn first_woken(&mut self, level: Priority) -> Option<(Turn, TenantId, RunId)> {
+        let (turn, tenant) = self.first(level, Need::WokenRun)?;
+        Some((turn, tenant, *self.share(level, tenant).woken.front()?.1))
     }
 
-    /// A tenant that had no line goes to the back, so it saves nothing up while it is idle.
-    pub(super) fn count_line(&mut self, level: Priority, tenant: TenantId) {
-        let share = &mut self.tenants[tenant].shares[level as usize];
-        if share.lines == 0 {
-            self.last_turn += 1;
-            (share.turn, share.used, share.newest_served) = (self.last_turn, 0, 0);
+    #[inline]
+    fn first(&mut self, level: Priority, need: Need) -> Option<(Turn, TenantId)> {
+        loop {
+            let (turn, tenant) = self.levels[level as usize].turns[need as usize].first()?;
+            if self.clock == 0 || !self.share(level, tenant).usage.is_stale(self.clock) {
+                return Some((turn, tenant));
+            }
+            self.update(level, tenant, |_| ());
         }
-        share.lines += 1;
+    }
+
+    /// It may be a tenant whose turn has passed since the last hand-out.
+    pub(in crate::queue::state) fn next_tenant(&self, level: Priority) -> Option<TenantId> {
+        self.levels[level as usize].turns[Need::NewKey as usize].first().map(|(_, tenant)| tenant)
+    }
+
+    #[inline]
+    fn share(&self, level: Priority, tenant: TenantId) -> &Share {
+        &self.tenants[tenant].shares[level as usize]
+    }
+
+    /// No later turn of the tenant comes before this.
+    pub(super) fn earliest_turn(&self, level: Priority, tenant: TenantId) -> Turn {
+        let share = self.share(level, tenant);
+        Turn { usage: share.usage.spent(), ..share.turn }
+    }
+
+    /// Charges the tenant until now, changes its share, and moves it to where that puts it.
+    #[inline]
+    fn update<R>(
+        &mut self,
+        level: Priority,
+        tenant: TenantId,
+        change: impl FnOnce(&mut Share) -> R,
+    ) -> R {
+        let Tenant { weight, shares } = &mut self.tenants[tenant];
+        let (share, level) = (&mut shares[level as usize], &mut self.levels[level as usize]);
+        let needs = |share: &Share| [!share.open.is_empty(), !share.woken.is_empty()];
+        let (before, had) = (share.turn, needs(share));
+        share.usage.charge_until(self.clock, *weight);
+        let result = change(share);
+        let has = needs(share);
+        if had == [false; 2] {
+            share.usage.raise_to(level.floor);
+        }
+        share.turn.usage = share.usage.committed(*weight);
+        for ((turns, had), has) in level.turns.iter_mut().zip(had).zip(has) {
+            if had && (!has || share.turn != before) {
+                turns.remove(before);
+            }
+            if has && (!had || share.turn != before) {
+                turns.insert(share.turn, tenant);
+            }
+        }
+        result
+    }
+
+    /// A tenant that wanted nothing goes to the back of those that have had the least.
+    fn arrive(&mut self, level: Priority, tenant: TenantId) {
+        let share = self.share(level, tenant);
+        if share.lines == 0 && share.woken.is_empty() {
+            self.raise_floor(level);
+            self.last_serial += 1;
+            let share = &mut self.tenants[tenant].shares[level as usize];
+            (share.turn.serial, share.used, share.newest_served) = (self.last_serial, 0, 0);
+        }
+    }
+
+    fn raise_floor(&mut self, level: Priority) {
+        let firsts = [Need::NewKey, Need::WokenRun].map(|need| self.first(level, need));
+        if let Some((_, tenant)) = firsts.into_iter().flatten().min() {
+            let spent = self.share(level, tenant).usage.spent();
+            let floor = &mut self.levels[level as usize].floor;
+            *floor = spent.max(*floor);
+        }
+    }
+
+    pub(super) fn count_line(&mut self, level: Priority, tenant: TenantId) {
+        self.arrive(level, tenant);
+        self.tenants[tenant].shares[level as usize].lines += 1;
+        self.lines += 1;
     }
 
     pub(super) fn uncount_line(&mut self, level: Priority, tenant: TenantId) {
         self.tenants[tenant].shares[level as usize].lines -= 1;
+        self.lines -= 1;
     }
 
     /// Closes the line that is open under the place `closed`, and opens another or the same.
@@ -90,44 +209,86 @@ impl Rotation {
         closed: Option<Place>,
         opened: Option<(Place, (LineId, GroupId))>,
     ) {
-        let share = &mut self.tenants[tenant].shares[level as usize];
-        let had_open = !share.open.is_empty();
-        closed.and_then(|place| share.open.remove(place));
-        if let Some((place, line)) = opened {
-            share.open.insert(place, line);
+        let exchange = |share: &mut Share| {
+            closed.and_then(|place| share.open.remove(place));
+            opened.into_iter().for_each(|(place, line)| share.open.insert(place, line));
+        };
+        // A line that stays open changes nothing about its tenant's turn.
+        if closed.is_some() && opened.is_some() {
+            exchange(&mut self.tenants[tenant].shares[level as usize]);
+        } else {
+            self.update(level, tenant, exchange);
         }
-        match (had_open, !share.open.is_empty()) {
-            (false, true) => self.turns[level as usize].insert(share.turn, tenant),
-            (true, false) => _ = self.turns[level as usize].remove(share.turn),
-            _ => {}
-        }
+    }
+
+    #[inline]
+    pub(in crate::queue::state) fn has_woken(&self) -> bool {
+        self.woken > 0
+    }
+
+    pub(in crate::queue::state) fn count_woken(&self) -> usize {
+        self.woken
+    }
+
+    pub(in crate::queue::state) fn add_woken(
+        &mut self,
+        level: Priority,
+        tenant: TenantId,
+        run: RunId,
+    ) -> WaiterId {
+        self.arrive(level, tenant);
+        self.woken += 1;
+        self.update(level, tenant, |share| share.woken.push_back(run))
+    }
+
+    pub(in crate::queue::state) fn remove_woken(
+        &mut self,
+        level: Priority,
+        tenant: TenantId,
+        place: WaiterId,
+    ) {
+        self.woken -= 1;
+        self.update(level, tenant, |share| share.woken.remove(place));
+    }
+
+    /// A run of the tenant has taken a worker, or has given one up. `took` is the time of one that has ended.
+    pub(in crate::queue::state) fn count_worker(
+        &mut self,
+        level: Priority,
+        tenant: TenantId,
+        is_taken: bool,
+        took: Option<Duration>,
+    ) {
+        self.update(level, tenant, |share| share.usage.count_worker(is_taken, took));
     }
 
     /// Whether the tenant has spent a turn on a newer key than the one with this place.
     pub(super) fn has_overtaken(&self, level: Priority, tenant: TenantId, place: Place) -> bool {
-        place < self.tenants[tenant].shares[level as usize].newest_served
+        place < self.share(level, tenant).newest_served
     }
 
-    /// Counts a hand-out, and sends the tenant to the back if that ends its turn.
-    pub(super) fn charge(&mut self, level: Priority, tenant: TenantId, place: Place) {
-        let Tenant { weight, shares } = &mut self.tenants[tenant];
-        let (share, turns) = (&mut shares[level as usize], &mut self.turns[level as usize]);
-        (share.used, share.newest_served) = (share.used + 1, share.newest_served.max(place));
-        if share.used >= *weight {
-            self.last_turn += 1;
-            if turns.remove(share.turn).is_some() {
-                turns.insert(self.last_turn, tenant);
+    /// Counts a hand-out, which ends the tenant's turn once it has had as many as its weight.
+    pub(super) fn spend_turn(&mut self, level: Priority, tenant: TenantId, place: Place) {
+        self.raise_floor(level);
+        self.last_serial += 1;
+        let (weight, serial) = (self.tenants[tenant].weight, self.last_serial);
+        self.update(level, tenant, |share| {
+            (share.used, share.newest_served) = (share.used + 1, share.newest_served.max(place));
+            if share.used >= weight {
+                (share.turn.serial, share.used) = (serial, 0);
             }
-            (share.turn, share.used) = (self.last_turn, 0);
-        }
+        });
     }
 
     /// Returns the tenants' open lines, and how many lines they have in all.
     pub(super) fn check_invariants(&self, level: Priority) -> (BTreeMap<Place, LineId>, usize) {
         let shares = || self.tenants.iter().map(|(id, it)| (id, &it.shares[level as usize]));
-        let turns = shares().filter(|(_, share)| !share.open.is_empty());
-        let turns = BTreeMap::from_iter(turns.map(|(id, it)| (it.turn, id)));
-        assert!(self.turns[level as usize].iter().eq(turns), "the turns are out of order");
+        let needs: [fn(&Share) -> bool; 2] = [|it| !it.open.is_empty(), |it| !it.woken.is_empty()];
+        for (turns, has_need) in self.levels[level as usize].turns.iter().zip(needs) {
+            let wanted = shares().filter(|(_, share)| has_need(share));
+            let wanted = BTreeMap::from_iter(wanted.map(|(id, it)| (it.turn, id)));
+            assert!(turns.iter().eq(wanted), "the turns are out of order");
+        }
         let open = shares().flat_map(|(_, share)| share.open.iter());
         let open = open.map(|(place, (line, _))| (place, line)).collect();
         (open, shares().map(|(_, share)| share.lines).sum())

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::outcome::Terms;
-use super::store::{Place, RunId};
+use crate::queue::outcome::Terms;
+use crate::queue::store::{Place, RunId};
 use crate::time::Tick;
 
 #[derive(Debug, Clone, Copy)]

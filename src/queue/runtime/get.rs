@@ -8,12 +8,12 @@ use tokio::task::coop;
 
 use super::item::Item;
 use super::shared::Shared;
-use super::state::Outlook;
 use crate::collections::wait_list::WaiterId;
+use crate::queue::state::Outlook;
 use crate::time::{Alarm, Tick};
 
 /// The next item, or `None` once the queue is exhausted.
-pub(super) struct Get<'a, K> {
+pub(crate) struct Get<'a, K> {
     shared: &'a Arc<Shared<K>>,
     /// A getter that need not wait clones no waker, and has nothing to clean up.
     sleeper: Option<Sleeper<'a, K>>,
@@ -21,7 +21,7 @@ pub(super) struct Get<'a, K> {
 
 impl<'a, K> Get<'a, K> {
     #[inline]
-    pub(super) fn new(shared: &'a Arc<Shared<K>>) -> Self {
+    pub(crate) fn new(shared: &'a Arc<Shared<K>>) -> Self {
         Self { shared, sleeper: None }
     }
 }
@@ -71,9 +71,9 @@ impl<K: Clone> Sleeper<'_, K> {
             let (mut waker, mut stale_waker) = (Some(cx.waker().clone()), None);
             let mut alarm = Tick::NEVER;
             self.shared.step(|inner, now| {
-                stale_waker = self.place.and_then(|id| inner.getters.leave(id));
+                let is_new = self.place.is_none();
+                stale_waker = self.place.take().and_then(|id| inner.getters.leave(id));
                 *item = inner.state.start(now).map(|started| Item::new(self.shared, started));
-                let is_new = self.place.take().is_none();
                 if let (None, Outlook::SleepUntil(deadline)) = (&*item, inner.state.outlook(now)) {
                     let id;
                     (id, alarm) =

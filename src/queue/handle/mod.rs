@@ -1,16 +1,20 @@
 //! The queue's public handle: adding keys, taking them, and looking at them.
 
+mod awaiting;
+mod explaining;
+mod running;
+mod shutdown;
+mod snapshots;
+
 use std::borrow::Borrow;
 use std::fmt;
 use std::hash::Hash;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::get::Get;
-use super::item::Item;
 use super::options::{AddOptions, Refused};
+use super::runtime::{Get, Hooks, Item, Shared};
 use super::settings::require_some;
-use super::shared::{Hooks, Shared};
 use super::state::{Arrival, Labels, Timing};
 use super::status::{KeyStatus, QueueStats};
 use crate::ConfigError;
@@ -29,10 +33,14 @@ use crate::ConfigError;
 /// # Fairness
 ///
 /// Higher [`Priority`](crate::Priority) goes first. Within a level, any
-/// [tenants](crate::WorkQueueBuilder::fair_by) take turns, and then the key that came due first goes
+/// [tenants](crate::WorkQueueBuilder::fair_by) share the workers' time, and then the key that came due first goes
 /// first. A level that has a key which could run is passed over at most 9 times in a row. The same
 /// holds among the hand-outs of one [group](crate::WorkQueueBuilder::group_by). Where the two bounds
 /// need the same hand-out, one of them waits for the next.
+///
+/// That order also holds among the queue's runs at a `Throttle`, an `AdaptiveLimit` and a
+/// `ProvisioningLimit`. A key that holds a slot of the latter runs at [`High`](crate::Priority::High), so
+/// that it does not keep the slot while it waits behind a backlog.
 ///
 /// # Examples
 ///
@@ -76,8 +84,9 @@ impl<K> WorkQueue<K> {
         Ok(())
     }
 
-    /// Hands out nothing until [`resume`](Self::resume). Adds and timers go on, and so do the runs
-    /// that have begun. A [`drain`](Self::drain) waits for the `resume` too.
+    /// Hands out nothing until [`resume`](Self::resume). Adds and timers go on. So do the runs
+    /// that have begun, up to the next `Throttle` or `AdaptiveLimit`, which lets none of them pass. A
+    /// [`drain`](Self::drain) waits for the `resume` too.
     pub fn pause(&self) {
         self.shared.step(|inner, now| inner.state.set_paused(true, now));
     }
@@ -116,6 +125,9 @@ impl<K> WorkQueue<K> {
 
 impl<K: Hash + Eq + Clone> WorkQueue<K> {
     /// Asks for a run of `key` now, at [`Priority::Normal`](crate::Priority::Normal). This cuts a backoff short.
+    ///
+    /// While adds keep doing so and the key keeps failing or giving up, those runs are spaced ever wider,
+    /// up to 10 s or its backoff if that is less. So a handler's own events cannot make it spin.
     ///
     /// After a shutdown, this and the other adds keep the key for
     /// [`unfinished`](Self::unfinished).
@@ -239,7 +251,7 @@ impl<K: Hash + Eq + Clone> WorkQueue<K> {
 
     /// Calls `enter` with a key on its way in. What the state has not taken is dropped afterwards.
     #[inline(always)]
-    pub(super) fn arrive<R>(&self, key: K, enter: impl FnOnce(&mut Arrival<'_, K>) -> R) -> R {
+    fn arrive<R>(&self, key: K, enter: impl FnOnce(&mut Arrival<'_, K>) -> R) -> R {
         let Hooks { group_of, tenant_of, .. } = &self.shared.hooks;
         if group_of.is_some() | tenant_of.is_some() {
             return self.arrive_labelled(key, enter);

@@ -9,14 +9,14 @@ use crate::collections::wait_list::{WaitList, WaiterId, Wakeups};
 use crate::sync::{AtomicUsize, Mutex};
 
 #[derive(Default)]
-pub(super) struct Signal {
+pub(crate) struct Signal {
     /// Written only under the mutex, so a listener that checks it there cannot miss a firing.
     firings: AtomicUsize,
     listeners: Mutex<WaitList<Waker>>,
 }
 
 impl Signal {
-    pub(super) fn fire(&self, wakeups: &mut Wakeups) {
+    pub(crate) fn fire(&self, wakeups: &mut Wakeups) {
         let mut listeners = self.listeners.lock();
         self.firings.fetch_add(1, Ordering::Release);
         while let Some(waker) = listeners.pop_front() {
@@ -25,23 +25,23 @@ impl Signal {
     }
 
     #[inline]
-    pub(super) fn has_fired(&self) -> bool {
+    pub(crate) fn has_fired(&self) -> bool {
         self.firings.load(Ordering::Acquire) != 0
     }
 
     /// Ends once the signal has ever fired.
-    pub(super) fn first_firing(self: &Arc<Self>) -> Listener {
+    pub(crate) fn first_firing(self: &Arc<Self>) -> Listener {
         Listener { signal: self.clone(), firings: 0, place: None }
     }
 
     /// Ends once the signal fires after this call.
-    pub(super) fn next_firing(self: &Arc<Self>) -> Listener {
+    pub(crate) fn next_firing(self: &Arc<Self>) -> Listener {
         let firings = self.firings.load(Ordering::Acquire);
         Listener { signal: self.clone(), firings, place: None }
     }
 }
 
-pub(super) struct Listener {
+pub(crate) struct Listener {
     signal: Arc<Signal>,
     firings: usize,
     /// With a copy of the waker, so that polling again from the same task takes no mutex.

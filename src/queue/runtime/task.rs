@@ -1,4 +1,4 @@
-//! The task of one run: its handler, with a timeout, a way to cancel it, and its time aside.
+//! The task of one run: its handler, with a timeout and a way to cancel it.
 
 use std::any::Any;
 use std::borrow::Cow;
@@ -8,29 +8,16 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use pin_project_lite::pin_project;
-use tokio::task::coop;
 use tracing::Span;
 
-use super::action::{Action, IntoAction};
-use super::aside::{Absence, Marks};
-use super::item::RunGuard;
-use super::outcome::Outcome;
+use super::driver::Driver;
+use super::guard::RunGuard;
+use super::runner::RunScope;
 use super::shared::Shared;
-use super::signal::{Listener, Signal};
-use crate::collections::wait_list::Wakeups;
+use crate::queue::action::{Action, IntoAction};
+use crate::queue::outcome::Outcome;
+use crate::sync::signal::Listener;
 use crate::time::{Alarm, Tick};
-
-/// What the tasks of one call of `run` share. The last of them to end drops it.
-pub(super) struct RunScope {
-    pub(super) cancel: Arc<Signal>,
-    pub(super) ended: Arc<Signal>,
-}
-
-impl Drop for RunScope {
-    fn drop(&mut self) {
-        self.ended.fire(&mut Wakeups::default());
-    }
-}
 
 fn panicked(panic: Box<dyn Any + Send>) -> Action {
     let message = panic.downcast::<String>().map(|message| Cow::Owned(*message));
@@ -48,6 +35,7 @@ pub(super) fn deadline<K>(shared: &Shared<K>) -> Tick {
 #[inline]
 pub(super) fn call_in_span<K, Fut>(
     guard: &RunGuard<K>,
+    driver: &mut Driver,
     handler: impl FnOnce(K) -> Fut,
     key: K,
 ) -> (Span, Result<Fut, Action>) {
@@ -57,7 +45,7 @@ pub(super) fn call_in_span<K, Fut>(
             Some(span_of) => span_of(&key),
             None => tracing::info_span!("run", queue = hooks.name, failures = guard.failures),
         };
-        span.in_scope(|| handler(key))
+        span.in_scope(|| driver.enter(|| handler(key)))
     }));
     (span, called.map_err(panicked))
 }
@@ -68,21 +56,13 @@ pin_project! {
     pub(super) struct Task<K, Fut> {
         #[pin]
         future: Option<Fut>,
-        aside: Option<Box<Aside<K>>>,
+        driver: Driver,
         guard: RunGuard<K>,
-        marks: Marks,
         deadline: Tick,
         alarm: Alarm,
         cancelled: Option<Listener>,
         scope: Arc<RunScope>,
     }
-}
-
-/// Boxed, so that a handler that never steps aside does not pay for it.
-struct Aside<K> {
-    absence: Absence<K>,
-    since: Tick,
-    halted: Listener,
 }
 
 impl<K, Fut: Future<Output: IntoAction>> Task<K, Fut> {
@@ -91,11 +71,12 @@ impl<K, Fut: Future<Output: IntoAction>> Task<K, Fut> {
     pub(super) fn new(
         handler: Option<(Fut, Tick)>,
         guard: RunGuard<K>,
+        driver: Driver,
         scope: &Arc<RunScope>,
     ) -> Self {
         let (future, deadline) = handler.map_or((None, Tick::NEVER), |it| (Some(it.0), it.1));
-        let (scope, marks, alarm) = (scope.clone(), Marks::default(), Alarm::default());
-        Self { future, aside: None, guard, marks, deadline, alarm, cancelled: None, scope }
+        let (scope, alarm) = (scope.clone(), Alarm::default());
+        Self { future, driver, guard, deadline, alarm, cancelled: None, scope }
     }
 
     #[inline]
@@ -111,8 +92,9 @@ impl<K, Fut: Future<Output: IntoAction>> Task<K, Fut> {
         key: K,
     ) -> (Span, Option<Action>) {
         let mut this = self.project();
-        (*this.deadline, *this.marks) = (deadline(&this.guard.shared), Marks::default());
-        let (span, called) = call_in_span(this.guard, handler, key);
+        *this.deadline = deadline(&this.guard.shared);
+        this.driver.restart(this.guard.run());
+        let (span, called) = call_in_span(this.guard, this.driver, handler, key);
         (span, called.map(|future| this.future.set(Some(future))).err())
     }
 
@@ -124,8 +106,6 @@ impl<K, Fut: Future<Output: IntoAction>> Task<K, Fut> {
 
         let mut this = self.project();
         let dropped = catch_unwind(AssertUnwindSafe(|| this.future.set(None)));
-        // It refers to the run, so it must not outlast it.
-        *this.aside = None;
         Poll::Ready(dropped.map_or_else(panicked, |()| action))
     }
 
@@ -137,40 +117,34 @@ impl<K, Fut: Future<Output: IntoAction>> Task<K, Fut> {
         if this.scope.cancel.has_fired() {
             return CANCELLED;
         }
-        if let Some(aside) = this.aside {
-            if Pin::new(&mut aside.halted).poll(cx).is_ready() {
-                return CANCELLED;
-            }
-            ready!(aside.absence.poll_end(cx));
-            *this.deadline = this.deadline.after(shared.clock.now().since(aside.since));
-            *this.aside = None;
+        let mut future = this.future.as_pin_mut().expect("a task is not polled after it has ended");
+        if let Some(suspended_for) = this.driver.poll_worker(shared, cx) {
+            let Poll::Ready(suspended_for) = suspended_for else {
+                return if this.driver.is_cut_by_shutdown(shared) {
+                    CANCELLED
+                } else {
+                    Poll::Pending
+                };
+            };
+            *this.deadline = this.deadline.after(suspended_for);
         }
 
-        let future = this.future.as_pin_mut().expect("a task is not polled after it has ended");
-        if let Poll::Ready(output) = this.marks.collect(|| future.poll(cx)) {
+        let mut waits = None;
+        if let Poll::Ready(output) = this.driver.poll(cx, &mut waits, |cx| future.as_mut().poll(cx))
+        {
             return Poll::Ready(output.into_action());
         }
         let cancelled = this.cancelled.get_or_insert_with(|| this.scope.cancel.first_firing());
         if Pin::new(cancelled).poll(cx).is_ready() {
             return CANCELLED;
         }
-
-        let steps_aside = this.marks.latest().map(|wait| (wait, shared.clock.now()));
-        if let Some((wait, since)) = steps_aside.filter(|(_, now)| now < this.deadline) {
-            // The future may be ready, and only have yielded. The next poll tells.
-            if !coop::has_budget_remaining() {
-                cx.waker().wake_by_ref();
-                return Poll::Pending;
-            }
-            *this.alarm = Alarm::default();
-            let absence = Absence::begin(shared, this.guard.run(), wait, cx.waker(), false);
-            let halted = shared.halted.first_firing();
-            let aside = this.aside.insert(Box::new(Aside { absence, since, halted }));
-            ready!(Pin::new(&mut aside.halted).poll(cx));
-            return CANCELLED;
+        if this.alarm.poll_until(&shared.clock, *this.deadline, cx).is_ready() {
+            return Poll::Ready(Action::failure(Outcome::Timeout));
         }
-        ready!(this.alarm.poll_until(&shared.clock, *this.deadline, cx));
-        Poll::Ready(Action::failure(Outcome::Timeout))
+        if this.driver.note_pending(shared, waits, cx) {
+            *this.alarm = Alarm::default();
+        }
+        if this.driver.is_cut_by_shutdown(shared) { CANCELLED } else { Poll::Pending }
     }
 }
 

@@ -1,14 +1,20 @@
 //! The three ways to shut a queue down, and waiting for it to fall quiet.
 
-use super::handle::WorkQueue;
-use super::shared::Shared;
-use super::signal::Listener;
-use super::state::Phase;
+use std::future::poll_fn;
+use std::pin::Pin;
+
+use super::WorkQueue;
 use crate::collections::wait_list::Wakeups;
+use crate::context::poll_passive;
+use crate::queue::state::Phase;
 
 impl<K> WorkQueue<K> {
-    /// Hands out nothing more. Keys that are running finish, except that a handler is cancelled
-    /// if it [stands aside](crate::step_aside), now or later.
+    /// Hands out nothing more. It cuts no work in half: a run that has awaited a call, passed a throttle
+    /// or submitted to a batch finishes, also in a pause. A handler that has done nothing but
+    /// [stand aside](crate::step_aside) is cancelled.
+    ///
+    /// Every way of shutting down cancels a handler that waits for a named slot, since the slot's holder
+    /// may never run again.
     ///
     /// No way of shutting down discards a key: see [`unfinished`](Self::unfinished).
     pub fn close(&self) {
@@ -48,13 +54,15 @@ impl<K> WorkQueue<K> {
     }
 
     /// Waits until [`close`](Self::close), [`drain`](Self::drain) or [`abort`](Self::abort) has
-    /// been called. A long handler can select on it to stop early.
+    /// been called. A long handler can select on it to stop early, and still lends its worker when it
+    /// [steps aside](crate::step_aside).
     ///
     /// # Cancel safety
     ///
     /// Cancelling loses nothing.
     pub async fn closed(&self) {
-        self.shared.closed.first_firing().await;
+        let mut closed = self.shared.closed.first_firing();
+        poll_fn(|cx| poll_passive(cx, |cx| Pin::new(&mut closed).poll(cx))).await;
     }
 
     /// Waits until the queue is empty, or has shut down and will run nothing more.
@@ -77,18 +85,8 @@ impl<K> WorkQueue<K> {
                 self.shared.halted.fire(&mut wakeups);
             }
             if cancels_handlers {
-                inner.cancellers.iter().for_each(|cancel| cancel.fire(&mut wakeups));
+                inner.runners.iter().for_each(|cancel| cancel.fire(&mut wakeups));
             }
         });
-    }
-}
-
-impl<K> Shared<K> {
-    /// After a shutdown this is the end of the last run, since no later add is handed out.
-    fn next_idle(&self) -> Listener {
-        self.step(|inner, _| {
-            (inner.idle_is_awaited, inner.is_attended) = (true, true);
-            self.idle.next_firing()
-        })
     }
 }

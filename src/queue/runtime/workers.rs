@@ -15,15 +15,15 @@ use std::time::Duration;
 use tokio::task::{coop, yield_now};
 use tracing::{Instrument, Span};
 
-use super::action::IntoAction;
+use super::driver::Driver;
 use super::get::Get;
-use super::handle::WorkQueue;
 use super::item::Item;
-use super::run::{CancelOnDrop, keep_metrics_fresh_until};
+use super::runner::{RunScope, Runner};
 use super::shared::Shared;
-use super::signal::Signal;
-use super::task::{RunScope, Task};
+use super::task::Task;
 use crate::collections::wait_list::Wakeups;
+use crate::queue::action::IntoAction;
+use crate::sync::signal::Signal;
 use crate::sync::{self, Mutex};
 use crate::time::{Clock, Tick};
 
@@ -34,74 +34,32 @@ const SLICE: Duration = Duration::from_micros(100);
 
 type Panic = Box<dyn Any + Send>;
 
-impl<K: Clone + Send + 'static> WorkQueue<K> {
-    /// As [`run`](Self::run), for a handler that tasks can share. The future borrows nothing, so it
-    /// can be passed to `tokio::spawn`.
-    ///
-    /// A task that has finished one key takes the next in the same step, where `run` spawns a task
-    /// for each key. That makes this several times as fast for short handlers, so prefer it. Runs that
-    /// overlap are still in tasks of their own, and all else that `run` promises holds. The handler is called
-    /// in those tasks, so it does not see the task-locals of whoever awaits this.
-    ///
-    /// # Cancel safety
-    ///
-    /// Dropping this future cancels its handlers, as with `run`. A task on another thread that has just
-    /// taken a key may still call the handler, and drops its future without a poll.
-    ///
-    /// # Panics
-    ///
-    /// Outside a tokio runtime with timers enabled, or if a key's `Clone` panics as the key is handed
-    /// out. No key is lost.
-    ///
-    /// # Examples
-    ///
-    /// ```
-    /// use keylane::{Action, WorkQueue};
-    ///
-    /// # #[tokio::main]
-    /// # async fn main() {
-    /// let queue = WorkQueue::new();
-    /// let controller = tokio::spawn(queue.run_owned(|host| async move {
-    ///     println!("reconciling {host}");
-    ///     Action::done()
-    /// }));
-    ///
-    /// queue.add("host-1");
-    /// queue.drain().await;
-    /// controller.await.unwrap();
-    /// # }
-    /// ```
-    pub fn run_owned<F, Fut>(&self, handler: F) -> impl Future<Output = ()> + Send + use<K, F, Fut>
-    where
-        F: Fn(K) -> Fut + Send + Sync + 'static,
-        Fut: Future + Send + 'static,
-        Fut::Output: IntoAction,
-    {
-        let shared = self.shared.clone();
-        async move {
-            let (cancel, ended) = (Arc::<Signal>::default(), Arc::<Signal>::default());
-            let _cancel_on_drop = CancelOnDrop::new(&shared, &cancel);
-            let (stopped, panic) = (Arc::<Signal>::default(), Arc::<Mutex<_>>::default());
-            let workers = Workers {
-                handler,
-                shared: shared.clone(),
-                idle: Mutex::new(Idle { tasks: 1, one_waits: false }),
-                threads: sync::runtime_threads(),
-                span: Span::current(),
-                stopped: stopped.clone(),
-                panic: panic.clone(),
-                scope: Arc::new(RunScope { cancel, ended: ended.clone() }),
-            };
-            Arc::new(workers).spawn();
+pub(crate) async fn run<K, F, Fut>(shared: Arc<Shared<K>>, handler: F)
+where
+    K: Clone + Send + 'static,
+    F: Fn(K) -> Fut + Send + Sync + 'static,
+    Fut: Future<Output: IntoAction> + Send + 'static,
+{
+    let (runner, scope) = Runner::new(&shared);
+    let (stopped, panic) = (Arc::<Signal>::default(), Arc::<Mutex<_>>::default());
+    let workers = Workers {
+        handler,
+        shared: shared.clone(),
+        idle: Mutex::new(Idle { tasks: 1, one_waits: false }),
+        threads: sync::runtime_threads(),
+        span: Span::current(),
+        stopped: stopped.clone(),
+        panic: panic.clone(),
+        scope,
+    };
+    Arc::new(workers).spawn();
 
-            stopped.first_firing().await;
-            let panic = panic.lock().take();
-            if let Some(panic) = panic {
-                resume_unwind(panic);
-            }
-            keep_metrics_fresh_until(&shared, ended.first_firing()).await;
-        }
+    stopped.first_firing().await;
+    let panic = panic.lock().take();
+    if let Some(panic) = panic {
+        resume_unwind(panic);
     }
+    runner.until_tasks_end().await;
 }
 
 /// Fields are dropped in order, so the handler is gone before the scope lets `run_owned` return.
@@ -222,7 +180,9 @@ where
 
     /// Runs one key after another, until none is to be had or it is time to yield.
     async fn run_from(&self, Item { guard, key }: Item<K>, slice: &mut Slice) {
-        let (mut task, mut next) = (pin!(Task::new(None, guard, &self.scope)), Some(Ok(key)));
+        let driver = Driver::new(&self.shared, guard.run());
+        let (mut task, mut next) =
+            (pin!(Task::new(None, guard, driver, &self.scope)), Some(Ok(key)));
         while let Some(key) = next.take() {
             let key = key.unwrap_or_else(|panic| resume_unwind(panic));
             slice.runs_left -= 1;

@@ -3,8 +3,8 @@
 use std::task::Waker;
 use std::time::Duration;
 
-use super::state::{Now, Outlook};
 use crate::collections::wait_list::{WaitList, WaiterId, Wakeups};
+use crate::queue::state::{Now, Outlook};
 use crate::time::Tick;
 
 /// One tick of tokio's timer.
@@ -17,6 +17,8 @@ const DEPUTY_LAG: Duration = Duration::from_millis(1);
 #[derive(Default)]
 pub(super) struct Getters {
     sleepers: WaitList<Waker>,
+    /// The sleepers, and those that have been woken and not yet polled.
+    pending: usize,
     /// The sleeper whose alarm is set for the queue's next deadline.
     timekeeper: Option<(WaiterId, Tick)>,
     /// The newest other sleeper. Its alarm is a little later, in case the timekeeper is kept but no
@@ -28,6 +30,11 @@ impl Getters {
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
         self.sleepers.is_empty()
+    }
+
+    /// Whether somebody would take a key that came free.
+    pub(super) fn any_is_pending(&self) -> bool {
+        self.pending > 0
     }
 
     pub(super) fn wake_for(&mut self, outlook: Outlook, now: &mut Now<'_>, wakeups: &mut Wakeups) {
@@ -59,7 +66,7 @@ impl Getters {
     }
 
     fn wake(&mut self, sleeper: Option<WaiterId>, wakeups: &mut Wakeups) {
-        if let Some(waker) = sleeper.and_then(|id| self.leave(id)) {
+        if let Some(waker) = sleeper.and_then(|id| self.stop_sleeping(id)) {
             wakeups.push(waker);
         }
     }
@@ -68,6 +75,7 @@ impl Getters {
     /// replaces the deputy, or all would go on replacing each other at every deadline.
     pub(super) fn join(&mut self, waker: Waker, deadline: Tick, is_new: bool) -> (WaiterId, Tick) {
         let id = self.sleepers.push_back(waker);
+        self.pending += 1;
         if deadline < self.alarm() {
             self.timekeeper = Some((id, deadline));
             (id, deadline)
@@ -79,7 +87,13 @@ impl Getters {
         }
     }
 
+    /// To be called once for each `join`, whether or not the getter has been woken.
     pub(super) fn leave(&mut self, id: WaiterId) -> Option<Waker> {
+        self.pending -= 1;
+        self.stop_sleeping(id)
+    }
+
+    fn stop_sleeping(&mut self, id: WaiterId) -> Option<Waker> {
         self.timekeeper.take_if(|(timekeeper, _)| *timekeeper == id);
         self.deputy.take_if(|deputy| *deputy == id);
         self.sleepers.remove(id)

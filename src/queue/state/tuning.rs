@@ -1,15 +1,19 @@
 //! The observer that turns a queue's runs into the calls of an adaptive concurrency.
 
+use std::time::Duration;
+
 use super::event::Event;
-use super::outcome::{Outcome, Terms, Verdict};
-use super::store::{IdMap, Place};
 use crate::pace::adaptive::{Answer, Call, Tuner};
+use crate::queue::outcome::{Outcome, Terms, Verdict};
+use crate::queue::store::{IdMap, Place, RunId};
 use crate::time::Tick;
 
 /// A run that stands aside is no call in flight, and that time is no part of its latency.
 struct TunedRun {
     call: Option<Call>,
     was_overloaded: bool,
+    /// It got its worker in an outage, and so has waited for its turn to probe the backend.
+    is_probe: bool,
 }
 
 pub(super) struct Tuning {
@@ -30,8 +34,8 @@ impl Tuning {
     pub(super) fn hear(&mut self, event: Event, now: Tick) {
         match event {
             Event::Started { run, was_overloaded, .. } => {
-                let call = Some(self.tuner.begin(now));
-                self.runs.get_or_insert(run.get(), || TunedRun { call, was_overloaded });
+                let (call, is_probe) = (Some(self.tuner.begin(now)), self.tuner.is_in_outage());
+                self.runs.get_or_insert(run.get(), || TunedRun { call, was_overloaded, is_probe });
             }
             Event::SteppedAside { run } => {
                 if let Some(call) = self.runs[run.get()].call.take() {
@@ -39,10 +43,13 @@ impl Tuning {
                 }
             }
             Event::Returned { run, worked } => {
-                self.runs[run.get()].call = Some(self.tuner.resume(worked, now));
+                let (run, is_probe) = (&mut self.runs[run.get()], self.tuner.is_in_outage());
+                let call =
+                    if is_probe { self.tuner.begin(now) } else { self.tuner.resume(worked, now) };
+                (run.call, run.is_probe) = (Some(call), is_probe);
             }
             Event::Ended { run, terms, place, .. } => {
-                if let Some(TunedRun { call: Some(call), was_overloaded }) =
+                if let Some(TunedRun { call: Some(call), was_overloaded, .. }) =
                     self.runs.remove(run.get())
                 {
                     self.end(call, terms, (was_overloaded, place), now);
@@ -50,6 +57,20 @@ impl Tuning {
             }
             Event::CameDue | Event::Withdrawn | Event::Delayed => {}
         }
+    }
+
+    /// Whether a run that has a worker may make a call. In an outage only a probe may, and this makes it
+    /// one if the next is due.
+    pub(super) fn allow_call(&mut self, run: RunId, now: Tick) -> bool {
+        if !self.tuner.is_in_outage() || self.runs[run.get()].is_probe {
+            return true;
+        }
+        let is_due = self.tuner.next_start() <= now;
+        if is_due {
+            self.hear(Event::SteppedAside { run }, now);
+            self.hear(Event::Returned { run, worked: Duration::ZERO }, now);
+        }
+        is_due
     }
 
     fn end(&mut self, call: Call, terms: Terms, (was_overloaded, place): (bool, Place), now: Tick) {

@@ -2,7 +2,7 @@
 
 use metrics::{Counter, Gauge, Histogram, Label};
 
-use super::tally::{Levels, Report};
+use crate::queue::state::{Levels, Report};
 use crate::sync::Mutex;
 
 /// In the order of `Outcome`.

@@ -3,7 +3,7 @@
 use std::mem::take;
 use std::time::Duration;
 
-use crate::queue::event::Event;
+use super::event::Event;
 use crate::queue::outcome::Outcome;
 use crate::time::Tick;
 
@@ -13,23 +13,23 @@ const REFRESH_PERIOD: Duration = Duration::from_millis(500);
 /// What has happened since the last report. Times are in seconds.
 #[derive(Debug, Default)]
 pub(crate) struct Report {
-    pub(super) depth_change: isize,
-    pub(super) adds: u64,
-    pub(super) retries: u64,
-    pub(super) queued_for: Option<f64>,
-    pub(super) ended: Option<(Outcome, f64)>,
+    pub(crate) depth_change: isize,
+    pub(crate) adds: u64,
+    pub(crate) retries: u64,
+    pub(crate) queued_for: Option<f64>,
+    pub(crate) ended: Option<(Outcome, f64)>,
     /// Boxed, since most reports have none.
-    pub(super) levels: Option<Box<Levels>>,
+    pub(crate) levels: Option<Box<Levels>>,
 }
 
 /// For the gauges that are set, and not moved by differences.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(super) struct Levels {
+pub(crate) struct Levels {
     /// Counts the changes, since threads may publish them in any order.
-    pub(super) serial: u64,
+    pub(crate) serial: u64,
     /// The sum and the largest of the ages of the runs that have a worker.
-    pub(super) ages: (Duration, Duration),
-    pub(super) concurrency: usize,
+    pub(crate) ages: (Duration, Duration),
+    pub(crate) concurrency: usize,
 }
 
 #[derive(Default)]
@@ -43,7 +43,7 @@ pub(crate) struct Tally {
 
 impl Tally {
     #[inline(always)]
-    pub(in crate::queue) fn hear(&mut self, event: Event, now: Tick) {
+    pub(super) fn hear(&mut self, event: Event, now: Tick) {
         match event {
             Event::CameDue => {
                 self.report.depth_change += 1;

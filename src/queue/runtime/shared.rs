@@ -2,89 +2,82 @@
 
 use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
-use std::task::Waker;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use tracing::Span;
-
 use super::getters::Getters;
+use super::hooks::Hooks;
 use super::metrics::Series;
-use super::run_end::RunEnd;
-use super::signal::Signal;
-use super::state::{Label, Now, State};
-use super::store::RunId;
 use crate::DefaultHashBuilder;
 use crate::collections::wait_list::{WaitList, Wakeups};
+use crate::context::{Queue, RunLink};
+use crate::queue::state::{Now, State};
+use crate::queue::store::RunId;
+use crate::sync::signal::{Listener, Signal};
 use crate::sync::{Mutex, MutexGuard};
 use crate::time::Clock;
 
-pub(super) type GroupFn<K> = Box<dyn Fn(&K) -> Option<Label> + Send + Sync>;
-/// Gives a tenant and its weight.
-pub(super) type TenantFn<K> = Box<dyn Fn(&K) -> (Label, u32) + Send + Sync>;
-pub(super) type SpanFn<K> = Box<dyn Fn(&K) -> Span + Send + Sync>;
-pub(super) type ShowFn<K> = Box<dyn Fn(&K) -> String + Send + Sync>;
-pub(super) type RunEndFn<K> = Box<dyn Fn(&RunEnd<'_, K>) + Send + Sync>;
-
-/// The name, and the closures that run outside the mutex.
-pub(super) struct Hooks<K> {
-    pub(super) name: Option<String>,
-    pub(super) group_of: Option<GroupFn<K>>,
-    pub(super) tenant_of: Option<TenantFn<K>>,
-    pub(super) span_of: Option<SpanFn<K>>,
-    pub(super) show_key: Option<ShowFn<K>>,
-    pub(super) on_run_end: Vec<RunEndFn<K>>,
-    /// For those two. The end of a run knows no bounds on `K`, and its handler owns the other copy.
-    pub(super) clone_key: Option<fn(&K) -> K>,
-}
-
-pub(super) struct Shared<K> {
+pub(crate) struct Shared<K> {
     inner: Mutex<Inner<K>>,
     hasher: DefaultHashBuilder,
-    pub(super) clock: Clock,
-    pub(super) hooks: Hooks<K>,
-    pub(super) timeout: Option<Duration>,
+    pub(crate) clock: Clock,
+    pub(crate) hooks: Hooks<K>,
+    pub(crate) timeout: Option<Duration>,
     series: Option<Series>,
     /// Fires when the queue is first told to shut down.
-    pub(super) closed: Arc<Signal>,
-    /// Fires at a `close` or an `abort`, which cancel the runs that stand aside.
-    pub(super) halted: Arc<Signal>,
+    pub(crate) closed: Arc<Signal>,
+    /// Fires at a `close` or an `abort`, which cancel the runs that have done nothing but wait.
+    pub(crate) halted: Arc<Signal>,
     /// Fires when the queue is idle, if `idle_is_awaited`.
-    pub(super) idle: Arc<Signal>,
+    pub(crate) idle: Arc<Signal>,
+    /// The state's own flag, which a throttle reads without the mutex.
+    holds_calls_back: Arc<AtomicBool>,
+    /// Fires when the runs that were held back from a call should ask again.
+    calls_allowed: Arc<Signal>,
 }
 
-pub(super) struct Inner<K> {
-    pub(super) state: State<K>,
+pub(crate) struct Inner<K> {
+    pub(crate) state: State<K>,
     pub(super) getters: Getters,
-    /// The runs that stood aside and want a worker. None is free while there are any.
-    pub(super) returning: WaitList<(RunId, Waker)>,
-    /// For each call of `run`, what cancels its handlers.
-    pub(super) cancellers: WaitList<Arc<Signal>>,
-    pub(super) idle_is_awaited: bool,
+    /// For each call of `run` or `run_owned`, what cancels its handlers.
+    pub(crate) runners: WaitList<Arc<Signal>>,
+    pub(crate) idle_is_awaited: bool,
     /// Whether anybody may wait or observe, so that a step has to be followed up. Whoever begins to
     /// wait sets it.
-    pub(super) is_attended: bool,
+    pub(crate) is_attended: bool,
 }
 
 impl<K> Inner<K> {
     #[inline]
     fn has_waiters(&self) -> bool {
-        !self.getters.is_empty() || !self.returning.is_empty() || self.idle_is_awaited
+        !self.getters.is_empty() || self.state.has_stalled_runs() || self.idle_is_awaited
+    }
+
+    /// Whether somebody will take the next key, and watches the queue's deadlines. Only then may a woken
+    /// run be made to wait for either.
+    fn has_taker(&self) -> bool {
+        self.getters.any_is_pending() || !self.runners.is_empty()
+    }
+
+    pub(super) fn resume_runs(&mut self, now: &mut Now<'_>) {
+        self.state.resume_runs(self.has_taker(), now);
     }
 }
 
 impl<K> Shared<K> {
-    pub(super) fn new(
+    pub(crate) fn new(
         state: State<K>,
         hooks: Hooks<K>,
         timeout: Option<Duration>,
         series: Option<Series>,
     ) -> Self {
         Self {
+            holds_calls_back: state.holds_calls_back(),
+            calls_allowed: Arc::default(),
             inner: Mutex::new(Inner {
                 state,
                 getters: Getters::default(),
-                returning: WaitList::default(),
-                cancellers: WaitList::default(),
+                runners: WaitList::default(),
                 idle_is_awaited: false,
                 is_attended: series.is_some(),
             }),
@@ -100,14 +93,22 @@ impl<K> Shared<K> {
     }
 
     #[inline]
-    pub(super) fn hash<Q: Hash + ?Sized>(&self, key: &Q) -> u32 {
+    pub(crate) fn hash<Q: Hash + ?Sized>(&self, key: &Q) -> u32 {
         self.hasher.hash_one(key) as u32
+    }
+
+    /// After a shutdown this is the end of the last run, since no later add is handed out.
+    pub(crate) fn next_idle(&self) -> Listener {
+        self.step(|inner, _| {
+            (inner.idle_is_awaited, inner.is_attended) = (true, true);
+            self.idle.next_firing()
+        })
     }
 
     /// The only way to the state. Whatever `step` changes, whoever can now go on is woken, and
     /// wakers, destructors and the metrics recorder run only after the mutex is released.
     #[inline(always)]
-    pub(super) fn step<R>(&self, step: impl FnOnce(&mut Inner<K>, &mut Now<'_>) -> R) -> R {
+    pub(crate) fn step<R>(&self, step: impl FnOnce(&mut Inner<K>, &mut Now<'_>) -> R) -> R {
         self.step_and_wrap(step, |result| result)
     }
 
@@ -115,7 +116,7 @@ impl<K> Shared<K> {
     /// runs, so a panic there drops the guard. Where none runs it happens after the unlock, which
     /// lets the compiler keep the result in registers.
     #[inline(always)]
-    pub(super) fn step_and_wrap<T, R>(
+    pub(crate) fn step_and_wrap<T, R>(
         &self,
         step: impl FnOnce(&mut Inner<K>, &mut Now<'_>) -> T,
         wrap: impl FnOnce(T) -> R,
@@ -151,10 +152,11 @@ impl<K> Shared<K> {
         // Bound again after the wakers, so that it is released before them even in a panic.
         let mut guard = guard;
         let inner = &mut *guard;
-        while !inner.returning.is_empty() && inner.state.has_free_worker() {
-            let (run, waker) = inner.returning.pop_front().expect("the list is not empty");
-            inner.state.return_to_work(run, now);
-            wakeups.push(waker);
+        if inner.state.has_stalled_runs() {
+            inner.resume_runs(now);
+            if inner.state.release_held_calls(inner.has_taker(), now) {
+                self.calls_allowed.fire(&mut wakeups);
+            }
         }
         if !inner.getters.is_empty() {
             inner.getters.wake_for(inner.state.outlook(now), now, &mut wakeups);
@@ -171,6 +173,34 @@ impl<K> Shared<K> {
         if let (Some(report), Some(series)) = (report, &self.series) {
             series.publish(&report);
         }
+    }
+}
+
+impl<K: Send + 'static> Queue for Shared<K> {
+    fn link(self: Arc<Self>, run: RunId) -> RunLink {
+        // No step, since the caller may hold a mutex that a step's wake-ups would take.
+        self.inner.lock().state.link(run, Arc::<Self>::downgrade(&self))
+    }
+
+    fn wake(&self, link: &RunLink) {
+        self.step(|inner, now| {
+            inner.is_attended = true;
+            inner.state.wake(link, now);
+            inner.resume_runs(now);
+            inner.state.mark_if_stalled(link);
+        });
+    }
+
+    fn holds_calls_back(&self) -> bool {
+        self.holds_calls_back.load(Ordering::Relaxed)
+    }
+
+    fn allow_call(&self, link: &RunLink) -> Result<(), Listener> {
+        self.step(|inner, now| {
+            inner.is_attended = true;
+            let is_allowed = inner.state.allow_call(link, inner.has_taker(), now);
+            if is_allowed { Ok(()) } else { Err(self.calls_allowed.next_firing()) }
+        })
     }
 }
 

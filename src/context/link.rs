@@ -1,0 +1,302 @@
+//! What a queue and the other primitives both know of one run.
+//!
+//! A link is made when a primitive first asks for it, so a run that meets none has none. It outlives its
+//! run while the key has a place in a limit's line, and then says whether the key could use a slot.
+//!
+//! A link's mutex is the innermost of all. Under it a waker is at most cloned, so every method but
+//! [`RunLink::wake`] may be called under any other mutex.
+
+use std::mem::replace;
+use std::num::NonZeroU32;
+use std::panic::Location;
+use std::sync::{Arc, Weak};
+use std::task::Waker;
+
+use crate::collections::wait_list::{WaitList, WaiterId, Wakeups};
+use crate::explain::blocker::Blocker;
+use crate::pace::rank::Standing;
+use crate::sync::Mutex;
+use crate::sync::signal::Listener;
+
+/// A queue, without the type of its keys.
+pub(crate) trait Queue: Send + Sync {
+    /// The link of a run that has not ended. It wakes nobody, and runs no user code.
+    fn link(self: Arc<Self>, run: NonZeroU32) -> RunLink;
+    /// Something that a blocked or suspended run waits for has happened.
+    fn wake(&self, link: &RunLink);
+    /// Whether it is paused or in an outage. This takes no mutex.
+    fn holds_calls_back(&self) -> bool;
+    /// Lets the run make a call, or says when to ask again.
+    fn allow_call(&self, link: &RunLink) -> Result<(), Listener>;
+}
+
+/// The keys of one queue and group. A full group blocks them all, and a pause all of its queue's.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Cohort {
+    pub(crate) queue: u64,
+    pub(crate) group: u32,
+}
+
+/// What a run's key is doing. It never returns to the first two once it has left them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Status {
+    /// The run has not ended.
+    Running,
+    /// The run has been woken, and cannot go on for want of a worker, or in a pause or an outage.
+    Stalled,
+    /// The key waits for a future, and runs once that ends.
+    Parked,
+    /// The key is due and nothing blocks it, or its next run has begun.
+    CanRun,
+    /// The key is due and has found its group full, as the rest of its cohort would.
+    GroupFull,
+    /// The key is due and has found its queue paused, as all of that queue's keys would.
+    Paused,
+    /// This key alone cannot run yet, most often because its last run failed.
+    BackingOff,
+    /// The queue keeps no place for this link any more. This is final.
+    Gone,
+}
+
+impl Status {
+    pub(crate) fn has_run_ended(self) -> bool {
+        !matches!(self, Self::Running | Self::Stalled)
+    }
+}
+
+/// What a run does with its worker. Only its queue changes this, under its own mutex.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum WorkerState {
+    AtWork,
+    /// It keeps its worker while it waits on this crate.
+    Blocked,
+    /// It has lent its worker, and must not be polled.
+    Suspended,
+}
+
+/// Where a run waits, and for what.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct WaitSite {
+    /// The call of `step_aside`, if there is one.
+    pub(crate) at: Option<&'static Location<'static>>,
+    pub(crate) blocker: Option<Blocker>,
+}
+
+/// How many of a run's futures are pending, by kind. A combinator polls only the futures that were
+/// woken, so a flag that each poll sets would not do.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct PendingCounts {
+    /// Calls that are made inside `step_aside`, and are work all the same.
+    pub(super) calls: isize,
+    pub(super) plain_waits: isize,
+    pub(super) aside_waits: isize,
+    /// Those of the waits that only another key's run can end.
+    pub(super) slot_waits: isize,
+}
+
+/// What is fixed when a link is made.
+pub(crate) struct Origin {
+    /// `None` for a link that was made only to park its key.
+    pub(crate) queue: Option<Weak<dyn Queue>>,
+    pub(crate) run: NonZeroU32,
+    pub(crate) cohort: Cohort,
+    pub(crate) standing: Standing,
+    /// The run has its priority from the end of a `wait_for`, and not from whoever added its key.
+    pub(crate) is_woken_by_wait: bool,
+}
+
+/// Keeps a key ahead of its queue's backlog while it holds a slot. It may be dropped under any mutex.
+pub(crate) struct Hold {
+    _token: Arc<()>,
+}
+
+#[derive(Clone)]
+pub(crate) struct RunLink(Arc<(Origin, Mutex<State>)>);
+
+struct State {
+    status: Status,
+    has_parked: bool,
+    /// Each with whether it stands for a place in a limit's line.
+    subscribers: WaitList<(Waker, bool)>,
+    places: usize,
+    hold: Weak<()>,
+    site: WaitSite,
+    pending: PendingCounts,
+    worker: WorkerState,
+    /// Whether the run has been woken since its last poll began.
+    is_woken: bool,
+    task: Option<Waker>,
+}
+
+/// # For the primitives
+impl RunLink {
+    pub(crate) fn origin(&self) -> &Origin {
+        &self.0.0
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    pub(crate) fn status(&self) -> Status {
+        self.0.1.lock().status
+    }
+
+    /// Whether the key has been parked under this link, even if the link is gone by now.
+    pub(crate) fn has_parked(&self) -> bool {
+        self.0.1.lock().has_parked
+    }
+
+    /// Has `waker` woken after each later change of the status, other than back to `Running`. Read the
+    /// status after this call, so that no change is missed.
+    pub(crate) fn watch(&self, waker: Waker) -> Subscription {
+        self.subscribe(waker, false)
+    }
+
+    /// As `watch`, for a place in a limit's line. If the run parks its key, or the key was parked before,
+    /// the queue keeps this link until a later run ends without failing, or the key leaves.
+    pub(crate) fn watch_for_place(&self, waker: Waker) -> Subscription {
+        self.subscribe(waker, true)
+    }
+
+    fn subscribe(&self, waker: Waker, is_place: bool) -> Subscription {
+        let mut state = self.0.1.lock();
+        state.places += usize::from(is_place);
+        Subscription { link: self.clone(), id: state.subscribers.push_back((waker, is_place)) }
+    }
+
+    /// Says that the key holds a slot. It takes effect only if the run has not ended.
+    pub(crate) fn hold(&self) -> Hold {
+        let mut state = self.0.1.lock();
+        let token = state.hold.upgrade().unwrap_or_default();
+        state.hold = Arc::downgrade(&token);
+        Hold { _token: token }
+    }
+}
+
+/// Dropping it drops its waker, so a foreign one must not be dropped under a mutex.
+pub(crate) struct Subscription {
+    link: RunLink,
+    id: WaiterId,
+}
+
+impl Subscription {
+    pub(crate) fn link(&self) -> &RunLink {
+        &self.link
+    }
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        let _subscriber;
+        let mut state = self.link.0.1.lock();
+        _subscriber = state.subscribers.remove(self.id);
+        state.places -= usize::from(matches!(_subscriber, Some((_, true))));
+    }
+}
+
+/// # For the queue
+impl RunLink {
+    /// `hold` is alive if the key already holds a slot.
+    pub(crate) fn new(origin: Origin, hold: Weak<()>) -> Self {
+        let state = State {
+            status: Status::Running,
+            has_parked: false,
+            subscribers: WaitList::default(),
+            places: 0,
+            hold,
+            site: WaitSite::default(),
+            pending: PendingCounts::default(),
+            worker: WorkerState::AtWork,
+            is_woken: false,
+            task: None,
+        };
+        Self(Arc::new((origin, Mutex::new(state))))
+    }
+
+    pub(crate) fn has_places(&self) -> bool {
+        self.0.1.lock().places > 0
+    }
+
+    pub(crate) fn held(&self) -> Weak<()> {
+        self.0.1.lock().hold.clone()
+    }
+
+    pub(crate) fn site(&self) -> WaitSite {
+        self.0.1.lock().site.clone()
+    }
+
+    pub(super) fn set_site(&self, site: WaitSite) {
+        self.0.1.lock().site = site;
+    }
+
+    pub(crate) fn set_status(&self, status: Status, wakeups: &mut Wakeups) {
+        let mut state = self.0.1.lock();
+        state.has_parked |= status == Status::Parked;
+        if replace(&mut state.status, status) != status && status != Status::Running {
+            state.subscribers.iter().for_each(|(waker, _)| wakeups.push(waker.clone()));
+        }
+    }
+
+    /// Returns whether the run has been woken since its last poll began.
+    pub(crate) fn set_worker(&self, worker: WorkerState) -> bool {
+        let mut state = self.0.1.lock();
+        state.worker = worker;
+        state.is_woken
+    }
+
+    /// The waker of the run's task, unless that has been woken since its last poll.
+    pub(crate) fn take_task(&self) -> Option<Waker> {
+        self.0.1.lock().task.take()
+    }
+
+    /// Stores the waker of the run's task. Returns what the run does with its worker, and whether it has
+    /// been woken since its last poll began.
+    pub(crate) fn set_task(&self, task: &Waker) -> (WorkerState, bool) {
+        let task = task.clone();
+        let _stale;
+        let mut state = self.0.1.lock();
+        _stale = state.task.replace(task);
+        (state.worker, state.is_woken)
+    }
+
+    /// For the start of a poll, which answers every wake-up so far.
+    pub(super) fn begin_poll(&self) {
+        let mut state = self.0.1.lock();
+        state.is_woken = false;
+        if state.status == Status::Stalled {
+            state.status = Status::Running;
+        }
+    }
+
+    /// Wakes the run: its task if it is at work, and otherwise its queue, which knows when it may go on.
+    ///
+    /// The queue changes the worker's state and reads `is_woken` in one step. So a wake-up that races the
+    /// end of a poll is seen either there or here.
+    pub(crate) fn wake(&self) {
+        let mut state = self.0.1.lock();
+        if replace(&mut state.is_woken, true) {
+            return;
+        }
+        if state.worker == WorkerState::AtWork {
+            let task = state.task.take();
+            drop(state);
+            task.into_iter().for_each(Waker::wake);
+        } else {
+            drop(state);
+            if let Some(queue) = self.origin().queue.as_ref().and_then(Weak::upgrade) {
+                queue.wake(self);
+            }
+        }
+    }
+
+    pub(super) fn pending(&self) -> PendingCounts {
+        self.0.1.lock().pending
+    }
+
+    pub(super) fn count_pending(&self, change: impl FnOnce(&mut PendingCounts)) {
+        change(&mut self.0.1.lock().pending);
+    }
+}
+
+debug_as_name!(RunLink);

@@ -1,0 +1,30 @@
+//! The run context: all that joins the queue to the other primitives.
+//!
+//! While a queue polls a handler or a parked future, it sets one context for the thread. Through it a
+//! primitive learns whose call it serves, and says what that run is waiting for. Outside a run there is
+//! none, and every function here leaves its caller as it is.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `link` | What a queue and the primitives both know of one run |
+//! | `relay` | The wakers by which a queue tells a wait from a call |
+//! | `current` | The thread's context, and how a queue polls in it |
+//! | `waits` | What a primitive calls when it has to wait |
+//! | `gate` | How a budget obeys a queue's pause and outage |
+
+mod current;
+mod gate;
+mod link;
+mod relay;
+mod waits;
+
+#[cfg_attr(not(all(feature = "queue", feature = "limit")), allow(unused_imports))]
+pub(crate) use {
+    current::{RunContext, Waits, is_set, note_work, run_link},
+    gate::CallGate,
+    link::{Cohort, Hold, Origin, Queue, RunLink, Status, Subscription, WaitSite, WorkerState},
+    waits::{Aside, Call, is_aside, keep_worker, poll_passive, poll_wait},
+};
+
+#[cfg(feature = "queue")]
+pub use waits::name_wait;

@@ -1,0 +1,109 @@
+//! The wakers by which a queue tells a wait from a call.
+//!
+//! A pending future keeps the waker that it was last polled with. So the queue polls a handler with a fresh
+//! one, and each wait on this crate swaps that for one of its own. If anybody has kept the first, the
+//! handler is waiting for something else too: a call.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Wake, Waker};
+
+use super::link::RunLink;
+
+/// What is polled with a relay.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Role {
+    /// Code that may make a call. Whoever keeps its waker is taken for one.
+    Work,
+    Wait {
+        is_aside: bool,
+        is_for_slot: bool,
+    },
+    /// A future that is neither work nor a reason to lend the worker, such as `closed`.
+    Passive,
+}
+
+/// The waker of a combinator between a future and its task, such as that of `FuturesUnordered`. It is in
+/// an `Arc` so that passing it on runs no user code.
+pub(super) type Parent = Option<Arc<Waker>>;
+
+/// Passes a wake-up on to its parent and to its run.
+pub(super) struct Relay {
+    link: RunLink,
+    parent: Parent,
+    role: Role,
+    is_counted: AtomicBool,
+    was_woken: AtomicBool,
+}
+
+impl Relay {
+    pub(super) fn new(link: RunLink, parent: Parent, role: Role) -> Arc<Self> {
+        let (is_counted, was_woken) = Default::default();
+        Arc::new(Self { link, parent, role, is_counted, was_woken })
+    }
+
+    /// Whether it can stand in for a new one with this link and parent.
+    pub(super) fn leads_to(&self, link: &RunLink, parent: &Parent) -> bool {
+        self.link.is(link)
+            && match (&self.parent, parent) {
+                (Some(own), Some(other)) => own.will_wake(other),
+                (own, other) => own.is_none() && other.is_none(),
+            }
+    }
+
+    /// Whether a future has kept or used this waker. One on another thread wakes before it lets go, so
+    /// the count has to be read first.
+    pub(super) fn is_kept(self: &mut Arc<Self>) -> bool {
+        Arc::get_mut(self).is_none_or(|relay| *relay.was_woken.get_mut())
+    }
+
+    /// Counts the relay's future among its run's pending ones, or stops doing so.
+    pub(super) fn set_pending(&self, is_pending: bool) {
+        if self.is_counted.swap(is_pending, Ordering::Relaxed) == is_pending {
+            return;
+        }
+        let change = if is_pending { 1 } else { -1 };
+        self.link.count_pending(|counts| match self.role {
+            Role::Work => counts.calls += change,
+            Role::Wait { is_aside, is_for_slot } => {
+                *if is_aside { &mut counts.aside_waits } else { &mut counts.plain_waits } += change;
+                counts.slot_waits += change * isize::from(is_for_slot);
+            }
+            Role::Passive => {}
+        });
+    }
+}
+
+impl Wake for Relay {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        self.was_woken.store(true, Ordering::Relaxed);
+        // Before the run can be polled, which would otherwise find a wait that is over. A call that is
+        // woken is still in flight.
+        if self.role != Role::Work {
+            self.set_pending(false);
+        }
+        // The parent comes first, so that it knows which future to poll. It need not lead to the run, as
+        // when its own future has been dropped.
+        self.parent.iter().for_each(|parent| parent.wake_by_ref());
+        self.link.wake();
+    }
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        self.set_pending(false);
+    }
+}
+
+/// A relay whose future is pending for no longer than this lives, whoever still keeps its waker.
+pub(super) struct OwnedRelay(pub(super) Arc<Relay>);
+
+impl Drop for OwnedRelay {
+    fn drop(&mut self) {
+        self.0.set_pending(false);
+    }
+}

@@ -1,0 +1,180 @@
+//! What a future calls when it has to wait, so that its run's queue knows.
+
+use std::mem;
+use std::panic::Location;
+use std::task::{Context, Poll};
+
+use super::current::{Route, note_work, with_current};
+use super::relay::{OwnedRelay, Relay, Role};
+use crate::explain::blocker::Blocker;
+
+/// Polls a wait on one of this crate's primitives. Call it only once a first try has failed, and
+/// under no mutex.
+///
+/// `poll` has to store the waker that it is given in place of any earlier one, and to drop it when the wait
+/// ends or is cancelled: the wait counts as pending for as long as that waker lives and has not been woken.
+#[inline]
+pub(crate) fn poll_wait<T>(
+    cx: &mut Context<'_>,
+    blocker: impl FnOnce() -> Blocker,
+    poll: impl FnOnce(&mut Context<'_>) -> Poll<T>,
+) -> Poll<T> {
+    if with_current(|_| ()).is_none() {
+        return poll(cx);
+    }
+    let blocker = blocker();
+    let polled = match Route::of(cx.waker()) {
+        Some(Route { link, parent, is_aside }) => {
+            let role = Role::Wait { is_aside, is_for_slot: blocker.needs_a_run() };
+            let relay = Relay::new(link, parent, role);
+            relay.set_pending(true);
+            let polled = poll(&mut Context::from_waker(&relay.clone().into()));
+            if polled.is_ready() {
+                relay.set_pending(false);
+            }
+            polled
+        }
+        None => poll(cx),
+    };
+    if polled.is_pending() {
+        with_current(|current| current.frame().site.blocker = Some(blocker));
+    }
+    polled
+}
+
+/// Polls a future that neither keeps a run at work nor lets it lend its worker.
+pub(crate) fn poll_passive<T>(
+    cx: &mut Context<'_>,
+    poll: impl FnOnce(&mut Context<'_>) -> Poll<T>,
+) -> Poll<T> {
+    // A run that has no frame has no wait, and is polled again if it comes to have one.
+    let has_frame = with_current(|current| current.frame.is_some()) == Some(true);
+    match has_frame.then(|| Route::of(cx.waker())).flatten() {
+        Some(Route { link, parent, .. }) => {
+            poll(&mut Context::from_waker(&Relay::new(link, parent, Role::Passive).into()))
+        }
+        None => poll(cx),
+    }
+}
+
+/// Whether the caller is being polled inside a run's `step_aside`.
+#[inline]
+pub(crate) fn is_aside() -> bool {
+    with_current(|current| current.frame.as_ref().is_some_and(|frame| frame.scope_is_aside))
+        .unwrap_or(false)
+}
+
+/// Has the run keep its worker until it is next polled, although it steps aside.
+pub(crate) fn keep_worker() {
+    with_current(|current| current.frame().keeps_worker = true);
+}
+
+/// A wait for any future. Its relay stays the same from poll to poll.
+#[derive(Default)]
+struct Wait(Option<OwnedRelay>);
+
+impl Wait {
+    fn poll<T>(&mut self, route: Route, poll: impl FnOnce(&mut Context<'_>) -> Poll<T>) -> Poll<T> {
+        self.0.take_if(|relay| !relay.0.leads_to(&route.link, &route.parent));
+        let role = Role::Wait { is_aside: route.is_aside, is_for_slot: false };
+        let new = || OwnedRelay(Relay::new(route.link.clone(), route.parent.clone(), role));
+        let relay = &self.0.get_or_insert_with(new).0;
+        relay.set_pending(true);
+        let polled = route.poll_in_scope(relay, poll);
+        self.0.take_if(|_| polled.is_ready());
+        polled
+    }
+}
+
+/// The state of a `step_aside`.
+#[derive(Default)]
+pub(crate) struct Aside(Wait);
+
+impl Aside {
+    pub(crate) fn poll<T>(
+        &mut self,
+        at: &'static Location<'static>,
+        cx: &mut Context<'_>,
+        poll: impl FnOnce(&mut Context<'_>) -> Poll<T>,
+    ) -> Poll<T> {
+        let Some(route) = Route::of(cx.waker()) else { return poll(cx) };
+        // What an earlier wait has said must not be taken for this one's.
+        let earlier = with_current(|current| mem::take(&mut current.frame().site));
+        let polled = self.0.poll(Route { is_aside: true, ..route }, poll);
+        with_current(|current| {
+            let frame = current.frame();
+            if polled.is_pending() {
+                (frame.has_stepped_aside, frame.site.at) = (true, Some(at));
+            } else {
+                frame.site = earlier.unwrap_or_default();
+            }
+        });
+        polled
+    }
+}
+
+/// The state of a call that one of this crate's primitives makes for its caller. It is work even
+/// inside `step_aside`.
+#[derive(Default)]
+pub(crate) struct Call(Option<OwnedRelay>);
+
+impl Call {
+    #[inline]
+    pub(crate) fn poll<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        poll: impl FnOnce(&mut Context<'_>) -> Poll<T>,
+    ) -> Poll<T> {
+        self.0 = None;
+        let Some(route) = is_aside().then(|| Route::of(cx.waker())).flatten() else {
+            return poll(cx);
+        };
+        let mut relay = Relay::new(route.link.clone(), route.parent.clone(), Role::Work);
+        let polled = Route { is_aside: false, ..route }.poll_in_scope(&relay, poll);
+        if polled.is_ready() {
+            note_work();
+        } else if relay.is_kept() {
+            relay.set_pending(true);
+            self.0 = Some(OwnedRelay(relay));
+        }
+        polled
+    }
+}
+
+/// Awaits `future`, and tells the queue that is polling it that this is a wait for `what`.
+///
+/// This crate's primitives do so by themselves. Use it for those of other crates, and never for a call.
+/// [`explain`](crate::WorkQueue::explain) then says "for the database lock" in place of "for a future",
+/// and the queue [prevents deadlocks](crate::step_aside#plain-waits) around it as around its own locks.
+/// Outside a handler or a parked future it only awaits `future`.
+///
+/// # Examples
+///
+/// ```
+/// use keylane::{Action, WorkQueue, name_wait};
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() {
+/// let queue = WorkQueue::new();
+/// let (_network_is_up, wait) = tokio::sync::oneshot::channel::<()>();
+/// queue.add("vm-1");
+/// queue.try_get().unwrap().finish(Action::wait_for(name_wait("its network", wait)));
+/// tokio::task::yield_now().await;
+/// assert_eq!(queue.explain("vm-1").unwrap().detail, "parked for its network");
+/// # }
+/// ```
+#[cfg(feature = "queue")]
+pub async fn name_wait<F: IntoFuture>(what: &'static str, future: F) -> F::Output {
+    let (mut future, mut wait) = (std::pin::pin!(future.into_future()), Wait::default());
+    std::future::poll_fn(|cx| {
+        let polled = match Route::of(cx.waker()) {
+            Some(route) => wait.poll(route, |cx| future.as_mut().poll(cx)),
+            None => future.as_mut().poll(cx),
+        };
+        if polled.is_pending() {
+            with_current(|current| current.frame().site.blocker = Some(Blocker::Primitive(what)));
+        }
+        polled
+    })
+    .await
+}

@@ -1,0 +1,206 @@
+//! Polling a run in its context, and telling the queue what it is waiting for.
+//!
+//! After each poll a pending run is in one of three states:
+//!
+//! - *At work*: it waits for nothing of this crate's. The queue is not told.
+//! - *Blocked*: it waits on this crate and keeps its worker, because it has not stepped aside or also
+//!   waits for something else. Once all workers are blocked, the queue lets one more run go on.
+//! - *Suspended*: it waits for nothing but `step_aside`, and has lent its worker. It is not polled until
+//!   it has been woken and has a worker again.
+
+use std::future::poll_fn;
+use std::panic::Location;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use tokio::task::coop;
+
+use super::shared::Shared;
+use crate::context::{Aside, RunContext, Waits, WorkerState};
+use crate::queue::store::RunId;
+use crate::time::{Alarm, Tick};
+
+/// What else a blocked run waits for may be a call, which ends, or a signal that never comes, such as
+/// a cancellation token. Where only that run stands between the queue and a hang, it is taken for the
+/// latter after this long without a wake-up.
+const LONGEST_UNKNOWN_WAIT: Duration = Duration::from_secs(30);
+
+pub(super) struct Driver {
+    context: RunContext,
+    /// Boxed, so that a run that never waits on this crate does not pay for it.
+    rest: Option<Box<Rest>>,
+}
+
+/// A run's time between two polls, while it is blocked or suspended.
+struct Rest {
+    waits: Waits,
+    is_suspended: bool,
+    since: Tick,
+    /// Set while the queue depends on the end of an unknown wait.
+    patience: Option<Alarm>,
+}
+
+impl Driver {
+    #[inline]
+    pub(super) fn new<K: Send + 'static>(shared: &Arc<Shared<K>>, run: RunId) -> Self {
+        Self { context: RunContext::of_run(shared.clone(), run), rest: None }
+    }
+
+    /// For the next run of the same task.
+    #[inline]
+    pub(super) fn restart(&mut self, run: RunId) {
+        self.context.restart(run);
+        self.rest = None;
+    }
+
+    #[inline(always)]
+    pub(super) fn enter<R>(&mut self, code: impl FnOnce() -> R) -> R {
+        self.context.enter(code)
+    }
+
+    /// To be called before each `poll`. It is `None` for a run that is at work. Otherwise it is ready once
+    /// the run may be polled, with the time for which it had no worker.
+    #[inline]
+    pub(super) fn poll_worker<K>(
+        &mut self,
+        shared: &Shared<K>,
+        cx: &mut Context<'_>,
+    ) -> Option<Poll<Duration>> {
+        self.rest.is_some().then(|| self.end_rest(shared, cx))
+    }
+
+    #[inline(never)]
+    fn end_rest<K>(&mut self, shared: &Shared<K>, cx: &mut Context<'_>) -> Poll<Duration> {
+        let (Some(link), Some(rest)) = (self.context.link(), &self.rest) else {
+            unreachable!("a run rests only after a wait, which makes its link")
+        };
+        match link.set_task(cx.waker()).0 {
+            WorkerState::AtWork => {}
+            // Nothing that the run waits for has woken it, but perhaps its patience has run out.
+            WorkerState::Blocked if rest.patience.is_some() && rest.is_overdue(shared) => {
+                let waits = Waits { are_all: true, ..rest.waits };
+                self.begin_rest(shared, waits, cx);
+                if self.is_suspended() || self.is_cut_by_shutdown(shared) {
+                    return Poll::Pending;
+                }
+                return self.end_rest(shared, cx);
+            }
+            WorkerState::Blocked => shared.step(|inner, now| inner.state.return_to_work(link, now)),
+            WorkerState::Suspended => {
+                // A future may have kept the task's own waker from an early poll.
+                link.wake();
+                return Poll::Pending;
+            }
+        }
+        let rest = self.rest.take().filter(|rest| rest.is_suspended);
+        Poll::Ready(rest.map_or(Duration::ZERO, |rest| shared.clock.now().since(rest.since)))
+    }
+
+    /// If this is pending, the caller has to pass `waits` on to `note_pending`, or end the run.
+    #[inline(always)]
+    pub(super) fn poll<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        waits: &mut Option<Waits>,
+        poll: impl FnMut(&mut Context<'_>) -> Poll<T>,
+    ) -> Poll<T> {
+        self.context.poll_run(cx, waits, poll)
+    }
+
+    /// Says whether the run has lent its worker.
+    #[inline]
+    pub(super) fn note_pending<K>(
+        &mut self,
+        shared: &Shared<K>,
+        waits: Option<Waits>,
+        cx: &mut Context<'_>,
+    ) -> bool {
+        let Some(link) = self.context.link() else { return false };
+        let (_, is_woken) = link.set_task(cx.waker());
+        match waits {
+            // With tokio's budget spent, a future may be ready and only have yielded. The next poll tells.
+            Some(_) if !coop::has_budget_remaining() => cx.waker().wake_by_ref(),
+            Some(waits) => self.begin_rest(shared, waits, cx),
+            None if is_woken => cx.waker().wake_by_ref(),
+            None => {}
+        }
+        self.is_suspended()
+    }
+
+    fn is_suspended(&self) -> bool {
+        self.rest.as_ref().is_some_and(|rest| rest.is_suspended)
+    }
+
+    #[inline(never)]
+    fn begin_rest<K>(&mut self, shared: &Shared<K>, waits: Waits, cx: &mut Context<'_>) {
+        let link = self.context.link().expect("a wait makes its run's link");
+        let (is_suspended, is_urgent, since) = shared.step(|inner, now| {
+            inner.is_attended = true;
+            let (is_suspended, is_urgent) = inner.state.wait(link, waits, now);
+            inner.resume_runs(now);
+            inner.state.mark_if_stalled(link);
+            (is_suspended, is_urgent, now.get())
+        });
+        let patience = (is_urgent && !waits.are_all).then(|| {
+            let mut alarm = Alarm::default();
+            let _ = alarm.poll_until(&shared.clock, since.after(LONGEST_UNKNOWN_WAIT), cx);
+            alarm
+        });
+        self.rest = Some(Box::new(Rest { waits, is_suspended, since, patience }));
+    }
+
+    /// Whether a shutdown cancels the run. That cuts no call in half: either the run has done nothing but
+    /// wait, or it waits for a slot that the queue may never get to free.
+    #[inline]
+    pub(super) fn is_cut_by_shutdown<K>(&self, shared: &Shared<K>) -> bool {
+        self.rest.as_ref().is_some_and(|rest| {
+            let is_stuck = rest.waits.include_slot && rest.waits.are_all;
+            let has_only_waited = rest.is_suspended && !self.context.has_worked();
+            (is_stuck && shared.closed.has_fired())
+                || (has_only_waited && shared.halted.has_fired())
+        })
+    }
+}
+
+impl Rest {
+    fn is_overdue<K>(&self, shared: &Shared<K>) -> bool {
+        shared.clock.now() >= self.since.after(LONGEST_UNKNOWN_WAIT)
+    }
+}
+
+/// `step_aside` for an item, whose holder the queue does not poll.
+pub(super) async fn step_item_aside<K: Send + 'static, F: Future>(
+    shared: &Arc<Shared<K>>,
+    run: RunId,
+    at: &'static Location<'static>,
+    future: F,
+) -> F::Output {
+    /// An item goes on when its wait is dropped, so it has to count again at once.
+    struct ItemDriver<'a, K>(Driver, &'a Shared<K>);
+
+    impl<K> Drop for ItemDriver<'_, K> {
+        fn drop(&mut self) {
+            if let Some(link) = self.0.context.link().filter(|_| self.0.rest.is_some()) {
+                self.1.step(|inner, now| inner.state.return_to_work(link, now));
+            }
+        }
+    }
+
+    let (mut future, mut aside) = (pin!(future), Aside::default());
+    let mut driver = ItemDriver(Driver::new(shared, run), shared);
+    poll_fn(|cx| {
+        let (driver, mut waits) = (&mut driver.0, None);
+        if let Some(worker) = driver.poll_worker(shared, cx) {
+            ready!(worker);
+        }
+        let polled =
+            driver.poll(cx, &mut waits, |cx| aside.poll(at, cx, |cx| future.as_mut().poll(cx)));
+        if polled.is_pending() {
+            driver.note_pending(shared, waits, cx);
+        }
+        polled
+    })
+    .await
+}

@@ -1,0 +1,65 @@
+//! How much of the workers' time one tenant has had at one priority.
+
+use std::time::Duration;
+
+use crate::time::nanos;
+
+/// What a run is expected to take until one of its tenant's has ended.
+const FIRST_ESTIMATE: Duration = Duration::from_secs(1);
+
+/// Usage is in whole milliseconds for each unit of weight, so that tenants whose runs are very short take
+/// turns and are not ordered by noise. The clock is the rotation's, in nanoseconds.
+pub(super) struct Usage {
+    /// It only grows.
+    spent: u64,
+    /// The nanoseconds that have not made a whole unit yet.
+    remainder: u64,
+    as_of: u64,
+    workers: u64,
+    /// A moving mean of its runs' times, in nanoseconds.
+    estimate: u64,
+}
+
+impl Default for Usage {
+    fn default() -> Self {
+        Self { spent: 0, remainder: 0, as_of: 0, workers: 0, estimate: nanos(FIRST_ESTIMATE) }
+    }
+}
+
+fn unit(weight: u32) -> u64 {
+    1_000_000 * u64::from(weight.max(1))
+}
+
+impl Usage {
+    pub(super) fn spent(&self) -> u64 {
+        self.spent
+    }
+
+    /// What it has spent, and what its present runs can be expected to add. Without the latter, a tenant that
+    /// is just behind would take every free worker before any of them had cost it anything.
+    pub(super) fn committed(&self, weight: u32) -> u64 {
+        self.spent.saturating_add(self.workers.saturating_mul(self.estimate / 2) / unit(weight))
+    }
+
+    pub(super) fn is_stale(&self, clock: u64) -> bool {
+        self.workers > 0 && self.as_of < clock
+    }
+
+    pub(super) fn charge_until(&mut self, clock: u64, weight: u32) {
+        let time = (clock - self.as_of).saturating_mul(self.workers).saturating_add(self.remainder);
+        self.spent = self.spent.saturating_add(time / unit(weight));
+        (self.remainder, self.as_of) = (time % unit(weight), clock);
+    }
+
+    pub(super) fn raise_to(&mut self, floor: u64) {
+        self.spent = self.spent.max(floor);
+    }
+
+    /// It must have been charged until now. `took` is the time of a run that has ended.
+    pub(super) fn count_worker(&mut self, is_taken: bool, took: Option<Duration>) {
+        self.workers = if is_taken { self.workers + 1 } else { self.workers - 1 };
+        if let Some(took) = took {
+            self.estimate = self.estimate / 2 + nanos(took) / 2;
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! What the rules keep about runs and keys, beside the store's entries.
+
+use std::sync::Weak;
+use std::time::Duration;
+
+use crate::Priority;
+use crate::collections::wait_list::{WaiterId, Wakeups};
+use crate::context::{RunLink, Status};
+use crate::queue::reply::Reply;
+use crate::queue::store::{GroupId, Handle, LabelIds, Place, PromotionId, TenantId, WaitId};
+use crate::time::Tick;
+
+#[derive(Clone, Copy)]
+pub(super) struct Run {
+    pub(super) priority: Priority,
+    /// The place that the key had in line, which `advance` takes again.
+    pub(super) place: Place,
+    /// The group that the run counts against, wherever the key goes meanwhile.
+    pub(super) group: GroupId,
+    /// The tenant that it is charged to, and at which priority.
+    pub(super) tenant: TenantId,
+    pub(super) level: Priority,
+    /// The earliest time asked for during the run by a request that does not respect backoff.
+    pub(super) forced_due: Tick,
+    pub(super) began_in_backoff: bool,
+    /// The next run has been asked for by resyncs, and by nothing else.
+    pub(super) is_resynced: bool,
+    /// It has a record in `State::links`.
+    pub(super) is_linked: bool,
+    pub(super) is_suspended: bool,
+    pub(super) removed: bool,
+    pub(super) owed_to_drain: bool,
+    /// It has a reply in `State::replies_of_runs`.
+    pub(super) is_awaited: bool,
+    /// Both are set only if runs are timed.
+    pub(super) began: Tick,
+    /// The start time, plus the time spent suspended.
+    pub(super) work_began: Tick,
+}
+
+impl Run {
+    #[inline(always)]
+    pub(super) fn new(
+        priority: Priority,
+        place: Place,
+        labels: LabelIds,
+        began_in_backoff: bool,
+    ) -> Self {
+        Self {
+            priority,
+            place,
+            group: labels.group,
+            tenant: labels.tenant,
+            level: priority,
+            forced_due: Tick::NEVER,
+            began_in_backoff,
+            is_resynced: false,
+            is_linked: false,
+            is_suspended: false,
+            removed: false,
+            owed_to_drain: false,
+            is_awaited: false,
+            began: Tick::START,
+            work_began: Tick::START,
+        }
+    }
+}
+
+/// A run that has met another primitive.
+pub(super) struct Linked {
+    pub(super) link: RunLink,
+    pub(super) worker: Worker,
+    /// It is not at work, and waits for a slot that only another key's run can free.
+    pub(super) awaits_slot: bool,
+    /// It has come back from a suspension before.
+    pub(super) has_resumed: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Worker {
+    AtWork,
+    Blocked,
+    /// `woken` is its place among its tenant's runs that want a worker again.
+    Suspended {
+        since: Tick,
+        woken: Option<WaiterId>,
+    },
+}
+
+/// A `wait_for`, from the run that returned it until the key has neither its future nor a place in a
+/// limit's line.
+pub(super) struct Wait {
+    pub(super) key: Handle,
+    pub(super) priority: Priority,
+    /// Dropping it cancels the future, or drops its output. `None` after the next run or a shutdown.
+    pub(super) future: Option<Box<dyn Send>>,
+    pub(super) links: Links,
+    /// When the key began to wait. The next wait takes it over, unless this one is fulfilled.
+    pub(super) since: Tick,
+    pub(super) has_ended: bool,
+    /// The future has ended, and a limit has not been told to take its slot back.
+    pub(super) is_fulfilled: bool,
+    pub(super) offer: Offer,
+    /// When the key first found its group full.
+    pub(super) blocked_since: Option<Tick>,
+    /// How long the key may keep a slot while its group is full. Without this, a group that is always
+    /// busy would make its keys lose every slot. A key earns it by losing one, and has it once.
+    pub(super) grace: Option<Duration>,
+}
+
+/// The links of the runs in which a key last asked for each of its places. The last is that of its future.
+/// Dropping this gives the places up, and wakes their limits.
+#[derive(Default)]
+pub(super) struct Links(pub(super) Vec<RunLink>);
+
+impl Drop for Links {
+    fn drop(&mut self) {
+        let mut wakeups = Wakeups::default();
+        self.0.iter().for_each(|link| link.set_status(Status::Gone, &mut wakeups));
+    }
+}
+
+/// Whether a limit may be keeping a slot for the key.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Offer {
+    /// The future is pending, or the key has no place. There is nothing to tell.
+    Untracked,
+    /// The key runs, or the limit knows that it cannot.
+    Settled,
+    /// The key is due and this group has room. It is in `State::offers`.
+    Open(GroupId),
+    /// This group is full, and has the key in `State::grace_periods` until then.
+    InGrace(GroupId, Tick),
+    /// The limit has been told of a pause. The key is in `State::paused_offers`.
+    Paused,
+}
+
+/// Kept only while it has a reason, a reply or a slot.
+pub(super) struct Note {
+    pub(super) key: Handle,
+    pub(super) reason: Option<String>,
+    pub(super) reply: Option<Reply>,
+    /// Alive while the key holds a slot of a limit.
+    pub(super) hold: Option<Weak<()>>,
+}
+
+impl Note {
+    pub(super) fn is_empty(&self) -> bool {
+        self.reason.is_none() && self.reply.is_none() && self.hold.is_none()
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Promotion {
+    pub(super) key: Handle,
+    pub(super) at: Tick,
+    pub(super) to: Priority,
+}
+
+/// Something to do at a time, for a key that may be in line and so can have no timer.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Reminder {
+    Promote(PromotionId),
+    EndGrace(WaitId),
+}

@@ -1,0 +1,287 @@
+//! Runs that wait on this crate: lending a worker, getting one back, and going on when all are blocked.
+//!
+//! Invariants:
+//!
+//! - The runs that are not suspended number at most the concurrency, as it was when each got its worker,
+//!   plus the one `overflow` run. An item whose wait is dropped is the only exception.
+//! - A woken run waits only while no worker is free, a new key goes first, or an outage allows no probe. The
+//!   last two need a getter, which takes that key or watches the time.
+
+use std::mem::{replace, take};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
+
+use super::State;
+use super::event::Event;
+use super::messages::Phase;
+use super::now::Now;
+use super::records::{Linked, Run, Worker};
+use crate::context::{Cohort, Origin, Queue, RunLink, Status, Waits, WorkerState};
+use crate::pace::rank::{Standing, TenantKey};
+use crate::queue::store::{NO_LABEL, RunId};
+use crate::time::Tick;
+
+impl<K> State<K> {
+    /// The link of a run, which is made now if it has none.
+    pub(crate) fn link(&mut self, run_id: RunId, queue: Weak<dyn Queue>) -> RunLink {
+        if !replace(&mut self.keys.run_mut(run_id).is_linked, true) {
+            let link = self.new_link(run_id, Some(queue));
+            let linked =
+                Linked { link, worker: Worker::AtWork, awaits_slot: false, has_resumed: false };
+            self.links.get_or_insert(run_id.get(), || linked);
+        }
+        self.links[run_id.get()].link.clone()
+    }
+
+    /// Only a link that is to be woken needs its queue.
+    pub(super) fn new_link(&self, run_id: RunId, queue: Option<Weak<dyn Queue>>) -> RunLink {
+        let (id, &Run { priority, group, tenant, .. }) = self.keys.run(run_id);
+        let standing = Standing {
+            priority,
+            tenant: (tenant != NO_LABEL).then_some(TenantKey { queue: self.serial, id: tenant }),
+            weight: self.order.rotation.tenants[tenant].weight,
+        };
+        let is_woken_by_wait = self.keys.extra(id).wait.is_some_and(|it| self.waits[it].has_ended);
+        let cohort = Cohort { queue: self.serial, group };
+        let origin = Origin { queue, run: run_id, cohort, standing, is_woken_by_wait };
+        RunLink::new(origin, self.hold_of(id).unwrap_or_default())
+    }
+
+    /// The link's run, unless that has ended. Its id may be another's by then.
+    fn run_of(&self, link: &RunLink) -> Option<RunId> {
+        let run = link.origin().run;
+        self.links.get(run.get()).filter(|linked| linked.link.is(link)).map(|_| run)
+    }
+
+    /// Blocks or suspends a run whose poll has ended. Says whether it is suspended, and if not, whether
+    /// the queue depends on its getting on.
+    pub(crate) fn wait(&mut self, link: &RunLink, waits: Waits, now: &mut Now<'_>) -> (bool, bool) {
+        let Some(run) = self.run_of(link) else { return (false, false) };
+        // The overflow run must leave its worker to the next, or one more plain wait would deadlock.
+        let is_overflow = self.overflow == Some(run);
+        let is_suspended = waits.lend_worker || (is_overflow && waits.are_all);
+        let since = if self.is_observed { now.get() } else { Tick::START };
+        let worker =
+            if is_suspended { Worker::Suspended { since, woken: None } } else { Worker::Blocked };
+        if self.set_worker(run, worker, waits.include_slot, now) {
+            self.wake(link, now);
+        }
+        (is_suspended, is_overflow || (waits.include_slot && !self.is_open()))
+    }
+
+    /// Something that the run waits for has happened.
+    pub(crate) fn wake(&mut self, link: &RunLink, now: &mut Now<'_>) {
+        let Some(run) = self.run_of(link) else { return };
+        match &mut self.links[run.get()].worker {
+            Worker::Suspended { woken: woken @ None, .. } => {
+                let &Run { level, tenant, .. } = self.keys.run(run).1;
+                *woken = Some(self.order.rotation.add_woken(level, tenant, run));
+            }
+            Worker::Suspended { .. } => {}
+            Worker::Blocked | Worker::AtWork => self.resume(run, now),
+        }
+    }
+
+    /// Tells the budgets at which a woken run waits that it cannot use them yet.
+    pub(crate) fn mark_if_stalled(&mut self, link: &RunLink) {
+        let worker = self.run_of(link).map(|run| self.links[run.get()].worker);
+        if let Some(Worker::Suspended { woken: Some(_), .. }) = worker {
+            self.wake_later(|wakeups| link.set_status(Status::Stalled, wakeups));
+        }
+    }
+
+    /// Counts a run against the concurrency again, whether or not a worker is free.
+    pub(crate) fn return_to_work(&mut self, link: &RunLink, now: &mut Now<'_>) {
+        if let Some(run) = self.run_of(link) {
+            self.set_worker(run, Worker::AtWork, false, now);
+        }
+    }
+
+    fn resume(&mut self, run: RunId, now: &mut Now<'_>) {
+        self.set_worker(run, Worker::AtWork, false, now);
+        let link = self.links[run.get()].link.clone();
+        self.wake_later(|wakeups| {
+            link.set_status(Status::Running, wakeups);
+            link.take_task().into_iter().for_each(|task| wakeups.push(task));
+        });
+    }
+
+    /// Gives the free workers to the woken runs that are next in the queue's order.
+    pub(crate) fn resume_runs(&mut self, has_taker: bool, now: &mut Now<'_>) {
+        while self.order.rotation.has_woken() {
+            let is_full = self.keys.running() - self.suspended >= self.settings.concurrency;
+            if (is_full && !self.may_overflow()) || !self.is_probe_due(has_taker, now) {
+                return;
+            }
+            // With every worker blocked, it is the woken runs that the others may be waiting for.
+            let could_start = has_taker && !is_full && self.keys.running() < self.run_limit;
+            let could_start = could_start && {
+                let allowed = self.pace_allows_at(now);
+                now.has_reached(allowed)
+            };
+            let Some(contest) = self.order.contest(&self.keys, could_start) else { return };
+            let Some(run) = contest.woken else { return };
+            let is_repeat = replace(&mut self.links[run.get()].has_resumed, true);
+            self.order.settle_contest(contest, is_repeat);
+            self.resume(run, now);
+            self.note_overflow(run, is_full);
+        }
+    }
+
+    /// Whether the next free worker is a new key's, given that one could start.
+    pub(super) fn new_key_goes_first(&mut self) -> bool {
+        let is_full = self.keys.running() - self.suspended >= self.settings.concurrency;
+        self.order.contest(&self.keys, !is_full).is_none_or(|contest| contest.woken.is_none())
+    }
+
+    pub(super) fn may_overflow(&self) -> bool {
+        let at_work = self.keys.running() - self.suspended;
+        self.blocked == at_work && at_work >= self.settings.concurrency && self.overflow.is_none()
+    }
+
+    /// For a run that has just got a worker, and `was_full` if none was free.
+    pub(super) fn note_overflow(&mut self, run: RunId, was_full: bool) {
+        if was_full {
+            self.overflow = Some(run);
+        }
+        self.update_run_limit();
+    }
+
+    /// The one place where a linked run changes state. Says whether it has been woken since its last poll.
+    fn set_worker(
+        &mut self,
+        run: RunId,
+        new: Worker,
+        awaits_slot: bool,
+        now: &mut Now<'_>,
+    ) -> bool {
+        let was_suspended = self.keys.run(run).1.is_suspended;
+        let worked = (self.is_observed && was_suspended).then(|| self.worked(run, now.get()));
+        self.uncount(run);
+        let linked = &mut self.links[run.get()];
+        (linked.worker, linked.awaits_slot) = (new, awaits_slot);
+        let state = match new {
+            Worker::AtWork => WorkerState::AtWork,
+            Worker::Blocked => WorkerState::Blocked,
+            Worker::Suspended { .. } => WorkerState::Suspended,
+        };
+        let (is_woken, is_suspended) =
+            (linked.link.set_worker(state), state == WorkerState::Suspended);
+        self.blocked += usize::from(state == WorkerState::Blocked);
+        self.suspended += usize::from(is_suspended);
+        self.slot_waiters += usize::from(awaits_slot);
+        self.keys.run_mut(run).is_suspended = is_suspended;
+
+        if is_suspended && !was_suspended {
+            self.overflow.take_if(|overflow| *overflow == run);
+            self.observe(Event::SteppedAside { run }, now);
+        } else if let Some(worked) = worked.filter(|_| !is_suspended) {
+            self.keys.run_mut(run).work_began = now.get().before(worked);
+            self.observe(Event::Returned { run, worked }, now);
+        }
+        self.update_run_limit();
+        is_woken
+    }
+
+    fn uncount(&mut self, run: RunId) {
+        let linked = &mut self.links[run.get()];
+        self.slot_waiters -= usize::from(take(&mut linked.awaits_slot));
+        match replace(&mut linked.worker, Worker::AtWork) {
+            Worker::AtWork => {}
+            Worker::Blocked => self.blocked -= 1,
+            Worker::Suspended { woken, .. } => {
+                self.suspended -= 1;
+                let &Run { level, tenant, .. } = self.keys.run(run).1;
+                woken
+                    .into_iter()
+                    .for_each(|it| self.order.rotation.remove_woken(level, tenant, it));
+            }
+        }
+    }
+
+    /// For a run that ends. The caller has to update the run limit once it has.
+    pub(super) fn unlink(&mut self, run: RunId) {
+        self.uncount(run);
+        let link = self.links.remove(run.get()).expect("a linked run has a record").link;
+        link.set_worker(WorkerState::AtWork);
+        self.discards.extend(link.take_task().map(|task| Box::new(task) as Box<dyn Send>));
+    }
+
+    /// Has the waiting runs look whether the shutdown cancels them.
+    pub(super) fn wake_tasks_for_shutdown(&mut self) {
+        let is_closed = self.phase == Phase::Closed;
+        let links = self.links.iter().filter(|(_, it)| {
+            it.awaits_slot || (is_closed && matches!(it.worker, Worker::Suspended { .. }))
+        });
+        let mut tasks =
+            Vec::from_iter(links.filter_map(|(id, it)| Some((id, it.link.take_task()?))));
+        // In an order that does not depend on a hash table.
+        tasks.sort_unstable_by_key(|&(id, _)| id);
+        self.wake_later(|wakeups| tasks.into_iter().for_each(|(_, task)| wakeups.push(task)));
+    }
+
+    pub(super) fn check_links(&self) {
+        let count = |is_wanted: fn(&Linked) -> bool| {
+            self.links.iter().filter(|(_, linked)| is_wanted(linked)).count()
+        };
+        assert_eq!(count(|it| it.worker == Worker::Blocked), self.blocked);
+        assert_eq!(count(|it| matches!(it.worker, Worker::Suspended { .. })), self.suspended);
+        assert_eq!(count(|it| it.awaits_slot), self.slot_waiters);
+        let woken = count(|it| matches!(it.worker, Worker::Suspended { woken: Some(_), .. }));
+        assert_eq!(woken, self.order.rotation.count_woken());
+        assert_eq!(self.keys.runs().filter(|run| run.is_suspended).count(), self.suspended);
+        assert_eq!(self.keys.runs().filter(|run| run.is_linked).count(), self.links.len());
+    }
+}
+
+/// # Calls in a pause or an outage
+impl<K> State<K> {
+    pub(crate) fn holds_calls_back(&self) -> Arc<AtomicBool> {
+        self.holds_calls_back.clone()
+    }
+
+    /// Whether a later step may let a run go on that cannot now.
+    #[inline]
+    pub(crate) fn has_stalled_runs(&self) -> bool {
+        self.has_held_calls || self.order.rotation.has_woken()
+    }
+
+    pub(crate) fn allow_call(
+        &mut self,
+        link: &RunLink,
+        has_taker: bool,
+        now: &mut Now<'_>,
+    ) -> bool {
+        let Some(run) = self.run_of(link) else { return true };
+        let is_allowed = !self.holds_calls_back.load(Ordering::Relaxed)
+            || (!self.is_paused
+                && (!has_taker
+                    || self.tuning.as_mut().is_none_or(|it| it.allow_call(run, now.get()))));
+        if !is_allowed {
+            self.has_held_calls = true;
+            self.wake_later(|wakeups| link.set_status(Status::Stalled, wakeups));
+        }
+        is_allowed
+    }
+
+    /// Whether the runs that were held back should ask again.
+    pub(crate) fn release_held_calls(&mut self, has_taker: bool, now: &mut Now<'_>) -> bool {
+        let is_paused = self.is_paused && self.phase != Phase::Closed;
+        self.has_held_calls
+            && !is_paused
+            && self.is_probe_due(has_taker, now)
+            && take(&mut self.has_held_calls)
+    }
+
+    /// A shutdown must not wait for a backend that is away, so it ends the spacing of probes.
+    fn is_probe_due(&self, has_taker: bool, now: &mut Now<'_>) -> bool {
+        let tuning = self.tuning.as_ref().filter(|_| has_taker && self.is_open());
+        tuning.is_none_or(|tuning| now.has_reached(tuning.tuner.next_start()))
+    }
+
+    pub(super) fn next_probe_for_stalled_runs(&self, now: &mut Now<'_>) -> Tick {
+        let tuning = self.tuning.as_ref().filter(|_| self.has_stalled_runs());
+        let probe = tuning.map(|tuning| tuning.tuner.next_start());
+        probe.filter(|&probe| !now.has_reached(probe)).unwrap_or(Tick::NEVER)
+    }
+}
