@@ -19,9 +19,10 @@ use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 use tower::BoxError;
 
-use super::request::{Refusal, Request, Verb};
+use super::refusal::Refusal;
+use super::request::{Request, Verb};
+use super::state::{Answered, Server};
 use super::watch::Watch;
-use super::{Answered, ApiServer, verbs};
 
 /// What goes wrong with one request.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -49,12 +50,12 @@ pub enum Fault {
 
 type Hook = Box<dyn FnMut(&Request) -> Option<Fault> + Send>;
 
-/// One connection to an [`ApiServer`]. Its settings apply to all of its clones and clients at once.
+/// One connection to an [`ApiServer`](super::ApiServer). Its settings apply to all of its clones and clients at once.
 #[derive(Clone)]
 pub struct Link(Arc<Shared>);
 
 struct Shared {
-    server: ApiServer,
+    server: Arc<Server>,
     name: Arc<str>,
     conditions: Mutex<Conditions>,
     hook: Mutex<Option<Hook>>,
@@ -74,7 +75,7 @@ struct Conditions {
 type Reply = Option<(u16, mpsc::UnboundedReceiver<String>)>;
 
 impl Link {
-    pub(super) fn new(server: ApiServer, name: &str) -> Self {
+    pub(super) fn new(server: Arc<Server>, name: &str) -> Self {
         let (conditions, hook, healed) = Default::default();
         Self(Arc::new(Shared { server, name: name.into(), conditions, hook, healed }))
     }
@@ -133,7 +134,7 @@ impl Link {
             return pending().await;
         }
         let (reply, replied) = oneshot::channel();
-        self.0.server.0.runtime.spawn(self.clone().serve(request, body, fault, reply));
+        self.0.server.runtime.spawn(self.clone().serve(request, body, fault, reply));
         match replied.await {
             Ok(reply) => reply,
             Err(_) => pending().await,
@@ -159,23 +160,22 @@ impl Link {
         wait_until(Instant::now() + there).await;
 
         let (server, mut watch) = (&self.0.server, None);
-        let execute = || verbs::answer(&mut server.0.storage.lock(), &request, &body, lag);
+        let execute = || server.state.lock().answer(&request, &body, lag);
         let outcome = match fault {
             Some(Fault::Reset) => return drop(reply.send(None)),
             Some(Fault::Refuse(code)) => Err(Refusal::new(code, "an injected fault")),
-            _ if request.verb == Verb::Watch => Watch::open(server, &request, lag).map(|opened| {
-                watch = Some(opened);
-                String::new()
-            }),
+            _ if request.verb == Verb::Watch => {
+                Watch::open(&server.state, &request, lag).map(|opened| {
+                    watch = Some(opened);
+                    (200, String::new())
+                })
+            }
             Some(Fault::Repeat) => execute().and_then(|_| execute()),
             _ => execute(),
         };
-        let (code, text) = match outcome {
-            Ok(text) => (if request.verb == Verb::Create { 201 } else { 200 }, text),
-            Err(refusal) => (refusal.code, refusal.status()),
-        };
+        let (code, text) = outcome.unwrap_or_else(|refusal| (refusal.code, refusal.status()));
         let (link, at) = (self.0.name.clone(), Instant::now());
-        server.0.answered.lock().push(Answered { request: request.clone(), link, code, at });
+        server.answered.lock().push(Answered { request: request.clone(), link, code, at });
         let broken = self.0.conditions.lock().watches.clone();
 
         wait_until(at + back).await;

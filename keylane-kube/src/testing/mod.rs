@@ -2,12 +2,20 @@
 //!
 #![doc = include_str!("../../docs/testing.md")]
 
+mod definitions;
+mod discovery;
+mod fields;
+mod garbage;
+mod json;
+mod kinds;
 mod link;
-mod patch;
+mod refusal;
 mod request;
 mod selector;
+mod state;
 mod storage;
 mod verbs;
+mod view;
 mod watch;
 
 use std::fmt;
@@ -17,36 +25,16 @@ use kube::{Client, Resource};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::runtime::Handle;
-use tokio::time::Instant;
 
+use self::kinds::KindId;
 pub use self::link::{Fault, Link};
 pub use self::request::{Request, Verb};
-use self::storage::Storage;
+pub use self::state::Answered;
+use self::state::{Server, State};
 
 /// One server in memory. Clones are cheap, and share it.
 #[derive(Clone)]
-pub struct ApiServer(Arc<Shared>);
-
-struct Shared {
-    /// Requests run here, so that they take effect even if their client gives up or dies.
-    runtime: Handle,
-    storage: Mutex<Storage>,
-    answered: Mutex<Vec<Answered>>,
-}
-
-/// One request that the server answered. A watch counts once, when it starts.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Answered {
-    /// What was asked.
-    pub request: Arc<Request>,
-    /// The name of the link that it came over.
-    pub link: Arc<str>,
-    /// The HTTP status code.
-    pub code: u16,
-    /// When it took effect.
-    pub at: Instant,
-}
+pub struct ApiServer(Arc<Server>);
 
 /// One write that the server committed.
 #[derive(Clone, Debug)]
@@ -68,8 +56,8 @@ impl ApiServer {
     /// Outside a tokio runtime.
     #[expect(clippy::new_without_default, reason = "it depends on where it is called")]
     pub fn new() -> Self {
-        let (storage, answered) = (Mutex::new(Storage::new()), Mutex::default());
-        Self(Arc::new(Shared { runtime: Handle::current(), storage, answered }))
+        let (state, answered) = (Mutex::new(State::new()), Mutex::default());
+        Self(Arc::new(Server { runtime: Handle::current(), state, answered }))
     }
 
     /// A client with no latency and no faults.
@@ -79,12 +67,21 @@ impl ApiServer {
 
     /// A new connection, which [`requests`](Self::requests) shows under `name`.
     pub fn link(&self, name: &str) -> Link {
-        Link::new(self.clone(), name)
+        Link::new(self.0.clone(), name)
+    }
+
+    /// Whether the server deletes objects whose owners are gone, and finishes deletes in the
+    /// foreground and those that orphan, as a cluster's garbage collector does.
+    ///
+    /// It is off at first, as on a kube-apiserver with no controller manager. Once on, it acts right
+    /// after each request, and at once on what has piled up.
+    pub fn set_garbage_collection(&self, is_on: bool) {
+        self.0.state.lock().set_garbage_collection(is_on);
     }
 
     /// Answers 410 from now on to a watch or a page that resumes from before the newest write.
     pub fn compact(&self) {
-        self.0.storage.lock().compact();
+        self.0.state.lock().storage.compact();
     }
 
     /// Every request so far, in the order of the answers.
@@ -98,11 +95,16 @@ impl ApiServer {
     ///
     /// If one of them does not deserialize as `K`.
     pub fn history<K: Resource<DynamicType = ()> + DeserializeOwned>(&self) -> Vec<Revision<K>> {
-        let mut storage = self.0.storage.lock();
-        let log = storage.collection(&K::group(&()), &K::plural(&())).log.iter();
+        let storage = &mut self.0.state.lock().storage;
+        let log = storage.of(&KindId::new(&K::group(&()), &K::plural(&()))).log.iter();
         log.map(|write| Revision {
             number: write.after.revision,
-            object: serde_json::from_str(&write.after.json).expect("an object of that kind"),
+            object: serde_json::from_str(&view::typed(
+                &K::api_version(&()),
+                &K::kind(&()),
+                &write.after.json,
+            ))
+            .expect("an object of that kind"),
             deleted: write.deleted,
         })
         .collect()
@@ -111,7 +113,7 @@ impl ApiServer {
 
 impl fmt::Debug for ApiServer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let revision = self.0.storage.lock().revision;
+        let revision = self.0.state.lock().storage.revision;
         f.debug_struct("ApiServer").field("revision", &revision).finish_non_exhaustive()
     }
 }

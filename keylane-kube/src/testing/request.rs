@@ -1,11 +1,11 @@
-//! What an HTTP request asks for, and the server's refusals.
+//! What an HTTP request asks for.
 
 use std::collections::BTreeMap;
 
-use bytes::Bytes;
 use http::Method;
-use serde_json::{Value, json};
+use http::header::{ACCEPT, CONTENT_TYPE, USER_AGENT};
 
+use super::refusal::Refusal;
 use crate::path::ResourcePath;
 
 /// What a request does, in the words of RBAC.
@@ -30,7 +30,7 @@ pub struct Request {
     pub verb: Verb,
     /// The API group, which is empty for the core kinds.
     pub group: String,
-    /// For example `hosts` or `leases`, also for a subresource.
+    /// For example `hosts` or `leases`, also for a subresource. Empty for discovery.
     pub resource: String,
     /// `None` for all namespaces, or a kind that has none.
     pub namespace: Option<String>,
@@ -39,19 +39,37 @@ pub struct Request {
     /// For example `status`.
     pub subresource: Option<String>,
     query: BTreeMap<String, String>,
+    pub(super) path: String,
+    pub(super) accept: String,
     pub(super) content_type: String,
+    user_agent: String,
 }
 
 impl Request {
     pub(super) fn parse(head: &http::request::Parts) -> Result<Self, Refusal> {
         let unsupported = || Refusal::unsupported(format!("{} {}", head.method, head.uri));
-        let path = ResourcePath::parse(head.uri.path()).ok_or_else(unsupported)?;
+        let header = |name| head.headers.get(name).and_then(|it| it.to_str().ok()).unwrap_or("");
         let query = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
-        let query: BTreeMap<_, _> = query.into_owned().collect();
-        let verb = match (&head.method, path.name, path.subresource) {
-            (&Method::GET, None, _) if query.contains_key("watch") => Verb::Watch,
+        let mut request = Self {
+            verb: Verb::Get,
+            group: String::new(),
+            resource: String::new(),
+            namespace: None,
+            name: None,
+            subresource: None,
+            query: query.into_owned().collect(),
+            path: head.uri.path().trim_end_matches('/').to_owned(),
+            accept: header(ACCEPT).to_owned(),
+            content_type: header(CONTENT_TYPE).to_owned(),
+            user_agent: header(USER_AGENT).to_owned(),
+        };
+        let Some(path) = ResourcePath::parse(&request.path) else {
+            return if head.method == Method::GET { Ok(request) } else { Err(unsupported()) };
+        };
+        request.verb = match (&head.method, path.name, path.subresource) {
+            (&Method::GET, None, _) if request.flag("watch") => Verb::Watch,
             (&Method::GET, None, _) => Verb::List,
-            (&Method::POST, None, _) => Verb::Create,
+            (&Method::POST, None, _) | (&Method::POST, _, Some(_)) => Verb::Create,
             (&Method::DELETE, None, _) => Verb::DeleteCollection,
             (&Method::DELETE, Some(_), None) => Verb::Delete,
             (&Method::GET, Some(_), _) => Verb::Get,
@@ -59,17 +77,12 @@ impl Request {
             (&Method::PATCH, Some(_), _) => Verb::Patch,
             _ => return Err(unsupported()),
         };
-        let content_type = head.headers.get(http::header::CONTENT_TYPE);
-        Ok(Self {
-            verb,
-            group: path.group.to_owned(),
-            resource: path.plural.to_owned(),
-            namespace: path.namespace.map(str::to_owned),
-            name: path.name.map(str::to_owned),
-            subresource: path.subresource.map(str::to_owned),
-            query,
-            content_type: content_type.and_then(|it| it.to_str().ok()).unwrap_or_default().into(),
-        })
+        request.group = path.group.to_owned();
+        request.resource = path.plural.to_owned();
+        request.namespace = path.namespace.map(str::to_owned);
+        request.name = path.name.map(str::to_owned);
+        request.subresource = path.subresource.map(str::to_owned);
+        Ok(request)
     }
 
     /// A parameter of the query, such as `resourceVersion`. An empty one counts as absent.
@@ -82,54 +95,23 @@ impl Request {
         !matches!(self.verb, Verb::Get | Verb::List | Verb::Watch)
     }
 
+    /// The version of the API group.
+    pub(super) fn version(&self) -> &str {
+        self.path.split('/').nth(if self.group.is_empty() { 2 } else { 3 }).unwrap_or_default()
+    }
+
+    /// The name under which a write owns the fields that it sets.
+    pub(super) fn manager(&self) -> &str {
+        let program = self.user_agent.split('/').next().filter(|name| !name.is_empty());
+        self.param("fieldManager").or(program).unwrap_or("unknown")
+    }
+
+    pub(super) fn flag(&self, name: &str) -> bool {
+        self.query.get(name).is_some_and(|it| it != "0" && !it.eq_ignore_ascii_case("false"))
+    }
+
     pub(super) fn number(&self, name: &str) -> Result<Option<u64>, Refusal> {
         let parsed = self.param(name).map(str::parse).transpose();
         parsed.map_err(|_| Refusal::new(400, format!("{name} is not a number")))
     }
-}
-
-/// An answer other than success.
-#[derive(Debug)]
-pub(super) struct Refusal {
-    pub code: u16,
-    pub reason: &'static str,
-    pub message: String,
-}
-
-impl Refusal {
-    pub fn new(code: u16, message: impl Into<String>) -> Self {
-        let reason = match code {
-            400 => "BadRequest",
-            401 => "Unauthorized",
-            403 => "Forbidden",
-            404 => "NotFound",
-            409 => "Conflict",
-            410 => "Expired",
-            422 => "Invalid",
-            429 => "TooManyRequests",
-            503 => "ServiceUnavailable",
-            504 => "Timeout",
-            _ => "InternalError",
-        };
-        Self { code, reason, message: message.into() }
-    }
-
-    pub fn unsupported(what: impl std::fmt::Display) -> Self {
-        Self::new(400, format!("the API server in memory does not support {what}"))
-    }
-
-    pub fn status(&self) -> String {
-        let Self { code, reason, message } = self;
-        let status = json!({
-            "kind": "Status", "apiVersion": "v1", "status": "Failure",
-            "code": code, "reason": reason, "message": message,
-        });
-        status.to_string()
-    }
-}
-
-pub(super) fn parse_body(body: &Bytes) -> Result<Value, Refusal> {
-    let value = if body.is_empty() { Ok(json!({})) } else { serde_json::from_slice(body) };
-    let is_object = |it: &Value| it.is_object() && it.get("metadata").is_none_or(Value::is_object);
-    value.ok().filter(is_object).ok_or_else(|| Refusal::new(400, "the body is not a JSON object"))
 }

@@ -1,6 +1,6 @@
 //! What etcd would hold: the objects, and every write under one growing revision.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,29 +10,31 @@ use serde_json::Value;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::request::{Refusal, Request};
-use super::selector::Selector;
+use super::kinds::KindId;
+use super::refusal::Refusal;
+use super::selector::{Key, Selector};
 
-/// The namespace, which may be empty, and the name.
-pub(super) type Key = (String, String);
-
-/// One version of an object.
+/// One version of an object, without `apiVersion` and `kind`, which depend on who asks.
 pub(super) struct Version {
     pub revision: u64,
     pub value: Value,
     pub json: String,
+    /// What etcd would hold otherwise than every read shows it. The next write stores what it has
+    /// read, so it makes a new version even if it changes nothing.
+    pub residue: Vec<&'static str>,
 }
 
 impl Version {
-    pub fn new(mut value: Value, revision: u64) -> Arc<Self> {
+    pub fn new(mut value: Value, revision: u64) -> Self {
         value["metadata"]["resourceVersion"] = revision.to_string().into();
-        Arc::new(Self { revision, json: value.to_string(), value })
+        Self { revision, json: value.to_string(), value, residue: Vec::new() }
     }
 }
 
+#[derive(Clone)]
 pub(super) struct Write {
     pub at: Instant,
-    key: Key,
+    pub key: Key,
     pub before: Option<Arc<Version>>,
     pub after: Arc<Version>,
     pub deleted: bool,
@@ -44,8 +46,8 @@ pub(super) struct Collection {
     pub objects: BTreeMap<Key, Arc<Version>>,
     pub log: Vec<Write>,
     pub written: Arc<Notify>,
-    /// What was last applied, by UID, field manager and subresource.
-    pub applied: BTreeMap<(String, String, Option<String>), Value>,
+    /// How often the kind's definition has been deleted, which ends its watches.
+    pub uninstalls: u64,
 }
 
 impl Collection {
@@ -85,54 +87,57 @@ impl Collection {
 
 pub(super) struct Storage {
     pub revision: u64,
+    /// How many were attempted. It gives each object its UID.
+    pub creates: u64,
     compacted: u64,
     started: Instant,
-    /// By group and plural.
-    collections: BTreeMap<(String, String), Collection>,
+    pub collections: BTreeMap<KindId, Collection>,
+    /// The writes that the server's own controllers have yet to see.
+    pub unseen: VecDeque<(KindId, Write)>,
 }
 
 impl Storage {
     pub fn new() -> Self {
-        Self { revision: 1, compacted: 0, started: Instant::now(), collections: BTreeMap::new() }
+        let (collections, unseen) = Default::default();
+        Self { revision: 1, creates: 0, compacted: 0, started: Instant::now(), collections, unseen }
     }
 
-    pub fn collection(&mut self, group: &str, plural: &str) -> &mut Collection {
-        self.collections.entry((group.to_owned(), plural.to_owned())).or_default()
+    pub fn of(&mut self, kind: &KindId) -> &mut Collection {
+        self.collections.entry(kind.clone()).or_default()
     }
 
-    pub fn of(&mut self, request: &Request) -> &mut Collection {
-        self.collection(&request.group, &request.resource)
+    pub fn get(&self, kind: &KindId, key: &Key) -> Option<Arc<Version>> {
+        self.collections.get(kind)?.objects.get(key).cloned()
     }
 
     pub fn commit(
         &mut self,
-        request: &Request,
-        key: Key,
+        kind: &KindId,
+        key: &Key,
         value: Value,
+        residue: Vec<&'static str>,
         deleted: bool,
     ) -> Arc<Version> {
         self.revision += 1;
-        let after = Version::new(value, self.revision);
-        let collection = self.of(request);
+        let after = Arc::new(Version { residue, ..Version::new(value, self.revision) });
+        let collection = self.of(kind);
         let before = if deleted {
-            collection.objects.remove(&key)
+            collection.objects.remove(key)
         } else {
             collection.objects.insert(key.clone(), after.clone())
         };
-        let write = Write { at: Instant::now(), key, before, after: after.clone(), deleted };
-        collection.log.push(write);
+        let (at, key) = (Instant::now(), key.clone());
+        let write = Write { at, key, before, after: after.clone(), deleted };
+        collection.log.push(write.clone());
         collection.written.notify_waiters();
+        self.unseen.push_back((kind.clone(), write));
         after
     }
 
-    /// The revision to serve a list from. A request that accepts any revision gets the state of
-    /// `lag` ago.
-    pub fn revision_for(&mut self, request: &Request, lag: Duration) -> u64 {
-        let (now, newest, oldest) = (Instant::now(), self.revision, self.compacted);
-        if request.param("resourceVersion") != Some("0") {
-            return newest;
-        }
-        let unseen = self.of(request).log.iter().rev().take_while(|write| write.at + lag > now);
+    /// The revision of a cache that is `lag` behind, and has waited until it has `at_least`.
+    pub fn cached_revision(&mut self, kind: &KindId, at_least: u64, lag: Duration) -> u64 {
+        let (now, newest, oldest) = (Instant::now(), self.revision, self.compacted.max(at_least));
+        let unseen = self.of(kind).log.iter().rev().take_while(|write| write.at + lag > now);
         unseen.last().map_or(newest, |write| oldest.max(write.after.revision - 1))
     }
 
@@ -148,9 +153,21 @@ impl Storage {
         Ok(())
     }
 
+    pub fn check_reached(&self, revision: u64) -> Result<(), Refusal> {
+        if revision > self.revision {
+            let message =
+                format!("Too large resource version: {revision}, current: {}", self.revision);
+            return Err(Refusal::new(504, message));
+        }
+        Ok(())
+    }
+
     /// The server's wall clock, which starts at the Unix epoch and follows tokio's.
+    pub fn now(&self) -> Timestamp {
+        Timestamp::UNIX_EPOCH + Duration::from_secs(self.started.elapsed().as_secs())
+    }
+
     pub fn timestamp(&self) -> Value {
-        let seconds = Duration::from_secs(self.started.elapsed().as_secs());
-        (Timestamp::UNIX_EPOCH + seconds).to_string().into()
+        self.now().to_string().into()
     }
 }

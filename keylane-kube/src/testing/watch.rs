@@ -4,18 +4,24 @@ use std::collections::VecDeque;
 use std::ops::Bound;
 use std::time::Duration;
 
-use serde_json::json;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::ApiServer;
-use super::request::{Refusal, Request};
+use super::refusal::{Refusal, require};
+use super::request::Request;
 use super::selector::Selector;
+use super::state::State;
 use super::storage::{Version, Write};
+use super::view::View;
 
 pub(super) struct Watch<'a> {
-    server: &'a ApiServer,
-    request: &'a Request,
+    state: &'a Mutex<State>,
+    view: View,
     selector: Selector,
+    sends_bookmarks: bool,
+    /// The collection's count of those when the watch began.
+    uninstalls: u64,
     /// Every write up to this revision has been sent, or is in `backlog`.
     position: u64,
     backlog: VecDeque<String>,
@@ -26,38 +32,56 @@ pub(super) struct Watch<'a> {
 impl<'a> Watch<'a> {
     /// `lag` is how far the server's cache is behind.
     pub fn open(
-        server: &'a ApiServer,
-        request: &'a Request,
+        state: &'a Mutex<State>,
+        request: &Request,
         lag: Duration,
     ) -> Result<Self, Refusal> {
+        let State { storage, kinds, .. } = &mut *state.lock();
+        let kind = kinds.resolve(request, &Value::Null)?;
         let seconds = request.number("timeoutSeconds")?.filter(|seconds| *seconds > 0);
-        let ends = Some(Instant::now() + Duration::from_secs(seconds.unwrap_or(1800)));
-        let (selector, backlog) = (Selector::of(request)?, VecDeque::new());
-        let position = request.number("resourceVersion")?.unwrap_or(0);
-        let mut watch = Self { server, request, selector, position, backlog, ends };
+        let lasts = Duration::from_secs(seconds.unwrap_or(1800).min(u32::MAX.into()));
+        let asked = request.number("resourceVersion")?;
+        let mut watch = Self {
+            state,
+            selector: Selector::of(request, &kind)?,
+            view: View::of(request, kind.clone())?,
+            sends_bookmarks: request.flag("allowWatchBookmarks"),
+            uninstalls: storage.of(&kind.id).uninstalls,
+            position: asked.unwrap_or(0),
+            backlog: VecDeque::new(),
+            ends: Some(Instant::now() + lasts),
+        };
 
-        let mut storage = server.0.storage.lock();
-        let is_streaming_list = request.param("sendInitialEvents").is_some();
-        if position == 0 || is_streaming_list {
-            watch.position = storage.revision_for(request, lag);
-            let collection = storage.of(request);
-            let objects = collection.objects_at(
-                watch.position,
-                &watch.selector,
-                Bound::Unbounded,
-                usize::MAX,
-            );
-            watch
-                .backlog
-                .extend(objects.into_iter().map(|(_, version)| line("ADDED", &version.json)));
+        let says_whether = request.param("sendInitialEvents").is_some();
+        let matching = request.param("resourceVersionMatch");
+        let fault = "a watch takes NotOlderThan with sendInitialEvents, and nothing without";
+        require(matching == says_whether.then_some("NotOlderThan"), "resourceVersionMatch", fault)?;
+        let is_streaming_list = request.flag("sendInitialEvents");
+        if watch.position == 0 || is_streaming_list {
+            if let Err(too_new) = storage.check_reached(watch.position) {
+                return Ok(watch.ending_with(&too_new));
+            }
+            watch.position = match asked {
+                Some(at_least) => storage.cached_revision(&kind.id, at_least, lag),
+                None => storage.revision,
+            };
+            if is_streaming_list || !says_whether {
+                let (all, collection) = (Bound::Unbounded, storage.of(&kind.id));
+                let objects =
+                    collection.objects_at(watch.position, &watch.selector, all, usize::MAX);
+                watch.backlog = objects.iter().map(|(_, it)| watch.event("ADDED", it)).collect();
+            }
             if is_streaming_list {
                 watch.push_bookmark(json!({"k8s.io/initial-events-end": "true"}));
             }
-        } else if let Err(gone) = storage.check_kept(position) {
-            watch.backlog.push_back(line("ERROR", &gone.status()));
-            watch.ends = None;
+        } else if let Err(gone) = storage.check_kept(watch.position) {
+            return Ok(watch.ending_with(&gone));
         }
         Ok(watch)
+    }
+
+    fn ending_with(self, error: &Refusal) -> Self {
+        Self { backlog: [line("ERROR", &error.status())].into(), ends: None, ..self }
     }
 
     /// The next line of the stream, and when the server sent it.
@@ -68,14 +92,18 @@ impl<'a> Watch<'a> {
             }
             let ends = self.ends?;
             let written = {
-                let mut storage = self.server.0.storage.lock();
+                let State { storage, kinds, .. } = &mut *self.state.lock();
+                self.view.learn_name(kinds);
                 let newest = storage.revision;
-                let collection = storage.of(self.request);
+                let collection = storage.of(&self.view.kind.id);
                 for write in collection.writes_after(self.position) {
                     self.position = write.after.revision;
                     if let Some(line) = self.event_for(write) {
                         return (write.at < ends).then_some((line, write.at));
                     }
+                }
+                if collection.uninstalls != self.uninstalls {
+                    return None;
                 }
                 self.position = self.position.max(newest);
                 collection.written.clone().notified_owned()
@@ -84,7 +112,7 @@ impl<'a> Watch<'a> {
                 _ = tokio::time::timeout_at(ends, written).await;
             } else {
                 self.ends = None;
-                if self.request.param("allowWatchBookmarks").is_some() {
+                if self.sends_bookmarks {
                     self.push_bookmark(json!({}));
                 }
             }
@@ -96,21 +124,24 @@ impl<'a> Watch<'a> {
         let is_selected = !write.deleted && self.selector.matches(&write.after.value);
         match (before, is_selected) {
             (None, false) => None,
-            (None, true) => Some(line("ADDED", &write.after.json)),
-            (Some(_), true) => Some(line("MODIFIED", &write.after.json)),
+            (None, true) => Some(self.event("ADDED", &write.after)),
+            (Some(_), true) => Some(self.event("MODIFIED", &write.after)),
             // Also an object that leaves the selector is shown as it was before.
             (Some(before), false) => {
                 let last = Version::new(before.value.clone(), write.after.revision);
-                Some(line("DELETED", &last.json))
+                Some(self.event("DELETED", &last))
             }
         }
     }
 
-    fn push_bookmark(&mut self, annotations: serde_json::Value) {
-        let metadata =
-            json!({"resourceVersion": self.position.to_string(), "annotations": annotations});
-        let bookmark = json!({"apiVersion": "v1", "kind": "Bookmark", "metadata": metadata});
-        self.backlog.push_back(line("BOOKMARK", &bookmark.to_string()));
+    fn push_bookmark(&mut self, annotations: Value) {
+        let bookmark =
+            Version::new(json!({"metadata": {"annotations": annotations}}), self.position);
+        self.backlog.push_back(self.event("BOOKMARK", &bookmark));
+    }
+
+    fn event(&self, kind: &str, version: &Version) -> String {
+        line(kind, &self.view.object(version))
     }
 }
 
