@@ -68,6 +68,8 @@ pub mod lock;
 pub mod pace;
 #[cfg(feature = "queue")]
 pub mod queue;
+#[cfg(feature = "limit")]
+mod ranked_line;
 mod sync;
 #[cfg(feature = "limit")]
 pub mod throttle;

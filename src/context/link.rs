@@ -142,6 +142,11 @@ impl RunLink {
         self.0.1.lock().status
     }
 
+    /// Whether the run has lent its worker.
+    pub(crate) fn is_suspended(&self) -> bool {
+        self.0.1.lock().worker == WorkerState::Suspended
+    }
+
     /// Whether the key has been parked under this link, even if the link is gone by now.
     pub(crate) fn has_parked(&self) -> bool {
         self.0.1.lock().has_parked

@@ -9,7 +9,7 @@ mod provisioning;
 mod registry;
 mod share;
 
-pub use adaptive::{AdaptiveLimit, AdaptivePermit};
+pub use adaptive::{AdaptiveLimit, AdaptivePermit, BackendStatus};
 pub use pool::{Member, Phase, Pool, PoolBuilder, PoolError, PoolListing, PoolStats};
 pub use provisioning::{
     AcquirePermit, Demand, Holder, LimitSnapshot, Listing, Permit, ProvisioningLimit, Ticket, Turn,

@@ -31,6 +31,12 @@ pub(crate) struct Standing {
     pub(crate) weight: u32,
 }
 
+impl Standing {
+    fn step(self) -> u128 {
+        LONGEST_STEP / u128::from(self.weight.max(1))
+    }
+}
+
 /// Who goes first, the least first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Rank {
@@ -64,6 +70,24 @@ impl Rank {
     }
 }
 
+/// The tag that one line would give a newcomer. One that joins several lines takes the greatest offer.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Offer {
+    /// Nobody waits there, so any tag would do.
+    Alone(u128),
+    /// Only other tenants do. The earliest tag is within a round in every such line.
+    NextRound(Reverse<u128>),
+    /// Its own tenant does. The latest tag keeps it behind those waiters in every line.
+    BehindOwn(u128),
+}
+
+impl Offer {
+    pub(crate) fn rank(self, standing: Standing, place: WaiterId) -> Rank {
+        let (Self::Alone(tag) | Self::NextRound(Reverse(tag)) | Self::BehindOwn(tag)) = self;
+        Rank { tag, place, ..Rank::first_of(standing.priority) }
+    }
+}
+
 /// Gives out the ranks of one budget. It keeps nothing of a tenant that has no waiter.
 #[derive(Default)]
 pub(crate) struct Ranks {
@@ -82,17 +106,41 @@ struct Backlog {
 impl Ranks {
     /// The rank of a new waiter. It has to `leave` with the same standing.
     pub(crate) fn join(&mut self, standing: Standing, place: WaiterId) -> Rank {
-        let Standing { priority, tenant, weight } = standing;
-        let (served, step) =
-            (self.served[priority as usize], LONGEST_STEP / u128::from(weight.max(1)));
-        let backlog = self.backlogs.entry((priority, tenant)).or_default();
-        backlog.waiters += 1;
-        // The second bound keeps waiters that gave up from pushing their tenant ever further back. The
-        // last tag is a floor, so a tenant's own waiters always go by age.
-        let next = backlog.last_tag.max(served) + step;
-        backlog.last_tag =
-            next.min(served + u128::from(backlog.waiters) * step).max(backlog.last_tag);
-        Rank { tag: backlog.last_tag, place, ..Rank::first_of(priority) }
+        let rank = self.offer(standing, None).rank(standing, place);
+        self.enter(standing, rank, false);
+        rank
+    }
+
+    /// The first half of `join`, for a waiter that takes one rank from several lines. `first` is the best
+    /// of its priority that is waiting here. That may have been overtaken many times, and a newcomer must
+    /// not go behind all that have.
+    pub(crate) fn offer(&self, standing: Standing, first: Option<Rank>) -> Offer {
+        let (served, step) = (self.served[standing.priority as usize], standing.step());
+        let served = first.map_or(served, |first| first.tag.min(served));
+        match self.backlogs.get(&(standing.priority, standing.tenant)) {
+            // The second bound keeps waiters that gave up from pushing their tenant ever further back. The
+            // last tag is a floor, so a tenant's own waiters always go by age.
+            Some(&Backlog { waiters, last_tag }) => {
+                let next = last_tag.max(served) + step;
+                Offer::BehindOwn(next.min(served + u128::from(waiters + 1) * step).max(last_tag))
+            }
+            None if first.is_some() => Offer::NextRound(Reverse(served + step)),
+            None => Offer::Alone(served + step),
+        }
+    }
+
+    /// The second half of `join`. Where the waiter is alone, the tags go on from its own.
+    pub(crate) fn enter(&mut self, standing: Standing, rank: Rank, is_alone: bool) {
+        let backlog = self.backlogs.entry((standing.priority, standing.tenant)).or_default();
+        (backlog.waiters, backlog.last_tag) = (backlog.waiters + 1, rank.tag);
+        if is_alone {
+            self.serve(Rank { tag: rank.tag.saturating_sub(standing.step()), ..rank });
+        }
+    }
+
+    /// How many tenants have waiters. One counts once for each of its priorities.
+    pub(crate) fn tenants(&self) -> usize {
+        self.backlogs.len()
     }
 
     /// Notes that a waiter has been given what it waited for.

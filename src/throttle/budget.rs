@@ -1,10 +1,10 @@
 //! The state of one key. It is given the time, and the rate that applies if it has none of its own.
 
-use super::line::{Arrival, RequestLine};
-use super::{Overweight, Throttled};
+use super::error::{Overweight, Throttled};
+use super::status::BudgetStatus;
 use crate::Rate;
-use crate::collections::wait_list::Wakeups;
 use crate::pace::rate::Meter;
+use crate::ranked_line::{Leftovers, Line};
 use crate::time::Tick;
 
 pub(super) struct Budget {
@@ -20,7 +20,22 @@ struct Extras {
     /// Until then the key is still in use by a larger burst that it had, though its meter may be full.
     lowered_until: Tick,
     recovery: Option<Recovery>,
-    line: RequestLine,
+    line: Option<Line>,
+}
+
+impl Extras {
+    /// Whether it changes anything, other than through its line.
+    fn has_effect(&self, default: &Rate, now: Tick) -> bool {
+        self.own_rate.is_some()
+            || self.paused_until.max(self.lowered_until) > now
+            || self.recovery.as_ref().is_some_and(|recovery| !recovery.is_over(default, now))
+    }
+
+    fn wake_line(&self, leftovers: &mut Leftovers) {
+        if let Some(line) = &self.line {
+            line.lock().budget_changed(leftovers);
+        }
+    }
 }
 
 /// A second meter, which spaces the requests after a pause until it has filled up. It is a bucket
@@ -58,19 +73,11 @@ impl Budget {
         u32::try_from(weight).ok().filter(|&it| it <= burst).ok_or(Overweight { weight, burst })
     }
 
-    /// The earliest moment, from `now` on, at which a request passes. It is `NEVER` while
-    /// another request is ahead: that one wakes it by leaving, so it needs no timer.
+    /// The earliest moment, from `now` on, at which a request passes if it is its turn.
     #[inline]
-    pub(super) fn ready_at(
-        &self,
-        default: &Rate,
-        weight: u32,
-        arrival: Option<Arrival>,
-        now: Tick,
-    ) -> Tick {
+    pub(super) fn ready_at(&self, default: &Rate, weight: u32, now: Tick) -> Tick {
         match &self.extras {
             None => self.meter.ready_at(default, weight, now),
-            Some(extras) if extras.line.holds_up(arrival) => Tick::NEVER,
             Some(extras) => {
                 let rate = self.rate(default);
                 let ready_at = self.meter.ready_at(rate, weight, now.max(extras.paused_until));
@@ -82,7 +89,7 @@ impl Budget {
 
     /// Whether a newcomer passes now. The weight must be one that can pass.
     pub(super) fn check(&self, default: &Rate, weight: u32, now: Tick) -> Result<(), Throttled> {
-        let ready_at = self.ready_at(default, weight, None, now);
+        let ready_at = self.ready_at(default, weight, now);
         let ready_at = self.estimate_behind_line(default, weight, now).unwrap_or(ready_at);
         pass_or_wait(ready_at, now)
     }
@@ -111,13 +118,21 @@ impl Budget {
         weight: u32,
         now: Tick,
     ) -> Result<(), Throttled> {
-        self.check(default, weight, now).map(|()| self.charge(default, weight, now))
+        self.check(default, weight, now).map(|()| self.charge_newcomer(default, weight, now))
+    }
+
+    /// For a request that has passed [`check`](Self::check), and so overtakes only stalled runs.
+    pub(super) fn charge_newcomer(&mut self, default: &Rate, weight: u32, now: Tick) {
+        self.charge(default, weight, now);
+        if let Some(line) = self.line() {
+            line.lock().overtake(None);
+        }
     }
 
     fn estimate_behind_line(&self, default: &Rate, weight: u32, now: Tick) -> Option<Tick> {
-        let extras = self.extras.as_ref().filter(|extras| !extras.line.is_empty())?;
+        let extras = self.extras.as_ref()?;
         let rate = self.rate(default);
-        let backlog = extras.line.weight() + u64::from(weight);
+        let backlog = extras.line.as_ref()?.lock().backlog()? + u64::from(weight);
         let from = now.max(extras.paused_until);
         let spaced = extras
             .recovery
@@ -141,19 +156,43 @@ impl Budget {
         }
     }
 
-    pub(super) fn set_left(&mut self, default: &Rate, left: u32, now: Tick, wakeups: &mut Wakeups) {
+    pub(super) fn set_left(
+        &mut self,
+        default: &Rate,
+        left: u32,
+        now: Tick,
+        leftovers: &mut Leftovers,
+    ) {
         self.meter.set_left(rate_of(&self.extras, default), left, now);
         if let Some(extras) = &mut self.extras {
-            extras.line.wake_first(wakeups);
+            extras.wake_line(leftovers);
         }
     }
 
-    pub(super) fn line(&self) -> Option<&RequestLine> {
-        self.extras.as_ref().map(|extras| &extras.line)
+    pub(super) fn line(&self) -> Option<&Line> {
+        self.extras.as_ref()?.line.as_ref()
     }
 
-    pub(super) fn line_mut(&mut self) -> &mut RequestLine {
-        &mut self.extras.get_or_insert_default().line
+    /// The line stays until a sweep finds that no request has entered it.
+    pub(super) fn open_line(&mut self) -> &Line {
+        self.extras.get_or_insert_default().line.get_or_insert_default()
+    }
+
+    pub(super) fn is_paused(&self, now: Tick) -> bool {
+        self.extras.as_ref().is_some_and(|extras| extras.paused_until > now)
+    }
+
+    /// All but the throttle's name.
+    pub(super) fn status(&mut self, default: &Rate, now: Tick) -> BudgetStatus {
+        let pause = self.extras.as_ref().filter(|_| self.is_paused(now));
+        BudgetStatus {
+            throttle_name: None,
+            paused_for: pause.map(|extras| extras.paused_until.since(now)),
+            remaining: self.meter.left(rate_of(&self.extras, default), now),
+            burst: self.rate(default).burst(),
+            waiting: self.line().map_or(0, |line| line.lock().len()),
+            wait: self.check(default, 1, now).err().map(|it| it.wait).unwrap_or_default(),
+        }
     }
 
     /// Wakes nobody: the first waiter sees the pause when its own timer fires.
@@ -166,24 +205,24 @@ impl Budget {
         &mut self,
         default: &Rate,
         until: Tick,
-        wakeups: &mut Wakeups,
+        leftovers: &mut Leftovers,
     ) {
         self.pause(until);
         let rate = *self.rate(default);
         let extras = self.extras.get_or_insert_default();
         extras.recovery = Some(Recovery::new(&rate, extras.paused_until));
         // The recovery that this replaces may have ended later.
-        extras.line.wake_first(wakeups);
+        extras.wake_line(leftovers);
     }
 
-    pub(super) fn resume(&mut self, default: &Rate, now: Tick, wakeups: &mut Wakeups) {
+    pub(super) fn resume(&mut self, default: &Rate, now: Tick, leftovers: &mut Leftovers) {
         let rate = *self.rate(default);
         if let Some(extras) = &mut self.extras {
             if let Some(recovery) = extras.recovery.as_mut().filter(|it| it.from > now) {
                 *recovery = Recovery::new(&rate, now);
             }
             extras.paused_until = Tick::START;
-            extras.line.wake_first(wakeups);
+            extras.wake_line(leftovers);
         }
     }
 
@@ -192,11 +231,11 @@ impl Budget {
         default: &Rate,
         own_rate: Option<Rate>,
         now: Tick,
-        wakeups: &mut Wakeups,
+        leftovers: &mut Leftovers,
     ) {
         let old = *self.rate(default);
         self.extras.get_or_insert_default().own_rate = own_rate;
-        self.change_rate(&old, own_rate.as_ref().unwrap_or(default), now, wakeups);
+        self.change_rate(&old, own_rate.as_ref().unwrap_or(default), now, leftovers);
     }
 
     pub(super) fn follow_default(
@@ -204,14 +243,14 @@ impl Budget {
         old: &Rate,
         new: &Rate,
         now: Tick,
-        wakeups: &mut Wakeups,
+        leftovers: &mut Leftovers,
     ) {
         if self.extras.as_ref().is_none_or(|extras| extras.own_rate.is_none()) {
-            self.change_rate(old, new, now, wakeups);
+            self.change_rate(old, new, now, leftovers);
         }
     }
 
-    fn change_rate(&mut self, old: &Rate, new: &Rate, now: Tick, wakeups: &mut Wakeups) {
+    fn change_rate(&mut self, old: &Rate, new: &Rate, now: Tick, leftovers: &mut Leftovers) {
         let hides_use = self.extras.as_ref().is_some_and(|extras| now < extras.lowered_until);
         let full_at = self.meter.ready_at(old, old.burst(), now);
         if new.burst() < old.burst() && full_at > now {
@@ -224,18 +263,25 @@ impl Budget {
             if let Some(Recovery { from, meter }) = &mut extras.recovery {
                 meter.change_rate(&old.as_bucket(), &new.as_bucket(), now.max(*from), true);
             }
-            extras.line.wake_first(wakeups);
-            extras.line.wake_heavier_than(new.burst(), wakeups);
+            extras.wake_line(leftovers);
+            if let Some(line) = &extras.line {
+                line.lock().wake_heavier_than(new.burst(), leftovers);
+            }
         }
     }
 
-    /// Frees what is no longer needed, and says whether the key is idle and can be removed.
+    /// An idle key is still kept while a request that an earlier key holds up has a rank in its line.
+    pub(super) fn is_idle(&self, default: &Rate, now: Tick) -> bool {
+        self.extras.as_ref().is_none_or(|extras| !extras.has_effect(default, now))
+            && self.line().is_none_or(|line| line.lock().len() == 0)
+            && self.meter.is_full(default, now)
+    }
+
+    /// Frees what is no longer needed, and says whether the key can be removed.
     pub(super) fn tidy(&mut self, default: &Rate, now: Tick) -> bool {
-        self.extras.take_if(|it| {
-            it.own_rate.is_none()
-                && it.paused_until.max(it.lowered_until) <= now
-                && it.recovery.as_ref().is_none_or(|recovery| recovery.is_over(default, now))
-                && it.line.is_empty()
+        self.extras.take_if(|extras| {
+            extras.line.take_if(|line| !line.lock().is_in_use());
+            extras.line.is_none() && !extras.has_effect(default, now)
         });
         self.meter.forget_expired(rate_of(&self.extras, default), now);
         self.extras.is_none() && self.meter.is_full(default, now)

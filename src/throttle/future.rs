@@ -4,7 +4,7 @@ use std::hash::Hash;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use super::Overweight;
+use super::error::Overweight;
 use super::request::Request;
 
 /// The future of [`Throttle::acquire_all`](crate::Throttle::acquire_all).

@@ -3,10 +3,11 @@
 mod budget;
 mod error;
 mod future;
-mod line;
 #[cfg(test)]
 mod models;
 mod request;
+mod series;
+mod status;
 mod table;
 
 use std::borrow::Borrow;
@@ -15,13 +16,15 @@ use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
 use std::time::Duration;
 
+use self::budget::Budget;
 pub use self::error::{Overweight, ThrottleError, Throttled};
 pub use self::future::AcquireBudgets;
-use self::request::Request;
+use self::request::{Charges, Request, may_pass_at_once, note_passed};
+pub use self::status::BudgetStatus;
 use self::table::{BudgetTable, shard_of};
 use crate::collections::key_arg::{ByValue, KeyArg};
-use crate::collections::wait_list::Wakeups;
-use crate::coop::{Yield, spend_without_yielding};
+use crate::explain::text::cut;
+use crate::ranked_line::Leftovers;
 use crate::{ConfigError, Rate};
 
 /// A budget of requests for each key: an operation group, a VM, a subscription. Clones share it.
@@ -52,19 +55,32 @@ use crate::{ConfigError, Rate};
 /// # Ok(()) }
 /// ```
 ///
-/// In a queue handler, wait through `step_aside(throttle.acquire(key))`, which takes no worker and
-/// keeps the handler's place. Do not requeue after a refused `try_`: a refusal keeps no place, so
-/// all the refused keys run again for each token, and a heavy one never passes beside light ones.
-///
 /// A wait ends on tokio's timer, which counts in milliseconds. For waiters to reach the whole of a
 /// fast rate, give a bucket a `burst` that holds a few milliseconds of its refill.
 ///
 /// # Fairness
 ///
-/// Each key serves its waiters first in, first out, so a heavy request that waits is not starved by
-/// light ones, and a `try_` form never overtakes a waiter. A future that is first in line and is kept but
-/// no longer polled stalls its key. The async forms take part in tokio's cooperative budget, and
-/// keep their place if they have to yield.
+/// Each key serves its waiters in order, so a heavy request that waits is not starved by light ones, and
+/// a `try_` form never overtakes a waiter that could go on. Outside a queue's handler that order is first
+/// in, first out. A future that is first in line and is kept but no longer polled stalls its key. The
+/// async forms take part in tokio's cooperative budget, and keep their place if they have to yield.
+///
+/// # In a queue's handler
+///
+/// Wait through `step_aside(throttle.acquire(key))`, which takes no worker and keeps the handler's
+/// place. Do not requeue after a refused `try_`: a refusal keeps no place, so all the refused keys run
+/// again for each token, and a heavy one never passes beside light ones.
+///
+/// - **The queue's order holds.** Waiters go by their run's [`Priority`](crate::Priority), with its bound
+///   on being passed over, then by their tenant's share, then by age. Each key shares its budget by itself,
+///   so a quiet tenant waits about one round of the others. Callers outside a run count as one tenant, at
+///   `Normal`.
+/// - **No budget is kept for a run that cannot go on.** While the first in line has no worker, the next
+///   that can go on passes, and the first keeps its place. Once it has a worker it keeps that until its
+///   next token, so that a busy queue does not lose every token to an idle one.
+/// - **No run passes while its queue is paused**, and in an adaptive queue's outage only its probes do.
+///   Other queues go on meanwhile. The `try_` forms are not held back.
+/// - A run that has passed is about to make a call, so `close` lets it finish.
 ///
 /// # Memory
 ///
@@ -88,7 +104,27 @@ impl<K> Throttle<K> {
     /// If the rate has a zero in it.
     pub fn new(rate: Rate) -> Result<Self, ConfigError> {
         rate.validate()?;
-        Ok(Self { shards: Arc::new(BudgetTable::new(rate)) })
+        Ok(Self { shards: Arc::new(BudgetTable::new(None, rate)) })
+    }
+
+    /// As [`new`](Self::new), with a name for [`explain`](Self::explain) and for metrics.
+    ///
+    /// With the feature `metrics`, it reports these with the label `name`. Install the recorder first. No
+    /// series names a key, and throttles of one name add up.
+    ///
+    /// | Series | Value |
+    /// |---|---|
+    /// | `keylane_throttle_requests_total` | Requests by `result`: `passed`, or `refused` by a `try_` form |
+    /// | `keylane_throttle_pauses_total` | Calls of [`pause`](Self::pause), with or without a burst |
+    /// | `keylane_throttle_waiters` | The requests that are waiting |
+    /// | `keylane_throttle_wait_seconds` | A histogram of the waits of those that had to wait |
+    ///
+    /// # Errors
+    ///
+    /// As for `new`.
+    pub fn named(name: &str, rate: Rate) -> Result<Self, ConfigError> {
+        rate.validate()?;
+        Ok(Self { shards: Arc::new(BudgetTable::new(Some(name), rate)) })
     }
 
     /// Changes the rate of every key that has none of its own, as [`set_rate`](Self::set_rate)
@@ -140,11 +176,13 @@ impl<K: Hash + Eq + Clone> Throttle<K> {
     /// during the wait.
     pub async fn acquire_many(&self, key: K, weight: u32) -> Result<(), Overweight> {
         // Most requests pass at once, and so allocate nothing.
-        if !Yield::default().is_due() && self.try_weighted(&key, weight).is_ok() {
-            spend_without_yielding();
+        if may_pass_at_once() && self.try_weighted(&key, weight).is_ok() {
+            note_passed(&self.shards);
             return Ok(());
         }
-        self.acquire_all([(key, weight)]).await
+        let mut request = Request::new(Charges::new(&self.shards, [(key, weight)]));
+        request.has_tried = true;
+        AcquireBudgets { request: Some(request) }.await
     }
 
     /// Waits until all the keys have room at the same moment, and charges each its weight.
@@ -155,7 +193,8 @@ impl<K: Hash + Eq + Clone> Throttle<K> {
     ///
     /// **Name the narrowest key first**: the VM, then its subscription. The request keeps its place
     /// at its earlier keys while it waits for a later one, but holds up nobody at a later key while
-    /// it waits for an earlier one. No order can deadlock or starve.
+    /// it waits for an earlier one. It has one rank at all of them, so no order can deadlock or starve.
+    /// A run that is behind others at a later key lets other runs use its earlier keys until its turn.
     ///
     /// # Cancel safety
     ///
@@ -168,7 +207,7 @@ impl<K: Hash + Eq + Clone> Throttle<K> {
         &self,
         charges: impl IntoIterator<Item = (K, u32)>,
     ) -> AcquireBudgets<'_, K> {
-        AcquireBudgets { request: Some(Request::new(&self.shards, charges)) }
+        AcquireBudgets { request: Some(Request::new(Charges::new(&self.shards, charges))) }
     }
 
     /// Charges each key its weight if all have room now, and otherwise none.
@@ -182,7 +221,7 @@ impl<K: Hash + Eq + Clone> Throttle<K> {
         &self,
         charges: impl IntoIterator<Item = (K, u32)>,
     ) -> Result<(), ThrottleError> {
-        Request::new(&self.shards, charges).try_pass()
+        self.shards.series.count(Charges::new(&self.shards, charges).try_pass())
     }
 }
 
@@ -217,12 +256,14 @@ impl<K: Hash + Eq> Throttle<K> {
     ///
     /// How long to wait, or that the weight can never pass.
     pub fn try_acquire_many(&self, key: K, weight: u32) -> Result<(), ThrottleError> {
-        self.try_weighted(ByValue(key), weight)
+        self.shards.series.count(self.try_weighted(ByValue(key), weight))
     }
 
     #[inline]
     fn try_one(&self, key: impl KeyArg<K>) -> Result<(), Throttled> {
-        self.shards.with_budget(key, |budget, default, now| budget.try_charge(default, 1, now))
+        let outcome =
+            self.shards.with_budget(key, |budget, default, now| budget.try_charge(default, 1, now));
+        self.shards.series.count(outcome)
     }
 
     fn try_weighted(&self, key: impl KeyArg<K>, weight: u32) -> Result<(), ThrottleError> {
@@ -237,6 +278,7 @@ impl<K: Hash + Eq> Throttle<K> {
     /// It holds those already in line too. A pause never shortens an earlier one, and the budget
     /// refills meanwhile, so a burst may follow it. The call that the backend refused stays charged.
     pub fn pause(&self, key: K, retry_after: Duration) {
+        self.shards.series.pauses.count();
         self.shards
             .with_budget(ByValue(key), |budget, _, now| budget.pause(now.after(retry_after)));
     }
@@ -246,9 +288,10 @@ impl<K: Hash + Eq> Throttle<K> {
     ///
     /// This suits a 429 that many callers are waiting behind.
     pub fn pause_without_burst(&self, key: K, retry_after: Duration) {
-        let mut wakeups = Wakeups::default();
+        self.shards.series.pauses.count();
+        let mut leftovers = Leftovers::default();
         self.shards.with_budget(ByValue(key), |budget, default, now| {
-            budget.pause_without_burst(default, now.after(retry_after), &mut wakeups);
+            budget.pause_without_burst(default, now.after(retry_after), &mut leftovers);
         });
     }
 
@@ -258,17 +301,17 @@ impl<K: Hash + Eq> Throttle<K> {
     /// there. A pause still holds. The server's count is older than your calls in flight, so take
     /// those off first.
     pub fn set_remaining(&self, key: K, remaining: u32) {
-        let mut wakeups = Wakeups::default();
+        let mut leftovers = Leftovers::default();
         self.shards.with_budget(ByValue(key), |budget, default, now| {
-            budget.set_left(default, remaining, now, &mut wakeups);
+            budget.set_left(default, remaining, now, &mut leftovers);
         });
     }
 
     /// Ends the key's pause early.
     pub fn resume(&self, key: K) {
-        let mut wakeups = Wakeups::default();
+        let mut leftovers = Leftovers::default();
         self.shards.with_budget(ByValue(key), |budget, default, now| {
-            budget.resume(default, now, &mut wakeups)
+            budget.resume(default, now, &mut leftovers)
         });
     }
 
@@ -294,9 +337,9 @@ impl<K: Hash + Eq> Throttle<K> {
     }
 
     fn set_own_rate(&self, key: K, rate: Option<Rate>) {
-        let mut wakeups = Wakeups::default();
+        let mut leftovers = Leftovers::default();
         self.shards.with_budget(ByValue(key), |budget, default, now| {
-            budget.set_own_rate(default, rate, now, &mut wakeups);
+            budget.set_own_rate(default, rate, now, &mut leftovers);
         });
     }
 
@@ -310,6 +353,39 @@ impl<K: Hash + Eq> Throttle<K> {
         let shard = self.shards.lock(shard_of(hash));
         let known = shard.budgets.find(hash, key);
         known.map_or(shard.default, |at| *shard.budgets[at].rate(&shard.default))
+    }
+
+    /// What is left of the key's budget, how many wait for it, and any pause. It charges nothing.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use keylane::{Rate, Throttle};
+    ///
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// # async fn main() -> Result<(), keylane::ConfigError> {
+    /// let writes = Throttle::named("writes", Rate::bucket(4, Duration::from_secs(60), 12))?;
+    /// writes.acquire("vm-1").await;
+    /// writes.pause("vm-1", Duration::from_secs(30));
+    /// assert_eq!(
+    ///     writes.explain("vm-1").to_string(),
+    ///     r#"11 of 12 left in the throttle "writes", paused for 30s, 0 waiting, a newcomer would wait 30s"#,
+    /// );
+    /// # Ok(()) }
+    /// ```
+    pub fn explain<Q>(&self, key: &Q) -> BudgetStatus
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ?Sized,
+    {
+        let (hash, throttle_name) =
+            (self.shards.hasher.hash_one(key), self.shards.name.as_deref().map(cut));
+        let shard = &mut *self.shards.lock(shard_of(hash));
+        let now = self.shards.clock.now();
+        let status = match shard.budgets.find(hash, key) {
+            Some(at) => shard.budgets[at].status(&shard.default, now),
+            None => Budget::new(&shard.default).status(&shard.default, now),
+        };
+        BudgetStatus { throttle_name, ..status }
     }
 }
 

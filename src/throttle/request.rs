@@ -1,43 +1,47 @@
 //! A request for one key or several, which are charged all or none, and the wait for it.
 
 use std::hash::{BuildHasher, Hash};
-use std::task::{Context, Poll, Waker, ready};
+use std::task::{Context, Poll, ready};
 
 use super::budget::Budget;
-use super::line::Arrival;
+use super::error::{Overweight, ThrottleError, Throttled};
 use super::table::{BudgetShard, BudgetTable, shard_of};
-use super::{Overweight, ThrottleError, Throttled};
 use crate::Rate;
 use crate::collections::hashed_map::{HashedMap, Position};
-use crate::collections::wait_list::Wakeups;
-use crate::context;
+use crate::context::{self, CallGate};
 use crate::coop::{Yield, spend_without_yielding};
-use crate::explain::blocker::Blocker;
+use crate::pace::rank::{Offer, Standing};
+use crate::ranked_line::{Attempt, Gate, Leftovers, Line, Seat, Stance, Step, Wait, Waiting};
 use crate::sync::BriefMutexGuard;
-use crate::time::{Alarm, Tick};
+use crate::time::Tick;
+
+pub(super) struct Request<'a, K> {
+    charges: Charges<'a, K>,
+    /// Whether it has tried to pass without joining a line.
+    pub(super) has_tried: bool,
+    wait: Wait,
+    waiting: Option<Waiting<'a>>,
+    coop: Yield,
+}
 
 /// While it waits, a request stands in the lines of its keys up to the first that holds it up.
 ///
 /// Standing in all of them would let a request that waits for its VM block the whole subscription.
-pub(super) struct Request<'a, K> {
+pub(super) struct Charges<'a, K> {
     shards: &'a BudgetTable<K>,
     /// One for each distinct key, in the caller's order.
     parts: Vec<Part<K>>,
     /// The shards of the parts, ascending and distinct.
     lock_order: Vec<usize>,
-    /// `Some` while it stands in any line.
-    arrival: Option<Arrival>,
-    alarm: Alarm,
-    coop: Yield,
+    /// `Some` while it waits, with the line of each part.
+    seat: Option<(Seat, Vec<Line>)>,
 }
 
-#[derive(PartialEq)]
-enum Step {
+enum Outcome {
     Passed,
     /// It could pass, but its task has to yield first. It keeps its place meanwhile.
     Yield,
-    /// When to look again, unless it is woken.
-    WaitUntil(Tick),
+    Refused(Overweight),
 }
 
 struct Part<K> {
@@ -47,6 +51,57 @@ struct Part<K> {
 }
 
 impl<'a, K: Hash + Eq + Clone> Request<'a, K> {
+    pub(super) fn new(charges: Charges<'a, K>) -> Self {
+        let (wait, coop) = Default::default();
+        Self { charges, has_tried: false, wait, waiting: None, coop }
+    }
+
+    /// It charges in the poll that completes, so a caller that is polled late still stays within
+    /// the rate.
+    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Overweight>> {
+        let shards = self.charges.shards;
+        let is_first_try = !std::mem::replace(&mut self.has_tried, true);
+        if is_first_try && may_pass_at_once() && self.charges.try_pass().is_ok() {
+            note_passed(shards);
+            return Poll::Ready(Ok(()));
+        }
+        loop {
+            let must_yield = self.coop.is_due();
+            let attempt = |attempt: &Attempt<'_>| self.charges.pass_or_stand(attempt, must_yield);
+            match self.wait.poll(cx, "a throttle", &shards.clock, attempt) {
+                Poll::Ready(Outcome::Passed) => {
+                    note_passed(shards);
+                    return Poll::Ready(Ok(()));
+                }
+                Poll::Ready(Outcome::Yield) => ready!(self.coop.spend(cx)),
+                Poll::Ready(Outcome::Refused(error)) => {
+                    return self.coop.spend(cx).map(|()| Err(error));
+                }
+                Poll::Pending => {
+                    self.waiting =
+                        self.waiting.take().or_else(|| shards.series.waits.begin(&shards.clock));
+                    return Poll::Pending;
+                }
+            }
+        }
+    }
+}
+
+/// Whether an async form may try for its budget without joining a line.
+#[inline]
+pub(super) fn may_pass_at_once() -> bool {
+    !Yield::default().is_due() && CallGate::is_open()
+}
+
+/// For an async form that has been charged.
+#[inline]
+pub(super) fn note_passed<K>(shards: &BudgetTable<K>) {
+    context::note_work();
+    spend_without_yielding();
+    shards.series.passed.count();
+}
+
+impl<'a, K: Hash + Eq + Clone> Charges<'a, K> {
     pub(super) fn new(
         shards: &'a BudgetTable<K>,
         charges: impl IntoIterator<Item = (K, u32)>,
@@ -59,14 +114,7 @@ impl<'a, K: Hash + Eq + Clone> Request<'a, K> {
         let mut lock_order: Vec<_> = parts.iter().map(|part| shard_of(part.hash)).collect();
         lock_order.sort_unstable();
         lock_order.dedup();
-        Self {
-            shards,
-            parts,
-            lock_order,
-            arrival: None,
-            alarm: Alarm::default(),
-            coop: Yield::default(),
-        }
+        Self { shards, parts, lock_order, seat: None }
     }
 
     /// Passes now or not at all.
@@ -81,68 +129,73 @@ impl<'a, K: Hash + Eq + Clone> Request<'a, K> {
         if let Some(longest) = refusals.max_by_key(Throttled::wait) {
             return Err(longest.into());
         }
-        locked.charge(&parts);
+        locked.charge(&parts, Budget::charge_newcomer);
         Ok(())
     }
 
-    /// It charges in the poll that completes, so a caller that is polled late still stays within
-    /// the rate.
-    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Overweight>> {
-        context::poll_wait(cx, || Blocker::Primitive("a throttle"), |cx| self.poll_in_line(cx))
-    }
-
-    fn poll_in_line(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Overweight>> {
-        loop {
-            match self.pass_or_stand(cx.waker()) {
-                Ok(Step::Passed) => {
-                    spend_without_yielding();
-                    return Poll::Ready(Ok(()));
-                }
-                Ok(Step::Yield) => ready!(self.coop.spend(cx)),
-                Ok(Step::WaitUntil(due)) => {
-                    ready!(self.alarm.poll_until(&self.shards.clock, due, cx))
-                }
-                Err(overweight) => return self.coop.spend(cx).map(|()| Err(overweight)),
-            }
-        }
-    }
-
-    fn pass_or_stand(&mut self, waker: &Waker) -> Result<Step, Overweight> {
-        // Each is swapped for the one that a line held, which is then dropped outside the mutexes.
-        let mut wakers = vec![Some(waker.clone()); self.parts.len()];
-        let mut unused = Vec::new();
-        let mut wakeups = Wakeups::default();
+    fn pass_or_stand(&mut self, attempt: &Attempt<'_>, must_yield: bool) -> Step<Outcome> {
+        // Those that no line takes are dropped outside the mutexes.
+        let mut wakers = vec![attempt.waker.clone(); self.parts.len()];
+        let mut leftovers = Leftovers::default();
         let mut locked = self.lock();
-        let parts = locked.find_parts(&self.parts)?;
-        let now = locked.now;
-        let holdup = parts.iter().enumerate().find_map(|(index, part)| {
-            let (budget, default) = locked.budget(part);
-            let ready_at = budget.ready_at(default, part.weight, self.arrival, now);
-            (ready_at > now).then_some((index, ready_at))
-        });
-
-        let (step, lines_to_stand_in) = match holdup {
-            Some((index, ready_at)) => (Step::WaitUntil(ready_at), index + 1),
-            None if self.coop.is_due() => (Step::Yield, parts.len()),
-            None => (Step::Passed, 0),
+        let parts = match locked.find_parts(&self.parts) {
+            Ok(parts) => parts,
+            Err(overweight) => return Step::Done(Outcome::Refused(overweight)),
         };
-        if step != Step::Passed {
-            self.arrival.get_or_insert_with(|| self.shards.next_arrival());
-        } else {
-            locked.charge(&parts);
-        }
-        if let Some(arrival) = self.arrival {
-            for (index, (part, waker)) in parts.iter().zip(&mut wakers).enumerate() {
-                let line = locked.budget(part).0.line_mut();
-                if index < lines_to_stand_in {
-                    *waker = line.stand(arrival, part.weight, waker.take());
-                } else {
-                    unused.extend(line.leave(arrival, &mut wakeups));
-                }
+        let now = locked.now;
+        let (seat, lines) =
+            self.seat.get_or_insert_with(|| locked.enter(&parts, attempt.standing, self.shards));
+        lines.iter().for_each(|line| line.lock().update(seat));
+
+        // How many lines it has reached, and its stance in the last of them.
+        let holdup = parts.iter().zip(&*lines).zip(1..).find_map(|((part, line), reached)| {
+            if !line.lock().is_next(seat, attempt.run) {
+                return Some((
+                    reached,
+                    Stance::Behind,
+                    Step::WaitUntil { due: Tick::NEVER, keeps_worker: false },
+                ));
             }
+            let (budget, default) = locked.budget(part);
+            let due = budget.ready_at(default, part.weight, now);
+            (due > now).then(|| {
+                let keeps_worker = attempt.run.is_some()
+                    && !budget.is_paused(now)
+                    && lines.iter().any(|line| line.lock().was_overtaken(seat));
+                (reached, Stance::Next, Step::WaitUntil { due, keeps_worker })
+            })
+        });
+        let (reached, last_stance, step) = match holdup {
+            Some(holdup) => holdup,
+            None if must_yield => (parts.len(), Stance::Next, Step::Done(Outcome::Yield)),
+            None if attempt.gate != Gate::Open => {
+                (parts.len(), attempt.gate.stance(), Step::AtGate)
+            }
+            None => {
+                locked.charge(&parts, Budget::charge);
+                lines.iter().for_each(|line| line.lock().serve(seat, &mut leftovers));
+                self.seat = None;
+                return Step::Done(Outcome::Passed);
+            }
+        };
+
+        // A run that is behind others is not woken, so nothing would show that its queue is stalled or
+        // paused. It must not keep its earlier keys from other queues meanwhile.
+        let earlier_stance = match last_stance {
+            Stance::Behind if attempt.run.is_some() => Stance::Away,
+            Stance::Behind => Stance::Next,
+            stance => stance,
+        };
+        for ((part, line), number) in parts.iter().zip(&*lines).zip(1..) {
+            if number > reached {
+                line.lock().step_out(seat, &mut leftovers);
+                continue;
+            }
+            let stance = if number == reached { last_stance } else { earlier_stance };
+            let waker = wakers.pop().expect("each part has a waker");
+            line.lock().stand(seat, part.weight, stance, (waker, attempt.run), &mut leftovers);
         }
-        self.arrival = self.arrival.filter(|_| step != Step::Passed);
-        Ok(step)
+        step
     }
 
     fn lock(&self) -> LockedShards<'a, K> {
@@ -162,18 +215,11 @@ impl<'a, K: Hash + Eq + Clone> Request<'a, K> {
     }
 }
 
-impl<K> Drop for Request<'_, K> {
+impl<K> Drop for Charges<'_, K> {
     fn drop(&mut self) {
-        let Some(arrival) = self.arrival else { return };
-        let mut own_wakers = Vec::new();
-        let mut wakeups = Wakeups::default();
-        let stands_in = |budget: &Budget| budget.line().is_some_and(|line| line.contains(arrival));
-        for part in &self.parts {
-            let budgets = &mut self.shards.lock(shard_of(part.hash)).budgets;
-            if let Some(position) = budgets.find_by_value(part.hash, stands_in) {
-                own_wakers.extend(budgets[position].line_mut().leave(arrival, &mut wakeups));
-            }
-        }
+        let Some((seat, lines)) = &self.seat else { return };
+        let mut leftovers = Leftovers::default();
+        lines.iter().for_each(|line| line.lock().leave(seat, &mut leftovers));
     }
 }
 
@@ -226,11 +272,27 @@ impl<K: Eq + Clone> LockedShards<'_, K> {
         parts.iter().map(find).collect()
     }
 
-    fn charge(&mut self, parts: &[LockedPart]) {
+    /// Gives a request its one rank, and enters it in the lines of all its keys.
+    fn enter(
+        &mut self,
+        parts: &[LockedPart],
+        standing: Standing,
+        shards: &BudgetTable<K>,
+    ) -> (Seat, Vec<Line>) {
+        let lines =
+            Vec::from_iter(parts.iter().map(|part| self.budget(part).0.open_line().clone()));
+        let offers = lines.iter().map(|line| line.lock().offer(standing));
+        let rank = offers.max().unwrap_or(Offer::Alone(0)).rank(standing, shards.next_place());
+        let seat = Seat { standing, rank, has_several_keys: parts.len() > 1 };
+        lines.iter().for_each(|line| line.lock().enter(&seat));
+        (seat, lines)
+    }
+
+    fn charge(&mut self, parts: &[LockedPart], charge: fn(&mut Budget, &Rate, u32, Tick)) {
         let now = self.now;
         for part in parts {
             let (budget, default) = self.budget(part);
-            budget.charge(default, part.weight, now);
+            charge(budget, default, part.weight, now);
         }
     }
 

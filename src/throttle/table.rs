@@ -7,11 +7,12 @@ use std::hash::BuildHasher;
 use std::time::Duration;
 
 use super::budget::Budget;
-use super::line::Arrival;
+use super::series::Series;
 use crate::collections::hashed_map::{HashedMap, Position};
 use crate::collections::key_arg::KeyArg;
 use crate::collections::sharded::Sharded;
-use crate::collections::wait_list::Wakeups;
+use crate::collections::wait_list::WaiterId;
+use crate::ranked_line::Leftovers;
 use crate::sync::{BriefMutexGuard, Mutex};
 use crate::time::{Clock, Tick};
 use crate::{DefaultHashBuilder, Rate};
@@ -27,13 +28,15 @@ const KEYS_PER_INTERVAL: usize = 4096;
 /// A call starts on no further shard once it has swept this many keys. The next call goes on.
 const KEYS_PER_CALL: usize = 4096;
 
-/// Several shards are locked in the order of their indices, and `arrivals` after them.
+/// Several shards are locked in the order of their indices, and `next_place` or a line after them.
 pub(super) struct BudgetTable<K> {
     shards: Sharded<BudgetShard<K>, LEAST_SHARDS>,
-    arrivals: Mutex<Arrival>,
+    next_place: Mutex<WaiterId>,
     pub(super) hasher: DefaultHashBuilder,
     /// Read under a shard's mutex, so that no budget sees time go back.
     pub(super) clock: Clock,
+    pub(super) name: Option<Box<str>>,
+    pub(super) series: Series,
 }
 
 pub(super) struct BudgetShard<K> {
@@ -62,14 +65,16 @@ pub(super) fn shard_of(hash: u64) -> usize {
 }
 
 impl<K> BudgetTable<K> {
-    pub(super) fn new(default: Rate) -> Self {
+    pub(super) fn new(name: Option<&str>, default: Rate) -> Self {
         let sweep_at = Tick::START.after(SWEEP_INTERVAL);
         let shard = || BudgetShard { budgets: HashedMap::default(), default, sweep_at };
         Self {
             shards: Sharded::new(shard),
-            arrivals: Mutex::new(Arrival::default()),
+            next_place: Mutex::new(WaiterId::MIN),
             hasher: DefaultHashBuilder::default(),
             clock: Clock::new(),
+            name: name.map(Box::from),
+            series: Series::new(name),
         }
     }
 
@@ -78,10 +83,12 @@ impl<K> BudgetTable<K> {
         self.shards.lock(shard)
     }
 
-    pub(super) fn next_arrival(&self) -> Arrival {
-        let mut last = self.arrivals.lock();
-        last.0 += 1;
-        *last
+    /// The order of arrival, counted across all keys.
+    pub(super) fn next_place(&self) -> WaiterId {
+        let mut next = self.next_place.lock();
+        let place = *next;
+        *next = place.next();
+        place
     }
 
     /// Runs `visit` on one key's budget, with the default rate and the time.
@@ -129,26 +136,27 @@ impl<K> BudgetTable<K> {
         }
     }
 
-    /// Sweeps every shard, and counts the keys that are left.
+    /// Sweeps every shard, and counts the keys that are not idle.
     pub(super) fn sweep_all(&self) -> usize {
         let sweep = |shard| {
             let mut removed = Vec::new();
             let mut shard = self.lock(shard);
-            shard.sweep(self.clock.now(), &mut removed);
-            shard.budgets.len()
+            let now = self.clock.now();
+            shard.sweep(now, &mut removed);
+            shard.budgets.iter().filter(|(_, budget)| !budget.is_idle(&shard.default, now)).count()
         };
         (0..self.shards.len()).map(sweep).sum()
     }
 
     pub(super) fn set_default(&self, rate: Rate) {
-        let mut wakeups = Wakeups::default();
+        let mut leftovers = Leftovers::default();
         // All at once, or two calls could leave the shards with different defaults.
         let mut shards = Vec::from_iter(self.shards.lock_each());
         let now = self.clock.now();
         for shard in &mut shards {
             let old = std::mem::replace(&mut shard.default, rate);
             for budget in shard.budgets.values_mut() {
-                budget.follow_default(&old, &rate, now, &mut wakeups);
+                budget.follow_default(&old, &rate, now, &mut leftovers);
             }
         }
     }
@@ -158,7 +166,7 @@ impl<K> BudgetTable<K> {
         for shard in &shards {
             assert_eq!(shard.default, shards[0].default, "the shards have different defaults");
             let lines = shard.budgets.iter().filter_map(|(_, budget)| budget.line());
-            lines.for_each(|line| line.check_invariants());
+            lines.for_each(|line| line.lock().check_invariants());
         }
     }
 }

@@ -1,7 +1,11 @@
 //! A limit for each backend that finds itself.
 
-use keylane::{Adaptive, AdaptiveLimit};
-use tokio::time::{Instant, advance};
+use std::cell::Cell;
+use std::time::Duration;
+
+use futures::future::join_all;
+use keylane::{Adaptive, AdaptiveLimit, AdaptivePermit};
+use tokio::time::{Instant, advance, sleep, timeout};
 use tokio_test::task::spawn;
 use tokio_test::{assert_pending, assert_ready};
 
@@ -88,4 +92,86 @@ fn bounds_of_zero_or_in_the_wrong_order_are_refused() {
     for (min, max) in [(0, 0), (0, 5), (5, 4)] {
         assert!(AdaptiveLimit::<u32>::new(Adaptive::between(min, max)).is_err());
     }
+}
+
+/// The calls that 64 callers make in ten minutes. `call` gives the time of the nth, and how it ends.
+async fn calls_in_ten_minutes(call: impl Fn(u64) -> (Duration, fn(AdaptivePermit<()>))) -> u64 {
+    let (limit, calls) = (between(1, 512), Cell::new(0));
+    let caller = async || {
+        loop {
+            let permit = limit.acquire(()).await;
+            let (time, end) = call(calls.replace(calls.get() + 1));
+            sleep(time).await;
+            end(permit);
+        }
+    };
+    _ = timeout(secs(600), join_all((0..64).map(|_| caller()))).await;
+    calls.get()
+}
+
+#[tokio::test(start_paused = true)]
+async fn permits_that_are_just_dropped_do_not_lower_the_limit_however_long_the_calls() {
+    for time in [500, 2000, 60_000] {
+        let calls = calls_in_ten_minutes(|_| (millis(time), drop)).await;
+        assert!(calls >= 8 * 600_000 / time, "{calls} calls of {time} ms");
+    }
+    let uneven =
+        calls_in_ten_minutes(|n| (millis(if n % 10 == 9 { 11_000 } else { 1000 }), drop)).await;
+    assert!(uneven >= 2400, "{uneven} calls");
+}
+
+#[tokio::test(start_paused = true)]
+async fn nor_do_they_where_only_some_calls_say_how_they_went() {
+    let others: [fn(AdaptivePermit<()>); 2] = [AdaptivePermit::succeeded, AdaptivePermit::failed];
+    for (other, every) in others.into_iter().flat_map(|other| [(other, 2), (other, 5)]) {
+        let call = |n| if n % every == 0 { (millis(100), other) } else { (secs(2), drop as _) };
+        let calls = calls_in_ten_minutes(call).await;
+        assert!(calls >= 2400, "{calls} calls, of which one in {every} says");
+    }
+    // Only the refusals are reported, and they soon end.
+    let call = |n| {
+        if n < 20 { (millis(10), AdaptivePermit::overloaded as _) } else { (secs(2), drop as _) }
+    };
+    let calls = calls_in_ten_minutes(call).await;
+    assert!(calls >= 2000, "{calls} calls after an outage");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_backend_that_begins_to_hang_is_noticed_by_the_permits_that_time_out() {
+    let call = |n| {
+        if n < 10 { (millis(100), AdaptivePermit::succeeded as _) } else { (secs(2), drop as _) }
+    };
+    let calls = calls_in_ten_minutes(call).await;
+    assert!(calls <= 600 / 2, "{calls} calls");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_backend_says_its_limit_who_waits_and_when_it_is_next_probed() {
+    let limit = AdaptiveLimit::named("regions", Adaptive::between(1, 512)).unwrap();
+    let _call = limit.try_acquire("east");
+    assert_eq!(
+        limit.explain("east").to_string(),
+        r#"1 of 8 in flight under the adaptive limit "regions", 0 waiting"#
+    );
+    (0..5).for_each(|_| limit.try_acquire("west").unwrap().overloaded());
+    assert!(limit.explain("west").to_string().ends_with("0 waiting, lowered by overloads"));
+
+    for _ in 0..20 {
+        limit.acquire("west").await.overloaded();
+    }
+    let mut waiter = spawn(limit.acquire("west"));
+    assert_pending!(waiter.poll());
+    assert_eq!(
+        limit.explain("west").to_string(),
+        r#"0 of 1 in flight under the adaptive limit "regions", 1 waiting, in an outage, the next probe in 4s"#
+    );
+    #[cfg(feature = "serde")]
+    assert_eq!(
+        serde_json::to_value(limit.explain("west")).unwrap(),
+        serde_json::json!({
+            "limit_name": "regions", "limit": 1, "in_flight": 0, "waiting": 1,
+            "is_overloaded": true, "is_in_outage": true, "paused_for": 4.5,
+        })
+    );
+    assert_eq!((limit.explain("north").limit, limit.len()), (8, 2));
 }

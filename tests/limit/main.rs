@@ -7,6 +7,8 @@ mod support;
 
 mod adaptive;
 mod against_reference;
+#[cfg(feature = "metrics")]
+mod budget_metrics;
 mod cooperation;
 mod foreign_code;
 mod heap;

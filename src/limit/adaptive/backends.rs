@@ -2,46 +2,52 @@
 
 use std::borrow::Borrow;
 use std::collections::BTreeSet;
+use std::mem;
 use std::task::Waker;
 use std::time::Duration;
 
+use super::series::{Figures, Gauges};
+use super::status::BackendStatus;
 use crate::collections::addressed_map::{Address, AddressedMap};
-use crate::collections::wait_list::{WaitList, Wakeups};
-use crate::pace::adaptive::{Adaptive, Call, Tuner};
+use crate::collections::wait_list::WaiterId;
+use crate::pace::adaptive::{Adaptive, Answer, Call, Tuner};
+use crate::ranked_line::{self, Attempt, Gate, Line, Seat, Stance, Step};
 use crate::time::Tick;
 
 /// Where a backend's limit starts, within the bounds. It is the queue's default too.
 const START: usize = 8;
 /// How long an idle backend keeps what it has learnt.
 const MEMORY: Duration = Duration::from_secs(600);
+/// So many overdue permits may be dropped between two successes, as slow calls that end in a `?` are.
+const DROPS_FORGIVEN: u8 = 8;
 
-pub(super) struct Backend {
-    pub(super) tuner: Tuner,
-    /// A waiter that has been woken has no waker, and keeps its place until it is polled.
-    pub(super) line: WaitList<Option<Waker>>,
+struct Backend {
+    tuner: Tuner,
+    /// Those in line, and those that are about to join it.
+    waiters: usize,
+    /// There is one only while somebody is in it.
+    line: Option<Line>,
+    overdue_drops: u8,
+    reported: Figures,
     leaves_at: Option<Tick>,
 }
 
 impl Backend {
-    /// For whoever is first in line. The error is when to try again, unless woken before.
-    pub(super) fn begin(&mut self, now: Tick) -> Result<Call, Tick> {
-        match self.tuner.next_start() {
-            _ if !self.tuner.has_room() => Err(Tick::NEVER),
-            probe if now < probe => Err(probe),
-            _ => Ok(self.tuner.begin(now)),
-        }
+    /// When the next call may begin, unless one ends before.
+    fn ready_at(&self) -> Tick {
+        if self.tuner.has_room() { self.tuner.next_start() } else { Tick::NEVER }
     }
 }
 
 /// What has to wait until the mutex is released.
 pub(super) struct Leftovers<K> {
-    wakeups: Wakeups,
+    line: ranked_line::Leftovers,
     keys: Vec<K>,
 }
 
 impl<K> Default for Leftovers<K> {
     fn default() -> Self {
-        Self { wakeups: Wakeups::default(), keys: Vec::new() }
+        Self { line: ranked_line::Leftovers::default(), keys: Vec::new() }
     }
 }
 
@@ -50,23 +56,47 @@ pub(super) struct Backends<K> {
     by_key: AddressedMap<K, Box<Backend>>,
     /// The idle ones, by the time at which they leave.
     idle: BTreeSet<(Tick, Address)>,
+    next_place: WaiterId,
+    /// Until a caller has reported a success, a dropped permit may just as well be one.
+    hears_of_successes: bool,
+    /// They change under the mutex, so that each backend takes away exactly what it has added.
+    gauges: Option<Gauges>,
 }
 
 impl<K> Backends<K> {
-    pub(super) fn new(bounds: Adaptive) -> Self {
-        Self { bounds, by_key: AddressedMap::new(), idle: BTreeSet::new() }
+    pub(super) fn new(bounds: Adaptive, name: Option<&str>) -> Self {
+        Self {
+            bounds,
+            by_key: AddressedMap::new(),
+            idle: BTreeSet::new(),
+            next_place: WaiterId::MIN,
+            hears_of_successes: false,
+            gauges: name.map(Gauges::new),
+        }
     }
 
     pub(super) fn len(&self) -> usize {
         self.by_key.len()
     }
 
-    pub(super) fn limit<Q: Eq + ?Sized>(&mut self, hash: u64, key: &Q) -> usize
+    /// All but the limit's name.
+    pub(super) fn status<Q: Eq + ?Sized>(&mut self, hash: u64, key: &Q, now: Tick) -> BackendStatus
     where
         K: Borrow<Q>,
     {
-        let known = self.by_key.find(hash, |known| known.borrow() == key);
-        known.map_or(self.bounds.clamp(START), |(_, backend)| backend.tuner.limit())
+        let status = |tuner: &Tuner, line: Option<&Line>| BackendStatus {
+            limit_name: None,
+            limit: tuner.limit(),
+            in_flight: tuner.in_flight(),
+            waiting: line.map_or(0, |line| line.lock().len()),
+            is_overloaded: tuner.is_held_back(),
+            is_in_outage: tuner.is_in_outage(),
+            paused_for: (tuner.next_start() > now).then(|| tuner.next_start().since(now)),
+        };
+        match self.by_key.find(hash, |known| known.borrow() == key) {
+            Some((_, backend)) => status(&backend.tuner, backend.line.as_ref()),
+            None => status(&Tuner::new(self.bounds, START), None),
+        }
     }
 
     /// Takes the key if it is new. The caller has to `settle` the backend.
@@ -78,34 +108,137 @@ impl<K> Backends<K> {
         if let Some((address, _)) = known {
             return address;
         }
-        let tuner = Tuner::new(self.bounds, START);
-        let backend = Backend { tuner, line: WaitList::default(), leaves_at: None };
+        let (tuner, reported) = (Tuner::new(self.bounds, START), Figures::default());
+        let backend =
+            Backend { tuner, waiters: 0, line: None, overdue_drops: 0, reported, leaves_at: None };
         self.by_key.insert(hash, key.take().expect("a key enters once"), Box::new(backend))
     }
 
-    pub(super) fn get(&mut self, address: Address) -> &mut Backend {
-        &mut self.by_key[address]
-    }
-
-    /// In an outage it may then find that it has to wait for the next probe, and sets its alarm.
-    pub(super) fn wake_first(&mut self, address: Address, leftovers: &mut Leftovers<K>) {
-        let Backend { tuner, line, .. } = self.get(address);
-        let first = line.front().map(|(id, _)| id).filter(|_| tuner.has_room());
-        if let Some(waker) = first.and_then(|id| line.get_mut(id)?.take()) {
-            leftovers.wakeups.push(waker);
+    /// Begins a call if there is room, and no waiter that could use it.
+    pub(super) fn try_begin(&mut self, address: Address, now: Tick) -> Option<Call> {
+        let backend = &mut *self.by_key[address];
+        let mut line = backend.line.as_ref().map(Line::lock);
+        let is_free =
+            backend.ready_at() <= now && line.as_ref().is_none_or(|it| it.backlog().is_none());
+        let call = is_free.then(|| backend.tuner.begin(now));
+        if let Some(line) = line.as_mut().filter(|_| is_free) {
+            line.overtake(None);
+            line.set_full(!backend.tuner.has_room());
         }
+        call
     }
 
-    /// Starts or stops the wait of an idle backend. One that has learnt nothing goes at once.
+    /// Keeps the backend for a caller, until that is served or cancels.
+    pub(super) fn add_waiter(&mut self, address: Address) {
+        self.by_key[address].waiters += 1;
+    }
+
+    /// Begins a waiter's call if it is its turn, and otherwise keeps it in line. It has a seat meanwhile.
+    pub(super) fn begin_or_stand(
+        &mut self,
+        address: Address,
+        seat: &mut Option<Seat>,
+        (attempt, waker): (&Attempt<'_>, &mut Option<Waker>),
+        now: Tick,
+        leftovers: &mut Leftovers<K>,
+    ) -> Step<Call> {
+        let backend = &mut *self.by_key[address];
+        let ready_at = backend.ready_at();
+        let mut line = backend.line.get_or_insert_default().lock();
+        let own = seat.get_or_insert_with(|| {
+            let (standing, place) = (attempt.standing, self.next_place);
+            self.next_place = place.next();
+            let seat = Seat {
+                standing,
+                rank: line.offer(standing).rank(standing, place),
+                has_several_keys: false,
+            };
+            line.enter(&seat);
+            seat
+        });
+        line.update(own);
+        let (stance, step) = if !line.is_next(own, attempt.run) {
+            (Stance::Behind, Step::WaitUntil { due: Tick::NEVER, keeps_worker: false })
+        } else if ready_at > now {
+            let keeps_worker = line.was_overtaken(own) && !backend.tuner.is_in_outage();
+            (Stance::Next, Step::WaitUntil { due: ready_at, keeps_worker })
+        } else if attempt.gate == Gate::Open {
+            (Stance::Next, Step::Done(backend.tuner.begin(now)))
+        } else {
+            (attempt.gate.stance(), Step::AtGate)
+        };
+        line.set_full(!backend.tuner.has_room());
+        if matches!(step, Step::Done(_)) {
+            line.serve(own, &mut leftovers.line);
+            backend.waiters -= 1;
+        } else {
+            let waker = waker.take().expect("each attempt brings a waker");
+            line.stand(own, 1, stance, (waker, attempt.run), &mut leftovers.line);
+        }
+        drop(line);
+        self.settle(address, now, leftovers);
+        step
+    }
+
+    pub(super) fn cancel(
+        &mut self,
+        address: Address,
+        seat: Option<&Seat>,
+        now: Tick,
+        leftovers: &mut Leftovers<K>,
+    ) {
+        let backend = &mut self.by_key[address];
+        backend.waiters -= 1;
+        if let Some((line, seat)) = backend.line.as_ref().zip(seat) {
+            line.lock().leave(seat, &mut leftovers.line);
+        }
+        self.settle(address, now, leftovers);
+    }
+
+    /// Returns the answer that was counted, for a permit that was dropped with none too.
+    pub(super) fn end(
+        &mut self,
+        address: Address,
+        (call, answer): (Call, Option<Answer>),
+        now: Tick,
+        leftovers: &mut Leftovers<K>,
+    ) -> Answer {
+        let backend = &mut *self.by_key[address];
+        if answer == Some(Answer::Served) {
+            (self.hears_of_successes, backend.overdue_drops) = (true, 0);
+        }
+        let answer = answer.unwrap_or_else(|| {
+            let is_overdue = self.hears_of_successes && backend.tuner.is_overdue(call, now);
+            backend.overdue_drops = backend.overdue_drops.saturating_add(is_overdue.into());
+            let is_timeout = is_overdue && backend.overdue_drops > DROPS_FORGIVEN;
+            if is_timeout { Answer::Overloaded } else { Answer::Failed }
+        });
+        backend.tuner.end(call, answer, now);
+        if let Some(mut line) = backend.line.as_ref().map(Line::lock) {
+            // In an outage the leader may then find that it has to wait for a probe, and sets its alarm.
+            line.set_full(!backend.tuner.has_room());
+            line.budget_changed(&mut leftovers.line);
+        }
+        self.settle(address, now, leftovers);
+        answer
+    }
+
+    /// Reports a change, and starts or stops the wait of an idle backend. One that has learnt nothing
+    /// goes at once.
     pub(super) fn settle(&mut self, address: Address, now: Tick, leftovers: &mut Leftovers<K>) {
         let backend = &mut self.by_key[address];
+        if let Some(gauges) = &self.gauges {
+            let figures = Figures::of(&backend.tuner);
+            gauges.change(mem::replace(&mut backend.reported, figures), figures);
+        }
         if let Some(time) = backend.leaves_at.take() {
             self.idle.remove(&(time, address));
         }
-        if backend.tuner.in_flight() > 0 || !backend.line.is_empty() {
+        backend.line.take_if(|line| !line.lock().is_in_use());
+        if backend.tuner.in_flight() > 0 || backend.waiters > 0 {
             return;
         }
-        if backend.tuner.has_learnt() {
+        if backend.tuner.has_learnt() || backend.overdue_drops > 0 {
             self.idle.insert((*backend.leaves_at.insert(now.after(MEMORY)), address));
         } else {
             self.remove(address, leftovers);
@@ -120,6 +253,20 @@ impl<K> Backends<K> {
     }
 
     fn remove(&mut self, address: Address, leftovers: &mut Leftovers<K>) {
-        leftovers.keys.extend(self.by_key.remove_if(address, |_| true).map(|(key, _)| key));
+        let Some((key, (_, backend))) = self.by_key.remove_if(address, |_| true) else { return };
+        leftovers.keys.push(key);
+        self.withdraw(&backend);
+    }
+
+    fn withdraw(&self, backend: &Backend) {
+        if let Some(gauges) = &self.gauges {
+            gauges.change(backend.reported, Figures::default());
+        }
+    }
+}
+
+impl<K> Drop for Backends<K> {
+    fn drop(&mut self) {
+        self.by_key.iter().for_each(|(_, backend)| self.withdraw(backend));
     }
 }

@@ -3,32 +3,36 @@
 mod backends;
 #[cfg(test)]
 mod models;
+mod series;
+mod status;
 
 use std::borrow::Borrow;
 use std::fmt;
 use std::future::poll_fn;
 use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
 
 use self::backends::{Backends, Leftovers};
+use self::series::Series;
+pub use self::status::BackendStatus;
 use crate::collections::addressed_map::Address;
-use crate::collections::wait_list::WaiterId;
-use crate::context;
-use crate::explain::blocker::Blocker;
+use crate::context::{self, CallGate};
+use crate::explain::text::cut;
 use crate::pace::adaptive::{Answer, Call};
+use crate::ranked_line::{Attempt, Seat, Step, Wait};
 use crate::sync::Mutex;
-use crate::time::{Alarm, Clock, Tick};
+use crate::time::{Clock, Tick};
 use crate::{Adaptive, ConfigError, DefaultHashBuilder, coop};
 
 /// A limit on the calls in flight to each backend, which finds itself by the rule of [`Adaptive`].
 ///
 /// Use it where one controller has several backends, so that a region that is down or slow holds up
-/// only its own calls. One that hangs is noticed when its calls time out, so give them a timeout. Each backend starts at 8, within the bounds. Clones are handles to the same
-/// limit.
+/// only its own calls. One that hangs is noticed when its calls time out, so give them a timeout, and
+/// [say which succeed](AdaptivePermit). Each backend starts at 8, within the bounds. Clones are
+/// handles to the same limit.
 ///
-/// A backend that has reached its limit or been overloaded is remembered for 10 minutes after its
-/// last call, and leaves at some later use of the limit. Any other leaves at once.
+/// A backend that has reached its limit, been overloaded or seemed to hang is remembered for 10 minutes
+/// after its last call, and leaves at some later use of the limit. Any other leaves at once.
 ///
 /// # Examples
 ///
@@ -68,6 +72,8 @@ struct Shared<K> {
     backends: Mutex<Backends<K>>,
     hasher: DefaultHashBuilder,
     clock: Clock,
+    name: Option<Box<str>>,
+    series: Series,
 }
 
 impl<K> Shared<K> {
@@ -91,9 +97,39 @@ impl<K> AdaptiveLimit<K> {
     ///
     /// If a bound is zero, or they are in the wrong order.
     pub fn new(bounds: Adaptive) -> Result<Self, ConfigError> {
+        Self::with_name(None, bounds)
+    }
+
+    /// As [`new`](Self::new), with a name for [`explain`](Self::explain) and for metrics.
+    ///
+    /// With the feature `metrics`, it reports these with the label `name`. Install the recorder first. No
+    /// series names a backend. Limits of one name add up, and each takes its part away when it is gone.
+    ///
+    /// | Series | Value |
+    /// |---|---|
+    /// | `keylane_adaptive_limit` | The sum of the limits of the backends that are in use or remembered |
+    /// | `keylane_adaptive_in_flight` | The permits that are held |
+    /// | `keylane_adaptive_outages` | The backends that seem to be away |
+    /// | `keylane_adaptive_calls_total` | Calls by `result`: `succeeded`, `failed` or `overloaded` |
+    /// | `keylane_adaptive_waiters` | The callers in line |
+    /// | `keylane_adaptive_wait_seconds` | A histogram of the waits of those that had to wait |
+    ///
+    /// # Errors
+    ///
+    /// As for `new`.
+    pub fn named(name: &str, bounds: Adaptive) -> Result<Self, ConfigError> {
+        Self::with_name(Some(name), bounds)
+    }
+
+    fn with_name(name: Option<&str>, bounds: Adaptive) -> Result<Self, ConfigError> {
         bounds.validate()?;
-        let (backends, hasher) = (Mutex::new(Backends::new(bounds)), DefaultHashBuilder::default());
-        Ok(Self(Arc::new(Shared { backends, hasher, clock: Clock::new() })))
+        Ok(Self(Arc::new(Shared {
+            backends: Mutex::new(Backends::new(bounds, name)),
+            hasher: DefaultHashBuilder::default(),
+            clock: Clock::new(),
+            name: name.map(Box::from),
+            series: Series::new(name),
+        })))
     }
 
     /// How many backends are in use or remembered.
@@ -113,8 +149,9 @@ impl<K: Hash + Eq> AdaptiveLimit<K> {
     ///
     /// # Fairness
     ///
-    /// The callers for one backend go in the order in which they were first polled. One that is kept
-    /// but no longer polled stalls those behind it.
+    /// The callers for one backend go in their queues' order, and obey their queues' pauses, just as
+    /// [at a throttle](crate::Throttle#in-a-queues-handler). Outside a handler they go in the order in
+    /// which they were first polled. One that is kept but no longer polled stalls those behind it.
     ///
     /// # Cancel safety
     ///
@@ -125,28 +162,43 @@ impl<K: Hash + Eq> AdaptiveLimit<K> {
     /// If it has to wait out an outage outside a tokio runtime with timers enabled.
     pub async fn acquire(&self, key: K) -> AdaptivePermit<K> {
         let (hash, mut key) = (self.0.hasher.hash_one(&key), Some(key));
-        let mut waiter = self.0.step(|backends, now, leftovers| {
+        let is_open = CallGate::is_open();
+        let first_try = self.0.step(|backends, now, leftovers| {
             let address = backends.enter(hash, &mut key);
-            let place = Some(backends.get(address).line.push_back(None));
+            let call = if is_open { backends.try_begin(address, now) } else { None };
+            if call.is_none() {
+                backends.add_waiter(address);
+            }
             backends.settle(address, now, leftovers);
-            Waiter { shared: &self.0, address, place, alarm: Alarm::default() }
+            call.map(|call| AdaptivePermit::new(&self.0, address, call)).ok_or_else(|| Waiter {
+                shared: &self.0,
+                address,
+                seat: None,
+                is_served: false,
+            })
         });
         drop(key);
-        let permit = poll_fn(|cx| {
-            context::poll_wait(cx, || Blocker::Primitive("an adaptive limit"), |cx| waiter.poll(cx))
-        })
-        .await;
+        let permit = match first_try {
+            Ok(permit) => permit,
+            Err(mut waiter) => {
+                let (clock, mut wait) = (&self.0.clock, Wait::default());
+                let _waiting = self.0.series.waits.begin(clock);
+                let mut attempt = |attempt: &Attempt<'_>| waiter.begin_or_stand(attempt);
+                poll_fn(|cx| wait.poll(cx, "an adaptive limit", clock, &mut attempt)).await
+            }
+        };
+        context::note_work();
         coop::spend_without_yielding();
         permit
     }
 
-    /// Takes room for one call, if there is some and nobody waits.
+    /// Takes room for one call, if there is some and no waiter could use it. A queue's pause does not
+    /// hold it back.
     pub fn try_acquire(&self, key: K) -> Option<AdaptivePermit<K>> {
         let (hash, mut key) = (self.0.hasher.hash_one(&key), Some(key));
         let permit = self.0.step(|backends, now, leftovers| {
             let address = backends.enter(hash, &mut key);
-            let backend = Some(backends.get(address)).filter(|backend| backend.line.is_empty());
-            let call = backend.and_then(|backend| backend.begin(now).ok());
+            let call = backends.try_begin(address, now);
             backends.settle(address, now, leftovers);
             call.map(|call| AdaptivePermit::new(&self.0, address, call))
         });
@@ -160,8 +212,25 @@ impl<K: Hash + Eq> AdaptiveLimit<K> {
         K: Borrow<Q>,
         Q: Hash + Eq + ?Sized,
     {
+        self.status(key).limit
+    }
+
+    /// The limit of the backend `key`, its calls and waiters, and whether it is overloaded or away.
+    pub fn explain<Q>(&self, key: &Q) -> BackendStatus
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ?Sized,
+    {
+        BackendStatus { limit_name: self.0.name.as_deref().map(cut), ..self.status(key) }
+    }
+
+    fn status<Q>(&self, key: &Q) -> BackendStatus
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ?Sized,
+    {
         let hash = self.0.hasher.hash_one(key);
-        self.0.step(|backends, _, _| backends.limit(hash, key))
+        self.0.step(|backends, now, _| backends.status(hash, key, now))
     }
 }
 
@@ -181,54 +250,43 @@ impl<K> fmt::Debug for AdaptiveLimit<K> {
 struct Waiter<'a, K> {
     shared: &'a Arc<Shared<K>>,
     address: Address,
-    place: Option<WaiterId>,
-    alarm: Alarm,
+    seat: Option<Seat>,
+    is_served: bool,
 }
 
 impl<K> Waiter<'_, K> {
-    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<AdaptivePermit<K>> {
-        loop {
-            let mut waker = Some(cx.waker().clone());
-            let begun = self.shared.step(|backends, now, leftovers| {
-                let (backend, place) = (backends.get(self.address), self.place.expect("it waits"));
-                std::mem::swap(backend.line.get_mut(place).expect("it waits"), &mut waker);
-                let is_first = backend.line.front().is_some_and(|(first, _)| first == place);
-                let call = if is_first { backend.begin(now) } else { Err(Tick::NEVER) }?;
-                self.place = None;
-                let own_waker = backend.line.pop_front();
-                backends.wake_first(self.address, leftovers);
-                Ok((AdaptivePermit::new(self.shared, self.address, call), own_waker))
-            });
-            match begun {
-                Ok((permit, own_waker)) => {
-                    drop((waker, own_waker));
-                    return Poll::Ready(permit);
-                }
-                Err(until) => {
-                    ready!(self.alarm.poll_until(&self.shared.clock, until, cx));
-                }
-            }
-        }
+    fn begin_or_stand(&mut self, attempt: &Attempt<'_>) -> Step<AdaptivePermit<K>> {
+        let mut waker = Some(attempt.waker.clone());
+        let Self { shared, address, seat, is_served } = self;
+        shared.step(|backends, now, leftovers| {
+            let step =
+                backends.begin_or_stand(*address, seat, (attempt, &mut waker), now, leftovers);
+            step.map(|call| {
+                *is_served = true;
+                AdaptivePermit::new(shared, *address, call)
+            })
+        })
     }
 }
 
 impl<K> Drop for Waiter<'_, K> {
     fn drop(&mut self) {
-        let Some(place) = self.place else { return };
-        self.shared.step(|backends, now, leftovers| {
-            let waker = backends.get(self.address).line.remove(place);
-            backends.wake_first(self.address, leftovers);
-            backends.settle(self.address, now, leftovers);
-            waker
-        });
+        if !self.is_served {
+            self.shared.step(|backends, now, leftovers| {
+                backends.cancel(self.address, self.seat.as_ref(), now, leftovers);
+            });
+        }
     }
 }
 
-/// Room for one call, from [`AdaptiveLimit::acquire`]. Say how the call went as soon as it ends.
+/// Room for one call, from [`AdaptiveLimit::acquire`]. Say how the call went as soon as it ends: the
+/// limit rises only by what [`succeeded`](Self::succeeded).
 ///
-/// Dropping it counts as [`failed`](Self::failed), unless the call is overdue. Then it is taken to have
-/// been cancelled by a timeout, and counts as [`overloaded`](Self::overloaded). A call is overdue after
-/// twice the mean time of the backend's successes, or after 1 s if none is remembered.
+/// Dropping it counts as [`failed`](Self::failed), which does not lower the limit. The exception is a
+/// backend that has begun to hang, so that timeouts cancel its calls. Once more than 8 overdue permits
+/// have been dropped since its last success, each counts as [`overloaded`](Self::overloaded). A call is
+/// overdue after twice the mean time of the backend's successes, or after 1 s if only other backends
+/// have had any. Until the limit has heard of one success, none is: its callers may just not say.
 #[must_use = "the room is freed at once if the permit is dropped"]
 pub struct AdaptivePermit<K> {
     shared: Arc<Shared<K>>,
@@ -260,14 +318,10 @@ impl<K> AdaptivePermit<K> {
 
 impl<K> Drop for AdaptivePermit<K> {
     fn drop(&mut self) {
-        self.shared.step(|backends, now, leftovers| {
-            let tuner = &mut backends.get(self.address).tuner;
-            let unsaid =
-                if tuner.is_overdue(self.call, now) { Answer::Overloaded } else { Answer::Failed };
-            tuner.end(self.call, self.answer.unwrap_or(unsaid), now);
-            backends.wake_first(self.address, leftovers);
-            backends.settle(self.address, now, leftovers);
+        let answer = self.shared.step(|backends, now, leftovers| {
+            backends.end(self.address, (self.call, self.answer), now, leftovers)
         });
+        self.shared.series.count(answer);
     }
 }
 

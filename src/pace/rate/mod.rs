@@ -176,7 +176,7 @@ impl Meter {
     }
 
     /// How many whole requests could pass now.
-    fn left(&mut self, rate: &Rate, now: Tick) -> u32 {
+    pub(crate) fn left(&mut self, rate: &Rate, now: Tick) -> u32 {
         self.forget_expired(rate, now);
         rate.burst.saturating_sub(match self {
             Self::Bucket(bucket) => bucket.spent(rate, now),

@@ -271,6 +271,15 @@ impl Run {
         self.real.check_invariants();
         for (key, budget) in (0..).zip(&self.budgets) {
             assert_eq!(self.real.rate(&key), budget.meter.spec.rate());
+            let status = self.real.explain(&key);
+            let lines = self.waiters.iter().flat_map(|it| &it.charges[..it.lines]);
+            assert_eq!(status.waiting, lines.filter(|charge| charge.0 == key).count());
+            assert_eq!(status.paused_for.unwrap_or_default(), budget.paused_for);
+            assert_eq!(
+                status.remaining as usize,
+                (1..).take_while(|&n| budget.meter.has_room(n)).count()
+            );
+            assert_eq!(status.wait.is_zero(), !self.holds_up(&(key, 1), self.waiters.len()));
         }
         for (index, waiter) in self.waiters.iter().enumerate().filter(|it| !it.1.task.is_woken()) {
             let lines = &waiter.charges[..waiter.lines];

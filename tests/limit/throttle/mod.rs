@@ -1,3 +1,4 @@
+mod explaining;
 mod live_changes;
 mod rates;
 mod server_says;

@@ -57,6 +57,7 @@ async fn a_limit_around_the_calls_probes_an_outage_however_slow_the_no_ops() {
 async fn a_permit_that_is_said_to_have_failed_is_no_timeout_however_late() {
     for (says_so, expected) in [(true, 8), (false, 1)] {
         let limit = AdaptiveLimit::new(BOUNDS).unwrap();
+        limit.acquire(()).await.succeeded();
         for _ in 0..20 {
             let permit = limit.acquire(()).await;
             sleep(secs(2)).await;

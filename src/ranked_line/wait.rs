@@ -1,0 +1,104 @@
+//! The poll of a waiter: all that happens around its tries for the budget, under no mutex.
+
+use std::task::{Context, Poll, Waker, ready};
+
+use super::waiter::Stance;
+use crate::context::{self, CallGate, RunLink};
+use crate::explain::blocker::Blocker;
+use crate::pace::rank::Standing;
+use crate::time::{Alarm, Clock, Tick};
+
+/// Whether the caller's queue lets it make a call.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Gate {
+    Open,
+    /// The queue is paused or in an outage. It is asked only once the budget is there, since a yes may
+    /// spend the outage's next probe.
+    Unasked,
+    Closed,
+}
+
+impl Gate {
+    /// For a waiter that has its turn and its budget, and stays in line all the same.
+    pub(crate) fn stance(self) -> Stance {
+        if self == Self::Closed { Stance::Away } else { Stance::Next }
+    }
+}
+
+/// Who tries for the budget.
+pub(crate) struct Attempt<'a> {
+    pub(crate) waker: &'a Waker,
+    pub(crate) standing: Standing,
+    /// `None` for a parked future too, which needs no worker.
+    pub(crate) run: Option<&'a RunLink>,
+    pub(crate) gate: Gate,
+}
+
+/// What came of an [`Attempt`].
+pub(crate) enum Step<T> {
+    Done(T),
+    /// It would have passed if the gate were open.
+    AtGate,
+    /// When to try again, unless it is woken.
+    WaitUntil {
+        due: Tick,
+        /// It is next, and has lost a turn for want of a worker. If it lent its worker again, a busy queue
+        /// would lose every turn to an idle one.
+        keeps_worker: bool,
+    },
+}
+
+impl<T> Step<T> {
+    pub(crate) fn map<U>(self, map: impl FnOnce(T) -> U) -> Step<U> {
+        match self {
+            Self::Done(outcome) => Step::Done(map(outcome)),
+            Self::AtGate => Step::AtGate,
+            Self::WaitUntil { due, keeps_worker } => Step::WaitUntil { due, keeps_worker },
+        }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Wait {
+    alarm: Alarm,
+    gate: CallGate,
+}
+
+impl Wait {
+    /// Makes attempts until one is done or has to wait. Each leaves its waker in the line.
+    pub(crate) fn poll<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        what: &'static str,
+        clock: &Clock,
+        mut attempt: impl FnMut(&Attempt<'_>) -> Step<T>,
+    ) -> Poll<T> {
+        let link = context::run_link();
+        let standing = link.as_ref().map_or_else(Standing::default, |link| link.origin().standing);
+        let run = link.as_ref().filter(|link| !link.status().has_run_ended());
+        let poll = |cx: &mut Context<'_>| {
+            self.gate = CallGate::default();
+            let mut gate = if CallGate::is_open() { Gate::Open } else { Gate::Unasked };
+            loop {
+                match attempt(&Attempt { waker: cx.waker(), standing, run, gate }) {
+                    Step::Done(outcome) => return Poll::Ready(outcome),
+                    Step::AtGate if gate == Gate::Unasked => {
+                        let is_open = self.gate.poll_open(cx).is_ready();
+                        gate = if is_open { Gate::Open } else { Gate::Closed };
+                    }
+                    Step::AtGate => {
+                        self.alarm = Alarm::default();
+                        return Poll::Pending;
+                    }
+                    Step::WaitUntil { due, keeps_worker } => {
+                        if keeps_worker {
+                            context::keep_worker();
+                        }
+                        ready!(self.alarm.poll_until(clock, due, cx));
+                    }
+                }
+            }
+        };
+        context::poll_wait(cx, || Blocker::Primitive(what), poll)
+    }
+}

@@ -1,0 +1,71 @@
+//! Who waits in a line, and what it found at its last poll.
+
+use std::task::Waker;
+
+use crate::context::{RunLink, Status};
+use crate::pace::rank::{Rank, Standing};
+
+/// A request's claim on a place. It is the same in the lines of all its keys.
+#[derive(Clone, Copy)]
+pub(crate) struct Seat {
+    pub(crate) standing: Standing,
+    pub(crate) rank: Rank,
+    pub(crate) has_several_keys: bool,
+}
+
+/// What a waiter found at its last poll, and so who has to wake it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Stance {
+    /// It is not its turn. The line wakes it.
+    Behind,
+    /// It is its turn, and it watches the clock. The line wakes it if the budget changes.
+    Next,
+    /// It cannot use its turn, so other queues may. Its queue holds calls back and will wake it, or it is
+    /// behind others at a later key, whose line will.
+    Away,
+}
+
+/// Waiters that stall together: if the first cannot go on, nor can the others.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Class {
+    /// Callers outside a run, and parked futures. They never stall.
+    Outside,
+    /// A queue's runs that have not been seen to lend their workers since their last poll.
+    WithWorker(u64),
+    /// A queue's runs that need a worker to go on.
+    Suspended(u64),
+}
+
+impl Class {
+    /// For a waiter that is being polled.
+    pub(super) fn of(run: Option<&RunLink>) -> Self {
+        run.map_or(Self::Outside, |run| Self::WithWorker(run.origin().cohort.queue))
+    }
+
+    pub(super) fn queue(self) -> Option<u64> {
+        match self {
+            Self::Outside => None,
+            Self::WithWorker(queue) | Self::Suspended(queue) => Some(queue),
+        }
+    }
+}
+
+pub(super) struct Waiter {
+    pub(super) seat: Seat,
+    /// What it takes from the budget.
+    pub(super) cost: u32,
+    pub(super) class: Class,
+    pub(super) run: Option<RunLink>,
+    pub(super) stance: Stance,
+    /// Somebody has taken its turn while its run had no worker.
+    pub(super) was_overtaken: bool,
+    /// `None` from its wake-up to its next poll.
+    pub(super) waker: Option<Waker>,
+}
+
+impl Waiter {
+    pub(super) fn can_go_on(&self) -> bool {
+        self.stance != Stance::Away
+            && self.run.as_ref().is_none_or(|run| run.status() != Status::Stalled)
+    }
+}

@@ -1,0 +1,209 @@
+//! No budget is kept for a run that cannot go on, and no run passes while its queue holds calls back.
+
+use super::*;
+
+/// Lines up `keys` runs of the tenant `a`, and then gives the queue's only worker to a long run.
+async fn stalled_queue(budget: &Budget, calls: &Calls, keys: u32, time: u32) -> WorkQueue<Key> {
+    let queue = budget.serve(workers(1), calls);
+    add(&queue, 'a', keys, Priority::Normal);
+    line_up().await;
+    queue.add(('w', time));
+    queue
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_queue_with_no_free_worker_holds_up_no_other_and_keeps_its_places() {
+    for budget in Budget::both() {
+        let calls = Calls::new();
+        let _busy = stalled_queue(&budget, &calls, 10, 2000).await;
+        add(&budget.serve(workers(1), &calls), 'b', 100, Priority::Normal);
+        turns(30).await;
+        let expected = ["a", &"b".repeat(20), &"a".repeat(9), "b"].concat();
+        assert_eq!(calls.tenants(), expected, "{budget:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn nor_does_it_hold_up_a_caller_outside_a_run_or_a_try() {
+    for budget in Budget::both() {
+        let _busy = stalled_queue(&budget, &Calls::new(), 10, 600_000).await;
+        assert!(timeout(TURN, budget.turn()).await.is_ok(), "{budget:?}");
+        turns(2).await;
+        assert!(budget.try_turn(), "{budget:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_busy_queue_does_not_lose_every_turn_to_an_idle_one() {
+    for budget in Budget::both() {
+        let calls = Calls::new();
+        let busy = budget.serve(workers(1), &calls);
+        add(&busy, 'a', 20, Priority::Normal);
+        line_up().await;
+        (330..500).for_each(|time| busy.add(('w', time)));
+        add(&budget.serve(workers(1), &calls), 'b', 1000, Priority::Normal);
+        // Each waits for at most two long runs: to become first, and after it has been overtaken.
+        sleep(secs(20)).await;
+        assert_eq!(calls.of('a'), 20, "{budget:?}");
+        assert_eq!(calls.len(), 201, "{budget:?}: a turn was wasted");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_overtaken_run_lends_its_worker_through_the_throttles_own_pause() {
+    let (throttle, calls) = (Throttle::new(TEN_A_SECOND).unwrap(), Calls::new());
+    let budget = Budget::Throttle(throttle.clone());
+    let queue = stalled_queue(&budget, &calls, 2, 1000).await;
+    budget.turn().await;
+    throttle.pause((), secs(600));
+    sleep(secs(2)).await;
+    assert!(timeout(secs(1), queue.add_and_wait(('w', 1))).await.is_ok());
+}
+
+#[tokio::test(start_paused = true)]
+async fn runs_that_keep_their_workers_pass_those_of_their_own_queue_that_need_one() {
+    for budget in Budget::both() {
+        for is_plain in [true, false] {
+            let (calls, shared) = (Calls::new(), budget.clone());
+            let noted = calls.clone();
+            let queue = serve(workers(2), move |key| {
+                let (budget, calls) = (shared.clone(), noted.clone());
+                async move {
+                    match key.0 {
+                        'a' => step_aside(budget.turn()).await,
+                        _ if is_plain => budget.turn().await,
+                        // This asks to lend its worker, and does not, since it also waits for a timer.
+                        _ => timeout(secs(600), step_aside(budget.turn())).await.unwrap(),
+                    }
+                    calls.note(key);
+                    Action::done()
+                }
+            });
+            add(&queue, 'a', 20, Priority::Normal);
+            line_up().await;
+            add(&queue, 'k', 20, Priority::Normal);
+            turns(40).await;
+            assert_eq!(calls.len(), 40, "{budget:?}, {is_plain}: {}", calls.tenants());
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_run_passes_in_its_queues_pause_and_all_keep_their_places() {
+    for budget in Budget::both() {
+        let calls = Calls::new();
+        let queue = budget.serve(fair(), &calls);
+        add(&queue, 'a', 10_000, Priority::Normal);
+        line_up().await;
+        queue.pause();
+        sleep(secs(60)).await;
+        assert_eq!(calls.len(), 1, "{budget:?}");
+        queue.resume();
+        sleep(TURN * 20 + millis(1)).await;
+        let keys = Vec::from_iter(calls.all().iter().map(|call| call.0.1));
+        assert_eq!(keys, Vec::from_iter(0..22), "{budget:?}");
+        queue.abort().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pause_holds_back_a_run_that_finds_no_line_but_not_its_try() {
+    for budget in Budget::both() {
+        let calls = Calls::new();
+        let (shared, noted) = (budget.clone(), calls.clone());
+        let queue = serve(workers(3), move |key| {
+            let (budget, calls) = (shared.clone(), noted.clone());
+            async move {
+                sleep(secs(key.1.into())).await;
+                match key.0 {
+                    'a' => step_aside(budget.turn()).await,
+                    'p' => budget.turn().await,
+                    _ => assert!(budget.try_turn()),
+                }
+                calls.note(key);
+                Action::done()
+            }
+        });
+        [('a', 1), ('p', 2), ('t', 3)].into_iter().for_each(|key| queue.add(key));
+        line_up().await;
+        queue.pause();
+        sleep(secs(60)).await;
+        assert_eq!(calls.tenants(), "t", "{budget:?}");
+        queue.resume();
+        turns(2).await;
+        assert_eq!(calls.len(), 3, "{budget:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn another_queue_goes_on_through_a_pause_and_a_quiet_tenant_waits_one_round_after_it() {
+    for budget in Budget::both() {
+        let calls = Calls::new();
+        let (paused, other) = (budget.serve(fair(), &calls), budget.serve(fair(), &calls));
+        add(&paused, 'a', 500, Priority::Normal);
+        line_up().await;
+        paused.pause();
+        add(&other, 'b', 1000, Priority::Normal);
+        turns(600).await;
+        assert_eq!((calls.of('a'), calls.of('b')), (1, 600), "{budget:?}");
+        paused.resume();
+        turns(1).await;
+        add(&paused, 'c', 1, Priority::Normal);
+        add(&other, 'd', 1, Priority::Normal);
+        turns(4).await;
+        assert_eq!((calls.of('c'), calls.of('d')), (1, 1), "{budget:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_outage_gets_only_probes_and_ends_when_the_backend_is_back() {
+    for budget in Budget::both() {
+        let (calls, shared) = (Calls::new(), budget.clone());
+        let noted = calls.clone();
+        let queue = serve(fair().adaptive(Adaptive::between(1, 512)), move |key| {
+            let (budget, calls) = (shared.clone(), noted.clone());
+            async move {
+                step_aside(budget.turn()).await;
+                calls.note(key);
+                sleep(millis(10)).await;
+                if calls.0.elapsed() < secs(600) { Action::overloaded() } else { Action::done() }
+            }
+        });
+        add(&queue, 'a', 10_000, Priority::Normal);
+        sleep(secs(60)).await;
+        let before = calls.len();
+        sleep(secs(540)).await;
+        // One in 4.5 s, and twice that since a run that steps aside halves the wait.
+        let probes = calls.len() - before;
+        assert!((100..=240).contains(&probes), "{budget:?}: {probes} calls");
+        sleep(secs(10)).await;
+        let before = calls.len();
+        turns(100).await;
+        assert_eq!(calls.len() - before, 100, "{budget:?}");
+        queue.abort().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn close_cancels_the_runs_that_wait_and_lets_those_finish_that_have_passed() {
+    for budget in Budget::both() {
+        let (calls, shared) = (Calls::new(), budget.clone());
+        let noted = calls.clone();
+        let queue = serve(workers(8), move |key| {
+            let (budget, calls) = (shared.clone(), noted.clone());
+            async move {
+                step_aside(budget.turn()).await;
+                calls.note(key);
+                step_aside(sleep(secs(5))).await;
+                calls.note(('r', key.1));
+                Action::done()
+            }
+        });
+        add(&queue, 'a', 100, Priority::Normal);
+        line_up().await;
+        turns(9).await;
+        queue.close();
+        sleep(secs(60)).await;
+        assert_eq!((calls.of('a'), calls.of('r'), budget.waiting()), (10, 10, 0), "{budget:?}");
+    }
+}
