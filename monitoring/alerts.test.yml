@@ -199,3 +199,46 @@ tests:
       - expr: count_over_time(ALERTS{alertstate="firing"}[1h])
         eval_time: 1h
         exp_samples: []
+
+  - name: a throttle that stands still, one that keeps pausing, and a backend that is away
+    interval: 1m
+    input_series:
+      - { series: 'keylane_throttle_waiters{job="c",instance="a",name="writes"}', values: 40x90 }
+      - { series: 'keylane_throttle_requests_total{job="c",instance="a",name="writes",result="passed"}', values: 7x90 }
+      - { series: 'keylane_throttle_requests_total{job="c",instance="a",name="writes",result="refused"}', values: 0+9x90 }
+      - { series: 'keylane_throttle_pauses_total{job="c",instance="a",name="reads"}', values: 0+1x90 }
+      - { series: 'keylane_adaptive_outages{job="c",instance="a",name="regions"}', values: 1x90 }
+    alert_rule_test:
+      - alertname: KeylaneThrottleStopped
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: { job: c, instance: a, name: writes, severity: warning }
+            exp_annotations:
+              summary: Requests wait for writes on a, and none has passed for over 30 minutes. Look for a pause.
+              runbook: docs/monitoring.md#from-symptom-to-cure
+      - alertname: KeylaneThrottleKeepsPausing
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: { job: c, name: reads, severity: warning }
+            exp_annotations:
+              summary: The backend of reads has kept asking for pauses for an hour. Lower the rate, or look for another client.
+              runbook: docs/monitoring.md#from-symptom-to-cure
+      - alertname: KeylaneBackendAway
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: { job: c, name: regions, severity: warning }
+            exp_annotations:
+              summary: A backend of regions has had only probes for 15 minutes.
+              runbook: docs/monitoring.md#from-symptom-to-cure
+
+  - name: a long line that moves, one 429 and a short outage fire nothing
+    interval: 1m
+    input_series:
+      - { series: 'keylane_throttle_waiters{job="c",instance="a",name="writes"}', values: 9000x120 }
+      - { series: 'keylane_throttle_requests_total{job="c",instance="a",name="writes",result="passed"}', values: 0+9x10 90x10 99+9x98 }
+      - { series: 'keylane_throttle_pauses_total{job="c",instance="a",name="writes"}', values: 0x10 8x109 }
+      - { series: 'keylane_adaptive_outages{job="c",instance="a",name="regions"}', values: 0x10 1x10 0x98 }
+    promql_expr_test:
+      - expr: count_over_time(ALERTS{alertstate="firing"}[2h])
+        eval_time: 2h
+        exp_samples: []

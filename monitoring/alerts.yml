@@ -66,6 +66,32 @@ groups:
           summary: "{{ $labels.name }} has spent its failure budget, and admits nobody until a failed key is released."
           runbook: docs/monitoring.md#from-symptom-to-cure
 
+      - alert: KeylaneThrottleStopped
+        expr: >-
+          sum by (job, instance, name) (keylane_throttle_waiters) > 0
+          and sum by (job, instance, name) (rate(keylane_throttle_requests_total{result="passed"}[5m])) == 0
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: Requests wait for {{ $labels.name }} on {{ $labels.instance }}, and none has passed for over 30 minutes. Look for a pause.
+          runbook: docs/monitoring.md#from-symptom-to-cure
+
+      - alert: KeylaneThrottleKeepsPausing
+        expr: sum by (job, name) (increase(keylane_throttle_pauses_total[10m])) > 0
+        for: 1h
+        labels: { severity: warning }
+        annotations:
+          summary: The backend of {{ $labels.name }} has kept asking for pauses for an hour. Lower the rate, or look for another client.
+          runbook: docs/monitoring.md#from-symptom-to-cure
+
+      - alert: KeylaneBackendAway
+        expr: max by (job, name) (keylane_adaptive_outages) > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: A backend of {{ $labels.name }} has had only probes for 15 minutes.
+          runbook: docs/monitoring.md#from-symptom-to-cure
+
   # The series of keylane-kube's replicas.
   - name: keylane-replicas
     rules:
