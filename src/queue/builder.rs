@@ -156,7 +156,8 @@ impl<K> WorkQueueBuilder<K> {
     /// keys go in their order.
     ///
     /// A run is charged while it has a worker and other keys wait. The next worker goes to the tenant that
-    /// has had the least, and one that had no key in line saves nothing up. The tenants of runs also take
+    /// has had the least, and one that had no key in line saves nothing up. A run that hangs uses up its
+    /// own tenant's share until the [`timeout`](Self::timeout) ends it. The tenants of runs also take
     /// turns at a `Throttle`, an `AdaptiveLimit` and a `ProvisioningLimit`.
     ///
     /// `tenant_of` is called at each add, outside the queue's mutex. Tenants and

@@ -6,8 +6,6 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 
-use futures::StreamExt;
-use futures::stream::FuturesUnordered;
 use keylane::{Action, KeyState, KeyedMutex, WorkQueue, step_aside};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout};
@@ -231,24 +229,6 @@ async fn time_aside_does_not_count_towards_the_timeout_and_time_at_work_adds_up(
 }
 
 #[tokio::test(start_paused = true)]
-async fn close_cancels_the_runs_that_stand_aside_now_or_later_and_keeps_their_keys() {
-    let queue = builder().concurrency(2).build().unwrap();
-    serve(&queue, |key, _| async move {
-        if key != "aside" {
-            sleep(secs(5)).await;
-        }
-        if key == "working" { Action::done() } else { step_aside(pending()).await }
-    });
-    (&queue).extend(["aside", "soon", "working"]);
-    sleep(secs(1)).await;
-    queue.close();
-    sleep(secs(1)).await;
-    assert_eq!(queue.unfinished(), ["aside"]);
-    queue.idle().await;
-    assert_eq!(sorted(queue.unfinished()), ["aside", "soon"]);
-}
-
-#[tokio::test(start_paused = true)]
 async fn abort_and_dropping_run_cancel_a_run_that_waits_for_a_worker() {
     for aborts in [true, false] {
         let queue = queue();
@@ -275,23 +255,6 @@ async fn a_drain_waits_for_a_run_that_stands_aside_and_a_pause_lets_it_return() 
     queue.pause();
     queue.drain().await;
     assert_eq!((start.elapsed(), queue.len()), (secs(11), 0));
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_run_stands_aside_for_as_long_as_any_of_its_waits_is_pending() {
-    let queue = queue();
-    serve(&queue, |_, _| async {
-        let waits = FuturesUnordered::from_iter([2, 4].map(|time| step_aside(sleep(secs(time)))));
-        waits.count().await;
-        _ = timeout(secs(2), step_aside(pending::<()>())).await;
-        work(secs(2), Action::done()).await
-    });
-    queue.add("k");
-    sleep(secs(1)).await;
-    for aside in [1, 1, 1, 0] {
-        assert_eq!((queue.stats().running, queue.stats().aside), (1, aside));
-        sleep(secs(2)).await;
-    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -20,16 +20,16 @@ async fn a_storm_of_events_does_not_inflate_the_backoff() {
         sleep(millis(100)).await;
     }
     queue.idle().await;
-    // Between events the backoff doubles as it would without them, and each event restarts the
-    // present one. So the last, at 1.9 s, is followed by 160 ms, 320 ms and so on up to 40.96 s.
-    assert_eq!(runs.of("k").last(), Some(&millis(1900 + 160 * 511)));
+    // Without the events, the run that succeeds would come at 81.9 s. Doubling from any start gives one
+    // within twice the time that the fault has lasted.
+    assert!(runs.of("k").last() < Some(&secs(2 + 2 * 60)));
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_run_that_cut_its_backoff_short_counts_a_failure_but_repeats_the_backoff() {
     let queue = queue();
     for failures in 0..5 {
-        queue.add("k");
+        drop(queue.add_and_wait("k"));
         let item = take(&queue, "k");
         assert_eq!(item.failures(), failures);
         item.finish(Action::retry());
@@ -106,7 +106,7 @@ async fn only_retry_and_wait_for_keep_the_failure_count() {
         drop(take(&queue, "k"));
         queue.add("k");
         let item = take(&queue, "k");
-        queue.add("k");
+        drop(queue.add_and_wait("k"));
         item.finish(action);
         assert_eq!(take(&queue, "k").failures(), failures);
     }
@@ -208,4 +208,78 @@ async fn a_delayed_add_with_respect_during_a_run_waits_for_the_later_of_delay_an
         item.finish(Action::wait_for(std::future::pending::<()>()));
         assert_eq!(due_in(&queue, "k"), millis(due));
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_handlers_own_events_cannot_make_failing_keys_spin() {
+    let endings: [fn() -> Action; 3] =
+        [Action::retry, Action::give_up, || Action::requeue_after(secs(60)).count_failure()];
+    for (ending, lag) in endings.into_iter().flat_map(|it| [0, 300].map(|lag| (it, lag))) {
+        let mut queue = builder().concurrency(8).backoff(Backoff::default()).build().unwrap();
+        let own = queue.clone();
+        let runs = serve(&queue, move |key, _| {
+            let own = own.clone();
+            match lag {
+                0 => own.add(key),
+                _ => drop(tokio::spawn(async move {
+                    sleep(millis(lag)).await;
+                    own.add(key);
+                })),
+            }
+            ready(ending())
+        });
+        // More than the queue lists as having given up.
+        queue.extend(0..110);
+        sleep(secs(600)).await;
+        queue.abort().await;
+        for key in [0, 109] {
+            let runs = runs.of(key);
+            assert!(runs.len() < 100, "{} runs with {:?} at {lag} ms", runs.len(), ending());
+            assert!(runs.windows(2).all(|pair| pair[1] - pair[0] <= secs(10) + millis(lag)));
+            assert!(runs.last() >= Some(&secs(589)));
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_spacing_of_adds_is_no_wider_than_the_backoff() {
+    for gives_up in [false, true] {
+        let queue = builder().backoff(Backoff::exponential(millis(5), secs(2))).build().unwrap();
+        let own = queue.clone();
+        let runs = serve(&queue, move |key, _| {
+            own.add(key);
+            ready(if gives_up { Action::give_up() } else { Action::retry() })
+        });
+        queue.add("k");
+        sleep(secs(100)).await;
+        let gaps = Vec::from_iter(runs.of("k").windows(2).map(|pair| pair[1] - pair[0]));
+        assert_eq!((gaps[0], gaps.iter().max()), (secs(0), Some(&secs(2))));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_add_after_a_quiet_spell_and_one_that_is_awaited_run_a_failing_key_at_once() {
+    let queue = builder().backoff(Backoff::exponential(secs(600), secs(600))).build().unwrap();
+    let fail = || take(&queue, "k").finish(Action::retry());
+    for _ in 0..20 {
+        queue.add("k");
+        advance(due_in(&queue, "k")).await;
+        fail();
+    }
+    queue.add("k");
+    assert_eq!(due_in(&queue, "k"), secs(10));
+    drop(queue.add_and_wait("k"));
+    fail();
+
+    advance(secs(700)).await;
+    fail();
+    queue.add("k");
+    fail();
+}
+
+#[test]
+fn the_reason_of_an_error_has_its_whole_chain_of_causes() {
+    let error = anyhow::anyhow!("connection refused").context("listing disks");
+    let action = keylane::IntoAction::into_action(Err::<(), _>(error));
+    assert_eq!(action.reason(), Some("listing disks: connection refused"));
 }

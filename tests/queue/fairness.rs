@@ -1,6 +1,11 @@
-//! Tenants take turns, and no level starves within a group.
+//! Tenants share the workers' time, and no level starves within a group.
 
-use keylane::{Action, AddOptions, Priority, WorkQueue};
+use std::future::pending;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use keylane::{Action, AddOptions, Priority, WorkQueue, step_aside};
+use tokio::time::{Instant, sleep};
 
 use crate::harness::*;
 
@@ -23,8 +28,8 @@ async fn one_key_waits_one_round_behind_fifty_tenants_with_backlogs() {
     assert_eq!(runs.of(5000), [secs(6)]);
 }
 
-#[test]
-fn a_tenant_that_was_idle_has_saved_nothing_up() {
+#[tokio::test(start_paused = true)]
+async fn a_tenant_that_was_idle_has_saved_nothing_up() {
     let mut queue = builder().fair_by(|job: &Job| job.0).build().unwrap();
     queue.extend(jobs('a', 1).chain(jobs('b', 103)));
     (0..101).for_each(|_| queue.try_get().unwrap().finish(Action::done()));
@@ -32,8 +37,8 @@ fn a_tenant_that_was_idle_has_saved_nothing_up() {
     assert_eq!(tenants_in_order(&queue), "bababa");
 }
 
-#[test]
-fn a_turn_is_as_long_as_the_weight_and_a_weight_of_zero_counts_as_one() {
+#[tokio::test(start_paused = true)]
+async fn a_turn_is_as_long_as_the_weight_and_a_weight_of_zero_counts_as_one() {
     let weight_of = |&tenant: &char| if tenant == 'a' { 3 } else { 0 };
     let mut queue = builder().fair_by_weighted(|job: &Job| job.0, weight_of).build().unwrap();
     queue.extend(jobs('a', 7).chain(jobs('b', 4)));
@@ -48,23 +53,27 @@ fn priority_comes_before_turns() {
     assert_eq!(tenants_in_order(&queue), "bbaa");
 }
 
-#[test]
-fn keys_in_a_full_group_cost_their_tenant_no_turn_and_earn_it_none() {
+#[tokio::test(start_paused = true)]
+async fn keys_in_a_full_group_cost_their_tenant_no_turn_and_earn_it_none() {
     let in_group = |job: &Job| (job.0 == 'a' && job.1 < 100).then_some(());
     let builder = builder().concurrency(2).fair_by(|job: &Job| job.0).group_by(in_group, 1);
     let mut queue = builder.build().unwrap();
     queue.extend(jobs('a', 102).chain(jobs('b', 8)));
-    let hanging = take(&queue, ('a', 0));
+    let mut hanging = take(&queue, ('a', 0));
+    // It keeps its group full, and has no worker for which its tenant would be charged.
+    let mut aside = tokio_test::task::spawn(hanging.step_aside(pending::<()>()));
+    assert!(aside.poll().is_pending());
     for job in [('b', 0), ('a', 100), ('b', 1), ('a', 101), ('b', 2), ('b', 3), ('b', 4)] {
         take(&queue, job).finish(Action::done());
     }
+    drop(aside);
     hanging.finish(Action::done());
     assert!(tenants_in_order(&queue).starts_with("abababaa"));
 }
 
 /// Work that grew with the tenants at each hand-out would not end.
-#[test]
-fn thirty_thousand_tenants_take_turns_in_one_group_that_is_always_full() {
+#[tokio::test(start_paused = true)]
+async fn thirty_thousand_tenants_take_turns_in_one_group_that_is_always_full() {
     const TENANTS: u32 = 30_000;
     let builder = builder().concurrency(2).fair_by(|key: &u32| key / 2).group_by(|_| Some(()), 1);
     let mut queue = builder.build().unwrap();
@@ -92,8 +101,8 @@ fn a_low_key_in_a_busy_group_runs_within_ten_hand_outs_of_that_group() {
     }
 }
 
-#[test]
-fn a_low_key_that_its_group_serves_out_of_turn_spends_no_turn_of_its_tenant() {
+#[tokio::test(start_paused = true)]
+async fn a_low_key_that_its_group_serves_out_of_turn_spends_no_turn_of_its_tenant() {
     let in_group = |job: &Job| (job.0 == 'a' && job.1 < 2).then_some(());
     let queue = builder().fair_by(|job: &Job| job.0).group_by(in_group, 1).build().unwrap();
     let level = |job| if job == ('a', 0) { Priority::High } else { Priority::Low };
@@ -109,8 +118,8 @@ fn a_low_key_that_its_group_serves_out_of_turn_spends_no_turn_of_its_tenant() {
     assert!(gets_its_turn);
 }
 
-#[test]
-fn a_tenant_that_is_busy_elsewhere_gets_its_turn_in_a_slow_group() {
+#[tokio::test(start_paused = true)]
+async fn a_tenant_that_is_busy_elsewhere_gets_its_turn_in_a_slow_group() {
     let in_group = |job: &Job| (job.0 == 'b' || job.1 == 0).then_some(());
     let builder = builder().concurrency(2).fair_by(|job: &Job| job.0).group_by(in_group, 1);
     let mut queue = builder.build().unwrap();
@@ -122,5 +131,96 @@ fn a_tenant_that_is_busy_elsewhere_gets_its_turn_in_a_slow_group() {
         slow.finish(Action::requeue());
         is_its_turn
     });
-    assert_eq!(hand_outs_until_its_turn, Some(19));
+    // The group visits one of its two tenants at every tenth hand-out.
+    assert!(hand_outs_until_its_turn.is_some_and(|hand_outs| hand_outs < 20));
+}
+
+#[tokio::test(start_paused = true)]
+async fn slow_runs_of_one_tenant_do_not_fill_the_workers() {
+    for (concurrency, head_start) in [(8, 0), (8, 1), (2, 0), (64, 0)] {
+        let mut queue =
+            builder().concurrency(concurrency).fair_by(|job: &Job| job.0).build().unwrap();
+        let start = Instant::now();
+        queue.extend(jobs('a', 1000));
+        serve(&queue, |job, _| {
+            work(if job.0 == 'a' { secs(60) } else { millis(10) }, Action::done())
+        });
+        if head_start > 0 {
+            sleep(secs(head_start)).await;
+        }
+        for last_run in Vec::from_iter(jobs('b', 200).map(|job| queue.add_and_wait(job))) {
+            last_run.await.unwrap();
+        }
+        assert!(start.elapsed() < secs(120), "{:?} at {concurrency}", start.elapsed());
+    }
+}
+
+/// Plays tenants that always have a backlog, each with a weight and the time of its runs. Returns the workers'
+/// time that each has had after `warm_up`.
+async fn time_at_work(
+    concurrency: usize,
+    tenants: Vec<(u32, Duration)>,
+    steps_aside: bool,
+    (warm_up, span): (Duration, Duration),
+) -> Vec<Duration> {
+    let weights = tenants.clone();
+    let builder = builder().concurrency(concurrency);
+    let builder = builder.fair_by_weighted(|key: &(usize, _)| key.0, move |&it| weights[it].0);
+    let (mut queue, start) = (builder.build().unwrap(), Instant::now());
+    queue.extend((0..tenants.len()).flat_map(|it| (0..=2 * concurrency).map(move |key| (it, key))));
+    let times = Arc::new(Mutex::new(vec![Duration::ZERO; tenants.len()]));
+    let counted = times.clone();
+    serve(&queue, move |(tenant, _), _| {
+        let (time, counted) = (tenants[tenant].1, counted.clone());
+        async move {
+            if steps_aside {
+                step_aside(sleep(millis(1))).await;
+            }
+            let within = |moment: Duration| moment.clamp(warm_up, warm_up + span);
+            counted.lock().unwrap()[tenant] +=
+                within(start.elapsed() + time) - within(start.elapsed());
+            work(time, Action::requeue()).await
+        }
+    });
+    sleep(warm_up + span).await;
+    queue.check_invariants();
+    queue.abort().await;
+    times.lock().unwrap().clone()
+}
+
+#[tokio::test(start_paused = true)]
+async fn tenants_get_the_workers_time_within_a_tenth_of_their_weights() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for _ in 0..12 {
+        let tenants = (0..rng.usize(2..6)).map(|_| (rng.u32(1..5), secs(rng.u64(5..=60))));
+        let (tenants, concurrency) = (Vec::from_iter(tenants), 1 << rng.u8(..4));
+        let span = secs(20_000);
+        let times = time_at_work(concurrency, tenants.clone(), rng.bool(), (secs(0), span)).await;
+        let weights: u32 = tenants.iter().map(|tenant| tenant.0).sum();
+        for (tenant, time) in tenants.iter().zip(&times) {
+            let share = time.div_duration_f64(span * concurrency as u32 * tenant.0 / weights);
+            assert!((0.9..1.1).contains(&share), "{times:?} for {tenants:?} on {concurrency}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tenant_with_fast_runs_has_its_share_in_every_minute() {
+    for minute in [0, 1, 2, 7] {
+        let tenants = vec![(1, secs(60)), (1, millis(200))];
+        let times = time_at_work(8, tenants, false, (secs(60 * minute), secs(60))).await;
+        assert!(times[1] > times[0] / 2, "{times:?} in minute {minute}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tenant_that_comes_late_has_no_claim_on_the_time_before() {
+    let mut queue = builder().concurrency(4).fair_by(|job: &Job| job.0).build().unwrap();
+    let runs = serve(&queue, |_, _| work(secs(1), Action::requeue()));
+    queue.extend(jobs('a', 20));
+    sleep(secs(1000)).await;
+    queue.extend(jobs('b', 20));
+    sleep(secs(100)).await;
+    let late = runs.all().into_iter().filter(|(_, at)| *at > secs(1000));
+    assert!((180..=220).contains(&late.filter(|(job, _)| job.0 == 'a').count()));
 }

@@ -16,6 +16,7 @@ mod foreign_code;
 mod getters;
 mod groups;
 mod harness;
+mod lending;
 mod memory;
 mod merging;
 #[cfg(feature = "metrics")]

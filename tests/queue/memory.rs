@@ -113,17 +113,33 @@ fn a_warm_queue_allocates_nothing_for_a_run() {
 
 #[test]
 fn keys_that_fail_with_long_errors_and_leave_keep_nothing() {
-    let (queue, error) = (builder().keep_times().build().unwrap(), "x".repeat(4000));
-    let heap = measure(|| {
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
+    let (runtime, error) = (runtime.unwrap(), "x".repeat(4000));
+    let _paused_clock = runtime.enter();
+    let queue = builder().keep_times().build().unwrap();
+    let fail_and_leave = |key: u32| {
+        drop(queue.add_and_wait(key));
+        queue.try_get().unwrap().finish(Action::retry().after_error(&error));
+        queue.add(key);
+        let last = if key % 2 == 0 { Action::give_up() } else { Action::done() };
+        queue.try_get().unwrap().finish(last.because(error.clone()));
+    };
+    let one_by_one = measure(|| {
         for key in 0..30_000 {
-            drop(queue.add_and_wait(key));
-            queue.try_get().unwrap().finish(Action::retry().after_error(&error));
-            queue.add(key);
-            let last = if key % 2 == 0 { Action::give_up() } else { Action::done() };
-            queue.try_get().unwrap().finish(last.because(error.clone()));
+            fail_and_leave(key);
+            runtime.block_on(tokio::time::advance(secs(1)));
         }
     });
-    assert!(heap.bytes_max < 128_000, "{heap:?}");
+    assert!(one_by_one.bytes_max < 128_000, "{one_by_one:?}");
+
+    // A key that gave up is remembered for 20 s, so that adds cannot make it spin.
+    let all_at_once = measure(|| {
+        (30_000..60_000).for_each(fail_and_leave);
+        runtime.block_on(tokio::time::advance(secs(20)));
+        assert!(queue.is_empty());
+    });
+    assert!(all_at_once.bytes_current < 128_000, "{all_at_once:?}");
 }
 
 #[test]

@@ -4,6 +4,8 @@
 
 #[path = "aside.rs"]
 mod aside;
+#[path = "lending.rs"]
+mod lending;
 #[path = "pacing.rs"]
 mod pacing;
 #[path = "run.rs"]

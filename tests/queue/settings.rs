@@ -52,3 +52,16 @@ async fn the_defaults_are_the_documented_ones() {
     take(&queue, "b").finish(Action::retry());
     assert!((millis(5)..millis(11) / 2).contains(&due_in(&queue, "b")));
 }
+
+#[test]
+fn a_second_cap_that_would_replace_the_first_is_refused() {
+    let rate = keylane::Rate::window(1, secs(1));
+    let twice = [
+        ("group_by", builder().group_by(|vm: &u32| Some(*vm), 1).group_by(|vm| Some(vm / 10), 6)),
+        ("fair_by", builder().fair_by(|vm: &u32| *vm).fair_by_weighted(|vm| vm / 10, |_| 2)),
+        ("rate", builder().rate(rate).rate(rate)),
+    ];
+    for (setting, builder) in twice {
+        assert_eq!(builder.build().unwrap_err().setting(), setting);
+    }
+}

@@ -50,7 +50,7 @@ async fn among_many_keys_each_list_has_the_ten_that_stand_out() {
         (0..300).for_each(|_| queue.try_get().unwrap().finish(Action::give_up()));
         (300..5000).for_each(|_| queue.try_get().unwrap().finish(Action::retry()));
         for key in (4980..5000).flat_map(|key| std::iter::repeat_n(key, 5000 - key as usize)) {
-            queue.add(key);
+            drop(queue.add_and_wait(key));
             queue.try_get().unwrap().finish(Action::retry());
         }
         // Backwards, so that the oldest are the last that a scan meets.

@@ -158,6 +158,17 @@ mod with_a_limit {
         admitted
     }
 
+    #[test]
+    fn a_bare_ticket_is_parked_with_no_task_and_no_runtime() {
+        let (queue, limit) = (queue(), ProvisioningLimit::new(0));
+        queue.add("k");
+        take(&queue, "k").finish(Action::wait_for(limit.admit(String::from("k")).unwrap_err()));
+        assert!(queue.explain("k").unwrap().holdup.is_some());
+        limit.set_limit(1);
+        let _item = take(&queue, "k");
+        assert!(limit.admit(String::from("k")).is_ok());
+    }
+
     #[tokio::test(start_paused = true)]
     async fn parked_tickets_are_served_in_order_without_failures() {
         assert_eq!(admissions(false).await, [("a", 0), ("b", 600), ("c", 1200)]);

@@ -1,6 +1,7 @@
 //! Loom models. A lost wake-up shows as a deadlock.
 
 mod aside;
+mod context;
 #[cfg(feature = "metrics")]
 mod named;
 mod replies;

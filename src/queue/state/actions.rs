@@ -69,7 +69,7 @@ impl<K> State<K> {
 
         if verdict == Verdict::Failure || outcome == Outcome::GiveUp {
             let is_hurried = match failed_until {
-                Some(due) => run.forced_due < due,
+                Some(due) => run.forced_due < due && !now.has_reached(due),
                 None => self.keys[id].location() != Location::Nowhere,
             };
             let spacing = self.widen_spacing(before.failures.spacing, failed_until, now);

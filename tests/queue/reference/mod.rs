@@ -164,7 +164,7 @@ impl Pair {
             Op::AddAndWait(key, group) => {
                 self.group.store(group, Ordering::Relaxed);
                 self.accounts.await_run(key, queue.add_and_wait(key));
-                self.model.add(key, Add::plain(group));
+                self.model.add(key, Add::plain(group), true);
             }
             Op::Remove(key) => {
                 assert_eq!(queue.remove(&key), self.model.remove(key));
@@ -181,6 +181,7 @@ impl Pair {
             Op::Churn(end, priority) => {
                 for _ in 0..12 {
                     self.accept(queue.try_get());
+                    self.resume_runs();
                     self.finish(0, end, priority);
                     self.compare();
                 }
@@ -195,21 +196,10 @@ impl Pair {
                 pick(&mut self.items, choice).into_iter().for_each(|item| self.step_aside(item))
             }
             Op::EndAside(choice) => {
-                if let Some(mut aside) = pick(&mut self.asides, choice) {
-                    if aside.end.take().is_some() || self.model.has_claim(aside.key) {
-                        self.model.ask_for_worker(aside.key);
-                    }
-                    self.poll_aside(aside);
-                }
+                self.wake_aside(choice);
+                self.asides.pop().into_iter().for_each(|aside| self.poll_aside(aside));
             }
-            Op::WakeAside(choice) => {
-                if let Some(mut aside) = pick(&mut self.asides, choice) {
-                    if aside.end.take().is_some() {
-                        self.model.claim_worker(aside.key);
-                    }
-                    self.asides.push(aside);
-                }
-            }
+            Op::WakeAside(choice) => self.wake_aside(choice),
             Op::DropAside(choice) => {
                 if let Some(aside) = pick(&mut self.asides, choice) {
                     self.model.finish(aside.key, End::Retry(Delay(0)), None);
@@ -258,7 +248,8 @@ impl Pair {
         self.group.store(add.group, Ordering::Relaxed);
         self.queue
             .add_with(key, if add.respects_backoff { options.respect_backoff() } else { options });
-        self.model.add(key, add);
+        self.model.add(key, add, false);
+        self.resume_runs();
     }
 
     fn try_add(&mut self, key: Key, group: u8) {
@@ -268,14 +259,15 @@ impl Pair {
         } else if self.model.is_full_for(key) {
             Err(Refused::Full(key))
         } else {
-            self.model.add(key, Add::plain(group));
+            self.model.add(key, Add::plain(group), false);
             Ok(())
         };
         assert_eq!(self.queue.try_add(key), expected);
     }
 
     fn accept(&mut self, item: Option<Item<Key>>) {
-        assert_eq!(item.as_ref().map(|item| (*item.key(), item.failures())), self.model.start());
+        let taken = item.as_ref().map(|item| (*item.key(), item.failures()));
+        assert_eq!(taken, self.model.start(taken.map(|(key, _)| key)));
         item.iter().for_each(|item| self.accounts.start(*item.key()));
         self.items.extend(item);
     }
@@ -290,6 +282,7 @@ impl Pair {
                 self.getters.push(getter);
             }
         }
+        self.resume_runs();
     }
 
     fn step_aside(&mut self, mut item: Item<Key>) {
@@ -309,6 +302,22 @@ impl Pair {
             Poll::Ready(item) => self.items.push(item),
             Poll::Pending => self.asides.push(aside),
         }
+    }
+
+    fn resume_runs(&mut self) {
+        let resumed =
+            self.asides.iter().filter(|aside| aside.task.is_woken()).map(|aside| aside.key);
+        self.model.resume_runs(!self.getters.is_empty(), &Vec::from_iter(resumed));
+    }
+
+    /// Ends the future of one of the items that stand aside, and moves it to the end of the list.
+    fn wake_aside(&mut self, choice: u8) {
+        let Some(mut aside) = pick(&mut self.asides, choice) else { return };
+        if aside.end.take().is_some() {
+            self.model.wake(aside.key);
+        }
+        self.asides.push(aside);
+        self.resume_runs();
     }
 
     fn settle(&mut self) {
@@ -357,6 +366,7 @@ impl Pair {
     }
 
     fn compare(&mut self) {
+        self.resume_runs();
         // First, because any call on the queue would make up for a wake-up that was missed.
         self.assert_no_getter_oversleeps();
         for mut idler in std::mem::take(&mut self.idlers) {
@@ -365,8 +375,7 @@ impl Pair {
             self.idlers.extend((!self.model.is_idle()).then_some(idler));
         }
         for aside in &self.asides {
-            let can_go_on = !self.model.is_aside(aside.key) || self.model.has_claim(aside.key);
-            assert_eq!(aside.task.is_woken(), can_go_on);
+            assert_eq!(aside.task.is_woken(), !self.model.is_aside(aside.key));
         }
         for (&key, (_, alive)) in &self.futures {
             assert_eq!(Arc::strong_count(alive) == 2, self.model.holds_future(key), "{key:?}");

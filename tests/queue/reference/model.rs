@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use keylane::{KeyState, Priority};
 
 use super::ops::{self, Add, End, Key, Setup};
-use super::order::{Candidate, Order};
+use super::order::{Candidate, Contests, Order};
 
 /// Milliseconds.
 pub type Time = u64;
@@ -39,8 +39,10 @@ struct Run {
     removed: bool,
     is_resynced: bool,
     is_aside: bool,
-    /// It has been woken, and not polled since.
-    has_claim: bool,
+    has_returned: bool,
+    /// What it started with.
+    level: Priority,
+    tenant: Option<u8>,
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -49,6 +51,18 @@ struct Failures {
     backoff_steps: u32,
     backoff_ends: Time,
     not_before: Time,
+    spacing: Spacing,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+struct Spacing {
+    until: Time,
+    streak: u32,
+    is_hurried: bool,
+}
+
+fn backoff(steps: u32) -> Time {
+    (BACKOFF.0 << steps.saturating_sub(1).min(8)).min(BACKOFF.1)
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -63,6 +77,8 @@ struct Entry {
     promotion: Option<(Time, u64, Priority)>,
     failures: Failures,
     advances: u32,
+    /// Somebody awaits its next run.
+    is_awaited: bool,
 }
 
 impl Entry {
@@ -80,7 +96,11 @@ pub struct Model {
     serial: u64,
     order: Order,
     /// The runs that stood aside, and want a worker.
-    returning: Vec<Key>,
+    woken: Vec<Key>,
+    contests: Contests,
+    /// The keys that have left by giving up. No test plays enough time for one to be forgotten.
+    given_up: BTreeMap<Key, Spacing>,
+    has_stepped_aside: bool,
     pub paused: bool,
     hand_outs: Vec<Time>,
     pub shut_down: bool,
@@ -139,6 +159,9 @@ impl Model {
     /// A key that changes groups leaves the line and joins it again, which can cost its tenant's turn.
     fn label(&mut self, key: Key, group: u8) {
         let (group, tenant) = (self.setup.group(group), self.setup.tenant(key));
+        if let Some(spacing) = self.given_up.remove(&key) {
+            self.entry(key).failures.spacing = Spacing { is_hurried: true, ..spacing };
+        }
         let entry = self.entry(key);
         entry.tenant = tenant;
         if std::mem::replace(&mut entry.group, group) != group {
@@ -162,13 +185,14 @@ impl Model {
         }
     }
 
-    pub fn add(&mut self, key: Key, add: Add) {
+    pub fn add(&mut self, key: Key, add: Add, is_awaited: bool) {
         self.label(key, add.group);
-        self.merge_add(key, add);
+        self.entry(key).is_awaited |= is_awaited;
+        self.merge_add(key, add, is_awaited);
         self.refresh();
     }
 
-    fn merge_add(&mut self, key: Key, add: Add) {
+    fn merge_add(&mut self, key: Key, add: Add, is_awaited: bool) {
         let (now, priority) =
             (self.now, if add.is_resync { Priority::Low } else { add.priority.get() });
         let debounced = self.setup.debounced && add.delay.get() == 0;
@@ -177,14 +201,18 @@ impl Model {
         if let Some(run) = &mut entry.run {
             run.is_resynced = add.is_resync && (run.is_resynced || entry.request.is_none());
         }
+        let spaced = if is_awaited { 0 } else { entry.failures.spacing.until };
         let earliest = match &mut entry.run {
             Some(_) if add.respects_backoff => 0,
             Some(run) => {
                 run.forced_due = run.forced_due.min(due);
                 0
             }
-            None if add.respects_backoff => entry.failures.backoff_ends,
-            None => entry.failures.not_before,
+            None if add.respects_backoff => entry.failures.backoff_ends.max(spaced),
+            None => {
+                entry.failures.spacing.is_hurried |= due < entry.failures.backoff_ends;
+                entry.failures.not_before.max(spaced)
+            }
         };
         let is_resting = entry.run.is_none();
         match &mut entry.request {
@@ -227,6 +255,7 @@ impl Model {
     }
 
     pub fn remove(&mut self, key: Key) -> bool {
+        self.given_up.remove(&key);
         let Some(entry) = self.entries.remove(&key) else { return false };
         if let Some(run) = entry.run {
             self.entry(key).run =
@@ -295,15 +324,51 @@ impl Model {
         self.entries.iter().filter_map(candidate).collect()
     }
 
-    /// Brings the order up to date, and gives free workers to the runs that wait for one.
+    /// Brings the order up to date.
     fn refresh(&mut self) {
         let entries = || self.entries.values();
         let groups = entries().flat_map(|entry| [entry.group, entry.run.and_then(|run| run.group)]);
-        let tenants = Vec::from_iter(entries().filter_map(|entry| entry.tenant));
-        self.order.refresh(&self.line(), &Vec::from_iter(groups.flatten()), &tenants);
-        while !self.returning.is_empty() && self.has_free_worker() {
-            let key = self.returning.remove(0);
-            self.entry(key).run.as_mut().unwrap().is_aside = false;
+        let tenants = Vec::from_iter(
+            entries().flat_map(|it| [it.tenant, it.run.and_then(|run| run.tenant)]).flatten(),
+        );
+        self.order.refresh(
+            &self.line(),
+            &Vec::from_iter(groups.flatten()),
+            &tenants,
+            &Vec::from_iter(self.woken_shares()),
+        );
+    }
+
+    fn woken_shares(&self) -> impl Iterator<Item = (usize, Option<u8>)> {
+        let runs = self.woken.iter().filter_map(|key| self.entries[key].run);
+        runs.map(|run| (run.level as usize, run.tenant))
+    }
+
+    fn woken_levels(&self) -> [bool; 3] {
+        [0, 1, 2].map(|level| self.woken_shares().any(|share| share.0 == level))
+    }
+
+    /// Gives free workers to the woken runs. Among tenants it takes the queue's word for which have `resumed`,
+    /// and checks only that no worker is left idle.
+    pub fn resume_runs(&mut self, has_getter: bool, resumed: &[Key]) {
+        while self.has_free_worker() && !self.woken.is_empty() {
+            let (new, woken) = (self.new_levels().map(|it| it && has_getter), self.woken_levels());
+            let is_next = |key: &Key| match self.setup.fair {
+                true => resumed.contains(key),
+                false => {
+                    let level = self.entries[key].run.unwrap().level as usize;
+                    self.contests.next(new, woken) == (level, true)
+                }
+            };
+            let Some(position) = self.woken.iter().position(is_next) else {
+                return assert!(new.contains(&true), "a worker idles beside a woken run");
+            };
+            let key = self.woken.remove(position);
+            let run = self.entry(key).run.as_mut().unwrap();
+            run.is_aside = false;
+            let is_repeat = std::mem::replace(&mut run.has_returned, true);
+            self.contests.hand_out(new, woken, is_repeat);
+            self.refresh();
         }
     }
 
@@ -318,20 +383,11 @@ impl Model {
 
     pub fn step_aside(&mut self, key: Key) {
         self.entry(key).run.as_mut().unwrap().is_aside = true;
-        self.refresh();
+        self.has_stepped_aside = true;
     }
 
-    pub fn claim_worker(&mut self, key: Key) {
-        self.entry(key).run.as_mut().unwrap().has_claim = true;
-    }
-
-    pub fn has_claim(&self, key: Key) -> bool {
-        self.entries[&key].run.unwrap().has_claim
-    }
-
-    pub fn ask_for_worker(&mut self, key: Key) {
-        self.entry(key).run.as_mut().unwrap().has_claim = false;
-        self.returning.push(key);
+    pub fn wake(&mut self, key: Key) {
+        self.woken.push(key);
         self.refresh();
     }
 
@@ -339,22 +395,33 @@ impl Model {
         self.entries[&key].run.unwrap().is_aside
     }
 
-    pub fn can_start(&self) -> bool {
+    /// The levels that have a key which a free worker could take.
+    fn new_levels(&self) -> [bool; 3] {
         let recent = self.hand_outs.iter().filter(|&&at| at + WINDOW.1 > self.now).count();
-        let paced = self.setup.paced && recent >= WINDOW.0;
-        let taken = self.runs().filter(|run| !run.is_aside || run.has_claim).count();
-        let hands_out = !(self.closed || self.paused || paced) && taken < self.concurrency;
-        hands_out && self.order.next(&self.line()).is_some()
+        let hands_out = !(self.closed || self.paused || (self.setup.paced && recent >= WINDOW.0));
+        [0, 1, 2]
+            .map(|level| hands_out && self.line().iter().any(|it| it.level == level && it.has_room))
     }
 
-    /// Hands out the next key, with its failure count.
-    pub fn start(&mut self) -> Option<(Key, u32)> {
+    /// Between two steps, a woken run leaves a worker free only for a new key.
+    pub fn can_start(&self) -> bool {
+        self.has_free_worker() && self.new_levels().contains(&true)
+    }
+
+    /// Hands out the next key, with its failure count. Once tenants have had the workers for different times,
+    /// any of them may be next, so it follows the queue's `choice` if that is right for some tenant.
+    pub fn start(&mut self, choice: Option<Key>) -> Option<(Key, u32)> {
         let (line, setup, now) = (self.can_start().then(|| self.line())?, self.setup, self.now);
-        let key = self.order.hand_out(&line, |tenant| setup.weight(tenant))?;
+        if !self.woken.is_empty() {
+            self.contests.hand_out(self.new_levels(), self.woken_levels(), false);
+        }
+        let is_tied = now == 0 && self.runs().count() == 0 && !self.has_stepped_aside;
+        let choice = choice.filter(|_| setup.fair && !is_tied);
+        let key = self.order.hand_out(&line, choice, |tenant| setup.weight(tenant))?;
         let priority = self.entries[&key].request?.priority;
         self.hand_outs.push(now);
         let entry = self.entry(key);
-        entry.parked = None;
+        (entry.parked, entry.is_awaited) = (None, false);
         entry.run = Some(Run {
             priority,
             place: entry.request.take()?.place?,
@@ -364,7 +431,9 @@ impl Model {
             removed: false,
             is_resynced: false,
             is_aside: false,
-            has_claim: false,
+            has_returned: false,
+            level: priority,
+            tenant: entry.tenant,
         });
         self.refresh();
         Some((key, self.entries[&key].failures.count))
@@ -375,8 +444,12 @@ impl Model {
         if !run.removed {
             self.apply(key, run, end, priority);
         }
+        let Entry { request, failures, .. } = *self.entry(key);
+        if matches!(end, End::GiveUp) && !run.removed && request.is_none() {
+            self.given_up.insert(key, failures.spacing);
+        }
         self.entries.retain(|_, e| e.request.is_some() || e.run.is_some() || e.parked.is_some());
-        self.returning.retain(|&other| other != key);
+        self.woken.retain(|&other| other != key);
         self.refresh();
     }
 
@@ -401,8 +474,7 @@ impl Model {
             }
             End::Retry(delay) => {
                 (how, not_before) = (ops::Failures::Count, now.saturating_add(delay.get()));
-                let backoff = (BACKOFF.0 << steps.saturating_sub(1).min(8)).min(BACKOFF.1);
-                Some((not_before.max(now + backoff), Priority::Normal))
+                Some((not_before.max(now + backoff(steps)), Priority::Normal))
             }
             End::Wait(failures) => {
                 how = if failures == ops::Failures::Count { failures } else { ops::Failures::Keep };
@@ -416,12 +488,36 @@ impl Model {
             ops::Failures::Keep => before,
             ops::Failures::Count => {
                 let backoff_ends = next.map_or(0, |(due, _)| due);
-                Failures { count: before.count + 1, backoff_steps: steps, backoff_ends, not_before }
+                Failures {
+                    count: before.count + 1,
+                    backoff_steps: steps,
+                    backoff_ends,
+                    not_before,
+                    ..Failures::default()
+                }
             }
         };
 
-        let Entry { failures, advances, request, .. } = *entry;
-        let earliest = run.forced_due.min(failures.backoff_ends).max(failures.not_before);
+        if how == ops::Failures::Count || matches!(end, End::GiveUp) {
+            let streak = if before.spacing.is_hurried { before.spacing.streak + 1 } else { 0 };
+            let due = next.map(|(due, _)| due);
+            let spaced = now + (10 << streak.saturating_sub(1).min(9));
+            entry.failures.spacing = Spacing {
+                until: if streak == 0 {
+                    0
+                } else {
+                    spaced.min(due.unwrap_or(now + backoff(streak + 1)))
+                },
+                streak,
+                is_hurried: due
+                    .map_or(entry.request.is_some(), |due| run.forced_due.max(now) < due),
+            };
+        }
+
+        let Entry { failures, advances, request, is_awaited, .. } = *entry;
+        let spaced = if is_awaited { 0 } else { failures.spacing.until };
+        let earliest =
+            run.forced_due.min(failures.backoff_ends).max(failures.not_before).max(spaced);
         if request.is_some_and(|request| request.timer.map_or(now, |timer| timer.0) < earliest) {
             self.set_back(key, earliest);
         }

@@ -39,6 +39,29 @@ fn levels(line: &[Candidate], wanted: impl Fn(&Candidate) -> bool) -> [bool; 3] 
     [0, 1, 2].map(|level| line.iter().any(|it| it.level == level && wanted(it)))
 }
 
+/// Who gets a worker while runs are woken. Each array says which levels have a new key, or a woken run.
+#[derive(Default)]
+pub struct Contests {
+    passed_over: PassedOver,
+    repeats: [u32; 3],
+}
+
+impl Contests {
+    /// The level to serve, and whether with a woken run.
+    pub fn next(&self, new: [bool; 3], woken: [bool; 3]) -> (usize, bool) {
+        let waiting = [0, 1, 2].map(|level| new[level] || woken[level]);
+        let level = self.passed_over.overdue(waiting).or((0..3).rfind(|&it| waiting[it])).unwrap();
+        (level, woken[level] && !(new[level] && self.repeats[level] == 9))
+    }
+
+    pub fn hand_out(&mut self, new: [bool; 3], woken: [bool; 3], is_repeat: bool) {
+        let (level, is_woken) = self.next(new, woken);
+        self.passed_over.serve(level, [0, 1, 2].map(|level| new[level] || woken[level]));
+        let repeats = self.repeats[level] + u32::from(is_repeat);
+        self.repeats[level] = if is_woken && new[level] { repeats } else { 0 };
+    }
+}
+
 #[derive(Clone, Copy, Default)]
 struct Group {
     passed_over: PassedOver,
@@ -58,14 +81,22 @@ pub struct Order {
 
 impl Order {
     /// Forgets the groups and tenants that are not in use, and gives newcomers the last turn.
-    pub fn refresh(&mut self, line: &[Candidate], groups: &[u8], tenants: &[u8]) {
+    pub fn refresh(
+        &mut self,
+        line: &[Candidate],
+        groups: &[u8],
+        tenants: &[u8],
+        woken: &[(usize, Option<u8>)],
+    ) {
         self.serial += 1;
         self.groups.retain(|group, _| groups.contains(group));
         self.tenant_ages.retain(|tenant, _| tenants.contains(tenant));
         tenants.iter().for_each(|&it| _ = self.tenant_ages.entry(it).or_insert(self.serial));
-        self.turns.retain(|&share, _| line.iter().any(|it| (it.level, it.tenant) == share));
-        for it in line {
-            self.turns.entry((it.level, it.tenant)).or_insert((self.serial, 0, 0));
+        let shares =
+            Vec::from_iter(line.iter().map(|it| (it.level, it.tenant)).chain(woken.to_vec()));
+        self.turns.retain(|share, _| shares.contains(share));
+        for share in shares {
+            self.turns.entry(share).or_insert((self.serial, 0, 0));
         }
     }
 
@@ -79,12 +110,14 @@ impl Order {
         self.passed_over.overdue(waiting).or((0..3).rfind(|&level| waiting[level]))
     }
 
-    /// The next key, and the age of the tenant that its group visits, if any.
-    pub fn next(&self, line: &[Candidate]) -> Option<(Candidate, Option<u64>)> {
+    /// The next key, and the age of the tenant that its group visits, if any. `front` is a tenant that goes
+    /// ahead of the turns.
+    fn next(&self, line: &[Candidate], front: Option<u8>) -> Option<(Candidate, Option<u64>)> {
         let overdue = self.passed_over.overdue(levels(line, |it| it.has_room));
         let level = self.level(line)?;
         let could_run = line.iter().filter(|it| it.level == level && it.has_room);
-        let first = *could_run.min_by_key(|it| (self.turns[&(level, it.tenant)].0, it.place))?;
+        let first = *could_run
+            .min_by_key(|it| (it.tenant != front, self.turns[&(level, it.tenant)].0, it.place))?;
 
         let group = first.group.and_then(|it| self.groups.get(&it)).copied().unwrap_or_default();
         let starved = group.passed_over.overdue(levels(line, |it| it.group == first.group));
@@ -100,8 +133,16 @@ impl Order {
         Some((*rescued.unwrap_or(&first), visited.map(|it| self.age(it))))
     }
 
-    pub fn hand_out(&mut self, line: &[Candidate], weight: impl Fn(u8) -> u32) -> Option<Key> {
-        let (next, visited) = self.next(line)?;
+    pub fn hand_out(
+        &mut self,
+        line: &[Candidate],
+        choice: Option<Key>,
+        weight: impl Fn(u8) -> u32,
+    ) -> Option<Key> {
+        let mut possible =
+            self.tenant_ages.keys().filter_map(|&front| self.next(line, Some(front)));
+        let chosen = possible.find(|(next, _)| Some(next.key) == choice);
+        let (next, visited) = chosen.or_else(|| self.next(line, None))?;
         let spends_turn = self.level(line) == Some(next.level);
         self.passed_over.serve(next.level, levels(line, |it| it.has_room));
         if let Some(group) = next.group {

@@ -67,8 +67,8 @@ enum Need {
 struct Level {
     /// For each need, the tenants that have it.
     turns: [FrontMap<Turn, TenantId>; 2],
-    /// What the tenant that was last at the front had spent. Nobody comes back with less, so a tenant saves
-    /// nothing up while it cannot use a worker.
+    /// What the tenant that was last at the front had spent. A tenant that comes back is moved up
+    /// towards it, so it saves nothing up while it cannot use a worker.
     floor: u64,
 }
 
@@ -83,13 +83,18 @@ pub(in crate::queue::state) struct Rotation {
     woken: usize,
     /// The nanoseconds for which anybody has waited for a worker. Time that nobody else wanted is free.
     clock: u64,
+    /// How many workers are taken, and their time by that clock in nanoseconds.
+    workers: u64,
+    work: u128,
     now: Tick,
 }
 
 impl Rotation {
     pub(in crate::queue::state) fn advance_to(&mut self, now: Tick) {
         if self.lines + self.woken > 0 {
-            self.clock += now.0.saturating_sub(self.now.0);
+            let time = now.0.saturating_sub(self.now.0);
+            self.clock += time;
+            self.work += u128::from(time) * u128::from(self.workers);
         }
         self.now = self.now.max(now);
     }
@@ -155,8 +160,9 @@ impl Rotation {
         let result = change(share);
         let has = needs(share);
         if had == [false; 2] {
-            share.usage.raise_to(level.floor);
+            share.usage.forfeit(level.floor, self.work);
         }
+        share.usage.note_work(self.work);
         share.turn.usage = share.usage.committed(*weight);
         for ((turns, had), has) in level.turns.iter_mut().zip(had).zip(has) {
             if had && (!has || share.turn != before) {
@@ -259,6 +265,7 @@ impl Rotation {
         is_taken: bool,
         took: Option<Duration>,
     ) {
+        self.workers = if is_taken { self.workers + 1 } else { self.workers - 1 };
         self.update(level, tenant, |share| share.usage.count_worker(is_taken, took));
     }
 

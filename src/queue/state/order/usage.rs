@@ -18,11 +18,19 @@ pub(super) struct Usage {
     workers: u64,
     /// A moving mean of its runs' times, in nanoseconds.
     estimate: u64,
+    work_seen: Option<u128>,
 }
 
 impl Default for Usage {
     fn default() -> Self {
-        Self { spent: 0, remainder: 0, as_of: 0, workers: 0, estimate: nanos(FIRST_ESTIMATE) }
+        Self {
+            spent: 0,
+            remainder: 0,
+            as_of: 0,
+            workers: 0,
+            estimate: nanos(FIRST_ESTIMATE),
+            work_seen: None,
+        }
     }
 }
 
@@ -51,8 +59,17 @@ impl Usage {
         (self.remainder, self.as_of) = (time % unit(weight), clock);
     }
 
-    pub(super) fn raise_to(&mut self, floor: u64) {
-        self.spent = self.spent.max(floor);
+    /// For a tenant that has wanted no worker since `note_work`. It loses what it has saved up since, which is
+    /// no more than all the `work` that was done meanwhile. So a moment's gap costs it no share that it is owed.
+    pub(super) fn forfeit(&mut self, floor: u64, work: u128) {
+        let missed =
+            self.work_seen.map_or(u128::MAX, |seen| (work - seen).div_ceil(unit(1).into()));
+        let most = self.spent.saturating_add(u64::try_from(missed).unwrap_or(u64::MAX));
+        self.spent = floor.clamp(self.spent, most);
+    }
+
+    pub(super) fn note_work(&mut self, work: u128) {
+        self.work_seen = Some(work);
     }
 
     /// It must have been charged until now. `took` is the time of a run that has ended.
