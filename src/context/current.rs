@@ -102,6 +102,8 @@ pub(crate) struct Waits {
     pub(crate) lend_worker: bool,
     /// One of them is for a slot that only another key's run can free.
     pub(crate) include_slot: bool,
+    /// The run has done anything but wait so far.
+    pub(crate) has_worked: bool,
 }
 
 /// The context of one run, or of one parked future. It is empty only while it is entered.
@@ -130,10 +132,6 @@ impl RunContext {
     #[inline]
     pub(crate) fn link(&self) -> Option<&RunLink> {
         Some(&self.0.as_ref()?.frame.as_ref()?.link)
-    }
-
-    pub(crate) fn has_worked(&self) -> bool {
-        self.0.as_ref().is_some_and(|current| current.has_worked)
     }
 
     /// Makes this the thread's context during `code`.
@@ -239,13 +237,15 @@ impl RunContext {
         let current = self.current();
         current.has_worked |= has_call;
         if has_waits {
-            let (frame, pending) = (current.frame(), link.pending());
+            let (has_worked, frame, pending) =
+                (current.has_worked, current.frame(), link.pending());
             link.set_site(frame.site.clone());
             let may_lend = frame.has_stepped_aside && !frame.keeps_worker;
             *waits = Some(Waits {
                 are_all: !has_call,
                 lend_worker: !has_call && may_lend && pending.plain_waits == 0,
                 include_slot: pending.slot_waits > 0,
+                has_worked,
             });
         }
         Poll::Pending

@@ -23,7 +23,7 @@ pub(crate) use {
     current::{RunContext, Waits, is_set, note_work, run_link},
     gate::CallGate,
     link::{Cohort, Hold, Origin, Queue, RunLink, Status, Subscription, WaitSite, WorkerState},
-    waits::{Aside, Call, is_aside, keep_worker, poll_passive, poll_wait},
+    waits::{Aside, Call, keep_worker, poll_passive, poll_wait},
 };
 
 #[cfg(feature = "queue")]

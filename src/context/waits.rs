@@ -59,7 +59,7 @@ pub(crate) fn poll_passive<T>(
 
 /// Whether the caller is being polled inside a run's `step_aside`.
 #[inline]
-pub(crate) fn is_aside() -> bool {
+fn is_aside() -> bool {
     with_current(|current| current.frame.as_ref().is_some_and(|frame| frame.scope_is_aside))
         .unwrap_or(false)
 }

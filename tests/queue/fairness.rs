@@ -167,7 +167,9 @@ async fn time_at_work(
     let builder = builder().concurrency(concurrency);
     let builder = builder.fair_by_weighted(|key: &(usize, _)| key.0, move |&it| weights[it].0);
     let (mut queue, start) = (builder.build().unwrap(), Instant::now());
-    queue.extend((0..tenants.len()).flat_map(|it| (0..=2 * concurrency).map(move |key| (it, key))));
+    // Enough that a tenant does not run out of woken runs while it is owed the workers.
+    let keys = 60 * concurrency;
+    queue.extend((0..tenants.len()).flat_map(|it| (0..keys).map(move |key| (it, key))));
     let times = Arc::new(Mutex::new(vec![Duration::ZERO; tenants.len()]));
     let counted = times.clone();
     serve(&queue, move |(tenant, _), _| {

@@ -18,7 +18,7 @@ use std::time::Duration;
 use tokio::task::coop;
 
 use super::shared::Shared;
-use crate::context::{Aside, RunContext, Waits, WorkerState};
+use crate::context::{Aside, RunContext, Waits, WorkerState, note_work};
 use crate::queue::store::RunId;
 use crate::time::{Alarm, Tick};
 
@@ -157,7 +157,7 @@ impl Driver {
     pub(super) fn is_cut_by_shutdown<K>(&self, shared: &Shared<K>) -> bool {
         self.rest.as_ref().is_some_and(|rest| {
             let is_stuck = rest.waits.include_slot && rest.waits.are_all;
-            let has_only_waited = rest.is_suspended && !self.context.has_worked();
+            let has_only_waited = rest.is_suspended && !rest.waits.has_worked;
             (is_stuck && shared.closed.has_fired())
                 || (has_only_waited && shared.halted.has_fired())
         })
@@ -190,6 +190,8 @@ pub(super) async fn step_item_aside<K: Send + 'static, F: Future>(
 
     let (mut future, mut aside) = (pin!(future), Aside::default());
     let mut driver = ItemDriver(Driver::new(shared, run), shared);
+    // The queue cannot see what an item's holder has done, and never cancels it.
+    driver.0.enter(note_work);
     poll_fn(|cx| {
         let (driver, mut waits) = (&mut driver.0, None);
         if let Some(worker) = driver.poll_worker(shared, cx) {

@@ -26,8 +26,13 @@ impl<K> State<K> {
     pub(crate) fn link(&mut self, run_id: RunId, queue: Weak<dyn Queue>) -> RunLink {
         if !replace(&mut self.keys.run_mut(run_id).is_linked, true) {
             let link = self.new_link(run_id, Some(queue));
-            let linked =
-                Linked { link, worker: Worker::AtWork, awaits_slot: false, has_resumed: false };
+            let linked = Linked {
+                link,
+                worker: Worker::AtWork,
+                awaits_slot: false,
+                has_worked: false,
+                has_resumed: false,
+            };
             self.links.get_or_insert(run_id.get(), || linked);
         }
         self.links[run_id.get()].link.clone()
@@ -63,6 +68,7 @@ impl<K> State<K> {
         let since = if self.is_observed { now.get() } else { Tick::START };
         let worker =
             if is_suspended { Worker::Suspended { since, woken: None } } else { Worker::Blocked };
+        self.links[run.get()].has_worked = waits.has_worked;
         if self.set_worker(run, worker, waits.include_slot, now) {
             self.wake(link, now);
         }
@@ -211,7 +217,8 @@ impl<K> State<K> {
     pub(super) fn wake_tasks_for_shutdown(&mut self) {
         let is_closed = self.phase == Phase::Closed;
         let links = self.links.iter().filter(|(_, it)| {
-            it.awaits_slot || (is_closed && matches!(it.worker, Worker::Suspended { .. }))
+            it.awaits_slot
+                || (is_closed && !it.has_worked && matches!(it.worker, Worker::Suspended { .. }))
         });
         let mut tasks =
             Vec::from_iter(links.filter_map(|(id, it)| Some((id, it.link.take_task()?))));
