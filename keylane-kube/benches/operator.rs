@@ -64,7 +64,10 @@ enum Contender {
     KubePolling,
     /// kube-runtime, with a line of waiters of its own that a release wakes.
     KubeWaking,
+    /// Ours, on a client from `track_writes`.
     Keylane,
+    /// Ours on a plain client, so that it asks the server before each rerun.
+    KeylaneUntracked,
 }
 
 impl Contender {
@@ -154,11 +157,15 @@ async fn measure(cluster: &Cluster, options: &Options, contender: Contender) -> 
 /// Runs one controller until its store shows every host ready.
 async fn compete(options: &Options, namespace: &str) -> Figures {
     let config = support::config_from(options.kubeconfig.as_ref().unwrap()).await;
-    let hosts = Api::namespaced(config.try_into().unwrap(), namespace);
+    let mut client = config.try_into().unwrap();
+    if options.only[0] == Contender::Keylane {
+        client = keylane_kube::track_writes(client);
+    }
+    let hosts = Api::namespaced(client, namespace);
     let backend = Backend { hosts, provisioning_time: Duration::from_millis(options.millis) };
     let started = Instant::now();
     let store = match options.only[0] {
-        Contender::Keylane => start_keylane(backend),
+        Contender::Keylane | Contender::KeylaneUntracked => start_keylane(backend),
         contender => start_kube_runtime(backend, contender == Contender::KubeWaking),
     };
     while store.len() < options.hosts || store.find(|host| host.phase() != Phase::Ready).is_some() {

@@ -31,11 +31,11 @@ pub enum Error {
         /// The kind that uses the limit already.
         other: String,
     },
-    /// A [`sharded`](crate::ControllerBuilder::sharded) controller was given
-    /// [`LimitRules`](crate::LimitRules) with a demand, failures or a share.
+    /// A [`sharded`](crate::ControllerBuilder::sharded) controller was given a
+    /// [`limit`](crate::ControllerBuilder::limit), with or without [`LimitRules`](crate::LimitRules).
     #[error(
-        "a limit with demands, failures or shares cannot be sharded, because each replica would \
-         admit up to its caps: use leader_election, or a plain cluster_limit"
+        "a ProvisioningLimit cannot be sharded, because each replica would admit up to its caps: \
+         use cluster_limit, or leader_election"
     )]
     ShardedLimitRules,
     /// The stream of a [`Source`](crate::Source) ended.
@@ -82,6 +82,18 @@ pub enum Error {
         timeout: Duration,
         /// The name and the health of each controller that was late.
         controllers: Vec<(String, Health)>,
+    },
+    /// The reconciler can read the store of a related [`Source`](crate::Source) whose client is not
+    /// from [`track_writes`](crate::track_writes). It could then act twice on a cache that lacks its
+    /// own writes: see [`fresh_caches`](crate::fresh_caches).
+    #[error(
+        "the reconciler can read the store of {kind}, which may lack its own writes: before making \
+         any Api, add `let client = keylane_kube::track_writes(client);`"
+    )]
+    #[non_exhaustive]
+    UntrackedClient {
+        /// The source's kind.
+        kind: String,
     },
 }
 

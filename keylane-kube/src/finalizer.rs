@@ -10,8 +10,8 @@ use kube::{Api, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
-use crate::controller::own_writes;
 use crate::path::ResourcePath;
+use crate::writes;
 
 const REQUEUED: &str = "the cleanup returned a requeue, so the finalizer stays: \
                         return Action::done() if it has finished, or advance_after to poll";
@@ -36,7 +36,7 @@ const REQUEUED: &str = "the cleanup returned a requeue, so the finalizer stays: 
 ///   and its delay, and is an error in the log, [`explain`](crate::Handle::explain) and the metrics.
 /// - `Apply` follows in the run that adds the finalizer, so no predicate has to let that write through.
 ///
-/// Its own writes count as [`wrote`](crate::wrote). A cleanup may still be called again after it has
+/// No `Apply` follows a `Cleanup`, on any replica. A cleanup may still be called again after it has
 /// succeeded, as after a crash, or without an `Apply` before it.
 ///
 /// ```no_run
@@ -145,7 +145,7 @@ where
 {
     let written = api.patch(name, &PatchParams::default(), &patch).await?;
     if let Some(path) = ResourcePath::parse(api.resource_url()) {
-        own_writes::record(path.group, path.plural, written.meta());
+        writes::report(path.group, path.plural, written.meta());
     }
     Ok(written)
 }

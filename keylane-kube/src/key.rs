@@ -1,6 +1,7 @@
 //! The identity of one object.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use kube::Resource;
@@ -44,6 +45,22 @@ pub(crate) struct FullName {
     name: Box<str>,
 }
 
+/// A key that equals any other of its name, for a map by name that allocates nothing for its keys.
+#[derive(Clone, Eq)]
+pub(crate) struct ByName(pub ObjectKey);
+
+impl PartialEq for ByName {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.full_name() == other.0.full_name()
+    }
+}
+
+impl Hash for ByName {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.full_name().hash(state);
+    }
+}
+
 impl ObjectKey {
     /// The key of `object`. For an `Arc`, write `ObjectKey::of(&*object)`.
     ///
@@ -60,7 +77,7 @@ impl ObjectKey {
         Some(Self::new((!namespace.is_empty()).then_some(namespace), name, uid))
     }
 
-    fn new(namespace: Option<&str>, name: &str, uid: &str) -> Self {
+    pub(crate) fn new(namespace: Option<&str>, name: &str, uid: &str) -> Self {
         let name = FullName { namespace: namespace.map(Box::from), name: name.into() };
         Self(Arc::new(Identity { name, uid: uid.into() }))
     }

@@ -12,8 +12,10 @@ mod selector;
 mod shrink;
 #[cfg(feature = "testing")]
 pub mod testing;
-mod track_writes;
+mod writes;
 
+#[doc = include_str!("../docs/fresh-caches.md")]
+pub mod fresh_caches {}
 #[doc = include_str!("../docs/hand-overs.md")]
 pub mod hand_overs {}
 #[doc = include_str!("../docs/migration.md")]
@@ -21,7 +23,7 @@ pub mod migration {}
 
 pub use controller::{
     Controller, ControllerBuilder, FailingRequest, Handle, Health, LimitRules, Manager,
-    NotReconciled, Object, Source, with_error_policy, wrote,
+    NotReconciled, Object, Source, with_error_policy,
 };
 pub use error::Error;
 pub use finalizer::finalizer;
@@ -30,4 +32,4 @@ pub use key::ObjectKey;
 pub use keylane;
 #[doc(no_inline)]
 pub use keylane::{Action, Demand, ProvisioningLimit, Share};
-pub use track_writes::track_writes;
+pub use writes::{track_writes, wrote};

@@ -20,7 +20,9 @@ impl<'a> ResourcePath<'a> {
             _ => return None,
         };
         let (namespace, rest) = match *rest {
-            ["namespaces", name, ref rest @ ..] if !matches!(rest, [] | ["status"]) => {
+            ["namespaces", name, ref rest @ ..]
+                if !matches!(rest, [] | ["status" | "finalize"]) =>
+            {
                 (Some(name), rest)
             }
             _ => (None, rest),

@@ -35,8 +35,8 @@ pub struct HostPoolStatus {
     pub ready: usize,
 }
 
-/// It reads only the cache. The client tracks its writes and a new leader lists the hosts afresh, so no
-/// host is created or deleted twice.
+/// It reads only the cache. That shows all that the last reconcile wrote, on this replica or the last
+/// leader, so no host is created or deleted twice.
 pub async fn reconcile(pool: Arc<HostPool>, app: Arc<App>) -> kube::Result<Action> {
     if pool.metadata.deletion_timestamp.is_some() {
         return Ok(Action::done());

@@ -55,7 +55,8 @@ async fn main() -> anyhow::Result<()> {
     config.proxy_url.take_if(|_| config.cluster_url.host() == Some("127.0.0.1"));
 
     let upgrade_time = Duration::from_secs(1);
-    let backend = Backend { nodes: Api::all(config.try_into()?), version, upgrade_time };
+    let client = keylane_kube::track_writes(config.try_into()?);
+    let backend = Backend { nodes: Api::all(client), version, upgrade_time };
     for (number, zone) in (0..nodes).zip(ZONES.iter().cycle()) {
         let name = format!("example-node-{number:03}");
         backend.add_node(&name, POOL_NAME, zone, broken.contains(&number)).await?;

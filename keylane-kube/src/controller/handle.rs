@@ -9,10 +9,9 @@ use keylane::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::Object;
+use super::dispatch::Dispatcher;
 use super::health::Health;
-use super::objects::find;
-use super::tracker::Tracker;
+use super::object::{Object, find};
 use super::watched::Watched;
 use super::worker::{DELETED, SKIPPED};
 use crate::ObjectKey;
@@ -34,36 +33,36 @@ pub struct Handle {
     pub(super) shutdown: CancellationToken,
     pub(super) watched: Arc<Watched>,
     /// Weak, so that a handle does not keep the store of a controller that has ended.
-    tracker: Weak<dyn AnyTracker>,
+    dispatcher: Weak<dyn AnyDispatcher>,
 }
 
-/// What a handle, which has no kind, asks of the tracker.
-trait AnyTracker: Send + Sync {
+/// What a handle, which has no kind, asks of the dispatcher.
+trait AnyDispatcher: Send + Sync {
     fn find(&self, namespace: Option<&str>, name: &str) -> Option<ObjectKey>;
     fn is_leading(&self) -> bool;
     fn note_resume(&self);
     fn obstacle(&self, key: &ObjectKey) -> Option<NotReconciled>;
 }
 
-impl<K: Object> AnyTracker for Tracker<K> {
+impl<K: Object> AnyDispatcher for Dispatcher<K> {
     fn find(&self, namespace: Option<&str>, name: &str) -> Option<ObjectKey> {
-        let object = find(self.objects.store(), self.objects.dyntype(), namespace, name)?;
+        let object = find(self.objects().store(), self.objects().dyntype(), namespace, name)?;
         Some(ObjectKey::of(&*object))
     }
 
     fn note_resume(&self) {
-        self.resumed.notify_waiters();
+        Self::note_resume(self);
     }
 
     fn is_leading(&self) -> bool {
-        self.ownership.owns_any()
+        self.ownership().owns_any()
     }
 
     fn obstacle(&self, key: &ObjectKey) -> Option<NotReconciled> {
-        if self.objects.live(key).is_none() {
+        if self.objects().live(key).is_none() {
             return Some(NotReconciled::NotFound);
         }
-        (!self.would_reconcile(key)).then_some(NotReconciled::NotOwned)
+        (!self.ownership().may_reconcile(key)).then_some(NotReconciled::NotOwned)
     }
 }
 
@@ -88,15 +87,15 @@ pub enum NotReconciled {
 
 impl Handle {
     pub(super) fn new<K: Object>(
-        tracker: &Arc<Tracker<K>>,
+        dispatcher: &Arc<Dispatcher<K>>,
         shutdown: CancellationToken,
         watched: Watched,
     ) -> Self {
-        let queue = tracker.queue.clone();
-        let kind = || K::kind(tracker.objects.dyntype()).to_lowercase().into();
+        let queue = dispatcher.queue.clone();
+        let kind = || K::kind(dispatcher.objects().dyntype()).to_lowercase().into();
         let name = queue.name().map_or_else(kind, Arc::from);
-        let tracker: Weak<Tracker<K>> = Arc::downgrade(tracker);
-        Self { name, queue, shutdown, watched: Arc::new(watched), tracker }
+        let dispatcher: Weak<Dispatcher<K>> = Arc::downgrade(dispatcher);
+        Self { name, queue, shutdown, watched: Arc::new(watched), dispatcher }
     }
 
     /// The name of the controller's queue, or else its kind in lower case.
@@ -110,14 +109,14 @@ impl Handle {
         Health {
             synced: self.watched.is_synced(),
             failing_requests: self.watched.failing(),
-            leading: self.tracker.upgrade().is_some_and(|tracker| tracker.is_leading()),
+            leading: self.dispatcher.upgrade().is_some_and(|dispatcher| dispatcher.is_leading()),
             shutting_down: self.shutdown.is_cancelled(),
         }
     }
 
     /// The key of the object that the store has under this name.
     pub fn find(&self, namespace: Option<&str>, name: &str) -> Option<ObjectKey> {
-        self.tracker.upgrade()?.find(namespace, name)
+        self.dispatcher.upgrade()?.find(namespace, name)
     }
 
     /// Makes an object due at the call, ahead of any backlog and cutting any backoff short, and waits
@@ -164,8 +163,8 @@ impl Handle {
     }
 
     fn obstacle(&self, key: &ObjectKey) -> Option<NotReconciled> {
-        match self.tracker.upgrade() {
-            Some(tracker) if !self.shutdown.is_cancelled() => tracker.obstacle(key),
+        match self.dispatcher.upgrade() {
+            Some(dispatcher) if !self.shutdown.is_cancelled() => dispatcher.obstacle(key),
             _ => Some(NotReconciled::ShutDown),
         }
     }
@@ -195,8 +194,8 @@ impl Handle {
     /// Ends a [`pause`](Self::pause), however many times that was called.
     pub fn resume(&self) {
         self.queue.resume();
-        if let Some(tracker) = self.tracker.upgrade() {
-            tracker.note_resume();
+        if let Some(dispatcher) = self.dispatcher.upgrade() {
+            dispatcher.note_resume();
         }
     }
 

@@ -12,8 +12,11 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use super::failure::AnyError;
+use super::handle::Handle;
+use super::object::Object;
+use super::run::Controller;
 use super::shutdown::{Triggers, abort_when_overdue};
-use super::{Controller, Handle, Object, sleep};
+use super::sleep::sleep;
 use crate::Error;
 
 /// Runs several controllers as one program. None reconciles until the stores of all have filled, and

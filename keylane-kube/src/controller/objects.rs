@@ -4,10 +4,10 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use kube::Resource;
-use kube::runtime::reflector::{ObjectRef, Store};
+use kube::runtime::reflector::Store;
 use parking_lot::Mutex;
 
-use super::Object;
+use super::object::{Object, find};
 use super::ownership::Duty;
 use crate::key::{FullName, ObjectKey};
 use crate::shrink::smaller_capacity;
@@ -16,6 +16,13 @@ use crate::shrink::smaller_capacity;
 pub(super) enum Work<K> {
     Reconcile(Arc<K>),
     LastRun { object: Arc<K>, duty: Option<Arc<Duty>>, is_last_try: bool },
+}
+
+/// Whether it is a key's turn, among the objects of its name.
+pub(super) enum Turn {
+    Live,
+    Deleted { has_duty: bool },
+    NotNow,
 }
 
 /// An object that has left the store, as it was last seen.
@@ -83,7 +90,7 @@ impl<K: Object> Objects<K> {
         let mut deleted = self.deleted.lock();
         let duties: Vec<_> =
             deleted.values_mut().flatten().filter_map(|it| it.duty.take()).collect();
-        // They log, which is foreign code.
+        // They log, which is user code.
         drop((deleted, duties));
     }
 
@@ -95,6 +102,15 @@ impl<K: Object> Objects<K> {
 
     pub(super) fn is_owed_last_run(&self, key: &ObjectKey) -> bool {
         self.deleted.lock().get(key.full_name()).into_iter().flatten().any(|past| past.key == *key)
+    }
+
+    pub(super) fn turn_of(&self, key: &ObjectKey) -> Turn {
+        let deleted = self.deleted.lock();
+        match deleted.get(key.full_name()).and_then(VecDeque::front) {
+            Some(oldest) if oldest.key == *key => Turn::Deleted { has_duty: oldest.duty.is_some() },
+            None if self.live(key).is_some() => Turn::Live,
+            _ => Turn::NotNow,
+        }
     }
 
     /// Objects of one name take turns, oldest first, so that cleaning up after one cannot destroy
@@ -144,17 +160,6 @@ impl<K: Object> Objects<K> {
         }
         self.named_like(key).map(|object| ObjectKey::of(&*object))
     }
-}
-
-pub(super) fn find<K: Object>(
-    store: &Store<K>,
-    dyntype: &K::DynamicType,
-    namespace: Option<&str>,
-    name: &str,
-) -> Option<Arc<K>> {
-    let mut reference = ObjectRef::new_with(name, dyntype.clone());
-    reference.namespace = namespace.map(str::to_owned);
-    store.get(&reference)
 }
 
 fn append<K>(deleted: &mut HashMap<FullName, VecDeque<Deleted<K>>>, gone: Vec<Deleted<K>>) {

@@ -1,8 +1,10 @@
 //! Which objects this replica may reconcile: all, all while it leads, or those of its shards.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use keylane::interruption;
 use parking_lot::RwLock;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -24,6 +26,7 @@ pub(super) enum Owned {
 }
 
 pub(super) struct Ownership {
+    is_shared: bool,
     is_sharded: bool,
     state: RwLock<State>,
     shutdown: CancellationToken,
@@ -35,6 +38,9 @@ pub(super) struct Ownership {
 
 struct State {
     owned: Owned,
+    /// For each partition, the token of the fence under which the stores have caught up with its
+    /// earlier owners. Until then none of its objects is reconciled.
+    caught_up: BTreeMap<Partition, u64>,
     /// We are about to give up what we own, and take on no more work.
     making_way: bool,
     /// Cancels the work that does not end in time for that.
@@ -43,14 +49,32 @@ struct State {
 
 impl State {
     fn new(owned: Owned) -> Self {
-        Self { owned, making_way: false, cancel: CancellationToken::new() }
+        Self {
+            owned,
+            caught_up: BTreeMap::new(),
+            making_way: false,
+            cancel: CancellationToken::new(),
+        }
     }
 }
 
 impl Ownership {
     pub fn new(owned: Owned, is_sharded: bool, shutdown: CancellationToken) -> Self {
+        let is_shared = !matches!(owned, Owned::Everything);
         let state = RwLock::new(State::new(owned));
-        Self { is_sharded, state, shutdown, holds: Default::default(), duties: Default::default() }
+        Self {
+            is_shared,
+            is_sharded,
+            state,
+            shutdown,
+            holds: Default::default(),
+            duties: Default::default(),
+        }
+    }
+
+    /// Whether there are other replicas.
+    pub fn is_shared(&self) -> bool {
+        self.is_shared
     }
 
     pub fn set(&self, owned: Owned) {
@@ -70,6 +94,36 @@ impl Ownership {
             Owned::Term(term) => term.is_held(),
             Owned::Shards(shards) => shards.owns(shard_key(key)),
         }
+    }
+
+    /// Whether `key` is ours, the stores have caught up for it, and we still take on work.
+    pub fn may_reconcile(&self, key: &ObjectKey) -> bool {
+        let (partition, state) = (self.partition_of(key), self.state.read());
+        let has_caught_up = |token| state.caught_up.get(&partition) == Some(&token);
+        let is_ours = match &state.owned {
+            Owned::Everything => true,
+            Owned::Nothing => false,
+            Owned::Term(term) => term.is_held() && has_caught_up(term.token()),
+            Owned::Shards(shards) => shards.open_token(partition).is_some_and(has_caught_up),
+        };
+        is_ours && !state.making_way && !self.shutdown.is_cancelled()
+    }
+
+    /// The present fences of those of `partitions` that are ours.
+    pub fn fences(
+        &self,
+        partitions: impl Iterator<Item = Partition>,
+    ) -> BTreeMap<Partition, Fence> {
+        partitions.filter_map(|it| Some((it, self.hold(it)?.fence()?.clone()))).collect()
+    }
+
+    pub fn note_caught_up(&self, fences: &BTreeMap<Partition, Fence>) {
+        let tokens = fences.iter().map(|(partition, fence)| (*partition, fence.token()));
+        self.state.write().caught_up.extend(tokens);
+    }
+
+    pub fn has_caught_up(&self, partition: Partition, fence: Option<&Fence>) -> bool {
+        fence.is_none_or(|it| self.state.read().caught_up.get(&partition) == Some(&it.token()))
     }
 
     pub fn owns_any(&self) -> bool {
@@ -159,34 +213,62 @@ impl Hold {
     pub async fn run<F: Future>(&self, work: F) -> Option<F::Output> {
         let Some(fenced) = &self.fenced else { return Some(work.await) };
         // Boxed, so that a controller with one replica does not carry room for it in each task.
-        Box::pin(fenced.cancel.run_until_cancelled(fenced.fence.run(work))).await?
+        Box::pin(unless_cancelled(&fenced.cancel, fenced.fence.run(work))).await?
+    }
+}
+
+/// `CancellationToken::run_until_cancelled`, beside which `work` can still lend its worker.
+pub(super) async fn unless_cancelled<F: Future>(
+    token: &CancellationToken,
+    work: F,
+) -> Option<F::Output> {
+    tokio::select! {
+        biased;
+        () = interruption(token.cancelled()) => None,
+        output = work => Some(output),
     }
 }
 
 /// This replica's duty to call `on_delete` for one object. No other replica will, so it holds up a
-/// hand-over, and is logged as lost if it is dropped undone.
+/// hand-over.
 pub(super) struct Duty {
-    key: ObjectKey,
+    pub owed: Arc<Owed>,
     hold: Hold,
-    done: AtomicBool,
     _counted: watch::Receiver<()>,
+}
+
+/// A last run, which is logged as lost if it is dropped undone. It can outlive one hold.
+pub(super) struct Owed {
+    key: ObjectKey,
+    done: AtomicBool,
 }
 
 impl Duty {
     pub fn new(key: &ObjectKey, hold: Hold, ownership: &Ownership) -> Arc<Self> {
-        let _counted = ownership.duties.subscribe();
-        Arc::new(Self { key: key.clone(), hold, done: AtomicBool::new(false), _counted })
+        let owed = Arc::new(Owed { key: key.clone(), done: AtomicBool::new(false) });
+        Self::resume(owed, hold, ownership)
     }
 
-    /// False if the object is no longer ours.
-    pub async fn discharge<E>(&self, run: impl Future<Output = Result<(), E>>) -> Result<bool, E> {
-        let done = self.hold.run(run).await.transpose()?.is_some();
-        self.done.store(done, Ordering::Relaxed);
-        Ok(done)
+    pub fn resume(owed: Arc<Owed>, hold: Hold, ownership: &Ownership) -> Arc<Self> {
+        Arc::new(Self { owed, hold, _counted: ownership.duties.subscribe() })
+    }
+
+    pub fn fence(&self) -> Option<&Fence> {
+        self.hold.fence()
+    }
+
+    /// `None` if the object is no longer ours.
+    pub async fn discharge<T, E>(
+        &self,
+        run: impl Future<Output = Result<T, E>>,
+    ) -> Result<Option<T>, E> {
+        let outcome = self.hold.run(run).await.transpose()?;
+        self.owed.done.store(outcome.is_some(), Ordering::Relaxed);
+        Ok(outcome)
     }
 }
 
-impl Drop for Duty {
+impl Drop for Owed {
     fn drop(&mut self) {
         if !*self.done.get_mut() {
             let Self { key, .. } = self;

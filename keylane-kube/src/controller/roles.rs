@@ -1,6 +1,6 @@
 //! Takes part in an election or a set of shards, for as long as this replica can do the work.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::future::pending;
 use std::pin::pin;
 use std::time::Duration;
@@ -8,14 +8,20 @@ use std::time::Duration;
 use futures::{FutureExt, TryFutureExt};
 use tokio::time::{sleep, timeout};
 
-use super::Object;
-use super::catch_up::CatchUp;
-use super::hand_over::MEMORY;
+use super::dispatch::Dispatcher;
+use super::freshness::Freshness;
+use super::last_runs::LastRuns;
+use super::limits::Limits;
+use super::object::Object;
 use super::ownership::{Owned, Partition, WHOLE};
-use super::tracker::Tracker;
 use super::watched::Watched;
-use crate::ObjectKey;
 use crate::replicas::{self, Candidacy, Election, Entrant, Fence, LeaseUse, Replica, Shards};
+
+/// How long a new leader waits for a watch that is behind, before it lists again. Nothing is reconciled
+/// meanwhile, while a member's other shards keep it busy, so a member waits a third of a lease.
+const LEADERS_PATIENCE: Duration = Duration::from_millis(500);
+
+const TIDY_EVERY: Duration = Duration::from_secs(60);
 
 /// How a controller shares its objects with other replicas.
 pub(super) enum Role {
@@ -34,6 +40,11 @@ impl Role {
     /// Joining refuses a duration out of this range, but the first list comes before that.
     pub fn lease(&self) -> Duration {
         self.replica().lease().clamp(Duration::from_secs(2), Duration::from_secs(86_400))
+    }
+
+    /// An edit this recent may have come after its owner failed, which takes up to two leases to notice.
+    fn failover_window(&self) -> Duration {
+        3 * self.lease()
     }
 
     pub fn election(&self) -> Option<&Election> {
@@ -64,9 +75,11 @@ impl Membership {
 
 pub(super) struct Participant<'a, K: Object> {
     pub role: Role,
-    pub tracker: &'a Tracker<K>,
+    pub dispatcher: &'a Dispatcher<K>,
+    pub freshness: &'a Freshness,
+    pub last_runs: &'a LastRuns<K>,
+    pub limits: &'a Limits<K>,
     pub watched: &'a Watched,
-    pub catch_up: CatchUp<'a, K>,
 }
 
 impl<K: Object> Participant<'_, K> {
@@ -76,17 +89,17 @@ impl<K: Object> Participant<'_, K> {
         synced: impl Future<Output = ()>,
         membership: &mut Option<Membership>,
     ) -> replicas::Error {
-        let forget_old_deletes = async {
-            while let Some(hand_over) = &self.tracker.hand_over {
-                sleep(MEMORY / 10).await;
-                hand_over.lock().forget_old();
+        let tidy = async {
+            loop {
+                sleep(TIDY_EVERY).await;
+                self.last_runs.forget_old();
+                self.dispatcher.forget_edits_older_than(self.role.failover_window());
             }
-            pending().await
         };
         tokio::select! {
             biased;
             error = self.until_synced(synced).then(|()| self.take_part(membership)) => error,
-            never = forget_old_deletes => never,
+            never = tidy => never,
         }
     }
 
@@ -160,15 +173,13 @@ impl<K: Object> Participant<'_, K> {
     }
 
     async fn lead(&self, candidate: &Candidacy) -> kube::Result<()> {
-        let tracker = self.tracker;
         loop {
             let term = candidate.elected().await;
             let begin = async {
-                // Only a list that starts now is sure to show all that the last leader did.
-                self.watched.list_afresh().await;
-                tracker.limits.release_unused_local(&tracker.objects);
-                tracker.ownership.set(Owned::Term(term.clone()));
-                self.take_over([WHOLE].into()).await
+                self.catch_up(LEADERS_PATIENCE).await?;
+                self.limits.release_unused_local();
+                self.dispatcher.ownership().set(Owned::Term(term.clone()));
+                self.take_over(&[(WHOLE, term.clone())].into()).await
             };
             tokio::select! {
                 biased;
@@ -179,77 +190,65 @@ impl<K: Object> Participant<'_, K> {
     }
 
     async fn share(&self, mut shards: Shards) -> kube::Result<()> {
-        self.tracker.ownership.set(Owned::Shards(shards.clone()));
+        let ownership = self.dispatcher.ownership();
+        ownership.set(Owned::Shards(shards.clone()));
         let take_over_gains = async {
             loop {
-                let gained = shards.gained().await;
-                if let Err(error) = self.take_over(gained.shards().collect()).await {
-                    return error;
+                // Taken before catching up, which says nothing for a shard that is gained later.
+                let fences = ownership.fences(shards.gained().await.shards());
+                if !fences.iter().all(|(shard, it)| ownership.has_caught_up(*shard, Some(it))) {
+                    self.catch_up(self.role.lease() / 3).await?;
                 }
+                self.take_over(&fences).await?;
             }
         };
         tokio::select! {
             biased;
-            () = self.tracker.ownership.until_shutdown() => {}
-            error = take_over_gains => return Err(error),
+            () = ownership.until_shutdown() => {}
+            failed = take_over_gains => return failed,
         }
         // Leave now, so that one long reconcile holds up no other shard. `give_up` logs any error.
         _ = shards.leave().await;
         Ok(())
     }
 
-    async fn take_over(&self, gained: BTreeSet<Partition>) -> kube::Result<()> {
-        self.take_on_last_runs(&gained).await?;
-        self.tracker.take_over(&gained);
-        Ok(())
+    /// Waits until the stores show all that the earlier owners did.
+    async fn catch_up(&self, patience: Duration) -> kube::Result<()> {
+        let stalled = async {
+            loop {
+                sleep(self.role.lease() / 15).await;
+                if let Some(path) = self.watched.stalled_relist() {
+                    return kube::Error::Service(format!("cannot list {path}").into());
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            () = self.freshness.catch_up(patience) => Ok(()),
+            error = stalled => Err(error),
+        }
     }
 
-    async fn take_on_last_runs(&self, gained: &BTreeSet<Partition>) -> kube::Result<()> {
-        let Tracker { hand_over: Some(hand_over), ownership, .. } = self.tracker else {
-            return Ok(());
-        };
-        let fence_of =
-            |&partition: &Partition| Some((partition, ownership.hold(partition)?.fence()?.clone()));
-        let fences: Vec<_> = gained.iter().filter_map(fence_of).collect();
-        let new =
-            fences.iter().filter(|(partition, it)| !hand_over.lock().has_begun(*partition, it));
-        let new: BTreeMap<Partition, &Fence> =
-            new.map(|(partition, it)| (*partition, it)).collect();
-        let is_new = |key: &ObjectKey| new.contains_key(&ownership.partition_of(key));
-        let notes =
-            || new.iter().filter_map(|(partition, it)| Some((*partition, it.inherited_note()?)));
-
-        // A list that ends meanwhile is newer than the census, and may hide more deletes.
-        let (mut census, mut lists) = (None, None);
-        while lists != Some(hand_over.lock().lists) {
-            lists = Some(hand_over.lock().lists);
-            if new.values().any(|fence| hand_over.lock().needs_census(fence)) {
-                census = Some(self.catch_up.census(is_new).await?);
-            }
-            let oldest_note = notes().map(|(_, note)| note).min();
-            if let Some(note) = oldest_note.filter(|_| self.tracker.can_use_notes()) {
-                let list_hid_some =
-                    notes().any(|(it, note)| hand_over.lock().has_undated_delete(it, note));
-                let mut deleted = self.catch_up.replay_deletes(note, list_hid_some).await;
-                deleted.retain(|object| is_new(&ObjectKey::of(&**object)));
-                hand_over.lock().prepend(deleted, ownership);
-            }
-        }
-        self.tracker.begin_tenures(&fences, census);
+    async fn take_over(&self, fences: &BTreeMap<Partition, Fence>) -> kube::Result<()> {
+        self.last_runs.take_over(fences).await?;
+        self.limits.adopt_owned();
+        self.limits.audit_soon();
+        self.dispatcher.ownership().note_caught_up(fences);
+        self.dispatcher.take_over(&fences.keys().copied().collect(), self.role.failover_window());
         Ok(())
     }
 
     /// Gives up what we own, as at a shutdown, but waits only briefly for the work on it.
     async fn make_way(&self, membership: &mut Option<Membership>) {
         tracing::warn!("this replica cannot follow the objects, and makes way until it can");
-        let Tracker { ownership, objects, .. } = self.tracker;
+        let ownership = self.dispatcher.ownership();
         ownership.begin_making_way();
-        self.tracker.clear_queue_for_last_runs();
+        self.dispatcher.keep_only_last_runs();
         let stop_work = async {
             let grace = self.role.lease() / 3;
             if timeout(grace, ownership.until_no_holds()).await.is_err() {
                 ownership.cancel_work();
-                objects.drop_duties();
+                self.dispatcher.objects().drop_duties();
                 ownership.until_no_holds().await;
             }
         };

@@ -1,6 +1,7 @@
-//! Drives the watch, the other triggers and the reconciler.
+//! A controller that is built, and the loop that drives its watches, triggers and reconciler.
 
 use std::convert::Infallible;
+use std::fmt::{self, Debug};
 use std::future::pending;
 use std::pin::pin;
 use std::sync::Arc;
@@ -9,20 +10,81 @@ use std::time::Duration;
 use futures::stream::{BoxStream, FuturesUnordered};
 use futures::{FutureExt, StreamExt};
 use keylane::Action;
+use kube::runtime::reflector::Store;
 use tokio_util::sync::CancellationToken;
 
-use super::catch_up::CatchUp;
+use super::dispatch::Dispatcher;
 use super::failure::AnyError;
-use super::limits::Audit;
+use super::freshness::Freshness;
+use super::handle::Handle;
+use super::ingest::Ingest;
+use super::last_runs::LastRuns;
+use super::limits::{Audit, Limits};
+use super::object::Object;
 use super::roles::{Participant, Role};
 use super::shutdown::{self, wind_down};
 use super::source::{Feed, Interest};
-use super::tracker::Tracker;
 use super::triggers::{self, Related, Trigger};
 use super::watch::WatchErrors;
 use super::worker::{OnDelete, Worker};
-use super::{Controller, Handle, Object};
 use crate::Error;
+
+/// Watches one kind of object, and reconciles each through a [`WorkQueue`](keylane::WorkQueue).
+///
+/// ```no_run
+/// use std::sync::Arc;
+/// use k8s_openapi::api::apps::v1::{Deployment, ReplicaSet};
+/// use keylane_kube::{Action, Controller};
+/// use kube::{Api, Client, runtime::watcher};
+///
+/// async fn reconcile(_: Arc<Deployment>, _: Arc<Client>) -> Result<Action, kube::Error> {
+///     Ok(Action::done())
+/// }
+///
+/// # async fn operate(client: Client) -> Result<(), keylane_kube::Error> {
+/// let client = keylane_kube::track_writes(client);
+/// Controller::builder(Api::<Deployment>::all(client.clone()), watcher::Config::default())
+///     .owns(Api::<ReplicaSet>::all(client.clone()), watcher::Config::default())
+///     .shutdown_on_signal()
+///     .build()?
+///     .run(reconcile, Arc::new(client))
+///     .await
+/// # }
+/// ```
+///
+/// No reconcile sees a state from before the last one of its object: see
+/// [`fresh_caches`](crate::fresh_caches).
+///
+/// # Fairness
+///
+/// | Cause of a run | Priority | Waits out a backoff |
+/// |---|---|---|
+/// | The object is new, or its generation changed | normal | no |
+/// | Its deletion began, or it is gone ([`on_delete`](crate::ControllerBuilder::on_delete)) | normal | no, nor a [`retry_after`](keylane::Action::retry_after) |
+/// | Any other change of it, such as its status | normal | yes |
+/// | A related object, or [`reconcile_on`](crate::ControllerBuilder::reconcile_on) | normal | yes |
+/// | [`Handle::reconcile_now`] | high | no |
+/// | The first list, or a relist | low | unless one of the first two rows applies |
+/// | A take-over from another replica | normal if it was edited in the last three lease durations, or else low | no |
+/// | A resync, a relist of a related kind, or [`reconcile_all_on`](crate::ControllerBuilder::reconcile_all_on) | low | yes |
+///
+/// A run at low priority stays low even if it brings the object's own timer forward.
+///
+/// A kind without a generation, such as `ConfigMap`, waits out its backoff at every edit.
+/// [`Source::ignore_backoff`](crate::Source::ignore_backoff) lets any change cut a backoff short, and [`Source::predicate`](crate::Source::predicate) keeps a
+/// change from triggering at all.
+///
+/// No object is triggered before the store has it, and no two objects of one name run at once.
+#[must_use = "a controller does nothing until it is run"]
+pub struct Controller<K: Object> {
+    pub(super) ingest: Arc<Ingest<K>>,
+    pub(super) dispatcher: Arc<Dispatcher<K>>,
+    pub(super) freshness: Arc<Freshness>,
+    pub(super) last_runs: Arc<LastRuns<K>>,
+    pub(super) limits: Arc<Limits<K>>,
+    pub(super) handle: Handle,
+    pub(super) plan: Plan<K>,
+}
 
 /// The settings that only `run` needs.
 pub(super) struct Plan<K: Object> {
@@ -59,6 +121,16 @@ impl<K: Object> Plan<K> {
 }
 
 impl<K: Object> Controller<K> {
+    /// The cache of the objects. It fills once the controller runs.
+    pub fn store(&self) -> Store<K> {
+        self.plan.feed.share_store()
+    }
+
+    /// A handle to read and steer the controller while it runs.
+    pub fn handle(&self) -> Handle {
+        self.handle.clone()
+    }
+
     /// Calls `reconcile` with the newest cached state of each object that is owed a run, until the
     /// controller is shut down. Calls that overlap are in tasks of their own.
     ///
@@ -73,6 +145,7 @@ impl<K: Object> Controller<K> {
     ///
     /// # Errors
     ///
+    /// [`Error::UntrackedClient`], after the first lists and before any reconcile.
     /// [`Error::WatchEnded`], [`Error::Signals`] or [`Error::Replicas`], once the running reconciles
     /// have ended.
     ///
@@ -94,41 +167,50 @@ impl<K: Object> Controller<K> {
         E: AnyError<Form> + 'static,
         Ctx: Send + Sync + ?Sized + 'static,
     {
-        let Self { tracker, handle, plan } = self;
-        let stop_on_drop = StopOnDrop(&tracker, &handle);
-        let Tracker { objects, limits, ownership, queue, .. } = &*tracker;
+        let Self { ingest, dispatcher, freshness, last_runs, limits, handle, plan } = self;
+        let stop_on_drop = StopOnDrop(&dispatcher, &last_runs, &handle);
+        let (queue, cancel_reconciles) = (&dispatcher.queue, CancellationToken::new());
         let worker = Arc::new(Worker {
-            tracker: tracker.clone(),
             reconcile: move |object| {
                 reconcile(object, context.clone()).map(|ended| ended.map_err(|it| it.with_causes()))
             },
             on_delete: plan.on_delete,
+            dispatcher: dispatcher.clone(),
+            freshness: freshness.clone(),
+            ingest: ingest.clone(),
+            last_runs: last_runs.clone(),
+            cancel_reconciles: cancel_reconciles.clone(),
         });
         let feed = &plan.feed;
         // Our own source comes first, and needs no wait while its store is empty: that gives no work.
         // One that is not may be left from a watch that has stopped.
         let awaited = &handle.watched.sources[usize::from(feed.store.is_empty())..];
         let errors = WatchErrors::new(&feed.status.kind, "own");
-        let own = feed.subscribe(Interest::Own(tracker.clone()), errors);
+        let own = feed.subscribe(Interest::Own(ingest), errors);
         let mut related: FuturesUnordered<_> =
-            plan.related.into_iter().map(|it| it(tracker.clone())).collect();
-        let synced = async {
+            plan.related.into_iter().map(|it| it(dispatcher.clone())).collect();
+        let may_start = CancellationToken::new();
+        let prepare = async {
             for source in awaited {
                 source.until_listed().await;
+            }
+            if let Some(kind) = freshness.unprotected_kind().await {
+                return Err(Error::UntrackedClient { kind: kind.into() });
             }
             if let Some(manager_synced) = &plan.manager_synced {
                 manager_synced.cancelled().await;
             }
-        }
-        .shared();
+            may_start.cancel();
+            Ok(())
+        };
 
         let mut handlers = pin!(async {
             let wind_down = async {
-                wind_down(&tracker, &handle, plan.shutdown_timeout).await;
+                wind_down(&dispatcher, &handle, &cancel_reconciles, plan.shutdown_timeout).await;
                 pending().await
             };
             let work = async {
-                handle.shutdown.run_until_cancelled(synced.clone()).await;
+                handle.shutdown.run_until_cancelled(may_start.cancelled()).await;
                 queue.run_owned(move |key| worker.clone().run(key)).await;
             };
             tokio::select! {
@@ -139,8 +221,6 @@ impl<K: Object> Controller<K> {
         });
 
         // All of these go on during a graceful shutdown, so that the last reconciles see a fresh store.
-        let (watches, is_wrapped) = (&feed.watches, feed.is_wrapped());
-        let catch_up = CatchUp { watches, list_params: feed.list_params(), is_wrapped };
         let mut membership = None;
         // `Err` ends them all. Unlike `select!`, this takes turns instead of drawing lots.
         let Err(outcome) = tokio::try_join!(
@@ -148,6 +228,7 @@ impl<K: Object> Controller<K> {
                 (&mut handlers).await;
                 Err::<Infallible, _>(Ok(()))
             },
+            prepare.map(|it| it.map_err(Err)),
             async {
                 own.drive().await;
                 Err::<(), _>(Err(Error::WatchEnded))
@@ -155,9 +236,15 @@ impl<K: Object> Controller<K> {
             async { related.next().await.map_or(Ok(()), |()| Err(Err(Error::WatchEnded))) },
             async {
                 let Some(role) = plan.role else { return Ok(()) };
-                let participant =
-                    Participant { role, tracker: &tracker, watched: &handle.watched, catch_up };
-                Err(Err(participant.run(synced.clone(), &mut membership).await.into()))
+                let participant = Participant {
+                    role,
+                    dispatcher: &dispatcher,
+                    freshness: &freshness,
+                    last_runs: &last_runs,
+                    limits: &limits,
+                    watched: &handle.watched,
+                };
+                Err(Err(participant.run(may_start.cancelled(), &mut membership).await.into()))
             },
             plan.shutdown_triggers.obey(std::slice::from_ref(&handle)).map(|it| it.map_err(Err)),
             async {
@@ -165,9 +252,10 @@ impl<K: Object> Controller<K> {
                 plan.metrics.sample_workers(queue).await;
                 Ok(())
             },
-            triggers::follow(&tracker, plan.triggers).map(Ok),
-            triggers::resync(&tracker, plan.resync_period).map(Ok),
-            Audit { watches, objects, limits, ownership, queue }.run().map(Ok),
+            triggers::follow(&dispatcher, plan.triggers).map(Ok),
+            triggers::resync(&dispatcher, plan.resync_period).map(Ok),
+            dispatcher.serve_triggers_of_all().map(Ok),
+            Audit { watches: &feed.watches, limits: &limits, queue }.run().map(Ok),
         );
         // Unpolled, these would keep a shared source from the other controllers.
         drop(related);
@@ -183,15 +271,24 @@ impl<K: Object> Controller<K> {
     }
 }
 
+impl<K: Object> Debug for Controller<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Controller")
+            .field("kind", &self.plan.feed.status.kind)
+            .field("queue", &self.dispatcher.queue)
+            .finish_non_exhaustive()
+    }
+}
+
 /// A handle can keep the queue alive, and with it tickets that would hold places in a limit's line,
 /// and duties that would hold up a hand-over.
-struct StopOnDrop<'a, K: Object>(&'a Tracker<K>, &'a Handle);
+struct StopOnDrop<'a, K: Object>(&'a Dispatcher<K>, &'a LastRuns<K>, &'a Handle);
 
 impl<K: Object> Drop for StopOnDrop<'_, K> {
     fn drop(&mut self) {
-        let Self(tracker, handle) = self;
+        let Self(dispatcher, last_runs, handle) = self;
         handle.shutdown();
-        tracker.queue.close();
-        tracker.objects.drop_duties();
+        dispatcher.queue.close();
+        last_runs.abandon();
     }
 }

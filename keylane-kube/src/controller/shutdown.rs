@@ -7,11 +7,14 @@ use std::time::Duration;
 
 use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
-use futures::{Stream, StreamExt, stream};
+use futures::{FutureExt, Stream, StreamExt, stream};
 use tokio::signal;
+use tokio_util::sync::CancellationToken;
 
-use super::tracker::Tracker;
-use super::{Handle, Object, sleep};
+use super::dispatch::Dispatcher;
+use super::handle::Handle;
+use super::object::Object;
+use super::sleep::sleep;
 use crate::Error;
 
 /// What starts the shutdown of a controller, or of those of a manager.
@@ -42,22 +45,25 @@ impl Triggers {
 /// Once a shutdown has begun, closes the queue after the last runs that are owed, and cancels what
 /// still runs after `timeout`.
 pub(super) async fn wind_down<K: Object>(
-    tracker: &Tracker<K>,
+    dispatcher: &Dispatcher<K>,
     handle: &Handle,
+    cancel_reconciles: &CancellationToken,
     timeout: Option<Duration>,
 ) {
     handle.shutting_down().await;
     let close = async {
-        if tracker.ownership.has_duties() {
-            tracker.clear_queue_for_last_runs();
-            tracker.queue.resume();
+        if dispatcher.ownership().has_duties() {
+            dispatcher.keep_only_last_runs();
+            dispatcher.queue.resume();
             tokio::select! {
-                biased;
-                () = tracker.ownership.until_no_duties() => {}
-                never = cancel_reconciles_aside(tracker) => match never {},
-            }
+                           biased;
+                           () = dispatcher.ownership().until_no_duties() => {}
+                           never = until_all_aside(dispatcher).then(|()| {
+            cancel_reconciles.cancel();
+            pending::<Infallible>() }) => match never {},
+                       }
         }
-        tracker.queue.close();
+        dispatcher.queue.close();
     };
     tokio::join!(close, abort_when_overdue(std::slice::from_ref(handle), timeout));
 }
@@ -73,12 +79,11 @@ pub(super) async fn abort_when_overdue(handles: &[Handle], timeout: Option<Durat
 /// Closing the queue would cancel the reconciles that stand aside, but it has to stay open for the
 /// last runs, which may be waiting for just those. The queue tells only how many runs stand aside,
 /// so this waits until all do.
-async fn cancel_reconciles_aside<K: Object>(tracker: &Tracker<K>) -> Infallible {
+async fn until_all_aside<K: Object>(dispatcher: &Dispatcher<K>) {
     loop {
-        let stats = tracker.queue.stats();
+        let stats = dispatcher.queue.stats();
         if stats.running == stats.aside {
-            tracker.cancel_reconciles.cancel();
-            return pending().await;
+            return;
         }
         sleep(Duration::from_millis(50)).await;
     }

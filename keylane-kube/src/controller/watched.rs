@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::future::select_all;
 
-use super::FailingRequest;
+use super::health::FailingRequest;
 use super::source::FeedStatus;
 use super::watch::WatchState;
 use crate::replicas::LeaseFailures;
@@ -21,12 +21,19 @@ pub(super) struct Watched {
 }
 
 impl Watched {
-    /// A stale list would hide what the last owner did, and only a watch with a lease can stall.
-    pub fn prepare_for_hand_overs(&self, lease: Duration) {
-        for source in &self.sources {
-            source.insist_on_fresh_lists();
-            source.watches.iter().for_each(|watch| watch.add_lease(lease));
-        }
+    /// Only a watch with a lease can stall.
+    pub fn add_lease(&self, lease: Duration) {
+        self.watches_of_sources().for_each(|watch| watch.add_lease(lease));
+    }
+
+    fn watches_of_sources(&self) -> impl Iterator<Item = &Arc<WatchState>> {
+        self.sources.iter().flat_map(|source| &source.watches)
+    }
+
+    /// The path of a watch that has to list again, and has been failing for too long.
+    pub fn stalled_relist(&self) -> Option<&str> {
+        let is_stuck = |it: &&Arc<WatchState>| it.stalled.get() && it.progress.is_relist_wanted();
+        self.watches_of_sources().find(is_stuck).map(|watch| &*watch.path)
     }
 
     pub fn is_synced(&self) -> bool {
@@ -37,12 +44,6 @@ impl Watched {
         for source in &self.sources {
             source.until_listed().await;
         }
-    }
-
-    /// Returns once each store shows all that was written before the call.
-    pub async fn list_afresh(&self) {
-        self.sources.iter().for_each(|source| source.restart());
-        self.until_synced().await;
     }
 
     pub async fn until_any_stalled(&self) {
@@ -62,8 +63,7 @@ impl Watched {
                 failure.as_ref().map(|it| (it.since.elapsed(), it.latest_error.clone()))?;
             Some(FailingRequest { path: watch.path.clone(), duration, error })
         };
-        let of_sources = self.sources.iter().flat_map(|source| &source.watches);
         let of_leases = self.leases.iter().flat_map(|failures| failures.current());
-        of_sources.chain(&self.others).filter_map(report).chain(of_leases).collect()
+        self.watches_of_sources().chain(&self.others).filter_map(report).chain(of_leases).collect()
     }
 }

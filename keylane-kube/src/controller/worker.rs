@@ -2,16 +2,22 @@
 
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::FutureExt;
-use futures::future::{BoxFuture, select};
-use keylane::name_wait;
-use keylane::{Action, AddOptions, step_aside};
+use futures::future::{BoxFuture, Either, select};
+use keylane::{Action, AddOptions, name_wait, step_aside};
+use tokio_util::sync::CancellationToken;
 
-use super::Object;
+use super::dispatch::Dispatcher;
+use super::failure::AnyError;
+use super::freshness::{Freshness, Wait};
 use super::give_ups;
-use super::objects::Work;
-use super::tracker::Tracker;
+use super::ingest::Ingest;
+use super::last_runs::LastRuns;
+use super::object::Object;
+use super::objects::{Turn, Work};
+use super::ownership::{Duty, Hold, unless_cancelled};
 use crate::ObjectKey;
 
 /// The reason of a run that called nothing of the user's, or was cut off with its ownership.
@@ -20,89 +26,152 @@ pub(super) const SKIPPED: &str = "skipped by keylane-kube";
 /// The reason of a last run that succeeded.
 pub(super) const DELETED: &str = "the object is gone, and has had its last run";
 
+/// How long a last run waits for the stores in a shutdown. After that it is better made than lost.
+const LAST_TRY_PATIENCE: Duration = Duration::from_secs(2);
+
 pub(super) type OnDelete<K> =
     Box<dyn Fn(Arc<K>) -> BoxFuture<'static, Result<(), String>> + Send + Sync>;
 
 pub(super) struct Worker<K: Object, R> {
-    pub tracker: Arc<Tracker<K>>,
     pub reconcile: R,
     pub on_delete: Option<OnDelete<K>>,
+    pub dispatcher: Arc<Dispatcher<K>>,
+    pub freshness: Arc<Freshness>,
+    pub ingest: Arc<Ingest<K>>,
+    pub last_runs: Arc<LastRuns<K>>,
+    /// Cancels the reconciles and spares the last runs, so it is heeded only where there are any.
+    pub cancel_reconciles: CancellationToken,
 }
 
 impl<K: Object, R, Fut> Worker<K, R>
 where
-    R: Fn(Arc<K>) -> Fut,
+    R: Fn(Arc<K>) -> Fut + Sync,
     Fut: Future<Output = Result<Action, String>>,
 {
     pub async fn run(self: Arc<Self>, key: ObjectKey) -> Result<Action, String> {
-        let tracker @ Tracker { own_writes, give_ups, objects, ownership, .. } = &*self.tracker;
-        // Boxed, so that a controller that reports no writes does not carry room for it in each task.
-        let until_cached = own_writes.wait(&key, objects).map(|shown| {
-            step_aside(async {
-                let may_start = async {
-                    name_wait("the cache to show the last reconcile's writes", shown).await;
-                    // To the queue this run has begun, so a pause would not hold it back.
-                    name_wait("the end of a pause", tracker.until_not_paused()).await;
-                };
-                select(pin!(may_start), pin!(ownership.until_shutdown())).await;
-            })
-            .boxed()
-        });
-        if let Some(until_cached) = until_cached {
-            until_cached.await;
+        // A run that will call nothing of the user's has no need of fresh stores.
+        let patience_in_shutdown = match self.dispatcher.objects().turn_of(&key) {
+            Turn::Live if self.dispatcher.ownership().may_reconcile(&key) => Some(Duration::ZERO),
+            Turn::Deleted { has_duty: true } => Some(LAST_TRY_PATIENCE),
+            _ => None,
+        };
+        // Boxed, so that the task of a run that need not wait does not carry room for it.
+        let until_fresh = patience_in_shutdown
+            .and_then(|it| Some(self.until_fresh(self.freshness.wait(&key)?, it).boxed()));
+        if let Some(until_fresh) = until_fresh {
+            until_fresh.await;
         }
-        match self.tracker.work_for(&key) {
-            Some((Work::Reconcile(object), Some(hold))) => {
-                let reconcile = give_ups::scope(async {
-                    give_ups.begin_reconcile(&key);
-                    let outcome = (self.reconcile)(object).await;
-                    if give_ups.end_reconcile(&key) {
-                        tracker.add_if_ours(key.clone(), AddOptions::new(), false);
-                    }
-                    outcome
-                });
-                let run = pin!(hold.run(own_writes.scope(&key, reconcile)));
-                let outcome = match self.on_delete {
-                    Some(_) => {
-                        self.tracker.cancel_reconciles.run_until_cancelled(run).await.flatten()
-                    }
-                    None => run.await,
-                };
-                return outcome.unwrap_or_else(|| Ok(Action::done().because(SKIPPED)));
+        match self.last_runs.work_for(&key) {
+            // If it has become due since the look above, it has been added again.
+            Some((Work::Reconcile(object), Some(hold))) if patience_in_shutdown.is_some() => {
+                self.reconcile(&key, object, hold).await
             }
             Some((Work::LastRun { object, duty, is_last_try }, _)) => {
-                let made_here = is_last_try.then_some(false);
-                let mut finish = Finish { tracker: &self.tracker, key: &key, made_here };
-                finish.made_here = Some(match (&self.on_delete, &duty) {
-                    (Some(on_delete), Some(duty)) => {
-                        duty.discharge(async { on_delete(object).await }).await?
-                    }
-                    (Some(_), None) => false,
-                    (None, _) => self.tracker.ownership.owns(&key),
-                });
-                if self.on_delete.is_some() && finish.made_here == Some(true) {
-                    return Ok(Action::done().because(DELETED));
-                }
+                self.last_run(&key, object, duty, is_last_try).await
             }
-            _ => {}
+            _ => Ok(skipped()),
         }
-        Ok(Action::done().because(SKIPPED))
+    }
+
+    /// Asks the server on its worker, so that the concurrency bounds those requests too, and waits
+    /// for the watches without it. A shutdown ends both, and then nothing holds a reconcile.
+    async fn until_fresh(&self, mut wait: Wait<'_>, patience_in_shutdown: Duration) {
+        let stop = || async {
+            self.dispatcher.ownership().until_shutdown().await;
+            if !patience_in_shutdown.is_zero() {
+                tokio::time::sleep(patience_in_shutdown).await;
+            }
+        };
+        if !matches!(select(pin!(wait.ask()), pin!(stop())).await, Either::Left((false, _))) {
+            return;
+        }
+        step_aside(async {
+            let may_start = async {
+                name_wait("the cache to show the last reconcile's writes", wait.finish()).await;
+                // To the queue this run has begun, so a pause would not hold it back.
+                name_wait("the end of a pause", self.dispatcher.until_not_paused()).await;
+            };
+            select(pin!(may_start), pin!(stop())).await;
+        })
+        .await;
+    }
+
+    async fn reconcile(
+        &self,
+        key: &ObjectKey,
+        object: Arc<K>,
+        hold: Hold,
+    ) -> Result<Action, String> {
+        let give_ups = &self.dispatcher.give_ups;
+        let reconcile = give_ups::scope(async {
+            give_ups.begin_reconcile(key);
+            let outcome = (self.reconcile)(object).await;
+            if give_ups.end_reconcile(key) {
+                self.dispatcher.add_if_ours(key, AddOptions::new(), false);
+            }
+            outcome
+        });
+        let run = pin!(hold.run(self.freshness.run(key, reconcile)));
+        let outcome = match self.on_delete {
+            Some(_) => unless_cancelled(&self.cancel_reconciles, run).await.flatten(),
+            None => run.await,
+        };
+        outcome.unwrap_or_else(|| Ok(skipped()))
+    }
+
+    async fn last_run(
+        &self,
+        key: &ObjectKey,
+        object: Arc<K>,
+        mut duty: Option<Arc<Duty>>,
+        is_last_try: bool,
+    ) -> Result<Action, String> {
+        let mut retire =
+            Retire { ingest: &self.ingest, key, made_here: is_last_try.then_some(false) };
+        let Some(on_delete) = &self.on_delete else {
+            retire.made_here = Some(self.dispatcher.ownership().owns(key));
+            return Ok(skipped());
+        };
+        while let Some(owed) = duty {
+            let make = async {
+                let is_due = self.last_runs.is_due(key).await.map_err(|error| {
+                    format!("cannot tell whether the object is deleted: {}", error.with_causes())
+                })?;
+                if !is_due {
+                    return Ok(skipped());
+                }
+                self.freshness.run(key, async { on_delete(object.clone()).await }).await?;
+                self.last_runs.note_made(key);
+                Ok::<_, String>(Action::done().because(DELETED))
+            };
+            if let Some(action) = Box::pin(owed.discharge(make)).await? {
+                retire.made_here = Some(true);
+                return Ok(action);
+            }
+            duty = self.last_runs.interrupt(&object, &owed);
+        }
+        retire.made_here = Some(false);
+        Ok(skipped())
     }
 }
 
-/// Finishes a deleted object when its last run is over. A last try is over also if it fails, panics
+fn skipped() -> Action {
+    Action::done().because(SKIPPED)
+}
+
+/// Retires a deleted object when its last run is over. A last try is over also if it fails, panics
 /// or is cancelled, so that the next object of its name does not wait out a backoff.
-struct Finish<'a, K: Object> {
-    tracker: &'a Tracker<K>,
+struct Retire<'a, K: Object> {
+    ingest: &'a Ingest<K>,
     key: &'a ObjectKey,
     /// `None` while it would be tried again.
     made_here: Option<bool>,
 }
 
-impl<K: Object> Drop for Finish<'_, K> {
+impl<K: Object> Drop for Retire<'_, K> {
     fn drop(&mut self) {
         if let Some(made_here) = self.made_here {
-            self.tracker.finish_last_run(self.key, made_here);
+            self.ingest.retire(self.key, made_here);
         }
     }
 }

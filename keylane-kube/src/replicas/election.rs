@@ -10,6 +10,7 @@ use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use super::lock::LastTerm;
 use super::metrics::{Gauge, LEADING};
 use super::protocol::lock::LockData;
 use super::store::{Kind, LEADER_KEY, Store};
@@ -43,6 +44,8 @@ struct Shared {
     /// Locked while a candidate stands or resigns, so that there is one at a time.
     candidate: tokio::sync::Mutex<Weak<Candidate>>,
     latest_term: Arc<Observable<Option<Fence>>>,
+    /// It outlives a candidate, as when the replica makes way during an outage.
+    last_term: LastTerm,
     /// How many controllers have the election. `None` until the first.
     entrants: Observable<Option<usize>>,
     /// How many of the controllers cannot work at present.
@@ -55,10 +58,19 @@ impl Election {
     /// The election called `name`, which is a DNS label. Nothing is checked or sent until a controller
     /// runs.
     pub fn new(replica: &Replica, name: impl Into<String>) -> Self {
-        let (candidate, latest_term, entrants, absent, note_writers) = Default::default();
+        let (candidate, latest_term, last_term, entrants, absent, note_writers) =
+            Default::default();
         let (replica, name) = (replica.with_own_failures(), name.into());
-        let shared =
-            Shared { replica, name, candidate, latest_term, entrants, absent, note_writers };
+        let shared = Shared {
+            replica,
+            name,
+            candidate,
+            latest_term,
+            last_term,
+            entrants,
+            absent,
+            note_writers,
+        };
         Self(Arc::new(shared))
     }
 
@@ -203,7 +215,9 @@ struct Candidate {
 }
 
 impl Candidate {
-    async fn stand(Shared { replica, name, latest_term, .. }: &Shared) -> Result<Self, Error> {
+    async fn stand(
+        Shared { replica, name, latest_term, last_term, .. }: &Shared,
+    ) -> Result<Self, Error> {
         let store = Store::open(replica, name, Kind::Term).await?;
         let (timing, lease) = (store.timing, store.family.lease_name_for(LEADER_KEY));
         if let Some(stored) = timing.persist(|| store.fetch(&lease)).await? {
@@ -211,7 +225,7 @@ impl Candidate {
         }
         let resign = CancellationToken::new();
         let campaign = Campaign {
-            lock: ClusterLock::over(replica, store),
+            lock: ClusterLock::over(replica, store, Some(last_term.clone())),
             timing,
             failures: replica.failures().clone(),
             latest_term: latest_term.clone(),

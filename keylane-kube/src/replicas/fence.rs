@@ -4,6 +4,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::task::Poll;
 
+use keylane::interruption;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
@@ -32,6 +33,7 @@ pub struct Fence(Arc<Period>);
 #[derive(Debug)]
 struct Period {
     token: u64,
+    origin: u64,
     /// The clock is read under this mutex, so a fence that was seen to be lost is never prolonged.
     until: Mutex<Instant>,
     ended: CancellationToken,
@@ -41,14 +43,23 @@ struct Period {
 
 impl Fence {
     pub(super) fn new(token: u64, until: Instant, inherited_note: Option<u64>) -> Self {
-        let (until, note) = (Mutex::new(until), Mutex::new(inherited_note));
-        Self(Arc::new(Period {
-            token,
-            until,
-            ended: CancellationToken::new(),
-            inherited_note,
-            note,
-        }))
+        Self::with_origin(token, token, until, inherited_note)
+    }
+
+    /// The fence that follows this lost one, if no other replica has been the holder in between.
+    pub(super) fn regained(&self, token: u64, until: Instant) -> Self {
+        Self::with_origin(token, self.origin(), until, None)
+    }
+
+    fn with_origin(token: u64, origin: u64, until: Instant, inherited_note: Option<u64>) -> Self {
+        let (until, note, ended) =
+            (Mutex::new(until), Mutex::new(inherited_note), Default::default());
+        Self(Arc::new(Period { token, origin, until, ended, inherited_note, note }))
+    }
+
+    /// The token of the first fence since which no other replica has been the holder.
+    pub(crate) fn origin(&self) -> u64 {
+        self.0.origin
     }
 
     /// The fence of the innermost [`run`](Self::run) around the caller.
@@ -94,7 +105,7 @@ impl Fence {
     /// go past its next `.await`, even before its timers have caught up.
     pub async fn run<F: Future>(&self, work: F) -> Option<F::Output> {
         let mut work = pin!(CURRENT.scope(self.clone(), work));
-        let mut lost = pin!(self.lost());
+        let mut lost = pin!(interruption(self.lost()));
         std::future::poll_fn(|cx| {
             if !self.is_held() || lost.as_mut().poll(cx).is_ready() {
                 return Poll::Ready(None);

@@ -11,22 +11,49 @@ use std::time::Duration;
 use futures::FutureExt;
 use keylane::{ProvisioningLimit, WorkQueue, WorkQueueBuilder};
 use kube::runtime::reflector::Store;
-use parking_lot::Mutex;
+use kube::{Api, runtime::watcher};
 use tokio_util::sync::CancellationToken;
 
+use super::dispatch::Dispatcher;
 use super::failure::AnyError;
-use super::hand_over::HandOver;
-use super::limits::{LimitRules, Limits};
+use super::freshness::Freshness;
+use super::handle::Handle;
+use super::ingest::Ingest;
+use super::last_runs::LastRuns;
+use super::limits::{LimitRules, LimitSettings};
+use super::object::Object;
 use super::objects::Objects;
-use super::own_writes::{Coverage, OwnWrites};
 use super::ownership::{Owned, Ownership};
 use super::roles::Role;
-use super::run::Plan;
-use super::source::Filter;
-use super::tracker::Tracker;
+use super::run::{Controller, Plan};
+use super::source::{Filter, Source, View};
 use super::watched::Watched;
-use super::{Controller, Handle, Object, Source};
 use crate::{Error, ObjectKey};
+
+impl<K: Object> Controller<K> {
+    /// Starts to set up a controller for the objects that `api` and `config` select.
+    pub fn builder(api: Api<K>, config: watcher::Config) -> ControllerBuilder<K>
+    where
+        K::DynamicType: Default,
+    {
+        Self::builder_with(api, config, Default::default())
+    }
+
+    /// [`builder`](Self::builder), for a kind that is known only at run time.
+    pub fn builder_with(
+        api: Api<K>,
+        config: watcher::Config,
+        dyntype: K::DynamicType,
+    ) -> ControllerBuilder<K> {
+        Self::for_source(Source::new_with(api, config, dyntype))
+    }
+
+    /// [`builder`](Self::builder), for a [`Source`]: one with a predicate or a list of namespaces, one
+    /// that other controllers share, or a stream of your own.
+    pub fn for_source(source: Source<K>) -> ControllerBuilder<K> {
+        ControllerBuilder::new(source)
+    }
+}
 
 /// The settings of a [`Controller`], from [`Controller::builder`] or [`Controller::for_source`].
 #[must_use = "a builder does nothing until it is built and run"]
@@ -35,14 +62,15 @@ pub struct ControllerBuilder<K: Object> {
     filter: Filter<K>,
     plan: Plan<K>,
     queue: WorkQueueBuilder<ObjectKey>,
-    limits: Limits<K>,
+    limits: LimitSettings<K>,
     /// The first of the sources is that of the objects themselves.
     watched: Watched,
-    coverage: Vec<Coverage>,
+    /// Those of the related sources.
+    views: Vec<View>,
 }
 
 impl<K: Object> ControllerBuilder<K> {
-    pub(super) fn new(source: Source<K>) -> Self {
+    fn new(source: Source<K>) -> Self {
         let feed = &source.feed;
         let kind = feed.status.kind.clone();
         let show_key = {
@@ -50,27 +78,20 @@ impl<K: Object> ControllerBuilder<K> {
             move |key: &ObjectKey| format!("{kind} {key}")
         };
         let span = move |key: &ObjectKey| tracing::info_span!("reconcile", kind, object = %key, uid = key.uid());
-        let mut builder = Self {
+        Self {
             objects: Arc::new(Objects::new(feed.store.clone(), feed.dyntype.clone())),
             filter: source.filter.clone(),
             plan: Plan::new(feed.clone()),
             queue: WorkQueue::builder().span(span).show_key(show_key).keep_times(),
-            limits: Limits::new(feed.has_selectors()),
-            watched: Watched::default(),
-            coverage: Vec::new(),
-        };
-        builder.note_source(&source);
-        builder
-    }
-
-    fn note_source<Any: Object>(&mut self, Source { feed, .. }: &Source<Any>) {
-        self.watched.sources.push(feed.status.clone());
-        self.coverage.extend(feed.coverage());
+            limits: LimitSettings::new(),
+            watched: Watched { sources: vec![feed.status.clone()], ..Watched::default() },
+            views: Vec::new(),
+        }
     }
 
     /// The cache of the objects, for a mapper to read. It fills once the controller runs.
     pub fn store(&self) -> Store<K> {
-        self.objects.store().clone()
+        self.plan.feed.share_store()
     }
 
     /// Changes any setting of the work queue: concurrency (8 unless set), backoff, jitter, debounce,
@@ -156,7 +177,10 @@ impl<K: Object> ControllerBuilder<K> {
     }
 
     /// Gives each deleted object a last run, with the state that it was last seen in. That covers
-    /// an object that a relist no longer shows, and one that stops matching the watch's selectors.
+    /// an object that a relist no longer shows.
+    ///
+    /// An object that only stops matching the watch's selectors gets none, now or when it is deleted
+    /// later. With selectors, telling the two apart takes one small request before each last run.
     ///
     /// The last run starts after the object's running reconcile has ended, and is retried with
     /// backoff until it succeeds. Until then the object keeps its slots, and an object re-created
@@ -183,7 +207,8 @@ impl<K: Object> ControllerBuilder<K> {
     }
 
     /// Reconciles every object once per `period`, each at a random time within it, at
-    /// [`Priority::Low`](keylane::Priority::Low). This reads the store, and asks the server nothing.
+    /// [`Priority::Low`](keylane::Priority::Low). This reads the store. On an untracked client it lists the objects'
+    /// metadata once, and otherwise asks the server nothing.
     pub fn resync_every(mut self, period: Duration) -> Self {
         self.plan.resync_period = Some(period);
         self
@@ -217,61 +242,56 @@ impl<K: Object> ControllerBuilder<K> {
     /// # Errors
     ///
     /// If a setting of the queue cannot work, the resync period is zero, a cluster limit counts
-    /// objects of another kind, a sharded controller has [`LimitRules`], or a [`Source`] lacks an
+    /// objects of another kind, a sharded controller has a [`limit`](Self::limit), or a [`Source`] lacks an
     /// `Api` that it needs.
     pub fn build(self) -> Result<Controller<K>, Error> {
-        let Self { objects, filter, plan, queue, limits, mut watched, coverage } = self;
+        let Self { objects, filter, plan, queue, limits, mut watched, views } = self;
+        let (feed, role, makes_last_runs) = (&plan.feed, &plan.role, plan.on_delete.is_some());
         if plan.resync_period == Some(Duration::ZERO) {
             return Err(Error::ZeroResyncPeriod);
+        }
+        let is_sharded = matches!(role, Some(Role::Shards { .. }));
+        if is_sharded && limits.has_local() {
+            return Err(Error::ShardedLimitRules);
+        }
+        if feed.watches.is_empty() && (role.is_some() && makes_last_runs || !limits.is_empty()) {
+            return Err(Error::SourceWithoutApi);
         }
         #[cfg(feature = "metrics")]
         let queue = plan.metrics.hook(queue);
         let (queue, shutdown) = (queue.build()?, CancellationToken::new());
         #[cfg(feature = "metrics")]
         plan.metrics.register(&queue);
-        limits.bind_kind(objects.dyntype())?;
-        let (has_replicas, makes_last_runs) = (plan.role.is_some(), plan.on_delete.is_some());
-        let is_sharded = matches!(plan.role, Some(Role::Shards { .. }));
-        if is_sharded && limits.has_rules() {
-            return Err(Error::ShardedLimitRules);
-        }
-        let (feed, hands_over) = (&plan.feed, has_replicas && makes_last_runs);
-        if feed.watches.is_empty() && (hands_over || !limits.is_empty()) {
-            return Err(Error::SourceWithoutApi);
-        }
 
-        // A stale list would pass a limit, or make a live object look deleted.
-        if makes_last_runs || !limits.is_empty() {
-            feed.status.insist_on_fresh_lists();
-        }
-        if let Some(role) = &plan.role {
-            watched.prepare_for_hand_overs(role.lease());
+        let owned = if role.is_some() { Owned::Nothing } else { Owned::Everything };
+        let ownership = Arc::new(Ownership::new(owned, is_sharded, shutdown.clone()));
+        let limits = limits.build(objects.clone(), ownership.clone(), feed.has_selectors())?;
+        if let Some(role) = role {
+            watched.add_lease(role.lease());
             watched.leases.push(role.replica().failures().clone());
+            feed.prepare_for_hand_overs();
         }
         watched.leases.extend(limits.lease_failures());
-        let election = plan.role.as_ref().and_then(Role::election).cloned();
-        if hands_over {
-            election.iter().for_each(|election| election.add_note_writer());
-        }
-        let owned = if has_replicas { Owned::Nothing } else { Owned::Everything };
-        let tracker = Arc::new(Tracker {
-            objects,
-            queue,
-            limits,
-            ownership: Ownership::new(owned, is_sharded, shutdown.clone()),
-            filter,
-            own_writes: Arc::new(OwnWrites::new(coverage)),
-            give_ups: Default::default(),
-            resumed: Default::default(),
+        let election = role.as_ref().and_then(Role::election).cloned();
+        let last_runs = Arc::new(LastRuns::new(
+            feed.clone(),
+            objects.clone(),
+            ownership.clone(),
             makes_last_runs,
-            has_one_watch: feed.watches.len() == 1,
             election,
-            cancel_reconciles: CancellationToken::new(),
-            hand_over: hands_over.then(|| Mutex::new(HandOver::new())),
-            committing: Mutex::new(()),
-        });
-        tracker.limits.add_witness(&tracker);
-        Ok(Controller { handle: Handle::new(&tracker, shutdown, watched), tracker, plan })
+        ));
+        let freshness = Arc::new(Freshness::new(feed.views(), views));
+        let dispatcher =
+            Arc::new(Dispatcher::new(queue, objects.clone(), ownership, freshness.clone()));
+        let ingest = Arc::new(Ingest::new(
+            filter,
+            limits.clone(),
+            last_runs.clone(),
+            objects,
+            dispatcher.clone(),
+        ));
+        let handle = Handle::new(&dispatcher, shutdown, watched);
+        Ok(Controller { ingest, dispatcher, freshness, last_runs, limits, handle, plan })
     }
 }
 

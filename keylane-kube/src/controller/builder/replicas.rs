@@ -1,7 +1,7 @@
 //! The settings for running as one of several replicas.
 
 use super::ControllerBuilder;
-use crate::controller::Object;
+use crate::controller::object::Object;
 use crate::controller::roles::Role;
 use crate::replicas::{ClusterLimit, Election, Replica};
 
@@ -14,8 +14,8 @@ impl<K: Object> ControllerBuilder<K> {
     /// Reconciles only while this replica leads the election called `name`. It replaces
     /// [`sharded`](Self::sharded).
     ///
-    /// Before its first reconcile, a new leader lists the objects and each related
-    /// [`Source`](crate::Source) afresh, and brings each [`limit`](Self::limit) in line with them. A
+    /// Before its first reconcile, a new leader waits until its [stores](crate::fresh_caches) show all
+    /// that the last one wrote, and brings each [`limit`](Self::limit) in line with them. A
     /// leader that may have lost its Lease cancels its reconciles and stands by again; one that shuts
     /// down hands over as soon as they have ended.
     /// Each reconcile finds its fencing token through
@@ -37,14 +37,15 @@ impl<K: Object> ControllerBuilder<K> {
     /// Divides the objects, by namespace and name, among the replicas that use `name`. It replaces
     /// [`leader_election`](Self::leader_election).
     ///
-    /// An object moves only once its running reconcile has ended, or its replica has expired. A
+    /// An object moves only once its running reconcile has ended, or its replica has expired, and
+    /// starts once the new owner's [stores](crate::fresh_caches) show what the old one wrote. A
     /// replica that may have expired cancels its reconciles, and joins again when it can. Each
     /// reconcile finds its fencing token through
     /// [`Fence::current`](crate::replicas::Fence::current).
     ///
-    /// Every replica still caches all objects. Concurrency, rate, groups and
-    /// [`limit`](Self::limit) count within one replica; [`cluster_limit`](Self::cluster_limit)
-    /// counts across them.
+    /// Every replica still caches all objects. Concurrency, rate and groups count within one replica.
+    /// So would a [`limit`](Self::limit), which [`build`](Self::build) therefore refuses: use
+    /// [`cluster_limit`](Self::cluster_limit).
     pub fn sharded(mut self, replica: &Replica, name: impl Into<String>) -> Self {
         self.plan.role =
             Some(Role::Shards { replica: replica.with_own_failures(), name: name.into() });

@@ -9,10 +9,10 @@ use kube::{Api, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 
 use super::ControllerBuilder;
-use crate::controller::own_writes::Coverage;
+use crate::controller::object::Object;
+use crate::controller::source::Source;
 use crate::controller::triggers::{self, Trigger};
-use crate::controller::watch::{Watch, WatchErrors};
-use crate::controller::{Object, Source};
+use crate::controller::watch::{Consumer, Watch, WatchErrors};
 
 /// # Triggers
 ///
@@ -22,9 +22,11 @@ use crate::controller::{Object, Source};
 ///
 /// | Related objects come from | They are cached | A list of them triggers |
 /// |---|---|---|
-/// | An `Api`: `owns`, `watches` | no | every object |
-/// | A stream of your own: `owns_stream`, `watches_stream` | no | every object |
-/// | A [`Source`]: `owns_source`, `watches_source` | yes | only for those that it shows changed, new or gone |
+/// | An `Api`: `owns`, `watches` | no | every object, at low priority |
+/// | A stream of your own: `owns_stream`, `watches_stream` | no | the same |
+/// | A [`Source`]: `owns_source`, `watches_source` | yes | nothing at first. A relist triggers for what it shows changed, and every object at low priority |
+///
+/// A relist does not show a child that came and went, so any object may have missed one.
 impl<K: Object> ControllerBuilder<K> {
     /// Reconciles an object when a child changes that names it in its owner references.
     ///
@@ -34,8 +36,8 @@ impl<K: Object> ControllerBuilder<K> {
     where
         Child: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
     {
-        let watch = self.watch(api, &config);
-        self.owns_stream(triggers::with_progress(watch.metadata(config), watch.state))
+        let watch = self.watch(api);
+        self.owns_stream(watch.metadata(config))
     }
 
     /// [`owns`](Self::owns), for a watch of your own.
@@ -67,28 +69,25 @@ impl<K: Object> ControllerBuilder<K> {
         Other: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
         I: IntoIterator<Item = ObjectRef<K>>,
     {
-        let watch = self.watch(api, &config);
-        self.watches_stream(
-            triggers::with_progress(watch.objects(config, true), watch.state),
-            mapper,
-        )
+        let watch = self.watch(api);
+        self.watches_stream(watch.objects(config, Consumer::Triggers), mapper)
     }
 
-    fn watch<Other>(&mut self, api: Api<Other>, config: &watcher::Config) -> Watch<Other>
+    fn watch<Other>(&mut self, api: Api<Other>) -> Watch<Other>
     where
         Other: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
     {
         let watch = Watch::new(api);
         self.watched.others.push(watch.state.clone());
-        self.coverage.push(Coverage::new(watch.state.clone(), config));
         watch
     }
 
     /// [`watches`](Self::watches), for a [`Source`]. No reconcile starts until its store has filled.
-    /// A new leader lists it afresh, and a replica that cannot follow it [makes way](crate::hand_overs).
+    /// It is [kept fresh](crate::fresh_caches), which takes a client from
+    /// [`track_writes`](crate::track_writes). A replica that cannot follow it [makes way](crate::hand_overs).
     ///
     /// `mapper` gets an object's state before a change and after it. For a store that the reconciler
-    /// reads and that should trigger nothing, pass `|_| None`.
+    /// reads and whose changes should trigger nothing, pass `|_| None`.
     pub fn watches_source<Other: Object, I>(
         mut self,
         source: Source<Other>,
@@ -97,13 +96,15 @@ impl<K: Object> ControllerBuilder<K> {
     where
         I: IntoIterator<Item = ObjectRef<K>>,
     {
-        self.note_source(&source);
+        self.watched.sources.push(source.feed.status.clone());
+        self.views.extend(source.feed.views());
         let errors = WatchErrors::new(K::kind(self.objects.dyntype()), "related");
         self.plan.related.push(triggers::from_source(errors, source, mapper));
         self
     }
 
-    /// [`watches`](Self::watches), for a watch of your own, such as one that fills a store.
+    /// [`watches`](Self::watches), for a watch of your own. If the reconciler reads a store that it
+    /// fills, use [`watches_source`](Self::watches_source): only that store is kept fresh.
     ///
     /// A list does not tell what was deleted before it, so the end of each one triggers every
     /// object, at [`Priority::Low`](keylane::Priority::Low). Errors are logged; give the stream its

@@ -11,12 +11,11 @@ use kube::Api;
 use kube::api::ListParams;
 use tokio::time::timeout;
 
-use super::{InFlight, Limit, Limits, bind_kind};
+use super::set::{InFlight, Limit, Limits, bind_kind};
 use crate::ObjectKey;
-use crate::controller::objects::Objects;
-use crate::controller::ownership::Ownership;
-use crate::controller::watch::{Watch, no_reply};
-use crate::controller::{Object, sleep};
+use crate::controller::object::Object;
+use crate::controller::sleep::sleep;
+use crate::controller::watch::{Watch, name_selector, no_reply};
 use crate::replicas::ClusterLimit;
 
 const SHORTEST_PERIOD: Duration = Duration::from_millis(100);
@@ -26,21 +25,19 @@ const CONCURRENT_READS: usize = 4;
 pub struct Audit<'a, K: Object> {
     /// One for each namespace, and at least one if there is a limit.
     pub watches: &'a [Watch<K>],
-    pub objects: &'a Objects<K>,
     pub limits: &'a Limits<K>,
-    pub ownership: &'a Ownership,
     pub queue: &'a WorkQueue<ObjectKey>,
 }
 
 impl<K: Object> Audit<'_, K> {
     pub async fn run(self) {
-        while !self.limits.is_empty() {
+        while !self.limits.tracked.is_empty() {
             tokio::select! {
                 biased;
                 () = self.limits.audit_now.notified() => {}
                 () = sleep(self.limits.grace.max(SHORTEST_PERIOD)) => {}
             }
-            self.limits.adopt_owned(self.objects, self.ownership);
+            self.limits.adopt_owned();
             let departed = self.departed();
             for limit in &self.limits.tracked {
                 match limit {
@@ -62,7 +59,7 @@ impl<K: Object> Audit<'_, K> {
         let Some(departed) = &self.limits.departed else { return BTreeSet::new() };
         let holds = |key: &_| self.limits.tracked.iter().any(|limit| limit.holds(key));
         let mut departed = departed.lock();
-        departed.retain(|key| self.objects.live(key).is_none() && holds(key));
+        departed.retain(|key| self.limits.objects.live(key).is_none() && holds(key));
         departed.clone()
     }
 
@@ -75,7 +72,7 @@ impl<K: Object> Audit<'_, K> {
         let check = |key: ObjectKey| async move {
             // It may have come back since the server answered.
             if self.server_shows_unused(&key, in_flight).await
-                && self.objects.live_or_deleted(&key).is_none()
+                && self.limits.objects.live_or_deleted(&key).is_none()
             {
                 limit.release(&key);
             }
@@ -88,7 +85,8 @@ impl<K: Object> Audit<'_, K> {
         // The sync protects a run that starts later and asks again.
         let (sync, grace) = (limit.begin_sync(), self.limits.grace);
         // The slots of objects that the store lacks may be another controller's.
-        let is_idle = |key: &_| self.objects.live(key).is_some() && self.is_idle(key, in_flight);
+        let is_idle =
+            |key: &_| self.limits.objects.live(key).is_some() && self.is_idle(key, in_flight);
         let holders = limit.holders().into_iter();
         let suspects = holders.filter(|it| it.age >= grace && is_idle(&it.key));
         let suspects: BTreeSet<_> = suspects.map(|holder| holder.key).collect();
@@ -116,14 +114,14 @@ impl<K: Object> Audit<'_, K> {
         in_flight: &InFlight<K>,
         departed: &BTreeSet<ObjectKey>,
     ) {
-        let shared = bind_kind::<K>(limit, self.objects.dyntype()).err();
+        let shared = bind_kind::<K>(limit, self.limits.objects.dyntype()).err();
         if let Some(error) = &shared {
             tracing::error!(%error, "the slots of objects that are gone are not taken back");
         }
         let is_ours = |key: &ObjectKey| {
             let in_scope = self.api_for(key).is_some();
-            let is_known = || self.objects.live(key).is_some() || departed.contains(key);
-            in_scope && self.ownership.owns(key) && (shared.is_none() || is_known())
+            let is_known = || self.limits.objects.live(key).is_some() || departed.contains(key);
+            in_scope && self.limits.ownership.owns(key) && (shared.is_none() || is_known())
         };
         let suspects = limit.seen_slots().into_iter().filter_map(|slot| {
             let key = ObjectKey::from_slot_name(&slot.name).filter(is_ours)?;
@@ -143,9 +141,9 @@ impl<K: Object> Audit<'_, K> {
     /// Whether nothing that this replica knows of needs the slot. A running reconcile may have asked
     /// long ago and not written yet, and a deleted object keeps its slot until its last run.
     fn is_idle(&self, key: &ObjectKey, in_flight: &InFlight<K>) -> bool {
-        let in_use = match self.objects.live(key) {
+        let in_use = match self.limits.objects.live(key) {
             Some(object) => in_flight(&object),
-            None => self.objects.is_owed_last_run(key),
+            None => self.limits.objects.is_owed_last_run(key),
         };
         !in_use && self.queue.status(key).is_none_or(|status| status.state != KeyState::Running)
     }
@@ -163,11 +161,8 @@ impl<K: Object> Audit<'_, K> {
     ///
     /// Lists instead of getting: that works across namespaces, and needs no further permission.
     async fn read(&self, key: &ObjectKey) -> Option<Option<K>> {
-        let name = key.name().replace('\\', r"\\").replace(',', r"\,").replace('=', r"\=");
-        let selector = match key.namespace() {
-            Some(namespace) => format!("metadata.name={name},metadata.namespace={namespace}"),
-            None => format!("metadata.name={name}"),
-        };
+        let mut selector = name_selector(key);
+        selector.extend(key.namespace().map(|it| format!(",metadata.namespace={it}")));
         let api = self.api_for(key).unwrap_or(&self.watches[0].api);
         let reply =
             timeout(READ_DEADLINE, api.list(&ListParams::default().fields(&selector))).await;

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use super::population::Population;
 use super::rules::{LimitRules, ShareRule};
 use crate::ObjectKey;
-use crate::controller::Object;
+use crate::controller::object::Object;
 use crate::controller::objects::Objects;
 
 pub(super) struct LocalLimit<K> {
@@ -22,7 +22,7 @@ pub(super) struct LocalLimit<K> {
 }
 
 /// What the rules say of one object in an event, and of the state that the store had of it.
-pub(in crate::controller) struct Reading {
+pub struct Reading {
     in_flight: bool,
     was_in_flight: bool,
     failed: bool,

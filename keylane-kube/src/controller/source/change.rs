@@ -7,9 +7,7 @@ use kube::runtime::Predicate;
 use kube::runtime::reflector::Store;
 use kube::{Resource, ResourceExt};
 
-use crate::controller::Object;
-use crate::controller::hand_over::revision_of;
-use crate::controller::objects::find;
+use crate::controller::object::{Object, find, revision_of};
 
 /// One step of a watch, compared with the store before it is written there.
 pub struct Batch<K> {
@@ -23,7 +21,22 @@ pub struct Batch<K> {
 pub enum Cause {
     /// With its revision, if it has one of its own.
     Event(Option<u64>),
-    List,
+    List(ListKind),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum ListKind {
+    First,
+    /// The watch broke, and could not resume.
+    AfterBreak,
+    /// The watch was replaced for being behind.
+    Requested,
+}
+
+impl Cause {
+    pub fn is_list(self) -> bool {
+        matches!(self, Self::List(_))
+    }
 }
 
 pub struct Change<K> {
@@ -51,6 +64,7 @@ impl<K: Object> Batch<K> {
     pub fn listed(
         store: &Store<K>,
         dyntype: &K::DynamicType,
+        cause: Cause,
         objects: Vec<Arc<K>>,
         namespace: Option<&str>,
     ) -> Self {
@@ -68,8 +82,8 @@ impl<K: Object> Batch<K> {
             });
             gone.sort_unstable_by(|a, b| identity(&**a).cmp(&identity(&**b)));
         }
-        let compare = |now: Arc<K>| Change { before: stored(store, dyntype, &now).0, now };
-        Self { cause: Cause::List, present: objects.into_iter().map(compare).collect(), gone }
+        let compare = |now| Change::new(store, dyntype, now);
+        Self { cause, present: objects.into_iter().map(compare).collect(), gone }
     }
 
     /// The whole store, as a first list.
@@ -77,7 +91,7 @@ impl<K: Object> Batch<K> {
         let mut objects = store.state();
         objects.sort_by_cached_key(|object| crate::ObjectKey::of(&**object));
         let present = objects.into_iter().map(|now| Change { before: None, now }).collect();
-        Self { cause: Cause::List, present, gone: Vec::new() }
+        Self { cause: Cause::List(ListKind::First), present, gone: Vec::new() }
     }
 }
 
@@ -92,6 +106,12 @@ fn stored<K: Object>(
     {
         Some(other) if other.meta().uid != meta.uid => (None, Some(other)),
         same => (same, None),
+    }
+}
+
+impl<K: Object> Change<K> {
+    pub fn new(store: &Store<K>, dyntype: &K::DynamicType, now: Arc<K>) -> Self {
+        Self { before: stored(store, dyntype, &now).0, now }
     }
 }
 
@@ -121,6 +141,16 @@ impl<K: Resource> Change<K> {
         let generation = |object: &K| object.meta().generation;
         self.before.as_deref().map(generation) != Some(generation(&self.now))
             || self.begins_deletion()
+    }
+
+    /// More than its status has changed. For a kind without a generation, any change may be that.
+    pub fn is_edit(&self) -> bool {
+        let is_relabelled = |before: &K| {
+            before.labels() != self.now.labels() || before.annotations() != self.now.annotations()
+        };
+        self.has_new_intent()
+            || self.now.meta().generation.is_none() && !self.is_repeat()
+            || self.before.as_deref().is_some_and(is_relabelled)
     }
 }
 

@@ -4,19 +4,21 @@ use std::future::pending;
 use std::sync::Arc;
 
 use kube::Api;
-use kube::api::ListParams;
 use kube::runtime::reflector::Store;
 use kube::runtime::reflector::store::Writer;
-use kube::runtime::watcher::{self, InitialListStrategy, ListSemantic};
+use kube::runtime::watcher::{self, InitialListStrategy};
 use parking_lot::Mutex;
 
-use super::outlet::{Extent, Interest, Outlet, Subscriber};
-use super::steps::{Step, Steps};
-use super::{Batch, Cause, FeedStatus};
-use crate::controller::Object;
-use crate::controller::hand_over::revision_of;
-use crate::controller::own_writes::Coverage;
-use crate::controller::watch::{Events, Watch, WatchErrors};
+use super::change::{Batch, Cause, Change, ListKind};
+use super::follower::{follow, undated};
+use super::outlet::{Interest, Outlet, Subscriber};
+use super::status::FeedStatus;
+use super::steps::{List, Step, Steps};
+use super::view::{AnyStore, View};
+use crate::controller::object::{Object, find, revision_of};
+use crate::controller::watch::{
+    Awaited, Collection, Consumer, Events, Moment, Stamp, Watch, WatchErrors, WatchState,
+};
 
 type Wrapper<K> = Box<dyn FnMut(Events<K>) -> Events<K> + Send>;
 
@@ -25,19 +27,19 @@ pub struct Feed<K: Object> {
     pub store: Store<K>,
     /// One for each namespace, or none for a stream of the user's.
     pub watches: Vec<Watch<K>>,
+    /// What each of those selects.
+    pub collections: Vec<Collection>,
     pub status: Arc<FeedStatus>,
+    /// The state of each watch, or one for the stream.
+    states: Vec<Arc<WatchState>>,
     config: watcher::Config,
-    origin: Mutex<Origin<K>>,
-    /// Held for the whole of a step, the user's closures included. Only subscribing waits for it.
-    outlet: Mutex<Outlet<K>>,
-    /// The running watch, and the number of its start. Whoever holds this drives it.
-    running: tokio::sync::Mutex<Option<(u64, Steps<K>)>>,
-}
-
-struct Origin<K> {
-    stream: Option<Events<K>>,
+    stream: Mutex<Option<Events<K>>>,
     /// Innermost first.
-    wrappers: Vec<Wrapper<K>>,
+    wrappers: Arc<Mutex<Vec<Wrapper<K>>>>,
+    /// Held for the whole of a step, the user's closures included.
+    outlet: Mutex<Outlet<K>>,
+    /// Whoever holds this drives the watch.
+    running: tokio::sync::Mutex<Option<Steps<K>>>,
 }
 
 impl<K: Object> Feed<K> {
@@ -60,13 +62,18 @@ impl<K: Object> Feed<K> {
         dyntype: K::DynamicType,
     ) -> Self {
         let (writer, kind) = (Writer::new(dyntype.clone()), K::kind(&dyntype).into_owned());
-        let states = watches.iter().map(|watch| watch.state.clone()).collect();
+        let mut states: Vec<_> = watches.iter().map(|watch| watch.state.clone()).collect();
+        let status = Arc::new(FeedStatus::new(kind, states.clone()));
+        states.extend(stream.is_some().then(|| Arc::new(WatchState::new(""))));
         Self {
             store: writer.as_reader(),
+            collections: watches.iter().map(|it| Collection::new(&it.api, &config)).collect(),
             watches,
-            status: Arc::new(FeedStatus::new(kind, states, config != with_fresh_lists(&config))),
+            status,
+            states,
             config,
-            origin: Mutex::new(Origin { stream, wrappers: Vec::new() }),
+            stream: Mutex::new(stream),
+            wrappers: Arc::default(),
             outlet: Mutex::new(Outlet::new(writer)),
             running: tokio::sync::Mutex::new(None),
             dyntype,
@@ -74,35 +81,41 @@ impl<K: Object> Feed<K> {
     }
 
     pub fn add_wrapper(&self, wrapper: Wrapper<K>) {
-        self.origin.lock().wrappers.push(wrapper);
+        self.wrappers.lock().push(wrapper);
     }
 
     pub fn is_wrapped(&self) -> bool {
-        !self.origin.lock().wrappers.is_empty()
+        !self.wrappers.lock().is_empty()
     }
 
     /// Whether an object can leave the watch without being deleted.
     pub fn has_selectors(&self) -> bool {
-        self.config.label_selector.is_some() || self.config.field_selector.is_some()
+        self.collections.iter().any(Collection::has_selectors)
     }
 
-    /// The first page of a fresh list of the watched objects.
-    pub fn list_params(&self) -> ListParams {
-        let config = &self.config;
-        ListParams {
-            label_selector: config.label_selector.clone(),
-            field_selector: config.field_selector.clone(),
-            limit: config.page_size,
-            ..ListParams::default()
+    /// Gets a watch that is running already off a streaming list, once it has a lease.
+    pub fn prepare_for_hand_overs(&self) {
+        if self.config.initial_list_strategy == InitialListStrategy::StreamingList {
+            self.states.iter().for_each(|state| state.progress.request_relist(Moment::now()));
         }
     }
 
-    pub fn coverage(&self) -> Vec<Coverage> {
-        let cover = |watch: &Watch<K>| {
-            Coverage::new(watch.state.clone(), &self.config)
-                .with_store(self.store.clone(), &self.dyntype)
+    /// The store, for code of the user's to read.
+    pub fn share_store(&self) -> Store<K> {
+        self.status.note_store_shared();
+        self.store.clone()
+    }
+
+    pub fn views(self: &Arc<Self>) -> Vec<View> {
+        let view = |(index, watch): (usize, &Arc<WatchState>)| View {
+            group: K::group(&self.dyntype).into_owned(),
+            plural: K::plural(&self.dyntype).into_owned(),
+            watch: watch.clone(),
+            server: self.collections.get(index).cloned(),
+            source: self.status.clone(),
+            store: self.clone(),
         };
-        self.watches.iter().map(cover).collect()
+        self.states.iter().enumerate().map(view).collect()
     }
 
     /// The watch goes on while there is a subscription, as long as one of their owners calls `drive`.
@@ -118,39 +131,41 @@ impl<K: Object> Feed<K> {
 
     async fn drive(&self) {
         let mut running = self.running.lock().await;
-        let starts = &self.status.starts;
-        loop {
-            let wanted = starts.get().wanted;
-            running.take_if(|(start, _)| *start != wanted);
-            let (_, steps) = running.get_or_insert_with(|| (wanted, self.start()));
-            let follow = async {
-                while let Some(step) = steps.next().await {
-                    match step {
-                        Ok(step) => self.apply(step, wanted),
-                        Err(error) => self.outlet.lock().report(&error),
-                    }
+        let steps = running.get_or_insert_with(|| self.start());
+        let follow = async {
+            while let Some(step) = steps.next(|object| self.deduplicate(object)).await {
+                match step {
+                    Ok(step) => self.apply(step),
+                    Err(error) => self.outlet.lock().report(&error),
                 }
-            };
-            tokio::select! {
-                biased;
-                () = starts.until(|it| it.wanted != wanted) => {}
-                // Ahead of `follow`, so that a request is never taken for the date of a later list.
-                () = self.date_lists() => {}
-                () = follow => return,
             }
+        };
+        tokio::select! {
+            biased;
+            // Ahead of `follow`, so that a request is never taken for the date of a later list.
+            () = self.date_lists() => {}
+            () = follow => {}
         }
     }
 
     fn start(&self) -> Steps<K> {
-        let config = match self.status.allows_stale_lists() {
-            true => self.config.clone(),
-            false => with_fresh_lists(&self.config),
+        let consumer = if self.is_wrapped() { Consumer::WrappedStore } else { Consumer::Store };
+        let wrappers = self.wrappers.clone();
+        let wrap = move |events| wrappers.lock().iter_mut().fold(events, |it, wrap| wrap(it));
+        let follow = |watch: &Watch<K>| {
+            let (watch, state, config) = (watch.clone(), watch.state.clone(), self.config.clone());
+            let open = move || {
+                let mut config = config.clone();
+                // A streaming list does not show its revision, which a hand-over needs.
+                if watch.state.lease().is_some() {
+                    config.initial_list_strategy = InitialListStrategy::ListWatch;
+                }
+                watch.objects(config, consumer)
+            };
+            follow(state, open, wrap.clone())
         };
-        let Origin { stream, wrappers } = &mut *self.origin.lock();
-        let is_unbuffered = wrappers.is_empty();
-        let own = self.watches.iter().map(|watch| watch.objects(config.clone(), is_unbuffered));
-        let wrap = |events| wrappers.iter_mut().fold(events, |events, wrap| wrap(events));
-        Steps::new(own.chain(stream.take()).map(wrap).collect())
+        let stream = self.stream.lock().take().map(|events| undated(wrap(events)));
+        Steps::new(self.watches.iter().map(follow).chain(stream).collect())
     }
 
     /// kube's watcher tells the revision of a list only to the server, in its next request.
@@ -163,50 +178,72 @@ impl<K: Object> Feed<K> {
         }
     }
 
-    fn apply(&self, step: Step<K>, start: u64) {
-        let (outlet, store, dyntype) = (&mut *self.outlet.lock(), &self.store, &self.dyntype);
-        let (index, batch) = match step {
-            Step::Apply(index, object) => (index, Batch::applied(store, dyntype, object)),
-            Step::Delete(index, object) => (index, Batch::deleted(store, dyntype, object)),
-            Step::List(lists) => {
-                self.apply_lists(outlet, lists);
-                return self.status.starts.modify(|starts| starts.listed = Some(start));
-            }
-        };
-        let cause = batch.cause;
-        outlet.publish(batch, Extent::Part);
-        if let (Some(watch), Cause::Event(Some(revision))) = (self.watches.get(index), cause) {
-            watch.state.progress.reach(revision);
-        }
+    /// The store's copy of a listed object that has not changed, so that a relist doubles no memory.
+    fn deduplicate(&self, object: K) -> Arc<K> {
+        let change = Change::new(&self.store, &self.dyntype, Arc::new(object));
+        if change.is_repeat() { change.before.unwrap_or(change.now) } else { change.now }
     }
 
-    fn apply_lists(&self, outlet: &mut Outlet<K>, lists: Vec<(usize, Vec<Arc<K>>)>) {
-        let (extent, namespace) = match &lists[..] {
-            [(index, _)] if self.watches.len() > 1 => {
-                (Extent::Part, self.watches[*index].api.namespace())
-            }
-            _ if self.status.has_listed() => (Extent::WholeList, None),
-            _ => (Extent::FirstList, None),
+    fn apply(&self, step: Step<K>) {
+        let (outlet, store, dyntype) = (&mut *self.outlet.lock(), &self.store, &self.dyntype);
+        let (index, object, is_delete) = match step {
+            Step::Apply(index, object) => (index, object, false),
+            Step::Delete(index, object) => (index, object, true),
+            Step::Lists(lists) => return self.apply_lists(outlet, lists),
         };
-        let newest = |(index, objects): &(usize, Vec<Arc<K>>)| {
-            let revision = objects.iter().filter_map(|it| revision_of(&**it)).max();
-            Some((self.watches.get(*index)?, revision.unwrap_or_default()))
-        };
-        let reached: Vec<_> = lists.iter().filter_map(newest).collect();
-        let objects = lists.into_iter().flat_map(|(_, objects)| objects).collect();
-        outlet.publish(Batch::listed(&self.store, &self.dyntype, objects, namespace), extent);
-        for (watch, revision) in reached {
-            watch.state.progress.restart_at(revision);
+        let (progress, meta) = (&self.states[index].progress, object.meta());
+        let name = meta.name.as_deref().unwrap_or_default();
+        let (awaited, revision) =
+            (Awaited::object(meta.namespace.as_deref(), name), revision_of(&object));
+        if is_delete {
+            outlet.publish(Batch::deleted(store, dyntype, object));
+        } else if !revision.is_some_and(|revision| progress.is_outdated(revision)) {
+            outlet.publish(Batch::applied(store, dyntype, object));
         }
+        progress.reach(revision.unwrap_or_default());
+        progress.note_event(awaited);
+    }
+
+    fn apply_lists(&self, outlet: &mut Outlet<K>, lists: Vec<List<K>>) {
+        let namespace = match &lists[..] {
+            [only] if self.watches.len() > 1 => self.watches[only.watch].api.namespace(),
+            _ => None,
+        };
+        let kind = match self.status.has_listed() {
+            false => ListKind::First,
+            true if lists.iter().all(|list| list.origin.was_requested) => ListKind::Requested,
+            true => ListKind::AfterBreak,
+        };
+        let summary = |list: &List<K>| {
+            let newest = list.objects.iter().filter_map(|it| revision_of(&**it)).max();
+            (list.watch, newest.unwrap_or_default(), list.origin.began)
+        };
+        let summaries: Vec<_> = lists.iter().map(summary).collect();
+        let objects = lists.into_iter().flat_map(|list| list.objects).collect();
+        let cause = Cause::List(kind);
+        outlet.publish(Batch::listed(&self.store, &self.dyntype, cause, objects, namespace));
+        for (watch, newest, began) in summaries {
+            self.states[watch].progress.note_list(newest, began);
+        }
+        self.status.set_listed(true);
     }
 }
 
-/// kube asks for a streaming list at any resource version, so that may be stale too.
-fn with_fresh_lists(config: &watcher::Config) -> watcher::Config {
-    let mut config = config.clone();
-    config.list_semantic = ListSemantic::MostRecent;
-    config.initial_list_strategy = InitialListStrategy::ListWatch;
-    config
+impl<K: Object> AnyStore for Feed<K> {
+    fn stamp(&self, namespace: Option<&str>, name: &str) -> Option<Stamp> {
+        find(&self.store, &self.dyntype, namespace, name).map(|object| Stamp::of(&*object))
+    }
+
+    fn stamps(&self, namespace: Option<&str>) -> Vec<Stamp> {
+        let is_in_scope =
+            |it: &K| namespace.is_none() || it.meta().namespace.as_deref() == namespace;
+        self.store.state_filter(is_in_scope).iter().map(|object| Stamp::of(&**object)).collect()
+    }
+
+    fn between_events(&self, change: &dyn Fn()) {
+        let _no_step = self.outlet.lock();
+        change();
+    }
 }
 
 pub struct Subscription<K: Object> {
@@ -233,7 +270,7 @@ impl<K: Object> Drop for Subscription<K> {
             && let Ok(mut running) = running.try_lock()
         {
             *running = None;
-            status.starts.modify(|starts| starts.listed = None);
+            status.set_listed(false);
         }
     }
 }

@@ -2,9 +2,11 @@
 
 mod change;
 mod feed;
+mod follower;
 mod outlet;
 mod status;
 mod steps;
+mod view;
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Debug};
@@ -18,11 +20,12 @@ use kube::runtime::Predicate;
 use kube::runtime::reflector::Store;
 use kube::runtime::watcher::{self, Event};
 
-pub(super) use self::change::{Batch, Cause, Change, Filter};
+pub(super) use self::change::{Batch, Cause, Change, Filter, ListKind};
 pub(super) use self::feed::Feed;
-pub(super) use self::outlet::Interest;
+pub(super) use self::outlet::{Interest, Owner, RelatedChange, Staged};
 pub(super) use self::status::FeedStatus;
-use super::Object;
+pub(super) use self::view::View;
+use super::object::Object;
 use crate::Error;
 use crate::replicas::is_dns_label;
 
@@ -39,6 +42,7 @@ use crate::replicas::is_dns_label;
 /// use kube::{Api, Client};
 ///
 /// # fn build(client: Client) -> Result<(), keylane_kube::Error> {
+/// let client = keylane_kube::track_writes(client);
 /// let deployments = Source::new(Api::<Deployment>::all(client.clone()), Config::default());
 /// let sets = Source::new(Api::<ReplicaSet>::all(client), Config::default());
 /// let store = sets.store(); // for any reconciler's context
@@ -62,6 +66,8 @@ use crate::replicas::is_dns_label;
 pub struct Source<K: Object> {
     pub(super) feed: Arc<Feed<K>>,
     pub(super) filter: Filter<K>,
+    /// Counts this among those that can give out the store.
+    handle: Arc<()>,
 }
 
 impl<K: Object> Source<K> {
@@ -136,11 +142,13 @@ impl<K: Object> Source<K> {
     /// Prefer [`new`](Self::new) and [`wrap`](Self::wrap) where you can, because with no `Api` the
     /// controller cannot ask the server:
     ///
-    /// - A new leader starts from the store as it is, and not from a fresh list.
+    /// - A reconcile waits only for the writes that [`track_writes`](crate::track_writes) or
+    ///   [`wrote`](crate::wrote) report with a numeric version, and for deletes. A new leader or shard
+    ///   owner starts from the store as it is.
+    /// - An object that leaves the stream's selectors counts as deleted.
     /// - A controller for these objects cannot have a limit, nor `on_delete` among replicas.
     /// - Its errors are logged, but give it a backoff yourself. They count neither in
     ///   [`Health`](crate::Health) nor towards making way for another replica.
-    /// - [`wrote`](crate::wrote) covers only the object that is being reconciled.
     pub fn from_stream(
         events: impl Stream<Item = watcher::Result<Event<K>>> + Send + 'static,
     ) -> Self
@@ -159,14 +167,28 @@ impl<K: Object> Source<K> {
     }
 
     fn of(feed: Feed<K>) -> Self {
-        Self { feed: Arc::new(feed), filter: Filter::default() }
+        let handle = feed.status.handles.clone();
+        Self { feed: Arc::new(feed), filter: Filter::default(), handle }
     }
 
     /// Passes the watch's events through `wrap` on their way to the store, to trim or observe them.
     ///
     /// It acts for all clones, so call it before any controller is built. `wrap` is called for each
-    /// namespace, and again when a new leader lists afresh. To drop a trigger and still update the
-    /// store, use [`predicate`](Self::predicate).
+    /// namespace, and again whenever the watch is replaced for being behind.
+    ///
+    /// Pass every event on, in order, with its name, UID and `resourceVersion`: a reconcile that waits
+    /// for an event which never comes costs 10 s and a relist. To drop a trigger, use
+    /// [`predicate`](Self::predicate), and to drop objects, a selector. Never merge another watch in,
+    /// since the end of either list would make the other's objects look deleted.
+    ///
+    /// ```
+    /// # type Source = keylane_kube::Source<k8s_openapi::api::core::v1::Pod>;
+    /// # fn trim(pods: Source) -> Source {
+    /// use kube::runtime::WatchStreamExt;
+    ///
+    /// pods.wrap(|events| events.modify(|pod| pod.metadata.managed_fields = None))
+    /// # }
+    /// ```
     pub fn wrap<S>(
         self,
         mut wrap: impl FnMut(BoxStream<'static, watcher::Result<Event<K>>>) -> S + Send + 'static,
@@ -179,7 +201,7 @@ impl<K: Object> Source<K> {
     }
 
     /// Lets a change trigger only if it changes the value of `predicate`, or that has none. The
-    /// store, limits and [`wrote`](crate::wrote) still see every change.
+    /// store and the limits still see every change.
     ///
     /// It takes [kube's predicates](kube::runtime::predicates), their combinations, and any
     /// `Fn(&K) -> Option<u64>`, and replaces an earlier one. An object that is new, is gone, begins
@@ -200,14 +222,16 @@ impl<K: Object> Source<K> {
     }
 
     /// The cache of the objects. It fills once a controller that has this source runs.
+    ///
+    /// For related objects, the source's client has to be from [`track_writes`](crate::track_writes).
     pub fn store(&self) -> Store<K> {
-        self.feed.store.clone()
+        self.feed.share_store()
     }
 }
 
 impl<K: Object> Clone for Source<K> {
     fn clone(&self) -> Self {
-        Self { feed: self.feed.clone(), filter: self.filter.clone() }
+        Self { feed: self.feed.clone(), filter: self.filter.clone(), handle: self.handle.clone() }
     }
 }
 

@@ -1,59 +1,70 @@
 //! Writes a source's store, and tells the controllers that have it.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use kube::runtime::reflector::Store;
 use kube::runtime::reflector::store::Writer;
 use kube::runtime::watcher::{self, Event};
 
-use super::{Batch, Cause, Change, Filter};
-use crate::controller::Object;
-use crate::controller::tracker::{Staged, Tracker};
+use super::change::{Batch, Cause, Change, Filter, ListKind};
+use crate::ObjectKey;
+use crate::controller::object::Object;
 use crate::controller::watch::WatchErrors;
 
 /// One controller's use of a source.
-pub struct Subscriber<K: Object> {
+pub struct Subscriber<K> {
     pub interest: Interest<K>,
     pub errors: WatchErrors,
 }
 
-pub enum Interest<K: Object> {
+pub enum Interest<K> {
     /// It reconciles these objects.
-    Own(Arc<Tracker<K>>),
+    Own(Arc<dyn Owner<K>>),
     /// It reconciles others, which changes of these trigger.
-    Related { filter: Filter<K>, trigger: Trigger<K> },
+    Related { filter: Filter<K>, trigger: Box<dyn Fn(RelatedChange<K>) + Send + Sync> },
 }
 
-type Trigger<K> = Box<dyn Fn(&[Arc<K>]) + Send + Sync>;
+/// The controller of a source's objects.
+pub trait Owner<K>: Send + Sync {
+    /// Works out what `batch` means, before the store has it.
+    fn stage(&self, batch: &Batch<K>) -> Box<dyn Staged + '_>;
+    /// Records the version from which the watch resumed.
+    fn date_list(&self, revision: u64);
+}
 
-/// How much of the store a batch is about.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Extent {
-    /// All of it, after the watch has started. No controller has a reconcile to repeat.
-    FirstList,
-    WholeList,
-    /// One object, or one namespace of several.
-    Part,
+/// One batch on its way through one controller. The steps are apart because several share the store.
+pub trait Staged {
+    fn commit(&mut self, write_store: &mut dyn FnMut());
+    fn enqueue(&self);
+}
+
+pub struct RelatedChange<K> {
+    /// A change may take an object from one owner to another, so both its states are here.
+    pub states: Vec<Arc<K>>,
+    /// A relist does not show what came and went before it.
+    pub may_hide_others: bool,
 }
 
 pub struct Outlet<K: Object> {
     writer: Writer<K>,
+    has_filled: bool,
     pub subscribers: Vec<Arc<Subscriber<K>>>,
 }
 
 impl<K: Object> Outlet<K> {
     pub fn new(writer: Writer<K>) -> Self {
-        Self { writer, subscribers: Vec::new() }
+        Self { writer, has_filled: false, subscribers: Vec::new() }
     }
 
     /// A controller that comes late is given what the store has as its first list.
     pub fn add(&mut self, subscriber: Arc<Subscriber<K>>, store: &Store<K>) {
-        if let Interest::Own(tracker) = &subscriber.interest
+        if let Interest::Own(owner) = &subscriber.interest
             && !store.is_empty()
         {
-            let mut staged = tracker.stage(&Batch::replayed(store));
-            tracker.commit(&mut staged, || {});
-            tracker.enqueue(&staged);
+            let mut staged = owner.stage(&Batch::replayed(store));
+            staged.commit(&mut || {});
+            staged.enqueue();
         }
         self.subscribers.push(subscriber);
     }
@@ -64,43 +75,46 @@ impl<K: Object> Outlet<K> {
 
     pub fn date_list(&self, revision: u64) {
         for subscriber in &self.subscribers {
-            if let Interest::Own(tracker) = &subscriber.interest {
-                tracker.date_list(revision);
+            if let Interest::Own(owner) = &subscriber.interest {
+                owner.date_list(revision);
             }
         }
     }
 
     /// Changes the limits, then the store, and then the queues.
-    pub fn publish(&mut self, batch: Batch<K>, extent: Extent) {
+    pub fn publish(&mut self, batch: Batch<K>) {
         let (mut staged, mut related) = (Vec::new(), Vec::new());
         for subscriber in &self.subscribers {
             match &subscriber.interest {
-                Interest::Own(tracker) => staged.push((&**tracker, tracker.stage(&batch))),
-                Interest::Related { .. } if extent == Extent::FirstList => {}
+                Interest::Own(owner) => staged.push(owner.stage(&batch)),
+                // No controller has a reconcile to repeat.
+                Interest::Related { .. } if batch.cause == Cause::List(ListKind::First) => {}
                 Interest::Related { filter, trigger } => {
-                    related.push((trigger, states_to_map(&batch, filter)));
+                    related.push((trigger, related_change(&batch, filter)));
                 }
             }
         }
 
+        let fills = batch.cause.is_list() && !self.has_filled;
+        self.has_filled |= fills;
         let writer = &mut self.writer;
-        let events = if extent == Extent::Part { edits(batch) } else { buffer(batch, writer) };
-        commit(&mut staged, &mut || events.iter().for_each(|it| writer.apply_watcher_event(it)));
+        let mut events = if fills { buffer(batch, writer) } else { edits(batch) };
+        commit(&mut staged, &mut || {
+            events.drain(..).for_each(|it| writer.apply_watcher_event(&it))
+        });
 
-        for (tracker, staged) in &staged {
-            tracker.enqueue(staged);
-        }
-        for (trigger, states) in related {
-            trigger(&states);
+        staged.iter().for_each(|staged| staged.enqueue());
+        for (trigger, change) in related {
+            trigger(change);
         }
     }
 }
 
-/// A change may take an object from one owner to another, so both its states count.
-fn states_to_map<K: Object>(batch: &Batch<K>, filter: &Filter<K>) -> Vec<Arc<K>> {
+fn related_change<K: Object>(batch: &Batch<K>, filter: &Filter<K>) -> RelatedChange<K> {
     let changed = batch.present.iter().filter(|it| !it.is_repeat() && filter.passes(it));
     let states = changed.flat_map(|change| change.before.iter().chain([&change.now]));
-    batch.gone.iter().chain(states).cloned().collect()
+    let states = batch.gone.iter().chain(states).cloned().collect();
+    RelatedChange { states, may_hide_others: batch.cause.is_list() }
 }
 
 /// Hands a whole list to the writer, and returns the event that makes the store show it. Each object
@@ -113,13 +127,16 @@ fn buffer<K: Object>(batch: Batch<K>, writer: &mut Writer<K>) -> Vec<Event<K>> {
     vec![Event::InitDone]
 }
 
-/// The events that bring a part of the store up to date.
+/// The events that bring the store up to date. They leave alone what a relist shows unchanged.
 fn edits<K: Object>(Batch { cause, mut present, mut gone }: Batch<K>) -> Vec<Event<K>> {
-    if cause == Cause::List {
+    if cause.is_list() {
         present.retain(|change| !change.is_repeat());
-    } else if !present.is_empty() {
-        // What is gone is overwritten, so that no reader finds its name missing.
-        gone.clear();
+    }
+    // An object with a successor is overwritten, so that no reader finds its name missing.
+    if !gone.is_empty() && !present.is_empty() {
+        let name = |object: &K| ObjectKey::of(object).full_name().clone();
+        let taken: HashSet<_> = present.iter().map(|change| name(&change.now)).collect();
+        gone.retain(|object| !taken.contains(&name(object)));
     }
     let deletes = gone.into_iter().map(|object| Event::Delete(Arc::unwrap_or_clone(object)));
     deletes
@@ -128,9 +145,9 @@ fn edits<K: Object>(Batch { cause, mut present, mut gone }: Batch<K>) -> Vec<Eve
 }
 
 /// Writes the store once, within the commits of all its controllers.
-fn commit<K: Object>(staged: &mut [(&Tracker<K>, Staged<K>)], write_store: &mut dyn FnMut()) {
+fn commit(staged: &mut [Box<dyn Staged + '_>], write_store: &mut dyn FnMut()) {
     match staged {
         [] => write_store(),
-        [(tracker, first), rest @ ..] => tracker.commit(first, || commit(rest, write_store)),
+        [first, rest @ ..] => first.commit(&mut || commit(rest, write_store)),
     }
 }

@@ -12,65 +12,46 @@ pub struct FeedStatus {
     pub kind: String,
     /// One for each namespace, or none for a stream of the user's.
     pub watches: Vec<Arc<WatchState>>,
-    pub(super) starts: Observable<Starts>,
-    allows_stale_lists: AtomicBool,
-}
-
-/// Numbers the starts of the watch, so that an old one's list is not taken for a new one's.
-#[derive(Clone, Default)]
-pub(super) struct Starts {
-    pub wanted: u64,
-    /// The latest that has listed. `None` also once the watch has stopped.
-    pub listed: Option<u64>,
+    /// False also once the watch has stopped.
+    listed: Observable<bool>,
+    is_store_shared: AtomicBool,
+    /// Each `Source` has a clone of this. A controller keeps no `Source`, so those are the user's.
+    pub(super) handles: Arc<()>,
 }
 
 impl FeedStatus {
-    pub(super) fn new(
-        kind: String,
-        watches: Vec<Arc<WatchState>>,
-        allows_stale_lists: bool,
-    ) -> Self {
-        let (starts, allows_stale_lists) = (Observable::default(), allows_stale_lists.into());
-        Self { kind, watches, starts, allows_stale_lists }
+    pub(super) fn new(kind: String, watches: Vec<Arc<WatchState>>) -> Self {
+        let (listed, is_store_shared, handles) = Default::default();
+        Self { kind, watches, listed, is_store_shared, handles }
     }
 
-    pub(super) fn allows_stale_lists(&self) -> bool {
-        self.allows_stale_lists.load(Ordering::Relaxed)
+    pub(super) fn note_store_shared(&self) {
+        self.is_store_shared.store(true, Ordering::SeqCst);
     }
 
-    /// Rules out the lists that a lagging server may answer from its cache.
-    pub fn insist_on_fresh_lists(&self) {
-        if self.allows_stale_lists.swap(false, Ordering::Relaxed) {
-            self.restart();
-        }
+    /// Whether code of the user's has the store, or can still get it.
+    pub fn is_readable(&self) -> bool {
+        // In this order, because a `Source` may give out its store and then be dropped.
+        Arc::strong_count(&self.handles) > 1 || self.is_store_shared.load(Ordering::SeqCst)
+    }
+
+    pub(super) fn set_listed(&self, listed: bool) {
+        self.listed.set(listed);
     }
 
     pub fn has_listed(&self) -> bool {
-        self.starts.get().listed.is_some()
+        self.listed.get()
     }
 
-    fn is_listing(&self) -> bool {
-        let starts = self.starts.get();
-        starts.listed != Some(starts.wanted)
-    }
-
-    /// Waits for the first list, or for the latest that was asked for.
     pub async fn until_listed(&self) {
-        self.starts.until(|it| it.listed == Some(it.wanted)).await;
-    }
-
-    /// Starts the watch afresh, unless it is a stream of the user's.
-    pub fn restart(&self) {
-        if !self.watches.is_empty() {
-            self.starts.modify(|starts| starts.wanted += 1);
-        }
+        self.listed.until(|listed| listed).await;
     }
 
     /// Whether another replica should have a try. One namespace that is closed to us, say, is closed
     /// to them too, so it counts only while it keeps the whole store from filling.
     pub fn is_stalled(&self) -> bool {
         let stalled = self.watches.iter().filter(|watch| watch.stalled.get()).count();
-        stalled > 0 && (stalled == self.watches.len() || self.is_listing())
+        stalled > 0 && (stalled == self.watches.len() || !self.has_listed())
     }
 
     pub async fn until_stalled(&self) {
@@ -84,7 +65,7 @@ impl FeedStatus {
     async fn until(&self, condition: fn(&Self) -> bool) {
         loop {
             let stalls = self.watches.iter().map(|watch| watch.stalled.changed());
-            let changed = select_all(stalls.chain([self.starts.changed()]).map(Box::pin));
+            let changed = select_all(stalls.chain([self.listed.changed()]).map(Box::pin));
             if condition(self) {
                 return;
             }

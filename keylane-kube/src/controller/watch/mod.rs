@@ -1,5 +1,6 @@
 //! One watch of one collection: kube's watcher, kept going and observed.
 
+mod collection;
 mod progress;
 mod retry;
 mod state;
@@ -8,8 +9,7 @@ use std::borrow::Cow;
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use futures::stream::{self, BoxStream};
-use futures::{Stream, StreamExt, TryStreamExt};
+use futures::{Stream, StreamExt, TryStreamExt, stream};
 use kube::api::ObjectMeta;
 use kube::client::Body;
 use kube::runtime::watcher::{self, Event};
@@ -19,15 +19,26 @@ use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 use tower::BoxError;
 
-pub(super) use self::retry::no_reply;
+pub(super) use self::collection::{Collection, Listing, Stamp, name_selector};
+pub(super) use self::progress::{Awaited, Moment, Progress};
 use self::retry::retrying;
+pub(super) use self::retry::{Events, no_reply};
 use self::state::Success;
 pub(super) use self::state::WatchState;
 use crate::replicas::is_dns_label;
 
-pub(super) type Events<K> = BoxStream<'static, watcher::Result<Event<K>>>;
+/// Where the events of a watch go.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Consumer {
+    /// Into a store, each before the next is asked for.
+    Store,
+    /// Into a store, through code of the user's that may hold some back.
+    WrappedStore,
+    Triggers,
+}
 
 /// A collection, and how its watch is doing.
+#[derive(Clone)]
 pub(super) struct Watch<K> {
     pub api: Api<K>,
     pub state: Arc<WatchState>,
@@ -46,12 +57,10 @@ impl<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static> Watch<K> {
         Self { state: Arc::new(WatchState::new(api.resource_url())), api }
     }
 
-    /// A list, and then the changes. With `is_unbuffered`, the caller promises to deal with each
-    /// event before it asks for the next.
-    pub fn objects(&self, config: watcher::Config, is_unbuffered: bool) -> Events<K> {
+    /// A list, and then the changes.
+    pub fn objects(&self, config: watcher::Config, consumer: Consumer) -> Events<K> {
         let shows = list_shows(&config);
-        let events =
-            self.run(is_unbuffered, shows, move |api| watcher::watcher(api, config.clone()));
+        let events = self.run(consumer, shows, move |api| watcher::watcher(api, config.clone()));
         let unwrap = |event| match event {
             Event::Apply(AnyKind(object)) => Event::Apply(object),
             Event::Delete(AnyKind(object)) => Event::Delete(object),
@@ -62,17 +71,17 @@ impl<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static> Watch<K> {
         events.map_ok(unwrap).boxed()
     }
 
-    /// The same for the objects' metadata, unbuffered.
+    /// The same for the objects' metadata.
     pub fn metadata(&self, config: watcher::Config) -> Events<impl Resource + use<K>> {
         #[allow(deprecated, reason = "its successor cannot be reached from an Api<K>")]
-        self.run(true, list_shows(&config), move |api| {
+        self.run(Consumer::Triggers, list_shows(&config), move |api| {
             watcher::metadata_watcher(api, config.clone())
         })
     }
 
     fn run<T: Send + 'static, S>(
         &self,
-        is_unbuffered: bool,
+        consumer: Consumer,
         list_shows: Success,
         watcher: impl Fn(Api<AnyKind<K>>) -> S + Send + 'static,
     ) -> Events<T>
@@ -82,7 +91,7 @@ impl<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static> Watch<K> {
         let (client, state) = (self.api.clone().into_client(), self.state.clone());
         // A client needs a runtime, which a builder may lack.
         let start = async move {
-            let api = Api::all(observed(client, state.clone(), is_unbuffered));
+            let api = Api::all(observed(client, state.clone(), consumer));
             retrying(state, list_shows, move || watcher(api.clone()))
         };
         stream::once(start).flatten().boxed()
@@ -99,17 +108,21 @@ fn list_shows(config: &watcher::Config) -> Success {
 
 /// A client that sends every request to the collection of `state`, tells it of each watch that opens,
 /// and fails one that does not open in time. kube's watcher shows neither.
-fn observed(client: Client, state: Arc<WatchState>, is_unbuffered: bool) -> Client {
+fn observed(client: Client, state: Arc<WatchState>, consumer: Consumer) -> Client {
     let service = tower::service_fn(move |mut request: http::Request<Body>| {
         let (client, state) = (client.clone(), state.clone());
-        let query = request.uri().query().unwrap_or_default();
+        request.extensions_mut().insert(state.route.clone());
+        let mut query = request.uri().query().unwrap_or_default().to_owned();
+        if consumer != Consumer::Triggers {
+            query = with_fresh_list(&query);
+        }
         let is_watch = query.split('&').any(|pair| pair == "watch=true");
         let revision = query.split('&').find_map(|pair| pair.strip_prefix("resourceVersion="));
         if let Some(Ok(revision)) = revision.map(str::parse) {
             state.watched_from.lock().get_or_insert((revision, revision)).1 = revision;
             state.requested.notify_one();
             // No event tells the revision of a list or a bookmark.
-            if is_unbuffered {
+            if consumer == Consumer::Store {
                 state.progress.reach(revision);
             }
         }
@@ -129,6 +142,19 @@ fn observed(client: Client, state: Arc<WatchState>, is_unbuffered: bool) -> Clie
         }
     });
     Client::new(service, "")
+}
+
+/// A list at version 0 may come from a server that lags by any amount, and take a store back in time.
+/// kube asks for that with `any_semantic`, and for every streaming list. With no version it is fresh.
+fn with_fresh_list(query: &str) -> String {
+    let has = |wanted| query.split('&').any(|pair| pair == wanted);
+    let (is_stale, is_streaming) = (has("resourceVersion=0"), has("sendInitialEvents=true"));
+    let is_kept = |pair: &&str| match *pair {
+        "resourceVersion=0" => has("watch=true") && !is_streaming,
+        "resourceVersionMatch=NotOlderThan" => !is_stale || is_streaming,
+        _ => true,
+    };
+    query.split('&').filter(is_kept).collect::<Vec<_>>().join("&")
 }
 
 /// An `Api<K>` cannot be given another client, and a new one needs the kind's dynamic type, which we

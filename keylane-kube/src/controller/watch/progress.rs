@@ -1,65 +1,156 @@
-//! How far a watch has got, for those who wait to see a write.
+//! How far a store has followed its watch, for those who wait to see a write.
+//!
+//! There are two measures. A watch delivers its collection's writes in the order of their revisions,
+//! so one number tells which it has shown. And a fresh list shows all that was written before it
+//! began, whatever the versions look like, so one [`Moment`] tells that.
 
 use std::collections::BTreeMap;
-use std::mem;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::RangeBounds;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-/// A watch delivers its collection's writes in the order of their revisions, so one number tells
-/// which of them it has shown.
+use crate::observable::Observable;
+
+/// A place in the order of this process's events. Unlike two `Instant`s, no two are equal.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Moment(u64);
+
+impl Moment {
+    pub fn now() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        Self(NEXT.fetch_add(1, Ordering::SeqCst))
+    }
+}
+
+/// What wakes a waiter, besides a list or a survey, which wake all.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Awaited {
+    Revision(u64),
+    /// An event of the object whose name has this hash.
+    Object(u64),
+    OnlyAList,
+}
+
+impl Awaited {
+    pub fn object(namespace: Option<&str>, name: &str) -> Self {
+        let mut hasher = DefaultHasher::new();
+        (namespace, name).hash(&mut hasher);
+        Self::Object(hasher.finish())
+    }
+}
+
+/// A waiter's place. The serial number tells apart those that wait for the same.
+type Place = (Awaited, u64);
+
 #[derive(Default)]
-pub struct Progress(Mutex<Inner>);
+pub struct Progress {
+    inner: Mutex<Inner>,
+    /// The latest moment that only a new list can bring the store up to.
+    relist_wanted: Observable<Moment>,
+    /// Held while the store is compared with the server, so that one comparison serves many.
+    pub survey: tokio::sync::Mutex<()>,
+}
 
 #[derive(Default)]
 struct Inner {
     reached: u64,
-    /// By the revision that each waits for, so that an event wakes only its own. Dropping one wakes it.
-    waiters: BTreeMap<(u64, u64), oneshot::Sender<()>>,
+    complete_as_of: Moment,
+    outdated_up_to: u64,
+    /// Sorted, so that an event wakes only its own. Dropping one wakes it.
+    waiters: BTreeMap<Place, oneshot::Sender<()>>,
     next_serial: u64,
 }
 
 impl Progress {
+    /// The store has every event up to this revision.
+    pub fn reached(&self) -> u64 {
+        self.inner.lock().reached
+    }
+
+    /// Whether the store shows all that the server had committed by `moment`.
+    pub fn covers(&self, moment: Moment) -> bool {
+        self.inner.lock().complete_as_of >= moment
+    }
+
     pub fn reach(&self, revision: u64) {
-        self.update(|reached| reached.max(revision));
+        let is_reached = ..=(Awaited::Revision(revision), u64::MAX);
+        self.update(is_reached, |inner| inner.reached = inner.reached.max(revision));
     }
 
-    /// A list may be older than the events before it.
-    pub fn restart_at(&self, revision: u64) {
-        self.update(|_| revision);
+    pub fn note_event(&self, object: Awaited) {
+        self.update((object, 0)..=(object, u64::MAX), |_| {});
     }
 
-    fn update(&self, change: impl FnOnce(u64) -> u64) {
-        let mut inner = self.0.lock();
-        inner.reached = change(inner.reached);
-        let last = (inner.reached, u64::MAX);
-        if inner.waiters.first_key_value().is_some_and(|(first, _)| *first <= last) {
-            let later = inner.waiters.split_off(&last);
-            let woken = mem::replace(&mut inner.waiters, later);
-            drop((inner, woken));
-        }
+    /// Revisions may start again below the last, as after etcd was restored.
+    pub fn note_list(&self, newest_revision: u64, began: Moment) {
+        self.update(.., |inner| {
+            (inner.reached, inner.outdated_up_to) = (newest_revision, 0);
+            inner.complete_as_of = inner.complete_as_of.max(began);
+        });
     }
 
-    pub async fn until(&self, revision: u64) {
-        struct Leave<'a>(&'a Progress, (u64, u64));
+    /// The store agrees with a list of the server's that began at `began`.
+    pub fn note_survey(&self, began: Moment) {
+        self.update(.., |inner| inner.complete_as_of = inner.complete_as_of.max(began));
+    }
 
-        impl Drop for Leave<'_> {
-            fn drop(&mut self) {
-                let _waiter = self.0.0.lock().waiters.remove(&self.1);
+    /// Says that any object which the watch has yet to bring up to `revision` is gone by then.
+    pub fn set_outdated_up_to(&self, revision: u64) {
+        let mut inner = self.inner.lock();
+        inner.outdated_up_to = inner.outdated_up_to.max(revision);
+    }
+
+    pub fn is_outdated(&self, revision: u64) -> bool {
+        (1..=self.inner.lock().outdated_up_to).contains(&revision)
+    }
+
+    fn update(&self, woken: impl RangeBounds<Place>, change: impl FnOnce(&mut Inner)) {
+        let mut inner = self.inner.lock();
+        change(&mut inner);
+        let woken: Vec<_> = inner.waiters.extract_if(woken, |_, _| true).collect();
+        drop((inner, woken));
+    }
+
+    /// Has the watch start again with a fresh list, unless the store gets to cover `moment` first.
+    pub fn request_relist(&self, moment: Moment) {
+        self.relist_wanted.modify(|wanted| *wanted = moment.max(*wanted));
+    }
+
+    pub fn is_relist_wanted(&self) -> bool {
+        !self.covers(self.relist_wanted.get())
+    }
+
+    pub async fn until_relist_wanted(&self) {
+        self.relist_wanted.until(|wanted| !self.covers(wanted)).await;
+    }
+
+    /// Waits until `lacks` finds nothing more to wait for.
+    pub async fn until(&self, lacks: impl Fn() -> Option<Awaited>) {
+        while let Some(awaited) = lacks() {
+            let (_registered, woken) = self.register(awaited);
+            // What it waits for may have come before it was registered.
+            if lacks() == Some(awaited) {
+                _ = woken.await;
             }
         }
+    }
 
-        let (waiter, woken) = oneshot::channel();
-        let _leave = {
-            let mut inner = self.0.lock();
-            if inner.reached >= revision {
-                return;
-            }
-            let place = (revision, inner.next_serial);
-            inner.next_serial += 1;
-            inner.waiters.insert(place, waiter);
-            Leave(self, place)
-        };
-        _ = woken.await;
+    fn register(&self, awaited: Awaited) -> (Registration<'_>, oneshot::Receiver<()>) {
+        let ((waiter, woken), mut inner) = (oneshot::channel(), self.inner.lock());
+        let place = (awaited, inner.next_serial);
+        inner.next_serial += 1;
+        inner.waiters.insert(place, waiter);
+        (Registration(self, place), woken)
+    }
+}
+
+struct Registration<'a>(&'a Progress, Place);
+
+impl Drop for Registration<'_> {
+    fn drop(&mut self) {
+        let _waiter = self.0.inner.lock().waiters.remove(&self.1);
     }
 }

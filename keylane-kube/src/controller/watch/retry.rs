@@ -6,13 +6,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::{Stream, StreamExt, stream};
+use futures::stream::{self, BoxStream};
+use futures::{Stream, StreamExt};
 use kube::runtime::utils::Backoff;
 use kube::runtime::watcher::{self, DefaultBackoff, Event};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::state::Success;
-use super::{Events, WatchState};
+use super::state::{Success, WatchState};
+
+pub type Events<K> = BoxStream<'static, watcher::Result<Event<K>>>;
 
 /// A watch that is refused in its first event has not worked.
 const OPEN_LONG_ENOUGH: Duration = Duration::from_secs(1);

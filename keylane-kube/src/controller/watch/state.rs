@@ -8,6 +8,7 @@ use tokio::time::Instant;
 
 use super::progress::Progress;
 use crate::observable::Observable;
+use crate::writes::Route;
 
 /// The API server ends a list after a minute by itself.
 const LIST_DEADLINE: Duration = Duration::from_secs(65);
@@ -30,6 +31,7 @@ pub struct WatchState {
     /// There has been another such request.
     pub requested: Notify,
     pub progress: Progress,
+    pub route: Route,
 }
 
 /// An unbroken series of errors.
@@ -50,7 +52,7 @@ pub enum Success {
 impl WatchState {
     pub fn new(path: &str) -> Self {
         let (lease, longer_list_deadline, failure, stalled) = Default::default();
-        let (opened, watched_from, requested, progress) = Default::default();
+        let (opened, watched_from, requested, progress, route) = Default::default();
         let path = path.to_owned();
         Self {
             path,
@@ -62,6 +64,7 @@ impl WatchState {
             watched_from,
             requested,
             progress,
+            route,
         }
     }
 

@@ -1,8 +1,10 @@
 //! The requests that take, renew and release one key.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use keylane::OwnedKeyedMutexGuard;
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
@@ -27,6 +29,19 @@ impl Drop for Hold {
     }
 }
 
+/// A candidate's latest term.
+///
+/// A term that is lost leaves its Lease as it is. So a bid that finds one of these holders there knows
+/// that no other replica has led since, and need not wait for the Lease to expire.
+#[derive(Clone)]
+pub struct Term {
+    fence: Fence,
+    /// The term's own, or those of later bids that may have succeeded it without hearing so.
+    holders: Vec<String>,
+}
+
+pub type LastTerm = Arc<Mutex<Option<Term>>>;
+
 /// One caller's try for one key.
 #[derive(Clone)]
 pub struct Bid {
@@ -35,6 +50,9 @@ pub struct Bid {
     /// Unique to this bid, so that it recognises its own write when the reply was lost.
     holder: String,
     data: Arc<LockData>,
+    predecessor: Option<Term>,
+    /// The last version that we saw, other than our own, was the predecessor's.
+    follows_predecessor: Arc<AtomicBool>,
 }
 
 /// A write that made or kept us the holder.
@@ -53,6 +71,8 @@ impl Bid {
             lease: shared.store.family.lease_name_for(key),
             holder: shared.replica.new_holder(),
             data: Arc::new(LockData { key: shown }),
+            predecessor: shared.last_term.as_ref().and_then(|term| term.lock().clone()),
+            follows_predecessor: Arc::default(),
         }
     }
 
@@ -75,7 +95,16 @@ impl Bid {
 
     fn guard(self, written: Written, lane: Lane) -> ClusterLockGuard {
         let until = self.shared.store.timing.held_until(written.sent);
-        let fence = Fence::new(written.stored.revision, until, written.note);
+        let fence = match &self.predecessor {
+            Some(Term { fence: lost, .. }) if self.follows_predecessor.load(Ordering::Relaxed) => {
+                lost.regained(written.stored.revision, until)
+            }
+            _ => Fence::new(written.stored.revision, until, written.note),
+        };
+        if let Some(last_term) = &self.shared.last_term {
+            *last_term.lock() =
+                Some(Term { fence: fence.clone(), holders: vec![self.holder.clone()] });
+        }
         let release = CancellationToken::new();
         let released = tokio::spawn(self.hold(written, fence.clone(), release.clone(), lane));
         ClusterLockGuard { hold: Hold { fence, release }, released }
@@ -90,12 +119,16 @@ impl Bid {
     ) -> Result<(), Error> {
         let timing = self.shared.store.timing;
         let was_taken = fence.run(self.keep_renewing(&mut last, &fence)).await.is_some();
-        if was_taken || timing.held_until(last.sent) <= Instant::now() {
+        let was_lost = was_taken || timing.held_until(last.sent) <= Instant::now();
+        if was_lost {
             self.shared.losses.increment();
         }
         let goal = Goal::Release(fence.end().filter(|_| !was_taken));
         // A holder that has just been told of the loss may need a moment to stop.
         _ = timeout(timing.margin(), release.cancelled()).await;
+        if was_lost && self.shared.last_term.is_some() {
+            return Ok(());
+        }
         let released = timing.persist(|| self.pursue(goal, self.newest_after(&last))).await;
         released.map(drop).inspect_err(|error| tracing::warn!(%error, "a lock is left to expire"))
     }
@@ -134,8 +167,12 @@ impl Bid {
         let store = &self.shared.store;
         loop {
             let (base, sent) = (known.as_deref(), Instant::now());
+            // If it is ours already, an earlier try has won, and its reply was lost.
+            if matches!(goal, Goal::Take) && base.and_then(Stored::holder) != Some(&self.holder) {
+                self.note_base(base);
+            }
             let contents = Contents::new(&*self.data);
-            let is_done = match (next_write(goal, self.classify(base)?, sent), base) {
+            let is_done = match (next_write(goal, self.classify(base, sent)?, sent), base) {
                 (Some(LockWrite::Hold), _) => {
                     let contents = contents.held_by(&self.holder, store.timing);
                     if let Some(stored) = store.swap(&self.lease, base, contents).await? {
@@ -159,10 +196,32 @@ impl Bid {
     }
 
     /// Fails for a Lease that is not ours to write.
-    fn classify(&self, stored: Option<&Stored>) -> Result<Found, Error> {
+    fn classify(&self, stored: Option<&Stored>, now: Instant) -> Result<Found, Error> {
         let Some(stored) = stored else { return Ok(Found::Nothing) };
         stored.data::<LockData>()?;
         let is_ours = stored.holder() == Some(&self.holder);
-        Ok(if is_ours { Found::Ours } else { Found::Theirs { expiry: stored.expiry() } })
+        let expiry = if self.is_predecessors(stored) { now } else { stored.expiry() };
+        Ok(if is_ours { Found::Ours } else { Found::Theirs { expiry } })
+    }
+
+    fn is_predecessors(&self, stored: &Stored) -> bool {
+        let is_holder = |holder: &String| stored.holder() == Some(holder);
+        self.predecessor.as_ref().is_some_and(|term| term.holders.iter().any(is_holder))
+    }
+
+    /// Records whether a write over `base` would follow the predecessor, also for the next bid.
+    fn note_base(&self, base: Option<&Stored>) {
+        let (Some(predecessor), Some(last_term)) = (&self.predecessor, &self.shared.last_term)
+        else {
+            return;
+        };
+        let followed = base.filter(|base| self.is_predecessors(base)).and_then(Stored::holder);
+        self.follows_predecessor.store(followed.is_some(), Ordering::Relaxed);
+        if let Some(Term { fence, holders }) = &mut *last_term.lock()
+            && fence.token() == predecessor.fence.token()
+        {
+            *holders =
+                followed.map_or_else(Vec::new, |it| vec![it.to_owned(), self.holder.clone()]);
+        }
     }
 }

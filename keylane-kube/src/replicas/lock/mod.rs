@@ -9,6 +9,7 @@ use keylane::KeyedMutex;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep};
 
+pub(super) use self::bid::LastTerm;
 use self::bid::{Bid, Hold};
 use super::metrics::Counter;
 use super::protocol::lock::LockData;
@@ -47,6 +48,8 @@ struct Shared {
     /// By Lease name. Only the first in each lane sends requests.
     lanes: Arc<KeyedMutex<String>>,
     losses: Counter,
+    /// Only for an election, which has one key.
+    last_term: Option<LastTerm>,
 }
 
 impl ClusterLock {
@@ -57,14 +60,14 @@ impl ClusterLock {
     /// If `name` is not a DNS label, a setting of `replica` is invalid, a permission is missing, or
     /// the API server fails for a whole lease duration.
     pub async fn open(replica: &Replica, name: &str) -> Result<Self, Error> {
-        let lock = Self::over(replica, Store::open(replica, name, Kind::Lock).await?);
+        let lock = Self::over(replica, Store::open(replica, name, Kind::Lock).await?, None);
         tokio::spawn(clean_up(Arc::downgrade(&lock.0)));
         Ok(lock)
     }
 
-    pub(super) fn over(replica: &Replica, store: Store) -> Self {
+    pub(super) fn over(replica: &Replica, store: Store, last_term: Option<LastTerm>) -> Self {
         let (replica, losses) = (replica.clone(), store.loss_counter());
-        Self(Arc::new(Shared { replica, store, lanes: Arc::default(), losses }))
+        Self(Arc::new(Shared { replica, store, lanes: Arc::default(), losses, last_term }))
     }
 
     /// Waits until this handle has no guard for `key`, and no request for it under way.

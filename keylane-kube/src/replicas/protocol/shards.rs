@@ -98,6 +98,10 @@ impl Membership {
         self.pending.is_none()
     }
 
+    pub fn is_join_posted(&self) -> bool {
+        self.join_is_posted
+    }
+
     pub fn is_renewal_due(&self, now: Instant) -> bool {
         self.renewed.is_none_or(|sent| sent + self.timing.renew_every() <= now)
     }

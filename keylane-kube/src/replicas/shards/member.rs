@@ -27,6 +27,9 @@ pub struct Member {
     side_leases: SideLeases<Proposal>,
     /// The roster has shown one of our beats.
     has_joined: bool,
+    /// Our side Lease asked to join when we last saw a beat. Another member may then copy it again
+    /// after our eviction. Otherwise we cannot be back without having seen ourselves gone.
+    may_rejoin_unseen: bool,
     /// Since when, and how often, writing has failed.
     failing: Option<(Instant, u32)>,
     has_lapsed: bool,
@@ -51,6 +54,7 @@ impl Member {
             ranking: Ranking::new(&id),
             side_leases: SideLeases::new(id.clone()),
             has_joined: false,
+            may_rejoin_unseen: false,
             failing: None,
             has_lapsed: false,
             losses: store.loss_counter(),
@@ -113,7 +117,14 @@ impl Member {
         if let (Some(until), Some(stored)) =
             (self.membership.observe(&self.roster, now), &self.stored)
         {
-            self.table.confirm(&self.listed(), &self.roster.notes, stored.revision, until);
+            self.table.confirm(
+                &self.listed(),
+                &self.roster.notes,
+                stored.revision,
+                until,
+                !self.may_rejoin_unseen,
+            );
+            self.may_rejoin_unseen = self.membership.is_join_posted();
             (self.has_joined, self.failing) = (true, None);
         }
         self.owned.set(self.table.held());

@@ -75,7 +75,7 @@ impl Shards {
 
     /// Whether [`claim`](Self::claim) would succeed just now.
     pub fn owns(&self, key: impl AsRef<[u8]>) -> bool {
-        self.table.is_open(shard_of(key.as_ref()))
+        self.open_token(shard_of(key.as_ref())).is_some()
     }
 
     /// Keeps `key` on this replica until the claim is dropped. `None` if the key is not ours, or is
@@ -88,8 +88,13 @@ impl Shards {
         self.claim_shard(shard_of(key.as_ref()))
     }
 
+    /// The token of `shard`, if a claim on it would succeed just now.
+    pub(crate) fn open_token(&self, shard: u8) -> Option<u64> {
+        self.table.open_token(shard)
+    }
+
     pub(crate) fn owns_any(&self) -> bool {
-        (0..=u8::MAX).any(|shard| self.table.is_open(shard))
+        (0..=u8::MAX).any(|shard| self.open_token(shard).is_some())
     }
 
     pub(crate) fn claim_shard(&self, shard: u8) -> Option<Claim> {

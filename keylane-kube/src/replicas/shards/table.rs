@@ -68,8 +68,9 @@ impl ShardTable {
         Self { state: Mutex::new(state), opened: Notify::new(), drained: Notify::new() }
     }
 
-    pub fn is_open(&self, shard: u8) -> bool {
-        self.state.lock().held.get(&shard).and_then(HeldShard::open_since).is_some()
+    pub fn open_token(&self, shard: u8) -> Option<u64> {
+        let held = &self.state.lock().held;
+        held.get(&shard).filter(|it| it.open_since().is_some()).map(|it| it.fence.token())
     }
 
     /// How many shards are ours, open or not. Their fences all last equally long.
@@ -107,16 +108,26 @@ impl ShardTable {
     }
 
     /// Records that the roster with the revision `token` makes `listed` ours up to `until`.
-    pub fn confirm(&self, listed: &BTreeSet<u8>, notes: &Notes, token: u64, until: Instant) {
+    ///
+    /// With `has_stayed`, we have been in the roster ever since the last call.
+    pub fn confirm(
+        &self,
+        listed: &BTreeSet<u8>,
+        notes: &Notes,
+        token: u64,
+        until: Instant,
+        has_stayed: bool,
+    ) {
         let held = &mut self.state.lock().held;
         for shard in listed {
-            let note = match held.get(shard) {
+            let fence = match held.get(shard) {
                 Some(known) if known.fence.prolong(until) => continue,
+                Some(known) if has_stayed => known.fence.regained(token, until),
                 // The note was for the period that has just been lost.
-                Some(_) => None,
-                None => notes.get(shard).copied(),
+                Some(_) => Fence::new(token, until, None),
+                None => Fence::new(token, until, notes.get(shard).copied()),
             };
-            let (fence, gate) = (Fence::new(token, until, note), Gate::Closed(Instant::now()));
+            let gate = Gate::Closed(Instant::now());
             held.insert(*shard, HeldShard { fence, gate, failed_moves: 0 });
         }
     }

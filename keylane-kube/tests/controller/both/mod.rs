@@ -3,6 +3,7 @@
 mod deletion;
 mod own_writes;
 mod sources;
+mod stale_caches;
 mod steering;
 mod together;
 

@@ -8,6 +8,7 @@ use super::*;
 on_both!(
     two_hundred_hosts_of_five_steps_take_a_thousand,
     a_client_that_tracks_writes_needs_no_call,
+    an_untracked_client_needs_no_call_either,
     a_child_is_created_once,
 );
 
@@ -41,13 +42,8 @@ async fn a_client_that_tracks_writes_needs_no_call(client: Client, namespace: &s
     assert_eq!(step_all(hosts, 20, |_| {}).await, 100);
 }
 
-/// The control for the two above.
-#[tokio::test(start_paused = true)]
-async fn with_no_word_of_its_writes_a_reconciler_repeats_steps() {
-    let link = keylane_kube::testing::ApiServer::new().link("");
-    link.set_round_trip(Duration::from_millis(20));
-    link.set_watch_lag(Duration::from_millis(50));
-    assert!(step_all(with_hosts(&link.client(), "lab", 4).await, 4, |_| {}).await > 30);
+async fn an_untracked_client_needs_no_call_either(client: Client, namespace: &str) {
+    assert_eq!(step_all(with_hosts(&client, namespace, 20).await, 20, |_| {}).await, 100);
 }
 
 async fn a_child_is_created_once(client: Client, namespace: &str) {

@@ -124,7 +124,8 @@ async fn an_object_that_triggers_itself_backs_off_though_its_policy_gives_up() {
             let runs = log.len();
             assert!((10..=16).contains(&runs), "{runs} runs");
             lab.patch(&name(0), json!({"spec": {"image": "v2"}})).await;
-            within(SECOND, "a new spec runs at once", || log.len() > runs).await;
+            // The queue spaces the runs of a key that keeps giving up, by at most 10 s.
+            within(10 * SECOND, "a new spec runs", || log.len() > runs).await;
         }
     }
 }

@@ -233,8 +233,10 @@ async fn a_last_run_that_still_fails_at_a_shutdown_has_one_more_try_and_is_logge
     for role in [None, Some(Role::Election), Some(Role::Shards)] {
         for failure in ["error", "panic"] {
             let (lab, tries) = (Lab::with_hosts(0).await, Log::default());
-            let (link, name) =
-                (lab.link("a"), format!("{role:?}-{failure}").replace(['(', ')'], ""));
+            let (link, name) = (
+                lab.link("a"),
+                format!("{role:?}-{failure}").replace(['(', ')'], "").to_lowercase(),
+            );
             let builder = role.map_or_else(|| alone(&link), |role| role.builder(&link));
             let tried = tries.clone();
             let builder = builder.on_delete(move |_| {

@@ -155,7 +155,7 @@ async fn an_object_that_leaves_the_selector_keeps_its_slots_while_it_is_in_fligh
     lab.delete(&name(1)).await;
     within(SECOND, "only the deleted host's slots are free", || in_use() == (1, 1)).await;
     sleep(10 * GRACE).await;
-    assert_eq!((in_use(), log.count("deleted host-000")), ((1, 1), 1));
+    assert_eq!((in_use(), log.count("deleted host-000")), ((1, 1), 0));
     set_phase(&lab.hosts, &name(0), Phase::Ready).await.unwrap();
     within(GRACE + SECOND, "the other's are free", || in_use() == (0, 0)).await;
 }

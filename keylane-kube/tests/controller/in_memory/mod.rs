@@ -8,6 +8,8 @@ mod making_way;
 mod own_writes;
 mod rollout;
 mod sources;
+mod stale_caches;
+mod taking_over;
 mod together;
 mod watches;
 

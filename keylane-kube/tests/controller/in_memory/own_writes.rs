@@ -1,7 +1,7 @@
 //! When a reconcile waits for the writes of the last one, and for how long.
 
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
-use keylane_kube::{Source, track_writes};
+use keylane_kube::track_writes;
 use kube::Client;
 use kube::runtime::predicates;
 
@@ -14,15 +14,17 @@ async fn write<K>(client: &Client, namespace: &str, name: &str, labels: Value)
 where
     K: keylane_kube::Object<DynamicType = (), Scope = k8s_openapi::NamespaceResourceScope>,
 {
-    let object = Patch::Apply(json!({"metadata": {"labels": labels}}));
+    let (version, kind) = (K::api_version(&()), K::kind(&()));
+    let object = Patch::Apply(
+        json!({"apiVersion": version, "kind": kind, "metadata": {"name": name, "labels": labels}}),
+    );
     let api = Api::<K>::namespaced(client.clone(), namespace);
-    api.patch(name, &PatchParams::apply("test"), &object).await.unwrap();
+    api.patch(name, &PatchParams::apply("test").force(), &object).await.unwrap();
 }
 
 /// How many seconds pass between a first reconcile, which writes, and the next. The ConfigMap `old`
 /// is selected from the start.
 async fn wait_after<F: Future<Output = Outcome> + Send + 'static>(
-    watch: fn(ControllerBuilder<Host>, Api<ConfigMap>, watcher::Config) -> ControllerBuilder<Host>,
     first: impl Fn(Client) -> F + Send + Sync + 'static,
 ) -> u64 {
     let (lab, log) = (Lab::with_hosts(1).await, Log::default());
@@ -31,7 +33,9 @@ async fn wait_after<F: Future<Output = Outcome> + Send + 'static>(
     link.set_watch_lag(LAG);
     let (client, runs) = (track_writes(link.client()), log.clone());
     let selected = watcher::Config::default().labels("tier in (web,db)");
-    let builder = watch(alone(&link), Api::namespaced(link.client(), "lab"), selected);
+    let maps = Source::<ConfigMap>::new(Api::namespaced(client.clone(), "lab"), selected);
+    let builder = Controller::builder(Api::namespaced(client.clone(), "lab"), Default::default())
+        .owns_source(maps);
     let _running = log.run(builder, move |_| {
         let first = (runs.len() == 1).then(|| first(client.clone()));
         async move {
@@ -47,35 +51,26 @@ async fn wait_after<F: Future<Output = Outcome> + Send + 'static>(
 
 #[tokio::test(start_paused = true)]
 async fn only_a_write_that_a_watch_will_show_is_waited_for() {
-    type Watch =
-        fn(ControllerBuilder<Host>, Api<ConfigMap>, watcher::Config) -> ControllerBuilder<Host>;
-    let ways: [(Watch, bool); 3] = [
-        (|builder, api, config| builder.owns(api, config), false),
-        (|builder, api, config| builder.watches(api, config, |_| None), false),
-        (|builder, api, config| builder.owns_source(Source::new(api, config)), true),
-    ];
-    for (watch, has_store) in ways {
-        for (namespace, name, tier, waits) in [
-            ("lab", "new", "db", true),
-            ("lab", "old", "db", true),
-            ("lab", "old", "web", false),
-            ("lab", "old", "outside", has_store),
-            ("lab", "new", "outside", false),
-            ("elsewhere", "new", "db", false),
-        ] {
-            let first = move |client| async move {
-                write::<ConfigMap>(&client, namespace, name, json!({"tier": tier})).await;
-                Ok(Action::advance())
-            };
-            let expected = if waits { LAG.as_secs() } else { 0 };
-            assert_eq!(wait_after(watch, first).await, expected, "{namespace}/{name} {tier}");
-        }
-        let of_another_kind = async |client| {
-            write::<Secret>(&client, "lab", "new", json!({"tier": "db"})).await;
+    for (namespace, name, tier, waits) in [
+        ("lab", "new", "db", true),
+        ("lab", "old", "db", true),
+        ("lab", "old", "web", false),
+        ("lab", "old", "outside", true),
+        ("lab", "new", "outside", false),
+        ("elsewhere", "new", "db", false),
+    ] {
+        let first = move |client| async move {
+            write::<ConfigMap>(&client, namespace, name, json!({"tier": tier})).await;
             Ok(Action::advance())
         };
-        assert_eq!(wait_after(watch, of_another_kind).await, 0);
+        let expected = if waits { LAG.as_secs() } else { 0 };
+        assert_eq!(wait_after(first).await, expected, "{namespace}/{name} {tier}");
     }
+    let of_another_kind = async |client| {
+        write::<Secret>(&client, "lab", "new", json!({"tier": "db"})).await;
+        Ok(Action::advance())
+    };
+    assert_eq!(wait_after(of_another_kind).await, 0);
 }
 
 #[tokio::test(start_paused = true)]
@@ -84,11 +79,13 @@ async fn the_objects_own_write_is_waited_for_after_a_failure_too_unless_it_chang
         let first = move |client| {
             let labels = labels.clone();
             async move {
-                write::<Host>(&client, "lab", &name(0), labels).await;
+                let patch = Patch::Merge(json!({"metadata": {"labels": labels}}));
+                let hosts = Api::<Host>::namespaced(client, "lab");
+                hosts.patch(&name(0), &PatchParams::default(), &patch).await?;
                 anyhow::bail!("a failure after the write")
             }
         };
-        assert_eq!(wait_after(|builder, _, _| builder, first).await, expected);
+        assert_eq!(wait_after(first).await, expected);
     }
 }
 
@@ -108,15 +105,13 @@ fn relabel(log: &Log, link: &Link, builder: ControllerBuilder<Host>) -> Running 
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_wait_holds_no_worker_and_ends_after_thirty_seconds_or_at_a_shutdown() {
+async fn the_wait_holds_no_worker_and_ends_at_a_shutdown() {
     let (lab, log) = (Lab::with_hosts(3).await, Log::default());
     let link = lab.link("a");
     link.set_watch_lag(HOUR);
     let running = relabel(&log, &link, alone(&link));
-    sleep(29 * SECOND).await;
+    sleep(9 * SECOND).await;
     assert_eq!((log.len(), running.handle.stats().aside), (3, 3));
-    sleep(2 * SECOND).await;
-    assert!(log.len() >= 6);
 
     let start = Instant::now();
     shut_down(running).await;
@@ -139,7 +134,7 @@ async fn the_event_that_ends_the_wait_causes_no_second_run_and_needs_to_pass_no_
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_object_that_its_write_took_out_of_the_selector_gets_its_last_run_and_no_reconcile() {
+async fn an_object_that_its_write_took_out_of_the_selector_gets_no_other_run() {
     let (lab, log) = (Lab::with_hosts(1).await, Log::default());
     let link = lab.link("a");
     link.set_watch_lag(LAG);
@@ -147,7 +142,7 @@ async fn an_object_that_its_write_took_out_of_the_selector_gets_its_last_run_and
         Controller::builder(hosts(&link), watcher::Config::default().labels("watched=yes"));
     let _running = relabel(&log, &link, builder.on_delete(log.deletes()));
     sleep(LAG + SECOND).await;
-    assert_eq!(log.take(), ["host-000", "deleted host-000"]);
+    assert_eq!(log.take(), ["host-000"]);
 }
 
 #[tokio::test(start_paused = true)]

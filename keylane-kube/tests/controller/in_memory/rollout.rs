@@ -76,14 +76,14 @@ async fn the_audit_takes_back_the_unused_slot_of_a_retry_and_leaves_its_failure(
 }
 
 #[tokio::test(start_paused = true)]
-async fn sharding_refuses_each_rule_and_takes_a_plain_limit() {
+async fn sharding_refuses_a_limit_that_each_replica_would_have_for_itself() {
     let link = Lab::with_hosts(0).await.link("a");
     let build =
         |rules| Role::Shards.builder(&link).limit_with(ProvisioningLimit::new(1), rules).build();
     let plain = || LimitRules::new(Host::is_provisioning);
     let half = Share::percent(50).unwrap();
-    assert!(build(plain()).is_ok());
     for rules in [
+        plain(),
         plain().demand(|_| Demand::new()),
         plain().failed(|_| false),
         plain().share(half),

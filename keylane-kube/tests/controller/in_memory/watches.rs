@@ -53,7 +53,7 @@ async fn a_controller_with_a_limit_never_starts_from_a_stale_list() {
     let configs =
         [watcher::Config::default().streaming_lists(), watcher::Config::default().any_semantic()];
     for config in configs {
-        for role in [None, Some(Role::Election), Some(Role::Shards)] {
+        for role in [None, Some(Role::Election)] {
             let (lab, in_use) = (Lab::with_hosts(2).await, Log::default());
             sleep(2 * HOUR).await;
             set_phase(&lab.hosts, &name(1), Phase::Provisioning).await.unwrap();

@@ -1,6 +1,7 @@
 //! Against a real API server.
 
 mod limit;
+mod memory;
 mod records;
 mod relist;
 mod rollout;

@@ -5,6 +5,9 @@
 //! it has dealt with them, and the next owner takes those after it. With no note, the next owner
 //! takes those after a *census*, a fresh list from when it took over: an earlier delete may have
 //! had its last run, and its successor may have been built.
+//!
+//! An owner that loses its Lease and gets it back, with no other owner in between, goes on where it
+//! was: nobody else has dealt with a delete.
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::sync::Arc;
@@ -13,17 +16,14 @@ use std::time::Duration;
 use kube::Resource;
 use tokio::time::Instant;
 
-use super::objects::Deleted;
-use super::ownership::{Duty, Hold, Ownership, Partition};
 use crate::ObjectKey;
+use crate::controller::object::revision_of;
+use crate::controller::objects::Deleted;
+use crate::controller::ownership::{Duty, Hold, Owed, Ownership, Partition};
 use crate::replicas::Fence;
 
 /// How long another replica's deleted object is kept, in case that replica hands it to us.
 pub(super) const MEMORY: Duration = Duration::from_secs(600);
-
-pub(super) fn revision_of(object: &impl Resource) -> Option<u64> {
-    object.meta().resource_version.as_deref()?.parse().ok()
-}
 
 /// Which objects of some partitions existed at one revision, after we had gained them.
 #[derive(Default)]
@@ -55,13 +55,15 @@ impl Position {
     }
 }
 
-/// One uninterrupted period of owning a partition.
+/// One period in which no other replica owned a partition.
 struct Tenure {
     fence: Fence,
     /// The deletes after this revision are ours. Zero once the store is past the census.
     start: u64,
     /// Kept until the store is past it.
     census: Option<Arc<Census>>,
+    /// Since when its fence is known to be lost.
+    lapsed: Option<Instant>,
 }
 
 impl Tenure {
@@ -97,6 +99,16 @@ impl<K: Resource> Unclaimed<K> {
     }
 }
 
+/// A last run that was cut off with the Lease.
+pub(super) struct Interrupted<K> {
+    object: Arc<K>,
+    owed: Arc<Owed>,
+    partition: Partition,
+    /// The [origin](Fence::origin) of the fence that was lost.
+    origin: u64,
+    at: Instant,
+}
+
 pub(super) struct HandOver<K> {
     position: Position,
     /// The revision for a note. A list hides the objects that came and went before it, and we may
@@ -108,12 +120,21 @@ pub(super) struct HandOver<K> {
     tenures: BTreeMap<Partition, Tenure>,
     /// Oldest first, and never empty.
     unclaimed: BTreeMap<Partition, VecDeque<Unclaimed<K>>>,
+    /// Oldest first.
+    interrupted: Vec<Interrupted<K>>,
 }
 
 impl<K: Resource> HandOver<K> {
     pub fn new() -> Self {
-        let (tenures, unclaimed) = Default::default();
-        Self { position: Position::AtLeast(0), date: None, lists: 0, tenures, unclaimed }
+        let (tenures, unclaimed, interrupted) = Default::default();
+        Self {
+            position: Position::AtLeast(0),
+            date: None,
+            lists: 0,
+            tenures,
+            unclaimed,
+            interrupted,
+        }
     }
 
     /// Takes in an event or a list, before the store does, and gives a duty to each of the objects
@@ -169,7 +190,7 @@ impl<K: Resource> HandOver<K> {
         self.lists = lists;
     }
 
-    /// Takes in that the watch has asked for the events after `revision`. The store may be behind
+    /// Records that the watch has resumed from `revision`. The store may be behind
     /// that, if a wrapper holds events back, but the last list that it has is not ahead of it.
     pub fn date_list(&mut self, revision: u64) {
         if self.date.is_none() && revision >= self.position.revision() {
@@ -233,8 +254,37 @@ impl<K: Resource> HandOver<K> {
         })
     }
 
-    pub fn has_begun(&self, partition: Partition, fence: &Fence) -> bool {
-        self.tenure(partition, fence).is_some()
+    /// Whether we have worked on `partition` before, with no other owner since.
+    pub fn goes_on(&self, partition: Partition, fence: &Fence) -> bool {
+        self.tenures.get(&partition).is_some_and(|it| it.fence.origin() == fence.origin())
+    }
+
+    /// Keeps a last run whose fence was lost for [`begin`](Self::begin), or returns its new duty if
+    /// that has been called already.
+    pub fn interrupt(
+        &mut self,
+        object: &Arc<K>,
+        duty: &Duty,
+        ownership: &Ownership,
+    ) -> Option<Arc<Duty>> {
+        let lost = duty.fence().filter(|fence| !fence.is_held())?;
+        let (partition, owed) =
+            (ownership.partition_of(&ObjectKey::of(&**object)), duty.owed.clone());
+        if !self.goes_on(partition, lost) {
+            return None;
+        }
+        match ownership.hold(partition).filter(|it| self.working_tenure(partition, it).is_some()) {
+            Some(hold) => return Some(Duty::resume(owed, hold, ownership)),
+            None => {
+                let (object, origin, at) = (object.clone(), lost.origin(), Instant::now());
+                self.interrupted.push(Interrupted { object, owed, partition, origin, at });
+            }
+        }
+        None
+    }
+
+    pub fn take_interrupted(&mut self) -> Vec<Interrupted<K>> {
+        std::mem::take(&mut self.interrupted)
     }
 
     /// No census is needed once the store has seen every delete that the last owner dealt with.
@@ -259,38 +309,56 @@ impl<K: Resource> HandOver<K> {
                 .hold(partition)
                 .filter(|it| it.fence().map(Fence::token) == Some(fence.token()))
         };
-        let count = self.unclaimed.get(&partition).map_or(0, VecDeque::len);
-        let Some(holds) = (0..=count).map(|_| hold()).collect::<Option<Vec<_>>>() else {
+        let count = self.unclaimed.get(&partition).map_or(0, VecDeque::len)
+            + self.interrupted.iter().filter(|it| it.partition == partition).count();
+        let Some(mut holds) = (0..=count).map(|_| hold()).collect::<Option<Vec<_>>>() else {
             return Vec::new();
         };
 
-        if !self.has_begun(partition, fence) {
+        let goes_on = self.goes_on(partition, fence);
+        if !goes_on {
             let dates = [fence.inherited_note(), census.map(|census| census.revision)];
             let start = dates.into_iter().flatten().min().unwrap_or_default();
-            let tenure = Tenure { fence: fence.clone(), start, census: census.cloned() };
+            let tenure =
+                Tenure { fence: fence.clone(), start, census: census.cloned(), lapsed: None };
             self.tenures.insert(partition, tenure);
         }
         let tenure = self.tenures.get_mut(&partition).expect("it is there or was just made");
+        (tenure.fence, tenure.lapsed) = (fence.clone(), None);
         tenure.note(self.date.or(census.map(|census| census.revision)));
 
-        let unclaimed = self.unclaimed.remove(&partition).into_iter().flatten();
-        let ours = unclaimed.filter(|it| tenure.covers(&it.deleted, it.alive));
-        let with_duty = |(Unclaimed { deleted, .. }, hold): (Unclaimed<K>, Hold)| Deleted {
-            duty: Some(Duty::new(&deleted.key, hold, ownership)),
-            ..deleted
-        };
-        let ours = ours.zip(holds).map(with_duty).collect();
+        let mut hold = || holds.pop().expect("one for each delete");
+        let mut ours = Vec::new();
+        for it in self.interrupted.extract_if(.., |it| it.partition == partition) {
+            if it.origin == fence.origin() {
+                let duty = Some(Duty::resume(it.owed, hold(), ownership));
+                ours.push(Deleted { duty, ..Deleted::new(it.object) });
+            }
+        }
+        for Unclaimed { deleted, alive, .. } in
+            self.unclaimed.remove(&partition).unwrap_or_default()
+        {
+            // A version that is no number cannot show that the last owner has not dealt with it.
+            let can_be_placed = goes_on || revision_of(&*deleted.object).is_some();
+            if can_be_placed && tenure.covers(&deleted, alive) {
+                let duty = Some(Duty::new(&deleted.key, hold(), ownership));
+                ours.push(Deleted { duty, ..deleted });
+            }
+        }
         tenure.drop_census_if_passed(self.position);
         ours
     }
 
-    /// Drops what is too old to be handed to us, and the tenures that have ended.
-    pub fn forget_old(&mut self) {
-        self.tenures.retain(|_, tenure| tenure.fence.is_held());
+    /// Drops what is too old to be handed to us or to go on. Returns the last runs that this loses.
+    pub fn forget_old(&mut self) -> Vec<Interrupted<K>> {
+        self.tenures.retain(|_, Tenure { fence, lapsed, .. }| {
+            fence.is_held() || lapsed.get_or_insert_with(Instant::now).elapsed() < MEMORY
+        });
         self.unclaimed.retain(|_, deletes| {
             deletes.retain(|unclaimed| unclaimed.seen.elapsed() < MEMORY);
             deletes.shrink_to(2 * deletes.len());
             !deletes.is_empty()
         });
+        self.interrupted.extract_if(.., |it| it.at.elapsed() >= MEMORY).collect()
     }
 }

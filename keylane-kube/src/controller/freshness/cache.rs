@@ -1,0 +1,177 @@
+//! What a write means for one watch: whether it will show there, and how to tell when it has.
+
+use kube::api::ObjectMeta;
+use parking_lot::Mutex;
+
+use super::needs::{Expected, Needs};
+use crate::ObjectKey;
+use crate::controller::source::View;
+use crate::controller::watch::{Moment, Stamp};
+use crate::selector::Selector;
+use crate::writes::{Effect, Write};
+
+/// One watch whose store a controller's runs may read.
+pub struct Cache {
+    pub view: View,
+    /// It has the objects that the controller reconciles.
+    pub is_own: bool,
+    /// It has related objects. A source can be both.
+    pub is_related: bool,
+    /// The writes that belong to no run. Any run may have caused them, through a task.
+    pub unclaimed: Mutex<Needs>,
+    /// `None` if it cannot be read.
+    labels: Option<Selector>,
+    /// `None` also if it is about more than the name and the namespace.
+    fields: Option<Selector>,
+}
+
+impl Cache {
+    pub fn new(view: View, is_own: bool) -> Self {
+        let server = view.server.as_ref();
+        let parse = |text: &Option<String>| Selector::parse(text.as_deref().unwrap_or_default());
+        let is_of_names = |it: &Selector| {
+            it.keys().all(|key| matches!(key, "metadata.name" | "metadata.namespace"))
+        };
+        let labels = server.and_then(|server| parse(&server.labels));
+        let fields = server.and_then(|server| parse(&server.fields)).filter(is_of_names);
+        Self { view, is_own, is_related: !is_own, unclaimed: Mutex::default(), labels, fields }
+    }
+
+    pub fn is_of(&self, group: &str, plural: &str) -> bool {
+        self.view.group == group && self.view.plural == plural
+    }
+
+    pub fn may_show(&self, write: &Write<'_>) -> bool {
+        self.is_of(write.group, write.plural) && self.view.spans(write.namespace)
+    }
+
+    /// Adds to `needs` what the store has to show, to be past a write that it may show.
+    pub fn record(&self, write: &Write<'_>, needs: &mut Needs) {
+        let has_server = self.view.server.is_some();
+        needs.since = Moment::now();
+        if has_server && matches!(write.effect, Effect::Unanswered) {
+            needs.expect_late_commit();
+        }
+        let Some(name) = write.name else {
+            needs.everything = has_server.then_some(needs.since);
+            return;
+        };
+        let uid = match write.effect {
+            Effect::Stored(object) | Effect::Superseded(object) => object.uid.as_deref(),
+            Effect::Deleted(uid) => Some(uid),
+            _ => None,
+        };
+        let key = ObjectKey::new(write.namespace, name, uid.unwrap_or_default());
+        let stored = self.view.stamp(write.namespace, name);
+        if !has_server {
+            self.record_for_stream(key, write.effect, stored, needs);
+        } else if write.client.is_some_and(|client| self.view.watch.route.passes(client)) {
+            self.record_certain(key, write.effect, stored, needs);
+        } else {
+            self.record_possible(key, write.effect, stored, needs);
+        }
+        needs.bound(&self.view);
+    }
+
+    /// The write went through the watch's own client, so it went to the watch's server.
+    fn record_certain(
+        &self,
+        key: ObjectKey,
+        effect: Effect<'_>,
+        stored: Option<Stamp>,
+        needs: &mut Needs,
+    ) {
+        let expected = match effect {
+            Effect::Stored(object) => {
+                let is_stored = stored.as_ref().is_some_and(|it| it.key == key);
+                match (revision(object), self.selects(object)) {
+                    (Some(revision), Some(true)) => return needs.reach(&key, revision),
+                    // If it has left the selectors, the watch shows only that.
+                    (Some(revision), selects) if is_stored || selects == Some(false) => {
+                        Expected::NoneOlder(revision)
+                    }
+                    _ => Expected::Unknown { written: object.resource_version.clone() },
+                }
+            }
+            Effect::Deleted(_) => Expected::GONE,
+            Effect::Superseded(object) => revision(object)
+                .map_or(Expected::UNKNOWN, |it| Expected::NoneOlder(it.saturating_add(1))),
+            _ => return self.record_possible(key, effect, stored, needs),
+        };
+        // The store may have yet to show an earlier write to it, and no revision tells when it has.
+        if needs.of(&key).is_some_and(Expected::is_unknown)
+            && stored.is_none()
+            && !expected.is_unknown()
+        {
+            needs.everything = Some(needs.since);
+        }
+        needs.expect(key, expected);
+    }
+
+    /// The write may have had no effect, or have gone to another cluster, whose versions mean nothing
+    /// here. So the server is asked, unless the store has nothing to catch up with either way.
+    fn record_possible(
+        &self,
+        key: ObjectKey,
+        effect: Effect<'_>,
+        stored: Option<Stamp>,
+        needs: &mut Needs,
+    ) {
+        let earlier = needs.of(&key);
+        let is_absent = stored.is_none() && earlier.is_none() && needs.revision == 0;
+        let (is_covered, written) = match effect {
+            Effect::Stored(object) => {
+                let is_awaited = revision(object).is_some_and(|revision| {
+                    revision <= needs.revision || earlier == Some(&Expected::NoneOlder(revision))
+                });
+                let is_covered = is_awaited || is_absent && self.selects(object) == Some(false);
+                (is_covered, object.resource_version.clone())
+            }
+            Effect::Deleted(_) | Effect::Superseded(_) | Effect::Missing => {
+                (is_absent || earlier == Some(&Expected::GONE), None)
+            }
+            Effect::Exists => (stored.is_some() && earlier.is_none(), None),
+            Effect::Unknown | Effect::Unanswered => (false, None),
+        };
+        if !is_covered {
+            let written = written.filter(|_| earlier.is_none());
+            needs.expect(key, Expected::Unknown { written });
+        }
+    }
+
+    /// Nothing is known of what a stream selects. Only a UID in its store proves that it has the object.
+    fn record_for_stream(
+        &self,
+        key: ObjectKey,
+        effect: Effect<'_>,
+        stored: Option<Stamp>,
+        needs: &mut Needs,
+    ) {
+        let is_stored = stored.is_some_and(|it| it.key == key);
+        match effect {
+            Effect::Stored(object) => match revision(object) {
+                Some(revision) if is_stored => needs.expect(key, Expected::NoneOlder(revision)),
+                Some(revision) if self.is_related => needs.reach(&key, revision),
+                _ => {}
+            },
+            Effect::Deleted(_) => needs.expect(key, Expected::GONE),
+            Effect::Superseded(object) => {
+                if let Some(revision) = revision(object) {
+                    needs.expect(key, Expected::NoneOlder(revision.saturating_add(1)));
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Whether the watch selects `object`. `None` if its metadata does not tell.
+    fn selects(&self, ObjectMeta { name, namespace, labels, .. }: &ObjectMeta) -> Option<bool> {
+        let label = |key: &str| labels.as_ref()?.get(key).map(String::as_str);
+        let field = |key: &str| if key == "metadata.name" { name } else { namespace }.as_deref();
+        Some(self.labels.as_ref()?.matches(label) && self.fields.as_ref()?.matches(field))
+    }
+}
+
+fn revision(object: &ObjectMeta) -> Option<u64> {
+    object.resource_version.as_deref()?.parse().ok()
+}

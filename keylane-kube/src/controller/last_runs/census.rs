@@ -1,0 +1,90 @@
+//! What a new owner asks the server, to learn which last runs are left to it.
+
+use std::pin::pin;
+use std::sync::Arc;
+
+use futures::TryStreamExt;
+use kube::api::{WatchEvent, WatchParams};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::hand_over::Census;
+use crate::ObjectKey;
+use crate::controller::object::{Object, revision_of};
+use crate::controller::source::Feed;
+use crate::controller::watch::{Watch, no_reply};
+
+/// Tries for as long as a watch may fail. `feed` must have one.
+pub async fn take<K: Object>(
+    feed: &Feed<K>,
+    is_gained: impl Fn(&ObjectKey) -> bool,
+) -> kube::Result<Census> {
+    let began = Instant::now();
+    let patience = feed.watches[0].state.patience().unwrap_or_default();
+    loop {
+        match try_once(feed, &is_gained).await {
+            Err(_) if began.elapsed() < patience => sleep(patience / 5).await,
+            outcome => return outcome,
+        }
+    }
+}
+
+/// Its revision is that of the first namespace's list. What existed then and is in no list is gone.
+async fn try_once<K: Object>(
+    feed: &Feed<K>,
+    is_gained: impl Fn(&ObjectKey) -> bool,
+) -> kube::Result<Census> {
+    let mut census = Census { revision: u64::MAX, ..Census::default() };
+    for (watch, collection) in feed.watches.iter().zip(&feed.collections) {
+        let listing = collection.list(watch.state.list_deadline()).await?;
+        census.objects.extend(listing.objects.into_iter().map(|it| it.key).filter(&is_gained));
+        census.revision = census.revision.min(listing.revision.unwrap_or_default());
+    }
+    Ok(census)
+}
+
+/// The deletes after the revision `note` that the store is past, oldest first, as far as the
+/// server still has them. It is asked only if our own watch has missed some: because it began
+/// later, or because a list hid them.
+pub async fn replay_deletes<K: Object>(
+    feed: &Feed<K>,
+    note: u64,
+    list_hid_some: bool,
+) -> Vec<Arc<K>> {
+    let ([Watch { api, state }], [collection]) = (&feed.watches[..], &feed.collections[..]) else {
+        return Vec::new();
+    };
+    // The events would bypass a wrapper.
+    let watched_from = state.watched_from.lock().filter(|_| !feed.is_wrapped());
+    let Some((_, until)) = watched_from.filter(|(first, _)| note < *first || list_hid_some) else {
+        return Vec::new();
+    };
+    // The server sends its history at once, and does not say where that ends.
+    let params = WatchParams {
+        label_selector: collection.labels.clone(),
+        field_selector: collection.fields.clone(),
+        ..WatchParams::default().timeout(1)
+    };
+    let mut deleted = Vec::new();
+    let replay = async {
+        let mut events = pin!(api.watch(&params, &note.to_string()).await?);
+        while let Some(event) = events.try_next().await? {
+            let (object, is_delete) = match event {
+                WatchEvent::Added(object) | WatchEvent::Modified(object) => (object, false),
+                WatchEvent::Deleted(object) => (object, true),
+                WatchEvent::Bookmark(_) => continue,
+                WatchEvent::Error(status) => return Err(kube::Error::Api(status)),
+            };
+            if revision_of(&object).is_none_or(|revision| revision > until) {
+                break;
+            }
+            deleted.extend(is_delete.then(|| Arc::new(object)));
+        }
+        Ok(())
+    };
+    let deadline = state.patience().unwrap_or_default();
+    if let Err(error) = timeout(deadline, replay).await.unwrap_or_else(|_| Err(no_reply(deadline)))
+    {
+        tracing::info!(%error, "cannot learn of the deletes that this replica has missed");
+    }
+    deleted
+}

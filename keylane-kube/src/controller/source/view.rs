@@ -1,0 +1,54 @@
+//! One watch and its part of a store, for those who do not know its kind.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::status::FeedStatus;
+use crate::ObjectKey;
+use crate::controller::watch::{Collection, Progress, Stamp, WatchState};
+
+pub struct View {
+    pub group: String,
+    pub plural: String,
+    pub watch: Arc<WatchState>,
+    /// `None` for a stream of the user's, which has no server to ask.
+    pub server: Option<Collection>,
+    pub source: Arc<FeedStatus>,
+    pub(super) store: Arc<dyn AnyStore>,
+}
+
+pub(super) trait AnyStore: Send + Sync {
+    fn stamp(&self, namespace: Option<&str>, name: &str) -> Option<Stamp>;
+    fn stamps(&self, namespace: Option<&str>) -> Vec<Stamp>;
+    /// Calls `change` while no event is on its way into the store.
+    fn between_events(&self, change: &dyn Fn());
+}
+
+impl View {
+    pub fn progress(&self) -> &Progress {
+        &self.watch.progress
+    }
+
+    pub fn spans(&self, namespace: Option<&str>) -> bool {
+        self.server.as_ref().is_none_or(|server| server.spans(namespace))
+    }
+
+    /// What the store has under this name.
+    pub fn stamp(&self, namespace: Option<&str>, name: &str) -> Option<Stamp> {
+        self.store.stamp(namespace, name)
+    }
+
+    /// Takes `listed` for all that existed at `revision`. The store must have each of those already.
+    ///
+    /// Any other object up to that revision has come and gone. Those that the watch has yet to bring
+    /// are kept out of the store, and those that it has brought are returned.
+    pub fn rule_out_others(&self, listed: &HashSet<ObjectKey>, revision: u64) -> Vec<ObjectKey> {
+        self.store.between_events(&|| self.progress().set_outdated_up_to(revision));
+        let namespace = self.server.as_ref().and_then(|server| server.namespace.as_deref());
+        let is_gone = |it: &Stamp| it.revision() <= Some(revision) && !listed.contains(&it.key);
+        let stamps = self.store.stamps(namespace).into_iter();
+        let mut gone: Vec<_> = stamps.filter(is_gone).map(|it| it.key).collect();
+        gone.sort_unstable();
+        gone
+    }
+}

@@ -1,0 +1,201 @@
+//! A layer on kube's client that reports each write, and what became of it.
+
+use std::sync::Arc;
+
+use http::header::CONTENT_TYPE;
+use http::request::Parts;
+use http::{Method, Request, Response, StatusCode};
+use kube::Client;
+use kube::api::ObjectMeta;
+use kube::client::Body;
+use serde::Deserialize;
+
+use super::report::{Effect, Observer, Route, TrackedClient, Write};
+use crate::path::ResourcePath;
+
+/// Wraps `client`, so that a controller knows what its reconciler has written. Make every `Api` from
+/// the result: those that the controller watches, and those that the reconciler writes through.
+///
+/// ```no_run
+/// # async fn connect() -> kube::Result<kube::Client> {
+/// let client = keylane_kube::track_writes(kube::Client::try_default().await?);
+/// # Ok(client)
+/// # }
+/// ```
+///
+/// An object's next reconcile then waits until the stores show the writes of its last, which costs no
+/// request. Without this, the controller asks the server before each rerun, and refuses to start if
+/// the reconciler can read a related store. [`fresh_caches`](crate::fresh_caches) has the details.
+///
+/// It sees creates, patches, replaces and deletes of any kind and any subresource, also in code that
+/// you do not own and in tasks that the reconciler spawns. It cannot see the writes of the client that
+/// it wraps, so keep no clone of that.
+///
+/// # Panics
+///
+/// Outside a tokio runtime.
+pub fn track_writes(client: Client) -> Client {
+    let (namespace, valid_until) = (client.default_namespace().to_owned(), *client.valid_until());
+    let identity = Arc::<TrackedClient>::default();
+    // kube calls a service in a task of its own, but it is the caller that polls the future.
+    let service = tower::service_fn(move |request| send(client.clone(), identity.clone(), request));
+    Client::new(service, namespace).with_valid_until(valid_until)
+}
+
+async fn send(
+    client: Client,
+    identity: Arc<TrackedClient>,
+    request: Request<Body>,
+) -> kube::Result<Response<Body>> {
+    if let Some(route) = request.extensions().get::<Route>() {
+        route.sign(&identity);
+    }
+    let uri = request.uri().clone();
+    let path = ResourcePath::parse(uri.path()).filter(|path| is_write(request.method(), path));
+    let audience = path.as_ref().map(|path| identity.audience(path.group, path.plural));
+    let (Some(path), Some(audience)) = (path, audience.filter(|it| !it.is_empty())) else {
+        return client.send(request).await;
+    };
+
+    let (head, body) = request.into_parts();
+    let body = body.collect_bytes().await?;
+    if is_dry_run(&head, &body) {
+        return client.send(Request::from_parts(head, body.into())).await;
+    }
+    let mut write = PendingWrite {
+        client: &identity,
+        audience,
+        path,
+        method: head.method.clone(),
+        has_tests: head.headers.get(CONTENT_TYPE).is_some_and(|it| it == JSON_PATCH),
+        request_body: &body,
+        is_answered: false,
+    };
+    let response = client.send(Request::from_parts(head, body.clone().into())).await?;
+    if !response.status().is_success() {
+        write.refused(response.status());
+        return Ok(response);
+    }
+    let (head, reply) = response.into_parts();
+    let reply = reply.collect_bytes().await?;
+    write.accepted(&reply);
+    Ok(Response::from_parts(head, reply.into()))
+}
+
+const JSON_PATCH: &str = "application/json-patch+json";
+
+fn is_write(method: &Method, path: &ResourcePath<'_>) -> bool {
+    let stores_nothing =
+        matches!(path.subresource, Some("attach" | "exec" | "portforward" | "proxy" | "token"));
+    matches!(*method, Method::POST | Method::PUT | Method::PATCH | Method::DELETE)
+        && !stores_nothing
+}
+
+/// A delete has its options in its body. In any other body, `dryRun` is the user's data.
+fn is_dry_run(head: &Parts, body: &[u8]) -> bool {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct DeleteOptions {
+        dry_run: Vec<String>,
+    }
+
+    let asks_in_body =
+        || serde_json::from_slice::<DeleteOptions>(body).is_ok_and(|it| !it.dry_run.is_empty());
+    head.uri.query().unwrap_or_default().split('&').any(|pair| pair == "dryRun=All")
+        || head.method == Method::DELETE && asks_in_body()
+}
+
+/// What matters of an object, a list or a `Status`.
+#[derive(Default, Deserialize)]
+struct Document {
+    #[serde(default)]
+    metadata: ObjectMeta,
+}
+
+#[derive(Deserialize)]
+struct DeletedList {
+    items: Vec<Document>,
+}
+
+#[derive(Deserialize)]
+struct DeleteStatus {
+    details: DeletedObject,
+}
+
+#[derive(Deserialize)]
+struct DeletedObject {
+    uid: String,
+}
+
+/// A write on its way. If it is dropped there, by an error or by its caller, it counts as unanswered.
+struct PendingWrite<'a> {
+    client: &'a Arc<TrackedClient>,
+    audience: Vec<Arc<dyn Observer>>,
+    path: ResourcePath<'a>,
+    method: Method,
+    /// A JSON patch, whose failed precondition is a 422 and not a 409.
+    has_tests: bool,
+    request_body: &'a [u8],
+    is_answered: bool,
+}
+
+impl PendingWrite<'_> {
+    fn accepted(&mut self, reply: &[u8]) {
+        self.is_answered = true;
+        let is_delete = self.method == Method::DELETE;
+        let Document { metadata } = serde_json::from_slice(reply).unwrap_or_default();
+        // A list and a `Status` have metadata too, but no UID.
+        if let Some(uid) = &metadata.uid {
+            let is_gone = is_delete && metadata.deletion_timestamp.is_none();
+            let effect = if is_gone { Effect::Deleted(uid) } else { Effect::of(&metadata) };
+            self.tell(metadata.name.as_deref(), effect);
+        } else if is_delete && let Ok(DeletedList { items }) = serde_json::from_slice(reply) {
+            // The server returns the objects as it found them, and not as it left them.
+            for Document { metadata } in &items {
+                let effect = match metadata.deletion_timestamp {
+                    Some(_) => Effect::of(metadata),
+                    None => Effect::Superseded(metadata),
+                };
+                self.tell(metadata.name.as_deref(), effect);
+            }
+        } else if is_delete && let Ok(DeleteStatus { details }) = serde_json::from_slice(reply) {
+            self.tell(self.path.name, Effect::Deleted(&details.uid));
+        } else {
+            self.tell_of_request(Effect::Unknown);
+        }
+    }
+
+    /// kube's client repeats a request after some errors, so a refusal may be that of the second try.
+    fn refused(&mut self, code: StatusCode) {
+        self.is_answered = true;
+        self.tell_of_request(match code.as_u16() {
+            404 if self.path.name.is_some() => Effect::Missing,
+            409 if self.path.name.is_none() && self.method == Method::POST => Effect::Exists,
+            408 | 504 => Effect::Unanswered,
+            422 if self.has_tests => Effect::Unknown,
+            409 | 500.. => Effect::Unknown,
+            _ => return,
+        });
+    }
+
+    fn tell_of_request(&self, effect: Effect<'_>) {
+        let is_create = self.method == Method::POST && self.path.name.is_none();
+        let sent = is_create.then(|| serde_json::from_slice::<Document>(self.request_body).ok());
+        let new_name = sent.flatten().and_then(|it| it.metadata.name).filter(|it| !it.is_empty());
+        self.tell(self.path.name.or(new_name.as_deref()), effect);
+    }
+
+    fn tell(&self, name: Option<&str>, effect: Effect<'_>) {
+        let ResourcePath { group, plural, namespace, .. } = self.path;
+        let write = Write { group, plural, namespace, name, effect, client: Some(self.client) };
+        self.audience.iter().for_each(|observer| observer.observe(&write));
+    }
+}
+
+impl Drop for PendingWrite<'_> {
+    fn drop(&mut self) {
+        if !self.is_answered {
+            self.tell_of_request(Effect::Unanswered);
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! What is known of one write, and who hears of it.
+
+use std::sync::{Arc, Weak};
+
+use kube::Resource;
+use kube::api::ObjectMeta;
+use parking_lot::Mutex;
+
+tokio::task_local! {
+    static RUN: Arc<dyn Observer>;
+}
+
+/// Reports a write that went through a client other than the controller's tracked one. Call it in a
+/// reconciler, with what a create, a patch or a replace returned.
+///
+/// The object's next reconcile then waits until the stores show that write, or a later state. Most
+/// programs never need this: [`track_writes`](crate::track_writes) reports every write, and on an
+/// untracked client the controller asks the server about the object anyway. It is for a second client,
+/// such as one that impersonates a user, and for [a stream](crate::Source::from_stream).
+///
+/// ```no_run
+/// use std::sync::Arc;
+/// use k8s_openapi::api::core::v1::Pod;
+/// use keylane_kube::{Action, wrote};
+/// use kube::{Api, ResourceExt, api::Patch};
+///
+/// async fn reconcile(pod: Arc<Pod>, as_tenant: Arc<Api<Pod>>) -> kube::Result<Action> {
+///     if pod.labels().contains_key("checked") {
+///         return Ok(Action::done());
+///     }
+///     let label = Patch::Merge(serde_json::json!({"metadata": {"labels": {"checked": "yes"}}}));
+///     wrote(&as_tenant.patch(&pod.name_any(), &Default::default(), &label).await?);
+///     Ok(Action::advance())
+/// }
+/// ```
+///
+/// The write may have gone to another cluster. So unless the watch has shown it by the next reconcile,
+/// the controller asks its own server about that object, in one small request.
+///
+/// Outside a reconcile or a last run it does nothing. That includes a task that the reconciler spawns.
+pub fn wrote<K: Resource<DynamicType: Default>>(object: &K) {
+    let dyntype = K::DynamicType::default();
+    report(&K::group(&dyntype), &K::plural(&dyntype), object.meta());
+}
+
+/// [`wrote`], for a kind that is known by its path.
+pub(crate) fn report(group: &str, plural: &str, written: &ObjectMeta) {
+    let (namespace, name) = (written.namespace.as_deref(), written.name.as_deref());
+    let write = Write { group, plural, namespace, name, effect: Effect::of(written), client: None };
+    _ = RUN.try_with(|run| run.observe(&write));
+}
+
+/// Gives the writes of `run` to `observer`, and to nobody else.
+pub(crate) fn scope<F: Future>(
+    observer: Arc<dyn Observer>,
+    run: F,
+) -> impl Future<Output = F::Output> {
+    RUN.scope(observer, run)
+}
+
+/// One request that may have changed one object, or some in one namespace.
+pub(crate) struct Write<'a> {
+    pub group: &'a str,
+    pub plural: &'a str,
+    pub namespace: Option<&'a str>,
+    /// `None` if it is not known which objects it was about.
+    pub name: Option<&'a str>,
+    pub effect: Effect<'a>,
+    /// `None` for a write that the user reported.
+    pub client: Option<&'a Arc<TrackedClient>>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Effect<'a> {
+    /// The server has the object in this version.
+    Stored(&'a ObjectMeta),
+    /// The object with this UID is gone.
+    Deleted(&'a str),
+    /// The object is no longer in this version: it is gone, or its deletion has begun.
+    Superseded(&'a ObjectMeta),
+    /// A create met an object of its name. It may be its own, if the client sent it twice.
+    Exists,
+    /// There is no such object. For the same reason, this request may have deleted it.
+    Missing,
+    /// The request is over, and its answer does not tell what it did.
+    Unknown,
+    /// There was no answer, so the server may even commit it later.
+    Unanswered,
+}
+
+impl<'a> Effect<'a> {
+    /// The effect of the write that returned `object`.
+    pub fn of(object: &'a ObjectMeta) -> Self {
+        // The write that removes the last finalizer deletes the object, and returns its old version.
+        let is_gone = object.deletion_grace_period_seconds == Some(0)
+            && object.finalizers.as_ref().is_none_or(Vec::is_empty);
+        match &object.uid {
+            Some(uid) if is_gone => Self::Deleted(uid),
+            _ => Self::Stored(object),
+        }
+    }
+}
+
+pub(crate) trait Observer: Send + Sync {
+    /// Whether it has a cache of this kind. Other writes are not even read.
+    fn follows(&self, group: &str, plural: &str) -> bool;
+    fn observe(&self, write: &Write<'_>);
+}
+
+/// The identity of one client from [`track_writes`](crate::track_writes).
+#[derive(Default)]
+pub(crate) struct TrackedClient {
+    /// They hear of the writes that belong to no run, as those of a spawned task do.
+    observers: Mutex<Vec<Weak<dyn Observer>>>,
+}
+
+impl TrackedClient {
+    pub fn subscribe(&self, observer: Weak<dyn Observer>) {
+        let mut observers = self.observers.lock();
+        observers.retain(|other| other.strong_count() > 0 && !other.ptr_eq(&observer));
+        observers.push(observer);
+    }
+
+    /// Those who are to hear of a write that the calling task makes to this kind.
+    pub(super) fn audience(&self, group: &str, plural: &str) -> Vec<Arc<dyn Observer>> {
+        let mut audience = RUN
+            .try_with(|run| vec![run.clone()])
+            .unwrap_or_else(|_| self.observers.lock().iter().filter_map(Weak::upgrade).collect());
+        audience.retain(|observer| observer.follows(group, plural));
+        audience
+    }
+}
+
+/// The tracked clients that a watch's requests pass through.
+///
+/// kube's `Client` has no identity. So a watch sends this along as an extension of its requests, and
+/// each tracked client on the way signs it.
+#[derive(Clone, Default)]
+pub(crate) struct Route(Arc<Mutex<Vec<Arc<TrackedClient>>>>);
+
+impl Route {
+    pub(super) fn sign(&self, client: &Arc<TrackedClient>) {
+        if !self.passes(client) {
+            self.0.lock().push(client.clone());
+        }
+    }
+
+    pub fn passes(&self, client: &Arc<TrackedClient>) -> bool {
+        self.0.lock().iter().any(|signed| Arc::ptr_eq(signed, client))
+    }
+
+    /// Known once the watch has listed.
+    pub fn is_tracked(&self) -> bool {
+        !self.0.lock().is_empty()
+    }
+
+    pub fn clients(&self) -> Vec<Arc<TrackedClient>> {
+        self.0.lock().clone()
+    }
+}
