@@ -61,6 +61,8 @@ const ROWS: &[(&str, fn())] = &[
     ("scopes: the same, 100,000 wait for zones", || scoped_hand_off(100_000, Bottleneck::Zones)),
     ("pool: `surplus` of 100 members, with none to spare", || pool_surplus(100)),
     ("pool: the same, of 10,000", || pool_surplus(10_000)),
+    ("scopes: hand-off, 300 wait for turns", || scoped_hand_off(300, Bottleneck::Turns)),
+    ("scopes: the same, 3000 wait for turns", || scoped_hand_off(3000, Bottleneck::Turns)),
     ("throttle: bucket", || throttle(Rate::bucket(1, HOUR, 1000))),
     ("throttle: window", || throttle(Rate::window(1000, HOUR))),
     ("throttle: `set_rate` behind 100 waiters", || set_rate(100)),

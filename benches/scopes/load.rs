@@ -1,4 +1,4 @@
-//! A limit with a steady crowd of waiters, ten to a zone.
+//! A limit with a steady crowd of waiters, ten to a zone unless the zones take turns.
 
 use std::collections::VecDeque;
 use std::pin::Pin;
@@ -14,6 +14,8 @@ pub enum Bottleneck {
     Whole,
     /// 1 to a zone, and no other cap.
     Zones,
+    /// 1 in all, and one of three zones at a time. Each key has a host of its own, and a fourth no zone.
+    Turns,
 }
 
 pub struct Crowd {
@@ -44,12 +46,23 @@ impl Crowd {
         let (in_all, in_zone) = match bottleneck {
             Bottleneck::Whole => (5, 3),
             Bottleneck::Zones => (zones, 1),
+            Bottleneck::Turns => (1, usize::MAX),
         };
         let limit = ProvisioningLimit::new(in_all);
         limit.set_scope_limit("zone", in_zone);
+        let zone = |number| Demand::new().scope("zone", format!("zone-{number}"), 1);
+        let demand = |key: usize| match bottleneck {
+            Bottleneck::Turns if key % 4 == 3 => Demand::new(),
+            Bottleneck::Turns => zone(key % 4).scope("host", key.to_string(), 1),
+            _ => zone(key % zones),
+        };
+        if let Bottleneck::Turns = bottleneck {
+            limit.set_active_scopes("zone", 1);
+            limit.set_scope_limit("host", 1);
+        }
         let (sender, woken) = channel();
         let key = |key: usize| Key {
-            demand: Demand::new().scope("zone", format!("zone-{}", key % zones), 1),
+            demand: demand(key),
             waker: Arc::new(Report(key, sender.clone())).into(),
             ticket: None,
         };

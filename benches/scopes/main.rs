@@ -10,12 +10,12 @@ const TURNS: u32 = 200_000;
 const ROUNDS: usize = 5;
 
 fn main() {
-    println!(
-        "| What is full | 100 waiters in 10 zones | 100,000 in 10,000 | Ratio |\n|---|--:|--:|--:|"
-    );
-    for (name, bottleneck) in
-        [("The whole limit", Bottleneck::Whole), ("Each zone", Bottleneck::Zones)]
-    {
+    println!("| What is full | 100 waiters | 100,000 | Ratio |\n|---|--:|--:|--:|");
+    for (name, bottleneck) in [
+        ("The whole limit", Bottleneck::Whole),
+        ("Each zone", Bottleneck::Zones),
+        ("One zone at a time", Bottleneck::Turns),
+    ] {
         let mut crowds = [100, 100_000].map(|waiters| Crowd::new(waiters, bottleneck));
         let mut fastest = [Duration::MAX; 2];
         for _ in 0..ROUNDS {

@@ -104,13 +104,6 @@ impl<T> WaitList<T> {
         self.places.iter().filter_map(|(_, waiter)| waiter.as_ref())
     }
 
-    /// `None` once the waiter has left the line. It has to count only if there are gaps.
-    pub(crate) fn ahead_of(&self, id: WaiterId) -> Option<usize> {
-        let position = self.position(id).filter(|&at| self.places[at].1.is_some())?;
-        let count = || self.places.range(..position).filter(|place| place.1.is_some()).count();
-        Some(if self.places.len() == self.len { position } else { count() })
-    }
-
     pub(crate) fn into_waiters(self) -> impl Iterator<Item = T> {
         self.places.into_iter().filter_map(|(_, waiter)| waiter)
     }

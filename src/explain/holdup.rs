@@ -20,8 +20,8 @@ pub struct Holdup {
     pub cause: Cause,
     /// The limit's name, if it has one.
     pub limit_name: Option<String>,
-    /// The key's number in line, from 1, by priority and then age. Keys in other scopes count too, so
-    /// it may be served sooner.
+    /// The key's number in line, from 1, by priority, tenant's share and age. Keys in other scopes count
+    /// too, so it may be served sooner.
     pub number: usize,
     /// How many are in line.
     pub waiting: usize,

@@ -25,6 +25,14 @@ pub(super) struct Stamp {
 }
 
 impl Stamp {
+    /// Before any listing.
+    pub(super) const START: Self = Self { epoch: 0, at: Tick::START };
+
+    /// A later time, by which no further listing has begun.
+    pub(super) fn later(self, at: Tick) -> Self {
+        Self { at, ..self }
+    }
+
     /// Whether this came before `listing` began, by at least `margin`.
     pub(super) fn precedes(self, listing: Self, margin: Duration) -> bool {
         self.epoch < listing.epoch && listing.at.since(self.at) >= margin
@@ -139,7 +147,7 @@ impl<K, V> Registry<K, V> {
         listing: Stamp,
         grace: Duration,
         lines: &mut [Listed<K, T>],
-        mut adopt: impl FnMut(Option<&Record<V>>, &T) -> V,
+        mut adopt: impl FnMut(Option<&mut Record<V>>, &T) -> V,
     ) where
         K: Eq,
     {

@@ -42,15 +42,19 @@ impl Share {
         self
     }
 
-    /// Gives at least `size`, even for an empty population.
+    /// Gives at least `size`, even for an empty population. An earlier floor holds too.
     pub const fn at_least(mut self, size: usize) -> Self {
-        self.at_least = size;
+        if size > self.at_least {
+            self.at_least = size;
+        }
         self
     }
 
-    /// Gives at most `size`, even if [`at_least`](Self::at_least) is larger.
+    /// Gives at most `size`, even if [`at_least`](Self::at_least) is larger. An earlier cap holds too.
     pub const fn at_most(mut self, size: usize) -> Self {
-        self.at_most = size;
+        if size < self.at_most {
+            self.at_most = size;
+        }
         self
     }
 

@@ -55,6 +55,26 @@ enum Level {
 }
 
 impl Rank {
+    /// Comes before every waiter.
+    pub(crate) const MIN: Self =
+        Self { level: Level::Overdue, tag: 0, place: WaiterId::MIN, priority: Priority::Low };
+
+    /// The start of each level: the overdue waiters, and then each priority.
+    pub(crate) fn levels() -> [Self; 4] {
+        let [low, normal, high] = Priority::ALL.map(Self::first_of);
+        [Self::MIN, high, normal, low]
+    }
+
+    pub(crate) fn start_of_level(self) -> Self {
+        if self.is_overdue() { Self::MIN } else { Self::first_of(self.priority) }
+    }
+
+    /// The same waiter, with the nearest tag that sorts it by age between two others of its tenant.
+    pub(crate) fn between(self, older: Option<Self>, younger: Option<Self>) -> Self {
+        let tag = older.map_or(self.tag, |older| self.tag.max(older.tag));
+        Self { tag: younger.map_or(tag, |younger| tag.min(younger.tag)), ..self }
+    }
+
     /// Comes before every waiter of this priority that is not overdue, and after all of a higher one.
     pub(crate) fn first_of(priority: Priority) -> Self {
         Self { level: Level::Of(Reverse(priority)), tag: 0, place: WaiterId::MIN, priority }
@@ -141,6 +161,22 @@ impl Ranks {
     /// How many tenants have waiters. One counts once for each of its priorities.
     pub(crate) fn tenants(&self) -> usize {
         self.backlogs.len()
+    }
+
+    /// The rank of a new waiter, for a budget that itself knows the `last` waiter of each tenant, and so
+    /// needs no `join` and `leave`. The waiter starts no further back than the `front` of its lines.
+    pub(crate) fn after(
+        &self,
+        standing: Standing,
+        place: WaiterId,
+        last: Option<Rank>,
+        front: Option<Rank>,
+    ) -> Rank {
+        let served = self.served[standing.priority as usize];
+        let start = front.map_or(served, |front| front.tag.min(served));
+        let step = LONGEST_STEP / u128::from(standing.weight.max(1));
+        let tag = last.map_or(start, |last| last.tag.max(start)) + step;
+        Rank { tag, place, ..Rank::first_of(standing.priority) }
     }
 
     /// Notes that a waiter has been given what it waited for.

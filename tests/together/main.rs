@@ -10,6 +10,10 @@ mod controller;
 mod explaining;
 mod overloads;
 mod recipes;
+mod slot_fleet;
+mod slot_holders;
+mod slot_order;
+mod slot_places;
 mod slots;
 
 proptest::proptest! {

@@ -5,4 +5,6 @@
 mod parked;
 mod pool;
 mod provisioning;
+mod queue;
+mod runs;
 mod scopes;

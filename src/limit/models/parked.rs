@@ -5,8 +5,8 @@ use std::pin::Pin;
 use loom::future::block_on;
 use loom::thread;
 
-use crate::collections::wait_list::Wakeups;
-use crate::context::{Cohort, Origin, RunContext, RunLink, Status};
+use super::queue::{new_run, tell, within};
+use crate::context::{RunLink, Status};
 use crate::sync::{beside, bounded_model, poll_once};
 use crate::{Demand, ProvisioningLimit, Ticket};
 
@@ -24,23 +24,10 @@ fn park_with(
     group: u32,
     demand: Demand,
 ) -> (RunLink, Ticket<u32>) {
-    let link = RunLink::new(
-        Origin {
-            queue: None,
-            run: std::num::NonZeroU32::MIN,
-            cohort: Cohort { queue: 0, group },
-            standing: Default::default(),
-            is_woken_by_wait: false,
-        },
-        Default::default(),
-    );
-    link.set_status(Status::Parked, &mut Wakeups::default());
+    let link = new_run(0, group);
     let mut ticket = limit.admit_with(key, demand).unwrap_err();
-    assert!(
-        RunContext::of_parked_key(link.clone())
-            .enter(|| poll_once(Pin::new(&mut ticket)))
-            .is_pending()
-    );
+    tell(&link, Status::Parked);
+    assert!(within(&link, || poll_once(Pin::new(&mut ticket))).is_pending());
     (link, ticket)
 }
 
@@ -57,12 +44,12 @@ fn a_cohort_that_is_blocked_against_a_release_passes_the_slot_on_and_keeps_its_p
         let [(link, _first), _second, (_, outsider)] =
             [(1, 0), (2, 0), (3, 1)].map(|(key, group)| park(&limit, key, group));
         let release = beside(&limit, |limit| limit.release(&0));
-        link.set_status(Status::GroupFull, &mut Wakeups::default());
+        tell(&link, Status::GroupFull);
         let _turn = block_on(outsider);
         release.join().unwrap();
         assert!(limit.try_admit(3));
 
-        link.set_status(Status::CanRun, &mut Wakeups::default());
+        tell(&link, Status::CanRun);
         limit.release(&3);
         assert!(!limit.try_admit(2) && limit.try_admit(1));
         limit.check_invariants();
@@ -74,7 +61,7 @@ fn a_running_key_gets_a_free_slot_while_its_cohort_is_blocked() {
     bounded_model(3, || {
         let limit = full();
         let [(link, _blocked), _running] = [1, 2].map(|key| park(&limit, key, 0));
-        link.set_status(Status::GroupFull, &mut Wakeups::default());
+        tell(&link, Status::GroupFull);
         let release = beside(&limit, |limit| limit.release(&0));
         block_on(limit.wait_for_slot(2));
         release.join().unwrap();
@@ -88,11 +75,12 @@ fn a_key_that_backs_off_with_no_ticket_keeps_its_place() {
         let limit = full();
         let [(link, ticket), (_, second), _third] = [1, 2, 3].map(|key| park(&limit, key, 0));
         let release = beside(&limit, |limit| limit.release(&0));
-        drop((link.set(Status::BackingOff), ticket));
+        tell(&link, Status::BackingOff);
+        drop(ticket);
         let _turn = block_on(second);
         release.join().unwrap();
 
-        link.set_status(Status::CanRun, &mut Wakeups::default());
+        tell(&link, Status::CanRun);
         limit.release(&2);
         assert!(limit.try_admit(1));
         limit.check_invariants();
@@ -104,7 +92,7 @@ fn a_link_that_ends_against_the_last_ticket_leaves_no_place_behind() {
     bounded_model(3, || {
         let limit = full();
         let (link, ticket) = park(&limit, 1, 0);
-        let queue = thread::spawn(move || link.set_status(Status::Gone, &mut Wakeups::default()));
+        let queue = thread::spawn(move || tell(&link, Status::Gone));
         let release = beside(&limit, |limit| _ = limit.release(&0));
         drop(ticket);
         [queue, release].into_iter().for_each(|thread| thread.join().unwrap());
@@ -118,7 +106,7 @@ fn asking_again_against_the_end_of_the_link_leaves_one_place() {
     bounded_model(3, || {
         let limit = full();
         let (link, _) = park(&limit, 1, 0);
-        let queue = thread::spawn(move || link.set_status(Status::Gone, &mut Wakeups::default()));
+        let queue = thread::spawn(move || tell(&link, Status::Gone));
         let ticket = limit.admit(1).unwrap_err();
         queue.join().unwrap();
         limit.check_invariants();
@@ -129,18 +117,53 @@ fn asking_again_against_the_end_of_the_link_leaves_one_place() {
 }
 
 #[test]
-fn sidelined_demands_return_in_order_against_a_release() {
+fn the_demands_of_a_full_group_return_in_order_against_a_release() {
     bounded_model(2, || {
         let limit = full();
         let parked = [1, 2, 3].map(|key| park_with(&limit, key, 0, rack(key)));
-        drop(parked[2].0.set(Status::GroupFull));
+        tell(&parked[2].0, Status::GroupFull);
         let release = beside(&limit, |limit| limit.release(&0));
-        drop(parked[2].0.set(Status::CanRun));
+        tell(&parked[2].0, Status::CanRun);
         release.join().unwrap();
         for key in 1..=3 {
             limit.check_invariants();
             assert!(limit.explain(&key).is_none(), "{key} was not next");
             assert!(limit.release(&key));
         }
+    });
+}
+
+#[test]
+fn a_pause_against_a_release_passes_the_zone_and_the_slot_to_another_queue() {
+    bounded_model(2, || {
+        let limit = full();
+        limit.set_scope_limit("rack", 1);
+        let [(link, _first), _second] = [1, 2].map(|key| park_with(&limit, key, key, rack(0)));
+        let other = new_run(1, 0);
+        let outsider = within(&other, || limit.admit_with(3, rack(0))).unwrap_err();
+        tell(&other, Status::Parked);
+        let release = beside(&limit, |limit| limit.release(&0));
+        tell(&link, Status::Paused);
+        let _turn = block_on(outsider);
+        release.join().unwrap();
+        limit.check_invariants();
+
+        tell(&link, Status::CanRun);
+        limit.release(&3);
+        assert!(limit.try_admit_with(1, rack(0)));
+    });
+}
+
+#[test]
+fn a_late_report_of_the_old_link_does_not_move_a_place_that_was_linked_anew() {
+    bounded_model(3, || {
+        let limit = full();
+        let (old, _ticket) = park(&limit, 1, 0);
+        let queue = thread::spawn(move || tell(&old, Status::BackingOff));
+        let _ticket = within(&new_run(0, 0), || limit.admit(1));
+        queue.join().unwrap();
+        limit.release(&0);
+        limit.check_invariants();
+        assert_eq!((limit.in_use(), limit.waiting()), (1, 0));
     });
 }

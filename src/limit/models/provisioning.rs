@@ -126,9 +126,8 @@ fn nobody_enters_after_the_limit_is_lowered_against_a_release() {
         let _ticket = limit.admit(1).unwrap_err();
         let release = beside(&limit, |limit| limit.release(&0));
         limit.set_limit(0);
-        let still_waiting = limit.waiting();
         release.join().unwrap();
-        assert_eq!((limit.waiting(), limit.in_use()), (still_waiting, 1 - still_waiting));
+        assert_eq!((limit.waiting(), limit.in_use()), (1, 0));
     });
 }
 

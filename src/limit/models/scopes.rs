@@ -28,7 +28,7 @@ fn two_zones_race_for_the_one_turn_and_the_loser_gets_the_next() {
 }
 
 #[test]
-fn the_first_demand_against_a_plain_hand_off_loses_no_waiter() {
+fn a_demand_against_a_plain_hand_off_loses_no_waiter() {
     bounded_model(3, || {
         let limit = ProvisioningLimit::<u32>::new(1);
         let permit = limit.try_acquire();

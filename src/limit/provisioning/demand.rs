@@ -25,13 +25,15 @@ pub struct Demand {
     /// Sorted by kind and name, each once.
     pub(super) scopes: Vec<(&'static str, String, usize)>,
     pub(super) weight: usize,
-    pub(super) priority: Priority,
+    pub(super) priority: Option<Priority>,
 }
 
 impl Demand {
-    /// A weight of 1 against the whole limit, no scope, and [`Priority::Normal`].
+    pub(super) const PLAIN: &'static Self = &Self::new();
+
+    /// A weight of 1 against the whole limit, no scope, and the priority of the run that asks.
     pub const fn new() -> Self {
-        Self { scopes: Vec::new(), weight: 1, priority: Priority::Normal }
+        Self { scopes: Vec::new(), weight: 1, priority: None }
     }
 
     /// Also needs `weight` in the scope of this kind and name.
@@ -52,13 +54,13 @@ impl Demand {
         self
     }
 
-    /// Sets the priority in line. It takes no slot from a holder.
+    /// Sets the priority in line, in place of the run's. It takes no slot from a holder.
     pub fn priority(mut self, priority: Priority) -> Self {
-        self.priority = priority;
+        self.priority = Some(priority);
         self
     }
 
-    /// `None` for the demand of a plain `admit`, which needs no scheduler.
+    /// `None` for the demand of a plain `admit`, which has a shorter path.
     pub(super) fn unless_plain(&self) -> Option<&Self> {
         Some(self).filter(|demand| **demand != Self::new())
     }

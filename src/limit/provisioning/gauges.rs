@@ -4,14 +4,12 @@
 pub(super) use self::off::Gauges;
 #[cfg(feature = "metrics")]
 pub(super) use self::on::Gauges;
-use super::slots::SlotCounts;
 
 #[cfg(feature = "metrics")]
 mod on {
     use metrics::Label;
 
-    use super::SlotCounts;
-    use crate::limit::provisioning::report::saturated;
+    use crate::limit::provisioning::scheduler::Scheduler;
 
     type Series = (&'static str, &'static str);
 
@@ -77,28 +75,18 @@ mod on {
             Some(Box::new(Self { name, whole, failures: None, budget: None, by_kind: Vec::new() }))
         }
 
-        #[inline]
-        pub(in crate::limit::provisioning) fn publish(slots: &mut SlotCounts) {
-            if slots.gauges.is_some() {
-                Self::update(slots);
-            }
-        }
-
         #[inline(never)]
-        fn update(slots: &mut SlotCounts) {
-            let values = [slots.whole.limit, saturated(slots.whole.in_use), slots.waiting()];
-            let Some(Self { name, whole, failures, budget, by_kind }) = slots.gauges.as_deref_mut()
-            else {
-                return;
-            };
+        pub(in crate::limit::provisioning) fn publish(&mut self, scheduler: &Scheduler) {
+            let Self { name, whole, failures, budget, by_kind } = self;
+            let values = [scheduler.limit(), scheduler.in_use(), scheduler.waiting()];
             whole.iter_mut().zip(values).for_each(|(part, value)| part.set(value));
-            let Some(scheduler) = &slots.scheduler else { return };
             let part = |series| Part::new(series, std::slice::from_ref(name));
-            if budget.is_some() || scheduler.failure_budget != usize::MAX {
-                budget.get_or_insert_with(|| part(BUDGET)).set(scheduler.failure_budget);
+            let (failed, allowed) = scheduler.failures();
+            if budget.is_some() || allowed != usize::MAX {
+                budget.get_or_insert_with(|| part(BUDGET)).set(allowed);
             }
-            if budget.is_some() || failures.is_some() || scheduler.failures > 0 {
-                failures.get_or_insert_with(|| part(FAILURES)).set(scheduler.failures);
+            if budget.is_some() || failures.is_some() || failed > 0 {
+                failures.get_or_insert_with(|| part(FAILURES)).set(failed);
             }
             for (index, (kind, values)) in scheduler.kinds().enumerate() {
                 if index == by_kind.len() {
@@ -113,6 +101,8 @@ mod on {
 
 #[cfg(not(feature = "metrics"))]
 mod off {
+    use crate::limit::provisioning::scheduler::Scheduler;
+
     pub(crate) enum Gauges {}
 
     impl Gauges {
@@ -120,7 +110,6 @@ mod off {
             None
         }
 
-        #[inline]
-        pub(in crate::limit::provisioning) fn publish(_slots: &mut super::SlotCounts) {}
+        pub(in crate::limit::provisioning) fn publish(&mut self, _scheduler: &Scheduler) {}
     }
 }

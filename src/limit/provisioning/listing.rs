@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Demand;
-use super::names::{Names, Standing};
+use super::names::{KeyState, Names};
 use crate::collections::wait_list::Wakeups;
 use crate::limit::registry::{Listed, Stamp};
 
@@ -24,7 +24,9 @@ pub struct Listing<K> {
 
 impl<K> Listing<K> {
     pub(super) fn begin(names: &Arc<Names<K>>) -> Self {
-        let began = names.keys.lock().registry.open_listing(names.clock.now());
+        let mut keys = names.keys.lock();
+        let began = keys.registry.open_listing(names.now());
+        *names.timeline.latest_listing.lock() = began;
         Self { names: Arc::clone(names), began }
     }
 }
@@ -36,9 +38,12 @@ impl<K: Hash + Eq> Listing<K> {
     ///   before `begin_sync`, or since. Releases are remembered for the `grace` of the last
     ///   listing and an hour at most, so the first listing knows only of those since it began.
     /// - A holder that is not listed is freed, if it last asked at least `grace` before
-    ///   `begin_sync`. Each `admit`, `try_admit` and `adopt` counts as asking. Set `grace` to the
-    ///   longest that an admitted operation may take to show up in the backend's answer, or
-    ///   a finished one to leave it.
+    ///   `begin_sync`. Each `admit`, `try_admit` and `adopt` counts as asking. One in a queue's handler
+    ///   counts until that run ends, however long it waits before it calls the backend. Set `grace` to
+    ///   the longest that a started operation may take to show up in the backend's answer, or a
+    ///   finished one to leave it.
+    /// - A listed key that was waiting counts with the demand that it waited with. Any other counts in
+    ///   its scopes once it states them, as in [`admit_with`](crate::ProvisioningLimit::admit_with).
     /// - Permits, and waiting keys that are not listed, stay as they are.
     ///
     /// It does nothing if a listing that began later has already finished.
@@ -46,8 +51,8 @@ impl<K: Hash + Eq> Listing<K> {
         self.apply(in_flight.into_iter().map(|key| (key, ())), grace, |()| None);
     }
 
-    /// As [`finish`](Self::finish), with the demand that each key is adopted with. A holder keeps
-    /// what it was given.
+    /// As [`finish`](Self::finish), with the demand that each key is adopted with, as in
+    /// [`adopt_with`](crate::ProvisioningLimit::adopt_with).
     pub fn finish_with(self, in_flight: impl IntoIterator<Item = (K, Demand)>, grace: Duration) {
         self.apply(in_flight, grace, Demand::unless_plain);
     }
@@ -58,7 +63,7 @@ impl<K: Hash + Eq> Listing<K> {
         grace: Duration,
         demand_of: impl Fn(&T) -> Option<&Demand>,
     ) {
-        let Names { keys, slots, hasher, clock } = &*self.names;
+        let Names { keys, slots, hasher, .. } = &*self.names;
         let mut listed: Vec<_> =
             in_flight.into_iter().map(|(key, report)| Listed::new(hasher, key, report)).collect();
         let mut removed = Vec::new();
@@ -67,23 +72,26 @@ impl<K: Hash + Eq> Listing<K> {
         if !keys.registry.is_open(self.began) {
             return;
         }
-        let now = clock.now();
+        let now = self.names.now();
         slots
-            .change(&mut wakeups, |slots, wakeups| {
+            .change(&mut wakeups, |scheduler, wakeups| {
                 // A key's `Eq` may panic part of the way through, and must leave no waiter stranded.
                 let adopted = catch_unwind(AssertUnwindSafe(|| {
                     keys.registry.adopt_listed(self.began, grace, &mut listed, |known, report| {
-                        let before = known.map(|record| record.value);
-                        Standing::adopted(before, demand_of(report), slots, wakeups, now)
+                        let before = known.map(|record| &mut record.value);
+                        KeyState::adopted(before, demand_of(report), scheduler, wakeups, now)
                     });
                 }));
                 adopted?;
-                keys.registry.evict_unlisted(self.began, grace, now, &mut removed, |standing| {
-                    let Standing::Holding { grant, .. } = *standing else { return false };
-                    slots.give_back(grant);
-                    true
+                keys.registry.evict_unlisted(self.began, grace, now, &mut removed, |state| {
+                    let KeyState::Holding { grant, runs, .. } = state else { return false };
+                    let is_over = runs.as_ref().is_none_or(|it| it.ended_before(self.began, grace));
+                    if is_over {
+                        scheduler.give_back(grant);
+                    }
+                    is_over
                 });
-                keys.forget_abandoned(slots, &mut removed);
+                keys.forget_abandoned(scheduler, &mut removed);
                 Ok(())
             })
             .unwrap_or_else(|panic| resume_unwind(panic));
@@ -93,13 +101,13 @@ impl<K: Hash + Eq> Listing<K> {
 impl<K> Drop for Listing<K> {
     fn drop(&mut self) {
         let mut removed = Vec::new();
-        self.names.keys.lock().registry.abandon(self.began, self.names.clock.now(), &mut removed);
+        self.names.keys.lock().registry.abandon(self.began, self.names.now(), &mut removed);
     }
 }
 
 impl<K> fmt::Debug for Listing<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let age = self.names.clock.now().since(self.began.at);
+        let age = self.names.now().since(self.began.at);
         f.debug_struct("Listing").field("age", &age).finish_non_exhaustive()
     }
 }

@@ -6,27 +6,26 @@ mod listing;
 mod names;
 mod permit;
 mod report;
+mod runs;
 mod scheduler;
 mod scoped;
 mod slots;
 mod snapshot;
 mod ticket;
-mod waiter;
 
 use std::borrow::Borrow;
 use std::cmp::Reverse;
 use std::fmt;
 use std::future::poll_fn;
-use std::hash::{BuildHasher, Hash};
+use std::hash::Hash;
 use std::sync::Arc;
 
 pub use self::demand::Demand;
 pub use self::listing::Listing;
-use self::names::{IfFull, Names, Standing};
+use self::names::{IfFull, KeyState, Names};
 use self::permit::WaitForPermit;
 pub use self::permit::{AcquirePermit, Permit};
 pub use self::report::Holder;
-use self::report::saturated;
 pub use self::snapshot::{LimitSnapshot, WaitingKey};
 pub use self::ticket::{Ticket, Turn};
 use crate::coop::{Yield, spend_without_yielding};
@@ -81,10 +80,21 @@ use crate::explain::ScopeUsage;
 ///
 /// # Fairness
 ///
-/// Names and permits wait in one line, first in, first out unless a [`Demand`] says otherwise. A
-/// freed slot goes straight to the front, so no newcomer can take it first. It stays set aside until
-/// it is claimed or its waiter is dropped: a waiter that is kept but forgotten keeps a slot from the
-/// others. A key that is parked in a queue and cannot run [does not](Ticket#in-a-queue).
+/// Names and permits wait in one line, first in, first out unless a [`Demand`] or a queue says
+/// otherwise. A freed slot goes straight to the front, so no newcomer can take it first. It stays set
+/// aside until it is claimed or its waiter is dropped: a waiter that is kept but forgotten keeps a slot
+/// from the others.
+///
+/// # In a queue
+///
+/// A limit knows the run that calls it.
+///
+/// - **The queue's order holds.** Waiters go by their run's priority, then by their tenant's share, then
+///   by age. A `Low` run counts as `Normal`, so that a list loses no place to newcomers, and a demand's
+///   own priority wins. A key that asks again in a more urgent run moves up.
+/// - **A place [belongs to the key](Ticket#in-a-queue)**, and no slot is kept for one that cannot run.
+/// - **A [listing](Listing::finish) frees no slot** while the run that was admitted is alive.
+/// - **A holder's next run goes ahead of a backlog**, so that it can release its slot.
 pub struct ProvisioningLimit<K> {
     names: Arc<Names<K>>,
 }
@@ -112,8 +122,7 @@ impl<K> ProvisioningLimit<K> {
 
     /// Waits for a slot without a name, which is freed when the permit is dropped.
     ///
-    /// **In a queue handler, await it through `step_aside`.** Otherwise the waiters fill the
-    /// workers, and if the slots are held by name, their holders never run to release: a deadlock.
+    /// In a queue's handler, await it through `step_aside`, so that it takes no worker meanwhile.
     ///
     /// # Fairness
     ///
@@ -149,15 +158,15 @@ impl<K> ProvisioningLimit<K> {
 
     /// Changes the limit. Raising it admits waiters at once.
     ///
-    /// Lowering it takes back no slot, whether held or set aside. Nobody else gets one until
-    /// [`in_use`](Self::in_use) is under the new limit.
+    /// Lowering it takes no slot from a holder. Slots that were set aside and no longer fit are taken
+    /// back, and their keys wait in their old places.
     pub fn set_limit(&self, limit: usize) {
-        self.names.slots.change_and_wake(|slots| slots.set_limit(limit));
+        self.names.slots.change_and_wake(|scheduler| scheduler.set_limit(limit));
     }
 
     /// The present limit.
     pub fn limit(&self) -> usize {
-        self.names.slots.lock().whole.limit
+        self.names.slots.read(|scheduler| scheduler.limit())
     }
 
     /// The slots that are held, by name or by permit, or set aside for a waiter. A [`Demand`] counts
@@ -165,12 +174,12 @@ impl<K> ProvisioningLimit<K> {
     ///
     /// It can pass the limit only through adoption, or when the limit is lowered.
     pub fn in_use(&self) -> usize {
-        saturated(self.names.slots.lock().whole.in_use)
+        self.names.slots.read(|scheduler| scheduler.in_use())
     }
 
     /// How many keys and calls of [`acquire`](Self::acquire) are in line.
     pub fn waiting(&self) -> usize {
-        self.names.slots.lock().waiting()
+        self.names.slots.read(|scheduler| scheduler.waiting())
     }
 
     /// The keys that hold a slot, oldest first. An old one may be stuck, or never released.
@@ -180,9 +189,9 @@ impl<K> ProvisioningLimit<K> {
     {
         let mut holders = Vec::new();
         let keys = self.names.keys.lock();
-        let now = self.names.clock.now();
+        let now = self.names.now();
         for (key, record) in keys.registry.members.iter() {
-            if let Standing::Holding { since, .. } = record.value {
+            if let KeyState::Holding { since, .. } = record.value {
                 holders.push(Holder { key: key.clone(), age: now.since(since) });
             }
         }
@@ -201,7 +210,8 @@ impl<K> ProvisioningLimit<K> {
 impl<K: Hash + Eq> ProvisioningLimit<K> {
     /// Asks for a slot, which the key then holds until it is [released](Self::release).
     ///
-    /// A holder that asks again succeeds at once and takes no second slot.
+    /// A holder that asks again succeeds at once and takes no second slot. In a queue's handler the slot
+    /// is [tied to the run](Self#in-a-queue).
     ///
     /// # Errors
     ///
@@ -226,9 +236,9 @@ impl<K: Hash + Eq> ProvisioningLimit<K> {
 
     /// [Admits](Self::admit) the key, waiting as long as it takes.
     ///
-    /// **In a queue handler this can deadlock**: waiters fill the workers, and the holders never
-    /// run to release. There, return the ticket of `admit` in `Action::wait_for`, or await this
-    /// through `step_aside`.
+    /// In a queue's handler, a plain await keeps its worker, though holders can still run to release.
+    /// `step_aside` lends the worker, and the ticket of `admit` in `Action::wait_for` also ends the
+    /// run. A shutdown of the queue cancels a run that waits here.
     ///
     /// # Fairness
     ///
@@ -277,21 +287,22 @@ impl<K: Hash + Eq> ProvisioningLimit<K> {
 
     /// Counts an operation that is already in flight, even past the limit.
     ///
-    /// A holder takes no second slot. A waiting key leaves the line, and its tickets resolve.
+    /// A holder takes no second slot. A waiting key leaves the line with the demand that it waited
+    /// with, and its tickets resolve.
     pub fn adopt(&self, key: K) {
         self.names.adopt(key, None);
     }
 
     /// Whether the key holds a slot. One that is set aside is not held until the key asks again.
+    ///
+    /// This is no asking to a [`Listing`]. In a queue's handler, it tells the queue that its key holds a
+    /// slot which was adopted.
     pub fn holds<Q>(&self, key: &Q) -> bool
     where
         K: Borrow<Q>,
         Q: Hash + Eq + ?Sized,
     {
-        let hash = self.names.hasher.hash_one(key);
-        let members = &self.names.keys.lock().registry.members;
-        let member = members.find(hash, key);
-        member.is_some_and(|at| matches!(members[at].value, Standing::Holding { .. }))
+        self.names.holds(key)
     }
 }
 

@@ -6,92 +6,71 @@ use std::mem;
 use std::sync::Arc;
 
 use super::Demand;
-use super::slots::{Answer, Grant, SharedSlots, SlotCounts};
-use super::waiter::Waiter;
+use super::runs::{Runs, Timeline};
+use super::scheduler::{Answer, Grant, Handle, Request, Scheduler};
+use super::slots::SharedSlots;
 use crate::DefaultHashBuilder;
 use crate::collections::hashed_map::{HashedMap, Position};
 use crate::collections::wait_list::{WaiterId, Wakeups};
-use crate::context::RunLink;
-use crate::limit::registry::Registry;
+use crate::context::{self, RunLink};
+use crate::limit::registry::{Registry, Stamp};
 use crate::sync::Mutex;
 use crate::time::{Clock, Tick};
 
-/// The mutex of `keys` is taken before that of `slots`.
+/// The mutex of `keys` is taken before that of `slots`, and a run's link is asked for before either.
 ///
 /// Wakers and removed keys are declared before the guard of `keys`, and so outlive it.
 pub(super) struct Names<K> {
     pub(super) keys: Mutex<KnownKeys<K>>,
     pub(super) slots: Arc<SharedSlots>,
     pub(super) hasher: DefaultHashBuilder,
-    pub(super) clock: Clock,
+    pub(super) timeline: Arc<Timeline>,
 }
 
 pub(super) struct KnownKeys<K> {
-    pub(super) registry: Registry<K, Standing>,
+    pub(super) registry: Registry<K, KeyState>,
     pub(super) failed: HashedMap<K, ()>,
 }
 
-#[derive(Clone, Copy)]
-pub(super) enum Standing {
-    /// In line, or with a slot set aside. `reservations` counts its tickets and turns, and is 0
-    /// only if a queue has kept its place.
+pub(super) enum KeyState {
+    /// In line, or with a slot set aside. The place may also have been abandoned a moment ago.
     Waiting {
         place: WaiterId,
-        reservations: u32,
         since: Tick,
     },
     Holding {
         since: Tick,
         grant: Grant,
+        runs: Option<Box<Runs>>,
     },
 }
 
-impl Standing {
-    /// The standing of a newcomer, or `None` if it is refused and does not join the line.
-    #[inline(always)]
-    fn ask(
-        demand: Option<&Demand>,
-        joins: bool,
-        slots: &mut SlotCounts,
-        wakeups: &mut Wakeups,
-        now: Tick,
-    ) -> Option<Self> {
-        match slots.ask(demand, || joins.then(Waiter::key), wakeups) {
-            Answer::Granted(grant) => Some(Self::Holding { since: now, grant }),
-            Answer::InLine(place) => Some(Self::Waiting { place, reservations: 1, since: now }),
-            Answer::Refused => None,
-        }
-    }
-
-    /// The standing of a key that is in flight, whatever the limit says.
+impl KeyState {
+    /// The state of a key that is in flight, whatever the limit says. `before` is left with nothing.
     pub(super) fn adopted(
-        before: Option<Self>,
+        before: Option<&mut Self>,
         demand: Option<&Demand>,
-        slots: &mut SlotCounts,
+        scheduler: &mut Scheduler,
         wakeups: &mut Wakeups,
         now: Tick,
     ) -> Self {
-        match before {
-            Some(holding @ Self::Holding { .. }) => return holding,
-            Some(Self::Waiting { place, .. }) => slots.dismiss(place, wakeups),
-            None => {}
+        if let Some(Self::Holding { since, grant, runs }) = before {
+            demand.into_iter().for_each(|demand| scheduler.restate(grant, demand));
+            return Self::Holding { since: *since, grant: grant.take(), runs: runs.take() };
         }
-        Self::Holding { since: now, grant: slots.adopt(demand) }
+        let grant = scheduler.adopt(before.and_then(|it| it.place()), demand, wakeups);
+        Self::Holding { since: now, grant, runs: None }
     }
 
     /// Gives up the slot or the place, and says whether there was one.
     #[inline(always)]
-    fn end(self, slots: &mut SlotCounts, wakeups: &mut Wakeups) -> bool {
+    fn end(&self, scheduler: &mut Scheduler, wakeups: &mut Wakeups) -> bool {
         match self {
             Self::Holding { grant, .. } => {
-                slots.give_back(grant);
+                scheduler.give_back(grant);
                 true
             }
-            Self::Waiting { place, .. } => {
-                let waited = !slots.is_abandoned(place);
-                slots.dismiss(place, wakeups);
-                waited
-            }
+            Self::Waiting { place, .. } => scheduler.dismiss(*place, wakeups),
         }
     }
 
@@ -109,15 +88,20 @@ impl<K> KnownKeys<K> {
         self.registry.members.find_by_value(hash, |record| record.value.place() == Some(place))
     }
 
-    /// Removes the keys whose queues have let go of them. A queue reports that through a waker,
-    /// which cannot reach keys of a type that may not be `Send`, so the next caller does it.
-    #[inline(never)]
-    pub(super) fn forget_abandoned(&mut self, slots: &mut SlotCounts, removed: &mut Vec<K>) {
-        let Some(scheduler) = &mut slots.scheduler else { return };
-        for (hash, place) in mem::take(&mut scheduler.abandoned) {
+    /// Removes the keys whose places had no ticket left, and have gone with their links. A queue reports
+    /// that through a waker, which cannot reach keys of a type that may not be `Send`.
+    #[inline]
+    pub(super) fn forget_abandoned(&mut self, scheduler: &mut Scheduler, removed: &mut Vec<K>) {
+        if !scheduler.abandoned.is_empty() {
+            self.forget(mem::take(&mut scheduler.abandoned), removed);
+        }
+    }
+
+    #[cold]
+    fn forget(&mut self, places: Vec<(u64, WaiterId)>, removed: &mut Vec<K>) {
+        for (hash, place) in places {
             if let Some(member) = self.waiting_at(hash, place) {
                 removed.push(self.registry.members.remove(member).0);
-                slots.leave(place);
             }
         }
     }
@@ -135,85 +119,106 @@ pub(super) enum IfFull {
 pub(super) struct Reservation<K> {
     pub(super) names: Arc<Names<K>>,
     pub(super) place: WaiterId,
+    pub(super) handle: Handle,
     hash: u64,
-}
-
-impl<K> Reservation<K> {
-    /// Ties the place to the queue that is polling its ticket.
-    #[inline(never)]
-    pub(super) fn park(&self, link: RunLink) {
-        let mut wakeups = Wakeups::default();
-        let keys = self.names.keys.lock();
-        if keys.waiting_at(self.hash, self.place).is_some() {
-            self.names.slots.park(self.place, self.hash, link, &mut wakeups);
-        }
-    }
-
-    #[inline(never)]
-    fn end_last(
-        &self,
-        keys: &mut KnownKeys<K>,
-        member: Position,
-        removed: &mut Vec<K>,
-        wakeups: &mut Wakeups,
-    ) {
-        self.names.slots.change(wakeups, |slots, wakeups| {
-            if !slots.scheduler.as_mut().is_some_and(|scheduler| scheduler.orphan(self.place)) {
-                removed.push(keys.registry.members.remove(member).0);
-                slots.dismiss(self.place, wakeups);
-            }
-            keys.forget_abandoned(slots, removed);
-        });
-    }
 }
 
 impl<K> Drop for Reservation<K> {
     fn drop(&mut self) {
-        let (mut wakeups, mut removed);
+        let (mut wakeups, mut removed, mut waker);
         let mut keys = self.names.keys.lock();
         let Some(member) = keys.waiting_at(self.hash, self.place) else { return };
-        if let Standing::Waiting { reservations, .. } = &mut keys.registry.members[member].value {
-            *reservations -= 1;
-            if *reservations == 0 {
-                (wakeups, removed) = (Wakeups::default(), Vec::new());
-                self.end_last(&mut keys, member, &mut removed, &mut wakeups);
+        (wakeups, removed, waker) = (Wakeups::default(), Vec::new(), None);
+        self.names.slots.change(&mut wakeups, |scheduler, _| {
+            if scheduler.drop_handle(self.place, self.handle, &mut waker) {
+                removed.push(keys.registry.members.remove(member).0);
             }
-        }
+            keys.forget_abandoned(scheduler, &mut removed);
+        });
     }
 }
 
 impl<K> Names<K> {
     pub(super) fn new(name: Option<&str>, limit: usize) -> Self {
+        let keys = KnownKeys { registry: Registry::default(), failed: HashedMap::default() };
+        let timeline = Timeline { clock: Clock::new(), latest_listing: Mutex::new(Stamp::START) };
         Self {
-            keys: Mutex::new(KnownKeys {
-                registry: Registry::default(),
-                failed: HashedMap::default(),
-            }),
+            keys: Mutex::new(keys),
             slots: Arc::new(SharedSlots::new(name, limit)),
             hasher: DefaultHashBuilder::default(),
-            clock: Clock::new(),
+            timeline: Arc::new(timeline),
         }
+    }
+
+    #[inline]
+    pub(super) fn now(&self) -> Tick {
+        self.timeline.clock.now()
     }
 
     pub(super) fn check_invariants(&self) {
         let keys = self.keys.lock();
         keys.registry.check_invariants();
-        let mut slots = self.slots.lock();
-        let (mut in_line, mut plain) = (0, 0);
+        let (mut places, mut grants) = (Vec::new(), Vec::new());
         for (_, record) in keys.registry.members.iter() {
-            match record.value {
-                Standing::Waiting { place, reservations, .. } => {
-                    assert!(reservations > 0 || slots.scheduler.is_some(), "a key has no ticket");
-                    in_line += usize::from(slots.waiter(place).is_some());
-                }
-                Standing::Holding { grant, .. } => plain += u128::from(grant.is_none()),
+            match &record.value {
+                KeyState::Waiting { place, .. } => places.push(*place),
+                KeyState::Holding { grant, .. } => grants.push(grant),
             }
         }
-        let (waiting_keys, plain_in_use) = slots.check_invariants();
-        assert_eq!(waiting_keys, in_line, "the line and the registry name different keys");
-        assert!(plain <= plain_in_use, "a key's slot is not counted");
-        let failures = slots.scheduler.as_ref().map_or(0, |scheduler| scheduler.failures);
-        assert_eq!(failures, keys.failed.len(), "the failures are miscounted");
+        places.sort_unstable();
+        self.slots.read(|scheduler| {
+            let mut known = scheduler.check_invariants(&grants);
+            let abandoned = scheduler.abandoned.iter().map(|&(_, place)| place);
+            known.extend(abandoned.filter(|place| places.binary_search(place).is_ok()));
+            known.sort_unstable();
+            assert_eq!(known, places, "the line and the registry name different keys");
+            assert_eq!(scheduler.failures().0, keys.failed.len(), "the failures are miscounted");
+        });
+    }
+
+    /// The state that a key has after asking, or `None` if it is refused and has no place.
+    #[inline(never)]
+    fn ask_scheduler(
+        &self,
+        scheduler: &mut Scheduler,
+        before: Option<(WaiterId, Tick)>,
+        request: &Request<'_>,
+        now: Tick,
+        wakeups: &mut Wakeups,
+    ) -> Option<KeyState> {
+        let again = before.and_then(|(place, since)| {
+            Some((scheduler.ask_again(place, request, wakeups)?, since))
+        });
+        match again.unwrap_or_else(|| (scheduler.ask(request, wakeups), now)) {
+            (Answer::Granted(grant), _) => {
+                Some(KeyState::Holding { since: now, grant, runs: None })
+            }
+            (Answer::InLine(place), since) => {
+                request.run.into_iter().for_each(|run| self.slots.link(scheduler, place, run));
+                Some(KeyState::Waiting { place, since })
+            }
+            (Answer::Refused, _) => None,
+        }
+    }
+
+    /// Ties a holder to the run that has asked, and returns the place of a key that is no holder.
+    #[inline(always)]
+    fn note_run(&self, state: &mut KeyState, run: Option<&RunLink>) -> Option<WaiterId> {
+        if let (KeyState::Holding { runs, .. }, Some(run)) = (&mut *state, run) {
+            runs.get_or_insert_default().admit(run, &self.timeline);
+        }
+        state.place()
+    }
+
+    #[inline]
+    fn reserve(
+        self: &Arc<Self>,
+        hash: u64,
+        place: Option<WaiterId>,
+        waits: bool,
+    ) -> Result<(), Option<Reservation<K>>> {
+        let (Some(place), handle) = (place, Handle::Pending(None)) else { return Ok(()) };
+        Err(waits.then(|| Reservation { names: Arc::clone(self), place, handle, hash }))
     }
 }
 
@@ -227,74 +232,89 @@ impl<K: Hash + Eq> Names<K> {
         if_full: IfFull,
     ) -> Result<(), Option<Reservation<K>>> {
         let hash = self.hasher.hash_one(&key);
-        let joins = if_full == IfFull::Join;
+        let run = context::run_link();
+        let (run, waits) = (run.as_ref(), if_full == IfFull::Join);
+        let request = || Request {
+            demand: demand.unwrap_or(Demand::PLAIN),
+            run,
+            key_hash: Some(hash),
+            waits,
+        };
         let mut wakeups = Wakeups::default();
         let mut keys = self.keys.lock();
         let registry = &mut keys.registry;
-        let now = self.clock.now();
+        let now = self.now();
         let Some(member) = registry.members.find(hash, &key) else {
-            let ask =
-                |slots: &mut _, wakeups: &mut _| Standing::ask(demand, joins, slots, wakeups, now);
-            let standing = self.slots.change(&mut wakeups, ask).ok_or(None)?;
-            registry.insert(hash, key, standing, now);
+            let state = self.slots.change(&mut wakeups, |scheduler, wakeups| {
+                if demand.is_none() && scheduler.try_take() {
+                    Some(KeyState::Holding { since: now, grant: None, runs: None })
+                } else {
+                    self.ask_scheduler(scheduler, None, &request(), now, wakeups)
+                }
+            });
+            let mut state = state.ok_or(None)?;
+            let place = self.note_run(&mut state, run);
+            registry.insert(hash, key, state, now);
             drop(keys);
-            let reservation = self.reserve(hash, standing, joins);
+            let reservation = self.reserve(hash, place, waits);
             drop(wakeups);
             return reservation;
         };
         let known = registry.touch(member, now);
-        let Standing::Waiting { place, reservations, since } = *known else { return Ok(()) };
-        let standing = self.slots.change(&mut wakeups, |slots, wakeups| {
-            if reservations == 0 && !slots.reclaim(place, joins) {
-                return Standing::ask(demand, joins, slots, wakeups, now);
+        match (&mut *known, demand) {
+            (KeyState::Holding { .. }, None) => {}
+            (KeyState::Holding { grant, .. }, Some(demand)) => {
+                self.slots.change(&mut wakeups, |scheduler, _| scheduler.restate(grant, demand));
             }
-            Some(match slots.ask_again(place, demand, wakeups) {
-                Some(grant) => Standing::Holding { since: now, grant },
-                None => Standing::Waiting {
-                    place,
-                    reservations: reservations + u32::from(joins),
-                    since,
-                },
-            })
-        });
-        let Some(standing) = standing else {
-            let _removed = registry.members.remove(member);
-            drop(keys);
-            return Err(None);
-        };
-        *known = standing;
+            (&mut KeyState::Waiting { place, since }, _) => {
+                let state = self.slots.change(&mut wakeups, |scheduler, wakeups| {
+                    self.ask_scheduler(scheduler, Some((place, since)), &request(), now, wakeups)
+                });
+                let Some(state) = state else {
+                    let _removed = registry.members.remove(member);
+                    drop(keys);
+                    return Err(None);
+                };
+                *known = state;
+            }
+        }
+        let place = self.note_run(known, run);
         drop(keys);
-        let reservation = self.reserve(hash, standing, joins);
+        let reservation = self.reserve(hash, place, waits);
         // A panic in a drop after the return would leak the return value, and so the place.
         drop(wakeups);
         drop(key);
         reservation
     }
 
-    #[inline]
-    fn reserve(
-        self: &Arc<Self>,
-        hash: u64,
-        standing: Standing,
-        joins: bool,
-    ) -> Result<(), Option<Reservation<K>>> {
-        let Some(place) = standing.place() else { return Ok(()) };
-        Err(joins.then(|| Reservation { names: Arc::clone(self), place, hash }))
+    pub(super) fn holds<Q>(&self, key: &Q) -> bool
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ?Sized,
+    {
+        let (hash, run) = (self.hasher.hash_one(key), context::run_link());
+        let members = &mut self.keys.lock().registry.members;
+        let Some(member) = members.find(hash, key) else { return false };
+        let KeyState::Holding { runs, .. } = &mut members[member].value else { return false };
+        run.iter().for_each(|run| runs.get_or_insert_default().look(run));
+        true
     }
 
     pub(super) fn adopt(&self, key: K, demand: Option<&Demand>) {
         let hash = self.hasher.hash_one(&key);
+        let run = context::run_link();
         let mut wakeups = Wakeups::default();
         let registry = &mut self.keys.lock().registry;
-        let now = self.clock.now();
+        let now = self.now();
         let member = registry.members.find(hash, &key);
-        let before = member.map(|member| registry.members[member].value);
-        let standing = self.slots.change(&mut wakeups, |slots, wakeups| {
-            Standing::adopted(before, demand, slots, wakeups, now)
+        let before = member.map(|member| &mut registry.members[member].value);
+        let mut state = self.slots.change(&mut wakeups, |scheduler, wakeups| {
+            KeyState::adopted(before, demand, scheduler, wakeups, now)
         });
+        self.note_run(&mut state, run.as_ref());
         match member {
-            Some(member) => *registry.touch(member, now) = standing,
-            None => registry.insert(hash, key, standing, now),
+            Some(member) => *registry.touch(member, now) = state,
+            None => registry.insert(hash, key, state, now),
         }
     }
 
@@ -309,20 +329,17 @@ impl<K: Hash + Eq> Names<K> {
         let mut removed = Vec::new();
         let keys = &mut *self.keys.lock();
         let failure = if keys.failed.len() == 0 { None } else { keys.failed.find(hash, key) };
-        member = keys.registry.release(hash, key, &self.clock, &mut removed);
+        member = keys.registry.release(hash, key, &self.timeline.clock, &mut removed);
         cleared = failure.map(|failure| keys.failed.remove(failure));
         if member.is_none() && cleared.is_none() {
             return false;
         }
-        self.slots.change(&mut wakeups, |slots, wakeups| {
-            let had_either = member.as_ref().is_some_and(|(_, it)| it.end(slots, wakeups));
-            if let Some(scheduler) = &mut slots.scheduler {
-                scheduler.failures = keys.failed.len();
-                if !scheduler.abandoned.is_empty() {
-                    keys.forget_abandoned(slots, &mut removed);
-                }
+        self.slots.change(&mut wakeups, |scheduler, wakeups| {
+            if cleared.is_some() {
+                scheduler.set_failures(keys.failed.len());
             }
-            had_either
+            keys.forget_abandoned(scheduler, &mut removed);
+            member.as_ref().is_some_and(|(_, state)| state.end(scheduler, wakeups))
         })
     }
 
@@ -336,14 +353,14 @@ impl<K: Hash + Eq> Names<K> {
         let mut removed = Vec::new();
         let keys = &mut *self.keys.lock();
         let is_new = keys.failed.find(hash, &key).is_none();
-        member = keys.registry.release(hash, &key, &self.clock, &mut removed);
+        member = keys.registry.release(hash, &key, &self.timeline.clock, &mut removed);
         if is_new {
             keys.failed.insert(hash, key, ());
         }
-        self.slots.change(&mut wakeups, |slots, wakeups| {
-            slots.schedule().0.failures = keys.failed.len();
-            if let Some((_, standing)) = &member {
-                standing.end(slots, wakeups);
+        self.slots.change(&mut wakeups, |scheduler, wakeups| {
+            scheduler.set_failures(keys.failed.len());
+            if let Some((_, state)) = &member {
+                state.end(scheduler, wakeups);
             }
         });
     }

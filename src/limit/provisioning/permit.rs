@@ -1,14 +1,16 @@
 //! A slot without a name, and the wait for one.
 
 use std::borrow::Borrow;
-use std::mem;
+use std::cell::Cell;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use super::slots::{Answer, SharedSlots};
-use super::waiter::Waiter;
+use super::Demand;
+use super::scheduler::{Answer, Handle, Request, Scheduler};
+use super::slots::SharedSlots;
 use crate::collections::wait_list::{WaiterId, Wakeups};
+use crate::context;
 use crate::coop::Yield;
 
 /// A slot of a [`ProvisioningLimit`](crate::ProvisioningLimit), freed when this is dropped.
@@ -20,16 +22,28 @@ pub struct Permit {
 impl Permit {
     #[inline]
     pub(super) fn try_new(slots: &Arc<SharedSlots>) -> Option<Self> {
-        let answer =
-            slots.change(&mut Wakeups::default(), |it, wakeups| it.ask(None, || None, wakeups));
-        matches!(answer, Answer::Granted(_)).then(|| Self { slots: Arc::clone(slots) })
+        // Nobody is woken before the permit exists, since a waker may panic.
+        let mut wakeups = Wakeups::default();
+        let is_taken = slots.change_and_wake(Scheduler::try_take_permit)
+            || matches!(ask(slots, false, &mut wakeups), Answer::Granted(_));
+        let permit = is_taken.then(|| Self { slots: Arc::clone(slots) });
+        drop(wakeups);
+        permit
     }
+}
+
+/// Asks afresh after a first try has failed. The caller may rank ahead of those who wait.
+#[inline(never)]
+fn ask(slots: &SharedSlots, waits: bool, wakeups: &mut Wakeups) -> Answer {
+    let run = context::run_link();
+    let request = Request { demand: Demand::PLAIN, run: run.as_ref(), key_hash: None, waits };
+    slots.change(wakeups, |scheduler, wakeups| scheduler.ask(&request, wakeups))
 }
 
 impl Drop for Permit {
     #[inline]
     fn drop(&mut self) {
-        self.slots.change_and_wake(|slots| slots.give_back(None));
+        self.slots.change_and_wake(Scheduler::give_back_permit);
     }
 }
 
@@ -62,7 +76,7 @@ pub(super) struct WaitForPermit<S: Borrow<Arc<SharedSlots>>> {
 #[derive(Clone, Copy)]
 enum Progress {
     New,
-    InLine(WaiterId),
+    InLine(WaiterId, Handle),
     Granted,
     Resolved,
 }
@@ -73,28 +87,37 @@ impl<S: Borrow<Arc<SharedSlots>>> WaitForPermit<S> {
         Self { slots, progress: Progress::New, budget: Yield::default() }
     }
 
-    #[inline]
-    fn join(&mut self, cx: &Context<'_>, wakeups: &mut Wakeups) {
-        let waiter = || Some(Waiter::Permit(Some(cx.waker().clone())));
-        let answer =
-            self.slots.borrow().change(wakeups, |it, wakeups| it.ask(None, waiter, wakeups));
-        self.progress = match answer {
-            Answer::InLine(place) => Progress::InLine(place),
+    fn join(&mut self, wakeups: &mut Wakeups) {
+        self.progress = match ask(self.slots.borrow(), true, wakeups) {
+            Answer::InLine(place) => Progress::InLine(place, Handle::Pending(None)),
             _ => Progress::Granted,
         };
     }
 
     /// Claims the slot if one was set aside, and otherwise has `cx` woken when one is.
-    fn stay(&mut self, place: WaiterId, cx: &Context<'_>, wakeups: &mut Wakeups) {
-        let mut waiter = Waiter::Permit(Some(cx.waker().clone()));
-        self.slots.borrow().change(wakeups, |slots, wakeups| {
-            // It is refused again if the failure budget was spent after its slot had been set aside.
-            if slots.waiter(place).is_none() && slots.ask_again(place, None, wakeups).is_some() {
-                self.progress = Progress::Granted;
-            } else if let Some(stored) = slots.waiter(place) {
-                mem::swap(stored, &mut waiter);
-            }
-        });
+    #[inline(never)]
+    fn stay(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let Progress::InLine(place, mut handle) = self.progress else { return Poll::Ready(()) };
+        let (slots, progress) = (self.slots.borrow(), &mut self.progress);
+        // A run that is told that it needs no other run is woken if that stops being so.
+        let is_hopeful = Cell::new(false);
+        let blocker = || {
+            is_hopeful.set(!slots.read(|scheduler| scheduler.needs_a_run()));
+            slots.blocker(place, !is_hopeful.get())
+        };
+        context::poll_wait(cx, blocker, |cx| {
+            let mut waker = Some(cx.waker().clone());
+            slots.change(&mut Wakeups::default(), |scheduler, wakeups| {
+                if scheduler.poll_permit(place, &mut handle, &mut waker, is_hopeful.get(), wakeups)
+                {
+                    *progress = Progress::Granted;
+                    Poll::Ready(())
+                } else {
+                    *progress = Progress::InLine(place, handle);
+                    Poll::Pending
+                }
+            })
+        })
     }
 }
 
@@ -104,24 +127,16 @@ impl<S: Borrow<Arc<SharedSlots>> + Unpin> Future for WaitForPermit<S> {
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Permit> {
         match self.progress {
-            Progress::New => self.join(cx, &mut Wakeups::default()),
-            Progress::InLine(_) | Progress::Granted => {}
+            Progress::New if self.slots.borrow().change_and_wake(Scheduler::try_take_permit) => {
+                self.progress = Progress::Granted;
+            }
+            Progress::New => {
+                self.join(&mut Wakeups::default());
+                ready!(self.stay(cx));
+            }
+            Progress::InLine(..) => ready!(self.stay(cx)),
+            Progress::Granted => {}
             Progress::Resolved => panic!("a permit's future was polled after it had resolved"),
-        }
-        if let Progress::InLine(place) = self.progress {
-            let line = self.slots.borrow().blocker(place, false);
-            ready!(crate::context::poll_wait(
-                cx,
-                || line,
-                |cx| {
-                    self.stay(place, cx, &mut Wakeups::default());
-                    if matches!(self.progress, Progress::Granted) {
-                        Poll::Ready(())
-                    } else {
-                        Poll::Pending
-                    }
-                }
-            ));
         }
         ready!(self.budget.spend(cx));
         self.progress = Progress::Resolved;
@@ -134,7 +149,10 @@ impl<S: Borrow<Arc<SharedSlots>>> Drop for WaitForPermit<S> {
     fn drop(&mut self) {
         let slots = self.slots.borrow();
         match self.progress {
-            Progress::InLine(place) => drop(slots.change_and_wake(|slots| slots.leave(place))),
+            Progress::InLine(place, handle) => {
+                let mut waker = None;
+                slots.change_and_wake(|it| it.drop_handle(place, handle, &mut waker));
+            }
             Progress::Granted => drop(Permit { slots: Arc::clone(slots) }),
             Progress::New | Progress::Resolved => {}
         }

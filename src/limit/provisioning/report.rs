@@ -48,10 +48,6 @@ pub(super) enum Capped {
 }
 
 impl Cap {
-    pub(super) fn whole(limit: usize, in_use: u128, needed: usize) -> Self {
-        Self { of: Capped::Whole, limit, in_use, needed }
-    }
-
     fn clause(&self, obstacle: Obstacle) -> String {
         let Self { of, limit, in_use, needed } = self;
         let cap = match of {

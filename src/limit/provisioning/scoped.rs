@@ -4,7 +4,6 @@ use std::borrow::Borrow;
 use std::hash::{BuildHasher, Hash};
 
 use super::names::IfFull;
-use super::scheduler::Scheduler;
 use super::{Demand, ProvisioningLimit, ScopeUsage, Ticket};
 
 /// # Scopes
@@ -29,18 +28,20 @@ use super::{Demand, ProvisioningLimit, ScopeUsage, Ticket};
 /// assert!(why.to_string().ends_with(r#"whose zone "west-a" has 1 of 1 in use"#));
 /// ```
 ///
-/// - **Order.** Priority comes first, then age. In any one scope, and in the whole limit, a lower
+/// - **Order.** Priority comes first, then [a tenant's share](Self#in-a-queue), then age. In any one scope, and in the whole limit, a lower
 ///   priority is passed over at most 9 times in a row: its oldest waiter then goes before all.
-/// - **Who holds up whom.** A waiter meets its scopes in the order of their caps, smallest first,
+/// - **Who holds up whom.** A waiter meets its scopes in the order of their present caps, smallest first,
 ///   and the whole limit last. It keeps later waiters from those up to the first that it lacks, and
 ///   from no other. So nobody starves, however heavy, while holders keep releasing. Choose units in
 ///   which a scope has a smaller cap than the one around it, or a full zone holds up its region.
 /// - **A demand larger than a cap** waits, since caps change, and holds up nobody.
 ///   [`explain`](Self::explain) says so.
-/// - **Lowering a cap** takes back no slot, and adoption may pass any cap.
+/// - **Lowering a cap** takes no slot from a holder, and adoption may pass any cap. After either, a slot
+///   that was set aside is claimed only if it still fits.
 /// - **Cost.** Asking and releasing take logarithmic time for each waiter that they move, which is
 ///   a few where scopes nest or stand side by side. Where demands overlap in a chain, as hosts 1 and
-///   2, 2 and 3 and so on, one release can move the whole chain. A scope takes memory only while a
+///   2, 2 and 3 and so on, one release can move the whole chain. A new cap or a change of turn
+///   moves each distinct demand in that scope. A scope takes memory only while a
 ///   demand names it, or it has a limit of its own.
 ///
 /// A cap that was never set is `usize::MAX`, and setting that removes one.
@@ -49,17 +50,19 @@ impl<K> ProvisioningLimit<K> {
     ///
     /// A change visits each scope that is in use.
     pub fn set_scope_limit(&self, kind: &'static str, limit: usize) {
-        self.configure(|scheduler| scheduler.set_scope_limit(kind, limit));
+        self.names.slots.change_and_wake(|scheduler| scheduler.set_scope_limit(kind, limit));
     }
 
     /// Caps the weight in one scope, in place of the limit of its kind.
     pub fn set_limit_of(&self, kind: &'static str, name: &str, limit: usize) {
-        self.configure(|scheduler| scheduler.set_limit_of(kind, name, Some(limit)));
+        self.names
+            .slots
+            .change_and_wake(|scheduler| scheduler.set_limit_of(kind, name, Some(limit)));
     }
 
     /// Puts a scope back on the limit of its kind.
     pub fn reset_limit_of(&self, kind: &'static str, name: &str) {
-        self.configure(|scheduler| scheduler.set_limit_of(kind, name, None));
+        self.names.slots.change_and_wake(|scheduler| scheduler.set_limit_of(kind, name, None));
     }
 
     /// Caps how many scopes of this kind are in use at once: 1 means one zone at a time.
@@ -70,12 +73,13 @@ impl<K> ProvisioningLimit<K> {
     /// priority in another scope ends the turn early. Keys that name no scope of the kind are not
     /// affected, so leave the zone out of a repair that must take the next free slot.
     ///
-    /// No turn is kept for keys that cannot run. If a zone has no holder left, and its next key is
-    /// backing off or finds its queue's group full, the next zone begins and this one resumes
-    /// later. So with one slot for each zone, do not also `group_by` zone.
+    /// A scope keeps its turn while it has holders or waiters of that turn: through a pause, a halt, a
+    /// limit of 0 and a full group, and while its waiters lack room elsewhere. Only keys that are backing
+    /// off, or are too large for a cap, keep no turn from another scope. While more scopes have holders
+    /// than the cap allows, none of them admits anybody.
     ///
-    /// The next turn is kept for the first scope in line, even while its waiter lacks room
-    /// elsewhere. While more scopes are in use than the cap, none of them admits anybody.
+    /// Several kinds can take turns at once. The kind with fewer scopes changes more slowly, so a zone is
+    /// finished rack by rack.
     ///
     /// ```
     /// use keylane::{Demand, ProvisioningLimit};
@@ -90,31 +94,28 @@ impl<K> ProvisioningLimit<K> {
     /// assert!(limit.try_admit_with("b-1", zone("b")));
     /// ```
     pub fn set_active_scopes(&self, kind: &'static str, limit: usize) {
-        self.configure(|scheduler| scheduler.set_active_scopes(kind, limit));
+        self.names.slots.change_and_wake(|scheduler| scheduler.set_active_scopes(kind, limit));
     }
 
     /// The weight that is held or set aside in one scope.
     pub fn in_use_of(&self, kind: &'static str, name: &str) -> usize {
-        let scheduler = &mut self.names.slots.lock().scheduler;
-        scheduler.as_mut().map_or(0, |scheduler| scheduler.in_use_of(kind, name))
+        self.names.slots.read(|scheduler| scheduler.in_use_of(kind, name))
     }
 
     /// Every scope that a demand names or that has a limit of its own, by kind and name.
     pub fn scopes(&self) -> Vec<ScopeUsage> {
-        let scopes = self.names.slots.lock().scheduler.as_deref().map(Scheduler::scopes);
-        let mut scopes = scopes.unwrap_or_default();
+        let mut scopes = self.names.slots.read(|scheduler| scheduler.scopes());
         scopes.sort_unstable_by(|a, b| (a.kind, &a.name).cmp(&(b.kind, &b.name)));
         scopes
     }
 
-    fn configure(&self, change: impl FnOnce(&mut Scheduler)) {
-        self.names.slots.change_and_wake(|slots| change(slots.schedule().0));
-    }
-
     /// As [`admit`](Self::admit), for a demand.
     ///
-    /// A waiter that asks with another demand has that one from now on, and keeps its age. A holder
-    /// keeps what it was given.
+    /// A waiter that asks with another demand has that one from now on, and keeps its age.
+    ///
+    /// A holder keeps what it was given, and also counts from now on in the scopes of each kind that it
+    /// had not named, even past their caps. One that had a plain slot, as after a plain
+    /// [`finish`](crate::Listing::finish), takes the weight too.
     ///
     /// # Errors
     ///
@@ -144,7 +145,8 @@ impl<K> ProvisioningLimit<K> {
         self.wait(key, demand.unless_plain()).await;
     }
 
-    /// As [`adopt`](Self::adopt), for a demand. A holder keeps what it was given.
+    /// As [`adopt`](Self::adopt), for a demand. To a holder it does what [`admit_with`](Self::admit_with)
+    /// does.
     pub fn adopt_with(&self, key: K, demand: Demand)
     where
         K: Hash + Eq,
@@ -174,10 +176,10 @@ impl<K> ProvisioningLimit<K> {
     /// Admits nobody new while this many keys have [failed](Self::fail). The default is
     /// `usize::MAX`, and 0 admits nobody at all.
     ///
-    /// Holders go on, and adoption still counts. A waiter whose slot was set aside but not yet
-    /// claimed is refused too, and keeps its place.
+    /// Holders go on, and adoption still counts. Slots that were set aside but not yet claimed are
+    /// taken back, and their keys keep their places.
     pub fn set_failure_budget(&self, budget: usize) {
-        self.configure(|scheduler| scheduler.failure_budget = budget);
+        self.names.slots.change_and_wake(|scheduler| scheduler.set_failure_budget(budget));
     }
 
     /// Frees the key's slot or place and counts the key as failed, in one step, so that nobody gets
@@ -195,7 +197,7 @@ impl<K> ProvisioningLimit<K> {
 
     /// Whether the failure budget is spent.
     pub fn is_halted(&self) -> bool {
-        self.names.slots.lock().scheduler.as_deref().is_some_and(Scheduler::is_halted)
+        self.names.slots.read(|scheduler| scheduler.is_halted())
     }
 
     /// Whether the key counts as failed.

@@ -7,7 +7,7 @@ use std::fmt;
 use std::hash::{BuildHasher, Hash};
 use std::time::Duration;
 
-use super::names::Standing;
+use super::names::KeyState;
 use super::scheduler::ScopeId;
 use super::{Holder, ProvisioningLimit, ScopeUsage};
 use crate::explain::blocker::Line;
@@ -63,7 +63,7 @@ impl<K> ProvisioningLimit<K> {
     /// Why a waiting key has no slot. It is `None` if the key holds one, has one set aside, or has
     /// not asked.
     ///
-    /// To give the key its number, it counts those ahead of it, up to 64 at a time.
+    /// To give the key its number, it counts those ahead of it, a hundred or so at a time.
     pub fn explain<Q>(&self, key: &Q) -> Option<Holdup>
     where
         K: Borrow<Q>,
@@ -99,18 +99,18 @@ impl<K> ProvisioningLimit<K> {
             let mut stops = Vec::new();
             let keys = self.names.keys.lock();
             let Some(part) = keys.registry.members.part(first, KEYS_PER_LOCK) else { break };
-            let mut slots = self.names.slots.lock();
-            for (key, record) in part {
-                match record.value {
-                    Standing::Holding { since, .. } => holders.offer(Reverse(since), key),
-                    Standing::Waiting { place, since, .. } => {
-                        let Some(stop) = slots.cause(place) else { continue };
-                        stops.push(stop);
-                        waiters.offer(Reverse((place, since)), key);
+            self.names.slots.read(|scheduler| {
+                for (key, record) in part {
+                    match record.value {
+                        KeyState::Holding { since, .. } => holders.offer(Reverse(since), key),
+                        KeyState::Waiting { place, since } => {
+                            let Some(stop) = scheduler.cause(place) else { continue };
+                            stops.push(stop);
+                            waiters.offer(Reverse((place, since)), key);
+                        }
                     }
                 }
-            }
-            drop(slots);
+            });
             drop(keys);
             for (cause, scope) in stops {
                 *causes.entry(cause).or_default() += 1;
@@ -126,7 +126,7 @@ impl<K> ProvisioningLimit<K> {
         let failures = keys.failed.len();
         drop(keys);
 
-        let now = self.names.clock.now();
+        let now = self.names.now();
         let holders = holders.finish().map(|(since, key)| Holder { key, age: now.since(since.0) });
         let waiters = waiters.finish().filter_map(|(Reverse((place, since)), key)| {
             Some(WaitingKey { key, age: now.since(since), holdup: self.names.slots.holdup(place)? })
@@ -148,7 +148,7 @@ impl<K> ProvisioningLimit<K> {
     fn blocking_scopes(&self, stopped_at: BTreeMap<ScopeId, usize>) -> Vec<ScopeUsage> {
         let mut scopes = Vec::from_iter(stopped_at);
         scopes.sort_by_key(|&(_, keys)| Reverse(keys));
-        let usage = |(scope, _)| self.names.slots.lock().scheduler.as_mut()?.usage(scope);
+        let usage = |(scope, _)| self.names.slots.read(|scheduler| scheduler.usage(scope));
         scopes.into_iter().take(ROWS).filter_map(usage).collect()
     }
 }

@@ -1,13 +1,11 @@
 //! A key's place in line, as a future.
 
 use std::fmt;
-use std::mem;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use super::names::Reservation;
-use super::waiter::Waiter;
-use crate::collections::wait_list::WaiterId;
+use super::scheduler::Handle;
 use crate::context;
 
 /// A key's place in line, from a refused [`admit`](crate::ProvisioningLimit::admit).
@@ -17,14 +15,17 @@ use crate::context;
 ///
 /// # In a queue
 ///
+/// Once a key has parked, its place belongs to the key and not to the ticket. So the ticket may be
+/// inside a `select!` or a `timeout`, its [`Turn`] may be dropped, and a later run may fail. The place
+/// goes when a run of the key succeeds without asking again, or the key leaves its queue.
+///
 /// No slot is kept for a parked key that cannot run. While its group is full, its queue is paused
-/// or it backs off after a failed run, the slot goes to the next waiter and the key keeps its
-/// place. A run that fails before it asks again costs the key no place either.
+/// or it backs off after a failed run, the slot goes to the next waiter and the key keeps its place.
 ///
 /// # Cancel safety
 ///
-/// The key keeps its place for as long as one of its tickets or [`Turn`]s lives, polled or not.
-/// Once all are dropped it leaves the line, and a slot that it had not claimed passes on.
+/// A key that has not parked keeps its place for as long as one of its tickets or turns lives, polled
+/// or not. Once all are dropped it leaves the line, and a slot that it had not claimed passes on.
 ///
 /// # Panics
 ///
@@ -33,14 +34,13 @@ use crate::context;
 pub struct Ticket<K> {
     /// `None` once it has moved into the turn.
     reservation: Option<Reservation<K>>,
-    /// Where this ticket's waker is, among those of its key.
-    waker: Option<WaiterId>,
 }
 
 /// What a [`Ticket`] resolves to. Keep it until the key has asked again.
 ///
-/// It keeps the slot that was set aside for the key from passing on. Once the key holds the slot,
-/// dropping the turn does nothing.
+/// It keeps the slot that was set aside for the key from passing on. That slot is still taken back if a
+/// lower cap, an adoption or a halt leaves no room for it, and the key then waits in its old place. Once
+/// the key holds the slot, dropping the turn does nothing.
 #[must_use = "the slot passes on if the turn is dropped before its key asks again"]
 pub struct Turn<K> {
     _reservation: Reservation<K>,
@@ -48,26 +48,7 @@ pub struct Turn<K> {
 
 impl<K> Ticket<K> {
     pub(super) fn new(reservation: Reservation<K>) -> Self {
-        Self { reservation: Some(reservation), waker: None }
-    }
-
-    /// Says whether the key is still in line, and if so has `cx` woken when it no longer is.
-    fn stay(&mut self, cx: &Context<'_>) -> bool {
-        let reservation =
-            self.reservation.as_ref().expect("a ticket was polled after it had resolved");
-        if let Some(link) = context::run_link().filter(|link| link.status().has_run_ended()) {
-            reservation.park(link);
-        }
-        let mut waker = cx.waker().clone();
-        let mut slots = reservation.names.slots.lock();
-        let Some(Waiter::Key(wakers)) = slots.waiter(reservation.place) else {
-            return false;
-        };
-        match self.waker.and_then(|id| wakers.get_mut(id)) {
-            Some(stored) => mem::swap(stored, &mut waker),
-            None => self.waker = Some(wakers.push_back(waker)),
-        }
-        true
+        Self { reservation: Some(reservation) }
     }
 }
 
@@ -75,34 +56,30 @@ impl<K> Future for Ticket<K> {
     type Output = Turn<K>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Turn<K>> {
-        let line = self.reservation.as_ref().map(|it| it.names.slots.blocker(it.place, true));
-        let line = || line.expect("a ticket was polled after it had resolved");
-        let poll =
-            |cx: &mut Context<'_>| if self.stay(cx) { Poll::Pending } else { Poll::Ready(()) };
-        let waits = context::poll_wait(cx, line, poll).is_pending();
-        let reservation = self.reservation.take_if(|_| !waits);
-        reservation
-            .map_or(Poll::Pending, |reservation| Poll::Ready(Turn { _reservation: reservation }))
-    }
-}
-
-impl<K> Drop for Ticket<K> {
-    fn drop(&mut self) {
-        let (Some(reservation), Some(id)) = (&self.reservation, self.waker) else { return };
-        let _waker;
-        let mut slots = reservation.names.slots.lock();
-        if let Some(Waiter::Key(wakers)) = slots.waiter(reservation.place) {
-            _waker = wakers.remove(id);
+        const RESOLVED: &str = "a ticket was polled after it had resolved";
+        let Reservation { names, place, handle, .. } = self.reservation.as_mut().expect(RESOLVED);
+        let (slots, place) = (&names.slots, *place);
+        // An item from `get` asks outside any context, so its queue first shows here.
+        if let Some(run) = (*handle == Handle::Pending(None)).then(context::run_link).flatten() {
+            slots.change_and_wake(|scheduler| slots.link(scheduler, place, &run));
         }
+        ready!(context::poll_wait(
+            cx,
+            || slots.blocker(place, true),
+            |cx| {
+                let mut waker = Some(cx.waker().clone());
+                slots.read(|scheduler| scheduler.poll(place, handle, &mut waker));
+                if *handle == Handle::Turn { Poll::Ready(()) } else { Poll::Pending }
+            }
+        ));
+        Poll::Ready(Turn { _reservation: self.reservation.take().expect(RESOLVED) })
     }
 }
 
 impl<K> fmt::Debug for Ticket<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let waiting = self
-            .reservation
-            .as_ref()
-            .is_some_and(|it| it.names.slots.lock().waiter(it.place).is_some());
+        let waits = |it: &Reservation<K>| it.names.slots.read(|slots| slots.is_waiting(it.place));
+        let waiting = self.reservation.as_ref().is_some_and(waits);
         f.debug_struct("Ticket").field("waiting", &waiting).finish_non_exhaustive()
     }
 }

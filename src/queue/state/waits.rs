@@ -87,6 +87,9 @@ impl<K> State<K> {
 
     pub(super) fn discard_wait(&mut self, wait: WaitId) {
         self.settle_offer(wait);
+        // Before its ticket is dropped. Only that drop can reach the limit's copy of the key, and it
+        // frees that copy if the link is gone.
+        self.tell(wait, Status::Gone);
         self.discards.extend(self.waits.remove(wait).map(|wait| Box::new(wait) as Box<dyn Send>));
     }
 

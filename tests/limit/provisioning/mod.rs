@@ -1,5 +1,6 @@
 mod failures;
 mod listings;
+mod live_changes;
 mod names;
 mod permits;
 mod scopes;

@@ -206,6 +206,7 @@ fn a_share_rounds_and_clamps_and_refuses_more_than_the_whole() {
     assert_eq!([9, 19].map(|nodes| tenth.rounded_down().of(nodes)), [0, 1]);
     assert_eq!([0, 50, 600].map(|nodes| tenth.at_least(1).at_most(10).of(nodes)), [1, 5, 10]);
     assert_eq!(tenth.at_most(2).at_least(3).of(0), 2);
+    assert_eq!([tenth.at_most(2).at_most(9).of(600), tenth.at_least(3).at_least(1).of(0)], [2, 3]);
     assert_eq!(Share::percent(100).unwrap().of(usize::MAX), usize::MAX);
     let error = Share::percent(101).unwrap_err();
     assert_eq!(error.to_string(), "invalid percent 101: it must be at most 100");

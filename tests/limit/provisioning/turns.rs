@@ -93,6 +93,123 @@ fn a_demand_for_more_zones_than_may_be_active_is_too_large() {
     assert_eq!(waiters.admitted(), [0]);
 }
 
+/// Releases the oldest holder until none is left, with `between` before each. Returns the admissions.
+fn play_out(waiters: &mut Waiters, mut between: impl FnMut(&mut Waiters, u32)) -> Vec<u32> {
+    let mut order = super::holders(&waiters.limit);
+    order.extend(waiters.admitted());
+    let mut oldest = 0;
+    while let Some(&key) = order.get(oldest) {
+        between(waiters, key);
+        order.extend(waiters.admitted());
+        order.extend(waiters.release(key));
+        oldest += 1;
+    }
+    order
+}
+
+/// The scopes in the order of their turns.
+fn turns(order: &[u32], scope_of: impl Fn(u32) -> Option<u32>) -> Vec<u32> {
+    let mut scopes = Vec::from_iter(order.iter().filter_map(|&key| scope_of(key)));
+    scopes.dedup();
+    scopes
+}
+
+#[test]
+fn a_zone_keeps_its_turn_while_keys_of_no_zone_have_the_slots() {
+    for width in [1, 3] {
+        let (_limit, mut waiters) = one_zone_at_a_time(width);
+        let zone_of = |key: u32| Some(key % 4).filter(|&zone| zone < 3);
+        for key in 0..400 {
+            waiters.ask(key, zone_of(key).map_or(Demand::new(), |name| zone(&name.to_string())));
+        }
+        let order = play_out(&mut waiters, |_, _| {});
+        assert_eq!((order.len(), turns(&order, zone_of)), (400, vec![0, 1, 2]));
+    }
+}
+
+#[test]
+fn two_zones_at_a_time_are_finished_before_two_more_begin() {
+    for width in [1, 2, 5] {
+        let limit = ProvisioningLimit::new(width);
+        limit.set_active_scopes("zone", 2);
+        let mut waiters = Waiters::new(&limit);
+        (0..120).for_each(|key| waiters.ask(key, zone(&(key % 6).to_string())));
+        let mut admitted = [0; 6];
+        for key in play_out(&mut waiters, |_, _| {}) {
+            admitted[key as usize % 6] += 1;
+            let half_done = admitted.iter().filter(|keys| (1..20).contains(*keys)).count();
+            assert!(half_done <= 2, "{admitted:?}");
+        }
+        assert_eq!(admitted, [20; 6]);
+    }
+}
+
+#[test]
+fn a_rollout_resumes_in_the_zone_in_which_it_was_halted() {
+    let halts: [fn(&ProvisioningLimit<u32>, bool); 4] = [
+        |limit, halts| limit.set_failure_budget(if halts { 0 } else { 1 }),
+        |limit, halts| limit.set_limit(if halts { 0 } else { 2 }),
+        |limit, halts| limit.set_scope_limit("zone", if halts { 0 } else { 2 }),
+        |limit, halts| limit.set_active_scopes("zone", usize::from(!halts)),
+    ];
+    for halt in halts {
+        let (limit, mut waiters) = one_zone_at_a_time(2);
+        (0..30).for_each(|key| waiters.ask(key, zone(&(key % 3).to_string())));
+        halt(&limit, true);
+        assert_eq!([0, 3].map(|key| waiters.release(key).len()), [0, 0]);
+        halt(&limit, false);
+        assert_eq!(waiters.admitted(), [6, 9]);
+    }
+}
+
+#[test]
+fn a_zone_that_is_closed_by_itself_passes_the_turn_on() {
+    let (limit, mut waiters) = one_zone_at_a_time(1);
+    (0..4).for_each(|key| waiters.ask(key, zone(["a", "b"][key as usize % 2])));
+    limit.set_limit_of("zone", "a", 0);
+    assert_eq!(waiters.release(0), [1]);
+}
+
+#[test]
+fn a_waiter_that_another_scope_stops_keeps_one_turn_and_not_all() {
+    let limit = ProvisioningLimit::new(100);
+    limit.set_active_scopes("zone", 5);
+    limit.set_scope_limit("host", 1);
+    let mut waiters = Waiters::new(&limit);
+    waiters.ask(0, zone("0").scope("host", "h", 1));
+    waiters.ask(1, zone("1").scope("host", "h", 1));
+    (2..9).for_each(|key| waiters.ask(key, zone(&key.to_string())));
+    assert_eq!(super::holders(&limit), [0, 2, 3, 4]);
+    assert_eq!(waiters.release(0), [1, 5]);
+}
+
+#[test]
+fn a_zone_is_finished_rack_by_rack_in_whichever_order_their_caps_were_set() {
+    for kinds in [["zone", "rack"], ["rack", "zone"]] {
+        let limit = ProvisioningLimit::new(2);
+        kinds.into_iter().for_each(|kind| limit.set_active_scopes(kind, 1));
+        let mut waiters = Waiters::new(&limit);
+        for key in 0..60 {
+            waiters.ask(key, zone(&(key % 3).to_string()).scope("rack", (key % 6).to_string(), 1));
+        }
+        let order = play_out(&mut waiters, |_, _| {});
+        assert_eq!(turns(&order, |key| Some(key % 6)), [0, 3, 1, 4, 2, 5]);
+    }
+}
+
+#[test]
+fn repairs_in_the_active_zone_go_at_once_and_cost_it_no_turn() {
+    let (_limit, mut waiters) = one_zone_at_a_time(1);
+    (0..60).for_each(|key| waiters.ask(key, zone(&(key % 2).to_string())));
+    let order = play_out(&mut waiters, |waiters, key| {
+        if key < 50 && key % 2 == 0 {
+            waiters.ask(100 + key, zone("0").priority(Priority::High));
+        }
+    });
+    assert_eq!(turns(&order, |key| Some(key % 2)), [0, 1]);
+    assert!(order[..50].chunks(2).all(|pair| pair[1] == 100 + pair[0]), "{order:?}");
+}
+
 /// A rack within a zone, a weight in a region that all zones share, and any priority.
 fn random_demand(rng: &mut fastrand::Rng) -> Demand {
     let (name, priorities) = (rng.u8(..4), [Priority::Low, Priority::Normal, Priority::High]);

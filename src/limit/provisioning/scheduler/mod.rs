@@ -1,76 +1,113 @@
-//! The line of a limit that has demands, a failure budget, or keys that are parked in a queue.
+//! Who gets the next slot. It is a state machine with no mutex and no clock, and it knows no keys.
 //!
-//! It has no mutex and no clock. This file follows each waiter from the line to its slot, `lines`
-//! says who is next, `gate` how far one waiter gets, and `scopes` what is in use.
+//! A step is any number of changes and then [`Scheduler::hand_out`]. After each step, no waiter could be
+//! given a slot. A slot that was set aside is claimed only if it still fits all the caps.
+//!
+//! | File | Job |
+//! |---|---|
+//! | this one | Follows a waiter from the line to its slot |
+//! | `handles` | What keeps a place: tickets, turns, and the link to a queue |
+//! | `holders` | The slots that are held |
+//! | `settings`, `explain` | Changing the caps, and reading the state |
+//! | `turns` | Which scopes may be active |
+//! | `classes` | Keeps every waiter in the right lines |
+//! | `gates` | How far one waiter gets |
+//! | `blocked` | Paused queues and full groups |
+//! | `waiter`, `roll`, `caps`, `line` | The data |
 
+mod blocked;
+mod caps;
+mod classes;
 mod explain;
-mod gate;
-mod lines;
-mod parking;
+mod gates;
+mod handles;
+mod holders;
+mod line;
 mod roll;
-mod scopes;
 mod settings;
-mod sidelined;
+mod turns;
+mod waiter;
 
-use std::collections::BTreeMap;
-use std::hash::BuildHasher;
+use std::collections::BTreeSet;
+use std::mem;
 
-pub(super) use self::gate::Whole;
-use self::gate::{ClassId, Rank};
-use self::lines::Lines;
-use self::parking::Parking;
+pub(super) use self::caps::{Grant, ScopeId};
+use self::caps::{Needs, UNLIMITED};
+use self::classes::Classes;
 use self::roll::Roll;
-pub(super) use self::scopes::ScopeId;
-use self::scopes::{Needs, UNLIMITED, Usage};
-use super::Demand;
-use super::waiter::Waiter;
+use self::turns::Turns;
+use self::waiter::{Claim, Stage, Waiter};
+pub(super) use self::waiter::{Handle, Request};
 use crate::collections::hashed_map::{HashedMap, Position};
-use crate::collections::wait_list::{WaiterId, Wakeups};
+use crate::collections::wait_list::{WaitList, WaiterId, Wakeups};
+use crate::context::Status;
+use crate::pace::rank::{Rank, Ranks, Standing};
 
 pub(super) struct Scheduler {
-    /// Every waiter, and every holder of more than one plain slot.
-    entries: HashedMap<WaiterId, Entry>,
-    lines: Lines,
+    /// Boxed, since a table has several times as many buckets as entries.
+    waiters: HashedMap<WaiterId, Box<Waiter>>,
+    classes: Classes,
+    turns: Turns,
+    ranks: Ranks,
+    /// The waiters that have no slot set aside, and those that have one.
+    roll: Roll,
+    offers: BTreeSet<Rank>,
     /// The last place that has been given out.
     newest: WaiterId,
-    /// The entries that are in line or backing off.
-    pub(super) waiting: Roll,
-    pub(super) failures: usize,
-    pub(super) failure_budget: usize,
-    /// The places that have become [`Stage::Abandoned`], each with the hash of its key.
+    failures: usize,
+    failure_budget: usize,
+    /// The slots that permits hold or have set aside.
+    permits: usize,
+    /// The permits that wait in a run, and have told it that they do not depend on another run.
+    hopeful: BTreeSet<WaiterId>,
+    /// Whether this step has to look for offers that no longer fit.
+    may_be_exceeded: bool,
+    /// The tenants whose oldest waiter may have changed in this step.
+    advanced: Vec<Standing>,
+    /// The places that have gone with their links, each with the hash of its key.
     pub(super) abandoned: Vec<(u64, WaiterId)>,
 }
 
-struct Entry {
-    needs: Needs,
-    stage: Stage,
-    waiter: Waiter,
-    parking: Option<Parking>,
+pub(super) enum Answer {
+    Granted(Grant),
+    InLine(WaiterId),
+    Refused,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Stage {
-    InLine(ClassId),
-    /// It keeps its age, but is in no line until its key can run again.
-    BackingOff,
-    /// Its demand is set aside, and counts as in use.
-    Offered,
-    Held,
-    /// It has left, but the registry still has its key.
-    Abandoned,
+/// Places are consecutive and not chosen by users, so one multiplication spreads them.
+fn hash(place: WaiterId) -> u64 {
+    let product = place.get().wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    product ^ (product >> 32)
 }
 
 impl Scheduler {
-    pub(super) fn new(newest: WaiterId) -> Self {
-        let (entries, waiting, failures, abandoned) = Default::default();
-        let (lines, failure_budget) = (Lines::new(), UNLIMITED);
-        Self { entries, lines, newest, waiting, failures, failure_budget, abandoned }
+    pub(super) fn new(limit: usize) -> Self {
+        let (waiters, turns, ranks, roll, offers, hopeful, advanced, abandoned) =
+            Default::default();
+        Self {
+            waiters,
+            classes: Classes::new(limit),
+            turns,
+            ranks,
+            roll,
+            offers,
+            newest: WaiterId::MIN,
+            failures: 0,
+            failure_budget: UNLIMITED,
+            permits: 0,
+            hopeful,
+            may_be_exceeded: false,
+            advanced,
+            abandoned,
+        }
     }
 
     /// Whether [`hand_out`](Self::hand_out) would find nothing to do.
     #[inline]
     pub(super) fn is_at_rest(&self) -> bool {
-        self.waiting.len() == 0 && self.lines.is_settled()
+        self.waiters.len() == 0
+            && self.classes.is_settled()
+            && self.classes.caps.turn_kinds.is_empty()
     }
 
     #[inline]
@@ -78,200 +115,277 @@ impl Scheduler {
         self.failures >= self.failure_budget
     }
 
-    /// Whether a plain newcomer may take a free slot with no entry, which it then must do.
+    /// Takes one plain slot if that overtakes nobody. This is all that an uncontended call does.
     #[inline]
-    pub(super) fn let_plain_pass(&mut self) -> bool {
-        let halted = self.is_halted();
-        let line = &mut self.lines.scopes.whole_line;
-        let passes = !halted && line.standing.is_empty();
-        if passes {
-            line.passed_over = Default::default();
+    pub(super) fn try_take(&mut self) -> bool {
+        let is_halted = self.is_halted();
+        let whole = &mut self.classes.caps.whole;
+        let is_free = whole.in_use < whole.limit as u128 && whole.line.is_empty() && !is_halted;
+        if is_free {
+            whole.in_use += 1;
+            whole.line.passed_over = Default::default();
         }
-        passes
+        is_free
     }
 
-    /// Whether a newcomer would get its slot at once. Asking moves no waiter.
-    pub(super) fn would_pass(&mut self, demand: &Demand, whole: Whole) -> bool {
-        let scopes = &mut self.lines.scopes;
-        let needs = scopes.resolve(demand);
-        let rank = Rank::new(self.newest.next(), needs.priority, false);
-        let passes = scopes.walk(&needs, rank, whole, |_| ()).is_ok();
-        scopes.free(&needs);
-        passes && !self.is_halted()
+    /// A newcomer asks.
+    pub(super) fn ask(&mut self, request: &Request<'_>, wakeups: &mut Wakeups) -> Answer {
+        let (needs, claim) = (self.classes.caps.resolve(request.demand), Claim::new(request));
+        let place = self.newest.next();
+        let rank = self.new_rank(claim.standing(), place, &needs);
+        // Joining even for a moment could move others.
+        if !request.waits && (self.is_halted() || !self.classes.would_pass(&needs, rank)) {
+            self.classes.caps.free(&needs);
+            return Answer::Refused;
+        }
+        self.newest = place;
+        let waiter = Waiter {
+            needs,
+            claim,
+            rank,
+            was_overdue: false,
+            stage: Stage::Inactive,
+            key_hash: request.key_hash,
+            pending: 0,
+            turns: 0,
+            wakers: WaitList::default(),
+            link: None,
+        };
+        let at = self.waiters.insert(hash(place), place, Box::new(waiter));
+        self.step_in(at);
+        let answer = self.answer(at, request, wakeups);
+        if request.waits || matches!(answer, Answer::Granted(_)) {
+            return answer;
+        }
+        self.leave(at);
+        Answer::Refused
     }
 
-    pub(super) fn new_place(&mut self) -> WaiterId {
-        self.newest = self.newest.next();
-        self.newest
+    /// A waiter asks again, and claims its slot if one has been set aside for this demand. `None` if the
+    /// place has been given up.
+    pub(super) fn ask_again(
+        &mut self,
+        place: WaiterId,
+        request: &Request<'_>,
+        wakeups: &mut Wakeups,
+    ) -> Option<Answer> {
+        let at = self.find(place)?;
+        // A key that asks is running, whatever blocks the rest of its group.
+        self.set_status(at, Status::Running);
+        let needs = self.classes.caps.resolve(request.demand);
+        let waiter = &self.waiters[at];
+        let claim = waiter.claim.with_demand(request.demand);
+        let claim = request.run.map_or(claim, |run| claim.with_run(run.origin()));
+        if needs == waiter.needs {
+            self.classes.caps.free(&needs);
+            self.set_claim(at, claim);
+            self.check_offer(at);
+        } else {
+            self.note_departure(at);
+            self.step_out(at);
+            let old = mem::replace(&mut self.waiters[at].needs, needs);
+            self.classes.caps.free(&old);
+            self.waiters[at].was_overdue = false;
+            self.rank_anew(at, claim);
+            self.step_in(at);
+        }
+        Some(self.answer(at, request, wakeups))
     }
 
-    pub(super) fn join(&mut self, place: WaiterId, demand: &Demand, waiter: Waiter) {
-        let needs = self.lines.scopes.resolve(demand);
-        let class = self.lines.insert(Rank::new(place, needs.priority, false), &needs, None);
-        self.waiting.insert(needs.priority, place);
-        self.insert(place, needs, Stage::InLine(class), waiter);
+    fn answer(&mut self, at: Position, request: &Request<'_>, wakeups: &mut Wakeups) -> Answer {
+        self.hand_out(wakeups);
+        let waiter = &mut self.waiters[at];
+        if waiter.stage != Stage::Offered {
+            waiter.pending += u32::from(request.waits);
+            return Answer::InLine(waiter.rank.place);
+        }
+        Answer::Granted(self.claim(at).needs.into_grant())
     }
 
-    /// Counts a demand as held, whatever the caps say.
-    pub(super) fn adopt(&mut self, demand: &Demand, whole: &mut Whole) -> WaiterId {
-        let (place, needs) = (self.new_place(), self.lines.scopes.resolve(demand));
-        self.lines.charge(&needs);
-        whole.in_use += needs.weight as u128;
-        self.insert(place, needs, Stage::Held, Waiter::key());
-        place
+    /// For a waiter that is about to claim its slot. An adoption may have passed a cap since the offer.
+    fn check_offer(&mut self, at: Position) {
+        let Waiter { needs, stage, .. } = &*self.waiters[at];
+        self.may_be_exceeded |= *stage == Stage::Offered && self.classes.caps.is_exceeded(needs);
     }
 
-    /// The entry of a waiter. One that had its slot set aside before there was a scheduler has none
-    /// yet, and gets it here.
-    fn enrol(&mut self, place: WaiterId) -> Position {
-        self.find(place).unwrap_or_else(|| {
-            let needs = self.lines.scopes.resolve(&Demand::new());
-            self.insert(place, needs, Stage::Offered, Waiter::woken_key())
-        })
+    /// Turns an offer into a held slot.
+    fn claim(&mut self, at: Position) -> Box<Waiter> {
+        let (_, waiter) = self.waiters.remove(at);
+        self.offers.remove(&waiter.rank);
+        waiter
     }
 
-    fn insert(&mut self, place: WaiterId, needs: Needs, stage: Stage, waiter: Waiter) -> Position {
-        let hash = self.lines.scopes.hasher.hash_one(place);
-        self.entries.insert(hash, place, Entry { needs, stage, waiter, parking: None })
+    /// Gives up a place or an offer. Its wakers are the caller's to wake or to drop.
+    fn leave(&mut self, at: Position) -> Box<Waiter> {
+        self.note_departure(at);
+        self.step_out(at);
+        self.count_report(at, false);
+        let (_, waiter) = self.waiters.remove(at);
+        self.classes.caps.free(&waiter.needs);
+        self.note_advance(waiter.claim);
+        waiter
+    }
+
+    /// To a scope's turn, an offer that is not taken up is a release.
+    fn note_departure(&mut self, at: Position) {
+        let waiter = &self.waiters[at];
+        if waiter.stage == Stage::Offered {
+            self.turns.note_release(&self.classes, &waiter.needs);
+        }
     }
 
     fn find(&self, place: WaiterId) -> Option<Position> {
-        self.entries.find(self.lines.scopes.hasher.hash_one(place), &place)
+        self.waiters.find(hash(place), &place)
     }
 
-    /// `None` unless the waiter is still without a slot.
-    pub(super) fn waiter(&mut self, place: WaiterId) -> Option<&mut Waiter> {
-        let entry = self.find(place).map(|at| &mut self.entries[at])?;
-        matches!(entry.stage, Stage::InLine(_) | Stage::BackingOff).then_some(&mut entry.waiter)
-    }
-
-    /// A waiter asks again. It loses an offer that no longer fits its demand or the failure budget.
-    pub(super) fn ask_again(&mut self, place: WaiterId, demand: &Demand, whole: &mut Whole) {
-        let at = self.enrol(place);
-        self.note_running(at, place, whole);
-        let needs = self.lines.scopes.resolve(demand);
-        let Entry { needs: old, stage, .. } = &self.entries[at];
-        let stays = old.takes_same_room(&needs)
-            && match stage {
-                Stage::Offered => !self.is_halted(),
-                _ => old.priority == needs.priority,
-            };
-        if stays {
-            return self.lines.scopes.free(&needs);
+    /// One step after the tenant's newest waiter, or after the front of the lines that it has to stand in.
+    /// Scopes are served at different speeds, so the tag that was served last says too little.
+    fn new_rank(&self, standing: Standing, place: WaiterId, needs: &Needs) -> Rank {
+        let rank = self.ranks.after(standing, place, self.roll.newest(standing), None);
+        if standing.tenant.is_none() && !self.roll.has_tenants() {
+            return rank;
         }
-        self.step_out(at, place, whole);
-        let old = std::mem::replace(&mut self.entries[at].needs, needs);
-        self.lines.scopes.free(&old);
-        self.step_in(at, place, false);
+        let front = self.classes.front(needs, rank);
+        self.ranks.after(standing, place, self.roll.newest(standing), front)
     }
 
-    /// Turns an offer into a held slot. The inner `None` is one plain slot, which needs no entry.
-    pub(super) fn claim(&mut self, place: WaiterId) -> Option<Option<WaiterId>> {
-        let at = self.find(place).filter(|&at| self.entries[at].stage == Stage::Offered)?;
-        self.unpark(at);
-        if self.entries[at].needs.is_one_plain_slot() {
-            self.entries.remove(at);
-            return Some(None);
+    /// Moves a waiter to the rank that a new claim gives it. An offer stands.
+    fn set_claim(&mut self, at: Position, claim: Claim) {
+        let waiter = &mut self.waiters[at];
+        if claim.standing() == waiter.claim.standing() {
+            waiter.claim = claim;
+        } else if waiter.stage != Stage::Offered {
+            self.step_out(at);
+            self.rank_anew(at, claim);
+            self.step_in(at);
         }
-        self.entries[at].stage = Stage::Held;
-        Some(Some(place))
     }
 
-    /// Gives up a place, an offer or a held slot. The waiter is the caller's to wake or drop.
-    pub(super) fn leave(&mut self, place: WaiterId, whole: &mut Whole) -> Waiter {
-        let at = self.enrol(place);
-        self.step_out(at, place, whole);
-        self.unpark(at);
-        let (_, entry) = self.entries.remove(at);
-        self.lines.scopes.free(&entry.needs);
-        entry.waiter
+    /// For a waiter that has stepped out. It keeps its age.
+    fn rank_anew(&mut self, at: Position, claim: Claim) {
+        let Waiter { needs, rank, claim: old, .. } = &*self.waiters[at];
+        if claim.standing() != old.standing() {
+            let rank = self.new_rank(claim.standing(), rank.place, needs);
+            (self.waiters[at].rank, self.waiters[at].was_overdue) = (rank, false);
+        }
+        self.waiters[at].claim = claim;
     }
 
-    /// Undoes the entry's stage. The caller gives it another, or removes it.
-    fn step_out(&mut self, at: Position, place: WaiterId, whole: &mut Whole) {
-        let Entry { needs, stage, .. } = &self.entries[at];
-        match *stage {
-            Stage::InLine(class) => {
-                self.lines.remove(class, place, needs);
-                self.waiting.remove(needs.priority, place);
+    fn note_advance(&mut self, claim: Claim) {
+        if self.roll.has_tenants() && self.advanced.last() != Some(&claim.standing()) {
+            self.advanced.push(claim.standing());
+        }
+    }
+
+    /// Brings a tenant's oldest waiter within one round of the front of its lines. It is further back if
+    /// those before it were in a faster scope, or gave up.
+    fn catch_up(&mut self, standing: Standing) {
+        let Some(at) = self.roll.oldest(standing).and_then(|it| self.find(it.place)) else {
+            return;
+        };
+        let Waiter { needs, rank, stage, .. } = &*self.waiters[at];
+        let due = self.ranks.after(standing, rank.place, None, self.classes.front(needs, *rank));
+        if due < *rank && *stage != Stage::Inactive {
+            self.step_out(at);
+            self.waiters[at].rank = due;
+            self.step_in(at);
+            self.classes.settle();
+        }
+    }
+
+    /// Undoes a waiter's stage. The caller gives it another, or removes it.
+    fn step_out(&mut self, at: Position) {
+        let waiter = &mut self.waiters[at];
+        match waiter.stage {
+            Stage::InLine(class) => waiter.was_overdue = self.classes.remove(class, waiter.rank),
+            Stage::Inactive => {}
+            Stage::Offered => {
+                self.offers.remove(&waiter.rank);
+                self.permits -= usize::from(waiter.key_hash.is_none());
+                return self.classes.count_use(&waiter.needs, false);
             }
-            Stage::BackingOff => self.waiting.remove(needs.priority, place),
-            Stage::Offered | Stage::Held => {
-                self.lines.refund(needs, self.newest);
-                whole.in_use -= needs.weight as u128;
-            }
-            Stage::Abandoned => {}
+        }
+        self.roll.remove(waiter.claim.standing().tenant, waiter.rank);
+        if waiter.key_hash.is_none() {
+            self.hopeful.remove(&waiter.rank.place);
         }
     }
 
-    /// Makes the entry a waiter, at its old age.
-    fn step_in(&mut self, at: Position, place: WaiterId, overdue: bool) {
-        let Entry { needs, stage, parking, .. } = &mut self.entries[at];
-        self.waiting.insert(needs.priority, place);
-        *stage = if parking.as_ref().is_some_and(Parking::is_backing_off) {
-            Stage::BackingOff
+    /// Puts a waiter that has stepped out in line, unless its key is backing off.
+    fn step_in(&mut self, at: Position) {
+        let waiter = &mut self.waiters[at];
+        let traits = waiter.traits();
+        waiter.rank = self.roll.insert(traits.tenant, waiter.rank);
+        waiter.stage = if waiter.status() == Status::BackingOff {
+            Stage::Inactive
         } else {
-            let cohort = parking.as_ref().and_then(Parking::cohort);
-            Stage::InLine(self.lines.insert(
-                Rank::new(place, needs.priority, overdue),
-                needs,
-                cohort,
-            ))
+            let rank = if waiter.was_overdue { waiter.rank.overdue() } else { waiter.rank };
+            Stage::InLine(self.classes.insert(rank, &waiter.needs, traits))
         };
     }
 
-    /// Puts those who have joined in their lines, for a caller that hands nothing out.
-    pub(super) fn settle(&mut self, whole: Whole) {
-        self.lines.settle(whole);
-    }
-
-    /// Sets aside a slot for everybody who can have one. Every step ends with this.
+    /// Sets aside a slot for everybody who can have one. It adds and removes no waiter.
     #[inline(never)]
-    pub(super) fn hand_out(&mut self, whole: &mut Whole, wakeups: &mut Wakeups) {
+    pub(super) fn hand_out(&mut self, wakeups: &mut Wakeups) {
+        if mem::take(&mut self.may_be_exceeded) {
+            self.take_back_offers();
+        }
+        if !self.classes.caps.turn_kinds.is_empty() {
+            self.turns.begin_step(&mut self.classes, self.newest);
+        }
         loop {
-            while let Some(place) = self.lines.next(*whole).filter(|_| !self.is_halted()) {
-                let at = self.enrol(place);
-                if let Stage::InLine(class) = self.entries[at].stage {
-                    self.lines.serve(class);
-                }
-                self.step_out(at, place, whole);
-                let entry = &mut self.entries[at];
-                self.lines.charge(&entry.needs);
-                whole.in_use += entry.needs.weight as u128;
-                entry.stage = Stage::Offered;
-                entry.waiter.wake(wakeups);
+            self.classes.settle();
+            if !self.is_halted() && self.turns.advance(&mut self.classes) {
+                continue;
             }
-            if !self.lines.end_turns() {
-                return;
+            if let Some(standing) = self.advanced.pop() {
+                self.catch_up(standing);
+                continue;
+            }
+            let next = self.classes.next().filter(|_| !self.is_halted());
+            let Some(at) = next.and_then(|place| self.find(place)) else { break };
+            self.offer(at, wakeups);
+        }
+        self.advanced.shrink_to(4);
+        if !self.hopeful.is_empty() && self.needs_a_run() {
+            for place in mem::take(&mut self.hopeful) {
+                let at = self.find(place).expect("a hopeful permit waits");
+                self.waiters[at].wake(wakeups);
             }
         }
     }
 
-    /// Returns how many keys wait, and how much weight the entries have in use.
-    pub(super) fn check_invariants(&self, whole: Whole) -> (usize, u128) {
-        let mut recount = BTreeMap::<_, Usage>::new();
-        let (mut in_line, mut waiting, mut keys, mut in_use) = (0, Vec::new(), 0, 0);
-        for (&place, Entry { needs, stage, waiter, .. }) in self.entries.iter() {
-            let holds = matches!(stage, Stage::Offered | Stage::Held);
-            let waits = !holds && *stage != Stage::Abandoned;
-            in_line += usize::from(matches!(stage, Stage::InLine(_)));
-            waiting.extend(waits.then_some((needs.priority, place)));
-            keys += usize::from(waits && waiter.is_key());
-            in_use += needs.weight as u128 * u128::from(holds);
-            for charge in &*needs.charges {
-                let usage = recount.entry(charge.scope).or_default();
-                usage.named += 1;
-                usage.holders += usize::from(holds);
-                usage.weight += charge.weight as u128 * u128::from(holds);
+    fn offer(&mut self, at: Position, wakeups: &mut Wakeups) {
+        let waiter = &mut self.waiters[at];
+        let Stage::InLine(class) = waiter.stage else { unreachable!("it is first in line") };
+        // Only now, and not when its ticket was dropped. A future that ends with a timeout would
+        // otherwise give up, each time, the room that is being kept for it and its scope's turn.
+        if waiter.cannot_be_woken() {
+            waiter.was_overdue = self.classes.remove(class, waiter.rank);
+            waiter.stage = Stage::Inactive;
+            return;
+        }
+        self.classes.serve(class);
+        self.step_out(at);
+        let waiter = &mut self.waiters[at];
+        self.classes.count_use(&waiter.needs, true);
+        self.permits += usize::from(waiter.key_hash.is_none());
+        self.ranks.serve(waiter.rank);
+        self.offers.insert(waiter.rank);
+        waiter.stage = Stage::Offered;
+        waiter.wake(wakeups);
+        let claim = waiter.claim;
+        self.note_advance(claim);
+    }
+
+    /// Puts back in line the offers that the caps no longer allow, the worst rank first.
+    fn take_back_offers(&mut self) {
+        for rank in Vec::from_iter(self.offers.iter().rev().copied()) {
+            let at = self.find(rank.place).expect("an offer has a waiter");
+            if self.is_halted() || self.classes.caps.is_exceeded(&self.waiters[at].needs) {
+                self.step_out(at);
+                self.step_in(at);
             }
         }
-        self.waiting.check_invariants(&waiting);
-        for (id, _, scope) in self.lines.scopes.by_id.entries() {
-            assert_eq!(scope.usage, recount.remove(&id).unwrap_or_default());
-            assert_eq!(scope.active, scope.usage.holders > 0, "a scope is wrongly active");
-            assert!(scope.usage.named > 0 || scope.own_limit.is_some(), "an unused scope is kept");
-        }
-        self.lines.check_invariants(whole, in_line);
-        (keys, in_use)
     }
 }

@@ -1,4 +1,6 @@
 mod model;
+mod turns;
+mod waiter;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::task::Poll;
@@ -6,7 +8,8 @@ use std::task::Poll;
 use arbitrary::Arbitrary;
 use keylane::{Demand, Listing, Permit, Priority, ProvisioningLimit, Turn};
 
-use self::model::{Model, Needs, Place, WHOLE};
+use self::model::Model;
+use self::waiter::{Needs, Place, WHOLE};
 use super::{Moment, Pick, Task, Under};
 
 const KEYS: u8 = 7;
@@ -18,9 +21,9 @@ type Name = Under<3>;
 
 #[derive(Arbitrary, Debug)]
 pub struct Setup {
-    /// How many operations come before the first demand, cap or failure.
-    plain_steps: Option<Under<100>>,
-    has_turns: bool,
+    /// The limit, and the cap on the active scopes of each kind, at the start.
+    limit: Under<4>,
+    active_scopes: [Option<Under<2>>; 2],
     is_named: bool,
 }
 
@@ -63,7 +66,7 @@ pub enum Op {
 pub enum ScopedOp {
     SetScopeLimit(Kind, Under<4>),
     SetLimitOf(Kind, Name, Option<Under<4>>),
-    SetActiveScopes(Kind, Under<3>),
+    SetActiveScopes(Kind, Option<Under<3>>),
     SetFailureBudget(Option<Under<3>>),
     Fail(Key),
 }
@@ -113,7 +116,7 @@ impl Held {
     }
 
     /// Polls it, and returns what the caller has afterwards.
-    fn poll(self, model: &mut Model, real: &ProvisioningLimit<u8>) -> Option<Self> {
+    fn poll(self, model: &mut Model) -> Option<Self> {
         let in_line = self.place().is_some_and(|place| model.is_waiting(place));
         match self {
             Self::Ticket(mut task, place) => {
@@ -126,8 +129,7 @@ impl Held {
             }
             Self::WaitForSlot(mut task, key, needs, place) => {
                 let poll = task.poll();
-                let place =
-                    if in_line { place } else { model.admit(key, needs.clone(), real).err() };
+                let place = if in_line { place } else { model.admit(key, needs.clone()).err() };
                 assert_eq!(poll.is_pending(), place.is_some());
                 place.map(|_| Self::WaitForSlot(task, key, needs, place))
             }
@@ -135,7 +137,7 @@ impl Held {
                 let poll = task.poll();
                 let place = place.unwrap_or_else(|| model.join(None, Needs::plain()));
                 model.ask_again(place, Needs::plain());
-                model.hand_out(real);
+                model.hand_out();
                 assert_eq!(poll.is_pending(), model.is_waiting(place));
                 Some(match poll {
                     Poll::Ready(permit) => Self::Permit(permit),
@@ -152,30 +154,37 @@ struct Run {
     model: Model,
     held: Vec<Held>,
     listings: Vec<(Listing<u8>, Moment)>,
-    is_plain: bool,
-    has_turns: bool,
 }
 
 impl Run {
     async fn step(&mut self, op: Op) {
         self.model.now.step += 1;
+        let caps = self.caps();
         self.apply(op).await;
+        self.model.reviews_offers |= self.caps().iter().zip(caps).any(|(&new, old)| new < old);
         // A place or a permit lasts exactly as long as some caller holds it.
-        let Self { real, model, held, .. } = self;
+        let Self { model, held, .. } = self;
         model.permits = held.iter().filter(|it| matches!(it, Held::Permit(_))).count();
         model.keep_places(|place| held.iter().any(|it| it.place() == Some(place)));
-        model.hand_out(real);
+        model.hand_out();
         self.compare();
     }
 
+    fn caps(&self) -> Vec<usize> {
+        let Self { model, .. } = self;
+        // No demand names the fourth scope, so that has the limit of its kind.
+        let scopes = KINDS.into_iter().flat_map(|kind| (0..4).map(move |name| (kind, name)));
+        let active = KINDS.map(|kind| model.turns.limit(kind));
+        scopes.chain([WHOLE]).map(|scope| model.limit(scope)).chain(active).collect()
+    }
+
     async fn apply(&mut self, op: Op) {
-        let Self { real, model, held, listings, is_plain, .. } = self;
-        let both = |want: Option<Want>| both(want.filter(|_| !*is_plain));
+        let Self { real, model, held, listings } = self;
         let handle = real.clone();
         match op {
             Op::Admit(Under(key), want) => {
                 let (demand, needs) = both(want);
-                match (real.admit_with(key, demand), model.admit(key, needs, real)) {
+                match (real.admit_with(key, demand), model.admit(key, needs)) {
                     (Ok(()), Ok(())) => {}
                     (Err(ticket), Err(place)) => held.push(Held::Ticket(Task::new(ticket), place)),
                     (real, expected) => panic!("admit gave {real:?}, not {expected:?}"),
@@ -185,35 +194,35 @@ impl Run {
                 let (demand, needs) = both(want);
                 let answer = real.try_admit_with(key, demand);
                 let is_known = model.holders.contains_key(&key) || model.place_of(key).is_some();
-                let may_ask = is_known || model.lets_in(&needs, answer);
-                assert_eq!(answer, may_ask && model.admit(key, needs, real).is_ok());
+                let may_ask = is_known || model.lets_in(&needs);
+                assert_eq!(answer, may_ask && model.admit(key, needs).is_ok());
             }
             Op::WaitForSlot(Under(key), want) => {
                 let (demand, needs) = both(want);
                 let task = Task::new(async move { handle.wait_for_slot_with(key, demand).await });
-                held.extend(Held::WaitForSlot(task, key, needs, None).poll(model, real));
+                held.extend(Held::WaitForSlot(task, key, needs, None).poll(model));
             }
             Op::Release(Under(key)) => assert_eq!(real.release(&key), model.release(key)),
             Op::Adopt(Under(key), want) => {
                 let (demand, needs) = both(want);
                 real.adopt_with(key, demand);
-                model.hold(key, needs, model.now);
+                model.adopt(key, want.map(|_| needs), model.now);
             }
             Op::Acquire => {
-                held.extend(Held::Acquire(Task::new(real.acquire_owned()), None).poll(model, real));
+                held.extend(Held::Acquire(Task::new(real.acquire_owned()), None).poll(model));
             }
             Op::TryAcquire => {
                 let permit = real.try_acquire();
-                assert_eq!(permit.is_some(), model.lets_in(&Needs::plain(), permit.is_some()));
+                assert_eq!(permit.is_some(), model.lets_in(&Needs::plain()));
                 if let Some(permit) = permit {
                     let place = model.join(None, Needs::plain());
-                    model.hand_out(real);
+                    model.hand_out();
                     assert!(!model.is_waiting(place), "a permit overtook a waiter");
                     held.push(Held::Permit(permit));
                 }
             }
             Op::Poll(pick) => {
-                let polled = pick.take(held).and_then(|it| it.poll(model, real));
+                let polled = pick.take(held).and_then(|it| it.poll(model));
                 held.extend(polled);
             }
             Op::Drop(pick) => drop(pick.take(held)),
@@ -224,10 +233,11 @@ impl Run {
             Op::BeginSync => listings.push((real.begin_sync(), model.now)),
             Op::Finish { listing, in_flight, grace } => {
                 let Some((listing, began)) = listing.take(listings) else { return };
-                let listed =
-                    in_flight.iter().flatten().map(|&(Under(key), want)| (key, both(want)));
-                let (demands, needs): (Vec<_>, Vec<_>) =
-                    listed.map(|(key, (demand, needs))| ((key, demand), (key, needs))).unzip();
+                let listed = in_flight.iter().flatten().map(|&(Under(key), want)| {
+                    let (demand, needs) = both(want);
+                    ((key, demand), (key, want.map(|_| needs)))
+                });
+                let (demands, needs): (Vec<_>, Vec<_>) = listed.unzip();
                 listing.finish_with(demands, grace.seconds());
                 model.finish(began, &needs, grace.seconds());
             }
@@ -236,14 +246,13 @@ impl Run {
                 tokio::time::advance(by.seconds()).await;
                 model.now.time += by.seconds();
             }
-            Op::Scoped(op) | Op::MoreScoped(op) if !*is_plain => self.apply_scoped(op),
-            Op::Scoped(_) | Op::MoreScoped(_) => {}
+            Op::Scoped(op) | Op::MoreScoped(op) => self.apply_scoped(op),
             Op::AdmitWith(..) | Op::Churn(..) => unreachable!("it was spelled out"),
         }
     }
 
     fn apply_scoped(&mut self, op: ScopedOp) {
-        let Self { real, model, has_turns, .. } = self;
+        let Self { real, model, .. } = self;
         let kind = |Under(kind): Kind| KINDS[usize::from(kind)];
         match op {
             ScopedOp::SetScopeLimit(of, Under(limit)) => {
@@ -258,11 +267,11 @@ impl Run {
                 real.reset_limit_of(kind(of), &name.to_string());
                 model.limits.remove(&(kind(of), name));
             }
-            ScopedOp::SetActiveScopes(of, Under(limit)) if *has_turns => {
-                real.set_active_scopes(kind(of), limit.into());
-                model.active_limits.insert(kind(of), limit.into());
+            ScopedOp::SetActiveScopes(of, limit) => {
+                let limit = limit.map(|limit| limit.0.into());
+                real.set_active_scopes(kind(of), limit.unwrap_or(usize::MAX));
+                model.turns.set_limit(kind(of), limit, &model.active());
             }
-            ScopedOp::SetActiveScopes(..) => {}
             ScopedOp::SetFailureBudget(budget) => {
                 model.failure_budget = budget.map(|budget| budget.0.into());
                 real.set_failure_budget(model.failure_budget.unwrap_or(usize::MAX));
@@ -289,8 +298,11 @@ impl Run {
         for key in 0..KEYS {
             assert_eq!(real.holds(&key), ages.contains_key(&key));
             let waiter = model.line.iter().find(|it| Some(it.place) == model.place_of(key));
-            let is_too_large = waiter.map(|waiter| model.is_too_large(&waiter.needs));
-            assert_eq!(real.explain(&key).map(|why| why.is_too_large()), is_too_large);
+            let expected = waiter.map(|waiter| {
+                let ahead = model.line.iter().filter(|it| it.seniority() < waiter.seniority());
+                (model.is_too_large(&waiter.needs), ahead.count() + 1)
+            });
+            assert_eq!(real.explain(&key).map(|why| (why.is_too_large(), why.number)), expected);
         }
         for scope in real.scopes() {
             let id = (scope.kind, scope.name.parse().unwrap());
@@ -316,16 +328,15 @@ fn spelled_out(op: Op) -> Vec<Op> {
     }
 }
 
-pub async fn check(Setup { plain_steps, has_turns, is_named }: Setup, ops: Vec<Op>) {
+pub async fn check(Setup { limit, active_scopes, is_named }: Setup, ops: Vec<Op>) {
     let real =
-        if is_named { ProvisioningLimit::named("hosts", 1) } else { ProvisioningLimit::new(1) };
-    let mut model = Model::default();
-    model.limits.insert(WHOLE, 1);
-    let mut run = Run { real, model, held: vec![], listings: vec![], is_plain: true, has_turns };
-    for (index, op) in ops.into_iter().enumerate() {
-        run.is_plain = plain_steps.is_some_and(|Under(steps)| index < steps.into());
-        for op in spelled_out(op) {
-            run.step(op).await;
-        }
+        if is_named { ProvisioningLimit::named("hosts", 0) } else { ProvisioningLimit::new(0) };
+    let mut run = Run { real, model: Model::default(), held: vec![], listings: vec![] };
+    let turns = (0..).zip(active_scopes).map(|(kind, limit)| {
+        Op::Scoped(ScopedOp::SetActiveScopes(Under(kind), limit.map(|it| Under(it.0 + 1))))
+    });
+    let ops = [Op::SetLimit(Under(limit.0 + 1))].into_iter().chain(turns).chain(ops);
+    for op in ops.flat_map(spelled_out) {
+        run.step(op).await;
     }
 }

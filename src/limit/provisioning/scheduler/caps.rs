@@ -1,0 +1,289 @@
+//! The caps, what is in use of each, and the lines in front of them.
+//!
+//! A scope exists while a demand names it or it has a limit of its own. Every change to its usage or its
+//! turn goes through [`Caps::update`], which keeps the sums of its kind.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+use std::hash::BuildHasher;
+
+use super::line::{ClassId, Line};
+use crate::collections::addressed_map::{Address, AddressedMap};
+use crate::collections::wait_list::WaiterId;
+use crate::explain::ScopeUsage;
+use crate::explain::text::cut;
+use crate::limit::provisioning::Demand;
+use crate::limit::provisioning::report::saturated;
+use crate::pace::priority::PassedOver;
+use crate::{DefaultHashBuilder, Priority};
+
+pub(crate) type ScopeId = Address;
+pub(super) type KindId = usize;
+
+/// The value of a cap that is not set.
+pub(super) const UNLIMITED: usize = usize::MAX;
+
+/// Whether a cap has room for `weight`. A cap of 0 has none, even for a weight of 0.
+pub(super) fn has_room(limit: usize, in_use: u128, weight: usize) -> bool {
+    limit == UNLIMITED || (limit > 0 && in_use + weight as u128 <= limit as u128)
+}
+
+/// The room that a [`Demand`] takes. Its scopes exist until it is [freed](Caps::free).
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Needs {
+    /// In the order of the demand, so that equal demands have equal needs.
+    pub(super) charges: Box<[Charge]>,
+    pub(super) weight: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Charge {
+    pub(super) scope: ScopeId,
+    pub(super) kind: KindId,
+    pub(super) weight: usize,
+}
+
+/// What a holder has. `None` is one plain slot.
+pub(crate) type Grant = Option<Box<Needs>>;
+
+impl Needs {
+    pub(super) fn into_grant(self) -> Grant {
+        (!self.charges.is_empty() || self.weight != 1).then(|| Box::new(self))
+    }
+
+    pub(super) fn scopes_of(&self, kind: KindId) -> impl Iterator<Item = ScopeId> {
+        self.charges.iter().filter(move |charge| charge.kind == kind).map(|charge| charge.scope)
+    }
+}
+
+/// The demands that name a scope, or any scope of a kind.
+#[derive(Debug, Default, Clone, Copy, PartialEq)]
+pub(super) struct Usage {
+    /// Those that wait and those that hold.
+    pub(super) named: usize,
+    /// Those that hold a slot or have one set aside.
+    pub(super) holders: usize,
+    /// The holders' weight.
+    pub(super) weight: u128,
+}
+
+impl Usage {
+    pub(super) fn waiting(&self) -> usize {
+        self.named - self.holders
+    }
+}
+
+/// A scope's permission to have holders, where its kind caps the active scopes.
+#[derive(Clone, Copy)]
+pub(super) struct Turn {
+    /// Turns are numbered as they begin.
+    pub(super) number: u64,
+    /// For each priority, the newest place that belongs to this turn. `None` takes in all that come.
+    pub(super) last: [Option<WaiterId>; 3],
+}
+
+/// A turn without a holder. They sort in the order in which they are given up.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Vacancy {
+    /// Whether waiters of that turn are left.
+    pub(super) is_kept: bool,
+    number: Reverse<u64>,
+    pub(super) scope: ScopeId,
+}
+
+#[derive(Default)]
+pub(super) struct Scope {
+    pub(super) kind: KindId,
+    pub(super) own_limit: Option<usize>,
+    pub(super) usage: Usage,
+    pub(super) line: Line,
+    /// Every class that names it.
+    pub(super) classes: BTreeSet<ClassId>,
+    pub(super) turn: Option<Turn>,
+    /// For each priority, how many classes are in its turn, and so keep that from ending.
+    pub(super) keepers: [usize; 3],
+    /// The classes that wait for it to have a turn which lets them in.
+    pub(super) outside: BTreeSet<ClassId>,
+}
+
+impl Scope {
+    pub(super) fn vacancy(&self, scope: ScopeId) -> Option<Vacancy> {
+        let number = Reverse(self.turn.as_ref().filter(|_| self.usage.holders == 0)?.number);
+        Some(Vacancy { is_kept: self.keepers != [0; 3], number, scope })
+    }
+}
+
+/// How many scopes of a kind there are of each sort.
+#[derive(Debug, Default, Clone, Copy, PartialEq)]
+pub(super) struct ScopeCounts {
+    pub(super) named: usize,
+    /// Those with a holder.
+    pub(super) active: usize,
+    pub(super) with_turn: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Kind {
+    pub(super) name: &'static str,
+    pub(super) scope_limit: usize,
+    pub(super) active_limit: usize,
+    pub(super) usage: Usage,
+    pub(super) scopes: ScopeCounts,
+    /// The classes that wait for a turn. It has one lane, since turns take no notice of pauses.
+    pub(super) line: Line,
+    pub(super) vacancies: BTreeSet<Vacancy>,
+    /// The lowest priority that may enter in its turn, or `None` while there are too many turns.
+    pub(super) floor: Option<Priority>,
+    /// The classes that belong to a present turn, whether or not the floor lets them in.
+    pub(super) in_turn: BTreeSet<(Priority, ClassId)>,
+}
+
+#[derive(Default)]
+pub(super) struct Whole {
+    pub(super) limit: usize,
+    pub(super) in_use: u128,
+    pub(super) line: Line,
+}
+
+impl Whole {
+    pub(super) fn has_room(&self, weight: usize) -> bool {
+        has_room(self.limit, self.in_use, weight)
+    }
+}
+
+pub(super) struct Caps {
+    pub(super) whole: Whole,
+    pub(super) scopes: AddressedMap<(KindId, Box<str>), Scope>,
+    /// Kinds are named in the program's text, so they are few, and are never removed.
+    pub(super) kinds: Vec<Kind>,
+    /// The kinds that cap their active scopes, in the order in which a waiter gets their turns.
+    pub(super) turn_kinds: Vec<KindId>,
+    pub(super) hasher: DefaultHashBuilder,
+}
+
+impl Caps {
+    pub(super) fn new(limit: usize) -> Self {
+        let (kinds, turn_kinds, hasher) = Default::default();
+        let whole = Whole { limit, ..Whole::default() };
+        Self { whole, scopes: AddressedMap::new(), kinds, turn_kinds, hasher }
+    }
+
+    pub(super) fn find_kind(&self, name: &str) -> Option<KindId> {
+        self.kinds.iter().position(|kind| kind.name == name)
+    }
+
+    pub(super) fn kind(&mut self, name: &'static str) -> KindId {
+        self.find_kind(name).unwrap_or_else(|| {
+            let (active_limit, scope_limit, floor) = (UNLIMITED, UNLIMITED, Some(Priority::Low));
+            self.kinds.push(Kind { name, scope_limit, active_limit, floor, ..Kind::default() });
+            self.kinds.len() - 1
+        })
+    }
+
+    pub(super) fn find(&mut self, kind: KindId, name: &str) -> Option<ScopeId> {
+        let hash = self.hasher.hash_one((kind, name));
+        Some(self.scopes.find(hash, |key| key.0 == kind && *key.1 == *name)?.0)
+    }
+
+    pub(super) fn find_or_add(&mut self, kind: KindId, name: &str) -> ScopeId {
+        self.find(kind, name).unwrap_or_else(|| {
+            let hash = self.hasher.hash_one((kind, name));
+            self.scopes.insert(hash, (kind, name.into()), Scope { kind, ..Scope::default() })
+        })
+    }
+
+    pub(super) fn remove_if_unused(&mut self, scope: ScopeId) {
+        self.scopes.remove_if(scope, |it| it.usage.named == 0 && it.own_limit.is_none());
+    }
+
+    /// By name, so that no result depends on a hash.
+    pub(super) fn scopes_of(&self, kind: KindId) -> Vec<ScopeId> {
+        let mut scopes = Vec::from_iter(self.scopes.entries().filter(|it| it.2.kind == kind));
+        scopes.sort_unstable_by_key(|&(_, key, _)| key);
+        scopes.into_iter().map(|(id, ..)| id).collect()
+    }
+
+    pub(super) fn limit_of(&self, scope: &Scope) -> usize {
+        scope.own_limit.unwrap_or(self.kinds[scope.kind].scope_limit)
+    }
+
+    pub(super) fn resolve(&mut self, demand: &Demand) -> Needs {
+        let charges = demand.scopes.iter().map(|&(kind, ref name, weight)| {
+            let kind = self.kind(kind);
+            let scope = self.find_or_add(kind, name);
+            self.update(scope, |scope| scope.usage.named += 1);
+            Charge { scope, kind, weight }
+        });
+        Needs { charges: charges.collect(), weight: demand.weight }
+    }
+
+    /// A copy that has to be freed too.
+    pub(super) fn name_again(&mut self, needs: &Needs) -> Needs {
+        needs.charges.iter().for_each(|it| self.update(it.scope, |scope| scope.usage.named += 1));
+        needs.clone()
+    }
+
+    pub(super) fn free(&mut self, needs: &Needs) {
+        for charge in &needs.charges {
+            self.update(charge.scope, |scope| scope.usage.named -= 1);
+            self.remove_if_unused(charge.scope);
+        }
+    }
+
+    /// Changes a scope, and the sums of its kind with it.
+    pub(super) fn update(&mut self, id: ScopeId, change: impl FnOnce(&mut Scope)) {
+        let scope = &mut self.scopes[id];
+        let kind = &mut self.kinds[scope.kind];
+        let (old, had_turn, old_vacancy) = (scope.usage, scope.turn.is_some(), scope.vacancy(id));
+        change(scope);
+        let new = scope.usage;
+        if new.waiting() == 0 {
+            scope.line.passed_over = PassedOver::default();
+        }
+        if new.named == 0 {
+            scope.turn = None;
+        }
+
+        kind.usage.named = kind.usage.named + new.named - old.named;
+        kind.usage.holders = kind.usage.holders + new.holders - old.holders;
+        kind.usage.weight = kind.usage.weight + new.weight - old.weight;
+        let recount = |count: &mut usize, was: bool, is: bool| {
+            *count = *count + usize::from(is) - usize::from(was);
+        };
+        recount(&mut kind.scopes.named, old.named > 0, new.named > 0);
+        recount(&mut kind.scopes.active, old.holders > 0, new.holders > 0);
+        recount(&mut kind.scopes.with_turn, had_turn, scope.turn.is_some());
+        let vacancy = scope.vacancy(id);
+        if vacancy != old_vacancy {
+            old_vacancy.iter().for_each(|old| _ = kind.vacancies.remove(old));
+            kind.vacancies.extend(vacancy);
+        }
+    }
+
+    /// Whether any cap that these needs count against has more in use than it allows.
+    pub(super) fn is_exceeded(&self, needs: &Needs) -> bool {
+        !self.whole.has_room(0)
+            || needs.charges.iter().any(|charge| {
+                let (scope, kind) = (&self.scopes[charge.scope], &self.kinds[charge.kind]);
+                !has_room(self.limit_of(scope), scope.usage.weight, 0)
+                    || kind.scopes.active > kind.active_limit
+            })
+    }
+
+    pub(super) fn usage(&self, id: ScopeId) -> ScopeUsage {
+        let ((kind, name), scope) = self.scopes.entry(id);
+        ScopeUsage {
+            kind: self.kinds[*kind].name,
+            name: name.to_string(),
+            limit: self.limit_of(scope),
+            in_use: saturated(scope.usage.weight),
+            waiting: scope.usage.waiting(),
+        }
+    }
+
+    /// With a name of a bounded length.
+    pub(super) fn brief_usage(&self, id: ScopeId) -> ScopeUsage {
+        let usage = self.usage(id);
+        ScopeUsage { name: cut(&usage.name), ..usage }
+    }
+}

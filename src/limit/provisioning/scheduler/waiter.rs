@@ -1,0 +1,136 @@
+//! One place in line, and what keeps it.
+
+use std::task::Waker;
+
+use super::caps::Needs;
+use super::classes::Traits;
+use super::line::ClassId;
+use crate::Priority;
+use crate::collections::wait_list::{WaitList, WaiterId, Wakeups};
+use crate::context::{Cohort, Origin, RunLink, Status, Subscription};
+use crate::limit::provisioning::Demand;
+use crate::pace::rank::{Rank, Standing};
+
+/// A call that asks for a slot.
+#[derive(Clone, Copy)]
+pub(crate) struct Request<'a> {
+    pub(crate) demand: &'a Demand,
+    /// The run that makes the call.
+    pub(crate) run: Option<&'a RunLink>,
+    /// The hash of the key, or `None` for a permit.
+    pub(crate) key_hash: Option<u64>,
+    /// Whether the caller waits if it is refused.
+    pub(crate) waits: bool,
+}
+
+/// What a caller holds of a place.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Handle {
+    /// A ticket or a permit's future, with the position of its waker once it has been polled.
+    Pending(Option<WaiterId>),
+    Turn,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Stage {
+    InLine(ClassId),
+    /// It keeps its rank, but is in no line until its key can run again.
+    Inactive,
+    /// Its demand is set aside, and counts as in use.
+    Offered,
+}
+
+/// A place's tie to its key's queue.
+pub(super) struct Link {
+    pub(super) subscription: Subscription,
+    /// What the link last said, or `Running` if the key has asked since then.
+    pub(super) status: Status,
+    /// Whether the key was parked under an earlier link of this place.
+    pub(super) parked_before: bool,
+}
+
+impl Link {
+    pub(super) fn run(&self) -> &RunLink {
+        self.subscription.link()
+    }
+
+    pub(super) fn cohort(&self) -> Cohort {
+        self.run().origin().cohort
+    }
+
+    /// Whether the place outlasts its last ticket or turn.
+    pub(super) fn keeps_place(&self) -> bool {
+        (self.parked_before || self.run().has_parked()) && self.run().status() != Status::Gone
+    }
+}
+
+/// What a waiter's rank comes from.
+#[derive(Clone, Copy)]
+pub(super) struct Claim {
+    /// That of its runs, or the default outside one.
+    of_runs: Standing,
+    own_priority: Option<Priority>,
+}
+
+impl Claim {
+    pub(super) fn new(request: &Request<'_>) -> Self {
+        let mut of_runs = request.run.map(|run| run.origin().standing).unwrap_or_default();
+        // A list runs at `Low`, and must not lose its place to newcomers.
+        of_runs.priority = of_runs.priority.max(Priority::Normal);
+        Self { of_runs, own_priority: request.demand.priority }
+    }
+
+    pub(super) fn with_demand(self, demand: &Demand) -> Self {
+        Self { own_priority: demand.priority, ..self }
+    }
+
+    /// A later run can raise the priority, unless it has its own only from the end of a wait.
+    pub(super) fn with_run(self, run: &Origin) -> Self {
+        let raised = if run.is_woken_by_wait { Priority::Low } else { run.standing.priority };
+        let priority = self.of_runs.priority.max(raised);
+        Self { of_runs: Standing { priority, ..run.standing }, ..self }
+    }
+
+    pub(super) fn standing(self) -> Standing {
+        Standing { priority: self.own_priority.unwrap_or(self.of_runs.priority), ..self.of_runs }
+    }
+}
+
+pub(super) struct Waiter {
+    pub(super) needs: Needs,
+    pub(super) claim: Claim,
+    /// Never an overdue one. While the waiter is in line, its class knows whether it is overdue.
+    pub(super) rank: Rank,
+    pub(super) was_overdue: bool,
+    pub(super) stage: Stage,
+    /// `None` for a permit.
+    pub(super) key_hash: Option<u64>,
+    /// Its live handles.
+    pub(super) pending: u32,
+    pub(super) turns: u32,
+    pub(super) wakers: WaitList<Waker>,
+    pub(super) link: Option<Link>,
+}
+
+impl Waiter {
+    pub(super) fn status(&self) -> Status {
+        self.link.as_ref().map_or(Status::Running, |link| link.status)
+    }
+
+    pub(super) fn traits(&self) -> Traits {
+        let Standing { priority, tenant, .. } = self.claim.standing();
+        let cohort = self.link.as_ref().filter(|it| it.status.has_run_ended()).map(Link::cohort);
+        Traits { priority, tenant, cohort }
+    }
+
+    pub(super) fn wake(&mut self, wakeups: &mut Wakeups) {
+        while let Some(waker) = self.wakers.pop_front() {
+            wakeups.push(waker);
+        }
+    }
+
+    /// Its key is parked for a future that an offer would not wake.
+    pub(super) fn cannot_be_woken(&self) -> bool {
+        self.status() == Status::Parked && self.pending == 0
+    }
+}
