@@ -1,10 +1,19 @@
-//! Whole controllers: a queue, locks, a throttle and a limit together.
+//! Whole controllers: two queues, locks, a throttle and limits together.
 
 #![no_main]
 
 #[path = "../../tests/together/controller/mod.rs"]
 mod controller;
 
-libfuzzer_sys::fuzz_target!(|input: (controller::Setup, Vec<controller::Object>)| {
-    controller::check(input.0, &input.1[..input.1.len().min(32)], 1);
+use controller::{Crowd, Seed, Setup};
+
+#[derive(Debug, arbitrary::Arbitrary)]
+enum Input {
+    Any(Setup, Vec<Seed>),
+    Crowd(Crowd),
+}
+
+libfuzzer_sys::fuzz_target!(|input: Input| match input {
+    Input::Any(setup, seeds) => controller::check(setup, &seeds[..seeds.len().min(32)], 1),
+    Input::Crowd(crowd) => controller::check_order(crowd),
 });

@@ -29,6 +29,15 @@ proptest::proptest! {
 }
 
 proptest::proptest! {
+    #![proptest_config(support::seeded(200))]
+
+    #[test]
+    fn a_high_key_or_a_quiet_tenant_passes_a_crowd_at_any_wait(crowd in support::decoded()) {
+        controller::check_order(crowd);
+    }
+}
+
+proptest::proptest! {
     #![proptest_config(support::seeded(15))]
 
     /// The bounds on runs and polls are for each key, so they fail on any growth beyond linear.

@@ -1,108 +1,92 @@
-//! The handler, and the backend's own count of what the handlers are doing.
+//! The queues, the primitives that they share, and the operations at the backend.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::future::pending;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use keylane::{Action, KeyedMutex, ProvisioningLimit, Rate, Throttle, step_aside};
+use keylane::{
+    Action, Adaptive, AdaptiveLimit, Batcher, KeyedMutex, ProvisioningLimit, Rate, SingleFlight,
+    Throttle, WorkQueue,
+};
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
-use super::plan::{BUDGET, Failure, Object, RATE, Role, Setup, TICK};
+use super::books::{Books, Progress, Resource};
+use super::object::{Object, Role};
+use super::setup::{ADAPTIVE_CALLS, BUDGET, QueueSetup, Setup, TICK};
 
-/// Something that has a cap.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Resource {
-    Key(usize),
-    Group(u8),
-    Workers,
-    Lock(u8),
-    Slots,
-    Zone(usize),
-    Permits,
-}
-
-#[derive(Default, Clone, Copy)]
-pub struct Progress {
-    pub runs: u32,
-    pub polls: u32,
-    pub failed: u32,
-    pub times_parked: u32,
-    pub flight_ends: Option<Instant>,
-    pub is_done: bool,
-}
-
-#[derive(Default)]
-pub struct Books {
-    pub keys: Vec<Progress>,
-    in_use: BTreeMap<Resource, usize>,
-    pub broken: usize,
-    pub hand_outs: VecDeque<Instant>,
-    calls: VecDeque<Instant>,
-    /// A panic in a handler would only be retried.
-    pub violations: Vec<String>,
-}
-
-impl Books {
-    pub fn in_use(&self, resource: Resource) -> usize {
-        self.in_use.get(&resource).copied().unwrap_or(0)
-    }
-
-    fn take(&mut self, resource: Resource, amount: usize, cap: usize) {
-        *self.in_use.entry(resource).or_default() += amount;
-        self.ensure(self.in_use(resource) <= cap, || {
-            format!("{resource:?} passed its cap of {cap}")
-        });
-    }
-
-    fn give_back(&mut self, resource: Resource, amount: usize) {
-        *self.in_use.entry(resource).or_default() -= amount;
-    }
-
-    fn ensure(&mut self, holds: bool, violation: impl FnOnce() -> String) {
-        self.violations.extend((!holds).then(violation));
-    }
-}
-
-/// Notes `amount` events now, and returns how many there have been in the last `ticks`.
-pub fn count_in_window(events: &mut VecDeque<Instant>, amount: u32, ticks: u32) -> u32 {
-    events.extend((0..amount).map(|_| Instant::now()));
-    events.retain(|event| event.elapsed() < ticks * TICK);
-    events.len() as u32
-}
+/// The lock that is held from start to end.
+pub const NEVER_FREE: u8 = u8::MAX;
 
 pub struct World {
     pub setup: Setup,
+    /// The endless ones come first.
     pub objects: Vec<Object>,
-    pub concurrency: usize,
+    pub queues: [WorkQueue<usize>; 2],
+    pub concurrency: [usize; 2],
     pub slots: ProvisioningLimit<usize>,
-    permits: ProvisioningLimit<usize>,
-    locks: KeyedMutex<u8>,
-    throttle: Throttle<()>,
-    books: Mutex<Books>,
+    pub permits: ProvisioningLimit<usize>,
+    pub locks: KeyedMutex<u8>,
+    pub throttle: Throttle<()>,
+    pub adaptive: AdaptiveLimit<()>,
+    pub flights: SingleFlight<(), ()>,
+    pub batcher: Batcher<(), (), ()>,
+    /// For each queue, whether its runs that would never end have been told to.
+    pub stop: [watch::Sender<bool>; 2],
+    books: Arc<Mutex<Books>>,
 }
 
-struct InUse<'a>(&'a World, Resource);
+#[must_use]
+pub struct InUse<'a>(&'a Mutex<Books>, Resource);
+
+impl<'a> InUse<'a> {
+    fn new(books: &'a Mutex<Books>, resource: Resource, cap: usize) -> Self {
+        books.lock().unwrap().take(resource, 1, cap);
+        Self(books, resource)
+    }
+}
 
 impl Drop for InUse<'_> {
     fn drop(&mut self) {
-        self.0.books().give_back(self.1, 1);
+        self.0.lock().unwrap().give_back(self.1, 1);
     }
 }
 
 impl World {
     pub fn new(setup: Setup, objects: Vec<Object>) -> Self {
-        let hangs = objects.iter().filter(|object| object.role() == Role::HangsForEver).count();
+        let concurrency = [0, 1].map(|queue| {
+            let hangs = |it: &&Object| it.role == Role::HangsForEver && it.queue == queue;
+            setup.queues[queue].workers() + objects.iter().filter(hangs).count()
+        });
+        let queues = [0, 1].map(|queue| {
+            let (groups, tenants) = objects.iter().map(|it| (it.group, it.tenant)).unzip();
+            setup.queues[queue].build(groups, tenants, concurrency[queue])
+        });
         let slots = ProvisioningLimit::new(setup.slots());
         slots.set_scope_limit("zone", setup.zone_limit());
         slots.set_failure_budget(1);
-        let keys = vec![Progress::default(); objects.len()];
+
+        let books = Arc::new(Mutex::new(Books::default()));
+        books.lock().unwrap().keys = vec![Progress::default(); objects.len()];
+        let for_batches = books.clone();
+        let batcher = Batcher::new(4, move |(), items: Vec<()>| {
+            let books = for_batches.clone();
+            async move {
+                let _batch = InUse::new(&books, Resource::Batch, 1);
+                sleep(TICK).await;
+                items
+            }
+        });
         Self {
-            concurrency: setup.workers() + hangs,
-            permits: if setup.shares_limit() { slots.clone() } else { ProvisioningLimit::new(1) },
+            permits: if setup.shares_limit { slots.clone() } else { ProvisioningLimit::new(1) },
             slots,
             locks: KeyedMutex::new(),
             throttle: Throttle::new(Rate::window(BUDGET.0, BUDGET.1 * TICK)).unwrap(),
-            books: Mutex::new(Books { keys, ..Books::default() }),
+            adaptive: AdaptiveLimit::new(Adaptive::between(1, ADAPTIVE_CALLS)).unwrap(),
+            flights: SingleFlight::new(),
+            batcher: batcher.unwrap(),
+            stop: [(); 2].map(|()| watch::Sender::new(false)),
+            books,
+            queues,
+            concurrency,
             setup,
             objects,
         }
@@ -112,144 +96,63 @@ impl World {
         self.books.lock().unwrap()
     }
 
+    pub fn enter(&self, resource: Resource, cap: usize) -> InUse<'_> {
+        InUse::new(&self.books, resource, cap)
+    }
+
+    pub fn queue_of(&self, key: usize) -> &WorkQueue<usize> {
+        &self.queues[self.objects[key].queue]
+    }
+
+    pub fn settings_of(&self, key: usize) -> &QueueSetup {
+        &self.setup.queues[self.objects[key].queue]
+    }
+
     pub fn group_of(&self, key: usize) -> Option<(Resource, usize)> {
-        self.objects[key].group().map(Resource::Group).zip(self.setup.group_limit())
+        let group = self.objects[key].group.map(|it| Resource::Group(self.objects[key].queue, it));
+        group.zip(self.settings_of(key).group_limit())
     }
 
-    fn enter(&self, resource: Resource, cap: usize) -> InUse<'_> {
-        self.books().take(resource, 1, cap);
-        InUse(self, resource)
-    }
-
-    /// Counts from the hand-out, as the queue does.
-    pub fn reconcile(
-        self: Arc<Self>,
-        key: usize,
-    ) -> impl Future<Output = Result<Action, &'static str>> {
-        let mut books = self.books();
-        books.keys[key].runs += 1;
-        let recent = count_in_window(&mut books.hand_outs, 1, RATE.1);
-        books.ensure(recent <= RATE.0 || !self.setup.paced, || "the rate was passed".into());
-        drop(books);
-        async move {
-            let _key = self.enter(Resource::Key(key), 1);
-            let _group = self.group_of(key).map(|(group, limit)| self.enter(group, limit));
-            let mut step = std::pin::pin!(self.step(key));
-            std::future::poll_fn(|cx| {
-                self.books().keys[key].polls += 1;
-                step.as_mut().poll(cx)
-            })
-            .await
+    /// What a permit counts against, and its cap.
+    pub fn permit_cap(&self) -> (Resource, usize) {
+        match self.setup.shares_limit {
+            true => (Resource::Slots, self.setup.slots()),
+            false => (Resource::Permits, 1),
         }
     }
 
-    async fn step(self: &Arc<Self>, key: usize) -> Result<Action, &'static str> {
-        let (object, progress) = (self.objects[key], self.books().keys[key]);
-        if progress.is_done {
-            return Ok(Action::done());
-        }
-        if object.role() == Role::HangsForEver {
-            self.work(pending()).await;
-        }
-        if let Some(ends) = progress.flight_ends {
-            let left = ends.saturating_duration_since(Instant::now());
-            return Ok(if left.is_zero() { self.land(key) } else { Action::requeue_after(left) });
-        }
-        let fails_now =
-            progress.failed == 0 || progress.times_parked > 0 || object.flight().is_none();
-        if progress.failed < object.failures() && fails_now {
-            self.books().keys[key].failed += 1;
-            return self.fail(object.failure).await;
-        }
-        let Some(flight) = object.flight() else {
-            self.call(object).await;
-            self.books().keys[key].is_done |= !object.is_endless();
-            return Ok(if object.is_endless() {
-                Action::requeue().priority(object.priority())
-            } else {
-                Action::done()
-            });
-        };
-        if let Err(ticket) = self.slots.admit_with(key, object.demand(&self.setup)) {
-            self.books().keys[key].times_parked += 1;
-            return Ok(Action::wait_for(ticket));
-        }
-        self.take_off(key, flight);
-        Ok(Action::advance())
-    }
-
-    async fn work(&self, work: impl Future<Output = ()>) {
-        let _worker = self.enter(Resource::Workers, self.concurrency);
-        work.await;
-    }
-
-    async fn fail(&self, failure: Failure) -> Result<Action, &'static str> {
-        self.work(sleep(TICK)).await;
-        match failure {
-            Failure::Hang if self.setup.times_out => self.work(pending()).await,
-            Failure::Retry | Failure::Hang => return Ok(Action::retry()),
-            Failure::Counted => return Ok(Action::requeue_after(TICK).count_failure()),
-            // Unlike `panic!`, this prints nothing, and does not stop a fuzzer.
-            Failure::Panic => std::panic::resume_unwind(Box::new("planned")),
-            Failure::Error => {}
-        }
-        Err("planned")
-    }
-
-    async fn call(&self, object: Object) {
-        let mut _permit = None;
-        if object.takes_permit() {
-            let permit = step_aside(self.permits.acquire()).await;
-            let (of, cap) = match self.setup.shares_limit() {
-                true => (Resource::Slots, self.setup.slots()),
-                false => (Resource::Permits, 1),
-            };
-            _permit = Some((self.enter(of, cap), permit));
-        }
-        let mut _lock = None;
-        if let Some(lock) = object.lock() {
-            let guard = step_aside(self.locks.lock(lock)).await;
-            _lock = Some((self.enter(Resource::Lock(lock), 1), guard));
-        }
-        if object.weight() > 0 {
-            step_aside(self.throttle.acquire_many((), object.weight())).await.unwrap();
-            let mut books = self.books();
-            let recent = count_in_window(&mut books.calls, object.weight(), BUDGET.1);
-            books.ensure(recent <= BUDGET.0, || "the throttle was passed".into());
-        }
-        self.work(sleep(object.call() * TICK)).await;
-    }
-
-    fn take_off(self: &Arc<Self>, key: usize, flight: u32) {
-        let (object, mut books) = (self.objects[key], self.books());
-        let (slots, limit, halted) =
-            (object.slots(&self.setup), self.setup.slots(), books.broken > 0);
-        books.take(Resource::Slots, slots, limit);
-        books.take(Resource::Zone(object.zone()), slots, self.setup.zone_limit());
-        books.ensure(!halted, || "a key was admitted beyond the failure budget".into());
-        books.keys[key].flight_ends = Some(Instant::now() + flight * TICK);
+    /// From here on a listing shows the key.
+    pub fn start_operation(self: &Arc<Self>, key: usize) {
+        let (slot, mut books) = (self.objects[key].slot.unwrap(), self.books());
+        books.take(Resource::Slots, slot.weight, self.setup.slots());
+        books.take(Resource::Zone(slot.zone), slot.weight, self.setup.zone_limit());
+        books.note_served(key);
+        books.keys[key].operation_ends = Some(Instant::now() + slot.ticks * TICK);
         if self.may_be_stuck(key) {
             // It may never run again. In a real controller, a listing would free its slot.
             let world = self.clone();
             tokio::spawn(async move {
-                sleep(flight * TICK).await;
-                drop(world.land(key));
+                sleep(slot.ticks * TICK).await;
+                drop(world.finish(key));
             });
         }
     }
 
-    /// Ends a key's flight, if it has one, and takes it out of the limit's line.
-    pub fn land(self: &Arc<Self>, key: usize) -> Action {
+    /// Ends a key's operation, if it has one, and takes it out of the limit's line.
+    pub fn finish(self: &Arc<Self>, key: usize) -> Action {
         let (object, mut books) = (self.objects[key], self.books());
-        let was_done = std::mem::replace(&mut books.keys[key].is_done, true);
-        if books.keys[key].flight_ends.take().is_some() {
-            books.give_back(Resource::Slots, object.slots(&self.setup));
-            books.give_back(Resource::Zone(object.zone()), object.slots(&self.setup));
+        books.keys[key].is_done = true;
+        books.keys[key].is_in_line = false;
+        let operation = books.keys[key].operation_ends.take().and(object.slot);
+        if let Some(slot) = operation {
+            books.give_back(Resource::Slots, slot.weight);
+            books.give_back(Resource::Zone(slot.zone), slot.weight);
         }
-        if object.role() != Role::Breaks {
-            self.slots.release(&key);
-        } else if !was_done {
-            books.broken += 1;
+        let breaks = object.role == Role::Breaks;
+        books.broken += usize::from(breaks && operation.is_some());
+        drop(books);
+
+        if breaks && operation.is_some() {
             self.slots.fail(key);
             let world = self.clone();
             tokio::spawn(async move {
@@ -257,19 +160,22 @@ impl World {
                 world.books().broken -= 1;
                 world.slots.release(&key);
             });
+        } else if !breaks || self.slots.holds(&key) {
+            self.slots.release(&key);
         }
         Action::done()
     }
 
-    /// Whether handlers that hang for good can fill the key's group.
+    /// Whether handlers that hang for good can fill the key's group, or use up its tenant's share of time.
     pub fn may_be_stuck(&self, key: usize) -> bool {
-        let Some((group, limit)) = self.group_of(key) else { return false };
-        let hangs = |&other: &usize| {
-            self.objects[other].role() == Role::HangsForEver
-                && self.group_of(other) == Some((group, limit))
-        };
-        // The endless objects come first.
-        let endless = (0..self.objects.len()).take_while(|&other| self.objects[other].is_endless());
-        !self.setup.times_out && endless.filter(hangs).count() >= limit
+        let (object, settings) = (self.objects[key], self.settings_of(key));
+        let endless = self.objects.iter().take_while(|other| other.role.is_endless());
+        let mut hung =
+            endless.filter(|it| it.role == Role::HangsForEver && it.queue == object.queue);
+        let fills_group = self.group_of(key).is_some_and(|(_, limit)| {
+            hung.clone().filter(|other| other.group == object.group).count() >= limit
+        });
+        let spends_share = settings.is_fair() && hung.any(|other| other.tenant == object.tenant);
+        !settings.times_out() && (fills_group || spends_share)
     }
 }
