@@ -7,7 +7,7 @@ use std::num::NonZeroU32;
 use std::pin::{Pin, pin};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
 use loom::future::block_on;
@@ -17,7 +17,7 @@ use crate::collections::wait_list::Wakeups;
 use crate::context::{Cohort, Origin, Queue, RunContext, RunLink, Status, WorkerState};
 use crate::pace::rank::Standing;
 use crate::sync::signal::{Listener, Signal};
-use crate::sync::{beside, bounded_model};
+use crate::sync::{beside, bounded_model, poll_once};
 use crate::time::manual::advance;
 use crate::{Adaptive, AdaptiveLimit, Priority, Rate, Throttle};
 
@@ -85,6 +85,15 @@ impl Run {
     }
 }
 
+#[derive(Default)]
+struct IsWoken(AtomicBool);
+
+impl Wake for IsWoken {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, SeqCst);
+    }
+}
+
 /// One token in each period, of which the first is spent.
 fn spent_throttle() -> Throttle<u32> {
     let throttle = Throttle::new(Rate::window(1, PERIOD)).unwrap();
@@ -114,13 +123,23 @@ fn a_run_that_stalls_as_another_joins_behind_it_passes_its_token_on() {
 fn a_run_that_stalls_as_it_becomes_first_passes_the_room_on() {
     bounded_model(2, || {
         let limit = AdaptiveLimit::new(Adaptive::between(1, 1)).unwrap();
-        let (permit, run) = (limit.try_acquire(0).unwrap(), Run::new(1, Priority::High));
-        let mut stalled = pin!(limit.acquire(0));
+        let (permit, run) = (limit.try_acquire(0).unwrap(), Run::new(1, Priority::Normal));
+        let (mut cancelled, mut stalled) = (Box::pin(limit.acquire(0)), pin!(limit.acquire(0)));
+        Run::new(2, Priority::Normal).join_line(cancelled.as_mut());
         run.join_line(stalled.as_mut());
-        let stall = beside(&run, |run| run.stall());
-        let outside = beside(&limit, |limit| block_on(limit.acquire(0)).succeeded());
+        let mut last = pin!(limit.acquire(0));
+        assert!(poll_once(last.as_mut()).is_pending());
         permit.succeeded();
-        [stall, outside].into_iter().for_each(|thread| thread.join().unwrap());
+        let is_woken = Arc::new(IsWoken::default());
+        assert!(
+            last.as_mut().poll(&mut Context::from_waker(&is_woken.clone().into())).is_pending()
+        );
+
+        let stall = beside(&run, |run| run.stall());
+        drop(cancelled);
+        stall.join().unwrap();
+        assert!(is_woken.0.load(SeqCst));
+        block_on(last).succeeded();
         assert_eq!(limit.explain(&0).waiting, 1);
     });
 }

@@ -173,9 +173,15 @@ impl Budget {
         self.extras.as_ref()?.line.as_ref()
     }
 
-    /// The line stays until a sweep finds that no request has entered it.
     pub(super) fn open_line(&mut self) -> &Line {
         self.extras.get_or_insert_default().line.get_or_insert_default()
+    }
+
+    /// After a request has passed. A line that a cancel leaves empty stays until the next sweep.
+    pub(super) fn close_line_if_unused(&mut self) {
+        if let Some(extras) = &mut self.extras {
+            extras.line.take_if(|line| !line.lock().is_in_use());
+        }
     }
 
     pub(super) fn is_paused(&self, now: Tick) -> bool {
@@ -279,10 +285,8 @@ impl Budget {
 
     /// Frees what is no longer needed, and says whether the key can be removed.
     pub(super) fn tidy(&mut self, default: &Rate, now: Tick) -> bool {
-        self.extras.take_if(|extras| {
-            extras.line.take_if(|line| !line.lock().is_in_use());
-            extras.line.is_none() && !extras.has_effect(default, now)
-        });
+        self.close_line_if_unused();
+        self.extras.take_if(|extras| extras.line.is_none() && !extras.has_effect(default, now));
         self.meter.forget_expired(rate_of(&self.extras, default), now);
         self.extras.is_none() && self.meter.is_full(default, now)
     }

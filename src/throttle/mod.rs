@@ -19,7 +19,7 @@ use std::time::Duration;
 use self::budget::Budget;
 pub use self::error::{Overweight, ThrottleError, Throttled};
 pub use self::future::AcquireBudgets;
-use self::request::{Charges, Request, may_pass_at_once, note_passed};
+use self::request::{Charges, Request, passes_at_once};
 pub use self::status::BudgetStatus;
 use self::table::{BudgetTable, shard_of};
 use crate::collections::key_arg::{ByValue, KeyArg};
@@ -176,8 +176,7 @@ impl<K: Hash + Eq + Clone> Throttle<K> {
     /// during the wait.
     pub async fn acquire_many(&self, key: K, weight: u32) -> Result<(), Overweight> {
         // Most requests pass at once, and so allocate nothing.
-        if may_pass_at_once() && self.try_weighted(&key, weight).is_ok() {
-            note_passed(&self.shards);
+        if passes_at_once(&self.shards, || self.try_weighted(&key, weight).is_ok()) {
             return Ok(());
         }
         let mut request = Request::new(Charges::new(&self.shards, [(key, weight)]));

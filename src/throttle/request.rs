@@ -61,8 +61,7 @@ impl<'a, K: Hash + Eq + Clone> Request<'a, K> {
     pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Overweight>> {
         let shards = self.charges.shards;
         let is_first_try = !std::mem::replace(&mut self.has_tried, true);
-        if is_first_try && may_pass_at_once() && self.charges.try_pass().is_ok() {
-            note_passed(shards);
+        if is_first_try && passes_at_once(shards, || self.charges.try_pass().is_ok()) {
             return Poll::Ready(Ok(()));
         }
         loop {
@@ -70,7 +69,7 @@ impl<'a, K: Hash + Eq + Clone> Request<'a, K> {
             let attempt = |attempt: &Attempt<'_>| self.charges.pass_or_stand(attempt, must_yield);
             match self.wait.poll(cx, "a throttle", &shards.clock, attempt) {
                 Poll::Ready(Outcome::Passed) => {
-                    note_passed(shards);
+                    note_passed(shards, true);
                     return Poll::Ready(Ok(()));
                 }
                 Poll::Ready(Outcome::Yield) => ready!(self.coop.spend(cx)),
@@ -87,16 +86,23 @@ impl<'a, K: Hash + Eq + Clone> Request<'a, K> {
     }
 }
 
-/// Whether an async form may try for its budget without joining a line.
-#[inline]
-pub(super) fn may_pass_at_once() -> bool {
-    !Yield::default().is_due() && CallGate::is_open()
+/// Lets an async form try for its budget without joining a line, unless its task has to yield or its queue
+/// holds calls back. Outside a run it looks for the context only once.
+#[inline(always)]
+pub(super) fn passes_at_once<K>(shards: &BudgetTable<K>, pass: impl FnOnce() -> bool) -> bool {
+    let is_in_run = context::is_set();
+    let has_passed = !Yield::default().is_due() && (!is_in_run || CallGate::is_open()) && pass();
+    if has_passed {
+        note_passed(shards, is_in_run);
+    }
+    has_passed
 }
 
-/// For an async form that has been charged.
-#[inline]
-pub(super) fn note_passed<K>(shards: &BudgetTable<K>) {
-    context::note_work();
+#[inline(always)]
+fn note_passed<K>(shards: &BudgetTable<K>, may_be_in_run: bool) {
+    if may_be_in_run {
+        context::note_work();
+    }
     spend_without_yielding();
     shards.series.passed.count();
 }
@@ -174,6 +180,7 @@ impl<'a, K: Hash + Eq + Clone> Charges<'a, K> {
             None => {
                 locked.charge(&parts, Budget::charge);
                 lines.iter().for_each(|line| line.lock().serve(seat, &mut leftovers));
+                parts.iter().for_each(|part| locked.budget(part).0.close_line_if_unused());
                 self.seat = None;
                 return Step::Done(Outcome::Passed);
             }
