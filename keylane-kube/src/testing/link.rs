@@ -160,7 +160,7 @@ impl Link {
         wait_until(Instant::now() + there).await;
 
         let (server, mut watch) = (&self.0.server, None);
-        let execute = || server.state.lock().answer(&request, &body, lag);
+        let execute = || server.state.lock().answer(&self.0.name, &request, &body, lag);
         let outcome = match fault {
             Some(Fault::Reset) => return drop(reply.send(None)),
             Some(Fault::Refuse(code)) => Err(Refusal::new(code, "an injected fault")),

@@ -46,6 +46,9 @@ pub struct Revision<K> {
     pub object: K,
     /// Whether this write removed the object.
     pub deleted: bool,
+    /// The name of the link that it came over. That is empty for [`ApiServer::client`], and `server`
+    /// for the server's own work, such as garbage collection.
+    pub link: Arc<str>,
 }
 
 impl ApiServer {
@@ -84,6 +87,11 @@ impl ApiServer {
         self.0.state.lock().storage.compact();
     }
 
+    /// The [number](Revision::number) of the newest write.
+    pub fn revision(&self) -> u64 {
+        self.0.state.lock().storage.revision
+    }
+
     /// Every request so far, in the order of the answers.
     pub fn requests(&self) -> Vec<Answered> {
         self.0.answered.lock().clone()
@@ -106,6 +114,7 @@ impl ApiServer {
             ))
             .expect("an object of that kind"),
             deleted: write.deleted,
+            link: write.link.clone(),
         })
         .collect()
     }
@@ -113,7 +122,6 @@ impl ApiServer {
 
 impl fmt::Debug for ApiServer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let revision = self.0.state.lock().storage.revision;
-        f.debug_struct("ApiServer").field("revision", &revision).finish_non_exhaustive()
+        f.debug_struct("ApiServer").field("revision", &self.revision()).finish_non_exhaustive()
     }
 }

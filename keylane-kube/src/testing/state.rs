@@ -48,17 +48,25 @@ pub(super) struct State {
     pub storage: Storage,
     pub kinds: Kinds,
     collector: Option<Collector>,
+    /// What the history shows in place of a link for the writes of the server's own controllers.
+    own_name: Arc<str>,
 }
 
 impl State {
     pub fn new() -> Self {
-        Self { storage: Storage::new(), kinds: Kinds::new(), collector: None }
+        Self {
+            storage: Storage::new(),
+            kinds: Kinds::new(),
+            collector: None,
+            own_name: "server".into(),
+        }
     }
 
     /// The status code and the body, for any request but a watch. `lag` is how far the server's
     /// cache is behind.
     pub fn answer(
         &mut self,
+        link: &Arc<str>,
         request: &Request,
         body: &[u8],
         lag: Duration,
@@ -66,12 +74,15 @@ impl State {
         if request.resource.is_empty() {
             return Ok((200, discovery::answer(&self.kinds, request)?.to_string()));
         }
+        self.storage.writer = link.clone();
         let answer = verbs::answer(&mut self.storage, &mut self.kinds, request, body, lag);
+        self.storage.writer = self.own_name.clone();
         self.run_controllers();
         answer
     }
 
     pub fn set_garbage_collection(&mut self, is_on: bool) {
+        self.storage.writer = self.own_name.clone();
         self.collector = is_on.then(|| Collector::start(&mut self.storage, &self.kinds));
         self.run_controllers();
     }

@@ -34,6 +34,8 @@ impl Version {
 #[derive(Clone)]
 pub(super) struct Write {
     pub at: Instant,
+    /// The name of the link that it came over.
+    pub link: Arc<str>,
     pub key: Key,
     pub before: Option<Arc<Version>>,
     pub after: Arc<Version>,
@@ -89,6 +91,8 @@ pub(super) struct Storage {
     pub revision: u64,
     /// How many were attempted. It gives each object its UID.
     pub creates: u64,
+    /// The link whose request is being served.
+    pub writer: Arc<str>,
     compacted: u64,
     started: Instant,
     pub collections: BTreeMap<KindId, Collection>,
@@ -98,8 +102,16 @@ pub(super) struct Storage {
 
 impl Storage {
     pub fn new() -> Self {
-        let (collections, unseen) = Default::default();
-        Self { revision: 1, creates: 0, compacted: 0, started: Instant::now(), collections, unseen }
+        let (writer, collections, unseen) = Default::default();
+        Self {
+            revision: 1,
+            creates: 0,
+            writer,
+            compacted: 0,
+            started: Instant::now(),
+            collections,
+            unseen,
+        }
     }
 
     pub fn of(&mut self, kind: &KindId) -> &mut Collection {
@@ -120,6 +132,7 @@ impl Storage {
     ) -> Arc<Version> {
         self.revision += 1;
         let after = Arc::new(Version { residue, ..Version::new(value, self.revision) });
+        let link = self.writer.clone();
         let collection = self.of(kind);
         let before = if deleted {
             collection.objects.remove(key)
@@ -127,7 +140,7 @@ impl Storage {
             collection.objects.insert(key.clone(), after.clone())
         };
         let (at, key) = (Instant::now(), key.clone());
-        let write = Write { at, key, before, after: after.clone(), deleted };
+        let write = Write { at, link, key, before, after: after.clone(), deleted };
         collection.log.push(write.clone());
         collection.written.notify_waiters();
         self.unseen.push_back((kind.clone(), write));
