@@ -34,7 +34,7 @@ pub const NAMES: [&str; 19] = [
 /// Starts one kind of trouble on a link, until [`heal`].
 pub fn trouble(link: &Link, scenario: Scenario, referee: &Referee, rng: &mut Rng) -> &'static str {
     let lease = scenario.lease;
-    let watched = if scenario.is_managed {
+    let watched = if scenario.has_tenants {
         ["jobs", "configmaps", "secrets"][rng.usize(..3)]
     } else {
         "jobs"
@@ -86,9 +86,10 @@ pub fn trouble(link: &Link, scenario: Scenario, referee: &Referee, rng: &mut Rng
     }
 }
 
-pub fn heal(link: &Link, lease: Duration) {
+/// `lag` is that of its watches at their best.
+pub fn heal(link: &Link, lease: Duration, lag: Duration) {
     link.set_cut(false);
-    link.set_watch_lag(Duration::ZERO);
+    link.set_watch_lag(lag);
     link.intercept(move |request| stale(request, lease));
 }
 
@@ -100,8 +101,8 @@ fn stale(request: &Request, lease: Duration) -> Option<Fault> {
 fn request_fault(request: &Request, lease: Duration, rng: &mut Rng) -> (&'static str, Fault) {
     let delay = up_to(2 * lease, rng) / rng.u32(1..10);
     // A job's write that arrives after its owner has changed can pass the limit, as the docs say.
-    // A Secret that is created after its cleanup would stay.
-    let may_arrive_late = !(request.is_write() && matches!(&*request.resource, "jobs" | "secrets"));
+    // No controller can know of a write to a tenant or a Secret that has yet to arrive.
+    let may_arrive_late = !request.is_write() || request.resource == "leases";
     match rng.u8(..10) {
         0 => ("403", Fault::Refuse(403)),
         1 => ("429", Fault::Refuse(429)),

@@ -3,6 +3,8 @@
 //! `KEYLANE_SEEDS=0..1000` picks the seeds, and `KEYLANE_SEEDS=17` just one. With one, `RUST_LOG`
 //! shows what each replica logged, and at `simulation=debug` every fault and run.
 
+mod audit;
+mod backend;
 mod faults;
 mod job;
 mod log;
@@ -10,33 +12,26 @@ mod operator;
 mod process;
 mod referee;
 mod scenario;
+#[path = "../support/seeds.rs"]
+mod seeds;
 mod tenants;
 mod world;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
 
-use scenario::Scenario;
+use scenario::{Mode, Scenario};
 use world::{Report, World};
 
 fn simulate(seed: u64) -> Report {
     World::new(Scenario::from_seed(seed)).run()
 }
 
-fn chosen_seeds() -> Option<Range<u64>> {
-    let text = std::env::var("KEYLANE_SEEDS").ok()?;
-    let number = |text: &str| text.parse().expect("KEYLANE_SEEDS is N or FIRST..END");
-    Some(match text.split_once("..") {
-        Some((first, end)) => number(first)..number(end),
-        None => number(&text)..number(&text) + 1,
-    })
-}
-
-/// Runs the seeds on all cores, and starts no more once one has failed.
+/// Runs the seeds on all cores, and starts no more once a few have failed.
 fn simulate_all(seeds: Range<u64>) -> Vec<Report> {
-    let next = AtomicU64::new(seeds.start);
+    let (next, failures) = (AtomicU64::new(seeds.start), AtomicU64::new(0));
     let work = || {
         let mut reports = Vec::new();
         loop {
@@ -45,7 +40,7 @@ fn simulate_all(seeds: Range<u64>) -> Vec<Report> {
                 return reports;
             }
             let report = Report { trace: Vec::new(), ..simulate(seed) };
-            if !report.violations.is_empty() {
+            if !report.violations.is_empty() && failures.fetch_add(1, Ordering::Relaxed) >= 9 {
                 next.store(seeds.end, Ordering::Relaxed);
             }
             reports.push(report);
@@ -61,23 +56,39 @@ fn simulate_all(seeds: Range<u64>) -> Vec<Report> {
 #[test]
 fn seeds_are_safe_and_settle() {
     log::install();
-    let reports = simulate_all(chosen_seeds().unwrap_or(0..300));
+    let reports = simulate_all(seeds::chosen().unwrap_or(0..300));
     let mut counts = BTreeMap::<&str, u64>::new();
+    let mut failures = Vec::new();
     for Report { scenario, violations, counts: own, .. } in &reports {
-        assert!(violations.is_empty(), "{scenario:#?}\n{}", violations.join("\n"));
+        if !violations.is_empty() {
+            failures.push(format!("{scenario:?}\n{}", violations.join("\n")));
+        }
         own.iter().for_each(|(what, count)| *counts.entry(what).or_default() += count);
     }
+    assert!(failures.is_empty(), "{}", failures.join("\n\n"));
     let share = |it: &Report| it.settled_after.div_duration_f64(it.scenario.settling_bound());
     let slowest = reports.iter().max_by(|a, b| share(a).total_cmp(&share(b))).expect("a seed");
     println!("{} seeds passed: {counts:#?}", reports.len());
     let (seed, percent) = (slowest.scenario.seed, 100.0 * share(slowest));
     println!("seed {seed} was the slowest to settle, in {percent:.0}% of its bound");
 
-    if chosen_seeds().is_none() {
-        for what in
-            faults::NAMES.iter().chain(&["reconcile", "last run", "lock", "create", "cleanup"])
-        {
+    if seeds::chosen().is_none() {
+        for what in faults::NAMES.iter().chain(&[
+            "reconcile",
+            "last run",
+            "lock",
+            "create",
+            "machine",
+            "cleanup",
+        ]) {
             assert!(counts.contains_key(what), "no seed had any {what}");
+        }
+        for mode in [Mode::Alone, Mode::Elected, Mode::Sharded] {
+            let scenarios = reports.iter().map(|it| it.scenario).filter(|it| it.mode == mode);
+            let drawn = BTreeSet::from_iter(scenarios.flat_map(|scenario| scenario.facilities()));
+            for (facility, _) in &drawn {
+                assert!(drawn.contains(&(facility, true)), "no seed had {mode:?} with {facility}");
+            }
         }
         let sizes = || reports.iter().map(|report| report.scenario.replicas);
         assert_eq!((sizes().min(), sizes().max()), (Some(1), Some(50)));
@@ -87,7 +98,7 @@ fn seeds_are_safe_and_settle() {
 #[test]
 fn a_seed_replays_exactly() {
     log::install();
-    let managed = (6..).filter(|seed| Scenario::from_seed(*seed).is_managed).take(2);
+    let managed = (6..).filter(|seed| Scenario::from_seed(*seed).has_tenants).take(2);
     for seed in (0..6).chain(managed) {
         // Another thread has other keys for its hash tables.
         let (first, again) = (simulate(seed).trace, thread::spawn(move || simulate(seed).trace));

@@ -8,7 +8,8 @@ use anyhow::Context as _;
 use fastrand::Rng;
 use keylane_kube::replicas::{ClusterLimit, ClusterLock, Election, Replica};
 use keylane_kube::{
-    Action, Controller, Handle, Health, Manager, ObjectKey, ProvisioningLimit, Source, wrote,
+    Action, Controller, ControllerBuilder, Handle, Health, Manager, Object, ObjectKey,
+    ProvisioningLimit, Source, track_writes, wrote,
 };
 use kube::api::{Patch, PatchParams};
 use kube::runtime::watcher;
@@ -18,9 +19,10 @@ use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
+use crate::backend::Backend;
 use crate::job::{Job, NAMESPACE};
 use crate::referee::{Referee, Run};
-use crate::scenario::{Scenario, up_to};
+use crate::scenario::{Mode, Scenario, up_to};
 use crate::tenants;
 
 enum Limit {
@@ -48,13 +50,13 @@ pub struct Controls {
 pub async fn main(
     scenario: Scenario,
     client: Client,
+    backend: Backend,
     referee: Referee,
     controls: Arc<Controls>,
     mut rng: Rng,
 ) -> anyhow::Result<()> {
     let Scenario { lease, .. } = scenario;
-    // The tenants' reconciler reads a related store, which needs a tracked client.
-    let client = if scenario.is_managed { keylane_kube::track_writes(client) } else { client };
+    let client = if scenario.is_tracked { track_writes(client) } else { client };
     let replica = Replica::new(client.clone(), NAMESPACE)
         .lease_duration(lease)
         .seed_for_simulation(rng.u64(..));
@@ -75,21 +77,26 @@ pub async fn main(
         builder = builder.shutdown_timeout(lease);
     }
 
-    let limit = if scenario.is_sharded {
+    let limit = if scenario.has_cluster_limit {
         let limit = ClusterLimit::open(&replica, "jobs", scenario.limit).await?;
-        builder = builder.sharded(&replica, "jobs").cluster_limit(limit.clone(), Job::is_running);
+        builder = builder.cluster_limit(limit.clone(), Job::is_running);
         Limit::Cluster(limit)
     } else {
         let limit = ProvisioningLimit::new(scenario.limit);
-        builder = builder.elected_by(&election).limit(limit.clone(), Job::is_running);
+        builder = builder.limit(limit.clone(), Job::is_running);
         Limit::Local(limit)
     };
     let locks = match scenario.has_locks {
         true => Some(ClusterLock::open(&replica, "racks").await?),
         false => None,
     };
-    let tenants = scenario.is_managed.then(|| {
-        tenants::controller(scenario, client, config, source, &election, referee.clone(), &mut rng)
+    let tenants = scenario.has_tenants.then(|| {
+        let (referee, seed) = (referee.clone(), rng.u64(..));
+        let (builder, context) =
+            tenants::controller(scenario, client, config, source, backend, referee, seed);
+        in_mode(builder, scenario.mode, &replica, &election, "tenants")
+            .build()
+            .map(|it| (it, context))
     });
     let (handles, rng) = (OnceLock::new(), Mutex::new(rng));
     let operator = Arc::new(Operator { scenario, jobs, limit, locks, handles, referee, rng });
@@ -97,7 +104,7 @@ pub async fn main(
         let operator = operator.clone();
         builder = builder.on_delete(move |job| last_run(job, operator.clone()));
     }
-    let controller = builder.build()?;
+    let controller = in_mode(builder, scenario.mode, &replica, &election, "jobs").build()?;
     controls.operator.get_or_init(|| operator.clone());
     let Some((tenants, context)) = tenants.transpose()? else {
         operator.handles.get_or_init(|| vec![controller.handle()]);
@@ -110,6 +117,21 @@ pub async fn main(
     );
     operator.handles.get_or_init(|| manager.handles());
     Ok(manager.run().await?)
+}
+
+/// The controllers of a process share one election, and each has shards of its own.
+fn in_mode<K: Object<DynamicType = ()>>(
+    builder: ControllerBuilder<K>,
+    mode: Mode,
+    replica: &Replica,
+    election: &Election,
+    name: &str,
+) -> ControllerBuilder<K> {
+    match mode {
+        Mode::Alone => builder,
+        Mode::Elected => builder.elected_by(election),
+        Mode::Sharded => builder.sharded(replica, name),
+    }
 }
 
 async fn reconcile(job: Arc<Job>, operator: Arc<Operator>) -> anyhow::Result<Action> {
@@ -168,7 +190,7 @@ impl Operator {
         let deadline: Duration = self.scenario.lease / 3;
         let (name, params) = (job.name_any(), PatchParams::default());
         let written = timeout(deadline, self.jobs.patch_status(&name, &params, &patch)).await??;
-        if self.scenario.is_managed {
+        if self.scenario.calls_wrote {
             wrote(&written);
         }
         Ok(())

@@ -10,6 +10,8 @@ use keylane_kube::testing::{ApiServer, Link};
 use tokio::runtime::{Builder, Runtime};
 use tokio::task::JoinHandle;
 
+use crate::backend::Backend;
+use crate::faults;
 use crate::operator::{self, Controls};
 use crate::referee::Referee;
 use crate::scenario::{Scenario, up_to};
@@ -26,6 +28,7 @@ pub struct Process {
     pub paused_until: Duration,
     /// When the trouble with its link ends.
     pub heals_at: Option<Duration>,
+    steady_lag: Duration,
     /// What its clock counts for one tick: up to a tenth more or less.
     tick: Duration,
     missed_ticks: u32,
@@ -38,6 +41,7 @@ impl Process {
         number: usize,
         scenario: Scenario,
         server: &ApiServer,
+        backend: Backend,
         referee: Referee,
         rng: &mut Rng,
     ) -> Self {
@@ -45,18 +49,25 @@ impl Process {
         link.set_round_trip(up_to(scenario.lease / 40, rng));
         let controls = Arc::<Controls>::default();
         let client = runtime.block_on(async { link.client() });
-        let main = operator::main(scenario, client, referee, controls.clone(), rng.fork());
-        Self {
+        let main = operator::main(scenario, client, backend, referee, controls.clone(), rng.fork());
+        let process = Self {
             number,
             link,
             controls,
             paused_until: Duration::ZERO,
             heals_at: None,
+            steady_lag: up_to(scenario.steady_lag, rng),
             tick: scenario.tick() * 9 / 10 + up_to(scenario.tick() / 5, rng),
             missed_ticks: 0,
             main: runtime.spawn(main),
             runtime,
-        }
+        };
+        process.heal(scenario.lease);
+        process
+    }
+
+    pub fn heal(&self, lease: Duration) {
+        faults::heal(&self.link, lease, self.steady_lag);
     }
 
     /// Runs for one tick. Returns how the program ended, if it has.

@@ -1,23 +1,25 @@
 //! The safety rules. One thread runs everything, so the referee sees all steps in their true order.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
 
+use k8s_openapi::api::core::v1::ConfigMap;
 use keylane_kube::replicas::Fence;
-use keylane_kube::testing::Revision;
+use keylane_kube::testing::{ApiServer, Revision};
 use kube::ResourceExt;
 use parking_lot::Mutex;
 
 use crate::job::Job;
 use crate::log::{NOW, stamp};
-use crate::scenario::Scenario;
+use crate::scenario::{Mode, Scenario};
 
-/// A reconcile waits 30 s for the writes of the last one, by a clock that may be a tenth fast.
-const SURE_WAIT_FOR_WRITES: Duration = Duration::from_secs(26);
-
-#[derive(Clone, Default)]
-pub struct Referee(Arc<Mutex<Records>>);
+#[derive(Clone)]
+pub struct Referee {
+    records: Arc<Mutex<Records>>,
+    server: ApiServer,
+    mode: Mode,
+}
 
 #[derive(Default)]
 pub struct Records {
@@ -28,8 +30,27 @@ pub struct Records {
     owners: BTreeMap<String, Owner>,
     /// By name and UID. The server's UIDs grow, so the objects of a name are in their order.
     lives: BTreeMap<String, BTreeMap<String, Life>>,
-    /// The token under which each child was known to be created, and when.
-    children: BTreeMap<String, (u64, Duration)>,
+    pub sightings: Vec<Sighting>,
+    /// The version that the last reconcile of each name saw.
+    versions: BTreeMap<String, u64>,
+}
+
+/// What one reconcile saw when it began.
+pub struct Sighting {
+    stamp: String,
+    pub name: String,
+    pub uid: String,
+    pub version: u64,
+    /// The names of its children in a related store, if it reads one.
+    pub cached_children: Option<BTreeSet<String>>,
+    /// The truth at that moment.
+    pub server_revision: u64,
+}
+
+impl fmt::Display for Sighting {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} the reconcile of {} at {}", self.stamp, self.name, self.version)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -57,23 +78,14 @@ pub struct Run {
 impl Run {
     /// One owner: no run takes a step once another has begun on the same subject.
     pub fn step(&self) {
-        let mut records = self.referee.0.lock();
+        let mut records = self.referee.records.lock();
         let (subject, ours, latest) = (&self.subject, self.owner, records.owners[&self.subject]);
         records.require(latest == ours, || format!("{subject}: {ours:?} went on after {latest:?}"));
     }
 
-    /// No child is created twice: a new leader's cache has it, and its creator's next run waits for it.
-    pub fn begin_to_create(&self, child: &str) {
-        self.referee.note("create", child);
-        let mut records = self.referee.0.lock();
-        let may_be_unseen = records.children.get(child).is_none_or(|(token, at)| {
-            *token == self.owner.token && NOW.get().0 >= *at + SURE_WAIT_FOR_WRITES
-        });
-        records.require(may_be_unseen, || format!("{child} was created a second time"));
-    }
-
-    pub fn created(&self, child: &str) {
-        self.referee.0.lock().children.insert(child.to_owned(), (self.owner.token, NOW.get().0));
+    /// No other run has it.
+    pub fn number(&self) -> usize {
+        self.owner.run
     }
 }
 
@@ -90,29 +102,37 @@ impl Records {
 }
 
 impl Referee {
-    pub fn note(&self, what: &'static str, details: impl std::fmt::Display) {
+    pub fn new(server: &ApiServer, mode: Mode) -> Self {
+        Self { records: Arc::default(), server: server.clone(), mode }
+    }
+
+    pub fn note(&self, what: &'static str, details: impl fmt::Display) {
         tracing::debug!("{what} {details}");
-        let mut records = self.0.lock();
+        let mut records = self.records.lock();
         records.trace.push(format!("{} {what} {details}", stamp()));
         *records.counts.entry(what).or_default() += 1;
     }
 
     pub fn violation(&self, what: String) {
-        self.0.lock().require(false, || what);
+        self.records.lock().require(false, || what);
     }
 
     pub fn has_violations(&self) -> bool {
-        !self.0.lock().violations.is_empty()
+        !self.records.lock().violations.is_empty()
     }
 
     pub fn take_records(&self) -> Records {
-        std::mem::take(&mut self.0.lock())
+        std::mem::take(&mut self.records.lock())
     }
 
     /// Tokens grow: they never fall, and they rise whenever the subject moves to another process.
     fn begin(&self, subject: String) -> Run {
-        let mut records = self.0.lock();
-        let token = Fence::current().expect("every run has a fence").token();
+        let mut records = self.records.lock();
+        // With no Lease there is no fence, and the processes follow one another.
+        let token = match Fence::current() {
+            None if self.mode == Mode::Alone => NOW.get().1.unwrap() as u64,
+            fence => fence.expect("every run has a fence").token(),
+        };
         let owner = Owner { run: records.trace.len(), process: NOW.get().1.unwrap(), token };
         if let Some(last) = records.owners.insert(subject.clone(), owner) {
             let grew = token > last.token || token == last.token && owner.process == last.process;
@@ -126,16 +146,40 @@ impl Referee {
         self.begin(key)
     }
 
-    pub fn tenant(&self, name: &str) -> Run {
-        self.note("tenant", name);
-        self.begin(name.to_owned())
+    /// No reconcile sees an older version than the one before it did, on whichever replica.
+    fn begin_reconcile(
+        &self,
+        object: &impl ResourceExt,
+        cached_children: Option<BTreeSet<String>>,
+    ) -> Run {
+        let seen = Sighting {
+            stamp: stamp(),
+            name: object.name_any(),
+            uid: object.uid().unwrap(),
+            version: object.resource_version().unwrap().parse().unwrap(),
+            cached_children,
+            server_revision: self.server.revision(),
+        };
+        let run = self.begin(seen.name.clone());
+        let mut records = self.records.lock();
+        let last = records.versions.insert(seen.name.clone(), seen.version).unwrap_or(0);
+        records.require(last <= seen.version, || {
+            format!("{} went back from {last}", describe(object))
+        });
+        records.sightings.push(seen);
+        run
+    }
+
+    pub fn tenant(&self, tenant: &ConfigMap, cached_secrets: Option<BTreeSet<String>>) -> Run {
+        self.note("tenant", format_args!("{} {cached_secrets:?}", describe(tenant)));
+        self.begin_reconcile(tenant, cached_secrets)
     }
 
     /// No object is reconciled once its last run has begun.
     pub fn reconcile(&self, job: &Job) -> Run {
         self.note("reconcile", describe(job));
-        let run = self.begin(job.name_any());
-        let mut records = self.0.lock();
+        let run = self.begin_reconcile(job, None);
+        let mut records = self.records.lock();
         let life = records.life(job);
         life.was_reconciled = true;
         let is_alive = life.last_run_by.is_none();
@@ -148,7 +192,7 @@ impl Referee {
     pub fn last_run(&self, job: &Job) -> Run {
         self.note("last run", describe(job));
         let run = self.begin(job.name_any());
-        let (mut records, process) = (self.0.lock(), run.owner.process);
+        let (mut records, process) = (self.records.lock(), run.owner.process);
         let life = records.life(job);
         let is_first =
             *life.last_run_by.get_or_insert(process) == process && !life.last_run_succeeded;
@@ -162,28 +206,21 @@ impl Referee {
     }
 
     pub fn last_run_succeeded(&self, job: &Job) {
-        self.0.lock().life(job).last_run_succeeded = true;
+        self.records.lock().life(job).last_run_succeeded = true;
     }
 
-    /// The rules that only the server's own record can settle.
-    pub fn check_history(&self, scenario: &Scenario, history: &[Revision<Job>]) {
-        let mut records = self.0.lock();
-        let (mut running, mut existing) = (BTreeSet::new(), BTreeMap::new());
-        for Revision { number, object: job, deleted, .. } in history {
-            if job.is_running() && !deleted {
-                running.insert(job.uid());
-            } else {
-                running.remove(&job.uid());
-            }
-            let count = running.len();
-            records
-                .require(count <= scenario.limit, || format!("{count} ran at revision {number}"));
-
+    /// Only deleted objects have had a last run. With no faults and a successor to hand over to,
+    /// all of them have.
+    pub fn check_last_runs(&self, scenario: &Scenario) {
+        let history = self.server.history::<Job>();
+        let loses_none = scenario.is_calm && self.mode != Mode::Alone;
+        let (mut records, mut existing) = (self.records.lock(), BTreeMap::new());
+        for Revision { object: job, deleted, .. } in &history {
             existing.insert(job.uid(), job);
             if *deleted {
                 existing.remove(&job.uid());
                 let life = records.life(job);
-                let is_lost = scenario.is_calm && life.was_reconciled && !life.last_run_succeeded;
+                let is_lost = loses_none && life.was_reconciled && !life.last_run_succeeded;
                 records.require(!is_lost, || format!("the last run of {} was lost", describe(job)));
             }
         }
@@ -194,7 +231,7 @@ impl Referee {
     }
 }
 
-fn describe(job: &Job) -> String {
-    let (uid, revision) = (job.uid().unwrap(), job.resource_version().unwrap());
-    format!("{} #{} at {revision}", job.name_any(), uid.trim_start_matches(['0', '-']))
+fn describe(object: &impl ResourceExt) -> String {
+    let (uid, revision) = (object.uid().unwrap(), object.resource_version().unwrap());
+    format!("{} #{} at {revision}", object.name_any(), uid.trim_start_matches(['0', '-']))
 }

@@ -5,12 +5,19 @@ use std::time::Duration;
 use fastrand::Rng;
 use keylane::Backoff;
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Mode {
+    /// One process at a time, and no Lease of its own.
+    Alone,
+    Elected,
+    Sharded,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Scenario {
     pub seed: u64,
     pub replicas: usize,
-    /// Shards and a cluster limit, or else an election and a local limit.
-    pub is_sharded: bool,
+    pub mode: Mode,
     /// No faults, only rolling restarts, in which no last run may be lost.
     pub is_calm: bool,
     pub has_last_runs: bool,
@@ -28,27 +35,38 @@ pub struct Scenario {
     pub asks_again: bool,
     /// Two jobs get all the edits, so a replica that lags can be several runs behind.
     pub has_hot_jobs: bool,
-    /// A manager runs a second controller, of tenants, in the same election.
-    pub is_managed: bool,
+    /// A manager runs a second controller, of tenants, in the same mode.
+    pub has_tenants: bool,
+    /// Or else a local one, which shards cannot have.
+    pub has_cluster_limit: bool,
+    /// The operator's client comes from `track_writes`.
+    pub is_tracked: bool,
+    pub calls_wrote: bool,
+    /// Each replica's watches are always behind, by up to this long.
+    pub steady_lag: Duration,
 }
 
 impl Scenario {
     pub fn from_seed(seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
         // The cost of shards grows with the square of their members, so large sets are rare.
-        let (replicas, is_sharded) = match seed {
-            _ if seed % 500 == 499 => (50, true),
-            _ if matches!(seed % 500, 399 | 449) => (rng.usize(10..50), true),
-            _ if seed % 200 == 50 => (50, false),
-            _ if seed % 200 == 150 => (rng.usize(10..50), false),
-            _ if seed % 40 == 24 => (rng.usize(5..10), true),
-            _ => ([1, 2, 2, 2, 2, 3, 3, 4][rng.usize(..8)], rng.bool()),
+        let (replicas, mode) = match seed {
+            _ if seed % 500 == 499 => (50, Mode::Sharded),
+            _ if matches!(seed % 500, 399 | 449) => (rng.usize(10..50), Mode::Sharded),
+            _ if seed % 200 == 50 => (50, Mode::Elected),
+            _ if seed % 200 == 150 => (rng.usize(10..50), Mode::Elected),
+            _ if seed % 40 == 24 => (rng.usize(5..10), Mode::Sharded),
+            _ if seed % 10 == 7 => (1, Mode::Alone),
+            _ => (
+                [1, 2, 2, 2, 2, 3, 3, 4][rng.usize(..8)],
+                if rng.bool() { Mode::Sharded } else { Mode::Elected },
+            ),
         };
         let (lease, is_calm) = (Duration::from_secs([9, 15, 30][rng.usize(..3)]), rng.u8(..5) == 0);
         Self {
             seed,
             replicas,
-            is_sharded,
+            mode,
             is_calm,
             has_last_runs: is_calm || rng.u8(..4) > 0,
             has_locks: rng.u8(..4) == 0,
@@ -60,8 +78,26 @@ impl Scenario {
             duration: lease * rng.u32(2..if replicas >= 10 { 4 } else { 6 }),
             asks_again: rng.u8(..4) == 0,
             has_hot_jobs: rng.u8(..4) == 0,
-            is_managed: !is_sharded && rng.bool(),
+            has_tenants: rng.bool(),
+            has_cluster_limit: rng.u8(..4) == 0 || mode == Mode::Sharded,
+            is_tracked: rng.bool(),
+            calls_wrote: rng.u8(..4) == 0,
+            steady_lag: if rng.u8(..3) == 0 { lease / 5 } else { Duration::ZERO },
         }
+    }
+
+    /// Whether it has each of the facilities that every mode is to be seen with.
+    pub fn facilities(&self) -> [(&'static str, bool); 8] {
+        [
+            ("tenants on a tracked client", self.has_tenants && self.is_tracked),
+            ("tenants on an untracked client", self.has_tenants && !self.is_tracked),
+            ("no faults", self.is_calm),
+            ("last runs", self.has_last_runs),
+            ("locks", self.has_locks),
+            ("a cluster limit", self.has_cluster_limit),
+            ("wrote", self.calls_wrote),
+            ("steady lag", !self.steady_lag.is_zero()),
+        ]
     }
 
     /// The replicas and the server take turns to run for this long.

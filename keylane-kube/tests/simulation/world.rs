@@ -11,11 +11,13 @@ use tokio::runtime::Runtime;
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
+use crate::audit::audit;
+use crate::backend::Backend;
 use crate::job::{Job, NAMESPACE, use_jobs};
 use crate::log::{NOW, PANICS};
 use crate::process::{Process, paused_runtime};
 use crate::referee::{Records, Referee};
-use crate::scenario::{Scenario, up_to};
+use crate::scenario::{Mode, Scenario, up_to};
 use crate::{faults, tenants};
 
 pub struct Report {
@@ -32,6 +34,7 @@ pub struct World {
     rng: Rng,
     now: Duration,
     referee: Referee,
+    backend: Backend,
     processes: Vec<Process>,
     started: usize,
     /// When the replacements of the processes that have died start.
@@ -54,8 +57,9 @@ impl World {
         let (server, epoch) = (ApiServer::new(), Instant::now());
         let client = server.client();
         let jobs = use_jobs(Api::namespaced(client.clone(), NAMESPACE), scenario, rng.fork());
-        let tenants =
-            scenario.is_managed.then(|| tenants::use_tenants(client.clone(), scenario, rng.fork()));
+        let tenants = scenario
+            .has_tenants
+            .then(|| tenants::use_tenants(client.clone(), scenario, rng.fork()));
         let user = tokio::spawn(async { _ = tokio::join!(jobs, OptionFuture::from(tenants)) });
         drop(entered);
         Self {
@@ -63,7 +67,8 @@ impl World {
             scenario,
             rng,
             now: Duration::ZERO,
-            referee: Referee::default(),
+            referee: Referee::new(&server, scenario.mode),
+            backend: Backend::default(),
             processes: Vec::new(),
             started: 0,
             rollout: Default::default(),
@@ -89,7 +94,7 @@ impl World {
         self.referee.note("calm", "from now on");
         self.rollout.0.truncate(usize::from(self.rollout.1.is_some()));
         for process in &mut self.processes {
-            faults::heal(&process.link, lease);
+            process.heal(lease);
             process.paused_until = Duration::ZERO;
         }
         let calm_since = self.now;
@@ -100,7 +105,7 @@ impl World {
             (0..25).for_each(|_| self.tick());
         }
         if !self.referee.has_violations() {
-            self.referee.check_history(&self.scenario, &self.server.history());
+            self.referee.check_last_runs(&self.scenario);
         }
         let settled_after = self.now - calm_since;
         self.report(settled_after)
@@ -108,13 +113,13 @@ impl World {
 
     fn tick(&mut self) {
         self.supervise();
-        let Scenario { lease, is_calm, .. } = self.scenario;
+        let Scenario { lease, is_calm, mode, .. } = self.scenario;
         self.rng.shuffle(&mut self.processes);
         self.processes.retain_mut(|process| {
             NOW.set((self.now, Some(process.number)));
             if process.heals_at.take_if(|time| *time <= self.now).is_some() {
                 self.referee.note("healed", "");
-                faults::heal(&process.link, lease);
+                process.heal(lease);
             }
             let Some(outcome) = process.step(self.now) else { return true };
             self.referee
@@ -125,6 +130,8 @@ impl World {
                     self.referee.violation(format!("it ended by itself: {outcome:?}"));
                 }
                 self.restarts.push(self.now + lease / 3);
+            } else if mode == Mode::Alone {
+                self.restarts.push(self.now + lease / 30);
             }
             false
         });
@@ -163,14 +170,26 @@ impl World {
     fn start_process(&mut self) {
         let (number, referee) = (self.started, self.referee.clone());
         self.referee.note("start", format_args!("p{number}"));
-        let process = Process::start(number, self.scenario, &self.server, referee, &mut self.rng);
-        faults::heal(&process.link, self.scenario.lease);
+        let process = Process::start(
+            number,
+            self.scenario,
+            &self.server,
+            self.backend.clone(),
+            referee,
+            &mut self.rng,
+        );
         self.processes.push(process);
         self.started += 1;
     }
 
     fn begin_rollout(&mut self) {
-        if self.rollout.0.is_empty() {
+        if self.scenario.mode == Mode::Alone {
+            // With no Lease to keep two apart, the next one starts once this one has ended.
+            for process in self.processes.iter().filter(|process| !process.is_stopping()) {
+                self.referee.note("shutdown", format_args!("p{}", process.number));
+                process.controls.shutdown.cancel();
+            }
+        } else if self.rollout.0.is_empty() {
             self.referee.note("rolling restart", "");
             let running = self.processes.iter().filter(|process| !process.is_stopping());
             self.rollout.0 = running.map(|process| process.number).collect();
@@ -188,7 +207,9 @@ impl World {
         let what = match self.rng.u8(..16) {
             0 | 1 => {
                 let killed = self.processes.swap_remove(victim);
-                self.restarts.extend((!killed.is_stopping()).then_some(until));
+                let is_replaced = killed.is_stopping() && self.scenario.mode != Mode::Alone;
+                // What it has sent arrives before its successor starts.
+                self.restarts.extend((!is_replaced).then_some(until + lease / 30));
                 "kill"
             }
             2 | 3 => {
@@ -236,8 +257,10 @@ impl World {
         let restarts = self.restarts.iter().map(|_| "a process has yet to start".to_owned());
         let mut all: Vec<_> = jobs.chain(processes).chain(restarts).collect();
         all.extend(self.lack_of_leadership());
-        if self.scenario.is_managed {
-            all.extend(self.runtime.block_on(tenants::unfinished(self.client.clone())));
+        if self.scenario.has_tenants {
+            all.extend(
+                self.runtime.block_on(tenants::unfinished(self.client.clone(), &self.backend)),
+            );
         }
         (!all.is_empty()).then(|| all.join("\n"))
     }
@@ -249,12 +272,14 @@ impl World {
             !health.is_empty() && health.iter().all(|it| it.leading)
         };
         let leaders = self.processes.iter().filter(leads).count();
-        let is_led = if self.scenario.is_sharded { leaders > 0 } else { leaders == 1 };
+        let is_led = if self.scenario.mode == Mode::Sharded { leaders > 0 } else { leaders == 1 };
         (!is_led).then(|| format!("{leaders} processes lead"))
     }
 
     fn report(self, settled_after: Duration) -> Report {
-        let Records { mut violations, counts, mut trace, .. } = self.referee.take_records();
+        let Records { mut violations, counts, mut trace, sightings, .. } =
+            self.referee.take_records();
+        violations.extend(audit(&self.scenario, &self.server, &self.backend, &sightings));
         violations.extend(PANICS.take());
         trace.extend(self.server.requests().iter().map(
             |Answered { request, link, code, at, .. }| {
