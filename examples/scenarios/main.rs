@@ -15,6 +15,7 @@ mod resync;
 mod rollout;
 mod sim;
 mod table;
+mod tenants;
 mod throttle;
 mod workers;
 
@@ -56,6 +57,7 @@ enum Scenario {
     Rollout(rollout::Flags),
     Capacity(capacity::Flags),
     Outage(outage::Flags),
+    Tenants(tenants::Flags),
 }
 
 /// What a scenario found.
@@ -75,6 +77,7 @@ impl Scenario {
             Self::Rollout(defaults()),
             Self::Capacity(defaults()),
             Self::Outage(defaults()),
+            Self::Tenants(defaults()),
         ]
     }
 
@@ -88,6 +91,7 @@ impl Scenario {
             Self::Rollout(flags) => rollout::replay(flags, seed),
             Self::Capacity(flags) => capacity::replay(flags, seed),
             Self::Outage(flags) => outage::replay(flags, seed),
+            Self::Tenants(flags) => tenants::replay(flags, seed),
         }
     }
 }
@@ -147,6 +151,7 @@ mod tests {
             ("rollout", "--percent", "101", "1..=100"),
             ("capacity", "--capacity", "0", "from 1 to"),
             ("outage", "--seeds", "0", "from 1 to"),
+            ("tenants", "--rate", "0", "from 1 to"),
         ] {
             let error = parse(&format!("{scenario} {flag} {value}")).err().expect(flag).to_string();
             assert!(error.contains(flag) && error.contains(reason), "{error}");
@@ -164,6 +169,7 @@ mod tests {
             "rollout --nodes 1 --percent 1 --upgrade-time 1ms --repairs 1 --failure-budget 1 --vms 1",
             "capacity --capacity 1 --refuses --call-time 1ms --max 1 --duration 1ms",
             "outage --keys 1 --capacity 1 --call-time 1ms --healthy 1ms --outage 1ms",
+            "tenants --large 1 --medium 1 --small 1 --slots 1 --rate 1 --operation-time 1ms --restart-at 1ms",
         ] {
             let report = parse(line).unwrap().scenario.unwrap().replay(DEFAULT_SEED);
             for table in &report.tables {
