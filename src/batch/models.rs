@@ -136,7 +136,7 @@ fn a_flush_that_races_the_start_of_a_linger_ends_it() {
         let echo = Echo::new(2, Duration::MAX);
         let submission = echo.submit(0);
         let flushed = echo.backlog.flush().pop().unwrap();
-        let _ = block_on(poll_fn(|cx| flushed.poll(cx.waker())));
+        let _ = block_on(poll_fn(|cx| flushed.poll(cx)));
         assert_eq!(poll_once(std::pin::pin!(submission)), Ok(vec![0]).into());
         echo.assert_ends_empty();
     });
