@@ -36,7 +36,8 @@ pub(super) struct Front {
 #[derive(Default)]
 pub(in crate::queue::state) struct Tenant {
     pub(in crate::queue::state) weight: u32,
-    shares: [Share; 3],
+    /// Boxed, since the table of tenants moves its records when it grows.
+    shares: Box<[Share; 3]>,
 }
 
 /// A tenant at one priority.
