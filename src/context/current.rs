@@ -39,6 +39,8 @@ pub(super) struct Frame {
     /// What the present poll has found.
     pub(super) has_stepped_aside: bool,
     pub(super) keeps_worker: bool,
+    /// Rises whenever a wait is polled and is pending.
+    pub(super) waits_seen: u32,
 }
 
 impl Frame {
@@ -50,12 +52,14 @@ impl Frame {
             site: WaitSite::default(),
             has_stepped_aside: false,
             keeps_worker: false,
+            waits_seen: 0,
         })
     }
 
     fn has_waits(&self) -> bool {
         let pending = self.link.pending();
-        self.has_stepped_aside || pending.plain_waits + pending.aside_waits > 0
+        (self.has_stepped_aside && pending.calls == 0)
+            || pending.plain_waits + pending.aside_waits > 0
     }
 }
 
@@ -104,6 +108,8 @@ pub(crate) struct Waits {
     pub(crate) include_slot: bool,
     /// The run has done anything but wait so far.
     pub(crate) has_worked: bool,
+    /// Changes whenever a wait of the run's has been woken.
+    pub(crate) ended: u32,
 }
 
 /// The context of one run, or of one parked future. It is empty only while it is entered.
@@ -228,6 +234,8 @@ impl RunContext {
                 return polled;
             }
             has_call = relay.is_kept() || link.pending().calls > 0;
+            // A call that is answered between the two polls has been made all the same.
+            self.current().has_worked |= has_call;
             has_waits = self.current().frame().has_waits();
             if !(has_call && has_waits) {
                 break;
@@ -235,17 +243,17 @@ impl RunContext {
         }
 
         let current = self.current();
-        current.has_worked |= has_call;
         if has_waits {
             let (has_worked, frame, pending) =
                 (current.has_worked, current.frame(), link.pending());
-            link.set_site(frame.site.clone());
+            link.set_site(WaitSite { keeps_worker: frame.keeps_worker, ..frame.site.clone() });
             let may_lend = frame.has_stepped_aside && !frame.keeps_worker;
             *waits = Some(Waits {
                 are_all: !has_call,
                 lend_worker: !has_call && may_lend && pending.plain_waits == 0,
                 include_slot: pending.slot_waits > 0,
                 has_worked,
+                ended: pending.ended_waits,
             });
         }
         Poll::Pending

@@ -80,6 +80,8 @@ pub(crate) struct WaitSite {
     /// The call of `step_aside`, if there is one.
     pub(crate) at: Option<&'static Location<'static>>,
     pub(crate) blocker: Option<Blocker>,
+    /// The primitive has asked the run to keep its worker.
+    pub(crate) keeps_worker: bool,
 }
 
 /// How many of a run's futures are pending, by kind. A combinator polls only the futures that were
@@ -92,6 +94,8 @@ pub(super) struct PendingCounts {
     pub(super) aside_waits: isize,
     /// Those of the waits that only another key's run can end.
     pub(super) slot_waits: isize,
+    /// How many waits have been woken. It wraps.
+    pub(super) ended_waits: u32,
 }
 
 /// What is fixed when a link is made.

@@ -59,6 +59,10 @@ impl Relay {
 
     /// Counts the relay's future among its run's pending ones, or stops doing so.
     pub(super) fn set_pending(&self, is_pending: bool) {
+        self.count(is_pending, false);
+    }
+
+    fn count(&self, is_pending: bool, has_ended: bool) {
         if self.is_counted.swap(is_pending, Ordering::Relaxed) == is_pending {
             return;
         }
@@ -67,6 +71,7 @@ impl Relay {
             Role::Work => counts.calls += change,
             Role::Wait { is_aside, is_for_slot } => {
                 *if is_aside { &mut counts.aside_waits } else { &mut counts.plain_waits } += change;
+                counts.ended_waits = counts.ended_waits.wrapping_add(has_ended.into());
                 counts.slot_waits += change * isize::from(is_for_slot);
             }
             Role::Passive => {}
@@ -84,7 +89,7 @@ impl Wake for Relay {
         // Before the run can be polled, which would otherwise find a wait that is over. A call that is
         // woken is still in flight.
         if self.role != Role::Work {
-            self.set_pending(false);
+            self.count(false, true);
         }
         // The parent comes first, so that it knows which future to poll. It need not lead to the run, as
         // when its own future has been dropped.

@@ -2,6 +2,7 @@
 
 use std::mem;
 use std::panic::Location;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use super::current::{Route, note_work, with_current};
@@ -37,9 +38,20 @@ pub(crate) fn poll_wait<T>(
         None => poll(cx),
     };
     if polled.is_pending() {
-        with_current(|current| current.frame().site.blocker = Some(blocker));
+        note_wait(blocker);
     }
     polled
+}
+
+fn note_wait(blocker: Blocker) {
+    with_current(|current| {
+        let frame = current.frame();
+        (frame.site.blocker, frame.waits_seen) = (Some(blocker), frame.waits_seen.wrapping_add(1));
+    });
+}
+
+fn waits_seen() -> Option<u32> {
+    with_current(|current| current.frame().waits_seen)
 }
 
 /// Polls a future that neither keeps a run at work nor lets it lend its worker.
@@ -80,7 +92,12 @@ impl Wait {
         let new = || OwnedRelay(Relay::new(route.link.clone(), route.parent.clone(), role));
         let relay = &self.0.get_or_insert_with(new).0;
         relay.set_pending(true);
+        let link = route.link.clone();
         let polled = route.poll_in_scope(relay, poll);
+        // All that is inside may be a call. Any wait on this crate beside that is counted by itself.
+        if Arc::strong_count(relay) == 1 && link.pending().calls > 0 {
+            relay.set_pending(false);
+        }
         self.0.take_if(|_| polled.is_ready());
         polled
     }
@@ -105,6 +122,7 @@ impl Aside {
             let frame = current.frame();
             if polled.is_pending() {
                 (frame.has_stepped_aside, frame.site.at) = (true, Some(at));
+                frame.waits_seen = frame.waits_seen.wrapping_add(1);
             } else {
                 frame.site = earlier.unwrap_or_default();
             }
@@ -130,10 +148,11 @@ impl Call {
             return poll(cx);
         };
         let mut relay = Relay::new(route.link.clone(), route.parent.clone(), Role::Work);
+        let waits_before = waits_seen();
         let polled = Route { is_aside: false, ..route }.poll_in_scope(&relay, poll);
         if polled.is_ready() {
             note_work();
-        } else if relay.is_kept() {
+        } else if relay.is_kept() || waits_seen() == waits_before {
             relay.set_pending(true);
             self.0 = Some(OwnedRelay(relay));
         }
@@ -172,7 +191,7 @@ pub async fn name_wait<F: IntoFuture>(what: &'static str, future: F) -> F::Outpu
             None => future.as_mut().poll(cx),
         };
         if polled.is_pending() {
-            with_current(|current| current.frame().site.blocker = Some(Blocker::Primitive(what)));
+            note_wait(Blocker::Primitive(what));
         }
         polled
     })

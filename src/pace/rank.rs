@@ -179,6 +179,13 @@ impl Ranks {
         Rank { tag, place, ..Rank::first_of(standing.priority) }
     }
 
+    /// As `serve`, for a rank from `offer`. Waiters that gave up and came back can all have one tag, far ahead.
+    /// Moving on by one step at most keeps a newcomer from going behind them all.
+    pub(crate) fn serve_offered(&mut self, standing: Standing, rank: Rank) {
+        let tag = rank.tag.min(self.served[rank.priority as usize] + standing.step());
+        self.serve(Rank { tag, ..rank });
+    }
+
     /// Notes that a waiter has been given what it waited for.
     pub(crate) fn serve(&mut self, rank: Rank) {
         let served = &mut self.served[rank.priority as usize];

@@ -167,7 +167,7 @@ impl Order {
     /// As [`leave`](Self::leave), for a request that has taken its budget.
     pub(crate) fn serve(&mut self, seat: &Seat, leftovers: &mut Leftovers) {
         self.remove(seat.rank.place, leftovers);
-        self.ranks.serve(seat.rank);
+        self.ranks.serve_offered(seat.standing, seat.rank);
         self.overtake(Some(seat.rank));
         self.bound_priorities(seat.rank.priority, leftovers);
         self.bound_age(seat, leftovers);

@@ -97,6 +97,7 @@ async fn beside_a_call_a_run_keeps_its_worker_and_its_timeout_runs() {
             pending::<()>().await
         },
         |_| step_aside(SingleFlight::new().run((), call())).await,
+        |_| step_aside(SingleFlight::new().run((), pending::<()>())).await,
         |_| {
             let flights = SingleFlight::new();
             let calls = FuturesUnordered::from_iter([1, 1, 2].map(|key| flights.run(key, call())));

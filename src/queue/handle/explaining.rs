@@ -80,7 +80,8 @@ impl Explanation {
 
 /// Empty where the state and the last run say all.
 fn what_blocks(cause: Cause, holdup: Option<&Holdup>, key: &KeyDetail) -> String {
-    let KeyDetail { status, summary, aside_at, concurrency, .. } = key;
+    let KeyDetail { status, summary, site, concurrency, .. } = key;
+    let aside_at = site.at;
     let busy = format!("every worker is busy, at a concurrency of {concurrency}");
     let awaited = match summary.blocker {
         Some(Blocker::Primitive(name)) => name,
@@ -110,6 +111,9 @@ fn what_blocks(cause: Cause, holdup: Option<&Holdup>, key: &KeyDetail) -> String
     if (summary.blocker.is_some() || aside_at.is_some()) && cause == Cause::Running {
         let wait = holdup.map_or_else(|| format!("for {awaited}"), |it| format!("as {it}"));
         return match aside_at {
+            Some(at) if site.keeps_worker => format!(
+                "standing aside at {at}, {wait}; it keeps its worker, having lost its last turn for want of one"
+            ),
             Some(at) => format!(
                 "standing aside at {at}, {wait}, but it keeps its worker, since it also waits for \
                  something else; put a `timeout`, `select!` or fan-out inside `step_aside` to lend it"

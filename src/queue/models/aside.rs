@@ -1,7 +1,6 @@
 //! Stepping aside, against a finish, a close and a change of concurrency.
 
 use std::future::{pending, poll_fn};
-use std::mem::replace;
 use std::sync::Arc;
 use std::task::Poll;
 
@@ -15,10 +14,14 @@ use crate::sync::signal::Signal;
 use crate::sync::{beside, bounded_model, poll_once};
 use crate::{Action, step_aside};
 
-/// It wakes nobody, and so claims no worker before its second poll.
+/// Pending for the two polls by which the queue sees that it is a wait. It wakes nobody, so its run asks for a
+/// worker only when it is next polled.
 fn pending_once() -> impl Future<Output = ()> {
-    let mut polled = false;
-    poll_fn(move |_| if replace(&mut polled, true) { Poll::Ready(()) } else { Poll::Pending })
+    let mut polls = 0;
+    poll_fn(move |_| {
+        polls += 1;
+        if polls > 2 { Poll::Ready(()) } else { Poll::Pending }
+    })
 }
 
 /// Loom fails the model unless the one worker passes from each use of the backend to the next.

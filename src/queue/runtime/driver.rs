@@ -24,13 +24,23 @@ use crate::time::{Alarm, Tick};
 
 /// What else a blocked run waits for may be a call, which ends, or a signal that never comes, such as
 /// a cancellation token. Where only that run stands between the queue and a hang, it is taken for the
-/// latter after this long without a wake-up.
+/// latter after this long in which none of its waits has ended. Other wake-ups, such as a heartbeat's,
+/// do not count.
 const LONGEST_UNKNOWN_WAIT: Duration = Duration::from_secs(30);
 
 pub(super) struct Driver {
     context: RunContext,
     /// Boxed, so that a run that never waits on this crate does not pay for it.
     rest: Option<Box<Rest>>,
+    /// Kept from poll to poll while the queue depends on the end of an unknown wait.
+    patience: Option<Box<Patience>>,
+}
+
+struct Patience {
+    ends: Tick,
+    alarm: Alarm,
+    /// `Waits::ended` when it began.
+    ended_waits: u32,
 }
 
 /// A run's time between two polls, while it is blocked or suspended.
@@ -38,21 +48,19 @@ struct Rest {
     waits: Waits,
     is_suspended: bool,
     since: Tick,
-    /// Set while the queue depends on the end of an unknown wait.
-    patience: Option<Alarm>,
 }
 
 impl Driver {
     #[inline]
     pub(super) fn new<K: Send + 'static>(shared: &Arc<Shared<K>>, run: RunId) -> Self {
-        Self { context: RunContext::of_run(shared.clone(), run), rest: None }
+        Self { context: RunContext::of_run(shared.clone(), run), rest: None, patience: None }
     }
 
     /// For the next run of the same task.
     #[inline]
     pub(super) fn restart(&mut self, run: RunId) {
         self.context.restart(run);
-        self.rest = None;
+        (self.rest, self.patience) = (None, None);
     }
 
     #[inline(always)]
@@ -79,7 +87,9 @@ impl Driver {
         match link.set_task(cx.waker()).0 {
             WorkerState::AtWork => {}
             // Nothing that the run waits for has woken it, but perhaps its patience has run out.
-            WorkerState::Blocked if rest.patience.is_some() && rest.is_overdue(shared) => {
+            WorkerState::Blocked
+                if self.patience.as_ref().is_some_and(|it| it.ends <= shared.clock.now()) =>
+            {
                 let waits = Waits { are_all: true, ..rest.waits };
                 self.begin_rest(shared, waits, cx);
                 if self.is_suspended() || self.is_cut_by_shutdown(shared) {
@@ -123,8 +133,12 @@ impl Driver {
             // With tokio's budget spent, a future may be ready and only have yielded. The next poll tells.
             Some(_) if !coop::has_budget_remaining() => cx.waker().wake_by_ref(),
             Some(waits) => self.begin_rest(shared, waits, cx),
-            None if is_woken => cx.waker().wake_by_ref(),
-            None => {}
+            None => {
+                self.patience = None;
+                if is_woken {
+                    cx.waker().wake_by_ref();
+                }
+            }
         }
         self.is_suspended()
     }
@@ -143,12 +157,18 @@ impl Driver {
             inner.state.mark_if_stalled(link);
             (is_suspended, is_urgent, now.get())
         });
-        let patience = (is_urgent && !waits.are_all).then(|| {
-            let mut alarm = Alarm::default();
-            let _ = alarm.poll_until(&shared.clock, since.after(LONGEST_UNKNOWN_WAIT), cx);
-            alarm
-        });
-        self.rest = Some(Box::new(Rest { waits, is_suspended, since, patience }));
+        self.rest = Some(Box::new(Rest { waits, is_suspended, since }));
+
+        let earlier = self.patience.take().filter(|patience| patience.ended_waits == waits.ended);
+        if is_urgent && !waits.are_all {
+            let patience = self.patience.insert(earlier.unwrap_or_else(|| {
+                let ends = since.after(LONGEST_UNKNOWN_WAIT);
+                Box::new(Patience { ends, alarm: Alarm::default(), ended_waits: waits.ended })
+            }));
+            if patience.alarm.poll_until(&shared.clock, patience.ends, cx).is_ready() {
+                cx.waker().wake_by_ref();
+            }
+        }
     }
 
     /// Whether a shutdown cancels the run. That cuts no call in half: either the run has done nothing but
@@ -161,12 +181,6 @@ impl Driver {
             (is_stuck && shared.closed.has_fired())
                 || (has_only_waited && shared.halted.has_fired())
         })
-    }
-}
-
-impl Rest {
-    fn is_overdue<K>(&self, shared: &Shared<K>) -> bool {
-        shared.clock.now() >= self.since.after(LONGEST_UNKNOWN_WAIT)
     }
 }
 

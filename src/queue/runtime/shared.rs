@@ -37,7 +37,7 @@ pub(crate) struct Shared<K> {
 }
 
 pub(crate) struct Inner<K> {
-    pub(crate) state: State<K>,
+    pub(in crate::queue) state: State<K>,
     pub(super) getters: Getters,
     /// For each call of `run` or `run_owned`, what cancels its handlers.
     pub(crate) runners: WaitList<Arc<Signal>>,
@@ -65,7 +65,7 @@ impl<K> Inner<K> {
 }
 
 impl<K> Shared<K> {
-    pub(crate) fn new(
+    pub(in crate::queue) fn new(
         state: State<K>,
         hooks: Hooks<K>,
         timeout: Option<Duration>,

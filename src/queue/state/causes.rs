@@ -30,7 +30,7 @@ impl<K> State<K> {
         Some(KeyDetail {
             summary: self.summary(id, now.get()),
             status: self.status_of(id, now),
-            aside_at: self.keys[id].run().and_then(|run| self.cause_of_run(run).1.at),
+            site: self.keys[id].run().map(|run| self.cause_of_run(run).1).unwrap_or_default(),
             last_run: self.last_run(id, now.get()),
             concurrency: self.settings.concurrency,
         })
@@ -52,7 +52,7 @@ impl<K> State<K> {
                 failures,
             },
             status: KeyStatus { state, priority, failures, due_in: None },
-            aside_at: None,
+            site: WaitSite::default(),
             last_run: Some(LastRun {
                 outcome: Outcome::GiveUp,
                 reason: reason.clone(),

@@ -1,10 +1,9 @@
 //! What goes into the state machine, and what comes out of it.
 
-use std::panic::Location as SourceLocation;
 use std::time::Duration;
 
 use super::labels::Labels;
-use crate::context::RunLink;
+use crate::context::{RunLink, WaitSite};
 use crate::explain::Cause;
 use crate::explain::blocker::Blocker;
 use crate::queue::explanation::LastRun;
@@ -88,7 +87,8 @@ pub(crate) struct KeySummary {
 pub(crate) struct KeyDetail {
     pub(crate) summary: KeySummary,
     pub(crate) status: KeyStatus,
-    pub(crate) aside_at: Option<&'static SourceLocation<'static>>,
+    /// For a run that waits on this crate.
+    pub(crate) site: WaitSite,
     pub(crate) last_run: Option<LastRun>,
     pub(crate) concurrency: usize,
 }

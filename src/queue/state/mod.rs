@@ -55,7 +55,7 @@ use crate::time::Tick;
 /// Tells the queues of a process apart, for a limit that several share.
 static QUEUES: AtomicU64 = AtomicU64::new(0);
 
-pub(crate) struct State<K> {
+pub(super) struct State<K> {
     serial: u64,
     settings: Settings,
     phase: Phase,

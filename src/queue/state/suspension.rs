@@ -173,7 +173,9 @@ impl<K> State<K> {
         };
         let (is_woken, is_suspended) =
             (linked.link.set_worker(state), state == WorkerState::Suspended);
-        self.blocked += usize::from(state == WorkerState::Blocked);
+        if state == WorkerState::Blocked {
+            self.count_blocked(run, true, awaits_slot);
+        }
         self.suspended += usize::from(is_suspended);
         self.slot_waiters += usize::from(awaits_slot);
         self.keys.run_mut(run).is_suspended = is_suspended;
@@ -191,10 +193,11 @@ impl<K> State<K> {
 
     fn uncount(&mut self, run: RunId) {
         let linked = &mut self.links[run.get()];
-        self.slot_waiters -= usize::from(take(&mut linked.awaits_slot));
+        let awaits_slot = take(&mut linked.awaits_slot);
+        self.slot_waiters -= usize::from(awaits_slot);
         match replace(&mut linked.worker, Worker::AtWork) {
             Worker::AtWork => {}
-            Worker::Blocked => self.blocked -= 1,
+            Worker::Blocked => self.count_blocked(run, false, awaits_slot),
             Worker::Suspended { woken, .. } => {
                 self.suspended -= 1;
                 let &Run { level, tenant, .. } = self.keys.run(run).1;
@@ -202,6 +205,14 @@ impl<K> State<K> {
                     .into_iter()
                     .for_each(|it| self.order.rotation.remove_woken(level, tenant, it));
             }
+        }
+    }
+
+    fn count_blocked(&mut self, run: RunId, is_blocked: bool, awaits_slot: bool) {
+        self.blocked = if is_blocked { self.blocked + 1 } else { self.blocked - 1 };
+        let &Run { level, tenant, .. } = self.keys.run(run).1;
+        if tenant != NO_LABEL {
+            self.order.rotation.count_blocked(level, tenant, is_blocked, awaits_slot);
         }
     }
 

@@ -24,6 +24,9 @@ use crate::queue::store::{
 /// A run's first return is owed to it, since it began before any key that is still in line. Later ones could
 /// go on for ever, so after this many in a row a new key goes first.
 const REPEATED_RETURNS: u8 = 9;
+/// A tenant is charged for its blocked runs, which may be waiting for one of its woken ones. So that this is
+/// no deadlock, one contest in this many goes to such a tenant, whatever its share.
+const CONTESTS_FOR_A_RESCUE: u8 = 10;
 
 /// The key to hand out next.
 #[derive(Clone, Copy)]
@@ -43,6 +46,7 @@ pub(super) struct Contest {
     tenant: TenantId,
     waiting: [bool; 3],
     has_new_key: bool,
+    is_rescue: bool,
 }
 
 #[derive(Default)]
@@ -58,6 +62,8 @@ pub(super) struct Order {
     passed_over_in_contests: PassedOver,
     /// For each priority, the repeated returns that have gone ahead of a new key since the last one.
     repeated_returns: [u8; 3],
+    /// For each priority, the tenant that was rescued last, and the contests since.
+    rescues: [(TenantId, u8); 3],
     group_limit: usize,
 }
 
@@ -148,17 +154,27 @@ impl Order {
         let is_overdue = self.repeated_returns[level as usize] >= REPEATED_RETURNS;
         let woken =
             woken.filter(|(turn, ..)| new.is_none_or(|new| turn.usage <= new && !is_overdue));
-        let (tenant, woken) =
-            woken.map_or((NO_LABEL, None), |(_, tenant, run)| (tenant, Some(run)));
-        Some(Contest { woken, level, tenant, waiting, has_new_key: new.is_some() })
+        let (last, contests) = self.rescues[level as usize];
+        let rescued = (contests >= CONTESTS_FOR_A_RESCUE - 1)
+            .then(|| self.rotation.next_beside_blocked(level, last))
+            .flatten();
+        let (tenant, woken) = rescued.or(woken.map(|(_, tenant, run)| (tenant, run))).unzip();
+        let (tenant, is_rescue) = (tenant.unwrap_or(NO_LABEL), rescued.is_some());
+        Some(Contest { woken, level, tenant, waiting, has_new_key: new.is_some(), is_rescue })
     }
 
     /// Counts the hand-out that a contest has decided. `is_repeat` if its run has come back before.
     pub(super) fn settle_contest(&mut self, contest: Contest, is_repeat: bool) {
-        let Contest { woken, level, tenant, waiting, has_new_key } = contest;
+        let Contest { woken, level, tenant, waiting, has_new_key, is_rescue } = contest;
+        let rescue = &mut self.rescues[level as usize];
+        *rescue = if is_rescue { (tenant, 0) } else { (rescue.0, rescue.1.saturating_add(1)) };
         self.passed_over_in_contests.serve(level, waiting);
         let repeats = &mut self.repeated_returns[level as usize];
-        *repeats = if woken.is_some() && has_new_key { *repeats + u8::from(is_repeat) } else { 0 };
+        *repeats = if woken.is_some() && has_new_key {
+            repeats.saturating_add(is_repeat.into())
+        } else {
+            0
+        };
         if tenant != NO_LABEL {
             self.rotation.spend_turn(level, tenant, NO_PLACE);
         }

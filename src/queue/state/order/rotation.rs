@@ -82,6 +82,8 @@ pub(in crate::queue::state) struct Rotation {
     /// All tenants' lines and woken runs.
     lines: usize,
     woken: usize,
+    /// How many blocked runs each tenant has, if it has any.
+    blocked: BTreeMap<TenantId, usize>,
     /// The nanoseconds for which anybody has waited for a worker. Time that nobody else wanted is free.
     clock: u64,
     /// How many workers are taken, and their time by that clock in nanoseconds.
@@ -268,6 +270,36 @@ impl Rotation {
     ) {
         self.workers = if is_taken { self.workers + 1 } else { self.workers - 1 };
         self.update(level, tenant, |share| share.usage.count_worker(is_taken, took));
+    }
+
+    /// A run of the tenant has become blocked, or no longer is.
+    pub(in crate::queue::state) fn count_blocked(
+        &mut self,
+        level: Priority,
+        tenant: TenantId,
+        is_blocked: bool,
+        awaits_slot: bool,
+    ) {
+        let runs = self.blocked.entry(tenant).or_default();
+        *runs = if is_blocked { *runs + 1 } else { *runs - 1 };
+        if *runs == 0 {
+            self.blocked.remove(&tenant);
+        }
+        if awaits_slot {
+            self.update(level, tenant, |Share { usage, .. }| {
+                usage.exempt = if is_blocked { usage.exempt + 1 } else { usage.exempt - 1 };
+            });
+        }
+    }
+
+    /// The first woken run of the next tenant after `last` that also has a blocked run.
+    pub(super) fn next_beside_blocked(
+        &self,
+        level: Priority,
+        last: TenantId,
+    ) -> Option<(TenantId, RunId)> {
+        let mut tenants = self.blocked.range(last + 1..).chain(self.blocked.range(..=last));
+        tenants.find_map(|(&tenant, _)| Some((tenant, *self.share(level, tenant).woken.front()?.1)))
     }
 
     /// Whether the tenant has spent a turn on a newer key than the one with this place.

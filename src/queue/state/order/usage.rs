@@ -16,6 +16,8 @@ pub(super) struct Usage {
     remainder: u64,
     as_of: u64,
     workers: u64,
+    /// Those of them whose runs wait for a slot. They are not charged, or the tenant could never run the holder.
+    pub(super) exempt: u64,
     /// A moving mean of its runs' times, in nanoseconds.
     estimate: u64,
     work_seen: Option<u128>,
@@ -28,6 +30,7 @@ impl Default for Usage {
             remainder: 0,
             as_of: 0,
             workers: 0,
+            exempt: 0,
             estimate: nanos(FIRST_ESTIMATE),
             work_seen: None,
         }
@@ -54,7 +57,9 @@ impl Usage {
     }
 
     pub(super) fn charge_until(&mut self, clock: u64, weight: u32) {
-        let time = (clock - self.as_of).saturating_mul(self.workers).saturating_add(self.remainder);
+        let time = (clock - self.as_of)
+            .saturating_mul(self.workers.saturating_sub(self.exempt))
+            .saturating_add(self.remainder);
         self.spent = self.spent.saturating_add(time / unit(weight));
         (self.remainder, self.as_of) = (time % unit(weight), clock);
     }
