@@ -36,6 +36,8 @@ impl Drop for Hold {
 #[derive(Clone)]
 pub struct Term {
     fence: Fence,
+    /// Another leader may have deleted the Lease, and a bid of ours created it again.
+    lease_uid: String,
     /// The term's own, or those of later bids that may have succeeded it without hearing so.
     holders: Vec<String>,
 }
@@ -96,14 +98,20 @@ impl Bid {
     fn guard(self, written: Written, lane: Lane) -> ClusterLockGuard {
         let until = self.shared.store.timing.held_until(written.sent);
         let fence = match &self.predecessor {
-            Some(Term { fence: lost, .. }) if self.follows_predecessor.load(Ordering::Relaxed) => {
+            Some(Term { fence: lost, lease_uid, .. })
+                if self.follows_predecessor.load(Ordering::Relaxed)
+                    && lease_uid == written.stored.uid() =>
+            {
                 lost.regained(written.stored.revision, until)
             }
             _ => Fence::new(written.stored.revision, until, written.note),
         };
         if let Some(last_term) = &self.shared.last_term {
-            *last_term.lock() =
-                Some(Term { fence: fence.clone(), holders: vec![self.holder.clone()] });
+            *last_term.lock() = Some(Term {
+                fence: fence.clone(),
+                lease_uid: written.stored.uid().into(),
+                holders: vec![self.holder.clone()],
+            });
         }
         let release = CancellationToken::new();
         let released = tokio::spawn(self.hold(written, fence.clone(), release.clone(), lane));
@@ -168,7 +176,7 @@ impl Bid {
         loop {
             let (base, sent) = (known.as_deref(), Instant::now());
             // If it is ours already, an earlier try has won, and its reply was lost.
-            if matches!(goal, Goal::Take) && base.and_then(Stored::holder) != Some(&self.holder) {
+            if let Some(base) = base.filter(|base| base.holder() != Some(&self.holder)) {
                 self.note_base(base);
             }
             let contents = Contents::new(&*self.data);
@@ -205,23 +213,24 @@ impl Bid {
     }
 
     fn is_predecessors(&self, stored: &Stored) -> bool {
-        let is_holder = |holder: &String| stored.holder() == Some(holder);
-        self.predecessor.as_ref().is_some_and(|term| term.holders.iter().any(is_holder))
+        self.predecessor.as_ref().is_some_and(|Term { lease_uid, holders, .. }| {
+            lease_uid == stored.uid() && holders.iter().any(|it| stored.holder() == Some(it))
+        })
     }
 
     /// Records whether a write over `base` would follow the predecessor, also for the next bid.
-    fn note_base(&self, base: Option<&Stored>) {
+    fn note_base(&self, base: &Stored) {
         let (Some(predecessor), Some(last_term)) = (&self.predecessor, &self.shared.last_term)
         else {
             return;
         };
-        let followed = base.filter(|base| self.is_predecessors(base)).and_then(Stored::holder);
-        self.follows_predecessor.store(followed.is_some(), Ordering::Relaxed);
-        if let Some(Term { fence, holders }) = &mut *last_term.lock()
+        let follows = self.is_predecessors(base);
+        self.follows_predecessor.store(follows, Ordering::Relaxed);
+        if let Some(Term { fence, holders, .. }) = &mut *last_term.lock()
             && fence.token() == predecessor.fence.token()
         {
-            *holders =
-                followed.map_or_else(Vec::new, |it| vec![it.to_owned(), self.holder.clone()]);
+            holders.retain(|holder| *holder != self.holder);
+            holders.extend(follows.then(|| self.holder.clone()));
         }
     }
 }

@@ -185,6 +185,10 @@ impl Stored {
         self.lease.metadata.name.as_deref().unwrap_or_default()
     }
 
+    pub fn uid(&self) -> &str {
+        self.lease.metadata.uid.as_deref().unwrap_or_default()
+    }
+
     pub fn holder(&self) -> Option<&str> {
         self.lease.spec.as_ref()?.holder_identity.as_deref()
     }
