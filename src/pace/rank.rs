@@ -2,8 +2,8 @@
 //! by age.
 //!
 //! The share is a fair-queuing tag. Each waiter of a tenant gets a tag one step after the last, and a step
-//! is shorter the heavier the tenant is. So ordering by tag interleaves the tenants by their weights. A tag is
-//! fixed when its waiter joins, so every line of a budget can use the same order, and lines cannot deadlock.
+//! is shorter the heavier the tenant is. So ordering by tag interleaves the tenants by their weights. A waiter
+//! has one tag, so every line of a budget can use the same order, and lines cannot deadlock.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -124,14 +124,7 @@ struct Backlog {
 }
 
 impl Ranks {
-    /// The rank of a new waiter. It has to `leave` with the same standing.
-    pub(crate) fn join(&mut self, standing: Standing, place: WaiterId) -> Rank {
-        let rank = self.offer(standing, None).rank(standing, place);
-        self.enter(standing, rank, false);
-        rank
-    }
-
-    /// The first half of `join`, for a waiter that takes one rank from several lines. `first` is the best
+    /// The tag for a new waiter, which may take one rank from several lines. `first` is the best
     /// of its priority that is waiting here. That may have been overtaken many times, and a newcomer must
     /// not go behind all that have.
     pub(crate) fn offer(&self, standing: Standing, first: Option<Rank>) -> Offer {
@@ -149,7 +142,8 @@ impl Ranks {
         }
     }
 
-    /// The second half of `join`. Where the waiter is alone, the tags go on from its own.
+    /// Counts a new waiter, which has to `leave` with the same standing. Where it is alone, the tags go on
+    /// from its own.
     pub(crate) fn enter(&mut self, standing: Standing, rank: Rank, is_alone: bool) {
         let backlog = self.backlogs.entry((standing.priority, standing.tenant)).or_default();
         (backlog.waiters, backlog.last_tag) = (backlog.waiters + 1, rank.tag);
@@ -164,7 +158,7 @@ impl Ranks {
     }
 
     /// The rank of a new waiter, for a budget that itself knows the `last` waiter of each tenant, and so
-    /// needs no `join` and `leave`. The waiter starts no further back than the `front` of its lines.
+    /// needs no `enter` and `leave`. The waiter starts no further back than the `front` of its lines.
     pub(crate) fn after(
         &self,
         standing: Standing,
@@ -174,8 +168,7 @@ impl Ranks {
     ) -> Rank {
         let served = self.served[standing.priority as usize];
         let start = front.map_or(served, |front| front.tag.min(served));
-        let step = LONGEST_STEP / u128::from(standing.weight.max(1));
-        let tag = last.map_or(start, |last| last.tag.max(start)) + step;
+        let tag = last.map_or(start, |last| last.tag.max(start)) + standing.step();
         Rank { tag, place, ..Rank::first_of(standing.priority) }
     }
 
