@@ -77,7 +77,7 @@ fn parse(request: &Request, body: &[u8]) -> Result<Value, Refusal> {
         return Ok(json!({}));
     }
     let is_well_formed = |body: &Value| match &*request.content_type {
-        patch::JSON_PATCH => body.is_array(),
+        patch::JSON_PATCH if request.verb == Verb::Patch => body.is_array(),
         _ => body.is_object() && (body["metadata"].is_object() || body["metadata"].is_null()),
     };
     match serde_json::from_slice(body) {
