@@ -1,6 +1,6 @@
 //! A concurrency that finds itself: a state machine that is given each call's end, and the time.
 //!
-//! The limit is the lower of two. `search` looks for the least that gives full throughput, and
+//! The limit is the lower of two. `search` looks for the one that keeps a short queue, and
 //! `ceiling` keeps below what the backend refuses, less what `tolerance` forgives. When `evidence`
 //! has no sign of the backend, the limit falls to the minimum and `probes` spaces the calls.
 
@@ -11,7 +11,6 @@ mod search;
 #[cfg(test)]
 mod tests;
 mod tolerance;
-mod window;
 
 use std::time::Duration;
 

@@ -1,0 +1,119 @@
+//! Between two drains: steering the limit towards the target queue, and watching for a change.
+
+use super::floor::{Floor, target_queue};
+use super::window::{Latency, Measurement};
+
+/// Under this share of the target, the backend has room. A ramp goes on to the second, and so
+/// does a limit that cannot rise.
+const ROOM: f64 = 0.35;
+const ROOM_WHILE_RAMPING: f64 = 0.9;
+/// A queue under this many standard errors may be noise.
+const ERRORS_IN_A_QUEUE: f64 = 2.0;
+/// While there is room, each step up is twice the last. They are measured in target queues.
+const FIRST_PACE: f64 = 0.25;
+const RAMPING_PACE: f64 = 1.0;
+const FASTEST_PACE: f64 = 20.0;
+const LARGEST_FACTOR: f64 = 2.0;
+/// Without room, a step is this share of the way to the target. The way is bounded, so that a stale
+/// floor does little harm before the next drain.
+const GAIN: f64 = 0.15;
+const LONGEST_WAY: f64 = 0.15;
+/// The latency has moved if it is this many standard errors from the usual one.
+const ERRORS_IN_A_MOVE: f64 = 1.6;
+/// A rise calls for a drain only if it ends at more than this many target queues.
+const LONG_QUEUE: f64 = 1.4;
+/// The weight of the last window in the usual latency.
+const SMOOTHING: f64 = 0.25;
+/// How long the latency must hold still after a drain, for a higher floor to be believed.
+const ROUNDS_OF_PROBATION: u32 = 9;
+/// A window counts for less if a drain has little to find: with room that the limit may not use, or
+/// with a short queue on a shared backend, where a drain would only give away a share.
+const IDLE_WINDOW: f64 = 0.15;
+
+#[derive(Debug, Default)]
+pub(super) struct Cruise {
+    windows: f64,
+    /// The size of the last step up, or zero if there was no room.
+    pace: f64,
+    /// The logarithm of the recent latency.
+    usual: Option<f64>,
+    /// A higher floor on probation, and the rounds that it has lasted.
+    higher_floor: Option<(Latency, u32)>,
+}
+
+impl Cruise {
+    /// Doubles the limit from the start.
+    pub(super) fn ramp() -> Self {
+        Self { pace: FASTEST_PACE, ..Self::default() }
+    }
+
+    pub(super) fn after_drain(higher_floor: Option<Latency>) -> Self {
+        Self { higher_floor: higher_floor.map(|floor| (floor, 0)), ..Self::default() }
+    }
+
+    pub(super) fn is_ramping(&self) -> bool {
+        self.pace > RAMPING_PACE
+    }
+
+    pub(super) fn usual_latency(&self, measured: Measurement) -> f64 {
+        self.usual.unwrap_or(measured.latency.log)
+    }
+
+    /// The factor by which to change the limit, or `None` if it is time to drain. A limit that
+    /// `is_capped` cannot rise.
+    pub(super) fn step(
+        &mut self,
+        measured: Measurement,
+        is_capped: bool,
+        floor: &mut Floor,
+    ) -> Option<f64> {
+        let Measurement { latency, limit, rounds } = measured;
+        let error = latency.error.hypot(floor.latency.error);
+        let (queue, target) = (floor.queue(latency), target_queue(limit as f64, error));
+        let room = if self.is_ramping() || is_capped { ROOM_WHILE_RAMPING } else { ROOM };
+        // A queue that may be an error in the floor must not keep a lone client from rising.
+        let has_room =
+            queue < room * target || (queue < ERRORS_IN_A_QUEUE * error && !floor.is_shared());
+
+        // A ramp has to refine the floor, which began as one window. After that only a lower latency
+        // does, or the floor would creep after a queue that grows slowly.
+        if queue < if self.is_ramping() { ERRORS_IN_A_QUEUE * error } else { 0.0 } {
+            floor.latency = floor.latency.merge(latency);
+        }
+
+        let usual = self.usual_latency(measured);
+        let (rise, threshold) = (latency.log - usual, floor.threshold(ERRORS_IN_A_MOVE * error));
+        let has_risen = rise > threshold && queue > LONG_QUEUE * floor.sensitivity() * target;
+        let has_moved = has_risen || -rise > threshold;
+        // A ramp ends where its queue begins, or in noise. Only a drain can tell which.
+        let has_ramp_ended = self.is_ramping() && !has_room;
+        self.windows += match (has_room, is_capped) {
+            (true, true) => IDLE_WINDOW,
+            (true, false) if self.is_ramping() => 0.0,
+            _ if floor.is_shared() && queue < target => IDLE_WINDOW,
+            _ => 1.0,
+        };
+        if has_moved || has_ramp_ended || self.windows >= floor.windows_between_drains() {
+            return None;
+        }
+        self.usual = Some(usual + SMOOTHING * rise);
+
+        if let Some((higher, lasted)) = self.higher_floor.take() {
+            match lasted.saturating_add(rounds) {
+                ROUNDS_OF_PROBATION.. => floor.latency = higher,
+                lasted => self.higher_floor = Some((higher, lasted)),
+            }
+            Some(1.0)
+        } else if has_room && is_capped {
+            // The ceiling may lift, and must not let a doubling through.
+            self.pace = self.pace.min(FIRST_PACE);
+            Some(1.0)
+        } else if has_room {
+            self.pace = (2.0 * self.pace).clamp(FIRST_PACE, FASTEST_PACE);
+            Some((self.pace * target).exp().min(LARGEST_FACTOR))
+        } else {
+            self.pace = 0.0;
+            Some((GAIN * (target - queue).clamp(-LONGEST_WAY, LONGEST_WAY)).exp())
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! Lowering the limit for a few windows, to find the latency without a queue.
+
+use super::floor::{Floor, target_queue};
+use super::window::{Latency, Measurement};
+use crate::pace::adaptive::Adaptive;
+
+/// A step takes away the queue and this much more, on the same scale, but at most half of the limit.
+/// On a shared backend it has to make up for clients that do not join.
+const DEPTH: f64 = 0.2;
+const DEPTH_IF_SHARED: f64 = 0.45;
+const SMALLEST_FACTOR: f64 = 0.5;
+/// Above the floor it takes this many steps even if the latency does not fall, so that others can join.
+const FEWEST_STEPS: u32 = 2;
+const FEWEST_STEPS_IF_SHARED: u32 = 3;
+/// Those steps go no lower than this share of the level. Windows get longer as the limit falls, and a
+/// client with a small share would spend its life in them.
+const DEEPEST_WAIT: f64 = 0.3;
+/// The latency has held still if all its windows lie within this many standard errors.
+const ERRORS_IN_STILLNESS: f64 = 3.5;
+/// A latency that stops falling this near the floor is no sign of other clients.
+const NEAR_MISS: f64 = 0.12;
+/// A client that others kept from the floor returns to its level times `(SMALL_LIMIT / level)` to the
+/// power of `YIELDING`. So the largest give up the most, whatever they take the floor to be.
+const SMALL_LIMIT: f64 = 1.5;
+const YIELDING: f64 = 0.1;
+const SMALLEST_YIELD_FACTOR: f64 = 0.7;
+/// It does so only from this many target queues on, which spares a client with a small share.
+const TOLERATED_QUEUE: f64 = 1.3;
+/// The most by which a drain raises the level, as a logarithm.
+const LARGEST_RISE: f64 = 0.2;
+/// The share of a drain's error that is added to the target, since merging has reduced it.
+const ERROR_IN_TARGET: f64 = 0.7;
+
+/// Latencies are logarithms.
+#[derive(Debug)]
+pub(super) struct Drain {
+    /// The level that it left, and the latency there.
+    home: f64,
+    before: f64,
+    /// `lowest` leaves out the window before the drain once it has another. That one may straddle the
+    /// change that it showed.
+    lowest: f64,
+    highest: f64,
+    steps: u32,
+}
+
+pub(super) enum Outcome {
+    Deeper(f64),
+    Over { level: f64, higher_floor: Option<Latency> },
+}
+
+impl Drain {
+    /// Also returns the level of its first step.
+    pub(super) fn begin(home: f64, usual: f64, last: Measurement, floor: &Floor) -> (Self, f64) {
+        let log = last.latency.log;
+        let drain = Self { home, before: log.max(usual), lowest: log, highest: log, steps: 0 };
+        (drain, step_down(last.limit, floor.queue(last.latency).max(0.0), floor))
+    }
+
+    pub(super) fn step(
+        &mut self,
+        Measurement { latency, limit, .. }: Measurement,
+        bounds: Adaptive,
+        floor: &mut Floor,
+    ) -> Outcome {
+        let (queue, threshold) = (floor.queue(latency), floor.threshold(latency.error));
+        let is_falling = self.lowest - latency.log > threshold && limit > bounds.min;
+        self.lowest = if self.steps == 0 { latency.log } else { self.lowest.min(latency.log) };
+        self.highest = self.highest.max(latency.log);
+        self.steps += 1;
+
+        if queue.abs() < threshold {
+            floor.confirm(latency);
+            return self.return_to_target(floor.latency.log, latency.error, LARGEST_RISE, None);
+        }
+        let fewest_steps = if floor.is_shared() { FEWEST_STEPS_IF_SHARED } else { FEWEST_STEPS };
+        let next = step_down(limit, queue.abs(), floor);
+        if is_falling {
+            return Outcome::Deeper(next);
+        } else if queue > 0.0 && self.steps < fewest_steps {
+            return Outcome::Deeper(next.max(DEEPEST_WAIT * self.home).min(limit as f64));
+        }
+
+        // The lowest of several noisy windows is too low, by about one error.
+        let found = Latency { log: latency.log.min(self.lowest + latency.error), ..latency };
+        let stillness = floor.threshold(ERRORS_IN_STILLNESS * latency.error);
+        // The client's own queue has gone, and the floor that it had was a little too low.
+        let is_near_miss = floor.queue(found) < NEAR_MISS && !floor.is_shared();
+        if floor.queue(found) < 0.0 {
+            floor.doubt();
+            floor.latency = found;
+            self.return_to_target(found.log, found.error, 0.0, None)
+        } else if self.highest - self.lowest < stillness || is_near_miss {
+            floor.doubt();
+            self.return_to_target(found.log, found.error, 0.0, Some(found))
+        } else {
+            floor.note_sharing();
+            let (queue, target) =
+                (self.before - floor.latency.log, target_queue(self.home, latency.error));
+            let factor = if queue > TOLERATED_QUEUE * target {
+                (SMALL_LIMIT / self.home).powf(YIELDING).clamp(SMALLEST_YIELD_FACTOR, 1.0)
+            } else {
+                (target - queue).clamp(0.0, LARGEST_RISE).exp()
+            };
+            Outcome::Over { level: self.home * factor, higher_floor: None }
+        }
+    }
+
+    /// Latency is proportional to the load once there is a queue. So if all clients take the queue
+    /// out of their levels, together they are at the capacity. Then each adds its target.
+    fn return_to_target(
+        &self,
+        floor: f64,
+        error: f64,
+        largest_rise: f64,
+        higher_floor: Option<Latency>,
+    ) -> Outcome {
+        let queue = (self.before - floor).max(0.0);
+        let target = target_queue(self.home * (-queue).exp(), ERROR_IN_TARGET * error);
+        Outcome::Over { level: self.home * (target - queue).min(largest_rise).exp(), higher_floor }
+    }
+}
+
+fn step_down(limit: usize, queue: f64, floor: &Floor) -> f64 {
+    let (limit, depth) = (limit as f64, if floor.is_shared() { DEPTH_IF_SHARED } else { DEPTH });
+    (limit * (-queue - depth).exp().max(SMALLEST_FACTOR)).round().min(limit - 1.0)
+}

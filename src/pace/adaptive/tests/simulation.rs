@@ -1,0 +1,215 @@
+//! Clients that each follow the rule, and one backend that they share.
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
+use std::f64::consts::TAU;
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use crate::pace::adaptive::{Adaptive, Answer, Call, Tuner};
+use crate::time::Tick;
+
+const BOUNDS: Adaptive = Adaptive::between(1, 512);
+const START: usize = 8;
+const NO_OP_TIME: Duration = Duration::from_millis(5);
+
+#[derive(Debug, Clone, Copy)]
+pub struct Backend {
+    pub capacity: usize,
+    /// What is beyond the capacity is refused, or else queued.
+    pub refuses: bool,
+    pub mean_call: Duration,
+    /// The calls are log-normal, with this standard deviation of the logarithm.
+    pub tail: f64,
+    /// The shares of calls that fail at once whatever the load: with an error, and as overloaded.
+    pub broken: [f64; 2],
+    /// The share of calls that are overloaded whatever the load, and not known to be so.
+    pub background: f64,
+    /// The share of runs that succeed without reaching the backend.
+    pub no_ops: f64,
+}
+
+impl Backend {
+    /// One that queues, and takes about a second for a call.
+    pub fn serving(capacity: usize) -> Self {
+        let (mean_call, (refuses, broken, background, no_ops)) =
+            (Duration::from_secs(1), Default::default());
+        Self { capacity, refuses, mean_call, tail: 0.3, broken, background, no_ops }
+    }
+
+    pub fn random(rng: &mut Rng) -> Self {
+        let capacity = 400_f64.powf(rng.f64()).round() as usize;
+        Self {
+            refuses: rng.bool(),
+            mean_call: Duration::from_millis(10).mul_f64(12_000_f64.powf(rng.f64())),
+            tail: [0.0, 0.3, 0.6, 1.0][rng.usize(..4)],
+            broken: [(); 2].map(|()| if rng.bool() { 0.0 } else { 0.2 * rng.f64() }),
+            ..Self::serving(capacity)
+        }
+    }
+
+    fn call_time(&self, rng: &mut Rng) -> Duration {
+        let normal = (-2.0 * (1.0 - rng.f64()).ln()).sqrt() * (TAU * rng.f64()).cos();
+        self.mean_call.mul_f64((self.tail * normal - self.tail * self.tail / 2.0).exp())
+    }
+}
+
+/// What a stretch of the simulation came to.
+#[derive(Debug, Clone, Copy)]
+pub struct Figures {
+    /// The share of the backend's capacity that was in use.
+    pub throughput: f64,
+    pub refused: f64,
+    /// The mean time of a served call, against its time on an idle backend.
+    pub slowdown: f64,
+    /// The calls of the client that was served least, against an equal share.
+    pub least_share: f64,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Fate {
+    Served,
+    Refused,
+    /// It ends with this answer, whatever the load.
+    Other(Answer),
+}
+
+#[derive(Clone, Copy)]
+struct Flight {
+    client: usize,
+    call: Call,
+    fate: Fate,
+}
+
+pub struct Simulation {
+    pub backend: Backend,
+    /// The most calls that a client has to make at once.
+    pub demand: usize,
+    pub clients: Vec<Tuner>,
+    rng: Rng,
+    now: Tick,
+    flights: Vec<Flight>,
+    unused: Vec<usize>,
+    ends: BinaryHeap<Reverse<(Tick, usize)>>,
+    serving: usize,
+    queued: VecDeque<usize>,
+}
+
+impl Simulation {
+    pub fn new(backend: Backend, clients: usize, rng: Rng) -> Self {
+        let clients = (0..clients).map(|_| Tuner::new(BOUNDS, START)).collect();
+        let (demand, (now, flights, unused, ends, serving, queued)) =
+            (usize::MAX, Default::default());
+        Self { backend, demand, clients, rng, now, flights, unused, ends, serving, queued }
+    }
+
+    pub fn add_client(&mut self) {
+        self.clients.push(Tuner::new(BOUNDS, START));
+    }
+
+    pub fn restart_client(&mut self, client: usize) {
+        self.clients[client].restart_at(START);
+    }
+
+    pub fn play_calls(&mut self, calls: usize) -> Figures {
+        self.play(|served, _| served >= calls)
+    }
+
+    pub fn play_seconds(&mut self, seconds: u64) -> Figures {
+        let end = self.now.after(Duration::from_secs(seconds));
+        self.play(|_, now| now >= end)
+    }
+
+    fn play(&mut self, is_over: impl Fn(usize, Tick) -> bool) -> Figures {
+        let (start, mut shares) = (self.now, vec![0; self.clients.len()]);
+        let (mut served, mut refused, mut time_served, mut time_queued) = (0, 0, 0.0, 0.0);
+        while !is_over(served, self.now) {
+            let next_probe = self.begin_calls();
+            let next_end = self.ends.peek().map_or(Tick::NEVER, |&Reverse((end, _))| end);
+            let elapsed = next_end.min(next_probe).since(self.now).as_secs_f64();
+            time_served += self.serving as f64 * elapsed;
+            time_queued += self.queued.len() as f64 * elapsed;
+            self.now = next_end.min(next_probe);
+            if self.now == next_end {
+                let Flight { client, fate, .. } = self.end_call();
+                served += usize::from(fate == Fate::Served);
+                shares[client] += usize::from(fate == Fate::Served);
+                refused += usize::from(fate == Fate::Refused);
+            }
+        }
+        let room = self.backend.capacity as f64 * self.now.since(start).as_secs_f64();
+        Figures {
+            throughput: time_served / room,
+            refused: refused as f64 / (served + refused) as f64,
+            slowdown: 1.0 + time_queued / time_served,
+            least_share: (shares.iter().min().unwrap() * shares.len()) as f64 / served as f64,
+        }
+    }
+
+    /// Returns when a client that waits out an outage may go on.
+    fn begin_calls(&mut self) -> Tick {
+        let mut next_probe = Tick::NEVER;
+        for client in 0..self.clients.len() {
+            while self.clients[client].has_room() && self.clients[client].in_flight() < self.demand
+            {
+                if self.clients[client].next_start() > self.now {
+                    next_probe = next_probe.min(self.clients[client].next_start());
+                    break;
+                }
+                self.begin_call(client);
+            }
+        }
+        while self.serving < self.backend.capacity {
+            let Some(index) = self.queued.pop_front() else { break };
+            self.serving += 1;
+            let time = self.backend.call_time(&mut self.rng);
+            self.end_after(time, index);
+        }
+        next_probe
+    }
+
+    fn begin_call(&mut self, client: usize) {
+        let Backend { broken: [errors, overloads], background, no_ops, .. } = self.backend;
+        let is_full = self.serving + self.queued.len() >= self.backend.capacity;
+        let fate = match self.rng.f64() {
+            luck if luck < errors => Fate::Other(Answer::Failed),
+            luck if luck < errors + overloads => Fate::Other(Answer::OverloadedAgain),
+            luck if luck >= 1.0 - background => Fate::Other(Answer::Overloaded),
+            luck if luck >= 1.0 - background - no_ops => Fate::Other(Answer::Served),
+            _ if self.backend.refuses && is_full => Fate::Refused,
+            _ => Fate::Served,
+        };
+        let flight = Flight { client, call: self.clients[client].begin(self.now), fate };
+        let index = self.unused.pop().unwrap_or(self.flights.len());
+        match self.flights.get_mut(index) {
+            Some(unused) => *unused = flight,
+            None => self.flights.push(flight),
+        }
+        match fate {
+            Fate::Served => self.queued.push_back(index),
+            Fate::Other(Answer::Served) => self.end_after(NO_OP_TIME, index),
+            _ => self.end_after(self.backend.mean_call / 20, index),
+        }
+    }
+
+    fn end_after(&mut self, time: Duration, index: usize) {
+        self.ends.push(Reverse((self.now.after(time), index)));
+    }
+
+    fn end_call(&mut self) -> Flight {
+        let Reverse((_, index)) = self.ends.pop().unwrap();
+        let flight = self.flights[index];
+        self.unused.push(index);
+        self.serving -= usize::from(flight.fate == Fate::Served);
+        let answer = match flight.fate {
+            Fate::Served => Answer::Served,
+            Fate::Refused => Answer::Overloaded,
+            Fate::Other(answer) => answer,
+        };
+        let tuner = &mut self.clients[flight.client];
+        tuner.end(flight.call, answer, self.now);
+        assert_eq!(BOUNDS.clamp(tuner.limit()), tuner.limit());
+        flight
+    }
+}
