@@ -103,7 +103,8 @@ fn draw_lines(
     let mut axes = frame(area, 60, 64, (right, top))?;
     draw_grid(&mut axes, x_label, Some(y_label))?;
 
-    let entry_width = |line: &Series<_>| 36 + text_width(&line.label);
+    let entry_width =
+        |line: &Series<_>| if line.label.is_empty() { 0 } else { 36 + text_width(&line.label) };
     let mut x =
         (area.dim_in_pixel().0 as i32 - lines.iter().map(entry_width).sum::<i32>()) / 2 + 10;
     for line in lines {
@@ -111,6 +112,10 @@ fn draw_lines(
         let mut visible = line.data.clone();
         visible.dedup_by_key(|point| axes.backend_coord(point));
         axes.draw_series(LineSeries::new(visible, stroke))?;
+        // Lines of one kind share the first one's entry.
+        if line.label.is_empty() {
+            continue;
+        }
 
         area.draw(&PathElement::new([(x, 42), (x + 20, 42)], line.color.stroke_width(3)))?;
         area.draw_text(&line.label, &text().pos(anchor(HPos::Left)), (x + 26, 42))?;

@@ -150,6 +150,7 @@ mod tests {
             ("throttle", "--rival-percent", "100", "0..=99"),
             ("rollout", "--percent", "101", "1..=100"),
             ("capacity", "--capacity", "0", "from 1 to"),
+            ("capacity", "--clients", "3,0", "from 1 to"),
             ("outage", "--seeds", "0", "from 1 to"),
             ("tenants", "--rate", "0", "from 1 to"),
         ] {
@@ -167,7 +168,7 @@ mod tests {
             "workers --requested 0 --running 0 --stopping 0 --demand 0 --quota 0 --duration 1ms",
             "throttle --polls 1 --deletes 2 --delete-budget 1 --rival-percent 0 --vms 1 --spare 0",
             "rollout --nodes 1 --percent 1 --upgrade-time 1ms --repairs 1 --failure-budget 1 --vms 1",
-            "capacity --capacity 1 --refuses --call-time 1ms --max 1 --duration 1ms",
+            "capacity --capacity 1 --refuses --call-time 1ms --max 1 --duration 1ms --shared-duration 1ms",
             "outage --keys 1 --capacity 1 --call-time 1ms --healthy 1ms --outage 1ms",
             "tenants --large 1 --medium 1 --small 1 --slots 1 --rate 1 --operation-time 1ms --restart-at 1ms",
         ] {

@@ -13,7 +13,7 @@ use super::backend::{Backend, End, Server};
 
 pub const SECOND: u64 = 1000;
 /// How often the queue is asked for work when no call ends, so that its timers are seen.
-const TICK: u64 = 10;
+pub const TICK: u64 = 10;
 
 /// A limit from another crate, in front of the queue. `()` is none.
 pub trait Gate {
@@ -99,12 +99,17 @@ pub async fn run(
         let next = server.next_end().unwrap_or(u64::MAX).min((now / TICK + 1) * TICK);
         second.inside += server.inside() as u64 * (next - now);
         second.capacity += backend.at(now).capacity as u64 * (next - now);
-        // The first poll moves the clock. The rest would only yield to tasks.
-        let advance = pin!(tokio::time::advance(Duration::from_millis(next - now)));
-        let _ = advance.poll(&mut Context::from_waker(Waker::noop()));
+        advance(next - now);
         now = next;
     }
     Log(log)
+}
+
+/// Moves the paused clock by so many milliseconds.
+pub fn advance(time: u64) {
+    // The first poll moves the clock. The rest would only yield to tasks.
+    let advance = pin!(tokio::time::advance(Duration::from_millis(time)));
+    let _ = advance.poll(&mut Context::from_waker(Waker::noop()));
 }
 
 /// How a run did, as shares and ratios.

@@ -3,6 +3,7 @@
 mod backend;
 mod load;
 pub mod outage;
+mod sharing;
 
 use std::time::Duration;
 
@@ -75,7 +76,13 @@ pub struct Flags {
     /// The mean time of a call to your backend
     #[arg(long, default_value = "200ms", value_parser = time, requires = "capacity")]
     call_time: Duration,
-    /// How long each run lasts
+    /// How many clients share one backend, which serves 64 calls of 1 s unless it is your own
+    #[arg(long, default_value = "2,3,5,10", value_parser = count, value_delimiter = ',')]
+    clients: Vec<u32>,
+    /// How long the clients share it. The last quarter is measured
+    #[arg(long, default_value = "2h", value_parser = time)]
+    shared_duration: Duration,
+    /// How long each run of one client lasts
     #[arg(long, default_value = "900s", value_parser = time)]
     duration: Duration,
 }
@@ -123,7 +130,15 @@ pub fn replay(flags: &Flags, seed: u64) -> Report {
             panels.push(tuning.panel(backend, &logs[0]));
         }
     }
-    Report { tables: vec![table], charts: vec![Chart { name: "capacity", panels }] }
+
+    let shared = match flags.capacity {
+        Some(_) => backends[0].clone(),
+        None => sharing::default_backend(),
+    };
+    let seconds = whole_seconds(flags.shared_duration);
+    let (shares, shared_panels) = sharing::replay(&shared, &flags.clients, tuning, (seconds, seed));
+    panels.extend(shared_panels);
+    Report { tables: vec![table, shares], charts: vec![Chart { name: "capacity", panels }] }
 }
 
 #[cfg(test)]
