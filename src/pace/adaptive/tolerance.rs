@@ -5,7 +5,7 @@
 
 /// Overloads are forgiven so many at once, and so many for each call accepted, without a background.
 const BURST: f64 = 4.0;
-const RATE: f64 = 0.045;
+const RATE: f64 = 0.04;
 /// A background varies, so twice as much is forgiven. At once, it is what so many calls would bring.
 const MARGIN: f64 = 2.0;
 const CALLS_IN_A_BURST: f64 = 160.0;
