@@ -37,6 +37,7 @@ pub(super) struct Search {
     /// Steps of less than one call add up here.
     exact_level: f64,
     level: usize,
+    start: usize,
     window: Window,
     floor: Option<Floor>,
     phase: Phase,
@@ -51,7 +52,7 @@ enum Phase {
 impl Search {
     pub(super) fn new(level: usize) -> Self {
         let (window, phase) = (Window::new(level), Phase::Cruising(Cruise::ramp()));
-        Self { exact_level: level as f64, level, window, floor: None, phase }
+        Self { exact_level: level as f64, level, start: level, window, floor: None, phase }
     }
 
     #[inline]
@@ -76,11 +77,12 @@ impl Search {
         let Some(measured) = self.window.measurement().filter(|it| self.is_precise(it)) else {
             return;
         };
-        // No-ops end first. So the first floor may be theirs, and this window a mixture.
+        // No-ops end first. So the first floor may be theirs, and then the ramp so far is void.
         let is_ramping = matches!(&self.phase, Phase::Cruising(cruise) if cruise.is_ramping());
         if self.floor.take_if(|floor| is_ramping && self.window.is_no_op(floor.latency)).is_some() {
+            (self.level, self.exact_level) = (self.start, self.start as f64);
             self.phase = Phase::Cruising(Cruise::ramp());
-            return self.window.restart(limit, calls);
+            return self.window.restart(self.start, calls);
         }
         let exact_level = self.next_level(Measurement { limit, ..measured }, bounds);
         self.exact_level = exact_level.clamp(bounds.min as f64, bounds.max as f64);
