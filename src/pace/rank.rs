@@ -131,12 +131,8 @@ impl Ranks {
         let (served, step) = (self.served[standing.priority as usize], standing.step());
         let served = first.map_or(served, |first| first.tag.min(served));
         match self.backlogs.get(&(standing.priority, standing.tenant)) {
-            // The second bound keeps waiters that gave up from pushing their tenant ever further back. The
-            // last tag is a floor, so a tenant's own waiters always go by age.
-            Some(&Backlog { waiters, last_tag }) => {
-                let next = last_tag.max(served) + step;
-                Offer::BehindOwn(next.min(served + u128::from(waiters + 1) * step).max(last_tag))
-            }
+            // The last tag is a floor, so a tenant's own waiters always go by age.
+            Some(backlog) => Offer::BehindOwn(backlog.last_tag.max(served) + step),
             None if first.is_some() => Offer::NextRound(Reverse(served + step)),
             None => Offer::Alone(served + step),
         }

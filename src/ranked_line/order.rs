@@ -9,7 +9,7 @@
 //!
 //! - While there is room, each candidate watches the clock, is away, or has been woken.
 //! - The line follows the leader's run, and settles again if that stalls.
-//! - A request has one rank in all its lines. A line that finds it overdue changes its own copy and wakes
+//! - A request has one rank in all its lines. A line that moves it up changes its own copy and wakes
 //!   it, and its next poll changes the others. So a request only ever waits for a better one, and lines
 //!   cannot deadlock.
 //!
@@ -24,7 +24,7 @@ use crate::Priority;
 use crate::collections::wait_list::{WaiterId, Wakeups};
 use crate::context::{RunLink, Subscription};
 use crate::pace::priority::PassedOver;
-use crate::pace::rank::{Offer, Rank, Ranks, Standing};
+use crate::pace::rank::{Offer, Rank, Ranks, Standing, TenantKey};
 use crate::sync::{Mutex, MutexGuard};
 
 /// How many rounds of all tenants may pass the oldest waiter by, where tags come from several lines.
@@ -74,6 +74,7 @@ pub(crate) struct Order {
     waiters: BTreeMap<WaiterId, Box<Waiter>>,
     /// None is empty.
     classes: Vec<(Class, BTreeSet<Rank>)>,
+    by_tenant: BTreeSet<(Priority, Option<TenantKey>, WaiterId)>,
     /// The sum of the waiters' costs.
     cost: u64,
     /// The waiters that a lower burst can refuse. Every rate admits a cost of 1.
@@ -91,13 +92,17 @@ pub(crate) struct Order {
 /// # For a request
 impl Order {
     pub(crate) fn offer(&self, standing: Standing) -> Offer {
+        self.ranks.offer(standing, self.front(standing))
+    }
+
+    /// The rank from which a round is counted for this tenant.
+    fn front(&self, standing: Standing) -> Option<Rank> {
         let queue = standing.tenant.map(|tenant| tenant.queue);
         // Another queue's stalled runs fall behind the times, and are no measure for a newcomer.
         let classes = self.classes.iter().filter(|(class, ranks)| {
             (queue.is_some() && class.queue() == queue) || self.first_of(ranks).can_go_on()
         });
-        let first = classes.filter_map(|(_, ranks)| best_of(ranks, standing.priority)).min();
-        self.ranks.offer(standing, first)
+        classes.filter_map(|(_, ranks)| best_of(ranks, standing.priority)).min()
     }
 
     /// It has to [`leave`](Self::leave).
@@ -107,7 +112,7 @@ impl Order {
         self.ranks.enter(seat.standing, seat.rank, is_alone);
     }
 
-    /// Takes over the rank that this line has given an overdue request.
+    /// Takes over the rank that this line has given a request that it moved up.
     pub(crate) fn update(&self, seat: &mut Seat) {
         if let Some(waiter) = self.waiters.get(&seat.rank.place) {
             seat.rank = seat.rank.min(waiter.seat.rank);
@@ -147,9 +152,11 @@ impl Order {
             place,
             Box::new(Waiter { seat, cost, class, run, stance, was_overtaken, waker }),
         );
+        self.by_tenant.insert((seat.standing.priority, seat.standing.tenant, place));
         self.cost += u64::from(cost);
         self.heavy.extend((cost > 1).then_some((cost, place)));
         self.watchers.extend((stance == Stance::Next).then_some(place));
+        self.catch_up(seat.standing, leftovers);
         self.settle(leftovers);
     }
 
@@ -160,8 +167,14 @@ impl Order {
     }
 
     pub(crate) fn leave(&mut self, seat: &Seat, leftovers: &mut Leftovers) {
+        self.remove(seat.rank.place, leftovers);
+        if self.ranks.tenants() == 1 {
+            // Nobody is owed the gap that it leaves, so the next tenant's tags start after it.
+            self.ranks.serve(seat.rank);
+        }
+        self.catch_up(seat.standing, leftovers);
         self.ranks.leave(seat.standing);
-        self.step_out(seat, leftovers);
+        self.settle(leftovers);
     }
 
     /// As [`leave`](Self::leave), for a request that has taken its budget.
@@ -282,6 +295,28 @@ impl Order {
         }
     }
 
+    /// Waiters that give up leave a gap in their tenant's tags, and must not push it ever further back. So
+    /// the tenant's oldest is kept within a round of the front. A tenant that is alone goes by age.
+    fn catch_up(&mut self, standing: Standing, leftovers: &mut Leftovers) {
+        if self.ranks.tenants() == 1 {
+            return;
+        }
+        let Standing { priority, tenant, .. } = standing;
+        let oldest = self.by_tenant.range((priority, tenant, WaiterId::MIN)..).next();
+        let Some(&(.., place)) = oldest.filter(|it| (it.0, it.1) == (priority, tenant)) else {
+            return;
+        };
+        let Waiter { seat, stance, .. } = *self.waiters[&place];
+        let due = self.ranks.after(seat.standing, place, None, self.front(seat.standing));
+        // A key that a request has already cleared must not move it up at the one where it waits.
+        if (stance == Stance::Behind || !seat.has_several_keys) && due < seat.rank {
+            let waiter = self.refile(place, |waiter| waiter.seat.rank = due);
+            if seat.has_several_keys {
+                wake(waiter, leftovers);
+            }
+        }
+    }
+
     /// No priority is passed over more often than [`PassedOver`] allows.
     fn bound_priorities(&mut self, served: Priority, leftovers: &mut Leftovers) {
         // A class whose first is overdue gets the next turn that it can use. It may stay stalled for long,
@@ -347,6 +382,7 @@ impl Order {
         self.unfile(waiter.class, waiter.seat.rank);
         self.cost -= u64::from(waiter.cost);
         self.heavy.remove(&(waiter.cost, place));
+        self.by_tenant.remove(&(waiter.seat.standing.priority, waiter.seat.standing.tenant, place));
         self.watchers.retain(|&watcher| watcher != place);
         leftovers.waiters.push(*waiter);
     }

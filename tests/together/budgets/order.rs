@@ -136,3 +136,29 @@ async fn each_waiter_is_polled_a_few_times_however_long_the_line() {
         assert!(polls.load(Relaxed) <= 2000 * 8, "{budget:?}: {polls:?} polls");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn waiters_that_give_up_and_ask_again_neither_hold_up_another_tenant_nor_cost_their_own() {
+    for budget in Budget::both() {
+        let (calls, shared) = (Calls::new(), budget.clone());
+        let noted = calls.clone();
+        let queue = serve(fair(), move |key| {
+            let (budget, calls) = (shared.clone(), noted.clone());
+            let patience = if key.0 == 'a' { millis(1030) } else { secs(600) };
+            async move {
+                while step_aside(timeout(patience, budget.turn())).await.is_err() {}
+                calls.note(key);
+                Action::done()
+            }
+        });
+        add(&queue, 'a', 200, Priority::Normal);
+        line_up().await;
+        turns(25).await;
+        add(&queue, 'b', 100, Priority::Normal);
+        turns(2).await;
+        assert!(calls.of('b') >= 1, "{budget:?}: {}", calls.tenants());
+        turns(98).await;
+        assert!(calls.of('b').abs_diff(50) <= 5, "{budget:?}: {}", calls.tenants());
+        queue.abort().await;
+    }
+}

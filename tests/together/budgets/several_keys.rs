@@ -62,7 +62,7 @@ async fn a_quiet_tenant_waits_one_round_at_a_hot_key_whatever_other_keys_do() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_tenant_with_a_backlog_at_a_fast_key_is_not_starved_at_a_slow_one() {
+async fn a_tenant_with_a_backlog_at_a_fast_key_waits_one_round_at_a_slow_one() {
     let keys_of = |key| match key {
         ('f', 1000) => vec![HOT, FAST],
         ('f', _) => vec![FAST],
@@ -75,9 +75,8 @@ async fn a_tenant_with_a_backlog_at_a_fast_key_is_not_starved_at_a_slow_one() {
     sleep(secs(30)).await;
     line_up().await;
     queue.add(('f', 1000));
-    // The five that are older, and ten rounds of two tenants.
-    turns(5 + 20 + 1).await;
-    assert_eq!(calls.of('f'), 1);
+    turns(3).await;
+    assert!(calls.of('f') >= 1);
 }
 
 #[tokio::test(start_paused = true)]

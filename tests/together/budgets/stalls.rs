@@ -150,7 +150,8 @@ async fn another_queue_goes_on_through_a_pause_and_a_quiet_tenant_waits_one_roun
         turns(1).await;
         add(&paused, 'c', 1, Priority::Normal);
         add(&other, 'd', 1, Priority::Normal);
-        turns(4).await;
+        // The one that is next, and a turn for each of the four tenants.
+        turns(1 + 4).await;
         assert_eq!((calls.of('c'), calls.of('d')), (1, 1), "{budget:?}");
     }
 }
