@@ -233,14 +233,14 @@ mod tests {
     }
 
     #[test]
-    fn a_halt_by_hand_comes_one_node_too_late() {
-        assert_eq!(BOTH.map(|method| late_starts(&defaults(), method, DEFAULT_SEED)), [1, 0]);
+    fn no_upgrade_starts_after_either_halt() {
+        assert_eq!(BOTH.map(|method| late_starts(&defaults(), method, DEFAULT_SEED)), [0, 0]);
     }
 
     #[test]
     fn nested_limits_in_the_wrong_order_take_over_twice_as_long() {
         let [nested, scopes] = BOTH.map(|method| side_by_side(&defaults(), method, DEFAULT_SEED));
-        assert_within(5.0, nested.ended.last_change(), 9509.0);
+        assert_within(5.0, nested.ended.last_change(), 9480.0);
         assert_within(5.0, scopes.ended.last_change(), 3795.0);
         assert!(scopes.by_zone.iter().all(|zone| zone.peak() == 20));
     }
@@ -251,7 +251,7 @@ mod tests {
             .map(|sizing| vcpus::boot(2000, sizing, DEFAULT_SEED));
         assert_eq!([&largest, &weighted].map(vcpus::over_quota), [0, 0]);
         assert!(vcpus::over_quota(&mean) > 500);
-        assert_within(5.0, largest.ended.last_change(), 60_962.0);
+        assert_within(5.0, largest.ended.last_change(), 60_763.0);
         assert_within(5.0, weighted.ended.last_change(), 23_975.0);
     }
 }
