@@ -7,9 +7,11 @@
 //! The primitives live through the whole soak. After each round of a second their clients stop,
 //! and nothing may be left: no key, no slot, and no more heap than after the first rounds.
 
+mod controllers;
 mod limits;
 mod locks;
 mod queue;
+mod shapes;
 mod watch;
 
 use std::alloc::System;
@@ -21,7 +23,7 @@ use clap::Parser;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
-use tokio::task::JoinHandle;
+use tokio::task::{JoinHandle, JoinSet};
 use tokio::time::{sleep, timeout};
 
 use crate::watch::ensure;
@@ -49,6 +51,7 @@ struct World {
     locks: locks::Locks,
     queue: queue::Queue,
     limits: limits::Limits,
+    controllers: Arc<controllers::Shared>,
     operations: AtomicU64,
 }
 
@@ -86,7 +89,7 @@ async fn main() {
                  {warm_heap} B once warm",
                 start.elapsed(),
                 world.operations.load(Ordering::Relaxed),
-                world.queue.runs(),
+                world.queue.runs() + world.controllers.runs(),
             );
         }
     }
@@ -133,6 +136,14 @@ async fn play_round(world: &Arc<World>) {
             }
         }
     });
+    let controllers = JoinSet::from_iter((0..controllers::CONTROLLERS).map(|index| {
+        let shared = world.controllers.clone();
+        async move {
+            while Instant::now() < end {
+                controllers::play(&shared, index).await;
+            }
+        }
+    }));
 
     while Instant::now() < end {
         let victim = fastrand::usize(positions.clone());
@@ -143,6 +154,7 @@ async fn play_round(world: &Arc<World>) {
         }
         world.queue.change_live();
         world.limits.change_live();
+        world.controllers.sync();
         sleep(Duration::from_millis(1)).await;
     }
 
@@ -153,6 +165,8 @@ async fn play_round(world: &Arc<World>) {
         for task in tasks.drain(1..) {
             stop(task).await;
         }
+        controllers.join_all().await;
+        world.controllers.settle().await;
         world.queue.settle().await;
         stop(tasks.remove(0)).await;
         world.locks.settle().await;
