@@ -8,6 +8,7 @@ mod support;
 mod budgets;
 mod controller;
 mod explaining;
+mod liveness;
 mod overloads;
 mod recipes;
 mod slot_fleet;
