@@ -14,6 +14,6 @@ enum Input {
 }
 
 libfuzzer_sys::fuzz_target!(|input: Input| match input {
-    Input::Any(setup, seeds) => controller::check(setup, &seeds[..seeds.len().min(32)], 1),
+    Input::Any(setup, seeds) => controller::check(setup, &seeds[..seeds.len().min(16)], 1),
     Input::Crowd(crowd) => controller::check_order(crowd),
 });

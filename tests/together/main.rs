@@ -23,7 +23,7 @@ proptest::proptest! {
     #[test]
     fn any_controller_keeps_its_caps_and_makes_progress(
         setup in support::decoded(),
-        objects in support::sequences(16),
+        objects in support::sequences(12),
     ) {
         controller::check(setup, &objects, 1);
     }
@@ -45,7 +45,7 @@ proptest::proptest! {
     #[test]
     fn so_does_one_with_a_hundred_times_the_keys(
         setup in support::decoded(),
-        objects in support::sequences(8),
+        objects in support::sequences(4),
     ) {
         controller::check(setup, &objects, 100);
     }

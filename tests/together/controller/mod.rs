@@ -43,7 +43,10 @@ const POLLS_FOR_EACH_AWAIT: u32 = 8;
 
 /// Each object that ends is there `copies` times.
 pub fn check(setup: Setup, seeds: &[Seed], copies: usize) {
-    let objects = seeds.iter().map(|seed| seed.object(&setup));
+    let objects = seeds.iter().flat_map(|seed| {
+        let object = seed.object(&setup);
+        vec![object; if object.role.is_endless() { 1 } else { seed.twins() }]
+    });
     let (mut all, finite): (Vec<_>, Vec<_>) = objects.partition(|it| it.role.is_endless());
     all.extend(finite.repeat(copies));
     play(setup, all, copies as u32, |_, _| true);

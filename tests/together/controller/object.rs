@@ -168,12 +168,18 @@ pub struct Seed {
     failures: u8,
     fan_outs: u8,
     extras: u8,
+    twins: u8,
     failure: Failure,
     shape: Shape,
     slot_wait: SlotWait,
 }
 
 impl Seed {
+    /// Keys that do the same at the same time are what makes a line.
+    pub fn twins(self) -> usize {
+        [1, 1, 2, 4][usize::from(self.twins % 4)]
+    }
+
     pub fn object(self, setup: &Setup) -> Object {
         let queue = usize::from(setup.uses_both_queues && self.group >= 128);
         let settings = &setup.queues[queue];
@@ -187,9 +193,9 @@ impl Seed {
             5 => Role::Breaks,
             _ => Role::Finite,
         };
-        let slot = (self.slot % 3 != 0 && !role.is_endless()).then_some(Slot {
+        let slot = (self.slot % 4 >= 2 && !role.is_endless()).then_some(Slot {
             wait: self.slot_wait,
-            weight: 1 + usize::from(setup.heavy_demands && self.slot % 3 == 2),
+            weight: 1 + usize::from(setup.heavy_demands && self.slot % 4 == 3),
             zone: usize::from(self.tenant / 128),
             states_priority: self.priority >= 128,
             // A limit cannot see how long an item lives.
