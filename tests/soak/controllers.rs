@@ -304,12 +304,12 @@ impl Run<'_> {
                 let _inside = locks.1[lock].enter(1, 1, "a key has one holder");
                 self.call().await;
             }
-            // A waiter that has been overtaken here keeps its worker.
+            // A waiter that has been overtaken at either budget keeps its worker.
             1 if waiter.may_block => {
                 waiter.wait_for_several(|| self.outside_any_pause(throttle.acquire(()))).await;
                 self.call().await;
             }
-            2 => {
+            2 if waiter.may_block => {
                 let permit = waiter.wait(|| self.outside_any_pause(adaptive.0.acquire(()))).await;
                 let inside = adaptive.1.enter(1, ADAPTIVE_CALLS, "an adaptive limit's bound holds");
                 self.call().await;

@@ -1,6 +1,6 @@
 //! The backend's own count of what the handlers are doing. Nothing here asks keylane.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -48,9 +48,9 @@ pub struct Run {
     pub has_seemed_to_work: bool,
     /// Whether it has waited on keylane without lending its worker.
     pub has_blocked: bool,
-    /// Whether another run passed the throttle while this one waited there. It may then keep its worker, or a
+    /// Each budget that another run passed while this one waited there. It may then keep its worker, or a
     /// queue that is always busy would never get a turn.
-    pub was_overtaken: bool,
+    pub overtaken_at: BTreeSet<Resource>,
     /// The least and the most time for which it can have had a worker.
     pub time_at_work: (Duration, Duration),
 }
@@ -65,7 +65,7 @@ impl Run {
             has_worked: false,
             has_seemed_to_work: false,
             has_blocked: false,
-            was_overtaken: false,
+            overtaken_at: BTreeSet::new(),
             time_at_work: Default::default(),
         }
     }
@@ -81,7 +81,7 @@ impl Run {
     /// It waits for nothing but `step_aside`.
     pub fn must_lend(&self) -> bool {
         let keeps = [Pending::Call, Pending::Unknown, Pending::PlainWait];
-        let keeps_turn = self.was_overtaken && self.has(Pending::For(Resource::Throttle));
+        let keeps_turn = self.overtaken_at.iter().any(|&budget| self.has(Pending::For(budget)));
         self.has(Pending::Aside)
             && !keeps_turn
             && !keeps.into_iter().any(|pending| self.has(pending))

@@ -247,7 +247,7 @@ async fn branch(run: &Run) -> bool {
     if object.is_adaptive {
         let wait = || run.during(Pending::For(Resource::AdaptiveCalls), world.adaptive.acquire(()));
         let permit = run.wait(|| wait().boxed()).await;
-        ensure_no_pause(run, Resource::AdaptiveCalls);
+        note_pass(run, Resource::AdaptiveCalls);
         adaptive = Some((world.enter(Resource::AdaptiveCalls, ADAPTIVE_CALLS), permit));
     }
 
@@ -274,12 +274,9 @@ async fn pass_throttle(run: &Run) {
     let Run { world, key, object, .. } = run;
     let pass = world.throttle.acquire_many((), object.weight);
     run.during(Pending::For(Resource::Throttle), pass).await.unwrap();
-    ensure_no_pause(run, Resource::Throttle);
+    note_pass(run, Resource::Throttle);
     let mut books = world.books();
     books.run(*key).has_worked = true;
-    for (other, run) in &mut books.runs {
-        run.was_overtaken |= other != key && run.has(Pending::For(Resource::Throttle));
-    }
     books.throttle_passes.add(object.weight, BUDGET.1);
     let keeps_rate = books.throttle_passes.count(BUDGET.1) <= BUDGET.0;
     books.ensure(keeps_rate, || "the throttle's rate was passed".into());
@@ -287,9 +284,14 @@ async fn pass_throttle(run: &Run) {
     books.ensure(!is_paused, || format!("key {key} passed the throttle after a 429"));
 }
 
-/// A run that `close` lets finish does so in a pause too.
-fn ensure_no_pause(run: &Run, budget: Resource) {
+fn note_pass(run: &Run, budget: Resource) {
     let mut books = run.world.books();
+    for (_, other) in books.runs.iter_mut().filter(|&(&key, _)| key != run.key) {
+        if other.has(Pending::For(budget)) {
+            other.overtaken_at.insert(budget);
+        }
+    }
+    // A run that `close` lets finish does so in a pause too.
     let queue = &books.queues[run.object.queue];
     let is_paused = queue.is_paused && matches!(queue.shutdown, None | Some(Shutdown::Drain));
     books.ensure(!is_paused, || format!("key {} passed {budget:?} in a pause", run.key));
