@@ -193,6 +193,7 @@ struct Run<'a> {
     /// Shared by the calls that it has in flight.
     at_work: Mutex<Weak<Inside<'a>>>,
     has_worked: AtomicBool,
+    is_first_poll: AtomicBool,
 }
 
 impl Controller {
@@ -219,7 +220,12 @@ impl Controller {
         if self.shared.end_operation(key) {
             return Action::done();
         }
-        let run = Run { controller: self, at_work: Mutex::default(), has_worked: false.into() };
+        let run = Run {
+            controller: self,
+            at_work: Mutex::default(),
+            has_worked: false.into(),
+            is_first_poll: true.into(),
+        };
         let mut waiter = self.waiter(item);
         if fastrand::u8(..3) == 0 {
             return run.provision(key, &mut waiter).await;
@@ -240,6 +246,7 @@ impl Controller {
             end.is_cancelled = false;
             let polled = steps.as_mut().poll(cx);
             end.is_cancelled = polled.is_pending();
+            run.is_first_poll.store(false, SeqCst);
             polled
         })
         .await;
@@ -261,7 +268,8 @@ impl Drop for End<'_, '_> {
 }
 
 impl Run<'_> {
-    /// A call that is answered at its first poll is none that a queue could see.
+    /// A queue cannot see a call that is answered at once. Nor can it see one beside a wait, if that call
+    /// is pending only during the run's first poll.
     async fn call(&self) {
         let Controller { at_work, most_at_work, .. } = self.controller;
         let _at_work = {
@@ -274,7 +282,8 @@ impl Run<'_> {
         let mut reply = pin!(reply_from_another_task());
         poll_fn(|cx| {
             let polled = reply.as_mut().poll(cx);
-            self.has_worked.fetch_or(polled.is_pending(), SeqCst);
+            let may_be_missed = self.controller.may_block && self.is_first_poll.load(SeqCst);
+            self.has_worked.fetch_or(polled.is_pending() && !may_be_missed, SeqCst);
             polled
         })
         .await;

@@ -1,4 +1,4 @@
-//! Nobody waits for ever, or for a whole backlog. Each of these is a generated controller, reduced.
+//! Nobody waits for ever or for a whole backlog, and the means to that end break no other promise.
 
 use std::future::pending;
 use std::sync::Arc;
@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use keylane::{Action, KeyedMutex, ProvisioningLimit, Rate, Throttle, WorkQueue, step_aside};
+use keylane::{
+    Action, KeyedMutex, ProvisioningLimit, Rate, SingleFlight, Throttle, WorkQueue, step_aside,
+};
 use tokio::time::{sleep, timeout};
 
 use crate::support::secs;
@@ -161,6 +163,7 @@ async fn close_spares_a_run_whose_call_was_answered_at_once_beside_a_wait() {
     let queue = WorkQueue::new();
     let shared = start(&queue, |_, Shared { locks, has_finished, .. }| {
         async {
+            step_aside(sleep(secs(1) / 2)).await;
             let (_guard, ()) = tokio::join!(step_aside(locks.lock(0)), tokio::task::yield_now());
             has_finished.store(true, Ordering::Relaxed);
         }
@@ -202,7 +205,7 @@ async fn a_shared_call_is_no_wait_for_which_a_run_may_pass_the_concurrency() {
     let shared = start(&queue, |key, Shared { has_finished, .. }| {
         async move {
             if key == "caller" {
-                step_aside(keylane::SingleFlight::new().run((), sleep(secs(10)))).await;
+                step_aside(SingleFlight::new().run((), sleep(secs(10)))).await;
             } else {
                 step_aside(sleep(secs(1))).await;
                 has_finished.store(true, Ordering::Relaxed);

@@ -26,7 +26,7 @@ pub enum Resource {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Pending {
     Call,
-    /// The call, which counts as one too, is made for a `SingleFlight`.
+    /// The call, which counts as one too, is a `SingleFlight`'s, and all that its `step_aside` holds.
     SharedCall,
     /// A timer, a token or a `FuturesUnordered` outside `step_aside`, which a queue has to take for a call.
     Unknown,

@@ -9,7 +9,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::books::{Pending, Resource};
-use super::object::{Failure, FanOut, Role, Slot, SlotWait};
+use super::object::{Failure, FanOut, Role, Shape, Slot, SlotWait};
 use super::run::{Run, SHORT_TIMER, beside, fan_out, token};
 use super::setup::{ADAPTIVE_CALLS, BUDGET, Runner, Shutdown, TICK};
 use super::world::{NEVER_FREE, World};
@@ -234,7 +234,11 @@ async fn branch(run: &Run) -> bool {
     if object.shares_call {
         let call = || async {
             let _shared = world.enter(Resource::SharedCall, 1);
-            run.during(Pending::SharedCall, run.call(sleep(TICK))).await;
+            // Any other future inside `step_aside` is a wait beside the call.
+            let is_alone = !matches!(object.shape, Shape::TimeoutInside | Shape::SelectInside)
+                && object.inner_fan_out != FanOut::Unordered;
+            let _alone = is_alone.then(|| run.begin(Pending::SharedCall));
+            run.call(sleep(TICK)).await;
         };
         let flight =
             || run.during(Pending::For(Resource::SharedCall), world.flights.run((), call()));
