@@ -38,6 +38,7 @@ pub(super) struct Frame {
     pub(super) site: WaitSite,
     /// What the present poll has found.
     pub(super) has_stepped_aside: bool,
+    /// The wait that is being polled has asked the run to keep its worker.
     pub(super) keeps_worker: bool,
     /// Rises whenever a wait is polled and is pending.
     pub(super) waits_seen: u32,
@@ -225,7 +226,7 @@ impl RunContext {
         let (mut has_call, mut has_waits) = (true, true);
         for _ in 0..polls {
             let frame = self.current().frame();
-            (frame.has_stepped_aside, frame.keeps_worker) = (false, false);
+            frame.has_stepped_aside = false;
             link.begin_poll();
             let mut relay = Relay::new(link.clone(), None, Role::Work);
             let polled =
@@ -246,8 +247,9 @@ impl RunContext {
         if has_waits {
             let (has_worked, frame, pending) =
                 (current.has_worked, current.frame(), link.pending());
-            link.set_site(WaitSite { keeps_worker: frame.keeps_worker, ..frame.site.clone() });
-            let may_lend = frame.has_stepped_aside && !frame.keeps_worker;
+            let keeps_worker = pending.keeping_worker > 0;
+            link.set_site(WaitSite { keeps_worker, ..frame.site.clone() });
+            let may_lend = frame.has_stepped_aside && !keeps_worker;
             *waits = Some(Waits {
                 are_all: !has_call,
                 lend_worker: !has_call && may_lend && pending.plain_waits == 0,

@@ -94,6 +94,8 @@ pub(super) struct PendingCounts {
     pub(super) aside_waits: isize,
     /// Those of the waits that only another key's run can end.
     pub(super) slot_waits: isize,
+    /// Those of the waits that have asked the run to keep its worker.
+    pub(super) keeping_worker: isize,
     /// How many waits have been woken. It wraps.
     pub(super) ended_waits: u32,
 }

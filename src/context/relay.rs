@@ -33,13 +33,14 @@ pub(super) struct Relay {
     parent: Parent,
     role: Role,
     is_counted: AtomicBool,
+    keeps_worker: AtomicBool,
     was_woken: AtomicBool,
 }
 
 impl Relay {
     pub(super) fn new(link: RunLink, parent: Parent, role: Role) -> Arc<Self> {
-        let (is_counted, was_woken) = Default::default();
-        Arc::new(Self { link, parent, role, is_counted, was_woken })
+        let (is_counted, keeps_worker, was_woken) = Default::default();
+        Arc::new(Self { link, parent, role, is_counted, keeps_worker, was_woken })
     }
 
     /// Whether it can stand in for a new one with this link and parent.
@@ -62,7 +63,19 @@ impl Relay {
         self.count(is_pending, false);
     }
 
+    /// Has the run keep its worker until this is woken or dropped. If another thread has just woken it, the
+    /// wait's next poll drops it.
+    pub(super) fn set_keeps_worker(&self, keeps_worker: bool) {
+        if self.keeps_worker.swap(keeps_worker, Ordering::Relaxed) != keeps_worker {
+            let change = if keeps_worker { 1 } else { -1 };
+            self.link.count_pending(|counts| counts.keeping_worker += change);
+        }
+    }
+
     fn count(&self, is_pending: bool, has_ended: bool) {
+        if !is_pending {
+            self.set_keeps_worker(false);
+        }
         if self.is_counted.swap(is_pending, Ordering::Relaxed) == is_pending {
             return;
         }

@@ -30,8 +30,11 @@ pub(crate) fn poll_wait<T>(
             let relay = Relay::new(link, parent, role);
             relay.set_pending(true);
             let polled = poll(&mut Context::from_waker(&relay.clone().into()));
+            let keeps_worker = with_current(|current| mem::take(&mut current.frame().keeps_worker));
             if polled.is_ready() {
                 relay.set_pending(false);
+            } else if keeps_worker == Some(true) {
+                relay.set_keeps_worker(true);
             }
             polled
         }
@@ -76,7 +79,8 @@ fn is_aside() -> bool {
         .unwrap_or(false)
 }
 
-/// Has the run keep its worker until it is next polled, although it steps aside.
+/// Within [`poll_wait`], has the run keep its worker until that wait is next woken or polled, although it
+/// steps aside. That outlasts a poll of the run in which a combinator leaves the wait out.
 pub(crate) fn keep_worker() {
     with_current(|current| current.frame().keeps_worker = true);
 }

@@ -5,14 +5,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use futures::FutureExt;
 use futures::future::BoxFuture;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
 use keylane::{
     Action, KeyedMutex, ProvisioningLimit, Rate, SingleFlight, Throttle, WorkQueue, step_aside,
 };
 use tokio::time::{sleep, timeout};
 
-use crate::support::secs;
+use crate::support::{millis, secs};
 
 const HOUR: Duration = secs(3600);
 
@@ -218,4 +219,33 @@ async fn a_shared_call_is_no_wait_for_which_a_run_may_pass_the_concurrency() {
     sleep(secs(5)).await;
     assert!(!shared.has_finished.load(Ordering::Relaxed), "two runs were at work");
     assert_it_leaves(&queue, "sleeper").await;
+}
+
+/// A `FuturesUnordered` is often polled without polling the wait that has asked to keep the worker.
+#[tokio::test(start_paused = true)]
+async fn a_busy_queue_gets_its_turn_at_a_throttle_also_within_a_fan_out() {
+    let throttle = Throttle::new(Rate::window(1, secs(10))).unwrap();
+    throttle.acquire(()).await;
+    let queue = WorkQueue::builder().concurrency(1).build().unwrap();
+    let for_handler = throttle.clone();
+    tokio::spawn(queue.run_owned(move |key| {
+        let throttle = for_handler.clone();
+        async move {
+            if key == "busy" {
+                sleep(secs(1) + millis(1)).await;
+                return Action::requeue();
+            }
+            step_aside(FuturesUnordered::from_iter([throttle.acquire(())]).count()).await;
+            Action::done()
+        }
+    }));
+    queue.add("waiter");
+    queue.add("busy");
+    sleep(secs(1)).await;
+    tokio::spawn(async move {
+        loop {
+            throttle.acquire(()).await;
+        }
+    });
+    assert_it_leaves(&queue, "waiter").await;
 }
