@@ -178,5 +178,5 @@ fn describe(world: &World) -> String {
     let lines = world.objects.iter().enumerate().filter_map(|(key, object)| {
         Some(format!("key {key} is {}\n    {object:?}\n", world.queue_of(key).explain(&key)?))
     });
-    lines.take(16).collect()
+    lines.take(16).chain([format!("{:?}", world.setup)]).collect()
 }
