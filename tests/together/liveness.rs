@@ -249,3 +249,23 @@ async fn a_busy_queue_gets_its_turn_at_a_throttle_also_within_a_fan_out() {
     });
     assert_it_leaves(&queue, "waiter").await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_run_that_polls_does_not_shut_out_its_tenants_keys_while_another_tenant_has_turns() {
+    let queue = fair_queue(1);
+    start(&queue, |key, _| {
+        async move {
+            if key == "a-poller" {
+                loop {
+                    step_aside(sleep(millis(500))).await;
+                    sleep(secs(3)).await;
+                }
+            }
+        }
+        .boxed()
+    });
+    queue.add("a-poller");
+    queue.add("busy");
+    queue.add_after("a-new", secs(10));
+    assert_it_leaves(&queue, "a-new").await;
+}

@@ -151,7 +151,9 @@ impl Order {
         let waiting = firsts.map(|(new, woken)| new.is_some() || woken.is_some());
         let level = self.passed_over_in_contests.choose(waiting)?;
         let (new, woken) = firsts[level as usize];
-        let is_overdue = self.repeated_returns[level as usize] >= REPEATED_RETURNS;
+        // Other tenants' new keys reset the level's count, so a tenant's own keys need one too.
+        let of_tenant = woken.map_or(0, |(_, it, _)| self.rotation.repeated_returns(level, it));
+        let is_overdue = self.repeated_returns[level as usize].max(of_tenant) >= REPEATED_RETURNS;
         let woken =
             woken.filter(|(turn, ..)| new.is_none_or(|new| turn.usage <= new && !is_overdue));
         let (last, contests) = self.rescues[level as usize];
@@ -176,6 +178,9 @@ impl Order {
             0
         };
         if tenant != NO_LABEL {
+            let repeats = self.rotation.repeated_returns(level, tenant);
+            let repeats = repeats.saturating_add((is_repeat && has_new_key).into());
+            self.rotation.set_repeated_returns(level, tenant, repeats);
             self.rotation.spend_turn(level, tenant, NO_PLACE);
         }
     }
@@ -189,6 +194,9 @@ impl Order {
         let spends_turn =
             tenant != NO_LABEL && self.passed_over.choose(choice.waiting) == Some(level);
         self.passed_over.serve(level, choice.waiting);
+        if tenant != NO_LABEL {
+            self.rotation.set_repeated_returns(level, tenant, 0);
+        }
         if spends_turn {
             self.rotation.spend_turn(level, tenant, keys[choice.id].place);
         }

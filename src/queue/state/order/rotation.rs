@@ -55,6 +55,8 @@ struct Share {
     open: FrontMap<Place, (LineId, GroupId)>,
     /// Its suspended runs that want a worker again.
     woken: WaitList<RunId>,
+    /// How often those have come back again, ahead of its own keys in line, since one of them was handed out.
+    repeated_returns: u8,
 }
 
 /// What a tenant can want a worker for.
@@ -300,6 +302,16 @@ impl Rotation {
     ) -> Option<(TenantId, RunId)> {
         let mut tenants = self.blocked.range(last + 1..).chain(self.blocked.range(..=last));
         tenants.find_map(|(&tenant, _)| Some((tenant, *self.share(level, tenant).woken.front()?.1)))
+    }
+
+    /// Zero unless it has a key in line that could start.
+    pub(super) fn repeated_returns(&self, level: Priority, tenant: TenantId) -> u8 {
+        let share = self.share(level, tenant);
+        if share.open.is_empty() { 0 } else { share.repeated_returns }
+    }
+
+    pub(super) fn set_repeated_returns(&mut self, level: Priority, tenant: TenantId, times: u8) {
+        self.tenants[tenant].shares[level as usize].repeated_returns = times;
     }
 
     /// Whether the tenant has spent a turn on a newer key than the one with this place.
