@@ -6,9 +6,9 @@
 /// Overloads are forgiven so many at once, and so many for each call accepted, without a background.
 const BURST: f64 = 4.0;
 const RATE: f64 = 0.04;
-/// A background varies, so twice as much is forgiven. At once, it is what so many calls would bring.
-const MARGIN: f64 = 2.0;
-const CALLS_IN_A_BURST: f64 = 160.0;
+/// A background varies, so nearly twice as much is forgiven. At once, it is what so many calls would bring.
+const MARGIN: f64 = 1.85;
+const CALLS_IN_A_BURST: f64 = 110.0;
 /// An outage gets so many calls before it is noticed.
 const MOST_AT_ONCE: f64 = 36.0;
 /// Overloads are counted in spans of this many accepted calls, or of two rounds if that is more.
@@ -20,7 +20,7 @@ const COST_OF_RISES: f64 = 0.02;
 /// Where most calls are overloaded, the backend is short of something, and has no broken few.
 const MOST_BACKGROUND: f64 = 1.0;
 /// A background could hide refusals for the load. So it fades with each call, and has to show again.
-const FADING: f64 = 0.9997;
+const FADING: f64 = 0.99975;
 
 #[derive(Debug, Default)]
 pub(super) struct Tolerance {
@@ -29,9 +29,9 @@ pub(super) struct Tolerance {
     /// The overloads that have been forgiven, and that accepted calls have not yet made up for.
     debt: f64,
     span: Span,
-    /// The highest limit since overloads last kept within the background.
+    /// The highest limit of late. It sinks only while overloads keep within the background.
     peak: usize,
-    /// The overloads for each call accepted in the last span, if its limit was much lower.
+    /// The overloads for each call accepted in the last span whose limit was much lower.
     when_lower: Option<f64>,
 }
 
@@ -75,16 +75,20 @@ impl Tolerance {
         let is_usual = ratio <= self.background + COST_OF_RISES;
         let is_lower =
             overloaded_at_least_load || highest_limit as f64 <= MUCH_LOWER * self.peak as f64;
-        self.peak = if is_usual { limit } else { self.peak.max(highest_limit) };
+        // A span can be usual by luck, so one alone must not make a slow fall look like none.
+        self.peak = if is_usual {
+            limit.max(self.peak.midpoint(limit))
+        } else {
+            self.peak.max(highest_limit)
+        };
 
-        // One span could hold a fall of the capacity, so it takes two.
-        match (self.when_lower.take(), is_lower && !is_usual && ratio <= MOST_BACKGROUND) {
-            (Some(before), true) => {
-                (self.background, self.peak) = (ratio.min(before), limit);
-                return true;
-            }
-            (None, true) => self.when_lower = Some(ratio),
-            (_, false) => {}
+        // One span could hold a fall of the capacity, so it takes two. While a background lasts, the
+        // span that last showed it is the first of them, which spares a long stay at a low limit.
+        if !is_lower || is_usual || ratio > MOST_BACKGROUND {
+            self.when_lower.take_if(|_| self.background <= COST_OF_RISES);
+        } else if let Some(before) = self.when_lower.replace(ratio) {
+            (self.background, self.peak) = (ratio.min(before), limit);
+            return true;
         }
         false
     }

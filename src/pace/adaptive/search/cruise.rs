@@ -37,6 +37,8 @@ pub(super) struct Cruise {
     pace: f64,
     /// The logarithm of the recent latency.
     usual: Option<f64>,
+    /// The logarithm of the limit at which that was measured.
+    usual_limit: Option<f64>,
     /// A higher floor on probation, and the rounds that it has lasted.
     higher_floor: Option<(Latency, u32)>,
 }
@@ -47,8 +49,10 @@ impl Cruise {
         Self { pace: FASTEST_PACE, ..Self::default() }
     }
 
-    pub(super) fn after_drain(higher_floor: Option<Latency>) -> Self {
-        Self { higher_floor: higher_floor.map(|floor| (floor, 0)), ..Self::default() }
+    /// If it `may_ramp` and finds room at once, the last ramp ended in noise, and goes on.
+    pub(super) fn after_drain(higher_floor: Option<Latency>, may_ramp: bool) -> Self {
+        let pace = if may_ramp { RAMPING_PACE } else { 0.0 };
+        Self { pace, higher_floor: higher_floor.map(|floor| (floor, 0)), ..Self::default() }
     }
 
     pub(super) fn is_ramping(&self) -> bool {
@@ -84,7 +88,10 @@ impl Cruise {
         let usual = self.usual_latency(measured);
         let (rise, threshold) = (latency.log - usual, floor.threshold(ERRORS_IN_A_MOVE * error));
         let has_risen = rise > threshold && queue > LONG_QUEUE * floor.sensitivity() * target;
-        let has_moved = has_risen || -rise > threshold;
+        // Among small limits, one call less is enough to lower the latency. That is no news.
+        let log_limit = (limit as f64).ln();
+        let own_fall = self.usual_limit.unwrap_or(log_limit) - log_limit;
+        let has_moved = has_risen || -rise > threshold + own_fall.max(0.0);
         // A ramp ends where its queue begins, or in noise. Only a drain can tell which.
         let has_ramp_ended = self.is_ramping() && !has_room;
         self.windows += match (has_room, is_capped) {
@@ -97,6 +104,7 @@ impl Cruise {
             return None;
         }
         self.usual = Some(usual + SMOOTHING * rise);
+        self.usual_limit = Some(log_limit + (1.0 - SMOOTHING) * own_fall);
 
         if let Some((higher, lasted)) = self.higher_floor.take() {
             match lasted.saturating_add(rounds) {

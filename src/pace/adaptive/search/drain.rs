@@ -1,5 +1,6 @@
 //! Lowering the limit for a few windows, to find the latency without a queue.
 
+use super::cruise::Cruise;
 use super::floor::{Floor, target_queue};
 use super::window::{Latency, Measurement};
 use crate::pace::adaptive::Adaptive;
@@ -22,7 +23,7 @@ const NEAR_MISS: f64 = 0.12;
 /// A client that others kept from the floor returns to its level times `(SMALL_LIMIT / level)` to the
 /// power of `YIELDING`. So the largest give up the most, whatever they take the floor to be.
 const SMALL_LIMIT: f64 = 1.5;
-const YIELDING: f64 = 0.1;
+const YIELDING: f64 = 0.12;
 const SMALLEST_YIELD_FACTOR: f64 = 0.7;
 /// It does so only from this many target queues on, which spares a client with a small share.
 const TOLERATED_QUEUE: f64 = 1.3;
@@ -42,6 +43,8 @@ pub(super) struct Drain {
     lowest: f64,
     highest: f64,
     steps: u32,
+    /// It began where a ramp ended.
+    pub(super) follows_ramp: bool,
 }
 
 pub(super) enum Outcome {
@@ -51,9 +54,15 @@ pub(super) enum Outcome {
 
 impl Drain {
     /// Also returns the level of its first step.
-    pub(super) fn begin(home: f64, usual: f64, last: Measurement, floor: &Floor) -> (Self, f64) {
-        let log = last.latency.log;
-        let drain = Self { home, before: log.max(usual), lowest: log, highest: log, steps: 0 };
+    pub(super) fn begin(
+        home: f64,
+        cruise: &Cruise,
+        last: Measurement,
+        floor: &Floor,
+    ) -> (Self, f64) {
+        let (log, follows_ramp) = (last.latency.log, cruise.is_ramping());
+        let before = log.max(cruise.usual_latency(last));
+        let drain = Self { home, before, lowest: log, highest: log, steps: 0, follows_ramp };
         (drain, step_down(last.limit, floor.queue(last.latency).max(0.0), floor))
     }
 

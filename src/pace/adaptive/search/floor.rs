@@ -4,8 +4,8 @@ use super::window::Latency;
 
 /// The target queue at a limit of 1. It falls with this power of the limit, so of two clients that see
 /// the same queue, the one with the smaller share rises or the other falls.
-const TARGET_AT_ONE: f64 = 0.43;
-const TARGET_EXPONENT: f64 = -0.25;
+const TARGET_AT_ONE: f64 = 0.55;
+const TARGET_EXPONENT: f64 = -0.35;
 /// A change under this is ignored, however precisely it was measured.
 const LEAST_CHANGE: f64 = 0.045;
 /// The backend counts as shared for this many drains after one that showed other clients.

@@ -113,8 +113,8 @@ impl Search {
                     Some(_) if is_under_ceiling => self.exact_level,
                     Some(factor) => self.exact_level * factor,
                     None => {
-                        let usual = cruise.usual_latency(measured);
-                        let (drain, level) = Drain::begin(self.exact_level, usual, measured, floor);
+                        let (drain, level) =
+                            Drain::begin(self.exact_level, cruise, measured, floor);
                         self.phase = Phase::Draining(drain);
                         level
                     }
@@ -123,7 +123,8 @@ impl Search {
             Phase::Draining(drain) => match drain.step(measured, bounds, floor) {
                 Outcome::Deeper(level) => level,
                 Outcome::Over { level, higher_floor } => {
-                    self.phase = Phase::Cruising(Cruise::after_drain(higher_floor));
+                    let may_ramp = drain.follows_ramp && !floor.is_shared();
+                    self.phase = Phase::Cruising(Cruise::after_drain(higher_floor, may_ramp));
                     level
                 }
             },

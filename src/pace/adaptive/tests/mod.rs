@@ -148,9 +148,9 @@ fn overloads_that_come_whatever_the_load_do_not_bring_it_down() {
             simulation.backend.background = 0.0;
             simulation.play_calls(10_000);
             let after = simulation.play_calls(10_000);
-            let (least, most) = if share <= 0.1 { (0.8, 0.05) } else { (0.7, 0.1) };
-            assert!(during.throughput >= least && during.refused <= most, "{share}: {during:?}");
-            assert!(after.throughput >= 0.85 && after.refused <= 0.03, "after {share}: {after:?}");
+            let most = if share <= 0.1 { 0.04 } else { 0.09 };
+            assert!(during.throughput >= 0.8 && during.refused <= most, "{share}: {during:?}");
+            assert!(after.throughput >= 0.95 && after.refused <= 0.03, "after {share}: {after:?}");
         }
     }
 }
