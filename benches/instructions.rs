@@ -43,8 +43,11 @@ const ROWS: &[(&str, fn())] = &[
     ("queue: add to a waiting key", queue_merge),
     ("queue: timer set, then removed", queue_timer_removed),
     ("queue: timer set, run out, get, finish", queue_timer_runs_out),
-    ("queue: add, get, requeue", || queue_again(Action::requeue)),
-    ("queue: add, get, retry", || queue_again(Action::retry)),
+    ("queue: add, get, requeue", || queue_again(WorkQueue::add, Action::requeue)),
+    // Adds that keep cutting a backoff short are spaced, and the count would have to wait for that.
+    ("queue: reschedule, get, retry", || {
+        queue_again(|queue, key| queue.reschedule(key, Duration::ZERO), Action::retry)
+    }),
     ("queue: in groups of 100", queue_grouped),
     #[cfg(feature = "metrics")]
     ("queue: named, with no recorder", || burst(WorkQueue::builder().name("q").build().unwrap())),
@@ -201,11 +204,11 @@ fn queue_one_at_a_time() {
     });
 }
 
-fn queue_again(action: fn() -> Action) {
+fn queue_again(ask: impl Fn(&WorkQueue<u64>, u64), action: fn() -> Action) {
     let queue = WorkQueue::new();
     counted_async(async || {
         for _ in 0..OPERATIONS {
-            queue.add(0_u64);
+            ask(&queue, 0);
             queue.get().await.unwrap().finish(action());
         }
     });

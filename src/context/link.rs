@@ -14,6 +14,7 @@ use std::task::Waker;
 
 use crate::collections::wait_list::{WaitList, WaiterId, Wakeups};
 use crate::explain::blocker::Blocker;
+use crate::pace::priority::Priority;
 use crate::pace::rank::Standing;
 use crate::sync::Mutex;
 use crate::sync::signal::Listener;
@@ -122,6 +123,7 @@ pub(crate) struct RunLink(Arc<(Origin, Mutex<State>)>);
 struct State {
     status: Status,
     has_parked: bool,
+    priority: Priority,
     /// Each with whether it stands for a place in a limit's line.
     subscribers: WaitList<(Waker, bool)>,
     places: usize,
@@ -142,6 +144,11 @@ impl RunLink {
 
     pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// The origin's, unless an add has raised the run's priority since. The run is then polled again.
+    pub(crate) fn standing(&self) -> Standing {
+        Standing { priority: self.0.1.lock().priority, ..self.origin().standing }
     }
 
     pub(crate) fn status(&self) -> Status {
@@ -213,6 +220,7 @@ impl RunLink {
         let state = State {
             status: Status::Running,
             has_parked: false,
+            priority: origin.standing.priority,
             subscribers: WaitList::default(),
             places: 0,
             hold,
@@ -223,6 +231,14 @@ impl RunLink {
             task: None,
         };
         Self(Arc::new((origin, Mutex::new(state))))
+    }
+
+    /// Says whether that is higher than before.
+    pub(crate) fn raise_priority(&self, priority: Priority) -> bool {
+        let mut state = self.0.1.lock();
+        let is_higher = state.priority < priority;
+        state.priority = state.priority.max(priority);
+        is_higher
     }
 
     pub(crate) fn has_places(&self) -> bool {

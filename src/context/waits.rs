@@ -141,16 +141,23 @@ impl Aside {
 pub(crate) struct Call(Option<OwnedRelay>);
 
 impl Call {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll<T>(
         &mut self,
         cx: &mut Context<'_>,
         poll: impl FnOnce(&mut Context<'_>) -> Poll<T>,
     ) -> Poll<T> {
+        if self.0.is_none() && !is_aside() { poll(cx) } else { self.poll_aside(cx, poll) }
+    }
+
+    #[cold]
+    fn poll_aside<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        poll: impl FnOnce(&mut Context<'_>) -> Poll<T>,
+    ) -> Poll<T> {
         self.0 = None;
-        let Some(route) = is_aside().then(|| Route::of(cx.waker())).flatten() else {
-            return poll(cx);
-        };
+        let Some(route) = Route::of(cx.waker()) else { return poll(cx) };
         let mut relay = Relay::new(route.link.clone(), route.parent.clone(), Role::Work);
         let waits_before = waits_seen();
         let polled = Route { is_aside: false, ..route }.poll_in_scope(&relay, poll);

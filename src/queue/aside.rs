@@ -26,6 +26,7 @@ use crate::context::{Aside, poll_passive};
 /// - The handler is polled only while it has a worker. Once woken, it gets the next one that its priority
 ///   and its tenant's share allow, ahead of new keys, even while the queue is paused. A run that comes back
 ///   again and again cannot shut new keys out.
+/// - An add at a higher priority raises the run's own, since the key's next run has to wait for it.
 /// - Time without a worker counts neither towards the timeout, nor as work in the metrics.
 /// - [`close`](crate::WorkQueue::close) cancels the run if it has done nothing but wait, and keeps its
 ///   key in [`unfinished`](crate::WorkQueue::unfinished).

@@ -347,3 +347,17 @@ async fn close_lets_a_run_that_has_submitted_to_a_batch_finish() {
     queue.idle().await;
     assert_eq!(queue.unfinished(), [0; 0]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_add_raises_the_priority_of_a_run_that_waits_for_a_worker() {
+    let mut queue = queue();
+    queue.extend(0..100);
+    let runs = serve(&queue, |_, _| async {
+        step_aside(sleep(secs(1))).await;
+        work(secs(10), Action::done()).await
+    });
+    sleep(secs(5)).await;
+    queue.add_with(99, AddOptions::new().priority(Priority::High));
+    sleep(secs(20)).await;
+    assert_eq!(runs.of(99), [secs(0), secs(21)]);
+}

@@ -59,8 +59,10 @@ impl Driver {
     /// For the next run of the same task.
     #[inline]
     pub(super) fn restart(&mut self, run: RunId) {
+        if self.context.link().is_some() {
+            (self.rest, self.patience) = (None, None);
+        }
         self.context.restart(run);
-        (self.rest, self.patience) = (None, None);
     }
 
     #[inline(always)]
@@ -68,19 +70,18 @@ impl Driver {
         self.context.enter(code)
     }
 
-    /// To be called before each `poll`. It is `None` for a run that is at work. Otherwise it is ready once
-    /// the run may be polled, with the time for which it had no worker.
+    /// Whether the run is blocked or suspended, so that `poll_worker` has to come before its next `poll`.
     #[inline]
+    pub(super) fn is_resting(&self) -> bool {
+        self.rest.is_some()
+    }
+
+    /// Ready once the run may be polled, with the time for which it had no worker.
     pub(super) fn poll_worker<K>(
         &mut self,
         shared: &Shared<K>,
         cx: &mut Context<'_>,
-    ) -> Option<Poll<Duration>> {
-        self.rest.is_some().then(|| self.end_rest(shared, cx))
-    }
-
-    #[inline(never)]
-    fn end_rest<K>(&mut self, shared: &Shared<K>, cx: &mut Context<'_>) -> Poll<Duration> {
+    ) -> Poll<Duration> {
         let (Some(link), Some(rest)) = (self.context.link(), &self.rest) else {
             unreachable!("a run rests only after a wait, which makes its link")
         };
@@ -95,7 +96,7 @@ impl Driver {
                 if self.is_suspended() || self.is_cut_by_shutdown(shared) {
                     return Poll::Pending;
                 }
-                return self.end_rest(shared, cx);
+                return self.poll_worker(shared, cx);
             }
             WorkerState::Blocked => shared.step(|inner, now| inner.state.return_to_work(link, now)),
             WorkerState::Suspended => {
@@ -208,8 +209,8 @@ pub(super) async fn step_item_aside<K: Send + 'static, F: Future>(
     driver.0.enter(note_work);
     poll_fn(|cx| {
         let (driver, mut waits) = (&mut driver.0, None);
-        if let Some(worker) = driver.poll_worker(shared, cx) {
-            ready!(worker);
+        if driver.is_resting() {
+            ready!(driver.poll_worker(shared, cx));
         }
         let polled =
             driver.poll(cx, &mut waits, |cx| aside.poll(at, cx, |cx| future.as_mut().poll(cx)));

@@ -14,10 +14,13 @@ use super::driver::Driver;
 use super::guard::RunGuard;
 use super::runner::RunScope;
 use super::shared::Shared;
+use crate::context::Waits;
 use crate::queue::action::{Action, IntoAction};
 use crate::queue::outcome::Outcome;
 use crate::sync::signal::Listener;
 use crate::time::{Alarm, Tick};
+
+const CANCELLED: Poll<Action> = Poll::Ready(Action::failure(Outcome::Cancelled));
 
 fn panicked(panic: Box<dyn Any + Send>) -> Action {
     let message = panic.downcast::<String>().map(|message| Cow::Owned(*message));
@@ -32,7 +35,7 @@ pub(super) fn deadline<K>(shared: &Shared<K>) -> Tick {
 }
 
 /// Makes the run's span, and calls the handler in it. The error is the action for a panic.
-#[inline]
+#[inline(always)]
 pub(super) fn call_in_span<K, Fut>(
     guard: &RunGuard<K>,
     driver: &mut Driver,
@@ -45,7 +48,8 @@ pub(super) fn call_in_span<K, Fut>(
             Some(span_of) => span_of(&key),
             None => tracing::info_span!("run", queue = hooks.name, failures = guard.failures),
         };
-        span.in_scope(|| driver.enter(|| handler(key)))
+        let _entered = span.enter();
+        driver.enter(|| handler(key))
     }));
     (span, called.map_err(panicked))
 }
@@ -109,31 +113,39 @@ impl<K, Fut: Future<Output: IntoAction>> Task<K, Fut> {
         Poll::Ready(dropped.map_or_else(panicked, |()| action))
     }
 
-    fn poll_handler(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Action> {
-        const CANCELLED: Poll<Action> = Poll::Ready(Action::failure(Outcome::Cancelled));
-
-        let this = self.project();
-        let shared = &this.guard.shared;
-        if this.scope.cancel.has_fired() {
+    #[inline(always)]
+    fn poll_handler(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Action> {
+        if self.scope.cancel.has_fired() {
             return CANCELLED;
         }
+        if self.driver.is_resting() && self.as_mut().poll_worker(cx).is_pending() {
+            return self.unless_cut_by_shutdown();
+        }
+        let (this, mut waits) = (self.as_mut().project(), None);
         let mut future = this.future.as_pin_mut().expect("a task is not polled after it has ended");
-        if let Some(suspended_for) = this.driver.poll_worker(shared, cx) {
-            let Poll::Ready(suspended_for) = suspended_for else {
-                return if this.driver.is_cut_by_shutdown(shared) {
-                    CANCELLED
-                } else {
-                    Poll::Pending
-                };
-            };
-            *this.deadline = this.deadline.after(suspended_for);
+        match this.driver.poll(cx, &mut waits, |cx| future.as_mut().poll(cx)) {
+            Poll::Ready(output) => Poll::Ready(output.into_action()),
+            Poll::Pending => self.while_pending(waits, cx),
         }
+    }
 
-        let mut waits = None;
-        if let Poll::Ready(output) = this.driver.poll(cx, &mut waits, |cx| future.as_mut().poll(cx))
-        {
-            return Poll::Ready(output.into_action());
-        }
+    #[inline(never)]
+    fn poll_worker(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        let this = self.project();
+        let suspended_for = ready!(this.driver.poll_worker(&this.guard.shared, cx));
+        *this.deadline = this.deadline.after(suspended_for);
+        Poll::Ready(())
+    }
+
+    /// Ready if the run is cancelled or has timed out.
+    #[inline(never)]
+    fn while_pending(
+        mut self: Pin<&mut Self>,
+        waits: Option<Waits>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Action> {
+        let this = self.as_mut().project();
+        let shared = &this.guard.shared;
         let cancelled = this.cancelled.get_or_insert_with(|| this.scope.cancel.first_firing());
         if Pin::new(cancelled).poll(cx).is_ready() {
             return CANCELLED;
@@ -144,7 +156,11 @@ impl<K, Fut: Future<Output: IntoAction>> Task<K, Fut> {
         if this.driver.note_pending(shared, waits, cx) {
             *this.alarm = Alarm::default();
         }
-        if this.driver.is_cut_by_shutdown(shared) { CANCELLED } else { Poll::Pending }
+        self.unless_cut_by_shutdown()
+    }
+
+    fn unless_cut_by_shutdown(&self) -> Poll<Action> {
+        if self.driver.is_cut_by_shutdown(&self.guard.shared) { CANCELLED } else { Poll::Pending }
     }
 }
 

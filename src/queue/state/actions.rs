@@ -76,28 +76,18 @@ impl<K> State<K> {
             failures.spacing = Spacing { is_hurried, ..spacing };
         }
 
-        let mut parked = None;
-        let wait = match future {
-            Some((future, priority)) => {
-                let link = link.take().unwrap_or_else(|| self.new_link(run_id, None));
-                let wait = self.park(id, future, priority, link.clone(), now.get());
-                parked = Some((wait, link));
-                Some(wait)
-            }
-            None => {
-                before.wait.filter(|&wait| self.keep_places(wait, link, failed_until.is_some()))
-            }
+        let (wait, parked) = match (future, before.wait) {
+            (None, None) => (None, None),
+            (future, _) => self.replace_wait(run_id, future, link, failed_until.is_some(), now),
         };
-        if let Some(old) = before.wait.filter(|&old| Some(old) != wait) {
-            self.discard_wait(old);
-        }
-        if (failures, advances, wait) != (before.failures, before.advances, before.wait) {
-            self.keys.edit_extra(id, |extra| {
-                (extra.failures, extra.advances, extra.wait) = (failures, advances, wait);
-            });
+        // Most runs are a plain success of a key that has nothing to forget.
+        let is_plain = verdict == Verdict::Success && outcome == Outcome::Requeue;
+        if self.keys[id].has_extra() || !is_plain {
+            self.set_history(id, failures, advances, wait);
         }
 
-        let spaced = if self.is_awaited(id) { Tick::START } else { failures.spacing.until };
+        let is_spaced = failures.spacing.until != Tick::START && !self.is_awaited(id);
+        let spaced = if is_spaced { failures.spacing.until } else { Tick::START };
         let earliest =
             run.forced_due.min(failures.backoff_ends).max(failures.not_before).max(spaced);
         self.postpone(id, earliest, now);
@@ -106,6 +96,41 @@ impl<K> State<K> {
             self.ask_after_run(id, run, due, wanted, now);
         }
         parked
+    }
+
+    fn set_history(&mut self, id: Id, failures: Failures, advances: u32, wait: Option<WaitId>) {
+        let before = self.keys.extra(id);
+        if (failures, advances, wait) != (before.failures, before.advances, before.wait) {
+            self.keys.edit_extra(id, |extra| {
+                (extra.failures, extra.advances, extra.wait) = (failures, advances, wait);
+            });
+        }
+    }
+
+    /// Returns the wait that the key has from now on, and that again with its link if it is a new one.
+    #[inline(never)]
+    fn replace_wait(
+        &mut self,
+        run: RunId,
+        future: Option<(Box<dyn Send>, Priority)>,
+        link: &mut Option<RunLink>,
+        has_failed: bool,
+        now: &mut Now<'_>,
+    ) -> (Option<WaitId>, Option<(WaitId, RunLink)>) {
+        let id = self.keys.run(run).0;
+        let old = self.keys.extra(id).wait;
+        let parked = future.map(|(future, priority)| {
+            let link = link.take().unwrap_or_else(|| self.new_link(run, None));
+            (self.park(id, future, priority, link.clone(), now.get()), link)
+        });
+        let wait = match &parked {
+            Some((wait, _)) => Some(*wait),
+            None => old.filter(|&old| self.keep_places(old, link, has_failed)),
+        };
+        if let Some(old) = old.filter(|&old| Some(old) != wait) {
+            self.discard_wait(old);
+        }
+        (wait, parked)
     }
 
     /// The spacing after a run that has failed until `backoff_ends`, or has given up.

@@ -13,7 +13,7 @@ use crate::pace::jitter::random_below;
 use crate::queue::options::AddOptions;
 use crate::queue::outcome::Outcome;
 use crate::queue::settings::Debounce;
-use crate::queue::store::{Id, LabelIds, Location, Spacing};
+use crate::queue::store::{Failures, Id, LabelIds, Location, Spacing};
 use crate::time::Tick;
 
 impl<K: Eq> State<K> {
@@ -66,8 +66,9 @@ impl<K: Eq> State<K> {
             arrival.key = self.recall(departure, id, now);
         }
         match timing {
-            Timing::Add(options) => self.add(id, options, false, now),
-            Timing::Awaited(options) => self.add(id, options, true, now),
+            Timing::Add(options) | Timing::Awaited(options) => {
+                self.add(id, options, matches!(timing, Timing::Awaited(_)), now);
+            }
             Timing::Reschedule(delay) => self.reschedule(id, delay, now),
         }
         self.update_link(id, now);
@@ -158,10 +159,7 @@ impl<K> State<K> {
         self.leave_labels(old);
     }
 
-    fn add(&mut self, id: Id, mut options: AddOptions, is_awaited: bool, now: &mut Now<'_>) {
-        if self.keys[id].run().is_none() && self.hold_of(id).is_some() {
-            (options.priority, options.is_resync) = (Priority::High, false);
-        }
+    fn add(&mut self, id: Id, options: AddOptions, is_awaited: bool, now: &mut Now<'_>) {
         let is_delayed = options.is_delayed();
         let debounce = self.settings.debounce.filter(|_| !is_delayed);
         let delay = match debounce {
@@ -174,38 +172,61 @@ impl<K> State<K> {
         };
         let due = now.after(delay);
 
-        let failures = self.keys.extra(id).failures;
-        let spaced = if is_awaited { Tick::START } else { failures.spacing.until };
+        let AddOptions { mut priority, mut is_resync, .. } = options;
         let earliest = match self.keys[id].run() {
             // The run's action decides what backoff there is, so that is applied when it ends.
             Some(run) => {
+                if self.keys.run(run).1.is_linked && !options.is_delayed() {
+                    self.raise_run(run, priority, now);
+                }
                 let is_first = self.keys[id].location() == Location::Nowhere;
                 let run = self.keys.run_mut(run);
-                run.is_resynced = options.is_resync && (is_first || run.is_resynced);
+                run.is_resynced = is_resync && (is_first || run.is_resynced);
                 if !options.respects_backoff {
                     run.forced_due = run.forced_due.min(due);
                 }
                 Tick::START
             }
-            None if options.respects_backoff => failures.backoff_ends.max(spaced),
-            None => {
-                if due < failures.backoff_ends && !now.has_reached(failures.backoff_ends) {
-                    self.keys.edit_extra(id, |extra| extra.failures.spacing.is_hurried = true);
+            None if self.keys[id].has_extra() => {
+                if self.hold_of(id).is_some() {
+                    (priority, is_resync) = (Priority::High, false);
                 }
-                failures.not_before.max(spaced)
+                self.earliest_after_failure(id, due, options.respects_backoff, is_awaited, now)
             }
+            None => Tick::START,
         };
 
-        if options.is_resync {
-            self.lend_no_priority(id, due.max(earliest), options.priority);
+        if is_resync {
+            self.lend_no_priority(id, due.max(earliest), priority);
         } else {
             self.promote_now(id);
         }
-        self.raise_priority(id, options.priority);
+        self.raise_priority(id, priority);
         match debounce {
             Some(debounce) if earliest <= due => self.debounce(id, debounce, now),
             _ => self.bring_forward(id, due.max(earliest), now),
         }
+    }
+
+    /// How long the failures of a key that is not running hold back an add that asks for a run at `due`.
+    #[inline(never)]
+    fn earliest_after_failure(
+        &mut self,
+        id: Id,
+        due: Tick,
+        respects_backoff: bool,
+        is_awaited: bool,
+        now: &mut Now<'_>,
+    ) -> Tick {
+        let Failures { backoff_ends, not_before, spacing, .. } = self.keys.extra(id).failures;
+        let spaced = if is_awaited { Tick::START } else { spacing.until };
+        if respects_backoff {
+            return backoff_ends.max(spaced);
+        }
+        if due < backoff_ends && !now.has_reached(backoff_ends) {
+            self.keys.edit_extra(id, |extra| extra.failures.spacing.is_hurried = true);
+        }
+        not_before.max(spaced)
     }
 
     /// For a resync that asks for a run at `due`.

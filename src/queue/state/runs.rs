@@ -116,7 +116,8 @@ impl<K> State<K> {
         let gives_up = terms.outcome == Outcome::GiveUp && !run.removed;
         let failures = if gives_up { self.keys.extra(id).failures.count } else { 0 };
         let mut link = run.is_linked.then(|| self.links[run_id.get()].link.clone());
-        let is_holder = !run.removed && self.update_hold(id, link.as_ref());
+        let may_hold = (run.is_linked || self.keys[id].has_extra()) && !run.removed;
+        let is_holder = may_hold && self.update_hold(id, link.as_ref());
         // The action is applied while the key still counts as running, which keeps it out of line.
         let mut wait = None;
         match next {
@@ -128,7 +129,9 @@ impl<K> State<K> {
             self.raise_priority(id, Priority::High);
         }
         let owed_to_drain = self.end_run(run_id, terms, now);
-        self.discards.extend(link.map(|link| Box::new(Links(vec![link])) as Box<dyn Send>));
+        if let Some(link) = link {
+            self.discards.push(Box::new(Links(vec![link])));
+        }
         if run.is_awaited {
             self.reply_for(run_id, terms.outcome, reason.clone());
         }

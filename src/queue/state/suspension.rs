@@ -16,6 +16,7 @@ use super::event::Event;
 use super::messages::Phase;
 use super::now::Now;
 use super::records::{Linked, Run, Worker};
+use crate::Priority;
 use crate::context::{Cohort, Origin, Queue, RunLink, Status, Waits, WorkerState};
 use crate::pace::rank::{Standing, TenantKey};
 use crate::queue::store::{NO_LABEL, RunId};
@@ -41,8 +42,9 @@ impl<K> State<K> {
     /// Only a link that is to be woken needs its queue.
     pub(super) fn new_link(&self, run_id: RunId, queue: Option<Weak<dyn Queue>>) -> RunLink {
         let (id, &Run { priority, group, tenant, .. }) = self.keys.run(run_id);
+        let asked = self.keys[id].location().is_due().then_some(self.keys[id].priority);
         let standing = Standing {
-            priority,
+            priority: asked.map_or(priority, |asked| asked.max(priority)),
             tenant: (tenant != NO_LABEL).then_some(TenantKey { queue: self.serial, id: tenant }),
             weight: self.order.rotation.tenants[tenant].weight,
         };
@@ -80,12 +82,31 @@ impl<K> State<K> {
         let Some(run) = self.run_of(link) else { return };
         match &mut self.links[run.get()].worker {
             Worker::Suspended { woken: woken @ None, .. } => {
-                let &Run { level, tenant, .. } = self.keys.run(run).1;
-                *woken = Some(self.order.rotation.add_woken(level, tenant, run));
+                // It is charged at no level now, so it can move to that of a later add.
+                let Run { level, tenant, .. } = self.keys.run_mut(run);
+                *level = link.standing().priority.max(*level);
+                *woken = Some(self.order.rotation.add_woken(*level, *tenant, run));
             }
             Worker::Suspended { .. } => {}
             Worker::Blocked | Worker::AtWork => self.resume(run, now),
         }
+    }
+
+    /// For an add that has to wait for the end of a linked run. The run takes on the add's priority, and is
+    /// polled again so that its waits do too.
+    #[inline(never)]
+    pub(super) fn raise_run(&mut self, run: RunId, priority: Priority, now: &mut Now<'_>) {
+        let Linked { link, worker, awaits_slot, .. } = &self.links[run.get()];
+        let (link, worker, awaits_slot) = (link.clone(), *worker, *awaits_slot);
+        if !link.raise_priority(priority) || worker == Worker::AtWork {
+            return;
+        }
+        if let Worker::Suspended { since, .. } = worker {
+            self.set_worker(run, Worker::Suspended { since, woken: None }, awaits_slot, now);
+        }
+        self.wake(&link, now);
+        // So that this step is followed up, which gives the run a free worker.
+        self.discards.push(Box::new(()));
     }
 
     /// Tells the budgets at which a woken run waits that it cannot use them yet.

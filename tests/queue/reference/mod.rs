@@ -297,6 +297,10 @@ impl Pair {
 
     fn poll_aside(&mut self, mut aside: Aside) {
         let polled = aside.task.poll();
+        // A run that a raised priority has woken finds its future still pending.
+        if aside.end.is_some() && !self.model.is_aside(aside.key) {
+            self.model.step_aside(aside.key);
+        }
         assert_eq!(polled.is_pending(), self.model.is_aside(aside.key));
         match polled {
             Poll::Ready(item) => self.items.push(item),

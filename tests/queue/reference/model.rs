@@ -42,6 +42,8 @@ struct Run {
     has_returned: bool,
     /// What it started with.
     level: Priority,
+    /// The highest priority that it has or was added at, once it has stood aside.
+    raised: Option<Priority>,
     tenant: Option<u8>,
 }
 
@@ -195,6 +197,13 @@ impl Model {
     fn merge_add(&mut self, key: Key, add: Add, is_awaited: bool) {
         let (now, priority) =
             (self.now, if add.is_resync { Priority::Low } else { add.priority.get() });
+        let run = self.entry(key).run.as_mut().filter(|_| add.delay.get() == 0);
+        if let Some(raised) = run.and_then(|run| run.raised.as_mut()).filter(|it| **it < priority) {
+            *raised = priority;
+            self.woken.retain(|&other| other != key);
+            self.refresh();
+            self.wake(key);
+        }
         let debounced = self.setup.debounced && add.delay.get() == 0;
         let due = now.saturating_add(if debounced { DEBOUNCE.0 } else { add.delay.get() });
         let entry = self.entry(key);
@@ -382,13 +391,21 @@ impl Model {
     }
 
     pub fn step_aside(&mut self, key: Key) {
-        self.entry(key).run.as_mut().unwrap().is_aside = true;
+        let entry = self.entry(key);
+        let asked = entry.request.filter(|_| entry.is_due()).map(|request| request.priority);
+        let run = entry.run.as_mut().unwrap();
+        run.is_aside = true;
+        run.raised.get_or_insert(run.priority.max(asked.unwrap_or(Priority::Low)));
         self.has_stepped_aside = true;
     }
 
     pub fn wake(&mut self, key: Key) {
-        self.woken.push(key);
-        self.refresh();
+        let run = self.entries.get_mut(&key).unwrap().run.as_mut().unwrap();
+        if run.is_aside && !self.woken.contains(&key) {
+            run.level = run.raised.unwrap().max(run.level);
+            self.woken.push(key);
+            self.refresh();
+        }
     }
 
     pub fn is_aside(&self, key: Key) -> bool {
@@ -433,6 +450,7 @@ impl Model {
             is_aside: false,
             has_returned: false,
             level: priority,
+            raised: None,
             tenant: entry.tenant,
         });
         self.refresh();

@@ -223,8 +223,12 @@ impl Order {
                 Priority::ALL.into_iter().for_each(|level| self.reopen(level, id));
             }
         }
-        discards
-            .extend(self.groups.leave(id).into_iter().chain(self.rotation.tenants.leave(tenant)));
+        if let Some(name) = self.groups.leave(id) {
+            discards.push(name);
+        }
+        if let Some(name) = self.rotation.tenants.leave(tenant) {
+            discards.push(name);
+        }
     }
 
     /// Puts a key in line. Its priority, place, tenant and group must not change while it is.
