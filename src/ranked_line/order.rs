@@ -182,7 +182,7 @@ impl Order {
         self.remove(seat.rank.place, leftovers);
         self.ranks.serve_offered(seat.standing, seat.rank);
         self.overtake(Some(seat.rank));
-        self.bound_priorities(seat.rank.priority, leftovers);
+        self.bound_priorities(seat.rank, leftovers);
         self.bound_age(seat, leftovers);
         self.leave(seat, leftovers);
     }
@@ -318,7 +318,7 @@ impl Order {
     }
 
     /// No priority is passed over more often than [`PassedOver`] allows.
-    fn bound_priorities(&mut self, served: Priority, leftovers: &mut Leftovers) {
+    fn bound_priorities(&mut self, served: Rank, leftovers: &mut Leftovers) {
         // A class whose first is overdue gets the next turn that it can use. It may stay stalled for long,
         // and must not draw every promotion meanwhile.
         let classes = self.classes.iter().map(|(_, ranks)| ranks);
@@ -327,7 +327,14 @@ impl Order {
         let best =
             Priority::ALL.map(|level| classes.clone().filter_map(|it| best_of(it, level)).min());
         let waiting = best.map(|rank| rank.is_some());
-        self.passed_over.serve(served, waiting);
+        // A waiter behind a stalled one of a higher priority is overtaken by newer ones of its own. Those
+        // must not count as its level's turn, or it would never be overdue.
+        let is_out_of_order = classes.clone().any(|ranks| {
+            ranks.first().is_some_and(|first| first.priority > served.priority)
+                && best_of(ranks, served.priority).is_some_and(|best| best < served)
+        });
+        let level = if is_out_of_order { Priority::High } else { served.priority };
+        self.passed_over.serve(level, waiting);
         if let Some(rank) = self.passed_over.overdue(waiting).and_then(|level| best[level as usize])
         {
             self.promote(rank.place, leftovers);

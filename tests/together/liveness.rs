@@ -9,7 +9,8 @@ use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use keylane::{
-    Action, KeyedMutex, ProvisioningLimit, Rate, SingleFlight, Throttle, WorkQueue, step_aside,
+    Action, AddOptions, KeyedMutex, Priority, ProvisioningLimit, Rate, SingleFlight, Throttle,
+    WorkQueue, step_aside,
 };
 use tokio::time::{sleep, timeout};
 
@@ -248,6 +249,35 @@ async fn a_busy_queue_gets_its_turn_at_a_throttle_also_within_a_fan_out() {
         }
     });
     assert_it_leaves(&queue, "waiter").await;
+}
+
+/// The `High` key often has no worker, and the newer `Low` key then takes the budget out of order.
+#[tokio::test(start_paused = true)]
+async fn a_low_key_that_stands_aside_is_not_starved_by_a_newer_one_that_keeps_its_worker() {
+    let throttle = Throttle::new(Rate::window(1, secs(1))).unwrap();
+    throttle.acquire(()).await;
+    let queue = WorkQueue::builder().concurrency(2).build().unwrap();
+    tokio::spawn(queue.run_owned(move |key| {
+        let throttle = throttle.clone();
+        async move {
+            match key {
+                "hung" => pending().await,
+                "newer" => throttle.acquire(()).await,
+                _ => step_aside(throttle.acquire(())).await,
+            }
+            match key {
+                "high" => Action::requeue().priority(Priority::High),
+                "newer" => Action::requeue().priority(Priority::Low),
+                _ => Action::done(),
+            }
+        }
+    }));
+    queue.add("hung");
+    queue.add_with("high", AddOptions::new().priority(Priority::High));
+    for key in ["older", "newer"] {
+        queue.add_with(key, AddOptions::new().priority(Priority::Low));
+    }
+    assert_it_leaves(&queue, "older").await;
 }
 
 #[tokio::test(start_paused = true)]
