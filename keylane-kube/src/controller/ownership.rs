@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use keylane::interruption;
 use parking_lot::RwLock;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
 use crate::ObjectKey;
@@ -30,6 +30,7 @@ pub(super) struct Ownership {
     is_sharded: bool,
     state: RwLock<State>,
     shutdown: CancellationToken,
+    began_making_way: Notify,
     /// Each [`Hold`] has a receiver, so this is closed while there is none.
     holds: watch::Sender<()>,
     /// The same for each [`Duty`].
@@ -67,6 +68,7 @@ impl Ownership {
             is_sharded,
             state,
             shutdown,
+            began_making_way: Notify::new(),
             holds: Default::default(),
             duties: Default::default(),
         }
@@ -159,10 +161,18 @@ impl Ownership {
 
     pub fn begin_making_way(&self) {
         self.state.write().making_way = true;
+        self.began_making_way.notify_waiters();
     }
 
     pub fn is_stopping(&self) -> bool {
         self.state.read().making_way || self.shutdown.is_cancelled()
+    }
+
+    pub async fn until_stopping(&self) {
+        let making_way = self.began_making_way.notified();
+        if !self.is_stopping() {
+            self.shutdown.run_until_cancelled(making_way).await;
+        }
     }
 
     pub async fn until_shutdown(&self) {

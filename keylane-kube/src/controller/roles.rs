@@ -42,6 +42,11 @@ impl Role {
         self.replica().lease().clamp(Duration::from_secs(2), Duration::from_secs(86_400))
     }
 
+    /// How long the work of a replica that makes way may go on.
+    pub fn grace(&self) -> Duration {
+        self.lease() / 3
+    }
+
     /// An edit this recent may have come after its owner failed, which takes up to two leases to notice.
     fn failover_window(&self) -> Duration {
         3 * self.lease()
@@ -245,8 +250,7 @@ impl<K: Object> Participant<'_, K> {
         ownership.begin_making_way();
         self.dispatcher.keep_only_last_runs();
         let stop_work = async {
-            let grace = self.role.lease() / 3;
-            if timeout(grace, ownership.until_no_holds()).await.is_err() {
+            if timeout(self.role.grace(), ownership.until_no_holds()).await.is_err() {
                 ownership.cancel_work();
                 self.dispatcher.objects().drop_duties();
                 ownership.until_no_holds().await;

@@ -26,7 +26,7 @@ use super::shutdown::{self, wind_down};
 use super::source::{Feed, Interest};
 use super::triggers::{self, Related, Trigger};
 use super::watch::WatchErrors;
-use super::worker::{OnDelete, Worker};
+use super::worker::{OnDelete, SameGroup, Worker};
 use crate::Error;
 
 /// Watches one kind of object, and reconciles each through a [`WorkQueue`](keylane::WorkQueue).
@@ -94,6 +94,7 @@ pub(super) struct Plan<K: Object> {
     pub triggers: Vec<BoxStream<'static, Trigger<K>>>,
     pub resync_period: Option<Duration>,
     pub on_delete: Option<OnDelete<K>>,
+    pub same_group: Option<SameGroup<K>>,
     /// Fires once the stores of all of a manager's controllers have filled.
     pub manager_synced: Option<CancellationToken>,
     pub shutdown_triggers: shutdown::Triggers,
@@ -111,6 +112,7 @@ impl<K: Object> Plan<K> {
             triggers: Vec::new(),
             resync_period: None,
             on_delete: None,
+            same_group: None,
             manager_synced: None,
             shutdown_triggers: shutdown::Triggers::default(),
             shutdown_timeout: None,
@@ -175,6 +177,8 @@ impl<K: Object> Controller<K> {
                 reconcile(object, context.clone()).map(|ended| ended.map_err(|it| it.with_causes()))
             },
             on_delete: plan.on_delete,
+            same_group: plan.same_group,
+            time_to_stop: plan.role.iter().map(Role::grace).chain(plan.shutdown_timeout).min(),
             dispatcher: dispatcher.clone(),
             freshness: freshness.clone(),
             ingest: ingest.clone(),

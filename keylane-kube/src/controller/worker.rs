@@ -26,15 +26,30 @@ pub(super) const SKIPPED: &str = "skipped by keylane-kube";
 /// The reason of a last run that succeeded.
 pub(super) const DELETED: &str = "the object is gone, and has had its last run";
 
-/// How long a last run waits for the stores in a shutdown. After that it is better made than lost.
+/// How long a last run waits for the stores once its replica lets go. Then it is better made than lost.
 const LAST_TRY_PATIENCE: Duration = Duration::from_secs(2);
 
 pub(super) type OnDelete<K> =
     Box<dyn Fn(Arc<K>) -> BoxFuture<'static, Result<(), String>> + Send + Sync>;
 
+/// Whether two states of an object are in the same group.
+pub(super) type SameGroup<K> = Box<dyn Fn(&K, &K) -> bool + Send + Sync>;
+
+/// How a wait for the stores has ended.
+enum Waited {
+    Fresh,
+    /// This replica is letting go, and the stores may be behind.
+    Stopped,
+    /// The run has its room in a group that the object has left meanwhile.
+    Regrouped,
+}
+
 pub(super) struct Worker<K: Object, R> {
     pub reconcile: R,
     pub on_delete: Option<OnDelete<K>>,
+    pub same_group: Option<SameGroup<K>>,
+    /// The least time that runs get, once this replica lets go, before they are cancelled.
+    pub time_to_stop: Option<Duration>,
     pub dispatcher: Arc<Dispatcher<K>>,
     pub freshness: Arc<Freshness>,
     pub ingest: Arc<Ingest<K>>,
@@ -50,20 +65,28 @@ where
 {
     pub async fn run(self: Arc<Self>, key: ObjectKey) -> Result<Action, String> {
         // A run that will call nothing of the user's has no need of fresh stores.
-        let patience_in_shutdown = match self.dispatcher.objects().turn_of(&key) {
-            Turn::Live if self.dispatcher.ownership().may_reconcile(&key) => Some(Duration::ZERO),
-            Turn::Deleted { has_duty: true } => Some(LAST_TRY_PATIENCE),
-            _ => None,
+        let mut may_run = match self.dispatcher.objects().turn_of(&key) {
+            Turn::Live => self.dispatcher.ownership().may_reconcile(&key),
+            Turn::Deleted { has_duty } => has_duty,
+            Turn::NotNow => false,
         };
         // Boxed, so that the task of a run that need not wait does not carry room for it.
-        let until_fresh = patience_in_shutdown
-            .and_then(|it| Some(self.until_fresh(self.freshness.wait(&key)?, it).boxed()));
+        let until_fresh = may_run
+            .then(|| Some(self.until_fresh(&key, self.freshness.wait(&key)?).boxed()))
+            .flatten();
         if let Some(until_fresh) = until_fresh {
-            until_fresh.await;
+            match until_fresh.await {
+                Waited::Fresh => {}
+                Waited::Stopped => may_run = false,
+                Waited::Regrouped => {
+                    self.dispatcher.queue.add(key.clone());
+                    return Ok(skipped());
+                }
+            }
         }
         match self.last_runs.work_for(&key) {
             // If it has become due since the look above, it has been added again.
-            Some((Work::Reconcile(object), Some(hold))) if patience_in_shutdown.is_some() => {
+            Some((Work::Reconcile(object), Some(hold))) if may_run => {
                 self.reconcile(&key, object, hold).await
             }
             Some((Work::LastRun { object, duty, is_last_try }, _)) => {
@@ -73,17 +96,32 @@ where
         }
     }
 
+    async fn until_fresh(&self, key: &ObjectKey, wait: Wait<'_>) -> Waited {
+        let object = || self.dispatcher.objects().live_or_deleted(key);
+        let before = self.same_group.as_ref().and_then(|same| Some((same, object()?)));
+        let is_fresh = self.wait_out(key, wait).await;
+        match before.zip(object()) {
+            Some(((same_group, before), now)) if !same_group(&before, &now) => Waited::Regrouped,
+            _ if is_fresh => Waited::Fresh,
+            _ => Waited::Stopped,
+        }
+    }
+
     /// Asks the server on its worker, so that the concurrency bounds those requests too, and waits
-    /// for the watches without it. A shutdown ends both, and then nothing holds a reconcile.
-    async fn until_fresh(&self, mut wait: Wait<'_>, patience_in_shutdown: Duration) {
+    /// for the watches without it. Returns `false` if this replica lets go of its objects first.
+    async fn wait_out(&self, key: &ObjectKey, mut wait: Wait<'_>) -> bool {
         let stop = || async {
-            self.dispatcher.ownership().until_shutdown().await;
-            if !patience_in_shutdown.is_zero() {
-                tokio::time::sleep(patience_in_shutdown).await;
+            self.dispatcher.ownership().until_stopping().await;
+            // The object may have been deleted during the wait.
+            if matches!(self.dispatcher.objects().turn_of(key), Turn::Deleted { has_duty: true }) {
+                let half_the_time = self.time_to_stop.unwrap_or(Duration::MAX) / 2;
+                tokio::time::sleep(LAST_TRY_PATIENCE.min(half_the_time)).await;
             }
         };
-        if !matches!(select(pin!(wait.ask()), pin!(stop())).await, Either::Left((false, _))) {
-            return;
+        match select(pin!(wait.ask()), pin!(stop())).await {
+            Either::Left((true, _)) => return true,
+            Either::Left((false, _)) => {}
+            Either::Right(_) => return false,
         }
         step_aside(async {
             let may_start = async {
@@ -91,9 +129,9 @@ where
                 // To the queue this run has begun, so a pause would not hold it back.
                 name_wait("the end of a pause", self.dispatcher.until_not_paused()).await;
             };
-            select(pin!(may_start), pin!(stop())).await;
+            matches!(select(pin!(may_start), pin!(stop())).await, Either::Left(_))
         })
-        .await;
+        .await
     }
 
     async fn reconcile(

@@ -118,14 +118,16 @@ impl<K: Object> ControllerBuilder<K> {
     /// An object's group is read again at each of its events. Its last run counts in the group
     /// that it was last seen in.
     pub fn group_by<G>(
-        self,
+        mut self,
         group_of: impl Fn(&K) -> Option<G> + Send + Sync + 'static,
         concurrency: usize,
     ) -> Self
     where
         G: Hash + Eq + Send + 'static,
     {
-        let objects = self.objects.clone();
+        let (objects, group_of) = (self.objects.clone(), Arc::new(group_of));
+        let group = group_of.clone();
+        self.plan.same_group = Some(Box::new(move |one, other| group(one) == group(other)));
         let group_of_key = move |key: &ObjectKey| group_of(&*objects.live_or_deleted(key)?);
         self.queue(|queue| queue.group_by(group_of_key, concurrency))
     }

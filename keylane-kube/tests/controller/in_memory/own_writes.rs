@@ -173,3 +173,31 @@ async fn a_pause_holds_back_a_reconcile_that_waits_for_its_writes() {
     running.handle.resume();
     within(SECOND, "it runs", || log.len() > 1).await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_object_that_its_write_moved_to_another_group_waits_its_turn_there() {
+    for track in [track_writes, |client| client] {
+        let (lab, work) = (Lab::with_hosts(4).await, Log::default());
+        let link = lab.link("a");
+        link.set_watch_lag(LAG);
+        let (hosts, log) = (Api::<Host>::namespaced(track(link.client()), "lab"), work.clone());
+        let builder = Controller::builder(hosts.clone(), Default::default())
+            .group_by(|host| Some(host.spec.node.clone()).filter(|it| !it.is_empty()), 1);
+        let _running = Log::default().run(builder, move |host| {
+            let (hosts, log) = (hosts.clone(), log.clone());
+            async move {
+                if host.spec.node.is_empty() {
+                    let place = Patch::Merge(json!({"spec": {"node": "n1"}}));
+                    hosts.patch(&host.name_any(), &Default::default(), &place).await?;
+                    return Ok(Action::advance());
+                }
+                log.push("begin");
+                sleep(SECOND).await;
+                log.push("end");
+                Ok(Action::done())
+            }
+        });
+        sleep(4 * LAG).await;
+        assert_eq!(work.take(), ["begin", "end"].repeat(4));
+    }
+}

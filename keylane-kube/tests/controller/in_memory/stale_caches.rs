@@ -361,29 +361,81 @@ async fn the_owner_of_a_child_that_came_and_went_unseen_runs_after_the_relist() 
     within(LEASE, "the child is made again", || lab.children_ever() == 2).await;
 }
 
-#[tokio::test(start_paused = true)]
-async fn a_last_run_sees_the_children_of_the_last_reconcile() {
-    let (lab, log) = (Lab::with_hosts(1).await, Log::default());
-    let maps = Api::<ConfigMap>::namespaced(
-        track_writes(lab.lagging_link("a", 3 * SECOND).client()),
-        "lab",
-    );
+/// Creates a child through `link` in each reconcile. A last run logs how many the store has.
+fn counter_of_children(
+    builder: ControllerBuilder<Host>,
+    link: &Link,
+    action: fn() -> Action,
+    counts: &Log,
+) -> Running {
+    let maps = Api::<ConfigMap>::namespaced(track_writes(link.client()), "lab");
     let source = Source::new(maps.clone(), Default::default());
-    let (store, seen) = (source.store(), log.clone());
-    let builder = alone(&lab.link("b")).owns_source(source).on_delete(move |_| {
-        seen.push(store.len().to_string());
+    let (store, counts) = (source.store(), counts.clone());
+    let builder = builder.owns_source(source).on_delete(move |_| {
+        counts.push(store.len().to_string());
         async { anyhow::Ok(()) }
     });
-    let _running = Log::default().run(builder, move |host| {
+    Log::default().run(builder, move |host| {
         let maps = maps.clone();
-        async move {
-            Ok(maps.create(&Default::default(), &child_of(&host)).await.map(|_| Action::done())?)
-        }
-    });
+        async move { Ok(maps.create(&Default::default(), &child_of(&host)).await.map(|_| action())?) }
+    })
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_last_run_sees_the_children_of_the_last_reconcile() {
+    let (lab, counts) = (Lab::with_hosts(1).await, Log::default());
+    let link = lab.lagging_link("a", 3 * SECOND);
+    let _running = counter_of_children(alone(&lab.link("b")), &link, Action::done, &counts);
     sleep(SECOND).await;
     lab.delete(&name(0)).await;
     sleep(LEASE).await;
-    assert_eq!(log.take(), ["1"]);
+    assert_eq!(counts.take(), ["1"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn so_does_one_in_a_shutdown_that_began_to_wait_as_a_reconcile() {
+    let (lab, counts) = (Lab::with_hosts(1).await, Log::default());
+    let link = lab.lagging_link("a", 2 * SECOND);
+    let running = counter_of_children(alone(&lab.link("b")), &link, Action::advance, &counts);
+    sleep(SECOND / 2).await;
+    lab.delete(&name(0)).await;
+    sleep(SECOND / 2).await;
+    shut_down(running).await;
+    assert_eq!(counts.take(), ["1"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_last_run_that_waits_for_a_store_is_made_before_a_short_shutdown_times_out() {
+    let (lab, counts) = (Lab::with_hosts(1).await, Log::default());
+    let (builder, link) = (alone(&lab.link("b")), lab.lagging_link("a", HOUR));
+    let running =
+        counter_of_children(builder.shutdown_timeout(SECOND), &link, Action::done, &counts);
+    sleep(SECOND).await;
+    lab.delete(&name(0)).await;
+    sleep(SECOND).await;
+    shut_down(running).await;
+    assert_eq!(counts.len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_last_run_that_waits_for_a_broken_store_is_made_before_its_replica_makes_way() {
+    for role in ROLES {
+        for action in [Action::done, Action::advance] {
+            let (lab, counts) = (Lab::with_hosts(0).await, Log::default());
+            let link = lab.link("a");
+            let running = counter_of_children(role.builder(&lab.link("b")), &link, action, &counts);
+            sleep(LEASE).await;
+            link.intercept(|it| (!it.is_write()).then_some(Fault::Refuse(403)));
+            link.break_watches();
+            lab.create("short-lived").await;
+            sleep(SECOND).await;
+            lab.delete("short-lived").await;
+            within(2 * LEASE, "it makes way", || !running.handle.health().leading).await;
+            // A member stops counting as a leader when it begins to let go.
+            sleep(LEASE / 3).await;
+            assert_eq!((lab.children_ever(), counts.len()), (1, 1), "{role:?}");
+        }
+    }
 }
 
 #[tokio::test(start_paused = true)]
