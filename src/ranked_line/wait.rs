@@ -74,7 +74,7 @@ impl Wait {
         mut attempt: impl FnMut(&Attempt<'_>) -> Step<T>,
     ) -> Poll<T> {
         let link = context::run_link();
-        let standing = link.as_ref().map_or_else(Standing::default, |link| link.origin().standing);
+        let standing = link.as_ref().map_or_else(Standing::default, RunLink::standing);
         let run = link.as_ref().filter(|link| !link.status().has_run_ended());
         let poll = |cx: &mut Context<'_>| {
             self.gate = CallGate::default();

@@ -13,6 +13,14 @@ pub(crate) struct Seat {
     pub(crate) has_several_keys: bool,
 }
 
+impl Seat {
+    /// Whether an add has raised its run's priority. The request then leaves its lines and enters them
+    /// anew, unless it is overdue and so comes before any priority.
+    pub(crate) fn is_below(&self, standing: Standing) -> bool {
+        self.standing.priority < standing.priority && !self.rank.is_overdue()
+    }
+}
+
 /// What a waiter found at its last poll, and so who has to wake it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Stance {

@@ -74,7 +74,7 @@ use crate::{ConfigError, Rate};
 /// - **The queue's order holds.** Waiters go by their run's [`Priority`](crate::Priority), with its bound
 ///   on being passed over, then by their tenant's share, then by age. Each key shares its budget by itself,
 ///   so a quiet tenant waits about one round of the others. Callers outside a run count as one tenant, at
-///   `Normal`.
+///   `Normal`. A run whose priority an add raises goes where a new key of that priority would.
 /// - **No budget is kept for a run that cannot go on.** While the first in line has no worker, the next
 ///   that can go on passes, and the first keeps its place. Once it has a worker it keeps that until its
 ///   next token, so that a busy queue does not lose every token to an idle one.

@@ -149,9 +149,14 @@ impl<'a, K: Hash + Eq + Clone> Charges<'a, K> {
             Err(overweight) => return Step::Done(Outcome::Refused(overweight)),
         };
         let now = locked.now;
+        if let Some((seat, lines)) = &mut self.seat {
+            lines.iter().for_each(|line| line.lock().update(seat));
+        }
+        if let Some((seat, lines)) = self.seat.take_if(|it| it.0.is_below(attempt.standing)) {
+            lines.iter().for_each(|line| line.lock().leave(&seat, &mut leftovers));
+        }
         let (seat, lines) =
             self.seat.get_or_insert_with(|| locked.enter(&parts, attempt.standing, self.shards));
-        lines.iter().for_each(|line| line.lock().update(seat));
 
         // How many lines it has reached, and its stance in the last of them.
         let holdup = parts.iter().zip(&*lines).zip(1..).find_map(|((part, line), reached)| {

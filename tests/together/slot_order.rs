@@ -1,6 +1,6 @@
 //! The queue's order holds in a limit's line, and a zone keeps its turn whatever the queue does.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use keylane::{
     Action, AddOptions, Priority, ProvisioningLimit, WorkQueue, WorkQueueBuilder, step_aside,
@@ -62,6 +62,37 @@ async fn so_it_does_in_the_second_zone_of_a_rollout() {
     fleet.add([QUIET]).await;
     sleep(secs(60)).await;
     assert!(fleet.admitted().contains(&QUIET));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_add_raises_a_run_that_stands_aside_for_a_slot_or_a_permit() {
+    for is_named in [true, false] {
+        let (queue, limit) = (WorkQueue::new(), ProvisioningLimit::new(1));
+        let served = Arc::new(Mutex::new(Vec::new()));
+        (0..20).for_each(|key| queue.add(key));
+        let handler = |key: u32, limit: ProvisioningLimit<u32>, served: Arc<Mutex<Vec<_>>>| async move {
+            let _permit = if is_named {
+                step_aside(limit.wait_for_slot(key)).await;
+                None
+            } else {
+                Some(step_aside(limit.acquire()).await)
+            };
+            served.lock().unwrap().push(key);
+            sleep(secs(10)).await;
+            limit.release(&key);
+            Action::done()
+        };
+        tokio::select! {
+            () = queue.run(|key| handler(key, limit.clone(), served.clone())) => {}
+            () = async {
+                sleep(secs(1)).await;
+                queue.add_with(15, at(Priority::High));
+                sleep(secs(10)).await;
+            } => {}
+        }
+        assert_eq!(*served.lock().unwrap(), [0, 15], "named: {is_named}");
+        limit.check_invariants();
+    }
 }
 
 #[tokio::test(start_paused = true)]

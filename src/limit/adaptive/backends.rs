@@ -145,6 +145,10 @@ impl<K> Backends<K> {
         let backend = &mut *self.by_key[address];
         let ready_at = backend.ready_at();
         let mut line = backend.line.get_or_insert_default().lock();
+        seat.iter_mut().for_each(|seat| line.update(seat));
+        if let Some(seat) = seat.take_if(|seat| seat.is_below(attempt.standing)) {
+            line.leave(&seat, &mut leftovers.line);
+        }
         let own = seat.get_or_insert_with(|| {
             let (standing, place) = (attempt.standing, self.next_place);
             self.next_place = place.next();
@@ -156,7 +160,6 @@ impl<K> Backends<K> {
             line.enter(&seat);
             seat
         });
-        line.update(own);
         let (stance, step) = if !line.is_next(own, attempt.run) {
             (Stance::Behind, Step::WaitUntil { due: Tick::NEVER, keeps_worker: false })
         } else if ready_at > now {

@@ -99,6 +99,7 @@ impl<S: Borrow<Arc<SharedSlots>>> WaitForPermit<S> {
     fn stay(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         let Progress::InLine(place, mut handle) = self.progress else { return Poll::Ready(()) };
         let (slots, progress) = (self.slots.borrow(), &mut self.progress);
+        slots.follow_priority(place);
         // A run that is told that it needs no other run is woken if that stops being so.
         let is_hopeful = Cell::new(false);
         let blocker = || {

@@ -6,7 +6,7 @@ use std::task::{Wake, Waker};
 use super::gauges::Gauges;
 use super::scheduler::Scheduler;
 use crate::collections::wait_list::{WaiterId, Wakeups};
-use crate::context::RunLink;
+use crate::context::{self, RunLink};
 use crate::explain::blocker::{Blocker, Line};
 use crate::explain::{Cause, Holdup};
 use crate::sync::Mutex;
@@ -63,6 +63,14 @@ impl SharedSlots {
     ) {
         let on_change = || Waker::from(Arc::new(FollowLink(Arc::downgrade(self), place)));
         scheduler.link(place, run, on_change);
+    }
+
+    /// For a future that waits at `place`, and may be polled because an add has raised its run's priority.
+    pub(super) fn follow_priority(&self, place: WaiterId) {
+        if let Some(run) = context::run_link().filter(|run| run.standing() != run.origin().standing)
+        {
+            self.change_and_wake(|scheduler| scheduler.follow_priority(place, &run));
+        }
     }
 
     /// What a future that waits at `place` tells its queue.

@@ -19,6 +19,24 @@ async fn a_high_key_is_next_behind_ten_thousand() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_add_raises_a_run_that_is_already_in_line() {
+    for (listed, event) in [(Priority::Low, Priority::Normal), (Priority::Normal, Priority::High)] {
+        for budget in Budget::both() {
+            let calls = Calls::new();
+            let queue = budget.serve(fair(), &calls);
+            add(&queue, 'a', 100, listed);
+            line_up().await;
+            queue.add_with(('a', 70), AddOptions::new().priority(event));
+            turns(3).await;
+            let keys = Vec::from_iter(calls.all().iter().map(|call| call.0.1));
+            assert_eq!(keys, [0, 70, 70, 1], "{budget:?}");
+            queue.abort().await;
+            assert_eq!(budget.waiting(), 0);
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn tenants_take_turns_and_each_goes_by_age() {
     for budget in Budget::both() {
         let calls = Calls::new();

@@ -175,7 +175,7 @@ impl Scheduler {
         let needs = self.classes.caps.resolve(request.demand);
         let waiter = &self.waiters[at];
         let claim = waiter.claim.with_demand(request.demand);
-        let claim = request.run.map_or(claim, |run| claim.with_run(run.origin()));
+        let claim = request.run.map_or(claim, |run| claim.with_run(run));
         if needs == waiter.needs {
             self.classes.caps.free(&needs);
             self.set_claim(at, claim);

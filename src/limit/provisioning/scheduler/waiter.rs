@@ -7,7 +7,7 @@ use super::classes::Traits;
 use super::line::ClassId;
 use crate::Priority;
 use crate::collections::wait_list::{WaitList, WaiterId, Wakeups};
-use crate::context::{Cohort, Origin, RunLink, Status, Subscription};
+use crate::context::{Cohort, RunLink, Status, Subscription};
 use crate::limit::provisioning::Demand;
 use crate::pace::rank::{Rank, Standing};
 
@@ -74,7 +74,7 @@ pub(super) struct Claim {
 
 impl Claim {
     pub(super) fn new(request: &Request<'_>) -> Self {
-        let mut of_runs = request.run.map(|run| run.origin().standing).unwrap_or_default();
+        let mut of_runs = request.run.map(RunLink::standing).unwrap_or_default();
         // A list runs at `Low`, and must not lose its place to newcomers.
         of_runs.priority = of_runs.priority.max(Priority::Normal);
         Self { of_runs, own_priority: request.demand.priority }
@@ -85,10 +85,11 @@ impl Claim {
     }
 
     /// A later run can raise the priority, unless it has its own only from the end of a wait.
-    pub(super) fn with_run(self, run: &Origin) -> Self {
-        let raised = if run.is_woken_by_wait { Priority::Low } else { run.standing.priority };
+    pub(super) fn with_run(self, run: &RunLink) -> Self {
+        let standing = run.standing();
+        let raised = if run.origin().is_woken_by_wait { Priority::Low } else { standing.priority };
         let priority = self.of_runs.priority.max(raised);
-        Self { of_runs: Standing { priority, ..run.standing }, ..self }
+        Self { of_runs: Standing { priority, ..standing }, ..self }
     }
 
     pub(super) fn standing(self) -> Standing {
