@@ -21,7 +21,7 @@ use crate::context::{Aside, poll_passive};
 ///   channel count as something else, so write `step_aside(timeout(..))` and not
 ///   `timeout(step_aside(..))`. [`closed`](crate::WorkQueue::closed) and an [`interruption`] do not count.
 /// - The key still counts as running, and keeps its room in its group. A future that is ready at
-///   once gives nothing up. Nor does a run that is first at a throttle and has lost its last turn there for
+///   once gives nothing up. Nor does a run that is first at a throttle or an adaptive limit, and has lost its last turn there for
 ///   want of a worker.
 /// - The handler is polled only while it has a worker. Once woken, it gets the next one that its priority
 ///   and its tenant's share allow, ahead of new keys, even while the queue is paused. A run that comes back

@@ -312,7 +312,7 @@ impl<K> State<K> {
             && take(&mut self.has_held_calls)
     }
 
-    /// A shutdown must not wait for a backend that is away, so it ends the spacing of probes.
+    /// After a shutdown no getter may be left to watch the time, so runs that have begun are not spaced.
     fn is_probe_due(&self, has_taker: bool, now: &mut Now<'_>) -> bool {
         let tuning = self.tuning.as_ref().filter(|_| has_taker && self.is_open());
         tuning.is_none_or(|tuning| now.has_reached(tuning.tuner.next_start()))
