@@ -102,6 +102,8 @@ impl Namespace {
         let all_keys = ByteString(vec![0]);
         let watch = json!({"create_request": {
             "key": all_keys, "range_end": all_keys, "start_revision": self.created_at_revision,
+            // Other tests write large objects, and etcd's gateway passes no reply of over 4 MB.
+            "fragment": true,
         }});
         let request = http::Request::post("/v3/watch").body(watch.to_string().into()).unwrap();
         let mut lines = Box::pin(etcd.request_stream(request).await.unwrap().lines());
