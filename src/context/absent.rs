@@ -19,7 +19,7 @@ pub(crate) fn poll_wait<T>(
 }
 
 #[derive(Default)]
-pub(crate) struct Call;
+pub(crate) struct Call(());
 
 impl Call {
     pub(crate) fn poll<T>(
