@@ -220,35 +220,36 @@ async fn a_stream_of_impatient_callers_does_not_starve_a_patient_one() {
 }
 
 /// The recipe in the docs, for a handler.
-#[cfg(all(feature = "queue", feature = "limit"))]
+#[cfg(feature = "queue")]
 #[tokio::test(start_paused = true)]
-async fn handlers_that_step_aside_share_calls_within_a_limit_and_outlast_one_that_hangs() {
-    use keylane::{Action, ProvisioningLimit, WorkQueue, step_aside};
+async fn handlers_that_step_aside_share_calls_within_the_concurrency_and_outlast_one_that_hangs() {
+    use keylane::{Action, WorkQueue, step_aside};
 
-    let queue = WorkQueue::builder().concurrency(2).build().unwrap();
+    let queue = WorkQueue::builder().concurrency(4).build().unwrap();
     (0..5000).for_each(|disk| queue.add(disk));
-    let calls = ProvisioningLimit::<()>::new(4);
-    let shared = Arc::new((SingleFlight::new(), calls, AtomicUsize::new(0), AtomicUsize::new(0)));
+    let shared = Arc::new((SingleFlight::new(), [0; 4].map(AtomicUsize::new)));
     let handler = |disk: u32| {
-        let (shared, vm) = (shared.clone(), disk % 100);
+        let (shared, vm) = (shared.clone(), disk / 50);
         async move {
-            let (statuses, calls, made, failed) = &*shared;
+            let (statuses, [made, ended, peak, failed]) = &*shared;
             let call = async {
-                let _permit = calls.acquire().await;
-                made.fetch_add(1, Ordering::Relaxed);
-                timeout(secs(30), sleep(secs(if vm == 0 { 86_400 } else { 1 }))).await.ok()
+                let so_far = made.fetch_add(1, Ordering::Relaxed) + 1;
+                peak.fetch_max(so_far - ended.load(Ordering::Relaxed), Ordering::Relaxed);
+                let status = timeout(secs(30), sleep(secs(if vm == 0 { 86_400 } else { 1 }))).await;
+                ended.fetch_add(1, Ordering::Relaxed);
+                status.ok()
             };
             let status = step_aside(statuses.run(vm, call)).await;
             failed.fetch_add(usize::from(status.is_none()), Ordering::Relaxed);
             Action::done()
         }
     };
-    let start = tokio::time::Instant::now();
     tokio::select! {
         () = queue.run(handler) => unreachable!("the queue is open"),
         () = queue.idle() => {}
     }
-    // 129 s of calls, four at a time.
-    assert_eq!(start.elapsed().as_secs(), 33);
-    assert_eq!([&shared.2, &shared.3].map(|it| it.load(Ordering::Relaxed)), [100, 50]);
+    let [made, _, peak, failed] = shared.1.each_ref().map(|it| it.load(Ordering::Relaxed));
+    assert_eq!((peak, failed), (4, 50));
+    // A VM whose first disk takes the last worker has a second call for the others.
+    assert!((100..=200).contains(&made), "{made} calls");
 }
