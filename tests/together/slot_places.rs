@@ -134,12 +134,12 @@ fn parked_keys_that_are_removed_give_their_memory_back_with_no_further_call() {
         let fleet = Fleet::start(WorkQueue::builder(), &limit, wait, secs(1), plain);
         let heap = allocation_counter::measure(|| {
             runtime.block_on(async {
-                fleet.add(0..10_000).await;
-                (0..10_000).for_each(|key| _ = fleet.queue.remove(&key));
+                fleet.add(0..30_000).await;
+                (0..30_000).for_each(|key| _ = fleet.queue.remove(&key));
                 sleep(secs(1)).await;
             });
         });
         // Tokio keeps the room of its run queue, 8 bytes for each task and up to as much again.
-        assert!(heap.bytes_current < 16 * 10_000, "{wait:?}: {} bytes", heap.bytes_current);
+        assert!(heap.bytes_current < 16 * 30_000, "{wait:?}: {} bytes", heap.bytes_current);
     }
 }
