@@ -66,6 +66,7 @@ impl<K: Object> Dispatcher<K> {
 
     pub fn add_updated(&self, update: &Update, is_list: bool) {
         let Update { key, triggers, ignores_backoff, begins_deletion, is_edit } = update;
+        self.freshness.note_update(key);
         if !triggers || self.freshness.is_waiting(key) {
             return;
         }

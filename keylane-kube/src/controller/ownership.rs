@@ -6,7 +6,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use keylane::interruption;
 use parking_lot::RwLock;
+use tokio::runtime;
 use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use crate::ObjectKey;
@@ -155,7 +157,7 @@ impl Ownership {
                 (claim.fence().clone(), Some(claim))
             }
         };
-        let fenced = Some(Box::new(Fenced { fence, _claim, cancel: state.cancel.clone() }));
+        let fenced = Some(Arc::new(Fenced { fence, _claim, cancel: state.cancel.clone() }));
         Some(Hold { fenced, _counted })
     }
 
@@ -179,8 +181,9 @@ impl Ownership {
         self.shutdown.cancelled().await;
     }
 
-    pub async fn until_no_holds(&self) {
-        self.holds.closed().await;
+    pub fn until_no_holds(&self) -> impl Future<Output = ()> + use<> {
+        let holds = self.holds.clone();
+        async move { holds.closed().await }
     }
 
     pub fn has_duties(&self) -> bool {
@@ -202,8 +205,9 @@ fn shard_key(key: &ObjectKey) -> String {
 }
 
 /// Keeps a partition from being handed over in good order.
+#[derive(Clone)]
 pub(super) struct Hold {
-    fenced: Option<Box<Fenced>>,
+    fenced: Option<Arc<Fenced>>,
     _counted: watch::Receiver<()>,
 }
 
@@ -219,11 +223,29 @@ impl Hold {
         self.fenced.as_ref().map(|fenced| &fenced.fence)
     }
 
+    /// Makes it last until `time`, even if the controller is dropped.
+    pub fn keep_until(&self, time: Instant) {
+        drop_after(async move { sleep_until(time).await }, self.clone());
+    }
+
     /// Runs `work` while the partition is ours. `None` if it stops being so.
     pub async fn run<F: Future>(&self, work: F) -> Option<F::Output> {
         let Some(fenced) = &self.fenced else { return Some(work.await) };
         // Boxed, so that a controller with one replica does not carry room for it in each task.
         Box::pin(unless_cancelled(&fenced.cancel, fenced.fence.run(work))).await?
+    }
+}
+
+/// Keeps `value` in a task of its own until `wait` ends. With no runtime left it is dropped at once.
+pub(super) fn drop_after(
+    wait: impl Future<Output = ()> + Send + 'static,
+    value: impl Send + 'static,
+) {
+    if let Ok(runtime) = runtime::Handle::try_current() {
+        runtime.spawn(async move {
+            wait.await;
+            drop(value);
+        });
     }
 }
 
@@ -243,7 +265,7 @@ pub(super) async fn unless_cancelled<F: Future>(
 /// hand-over.
 pub(super) struct Duty {
     pub owed: Arc<Owed>,
-    hold: Hold,
+    pub hold: Hold,
     _counted: watch::Receiver<()>,
 }
 

@@ -13,7 +13,7 @@ use super::freshness::Freshness;
 use super::last_runs::LastRuns;
 use super::limits::Limits;
 use super::object::Object;
-use super::ownership::{Owned, Partition, WHOLE};
+use super::ownership::{Owned, Ownership, Partition, WHOLE, drop_after};
 use super::watched::Watched;
 use crate::replicas::{self, Candidacy, Election, Entrant, Fence, LeaseUse, Replica, Shards};
 
@@ -47,6 +47,11 @@ impl Role {
         self.lease() / 3
     }
 
+    /// How far one replica's watch may be behind another's, before a hand-over stops waiting for it.
+    fn watch_patience(&self) -> Duration {
+        self.lease() / 3
+    }
+
     /// An edit this recent may have come after its owner failed, which takes up to two leases to notice.
     fn failover_window(&self) -> Duration {
         3 * self.lease()
@@ -67,13 +72,37 @@ pub(super) enum Membership {
 }
 
 impl Membership {
-    pub async fn give_up(self) {
+    async fn give_up(self) {
         let outcome = match self {
             Self::Candidate(candidate) => candidate.resign().await,
             Self::Member(shards) => shards.leave().await,
         };
         if let Err(error) = outcome {
             tracing::warn!(%error, "could not hand over, so the Lease has to expire");
+        }
+    }
+}
+
+/// Keeps the membership for as long as anything has a hold, also if the controller is dropped.
+pub(super) struct Seat<'a> {
+    pub membership: Option<Membership>,
+    pub ownership: &'a Ownership,
+}
+
+impl Seat<'_> {
+    /// The controller has shut down, and has given up its duties.
+    pub async fn leave(mut self) {
+        self.ownership.until_no_holds().await;
+        if let Some(membership) = self.membership.take() {
+            membership.give_up().await;
+        }
+    }
+}
+
+impl Drop for Seat<'_> {
+    fn drop(&mut self) {
+        if let Some(membership) = self.membership.take() {
+            drop_after(self.ownership.until_no_holds(), membership);
         }
     }
 }
@@ -110,7 +139,8 @@ impl<K: Object> Participant<'_, K> {
 
     /// If that takes long, the other controllers of our election must not lead without us.
     async fn until_synced(&self, synced: impl Future<Output = ()>) {
-        let mut synced = pin!(synced);
+        let gathered = self.last_runs.gather_history(self.role.watch_patience());
+        let mut synced = pin!(futures::future::join(synced, gathered));
         if timeout(self.role.lease(), &mut synced).await.is_err() {
             let _absent = self.role.election().map(Election::absent);
             synced.await;
@@ -179,12 +209,13 @@ impl<K: Object> Participant<'_, K> {
 
     async fn lead(&self, candidate: &Candidacy) -> kube::Result<()> {
         loop {
-            let term = candidate.elected().await;
+            let term = self.last_runs.own_part_of(&candidate.elected().await);
             let begin = async {
-                self.catch_up(LEADERS_PATIENCE).await?;
+                let fences = [(WHOLE, term.clone())].into();
+                self.catch_up(&fences, LEADERS_PATIENCE).await?;
                 self.limits.release_unused_local();
                 self.dispatcher.ownership().set(Owned::Term(term.clone()));
-                self.take_over(&[(WHOLE, term.clone())].into()).await
+                self.take_over(&fences).await
             };
             tokio::select! {
                 biased;
@@ -202,7 +233,7 @@ impl<K: Object> Participant<'_, K> {
                 // Taken before catching up, which says nothing for a shard that is gained later.
                 let fences = ownership.fences(shards.gained().await.shards());
                 if !fences.iter().all(|(shard, it)| ownership.has_caught_up(*shard, Some(it))) {
-                    self.catch_up(self.role.lease() / 3).await?;
+                    self.catch_up(&fences, self.role.watch_patience()).await?;
                 }
                 self.take_over(&fences).await?;
             }
@@ -218,7 +249,13 @@ impl<K: Object> Participant<'_, K> {
     }
 
     /// Waits until the stores show all that the earlier owners did.
-    async fn catch_up(&self, patience: Duration) -> kube::Result<()> {
+    async fn catch_up(
+        &self,
+        fences: &BTreeMap<Partition, Fence>,
+        patience: Duration,
+    ) -> kube::Result<()> {
+        // First, because a list could skip the state that a note stands for.
+        self.last_runs.follow_up_to_notes(fences, self.role.watch_patience()).await;
         let stalled = async {
             loop {
                 sleep(self.role.lease() / 15).await;

@@ -21,7 +21,7 @@ use super::ingest::Ingest;
 use super::last_runs::LastRuns;
 use super::limits::{Audit, Limits};
 use super::object::Object;
-use super::roles::{Participant, Role};
+use super::roles::{Participant, Role, Seat};
 use super::shutdown::{self, wind_down};
 use super::source::{Feed, Interest};
 use super::triggers::{self, Related, Trigger};
@@ -145,6 +145,9 @@ impl<K: Object> Controller<K> {
     /// A call that waits in [`step_aside`](keylane::step_aside) lends its worker to other objects. A
     /// shutdown cancels it there. While last runs are owed, that waits until no run has a worker.
     ///
+    /// If the server may still commit a write that a run gave up on, this returns up to 5 s after that
+    /// run's end, so that the next process sees the write. See [`hand_overs`](crate::hand_overs).
+    ///
     /// # Errors
     ///
     /// [`Error::UntrackedClient`], after the first lists and before any reconcile.
@@ -170,6 +173,11 @@ impl<K: Object> Controller<K> {
         Ctx: Send + Sync + ?Sized + 'static,
     {
         let Self { ingest, dispatcher, freshness, last_runs, limits, handle, plan } = self;
+        // Dropped last, when no new hold can be taken.
+        let mut seat = Seat { membership: None, ownership: dispatcher.ownership() };
+        if plan.on_delete.is_some() {
+            freshness.prepare_for_last_runs::<K>(&plan.feed.dyntype);
+        }
         let stop_on_drop = StopOnDrop(&dispatcher, &last_runs, &handle);
         let (queue, cancel_reconciles) = (&dispatcher.queue, CancellationToken::new());
         let worker = Arc::new(Worker {
@@ -225,7 +233,6 @@ impl<K: Object> Controller<K> {
         });
 
         // All of these go on during a graceful shutdown, so that the last reconciles see a fresh store.
-        let mut membership = None;
         // `Err` ends them all. Unlike `select!`, this takes turns instead of drawing lots.
         let Err(outcome) = tokio::try_join!(
             async {
@@ -248,7 +255,7 @@ impl<K: Object> Controller<K> {
                     limits: &limits,
                     watched: &handle.watched,
                 };
-                Err(Err(participant.run(may_start.cancelled(), &mut membership).await.into()))
+                Err(Err(participant.run(may_start.cancelled(), &mut seat.membership).await.into()))
             },
             plan.shutdown_triggers.obey(std::slice::from_ref(&handle)).map(|it| it.map_err(Err)),
             async {
@@ -268,9 +275,7 @@ impl<K: Object> Controller<K> {
             handlers.await;
         }
         drop((own, stop_on_drop));
-        if let Some(membership) = membership {
-            membership.give_up().await;
-        }
+        seat.leave().await;
         outcome
     }
 }

@@ -1,13 +1,12 @@
 //! Stopping a controller: in good order, at a deadline, or on the process's signals.
 
-use std::convert::Infallible;
 use std::future::pending;
 use std::io;
 use std::time::Duration;
 
 use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
-use futures::{FutureExt, Stream, StreamExt, stream};
+use futures::{Stream, StreamExt, stream};
 use tokio::signal;
 use tokio_util::sync::CancellationToken;
 
@@ -55,13 +54,16 @@ pub(super) async fn wind_down<K: Object>(
         if dispatcher.ownership().has_duties() {
             dispatcher.keep_only_last_runs();
             dispatcher.queue.resume();
+            let cancel_those_aside = async {
+                until_all_aside(dispatcher).await;
+                cancel_reconciles.cancel();
+                pending().await
+            };
             tokio::select! {
-                           biased;
-                           () = dispatcher.ownership().until_no_duties() => {}
-                           never = until_all_aside(dispatcher).then(|()| {
-            cancel_reconciles.cancel();
-            pending::<Infallible>() }) => match never {},
-                       }
+                biased;
+                () = dispatcher.ownership().until_no_duties() => {}
+                never = cancel_those_aside => never,
+            }
         }
         dispatcher.queue.close();
     };

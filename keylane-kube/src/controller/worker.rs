@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::dispatch::Dispatcher;
 use super::failure::AnyError;
-use super::freshness::{Freshness, Wait};
+use super::freshness::{Freshness, Unsettled, Wait};
 use super::give_ups;
 use super::ingest::Ingest;
 use super::last_runs::LastRuns;
@@ -71,16 +71,20 @@ where
             Turn::NotNow => false,
         };
         // Boxed, so that the task of a run that need not wait does not carry room for it.
-        let until_fresh = may_run
-            .then(|| Some(self.until_fresh(&key, self.freshness.wait(&key)?).boxed()))
-            .flatten();
-        if let Some(until_fresh) = until_fresh {
+        let until_fresh = may_run.then(|| {
+            let wait = self.freshness.wait(&key);
+            let has_to_wait = wait.is_some() || self.last_runs.awaited_replay(&key).is_some();
+            has_to_wait.then(|| self.until_fresh(&key, wait).boxed())
+        });
+        if let Some(until_fresh) = until_fresh.flatten() {
             match until_fresh.await {
                 Waited::Fresh => {}
                 Waited::Stopped => may_run = false,
                 Waited::Regrouped => {
-                    self.dispatcher.queue.add(key.clone());
-                    return Ok(skipped());
+                    let queue = &self.dispatcher.queue;
+                    let priority = queue.status(&key).map(|it| it.priority).unwrap_or_default();
+                    queue.add_with(key.clone(), AddOptions::new().priority(priority));
+                    return Ok(skipped().keep_failures());
                 }
             }
         }
@@ -96,7 +100,7 @@ where
         }
     }
 
-    async fn until_fresh(&self, key: &ObjectKey, wait: Wait<'_>) -> Waited {
+    async fn until_fresh(&self, key: &ObjectKey, wait: Option<Wait<'_>>) -> Waited {
         let object = || self.dispatcher.objects().live_or_deleted(key);
         let before = self.same_group.as_ref().and_then(|same| Some((same, object()?)));
         let is_fresh = self.wait_out(key, wait).await;
@@ -109,7 +113,7 @@ where
 
     /// Asks the server on its worker, so that the concurrency bounds those requests too, and waits
     /// for the watches without it. Returns `false` if this replica lets go of its objects first.
-    async fn wait_out(&self, key: &ObjectKey, mut wait: Wait<'_>) -> bool {
+    async fn wait_out(&self, key: &ObjectKey, mut wait: Option<Wait<'_>>) -> bool {
         let stop = || async {
             self.dispatcher.ownership().until_stopping().await;
             // The object may have been deleted during the wait.
@@ -118,20 +122,40 @@ where
                 tokio::time::sleep(LAST_TRY_PATIENCE.min(half_the_time)).await;
             }
         };
-        match select(pin!(wait.ask()), pin!(stop())).await {
-            Either::Left((true, _)) => return true,
-            Either::Left((false, _)) => {}
-            Either::Right(_) => return false,
+        if let Some(wait) = &mut wait {
+            match select(pin!(wait.ask()), pin!(stop())).await {
+                Either::Left((true, _)) if self.last_runs.awaited_replay(key).is_none() => {
+                    return true;
+                }
+                Either::Left(_) => {}
+                Either::Right(_) => return false,
+            }
         }
         step_aside(async {
             let may_start = async {
-                name_wait("the cache to show the last reconcile's writes", wait.finish()).await;
+                if let Some(wait) = wait {
+                    name_wait("the cache to show the last reconcile's writes", wait.finish()).await;
+                }
+                if let Some(replay) = self.last_runs.awaited_replay(key) {
+                    name_wait("the final state of the deleted object", replay).await;
+                }
                 // To the queue this run has begun, so a pause would not hold it back.
                 name_wait("the end of a pause", self.dispatcher.until_not_paused()).await;
             };
             matches!(select(pin!(may_start), pin!(stop())).await, Either::Left(_))
         })
         .await
+    }
+
+    /// Keeps the next owner, or the next process, from starting before a late commit.
+    fn keep(&self, hold: &Hold) -> impl Fn(Unsettled) {
+        let ownership = self.dispatcher.ownership();
+        move |Unsettled { until, is_cut_short }| {
+            // A shutdown that cancels runs is out of time, and with no Lease nothing is left to hand over.
+            if ownership.is_shared() || !(is_cut_short && ownership.is_stopping()) {
+                hold.keep_until(until);
+            }
+        }
     }
 
     async fn reconcile(
@@ -149,7 +173,7 @@ where
             }
             outcome
         });
-        let run = pin!(hold.run(self.freshness.run(key, reconcile)));
+        let run = pin!(hold.run(self.freshness.run(key, self.keep(&hold), reconcile)));
         let outcome = match self.on_delete {
             Some(_) => unless_cancelled(&self.cancel_reconciles, run).await.flatten(),
             None => run.await,
@@ -170,6 +194,7 @@ where
             retire.made_here = Some(self.dispatcher.ownership().owns(key));
             return Ok(skipped());
         };
+        let object = self.freshness.with_last_write(self.last_runs.final_state(key, object));
         while let Some(owed) = duty {
             let make = async {
                 let is_due = self.last_runs.is_due(key).await.map_err(|error| {
@@ -178,11 +203,14 @@ where
                 if !is_due {
                     return Ok(skipped());
                 }
-                self.freshness.run(key, async { on_delete(object.clone()).await }).await?;
+                self.freshness
+                    .run(key, self.keep(&owed.hold), async { on_delete(object.clone()).await })
+                    .await?;
                 self.last_runs.note_made(key);
                 Ok::<_, String>(Action::done().because(DELETED))
             };
             if let Some(action) = Box::pin(owed.discharge(make)).await? {
+                self.last_runs.forget_final_state(key);
                 retire.made_here = Some(true);
                 return Ok(action);
             }

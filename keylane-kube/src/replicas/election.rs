@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -12,7 +11,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::lock::LastTerm;
 use super::metrics::{Gauge, LEADING};
-use super::protocol::lock::LockData;
+use super::protocol::lock::{LockData, LockExtra};
 use super::store::{Kind, LEADER_KEY, Store};
 use super::timing::Timing;
 use super::{ClusterLock, ClusterLockGuard, Error, Fence, LeaseFailures, Replica, joined};
@@ -50,8 +49,22 @@ struct Shared {
     entrants: Observable<Option<usize>>,
     /// How many of the controllers cannot work at present.
     absent: Observable<usize>,
-    /// How many of them have needed the term's hand-over note.
-    note_writers: AtomicUsize,
+    note_writers: Arc<Mutex<NoteWriters>>,
+}
+
+/// The name of each controller that has needed a hand-over note.
+#[derive(Default)]
+struct NoteWriters(Vec<Arc<str>>);
+
+impl NoteWriters {
+    /// Keeps the notes that just one controller has kept up to date. Any other may be from before a last
+    /// run that was made in this term.
+    fn drop_stale(&self, LockExtra { note, notes }: &mut LockExtra) {
+        let are_named = self.0.len() > 1;
+        note.take_if(|_| are_named);
+        notes
+            .retain(|name, _| are_named && self.0.iter().filter(|it| ***it == **name).count() == 1);
+    }
 }
 
 impl Election {
@@ -126,12 +139,12 @@ impl Election {
         &self.0.replica
     }
 
-    pub(crate) fn add_note_writer(&self) {
-        self.0.note_writers.fetch_add(1, Ordering::Relaxed);
+    pub(crate) fn add_note_writer(&self, name: Arc<str>) {
+        self.0.note_writers.lock().0.push(name);
     }
 
-    pub(crate) fn has_one_note_writer(&self) -> bool {
-        self.0.note_writers.load(Ordering::Relaxed) == 1
+    pub(crate) fn has_several_note_writers(&self) -> bool {
+        self.0.note_writers.lock().0.len() > 1
     }
 
     /// Tells the other controllers to make way, and not to stand again while the result is kept.
@@ -216,7 +229,7 @@ struct Candidate {
 
 impl Candidate {
     async fn stand(
-        Shared { replica, name, latest_term, last_term, .. }: &Shared,
+        Shared { replica, name, latest_term, last_term, note_writers, .. }: &Shared,
     ) -> Result<Self, Error> {
         let store = Store::open(replica, name, Kind::Term).await?;
         let (timing, lease) = (store.timing, store.family.lease_name_for(LEADER_KEY));
@@ -229,6 +242,7 @@ impl Candidate {
             timing,
             failures: replica.failures().clone(),
             latest_term: latest_term.clone(),
+            note_writers: note_writers.clone(),
             term: None,
             leading: Gauge::new(LEADING, name),
         };
@@ -271,6 +285,7 @@ struct Campaign {
     timing: Timing,
     failures: Arc<LeaseFailures>,
     latest_term: Arc<Observable<Option<Fence>>>,
+    note_writers: Arc<Mutex<NoteWriters>>,
     term: Option<ClusterLockGuard>,
     leading: Gauge,
 }
@@ -280,6 +295,7 @@ impl Campaign {
         resign.run_until_cancelled(self.win_terms()).await;
         self.leading.set(0);
         if let Some(term) = self.term {
+            term.fence().edit_notes(|notes| self.note_writers.lock().drop_stale(notes));
             return term.unlock().await;
         }
         // A bid that is under way may still win, and then unlocks. The process should not exit

@@ -9,6 +9,8 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use super::protocol::lock::LockExtra;
+
 tokio::task_local! {
     static CURRENT: Fence;
 }
@@ -28,7 +30,10 @@ tokio::task_local! {
 /// # }
 /// ```
 #[derive(Clone, Debug)]
-pub struct Fence(Arc<Period>);
+pub struct Fence {
+    period: Arc<Period>,
+    note_name: Option<Arc<str>>,
+}
 
 #[derive(Debug)]
 struct Period {
@@ -37,29 +42,34 @@ struct Period {
     /// The clock is read under this mutex, so a fence that was seen to be lost is never prolonged.
     until: Mutex<Instant>,
     ended: CancellationToken,
-    inherited_note: Option<u64>,
-    note: Mutex<Option<u64>>,
+    inherited: LockExtra,
+    notes: Mutex<LockExtra>,
 }
 
 impl Fence {
-    pub(super) fn new(token: u64, until: Instant, inherited_note: Option<u64>) -> Self {
-        Self::with_origin(token, token, until, inherited_note)
+    pub(super) fn new(token: u64, until: Instant, note: Option<u64>) -> Self {
+        Self::inheriting(token, until, LockExtra { note, ..LockExtra::default() })
+    }
+
+    pub(super) fn inheriting(token: u64, until: Instant, inherited: LockExtra) -> Self {
+        Self::with_origin(token, token, until, inherited)
     }
 
     /// The fence that follows this lost one, if no other replica has been the holder in between.
     pub(super) fn regained(&self, token: u64, until: Instant) -> Self {
-        Self::with_origin(token, self.origin(), until, None)
+        Self::with_origin(token, self.origin(), until, LockExtra::default())
     }
 
-    fn with_origin(token: u64, origin: u64, until: Instant, inherited_note: Option<u64>) -> Self {
-        let (until, note, ended) =
-            (Mutex::new(until), Mutex::new(inherited_note), Default::default());
-        Self(Arc::new(Period { token, origin, until, ended, inherited_note, note }))
+    fn with_origin(token: u64, origin: u64, until: Instant, inherited: LockExtra) -> Self {
+        let (until, notes, ended) =
+            (Mutex::new(until), Mutex::new(inherited.clone()), Default::default());
+        let period = Arc::new(Period { token, origin, until, ended, inherited, notes });
+        Self { period, note_name: None }
     }
 
     /// The token of the first fence since which no other replica has been the holder.
     pub(crate) fn origin(&self) -> u64 {
-        self.0.origin
+        self.period.origin
     }
 
     /// The fence of the innermost [`run`](Self::run) around the caller.
@@ -75,13 +85,13 @@ impl Fence {
     /// Send it with each write. A resource that refuses a token below the greatest it has seen is
     /// safe from a holder that was paused. The token always fits in an `i64`.
     pub fn token(&self) -> u64 {
-        self.0.token
+        self.period.token
     }
 
     /// Whether it is too early for anyone else to have taken over.
     pub fn is_held(&self) -> bool {
-        let until = self.0.until.lock();
-        !self.0.ended.is_cancelled() && Instant::now() < *until
+        let until = self.period.until.lock();
+        !self.period.ended.is_cancelled() && Instant::now() < *until
     }
 
     /// Ends once the hold was given up, or may be lost.
@@ -94,8 +104,8 @@ impl Fence {
     /// Dropping the future loses nothing.
     pub async fn lost(&self) {
         while self.is_held() {
-            let until = *self.0.until.lock();
-            _ = tokio::time::timeout_at(until, self.0.ended.cancelled()).await;
+            let until = *self.period.until.lock();
+            _ = tokio::time::timeout_at(until, self.period.ended.cancelled()).await;
         }
     }
 
@@ -117,36 +127,55 @@ impl Fence {
 
     /// Moves the end to `until`, unless the period is over already.
     pub(super) fn prolong(&self, until: Instant) -> bool {
-        let mut current = self.0.until.lock();
-        let held = !self.0.ended.is_cancelled() && Instant::now() < *current;
+        let mut current = self.period.until.lock();
+        let held = !self.period.ended.is_cancelled() && Instant::now() < *current;
         if held {
             *current = until;
         }
         held
     }
 
+    /// The same period, with the note of this name in place of the only one.
+    pub(crate) fn with_note_name(&self, name: Option<Arc<str>>) -> Self {
+        Self { period: self.period.clone(), note_name: name }
+    }
+
     /// The hand-over note that the holder just before this one left. `None` in any doubt.
     pub(crate) fn inherited_note(&self) -> Option<u64> {
-        self.0.inherited_note
+        let LockExtra { note, notes } = &self.period.inherited;
+        self.note_name.as_deref().map_or(*note, |name| notes.get(name).copied())
     }
 
     /// Sets the note for the next holder, which starts as the inherited one. It is passed on only
     /// if the hold is given up before it is lost.
-    pub(crate) fn set_note(&self, note: Option<u64>) {
-        let mut current = self.0.note.lock();
+    pub(crate) fn set_note(&self, new: Option<u64>) {
+        self.edit_notes(|LockExtra { note, notes }| match (self.note_name.as_deref(), new) {
+            (None, _) => *note = new,
+            (Some(name), None) => _ = notes.remove(name),
+            (Some(name), Some(new)) => _ = notes.insert(name.to_owned(), new),
+        });
+    }
+
+    pub(super) fn edit_notes(&self, edit: impl FnOnce(&mut LockExtra)) {
+        let mut notes = self.period.notes.lock();
         if self.is_held() {
-            *current = note;
+            edit(&mut notes);
         }
     }
 
-    /// Ends the period, and returns the note to pass on. A later call returns the same.
-    pub(super) fn end(&self) -> Option<u64> {
-        let mut note = self.0.note.lock();
-        if !self.0.ended.is_cancelled() && !self.is_held() {
-            *note = None;
+    /// Ends the period, and returns the notes to pass on. A later call returns the same.
+    pub(super) fn end_with_notes(&self) -> LockExtra {
+        let mut notes = self.period.notes.lock();
+        if !self.period.ended.is_cancelled() && !self.is_held() {
+            *notes = LockExtra::default();
         }
-        self.0.ended.cancel();
-        *note
+        self.period.ended.cancel();
+        notes.clone()
+    }
+
+    /// [`end_with_notes`](Self::end_with_notes), where there is only one.
+    pub(super) fn end(&self) -> Option<u64> {
+        self.end_with_notes().note
     }
 }
 

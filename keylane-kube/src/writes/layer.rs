@@ -10,7 +10,7 @@ use kube::api::ObjectMeta;
 use kube::client::Body;
 use serde::Deserialize;
 
-use super::report::{Effect, Observer, Route, TrackedClient, Write};
+use super::report::{Cached, Effect, Observer, Route, TrackedClient, Write, present_run};
 use crate::path::ResourcePath;
 
 /// Wraps `client`, so that a controller knows what its reconciler has written. Make every `Api` from
@@ -52,10 +52,16 @@ async fn send(
     }
     let uri = request.uri().clone();
     let path = ResourcePath::parse(uri.path()).filter(|path| is_write(request.method(), path));
-    let audience = path.as_ref().map(|path| identity.audience(path.group, path.plural));
-    let (Some(path), Some(audience)) = (path, audience.filter(|it| !it.is_empty())) else {
+    let Some(path) = path else { return client.send(request).await };
+    let mut audience = identity.audience(path.group, path.plural);
+    let is_followed = !audience.is_empty();
+    if !is_followed {
+        // The next run may read this kind from the server, where a late commit has yet to show too.
+        audience.extend(present_run());
+    }
+    if audience.is_empty() {
         return client.send(request).await;
-    };
+    }
 
     let (head, body) = request.into_parts();
     let body = body.collect_bytes().await?;
@@ -64,21 +70,26 @@ async fn send(
     }
     let mut write = PendingWrite {
         client: &identity,
-        audience,
+        audience: audience.into_iter().map(|it| (it.cached(&path), it)).collect(),
         path,
         method: head.method.clone(),
         has_tests: head.headers.get(CONTENT_TYPE).is_some_and(|it| it == JSON_PATCH),
         request_body: &body,
-        is_answered: false,
+        code: None,
     };
     let response = client.send(Request::from_parts(head, body.clone().into())).await?;
-    if !response.status().is_success() {
-        write.refused(response.status());
+    let code = response.status();
+    if !code.is_success() {
+        write.refused(code);
+        return Ok(response);
+    }
+    if !is_followed {
+        write.code = Some(code);
         return Ok(response);
     }
     let (head, reply) = response.into_parts();
     let reply = reply.collect_bytes().await?;
-    write.accepted(&reply);
+    write.accepted(code, &reply);
     Ok(Response::from_parts(head, reply.into()))
 }
 
@@ -130,25 +141,26 @@ struct DeletedObject {
 /// A write on its way. If it is dropped there, by an error or by its caller, it counts as unanswered.
 struct PendingWrite<'a> {
     client: &'a Arc<TrackedClient>,
-    audience: Vec<Arc<dyn Observer>>,
+    audience: Vec<(Cached, Arc<dyn Observer>)>,
     path: ResourcePath<'a>,
     method: Method,
     /// A JSON patch, whose failed precondition is a 422 and not a 409.
     has_tests: bool,
     request_body: &'a [u8],
-    is_answered: bool,
+    /// `None` until it is answered.
+    code: Option<StatusCode>,
 }
 
 impl PendingWrite<'_> {
-    fn accepted(&mut self, reply: &[u8]) {
-        self.is_answered = true;
+    fn accepted(&mut self, code: StatusCode, reply: &[u8]) {
+        self.code = Some(code);
         let is_delete = self.method == Method::DELETE;
         let Document { metadata } = serde_json::from_slice(reply).unwrap_or_default();
         // A list and a `Status` have metadata too, but no UID.
-        if let Some(uid) = &metadata.uid {
+        if metadata.uid.is_some() {
             let is_gone = is_delete && metadata.deletion_timestamp.is_none();
-            let effect = if is_gone { Effect::Deleted(uid) } else { Effect::of(&metadata) };
-            self.tell(metadata.name.as_deref(), effect);
+            let effect = if is_gone { Effect::Deleted(&metadata) } else { Effect::of(&metadata) };
+            self.tell(metadata.name.as_deref(), effect, Some(reply));
         } else if is_delete && let Ok(DeletedList { items }) = serde_json::from_slice(reply) {
             // The server returns the objects as it found them, and not as it left them.
             for Document { metadata } in &items {
@@ -156,10 +168,11 @@ impl PendingWrite<'_> {
                     Some(_) => Effect::of(metadata),
                     None => Effect::Superseded(metadata),
                 };
-                self.tell(metadata.name.as_deref(), effect);
+                self.tell(metadata.name.as_deref(), effect, None);
             }
         } else if is_delete && let Ok(DeleteStatus { details }) = serde_json::from_slice(reply) {
-            self.tell(self.path.name, Effect::Deleted(&details.uid));
+            let deleted = ObjectMeta { uid: Some(details.uid), ..ObjectMeta::default() };
+            self.tell(self.path.name, Effect::Deleted(&deleted), None);
         } else {
             self.tell_of_request(Effect::Unknown);
         }
@@ -167,7 +180,7 @@ impl PendingWrite<'_> {
 
     /// kube's client repeats a request after some errors, so a refusal may be that of the second try.
     fn refused(&mut self, code: StatusCode) {
-        self.is_answered = true;
+        self.code = Some(code);
         self.tell_of_request(match code.as_u16() {
             404 if self.path.name.is_some() => Effect::Missing,
             409 if self.path.name.is_none() && self.method == Method::POST => Effect::Exists,
@@ -182,19 +195,27 @@ impl PendingWrite<'_> {
         let is_create = self.method == Method::POST && self.path.name.is_none();
         let sent = is_create.then(|| serde_json::from_slice::<Document>(self.request_body).ok());
         let new_name = sent.flatten().and_then(|it| it.metadata.name).filter(|it| !it.is_empty());
-        self.tell(self.path.name.or(new_name.as_deref()), effect);
+        self.tell(self.path.name.or(new_name.as_deref()), effect, None);
     }
 
-    fn tell(&self, name: Option<&str>, effect: Effect<'_>) {
-        let ResourcePath { group, plural, namespace, .. } = self.path;
-        let write = Write { group, plural, namespace, name, effect, client: Some(self.client) };
-        self.audience.iter().for_each(|observer| observer.observe(&write));
+    fn tell(&self, name: Option<&str>, effect: Effect<'_>, reply: Option<&[u8]>) {
+        let ResourcePath { group, plural, namespace, subresource, .. } = self.path;
+        // An update can remove the last finalizer, or a label that a watch selects.
+        let is_update = reply.is_some() && self.code != Some(StatusCode::CREATED);
+        let may_remove =
+            is_update || self.method == Method::DELETE || subresource == Some("eviction");
+        for (cached, observer) in &self.audience {
+            let (client, cached_before) = (Some(self.client), may_remove.then_some(cached));
+            let write =
+                Write { group, plural, namespace, name, effect, client, reply, cached_before };
+            observer.observe(&write);
+        }
     }
 }
 
 impl Drop for PendingWrite<'_> {
     fn drop(&mut self) {
-        if !self.is_answered {
+        if self.code.is_none() {
             self.tell_of_request(Effect::Unanswered);
         }
     }

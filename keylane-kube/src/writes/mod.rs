@@ -8,4 +8,4 @@ mod report;
 
 pub use layer::track_writes;
 pub use report::wrote;
-pub(crate) use report::{Effect, Observer, Route, Write, report, scope};
+pub(crate) use report::{Cached, Effect, Observer, Route, Write, report, scope};

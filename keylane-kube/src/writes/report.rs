@@ -6,6 +6,9 @@ use kube::Resource;
 use kube::api::ObjectMeta;
 use parking_lot::Mutex;
 
+use crate::ObjectKey;
+use crate::path::ResourcePath;
+
 tokio::task_local! {
     static RUN: Arc<dyn Observer>;
 }
@@ -46,7 +49,8 @@ pub fn wrote<K: Resource<DynamicType: Default>>(object: &K) {
 /// [`wrote`], for a kind that is known by its path.
 pub(crate) fn report(group: &str, plural: &str, written: &ObjectMeta) {
     let (namespace, name) = (written.namespace.as_deref(), written.name.as_deref());
-    let write = Write { group, plural, namespace, name, effect: Effect::of(written), client: None };
+    let (effect, client, reply, cached_before) = (Effect::of(written), None, None, None);
+    let write = Write { group, plural, namespace, name, effect, client, reply, cached_before };
     _ = RUN.try_with(|run| run.observe(&write));
 }
 
@@ -58,6 +62,14 @@ pub(crate) fn scope<F: Future>(
     RUN.scope(observer, run)
 }
 
+/// The observer of the run that the calling task is in.
+pub(super) fn present_run() -> Option<Arc<dyn Observer>> {
+    RUN.try_with(Arc::clone).ok()
+}
+
+/// The objects that an observer's stores have under one name, each with its own number for the store.
+pub(crate) type Cached = Vec<(usize, ObjectKey)>;
+
 /// One request that may have changed one object, or some in one namespace.
 pub(crate) struct Write<'a> {
     pub group: &'a str,
@@ -68,14 +80,18 @@ pub(crate) struct Write<'a> {
     pub effect: Effect<'a>,
     /// `None` for a write that the user reported.
     pub client: Option<&'a Arc<TrackedClient>>,
+    /// The JSON of what was stored. It is not the whole object after a write of metadata or of a scale.
+    pub reply: Option<&'a [u8]>,
+    /// What the stores had when the request was sent, if it may have taken an object out of them.
+    pub cached_before: Option<&'a Cached>,
 }
 
 #[derive(Clone, Copy)]
 pub(crate) enum Effect<'a> {
     /// The server has the object in this version.
     Stored(&'a ObjectMeta),
-    /// The object with this UID is gone.
-    Deleted(&'a str),
+    /// This object is gone. If the answer was a `Status`, only its UID is known.
+    Deleted(&'a ObjectMeta),
     /// The object is no longer in this version: it is gone, or its deletion has begun.
     Superseded(&'a ObjectMeta),
     /// A create met an object of its name. It may be its own, if the client sent it twice.
@@ -94,16 +110,15 @@ impl<'a> Effect<'a> {
         // The write that removes the last finalizer deletes the object, and returns its old version.
         let is_gone = object.deletion_grace_period_seconds == Some(0)
             && object.finalizers.as_ref().is_none_or(Vec::is_empty);
-        match &object.uid {
-            Some(uid) if is_gone => Self::Deleted(uid),
-            _ => Self::Stored(object),
-        }
+        if is_gone && object.uid.is_some() { Self::Deleted(object) } else { Self::Stored(object) }
     }
 }
 
 pub(crate) trait Observer: Send + Sync {
-    /// Whether it has a cache of this kind. Other writes are not even read.
+    /// Whether it has a cache of this kind. Other writes are not even read: a run hears of one only if
+    /// it is [`Effect::Unanswered`].
     fn follows(&self, group: &str, plural: &str) -> bool;
+    fn cached(&self, path: &ResourcePath<'_>) -> Cached;
     fn observe(&self, write: &Write<'_>);
 }
 
@@ -123,9 +138,10 @@ impl TrackedClient {
 
     /// Those who are to hear of a write that the calling task makes to this kind.
     pub(super) fn audience(&self, group: &str, plural: &str) -> Vec<Arc<dyn Observer>> {
-        let mut audience = RUN
-            .try_with(|run| vec![run.clone()])
-            .unwrap_or_else(|_| self.observers.lock().iter().filter_map(Weak::upgrade).collect());
+        let mut audience = match present_run() {
+            Some(run) => vec![run],
+            None => self.observers.lock().iter().filter_map(Weak::upgrade).collect(),
+        };
         audience.retain(|observer| observer.follows(group, plural));
         audience
     }

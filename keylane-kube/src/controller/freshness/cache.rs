@@ -12,6 +12,8 @@ use crate::writes::{Effect, Write};
 
 /// One watch whose store a controller's runs may read.
 pub struct Cache {
+    /// Its place among the controller's caches.
+    pub index: usize,
     pub view: View,
     /// It has the objects that the controller reconciles.
     pub is_own: bool,
@@ -26,7 +28,7 @@ pub struct Cache {
 }
 
 impl Cache {
-    pub fn new(view: View, is_own: bool) -> Self {
+    pub fn new(index: usize, view: View, is_own: bool) -> Self {
         let server = view.server.as_ref();
         let parse = |text: &Option<String>| Selector::parse(text.as_deref().unwrap_or_default());
         let is_of_names = |it: &Selector| {
@@ -34,7 +36,15 @@ impl Cache {
         };
         let labels = server.and_then(|server| parse(&server.labels));
         let fields = server.and_then(|server| parse(&server.fields)).filter(is_of_names);
-        Self { view, is_own, is_related: !is_own, unclaimed: Mutex::default(), labels, fields }
+        Self {
+            index,
+            view,
+            is_own,
+            is_related: !is_own,
+            unclaimed: Mutex::default(),
+            labels,
+            fields,
+        }
     }
 
     pub fn is_of(&self, group: &str, plural: &str) -> bool {
@@ -57,20 +67,61 @@ impl Cache {
             return;
         };
         let uid = match write.effect {
-            Effect::Stored(object) | Effect::Superseded(object) => object.uid.as_deref(),
-            Effect::Deleted(uid) => Some(uid),
+            Effect::Stored(it) | Effect::Superseded(it) | Effect::Deleted(it) => it.uid.as_deref(),
             _ => None,
         };
         let key = ObjectKey::new(write.namespace, name, uid.unwrap_or_default());
         let stored = self.view.stamp(write.namespace, name);
+        let is_certain = write.client.is_some_and(|client| self.view.watch.route.passes(client));
+        if has_server && self.is_unseen(write, &key, stored.as_ref()) {
+            self.record_unseen(write.effect, is_certain, needs);
+        }
         if !has_server {
             self.record_for_stream(key, write.effect, stored, needs);
-        } else if write.client.is_some_and(|client| self.view.watch.route.passes(client)) {
+        } else if is_certain {
             self.record_certain(key, write.effect, stored, needs);
         } else {
             self.record_possible(key, write.effect, stored, needs);
         }
         needs.bound(&self.view);
+    }
+
+    /// Whether the write may have removed an object that a store, which the reconciler can read, had
+    /// neither before the request nor has now. The watch may have yet to show it come and go.
+    fn is_unseen(&self, write: &Write<'_>, key: &ObjectKey, stored: Option<&Stamp>) -> bool {
+        let Some(before) = write.cached_before else { return false };
+        let is_it = |other: &ObjectKey| key.uid().is_empty() || other == key;
+        // An update of what another store has is routine, where selectors divide a kind among them.
+        let counts = |index| index == self.index || matches!(write.effect, Effect::Stored(_));
+        !before.iter().any(|(index, other)| counts(*index) && is_it(other))
+            && !stored.is_some_and(|it| is_it(&it.key))
+            && self.view.source.is_readable()
+    }
+
+    /// That the store lacks such an object proves nothing until it is past the object's arrival.
+    fn record_unseen(&self, effect: Effect<'_>, is_certain: bool, needs: &mut Needs) {
+        let last_state = match effect {
+            Effect::Stored(object) if is_certain && self.selects(object) != Some(true) => {
+                Some(object)
+            }
+            Effect::Deleted(object) | Effect::Superseded(object) => {
+                let known = object.resource_version.is_some().then_some(object);
+                if known.is_some_and(|it| self.selects(it) == Some(false)) {
+                    return;
+                }
+                known
+            }
+            Effect::Unknown | Effect::Unanswered => None,
+            Effect::Stored(_) | Effect::Exists | Effect::Missing => return,
+        };
+        match last_state
+            .filter(|_| is_certain)
+            .and_then(|it| Some((revision(it)?, self.selects(it))))
+        {
+            Some((revision, _)) if self.view.progress().reached() >= revision => {}
+            Some((revision, Some(true))) => needs.revision = needs.revision.max(revision),
+            _ => needs.everything = Some(needs.since),
+        }
     }
 
     /// The write went through the watch's own client, so it went to the watch's server.

@@ -16,28 +16,35 @@
 //! - A debt is paid only by a store that meets it. No timeout and no cancellation forgives one.
 //! - Answers only set goals. A run reads nothing but the store, which the limits have seen too.
 //! - A debt belongs to a name, so a re-created object inherits that of the last run before it.
+//! - Another replica cannot know of a write that the server may still commit. So the run's hold on
+//!   its object is kept until that is settled, and the next owner's survey comes after it.
 
 mod cache;
 mod catch_up;
 mod needs;
+mod replies;
 
 use std::collections::{HashMap, VecDeque};
 use std::mem;
-use std::sync::{Arc, Once};
+use std::sync::{Arc, Once, OnceLock};
 use std::time::Duration;
 
 use futures::future::join_all;
+use kube::api::TypeMeta;
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
 use self::cache::Cache;
 use self::catch_up::{PATIENCE, ask, cover, meet};
 use self::needs::{Expected, Needs};
+use self::replies::Replies;
+use super::object::Object;
 use super::source::View;
-use super::watch::Moment;
+use super::watch::{Moment, Stamp};
 use crate::key::{ByName, ObjectKey};
+use crate::path::ResourcePath;
 use crate::shrink::smaller_capacity;
-use crate::writes::{self, Observer, Write};
+use crate::writes::{self, Cached, Effect, Observer, Write};
 
 /// How long the debt of a deleted object is kept for a successor, if no store has met it.
 const INHERITANCE: Duration = Duration::from_secs(600);
@@ -47,7 +54,16 @@ pub(super) struct Freshness {
     debts: Mutex<HashMap<ByName, Debt>>,
     /// The names whose debt has outlived their object, oldest first.
     orphans: Mutex<VecDeque<(Instant, ObjectKey)>>,
+    /// Only with last runs.
+    replies: OnceLock<Replies>,
     subscribed: Once,
+}
+
+/// The end of a run, of which the server may still commit a write.
+pub(super) struct Unsettled {
+    pub until: Instant,
+    /// It was cancelled, timed out or panicked.
+    pub is_cut_short: bool,
 }
 
 #[derive(Default)]
@@ -74,15 +90,45 @@ impl Debt {
 
 impl Freshness {
     pub fn new(own: Vec<View>, related: Vec<View>) -> Self {
-        let mut caches: Vec<_> = own.into_iter().map(|view| Cache::new(view, true)).collect();
+        let mut caches: Vec<_> = own
+            .into_iter()
+            .enumerate()
+            .map(|(index, view)| Cache::new(index, view, true))
+            .collect();
         for view in related {
             match caches.iter_mut().find(|it| Arc::ptr_eq(&it.view.watch, &view.watch)) {
                 Some(known) => known.is_related = true,
-                None => caches.push(Cache::new(view, false)),
+                None => caches.push(Cache::new(caches.len(), view, false)),
             }
         }
-        let (debts, orphans) = Default::default();
-        Self { caches, debts, orphans, subscribed: Once::new() }
+        let (debts, orphans, replies) = Default::default();
+        Self { caches, debts, orphans, replies, subscribed: Once::new() }
+    }
+
+    /// From now on, keeps what [`with_last_write`](Self::with_last_write) needs.
+    pub fn prepare_for_last_runs<K: Object>(&self, dyntype: &K::DynamicType) {
+        let (api_version, kind) = (K::api_version(dyntype).into(), K::kind(dyntype).into());
+        self.replies.get_or_init(|| Replies::new(TypeMeta { api_version, kind }));
+    }
+
+    /// A deleted object as its last reconcile left it, if it was last seen before that.
+    pub fn with_last_write<K: Object>(&self, seen: Arc<K>) -> Arc<K> {
+        self.replies.get().and_then(|it| it.newer_than(&*seen)).map_or(seen, Arc::new)
+    }
+
+    /// Hears that the store has a new state of `key`.
+    pub fn note_update(&self, key: &ObjectKey) {
+        if let Some(replies) = self.replies.get()
+            && let Some(stored) = self.own_stamp(key)
+        {
+            replies.drop_if_shown(&stored);
+        }
+    }
+
+    /// What the controller's own store has under `key`'s name.
+    fn own_stamp(&self, key: &ObjectKey) -> Option<Stamp> {
+        // Its namespaces share one store.
+        self.caches.first()?.view.stamp(key.namespace(), key.name())
     }
 
     /// The kind of a related store that the reconciler can read, and whose writes nobody reports.
@@ -101,13 +147,27 @@ impl Freshness {
         None
     }
 
-    /// Does `work` as a run of `key`, which leaves a debt however it ends.
-    pub async fn run<F: Future>(self: &Arc<Self>, key: &ObjectKey, work: F) -> F::Output {
-        struct End<'a>(&'a Freshness, &'a ObjectKey);
+    /// Does `work` as a run of `key`, which leaves a debt however it ends. If it leaves a write
+    /// unsettled, `on_unsettled` is told so as it ends.
+    pub async fn run<F: Future>(
+        self: &Arc<Self>,
+        key: &ObjectKey,
+        on_unsettled: impl Fn(Unsettled),
+        work: F,
+    ) -> F::Output {
+        struct End<'a, U: Fn(Unsettled)> {
+            freshness: &'a Freshness,
+            key: &'a ObjectKey,
+            on_unsettled: U,
+            is_cut_short: bool,
+        }
 
-        impl Drop for End<'_> {
+        impl<U: Fn(Unsettled)> Drop for End<'_, U> {
             fn drop(&mut self) {
-                self.0.end_run(self.1);
+                let is_cut_short = self.is_cut_short;
+                if let Some(until) = self.freshness.end_run(self.key, is_cut_short) {
+                    (self.on_unsettled)(Unsettled { until, is_cut_short });
+                }
             }
         }
 
@@ -117,25 +177,44 @@ impl Freshness {
                 client.subscribe(Arc::<Self>::downgrade(self));
             }
         });
+        // The store has passed the last write, even if it skipped a version that is no number.
+        if let Some(replies) = self.replies.get()
+            && self.own_stamp(key).is_some_and(|it| it.key == *key)
+        {
+            replies.forget(key);
+        }
         // Dropped after `work`, and so after any write that is cancelled with it.
-        let _end = End(self, key);
-        writes::scope(Arc::new(Run { freshness: self.clone(), key: key.clone() }), work).await
+        let mut end = End { freshness: self, key, on_unsettled, is_cut_short: true };
+        let run = Arc::new(Run { freshness: self.clone(), key: key.clone() });
+        let output = writes::scope(run, work).await;
+        end.is_cut_short = false;
+        output
     }
 
-    fn end_run(&self, key: &ObjectKey) {
+    /// Returns until when the server may still commit a write of the run, if it may.
+    fn end_run(&self, key: &ObjectKey, is_cut_short: bool) -> Option<Instant> {
         for (index, Cache { view, unclaimed, .. }) in self.caches.iter().enumerate() {
             let mut unclaimed = unclaimed.lock();
             if !unclaimed.prune(view) {
                 self.edit_debt(key, |debt| debt.needs_of(index).merge(&unclaimed));
             }
         }
-        // An object with no version has not come from a server.
-        let has_version = |view: &View| {
-            view.stamp(key.namespace(), key.name()).is_some_and(|it| it.version.is_some())
-        };
-        if self.untracked_cache_of(key).is_some_and(|(_, view)| has_version(view)) {
-            self.edit_debt(key, |debt| debt.untracked_run = Some(Moment::now()));
+        if let Some((cache, view)) = self.untracked_cache_of(key) {
+            let stored = view.stamp(key.namespace(), key.name());
+            // An object with no version has not come from a server.
+            if stored.as_ref().is_none_or(|it| it.version.is_some()) {
+                self.edit_debt(key, |debt| {
+                    debt.untracked_run = stored.map(|_| Moment::now());
+                    // Nothing tells whether it was in the middle of a write.
+                    if is_cut_short {
+                        debt.needs_of(cache).expect_late_commit();
+                    }
+                });
+            }
         }
+        let debts = self.debts.lock();
+        let needs = &debts.get(&ByName(key.clone()))?.needs;
+        needs.iter().filter_map(|(_, needs)| needs.unsettled_until).max()
     }
 
     /// Whether a rerun needs no word from the server on its own object.
@@ -199,10 +278,10 @@ impl Freshness {
 
     /// Lets go of an object that has had its last run.
     pub fn forget(&self, key: &ObjectKey) {
-        let is_taken = |key: &ObjectKey| {
-            let mut own = self.caches.iter().take_while(|it| it.is_own);
-            own.any(|it| it.view.stamp(key.namespace(), key.name()).is_some())
-        };
+        if let Some(replies) = self.replies.get() {
+            replies.forget(key);
+        }
+        let is_taken = |key: &ObjectKey| self.own_stamp(key).is_some();
         let is_orphaned = self.edit_debt(key, |debt| {
             debt.untracked_run.take_if(|_| !is_taken(key));
             self.prune(&mut debt.needs);
@@ -234,8 +313,8 @@ impl Freshness {
         _ = timeout(3 * PATIENCE, join_all(views.map(|view| cover(view, latest, PATIENCE)))).await;
     }
 
-    fn caches_showing(&self, write: &Write<'_>) -> impl Iterator<Item = (usize, &Cache)> {
-        self.caches.iter().enumerate().filter(move |(_, cache)| cache.may_show(write))
+    fn caches_showing(&self, write: &Write<'_>) -> impl Iterator<Item = &Cache> {
+        self.caches.iter().filter(move |cache| cache.may_show(write))
     }
 }
 
@@ -245,8 +324,16 @@ impl Observer for Freshness {
         self.caches.iter().any(|cache| cache.is_of(group, plural))
     }
 
+    fn cached(&self, path: &ResourcePath<'_>) -> Cached {
+        let caches = self.caches.iter().filter(|it| it.is_of(path.group, path.plural));
+        let spanning = caches.filter(|it| it.view.spans(path.namespace));
+        spanning
+            .filter_map(|it| Some((it.index, it.view.stamp(path.namespace, path.name?)?.key)))
+            .collect()
+    }
+
     fn observe(&self, write: &Write<'_>) {
-        for (_, cache) in self.caches_showing(write) {
+        for cache in self.caches_showing(write) {
             let mut unclaimed = cache.unclaimed.lock();
             cache.record(write, &mut unclaimed);
             // Each run would ask the same question again, while one survey answers it for all.
@@ -268,9 +355,29 @@ impl Observer for Run {
         self.freshness.follows(group, plural)
     }
 
+    fn cached(&self, path: &ResourcePath<'_>) -> Cached {
+        self.freshness.cached(path)
+    }
+
     fn observe(&self, write: &Write<'_>) {
-        for (index, cache) in self.freshness.caches_showing(write) {
-            self.freshness.edit_debt(&self.key, |debt| cache.record(write, debt.needs_of(index)));
+        let Self { freshness, key } = self;
+        for cache in freshness.caches_showing(write) {
+            freshness.edit_debt(key, |debt| cache.record(write, debt.needs_of(cache.index)));
+        }
+        match (write.effect, write.reply, freshness.replies.get()) {
+            // Also if no store will show it: the next run may read it from the server.
+            (Effect::Unanswered, ..) => {
+                freshness.edit_debt(key, |debt| debt.needs_of(0).expect_late_commit());
+            }
+            (Effect::Stored(object), Some(json), Some(replies))
+                if object.uid.as_deref() == Some(key.uid()) =>
+            {
+                let version = object.resource_version.clone();
+                replies.keep(Stamp { key: key.clone(), version }, json);
+                // Its event may have come first.
+                freshness.note_update(key);
+            }
+            _ => {}
         }
     }
 }

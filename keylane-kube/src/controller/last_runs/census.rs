@@ -1,17 +1,16 @@
 //! What a new owner asks the server, to learn which last runs are left to it.
 
-use std::pin::pin;
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use futures::TryStreamExt;
-use kube::api::{WatchEvent, WatchParams};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
 use super::hand_over::Census;
+use super::replay::replay;
 use crate::ObjectKey;
 use crate::controller::object::{Object, revision_of};
 use crate::controller::source::Feed;
-use crate::controller::watch::{Watch, no_reply};
+use crate::controller::watch::Watch;
 
 /// Tries for as long as a watch may fail. `feed` must have one.
 pub async fn take<K: Object>(
@@ -58,33 +57,15 @@ pub async fn replay_deletes<K: Object>(
     let Some((_, until)) = watched_from.filter(|(first, _)| note < *first || list_hid_some) else {
         return Vec::new();
     };
-    // The server sends its history at once, and does not say where that ends.
-    let params = WatchParams {
-        label_selector: collection.labels.clone(),
-        field_selector: collection.fields.clone(),
-        ..WatchParams::default().timeout(1)
-    };
     let mut deleted = Vec::new();
-    let replay = async {
-        let mut events = pin!(api.watch(&params, &note.to_string()).await?);
-        while let Some(event) = events.try_next().await? {
-            let (object, is_delete) = match event {
-                WatchEvent::Added(object) | WatchEvent::Modified(object) => (object, false),
-                WatchEvent::Deleted(object) => (object, true),
-                WatchEvent::Bookmark(_) => continue,
-                WatchEvent::Error(status) => return Err(kube::Error::Api(status)),
-            };
-            if revision_of(&object).is_none_or(|revision| revision > until) {
-                break;
-            }
-            deleted.extend(is_delete.then(|| Arc::new(object)));
-        }
-        Ok(())
-    };
     let deadline = state.patience().unwrap_or_default();
-    if let Err(error) = timeout(deadline, replay).await.unwrap_or_else(|_| Err(no_reply(deadline)))
-    {
-        tracing::info!(%error, "cannot learn of the deletes that this replica has missed");
-    }
+    replay(api, collection, note, deadline, |object, is_delete| {
+        if revision_of(&object).is_none_or(|revision| revision > until) {
+            return ControlFlow::Break(());
+        }
+        deleted.extend(is_delete.then(|| Arc::new(object)));
+        ControlFlow::Continue(())
+    })
+    .await;
     deleted
 }

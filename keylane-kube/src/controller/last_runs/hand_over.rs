@@ -6,6 +6,8 @@
 //! takes those after a *census*, a fresh list from when it took over: an earlier delete may have
 //! had its last run, and its successor may have been built.
 //!
+//! Where the deletes have no one order by revision, the note is a [digest](super::digests) instead.
+//!
 //! An owner that loses its Lease and gets it back, with no other owner in between, goes on where it
 //! was: nobody else has dealt with a delete.
 
@@ -16,6 +18,7 @@ use std::time::Duration;
 use kube::Resource;
 use tokio::time::Instant;
 
+use super::digests::{Difference, Digests, is_digest};
 use crate::ObjectKey;
 use crate::controller::object::revision_of;
 use crate::controller::objects::Deleted;
@@ -115,6 +118,9 @@ pub(super) struct HandOver<K> {
     /// build their successors. So this is never older than our last list, and unknown until an event
     /// or the next watch request dates that.
     date: Option<u64>,
+    pub digests: Digests,
+    /// Our notes are digests, and not revisions.
+    pub is_by_digest: bool,
     /// Counts the lists, to tell whether one ended during a census.
     pub lists: u64,
     tenures: BTreeMap<Partition, Tenure>,
@@ -130,6 +136,8 @@ impl<K: Resource> HandOver<K> {
         Self {
             position: Position::AtLeast(0),
             date: None,
+            digests: Digests::default(),
+            is_by_digest: false,
             lists: 0,
             tenures,
             unclaimed,
@@ -175,9 +183,9 @@ impl<K: Resource> HandOver<K> {
         self.update_tenures();
     }
 
-    /// [`advance`](Self::advance), where no note can divide the deletes: the events come from several
-    /// watches, in no one order, or several controllers share the term and its one note. The store
-    /// then never counts as past a census, so that alone decides.
+    /// [`advance`](Self::advance), where no revision can divide the deletes: the versions are no numbers,
+    /// or the events come from several watches, in no one order. The store then never counts as past a
+    /// census, so a digest or else the census decides.
     pub fn advance_undated(
         &mut self,
         is_list: bool,
@@ -202,7 +210,7 @@ impl<K: Resource> HandOver<K> {
     fn update_tenures(&mut self) {
         for (partition, tenure) in &mut self.tenures {
             if !self.unclaimed.contains_key(partition) {
-                tenure.note(self.date);
+                tenure.note(self.is_by_digest.then(|| self.digests.note(*partition)).or(self.date));
                 tenure.drop_census_if_passed(self.position);
             }
         }
@@ -287,6 +295,19 @@ impl<K: Resource> HandOver<K> {
         std::mem::take(&mut self.interrupted)
     }
 
+    /// Whether the last owner has left a digest that the store has yet to pass through.
+    pub fn is_short_of_note(&self, partition: Partition, fence: &Fence) -> bool {
+        self.is_by_digest
+            && !self.goes_on(partition, fence)
+            && fence.inherited_note().is_some_and(is_digest)
+            && self.left_to_us(partition, fence).is_none()
+    }
+
+    /// Of the objects that are gone, this has those that the last owner had when it let go.
+    fn left_to_us(&self, partition: Partition, fence: &Fence) -> Option<Difference> {
+        self.digests.since(partition, fence.inherited_note().filter(|it| is_digest(*it))?)
+    }
+
     /// No census is needed once the store has seen every delete that the last owner dealt with.
     pub fn needs_census(&self, fence: &Fence) -> bool {
         let is_past = |note| matches!(self.position, Position::At(revision) if revision >= note);
@@ -316,8 +337,12 @@ impl<K: Resource> HandOver<K> {
         };
 
         let goes_on = self.goes_on(partition, fence);
+        let left_to_us = self.left_to_us(partition, fence).filter(|_| !goes_on);
         if !goes_on {
-            let dates = [fence.inherited_note(), census.map(|census| census.revision)];
+            // The store is past the digest, so every later delete is ours.
+            let census = census.filter(|_| left_to_us.is_none());
+            let note = fence.inherited_note().filter(|it| !is_digest(*it));
+            let dates = [note, census.map(|census| census.revision)];
             let start = dates.into_iter().flatten().min().unwrap_or_default();
             let tenure =
                 Tenure { fence: fence.clone(), start, census: census.cloned(), lapsed: None };
@@ -325,7 +350,8 @@ impl<K: Resource> HandOver<K> {
         }
         let tenure = self.tenures.get_mut(&partition).expect("it is there or was just made");
         (tenure.fence, tenure.lapsed) = (fence.clone(), None);
-        tenure.note(self.date.or(census.map(|census| census.revision)));
+        let digest = self.is_by_digest.then(|| self.digests.note(partition));
+        tenure.note(digest.or(self.date).or(census.map(|census| census.revision)));
 
         let mut hold = || holds.pop().expect("one for each delete");
         let mut ours = Vec::new();
@@ -340,7 +366,11 @@ impl<K: Resource> HandOver<K> {
         {
             // A version that is no number cannot show that the last owner has not dealt with it.
             let can_be_placed = goes_on || revision_of(&*deleted.object).is_some();
-            if can_be_placed && tenure.covers(&deleted, alive) {
+            let is_ours = match &left_to_us {
+                Some(objects) => objects.contains(&deleted.key),
+                None => can_be_placed && tenure.covers(&deleted, alive),
+            };
+            if is_ours {
                 let duty = Some(Duty::new(&deleted.key, hold(), ownership));
                 ours.push(Deleted { duty, ..deleted });
             }
@@ -359,6 +389,7 @@ impl<K: Resource> HandOver<K> {
             deletes.shrink_to(2 * deletes.len());
             !deletes.is_empty()
         });
+        self.digests.forget_older_than(MEMORY);
         self.interrupted.extract_if(.., |it| it.at.elapsed() >= MEMORY).collect()
     }
 }

@@ -1,23 +1,28 @@
 //! Which deleted objects get their last run on this replica.
 //!
 //! A delete that is ours carries a [`Duty`]. With one replica every delete is. With several,
-//! `hand_over` divides them, and `census` asks the server what it needs to know for that.
+//! `hand_over` divides them, and `census` asks the server what it needs to know for that. `replay`
+//! finds the final state of an object whose delete a list has hidden.
 
 mod census;
+mod digests;
 mod hand_over;
+mod replay;
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
+use self::digests::is_digest;
 use self::hand_over::{HandOver, MEMORY, Position};
+use self::replay::{FinalStates, Replay};
 use super::object::{Object, revision_of};
 use super::objects::{Deleted, Objects, Work};
 use super::ownership::{Duty, Hold, Ownership, Partition, WHOLE};
-use super::source::{Batch, Cause, Feed};
+use super::source::{Batch, Cause, Feed, ListKind};
 use crate::ObjectKey;
 use crate::replicas::{Election, Fence};
 use crate::shrink::smaller_capacity;
@@ -33,6 +38,7 @@ pub(super) struct LastRuns<K: Object> {
     /// Only with last runs and several replicas.
     hand_over: Option<Mutex<HandOver<K>>>,
     election: Option<Election>,
+    final_states: FinalStates<K>,
     /// Only with selectors.
     made_lately: Mutex<MadeLately>,
 }
@@ -55,32 +61,25 @@ impl<K: Object> LastRuns<K> {
     ) -> Self {
         let hand_over = (are_made && ownership.is_shared()).then(|| Mutex::new(HandOver::new()));
         if let (Some(_), Some(election)) = (&hand_over, &election) {
-            election.add_note_writer();
+            election.add_note_writer(note_name(&feed));
         }
-        let made_lately = Mutex::default();
-        Self { feed, objects, ownership, are_made, hand_over, election, made_lately }
+        let (final_states, made_lately) = (FinalStates::new(), Mutex::default());
+        Self { feed, objects, ownership, are_made, hand_over, election, final_states, made_lately }
     }
 
     /// The objects that `batch` removes, with a duty for each whose last run is ours.
     pub fn assign(&self, batch: &Batch<K>) -> Vec<Deleted<K>> {
         let mut gone: Vec<_> = batch.gone.iter().cloned().map(Deleted::new).collect();
         let ownership = &*self.ownership;
+        // The events would bypass a wrapper. A watch that broke has found no history to go on with.
+        if self.are_made
+            && batch.cause == Cause::List(ListKind::Requested)
+            && !self.feed.is_wrapped()
+        {
+            self.final_states.note_hidden(&self.feed, &batch.gone);
+        }
         match &self.hand_over {
-            Some(hand_over) if self.can_use_notes() => {
-                let revisions = batch.present.iter().filter_map(|it| revision_of(&*it.now));
-                let position = match batch.cause {
-                    Cause::Event(revision) => revision.map(Position::At),
-                    Cause::List(_) => revisions.max().map(Position::AtLeast),
-                };
-                hand_over.lock().advance(
-                    position.unwrap_or(Position::AtLeast(0)),
-                    &mut gone,
-                    ownership,
-                );
-            }
-            Some(hand_over) => {
-                hand_over.lock().advance_undated(batch.cause.is_list(), &mut gone, ownership);
-            }
+            Some(hand_over) => self.advance(&mut hand_over.lock(), batch, &mut gone),
             None if self.are_made => {
                 for Deleted { key, duty, .. } in &mut gone {
                     *duty = ownership.hold(WHOLE).map(|hold| Duty::new(key, hold, ownership));
@@ -91,17 +90,54 @@ impl<K: Object> LastRuns<K> {
         gone
     }
 
-    /// Whether one revision, in the note of a hand-over, can say which deletes we have dealt with.
-    fn can_use_notes(&self) -> bool {
-        self.feed.watches.len() == 1
-            && self.election.as_ref().is_none_or(Election::has_one_note_writer)
+    fn advance(&self, hand_over: &mut HandOver<K>, batch: &Batch<K>, gone: &mut [Deleted<K>]) {
+        let (ownership, present) = (&*self.ownership, batch.present.iter().map(|it| &*it.now));
+        let is_opaque = |it: &K| it.meta().resource_version.is_some() && revision_of(it).is_none();
+        hand_over.is_by_digest |= self.feed.watches.len() > 1 || present.clone().any(is_opaque);
+
+        let left =
+            gone.iter().map(|it| it.key.clone()).filter(|it| self.objects.live(it).is_some());
+        let came = batch.present.iter().filter(|it| it.before.is_none());
+        let is_remembered = hand_over.is_by_digest && batch.cause != Cause::List(ListKind::First);
+        for key in left.chain(came.map(|it| ObjectKey::of(&*it.now))) {
+            hand_over.digests.toggle(ownership.partition_of(&key), &key, is_remembered);
+        }
+
+        if hand_over.is_by_digest {
+            return hand_over.advance_undated(batch.cause.is_list(), gone, ownership);
+        }
+        let position = match batch.cause {
+            Cause::Event(revision) => revision.map(Position::At),
+            Cause::List(_) => present.filter_map(revision_of).max().map(Position::AtLeast),
+        };
+        hand_over.advance(position.unwrap_or(Position::AtLeast(0)), gone, ownership);
+    }
+
+    /// The term, with this controller's own note if several share it.
+    pub fn own_part_of(&self, term: &Fence) -> Fence {
+        let is_shared = self.election.as_ref().is_some_and(Election::has_several_note_writers);
+        term.with_note_name(is_shared.then(|| note_name(&self.feed)))
     }
 
     /// Records the version from which the watch resumed.
     pub fn date_list(&self, revision: u64) {
-        if let Some(hand_over) = self.hand_over.as_ref().filter(|_| self.can_use_notes()) {
-            hand_over.lock().date_list(revision);
+        let hand_over = self.hand_over.as_ref().map(Mutex::lock);
+        if let Some(mut hand_over) = hand_over.filter(|it| !it.is_by_digest) {
+            hand_over.date_list(revision);
         }
+    }
+
+    /// What the last run of `key` has to wait for, to be given the object's final state.
+    pub fn awaited_replay(&self, key: &ObjectKey) -> Option<Replay<K>> {
+        self.are_made.then(|| self.final_states.awaited(key))?
+    }
+
+    pub fn final_state(&self, key: &ObjectKey, last_seen: Arc<K>) -> Arc<K> {
+        self.final_states.get(key, &last_seen).unwrap_or(last_seen)
+    }
+
+    pub fn forget_final_state(&self, key: &ObjectKey) {
+        self.final_states.forget(key);
     }
 
     /// What `key`'s next run has to do, and for a reconcile the hold that lets it.
@@ -153,6 +189,32 @@ impl<K: Object> LastRuns<K> {
         self.hand_over.as_ref()?.lock().interrupt(object, duty, &self.ownership)
     }
 
+    /// Where notes are digests, follows the objects for `time` after their first list. A note from before
+    /// that list would mean nothing to us, while another replica may know it.
+    pub async fn gather_history(&self, time: Duration) {
+        let Some(hand_over) = &self.hand_over else { return };
+        self.feed.status.until_listed().await;
+        if hand_over.lock().is_by_digest {
+            sleep(time).await;
+        }
+    }
+
+    /// Gives the watch `patience` to get as far as the earlier owners of these partitions had, where
+    /// their notes are digests. It never does if it began after that.
+    pub async fn follow_up_to_notes(
+        &self,
+        fences: &BTreeMap<Partition, Fence>,
+        patience: Duration,
+    ) {
+        let (Some(hand_over), began) = (&self.hand_over, Instant::now()) else { return };
+        for (partition, fence) in fences {
+            while began.elapsed() < patience && hand_over.lock().is_short_of_note(*partition, fence)
+            {
+                sleep(patience / 50).await;
+            }
+        }
+    }
+
     /// Takes on the last runs that the earlier owners of these partitions have left to us. The store
     /// must have caught up since we gained them.
     pub async fn take_over(&self, fences: &BTreeMap<Partition, Fence>) -> kube::Result<()> {
@@ -162,8 +224,11 @@ impl<K: Object> LastRuns<K> {
         let mut new = fences.clone();
         new.retain(|partition, fence| !hand_over.lock().goes_on(*partition, fence));
         let is_new = |key: &ObjectKey| new.contains_key(&ownership.partition_of(key));
-        let notes =
-            || new.iter().filter_map(|(partition, it)| Some((*partition, it.inherited_note()?)));
+        let notes = || {
+            let all =
+                new.iter().filter_map(|(partition, it)| Some((*partition, it.inherited_note()?)));
+            all.filter(|(_, note)| !is_digest(*note))
+        };
 
         // A list that ends meanwhile is newer than the census, and may hide more deletes.
         let (mut census, mut lists) = (None, None);
@@ -173,7 +238,7 @@ impl<K: Object> LastRuns<K> {
                 census = Some(Arc::new(census::take(&self.feed, is_new).await?));
             }
             let oldest_note = notes().map(|(_, note)| note).min();
-            if let Some(note) = oldest_note.filter(|_| self.can_use_notes()) {
+            if let Some(note) = oldest_note.filter(|_| !hand_over.lock().is_by_digest) {
                 let list_hid_some =
                     notes().any(|(it, note)| hand_over.lock().has_undated_delete(it, note));
                 let mut deleted = census::replay_deletes(&self.feed, note, list_hid_some).await;
@@ -192,6 +257,7 @@ impl<K: Object> LastRuns<K> {
     pub fn forget_old(&self) {
         // They log as they are dropped, which is user code.
         let _lost = self.hand_over.as_ref().map(|hand_over| hand_over.lock().forget_old());
+        self.final_states.forget_unused();
     }
 
     /// Gives up every last run that is still owed, as the controller ends.
@@ -199,4 +265,12 @@ impl<K: Object> LastRuns<K> {
         self.objects.drop_duties();
         let _lost = self.hand_over.as_ref().map(|hand_over| hand_over.lock().take_interrupted());
     }
+}
+
+/// Tells a controller from the others of its election, alike on every replica. Part of the stored format.
+fn note_name<K: Object>(feed: &Feed<K>) -> Arc<str> {
+    let path = feed.watches.iter().map(|it| &*it.state.path).min();
+    let selectors = feed.collections.iter().take(1).flat_map(|it| [&it.labels, &it.fields]);
+    let parts: Vec<_> = path.into_iter().chain(selectors.flatten().map(String::as_str)).collect();
+    parts.join(" ").into()
 }

@@ -61,8 +61,8 @@ pub struct Bid {
 struct Written {
     stored: Arc<Stored>,
     sent: Instant,
-    /// The hand-over note in the version that it replaced.
-    note: Option<u64>,
+    /// The hand-over notes in the version that it replaced.
+    notes: LockExtra,
 }
 
 impl Bid {
@@ -104,7 +104,7 @@ impl Bid {
             {
                 lost.regained(written.stored.revision, until)
             }
-            _ => Fence::new(written.stored.revision, until, written.note),
+            _ => Fence::inheriting(written.stored.revision, until, written.notes.clone()),
         };
         if let Some(last_term) = &self.shared.last_term {
             *last_term.lock() = Some(Term {
@@ -131,7 +131,8 @@ impl Bid {
         if was_lost {
             self.shared.losses.increment();
         }
-        let goal = Goal::Release(fence.end().filter(|_| !was_taken));
+        let notes = Some(fence.end_with_notes()).filter(|_| !was_taken).unwrap_or_default();
+        let goal = Goal::Release(&notes);
         // A holder that has just been told of the loss may need a moment to stop.
         _ = timeout(timing.margin(), release.cancelled()).await;
         if was_lost && self.shared.last_term.is_some() {
@@ -169,7 +170,7 @@ impl Bid {
     /// none is left to make. Returns the write if it leaves us the holder.
     async fn pursue(
         &self,
-        goal: Goal,
+        goal: Goal<'_>,
         mut known: Option<Arc<Stored>>,
     ) -> Result<Option<Written>, Error> {
         let store = &self.shared.store;
@@ -184,13 +185,13 @@ impl Bid {
                 (Some(LockWrite::Hold), _) => {
                     let contents = contents.held_by(&self.holder, store.timing);
                     if let Some(stored) = store.swap(&self.lease, base, contents).await? {
-                        let note = base.and_then(|base| base.extra::<LockExtra>().note);
-                        return Ok(Some(Written { stored, sent, note }));
+                        let notes = base.map(Stored::extra).unwrap_or_default();
+                        return Ok(Some(Written { stored, sent, notes }));
                     }
                     false
                 }
-                (Some(LockWrite::Vacate(note)), _) => {
-                    let contents = contents.extra(&LockExtra { note: Some(note) });
+                (Some(LockWrite::Vacate(notes)), _) => {
+                    let contents = contents.extra(notes);
                     store.swap(&self.lease, base, contents).await?.is_some()
                 }
                 (Some(LockWrite::Delete), Some(base)) => store.delete(base).await?,

@@ -3,6 +3,8 @@
 //! A key is locked while its Lease exists and has not expired. Every write names the version that
 //! it replaces, so whoever takes over an expired Lease proves that it has stood still.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
@@ -14,18 +16,22 @@ pub struct LockData {
     pub key: String,
 }
 
-/// The extra annotation of a Lease that was vacated.
-#[derive(Default, PartialEq, Serialize, Deserialize)]
+/// The extra annotation of a Lease that was vacated: the hand-over notes for the next holder.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct LockExtra {
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub note: Option<u64>,
+    /// By the name of their writer, where a term has several.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub notes: BTreeMap<String, u64>,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum Goal {
+pub enum Goal<'a> {
     Take,
     Renew,
-    /// With the hand-over note for the next holder.
-    Release(Option<u64>),
+    Release(&'a LockExtra),
 }
 
 /// The state of a key's Lease.
@@ -40,23 +46,25 @@ pub enum Found {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum LockWrite {
+pub enum LockWrite<'a> {
     /// Creates or replaces the Lease, with us as its holder.
     Hold,
-    /// Replaces it with one that has a note and no holder.
-    Vacate(u64),
+    /// Replaces it with one that has notes and no holder.
+    Vacate(&'a LockExtra),
     Delete,
 }
 
 /// `None` if there is nothing to write: the key is busy, lost or released already.
-pub fn next_write(goal: Goal, found: Found, now: Instant) -> Option<LockWrite> {
+pub fn next_write(goal: Goal<'_>, found: Found, now: Instant) -> Option<LockWrite<'_>> {
     match (goal, found) {
         (Goal::Take, Found::Nothing) => Some(LockWrite::Hold),
         (Goal::Take, Found::Theirs { expiry }) => (expiry <= now).then_some(LockWrite::Hold),
         // After a lost reply it is ours since an unknown time. Writing gives a time to count from.
         (Goal::Take | Goal::Renew, Found::Ours) => Some(LockWrite::Hold),
-        (Goal::Release(Some(note)), Found::Ours) => Some(LockWrite::Vacate(note)),
-        (Goal::Release(None), Found::Ours) => Some(LockWrite::Delete),
+        (Goal::Release(notes), Found::Ours) if *notes == LockExtra::default() => {
+            Some(LockWrite::Delete)
+        }
+        (Goal::Release(notes), Found::Ours) => Some(LockWrite::Vacate(notes)),
         (Goal::Renew | Goal::Release(_), Found::Nothing | Found::Theirs { .. }) => None,
     }
 }

@@ -3,9 +3,11 @@
 use std::collections::BTreeSet;
 
 use futures::StreamExt;
+use keylane_kube::replicas::Election;
 use kube::runtime::watcher::Event;
 use tokio::time::sleep_until;
 
+use super::stale_caches::with_opaque_versions;
 use super::*;
 
 /// What all replicas did, in order: `built UID` and `cleaned UID`.
@@ -117,18 +119,108 @@ async fn a_replica_whose_watch_lags_repeats_no_last_run_and_revives_no_deleted_o
 
 #[tokio::test(start_paused = true)]
 async fn a_rolling_restart_loses_no_last_run() {
+    assert_no_last_run_is_lost_in_a_rolling_restart(2 * SECOND, source).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn nor_does_it_with_versions_that_are_no_numbers() {
+    for lag in [Duration::ZERO, SECOND] {
+        assert_no_last_run_is_lost_in_a_rolling_restart(LEASE, |link| {
+            link.set_watch_lag(lag);
+            let hosts = Api::namespaced(with_opaque_versions(link.client()), "lab");
+            Source::new(hosts, Default::default())
+        })
+        .await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn nor_with_a_list_of_namespaces() {
+    assert_no_last_run_is_lost_in_a_rolling_restart(LEASE, |link| {
+        Source::in_namespaces(hosts(link), Default::default(), ["elsewhere", "lab"]).unwrap()
+    })
+    .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_digest_divides_the_last_runs_though_the_new_owners_watch_is_behind_the_old_ones() {
+    for role in ROLES {
+        let (lab, story) = (Lab::with_hosts(20).await, Story::default());
+        let start = |lag| {
+            let link = lab.link("hosts");
+            link.set_watch_lag(lag);
+            let hosts = Api::namespaced(with_opaque_versions(link.client()), "lab");
+            let builder = Controller::builder(hosts, Default::default());
+            story.start(role.on(builder, &lab.link("leases")), SECOND / 10)
+        };
+        let old = start(Duration::ZERO);
+        sleep(SECOND).await;
+        let _new = start(3 * SECOND);
+        sleep(2 * LEASE).await;
+        let mut pairs = Vec::new();
+        for (number, host) in
+            lab.hosts.list(&Default::default()).await.unwrap().into_iter().enumerate()
+        {
+            if number == 10 {
+                sleep(SECOND).await;
+                old.handle.shutdown();
+            }
+            lab.delete(&host.name_any()).await;
+            pairs.push((lab.create(&host.name_any()).await, host));
+        }
+        sleep(2 * LEASE).await;
+        pairs.iter().for_each(|(new, old)| story.assert_in_order(old, new));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn controllers_that_share_an_election_each_make_every_last_run_once() {
+    let (lab, stories) = (Lab::with_hosts(60).await, [(); 2].map(|()| Story::default()));
+    // The second controller's watch is behind, so their notes differ.
+    let start = || {
+        let (link, slow) = (lab.link(""), lab.link(""));
+        slow.set_watch_lag(SECOND);
+        let election = Election::new(&replica(&link), "hosts");
+        let selected = watcher::Config::default().labels("watched");
+        let builders = [alone(&link), Controller::builder(hosts(&slow), selected)];
+        let builders =
+            builders.map(|it| it.elected_by(&election).queue(|queue| queue.concurrency(32)));
+        Vec::from_iter(stories.iter().zip(builders).map(|(story, it)| story.start(it, SECOND)))
+    };
+    let mut replicas = vec![start()];
+    sleep(LEASE).await;
+    for number in 0..60 {
+        match number {
+            5 | 30 => replicas.push(start()),
+            15 | 45 => replicas[number / 30].iter().for_each(|it| it.handle.shutdown()),
+            _ => {}
+        }
+        lab.delete(&name(number)).await;
+        sleep(SECOND / 4).await;
+    }
+    sleep(2 * LEASE).await;
+    for cleaned in stories.iter().map(Story::cleaned) {
+        assert_eq!((cleaned.len(), BTreeSet::from_iter(&cleaned).len()), (60, 60));
+    }
+}
+
+/// Three replicas are replaced, one in each `step`.
+async fn assert_no_last_run_is_lost_in_a_rolling_restart(
+    step: Duration,
+    source: impl Fn(&Link) -> Source<Host>,
+) {
     for role in ROLES {
         let (lab, story) = (Lab::with_hosts(150).await, Story::default());
         let start = || {
-            let builder = role.builder(&lab.link("")).queue(|queue| queue.concurrency(32));
-            story.start(builder, 2 * SECOND)
+            let builder = role.on(Controller::for_source(source(&lab.link(""))), &lab.link(""));
+            story.start(builder.queue(|queue| queue.concurrency(32)), 2 * SECOND)
         };
         let old = [start(), start(), start()];
         sleep(LEASE).await;
         let delete_all = async {
             for number in 0..150 {
                 lab.delete(&name(number)).await;
-                sleep(SECOND / 10).await;
+                sleep(step / 20).await;
             }
         };
         // Each new replica starts while the last old one is still stopping.
@@ -136,9 +228,9 @@ async fn a_rolling_restart_loses_no_last_run() {
             let mut new = Vec::new();
             for old in old {
                 new.push(start());
-                sleep(SECOND * 3 / 2).await;
+                sleep(step * 3 / 4).await;
                 tokio::spawn(shut_down(old));
-                sleep(SECOND / 2).await;
+                sleep(step / 4).await;
             }
             new
         };

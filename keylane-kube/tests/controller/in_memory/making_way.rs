@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::future::pending;
 
 use keylane_kube::replicas::{ClusterLimit, Fence};
+use keylane_kube::track_writes;
 use keylane_kube::{ObjectKey, Source};
 
 use super::*;
@@ -82,7 +83,9 @@ async fn a_replica_whose_related_source_fails_makes_way_until_it_works() {
     for (role, fault) in ROLES.into_iter().flat_map(|role| FAILURES.map(|fault| (role, fault))) {
         let (lab, [a, b]) = (Lab::with_hosts(20).await, [(); 2].map(|()| Log::default()));
         let link = lab.link("related");
-        let related = Source::new(hosts(&link), Default::default());
+        let related = Api::<Host>::namespaced(track_writes(link.client()), "lab");
+        let related = Source::new(related, Default::default());
+        let _read = related.store();
         let blind = a.run(role.builder(&lab.link("a")).owns_source(related), succeed);
         sleep(SECOND).await;
         let other = b.run(role.builder(&lab.link("b")), succeed);
@@ -237,15 +240,19 @@ async fn long_reconciles_hold_up_no_other_object_of_their_shards_when_a_member_j
 
 #[tokio::test(start_paused = true)]
 async fn a_shutdown_timeout_hands_over_from_a_reconcile_that_hangs() {
-    for role in ROLES {
+    for (role, is_tracked) in ROLES.into_iter().flat_map(|role| [(role, true), (role, false)]) {
         let (lab, log) = (Lab::with_hosts(1).await, Log::default());
-        let builder = role.builder(&lab.link("a")).shutdown_timeout(20 * SECOND);
+        let link = lab.link("a");
+        let client = if is_tracked { track_writes(link.client()) } else { link.client() };
+        let builder = Controller::builder(Api::namespaced(client, "lab"), Default::default());
+        let builder = role.on(builder, &link).shutdown_timeout(20 * SECOND);
         let mut stuck = Log::default().run(builder, |_| pending());
         sleep(LEASE).await;
         let _next = log.run(role.builder(&lab.link("b")), succeed);
         sleep(LEASE).await;
         stuck.handle.shutdown();
-        sleep(19 * SECOND).await;
+        // Only a tracked client knows that the reconcile was in the middle of no write.
+        sleep(if is_tracked { 19 } else { 24 } * SECOND).await;
         assert!(log.len() == 0 && !stuck.task.is_finished());
         within(2 * SECOND, "the next one has the host", || log.len() == 1).await;
         (&mut stuck.task).await.unwrap().unwrap();

@@ -114,7 +114,7 @@ fn stepper(builder: ControllerBuilder<Host>, client: &Client, steps: &Log) -> Ru
 const FIVE_STEPS: [&str; 5] = ["0", "1", "2", "3", "4"];
 
 /// A client to which the versions of all but Leases look like `v17`.
-fn with_opaque_versions(client: Client) -> Client {
+pub(super) fn with_opaque_versions(client: Client) -> Client {
     const PLAIN: &str = r#""resourceVersion":""#;
     const OPAQUE: &str = r#""resourceVersion":"v"#;
     let service = tower::service_fn(move |request: http::Request<Body>| {
@@ -233,6 +233,248 @@ async fn a_write_whose_reply_is_lost_or_not_waited_for_is_not_repeated() {
             assert_eq!(steps.take()[repeats..], FIVE_STEPS, "{fault:?} at {lag:?}");
         }
     }
+}
+
+/// Its next create of a child arrives three seconds late.
+fn delay_next_child(link: &Link) {
+    let mut once = Some(Fault::Delay(3 * SECOND));
+    link.intercept(move |it| {
+        once.take_if(|_| it.verb == Verb::Create && it.resource == "configmaps")
+    });
+}
+
+/// Creates a child for each host of which the server lists none, and gives each run a second.
+fn uncached_parent(builder: ControllerBuilder<Host>, client: &Client) -> Running {
+    let maps = Api::<ConfigMap>::namespaced(client.clone(), "lab");
+    Log::default().run(builder.queue(|queue| queue.timeout(SECOND)), move |host| {
+        let maps = maps.clone();
+        async move {
+            if maps.list(&Default::default()).await?.items.is_empty() {
+                maps.create(&Default::default(), &child_of(&host)).await?;
+            }
+            Ok(Action::done())
+        }
+    })
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_run_that_timed_out_is_not_repeated_before_its_write_commits_on_any_client() {
+    for track in [track_writes, |client| client] {
+        let (lab, steps) = (Lab::with_hosts(1).await, Log::default());
+        let link = lab.lagging_link("a", LAG);
+        let client = track(link.client());
+        fail_next(&link, Verb::Patch, Fault::Delay(3 * SECOND));
+        let running = stepper(on(&client).queue(|queue| queue.timeout(SECOND)), &client, &steps);
+        sleep(120 * SECOND).await;
+        assert_eq!(steps.take(), FIVE_STEPS);
+        drop(running);
+
+        delay_next_child(&link);
+        let _running = uncached_parent(on(&client), &client);
+        sleep(120 * SECOND).await;
+        assert_eq!(lab.children_ever(), 1, "of a kind that no source covers");
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Departure {
+    Shutdown,
+    Abort,
+    Drop,
+    /// It stays, and the members that join are due most of its shards.
+    None,
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_write_that_commits_late_is_not_repeated_by_the_next_owner() {
+    type Start = fn(Role, &Link) -> Running;
+    let cached: Start = |role, link| {
+        let client = track_writes(link.client());
+        parent(role.on(on(&client), link), &client, Style::Impatient)
+    };
+    let untracked: Start = |role, link| uncached_parent(role.builder(link), &link.client());
+    let departures = [Departure::Shutdown, Departure::Abort, Departure::Drop, Departure::None];
+    for (role, departure) in ROLES.into_iter().flat_map(|role| departures.map(|it| (role, it))) {
+        for (start, name) in [(cached, "tracked"), (untracked, "untracked")] {
+            let lab = Lab::with_hosts(0).await;
+            let link = lab.link("a");
+            let old = start(role, &link);
+            sleep(LEASE).await;
+            delay_next_child(&link);
+            lab.create("x").await;
+            sleep(SECOND / 2).await;
+            let _new = Vec::from_iter((0..8).map(|_| start(role, &lab.link("b"))));
+            match departure {
+                Departure::Shutdown => old.handle.shutdown(),
+                Departure::Abort => old.handle.abort(),
+                Departure::Drop => old.task.abort(),
+                Departure::None => {}
+            }
+            sleep(4 * LEASE).await;
+            assert_eq!(lab.children_ever(), 1, "{role:?} {departure:?} {name}");
+            assert_eq!(old.task.is_finished(), departure != Departure::None);
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn nor_by_the_process_that_follows_a_single_replica() {
+    let lab = Lab::with_hosts(1).await;
+    let link = lab.link("a");
+    let client = track_writes(link.client());
+    delay_next_child(&link);
+    let old = parent(on(&client), &client, Style::Impatient);
+    sleep(SECOND / 2).await;
+    shut_down(old).await;
+    let _new = parent(on(&client), &client, Style::Impatient);
+    sleep(LEASE).await;
+    assert_eq!(lab.children_ever(), 1);
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Removal {
+    Delete,
+    DeleteCollection,
+    LostReply,
+    LastFinalizer,
+    Relabel,
+}
+
+/// A first run removes a selected child, `age` after its creation, on a watch that is 3 s behind. Returns
+/// the most children that a later run saw in the store, and how often the children were listed.
+async fn after_removal(removal: Removal, age: Duration, is_opaque: bool) -> (usize, usize) {
+    let (lab, seen) = (Lab::with_hosts(1).await, Log::default());
+    let link = lab.lagging_link("a", 3 * SECOND);
+    if matches!(removal, Removal::LostReply) {
+        link.intercept(|it| (it.verb == Verb::Delete).then_some(Fault::LoseReply));
+    }
+    let client =
+        track_writes(if is_opaque { with_opaque_versions(link.client()) } else { link.client() });
+    let maps = Api::<ConfigMap>::namespaced(client.clone(), "lab");
+    let source = Source::new(maps.clone(), watcher::Config::default().labels("mine"));
+    let (store, log) = (source.store(), seen.clone());
+    let _running = Log::default().run(on(&client).owns_source(source), move |_| {
+        log.push(store.len().to_string());
+        let (maps, is_first) = (maps.clone(), log.len() == 1);
+        async move {
+            if !is_first {
+                return Ok(Action::requeue_after(SECOND / 10));
+            }
+            sleep(SECOND + age).await;
+            let patch = async |metadata| {
+                let patch = Patch::Merge(json!({"metadata": metadata}));
+                maps.patch("child", &Default::default(), &patch).await
+            };
+            match removal {
+                Removal::Delete | Removal::LostReply => {
+                    _ = maps.delete("child", &Default::default()).await?
+                }
+                Removal::DeleteCollection => {
+                    maps.delete_collection(&Default::default(), &Default::default()).await?;
+                }
+                Removal::LastFinalizer => _ = patch(json!({"finalizers": null})).await?,
+                Removal::Relabel => _ = patch(json!({"labels": null})).await?,
+            }
+            Ok(Action::advance())
+        }
+    });
+    sleep(SECOND).await;
+    let mut child = child_of(&lab.hosts.get(&name(0)).await.unwrap());
+    child.metadata.name = Some("child".into());
+    child.labels_mut().insert("mine".into(), "yes".into());
+    let has_finalizer = matches!(removal, Removal::LastFinalizer);
+    child.finalizers_mut().extend(has_finalizer.then(|| "keylane.example/child".into()));
+    lab.maps().create(&Default::default(), &child).await.unwrap();
+    if has_finalizer {
+        lab.maps().delete("child", &Default::default()).await.unwrap();
+    }
+    sleep(2 * LEASE).await;
+    let most = seen.entries()[1..].iter().map(|count| count.parse().unwrap()).max();
+    let mut lists = lab.server.requests();
+    lists.retain(|it| it.request.verb == Verb::List && it.request.resource == "configmaps");
+    (most.expect("it ran again"), lists.len())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_child_that_was_removed_before_the_store_showed_it_is_seen_by_no_later_run() {
+    use Removal::*;
+    for removal in [Delete, DeleteCollection, LostReply, LastFinalizer, Relabel] {
+        for is_opaque in [false, true] {
+            let (most, _) = after_removal(removal, SECOND, is_opaque).await;
+            assert_eq!(most, 0, "{removal:?}, opaque: {is_opaque}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn removing_a_child_that_the_store_has_costs_no_request() {
+    use Removal::*;
+    for removal in [Delete, DeleteCollection, LastFinalizer, Relabel] {
+        assert_eq!(after_removal(removal, 4 * SECOND, false).await, (0, 1), "{removal:?}");
+    }
+}
+
+/// Logs the `failures` of each host that gets a last run.
+fn logging_final_states(builder: ControllerBuilder<Host>, log: &Log) -> ControllerBuilder<Host> {
+    let log = log.clone();
+    builder.on_delete(move |host| {
+        log.push(format!("{:?}", host.status.as_ref().map(|it| it.failures)));
+        async { anyhow::Ok(()) }
+    })
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_last_run_sees_the_last_write_though_our_own_relist_hid_it() {
+    for (is_tracked, lag) in [(true, LEASE), (true, HOUR), (false, LEASE)] {
+        let (lab, seen) = (Lab::with_hosts(3).await, Log::default());
+        let client = lab.lagging_link("a", lag).client();
+        let client = if is_tracked { track_writes(client) } else { client };
+        let _running = stepper(logging_final_states(on(&client), &seen), &client, &Log::default());
+        sleep(SECOND).await;
+        lab.hosts.delete_collection(&Default::default(), &Default::default()).await.unwrap();
+        sleep(4 * LEASE).await;
+        assert_eq!(seen.take(), ["Some(1)"; 3], "tracked: {is_tracked}, at {lag:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn so_it_does_on_a_tracked_client_if_the_server_has_lost_the_history() {
+    for is_opaque in [false, true] {
+        let (lab, seen) = (Lab::with_hosts(1).await, Log::default());
+        let link = lab.lagging_link("a", HOUR);
+        let client = track_writes(if is_opaque {
+            with_opaque_versions(link.client())
+        } else {
+            link.client()
+        });
+        let _running = stepper(logging_final_states(on(&client), &seen), &client, &Log::default());
+        sleep(SECOND).await;
+        lab.delete(&name(0)).await;
+        lab.server.compact();
+        link.set_watch_lag(Duration::ZERO);
+        link.break_watches();
+        sleep(LEASE).await;
+        assert_eq!(seen.take(), ["Some(1)"], "opaque: {is_opaque}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn so_it_does_if_the_write_was_the_last_leaders() {
+    let (lab, seen) = (Lab::with_hosts(1).await, Log::default());
+    let old = Log::default()
+        .run(logging_final_states(Role::Election.builder(&lab.link("a")), &seen), succeed);
+    sleep(SECOND).await;
+    let (link, slow) = (lab.link("b"), lab.lagging_link("hosts", 3 * SECOND));
+    let _new = Log::default()
+        .run(logging_final_states(Role::Election.on(alone(&slow), &link), &seen), succeed);
+    sleep(LEASE).await;
+    let status = Patch::Merge(json!({"status": {"failures": 7}}));
+    lab.hosts.patch_status(&name(0), &Default::default(), &status).await.unwrap();
+    shut_down(old).await;
+    sleep(SECOND / 4).await;
+    lab.delete(&name(0)).await;
+    sleep(2 * LEASE).await;
+    assert_eq!(seen.take(), ["Some(7)"]);
 }
 
 #[tokio::test(start_paused = true)]
