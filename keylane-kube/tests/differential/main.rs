@@ -103,6 +103,9 @@ impl Trial<'_> {
 #[ignore = "needs test-cluster"]
 async fn generated_requests_get_the_same_replies() {
     let (real, samples, run) = (real_server().await, samples::all(), fastrand::u32(..));
+    for sample in &samples {
+        sample.wait_for_watch_cache(&real).await;
+    }
     let trial = async |seed: u64| {
         let (sample, namespace) =
             (&samples[seed as usize % samples.len()], format!("d{run:x}-{seed}"));

@@ -37,6 +37,15 @@ impl Sample {
         }
     }
 
+    /// kube-apiserver fills a custom kind's cache at the first request, and cannot replay what is written before.
+    pub async fn wait_for_watch_cache(&self, client: &Client) {
+        let path = format!("{}?watch=true&resourceVersion=0", self.global_path());
+        eventually("the kind can be watched", async || {
+            client.request_stream(http::Request::get(&path).body(vec![]).unwrap()).await.is_ok()
+        })
+        .await;
+    }
+
     fn root(&self) -> String {
         format!("/{}/{}", if self.api_version == "v1" { "api" } else { "apis" }, self.api_version)
     }

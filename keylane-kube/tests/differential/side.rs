@@ -11,6 +11,7 @@ use std::fmt;
 use futures::{AsyncBufReadExt, StreamExt};
 use kube::Client;
 use serde_json::{Value, json};
+use tokio::time::timeout;
 
 use crate::samples::Sample;
 use crate::support::PATIENCE;
@@ -137,22 +138,28 @@ impl Side {
 
     /// Those between the two markers.
     pub async fn events(&mut self, sample: &Sample, query: &str) -> Value {
-        let start =
-            self.seen[&self.name("first")][0]["metadata"]["resourceVersion"].as_str().unwrap();
-        let path =
-            format!("{}?watch=true&resourceVersion={start}{query}", sample.path(&self.namespace));
-        let client = self.client.clone();
-        let stream = client.request_stream(http::Request::get(path).body(vec![]).unwrap()).await;
-        let (mut lines, mut events) = (Box::pin(stream.unwrap().lines()), Vec::new());
+        let version_of =
+            |object: &Value| object["metadata"]["resourceVersion"].as_str().map(str::to_owned);
+        let mut version = version_of(&self.seen[&self.name("first")][0]).unwrap();
+        let (client, path, mut events) =
+            (self.client.clone(), sample.path(&self.namespace), Vec::new());
+        // The real server may end a watch at any time, as when its reader is slow.
         loop {
-            let line = tokio::time::timeout(PATIENCE, lines.next()).await.expect("the last event");
-            let mut event: Value = serde_json::from_str(&line.unwrap().unwrap()).unwrap();
-            if event["object"]["metadata"]["name"] == self.name("last") {
-                return events.into();
-            }
-            if self.is_ours(&event["object"]) {
-                self.mask(&mut event["object"]);
-                events.push(event);
+            let request =
+                http::Request::get(format!("{path}?watch=true&resourceVersion={version}{query}"));
+            let stream = client.request_stream(request.body(vec![]).unwrap()).await;
+            let mut lines = Box::pin(stream.unwrap().lines());
+            while let Some(line) = timeout(PATIENCE, lines.next()).await.expect("the last event") {
+                let mut event: Value = serde_json::from_str(&line.unwrap()).unwrap();
+                assert_ne!(event["type"], "ERROR", "a watch of {path} failed: {event}");
+                version = version_of(&event["object"]).unwrap();
+                if event["object"]["metadata"]["name"] == self.name("last") {
+                    return events.into();
+                }
+                if self.is_ours(&event["object"]) {
+                    self.mask(&mut event["object"]);
+                    events.push(event);
+                }
             }
         }
     }
