@@ -2,12 +2,15 @@
 
 use std::future::Future;
 use std::pin::Pin;
-use std::sync::PoisonError;
+use std::sync::{Arc, PoisonError};
 use std::task::{Context, Poll, Waker};
 
 pub(crate) use loom::sync::MutexGuard;
 pub(crate) use loom::sync::atomic::AtomicUsize;
 pub(crate) use loom::thread::JoinHandle;
+
+/// In words.
+const STACK: usize = 0x4000;
 
 #[derive(Debug, Default)]
 pub(crate) struct Mutex<T>(loom::sync::Mutex<T>);
@@ -64,9 +67,16 @@ pub(crate) fn bounded_model(preemptions: usize, scenario: impl Fn() + Send + Syn
 fn check(preemption_bound: Option<usize>, scenario: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound = preemption_bound;
+    let scenario = Arc::new(scenario);
     builder.check(move || {
         crate::time::manual::reset();
-        scenario();
+        // The stack of loom's first thread is too small for an unoptimised build to make a queue on.
+        let (thread, scenario) = (loom::thread::Builder::new().stack_size(STACK), scenario.clone());
+        thread
+            .spawn(move || scenario())
+            .expect("loom has a thread")
+            .join()
+            .expect("it does not panic");
     });
 }
 
