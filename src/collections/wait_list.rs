@@ -42,9 +42,11 @@ impl<T> Default for WaitList<T> {
 }
 
 impl<T> WaitList<T> {
-    /// An empty list whose places differ from all that a default one gives out.
-    pub(crate) fn numbered_apart() -> Self {
-        Self { next_id: WaiterId(NonZeroU64::MIN.saturating_add(u64::MAX / 2)), ..Self::default() }
+    /// A place in the order of arrival for somebody who does not join.
+    pub(crate) fn skip_id(&mut self) -> WaiterId {
+        let id = self.next_id;
+        self.next_id = id.next();
+        id
     }
 
     /// Later than every place that has been given out.
@@ -61,8 +63,7 @@ impl<T> WaitList<T> {
     }
 
     pub(crate) fn push_back(&mut self, waiter: T) -> WaiterId {
-        let id = self.next_id;
-        self.next_id = id.next();
+        let id = self.skip_id();
         self.places.push_back((id, Some(waiter)));
         self.len += 1;
         id

@@ -2,10 +2,32 @@
 
 use std::task::{Context, Poll};
 
+use crate::collections::wait_list::{WaiterId, Wakeups};
 use crate::explain::blocker::Blocker;
 
 pub(crate) fn is_set() -> bool {
     false
+}
+
+pub(crate) enum RunLink {}
+
+pub(crate) fn run_link() -> Option<RunLink> {
+    None
+}
+
+#[derive(Default)]
+pub(crate) struct Inheritance(());
+
+impl Inheritance {
+    pub(crate) fn note_claim(&mut self, _: WaiterId, run: RunLink, _: bool, _: &mut Wakeups) {
+        match run {}
+    }
+
+    pub(crate) fn grant(&mut self, _: WaiterId) {}
+
+    pub(crate) fn end_claim(&mut self, _: WaiterId) {}
+
+    pub(crate) fn pass_on(&mut self, _: &mut Wakeups) {}
 }
 
 pub(crate) fn note_work() {}

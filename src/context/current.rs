@@ -4,7 +4,7 @@
 //! relays are made at its first wait. No user code runs while the context is borrowed.
 
 use std::cell::RefCell;
-use std::mem;
+use std::mem::{self, ManuallyDrop};
 use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
@@ -12,10 +12,13 @@ use std::task::{Context, Poll, Waker};
 use super::link::{Queue, RunLink, WaitSite};
 use super::relay::{Parent, Relay, Role};
 
+/// It is empty when its thread ends. Without a destructor, a look at it needs no check for one.
+type Slot = ManuallyDrop<RefCell<Option<Current>>>;
+
 #[cfg(not(test))]
-thread_local!(static CURRENT: RefCell<Option<Current>> = const { RefCell::new(None) });
+thread_local!(static CURRENT: Slot = const { ManuallyDrop::new(RefCell::new(None)) });
 #[cfg(test)]
-loom::thread_local!(static CURRENT: RefCell<Option<Current>> = RefCell::new(None));
+loom::thread_local!(static CURRENT: Slot = ManuallyDrop::new(RefCell::new(None)));
 
 pub(super) struct Current {
     /// `None` for a parked future, which has no run and must not keep its queue alive.

@@ -9,8 +9,9 @@
 use std::mem::replace;
 use std::num::NonZeroU32;
 use std::panic::Location;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
-use std::task::Waker;
+use std::task::{Wake, Waker};
 
 use crate::collections::wait_list::{WaitList, WaiterId, Wakeups};
 use crate::explain::blocker::Blocker;
@@ -101,6 +102,20 @@ pub(super) struct PendingCounts {
     pub(super) ended_waits: u32,
 }
 
+/// How much of the workers' time a tenant has had at each priority, as its queue last worked it out.
+#[derive(Clone, Default)]
+pub(crate) struct SharedUsage(Arc<[AtomicU64; 3]>);
+
+impl SharedUsage {
+    pub(crate) fn get(&self, level: Priority) -> u64 {
+        self.0[level as usize].load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn set(&self, level: Priority, usage: u64) {
+        self.0[level as usize].store(usage, Ordering::Relaxed);
+    }
+}
+
 /// What is fixed when a link is made.
 pub(crate) struct Origin {
     /// `None` for a link that was made only to park its key.
@@ -108,6 +123,8 @@ pub(crate) struct Origin {
     pub(crate) run: NonZeroU32,
     pub(crate) cohort: Cohort,
     pub(crate) standing: Standing,
+    /// That of its tenant, if it has one.
+    pub(crate) usage: Option<SharedUsage>,
     /// The run has its priority from the end of a `wait_for`, and not from whoever added its key.
     pub(crate) is_woken_by_wait: bool,
 }
@@ -124,6 +141,10 @@ struct State {
     status: Status,
     has_parked: bool,
     priority: Priority,
+    /// How many loans of each priority it has.
+    loans: [usize; 3],
+    /// The wakers of the combinators that its waits are inside of. A poll of the run alone would not reach them.
+    combinators: WaitList<Arc<Waker>>,
     /// Each with whether it stands for a place in a limit's line.
     subscribers: WaitList<(Waker, bool)>,
     places: usize,
@@ -136,6 +157,13 @@ struct State {
     task: Option<Waker>,
 }
 
+impl State {
+    fn priority(&self) -> Priority {
+        let lent = Priority::highest(self.loans.map(|loans| loans > 0));
+        lent.map_or(self.priority, |lent| lent.max(self.priority))
+    }
+}
+
 /// # For the primitives
 impl RunLink {
     pub(crate) fn origin(&self) -> &Origin {
@@ -146,9 +174,9 @@ impl RunLink {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    /// The origin's, unless an add has raised the run's priority since. The run is then polled again.
+    /// The origin's, unless an add or a loan has raised the run's priority. Its waits are then polled again.
     pub(crate) fn standing(&self) -> Standing {
-        Standing { priority: self.0.1.lock().priority, ..self.origin().standing }
+        Standing { priority: self.0.1.lock().priority(), ..self.origin().standing }
     }
 
     pub(crate) fn status(&self) -> Status {
@@ -192,6 +220,58 @@ impl RunLink {
     }
 }
 
+/// # Priorities
+impl RunLink {
+    /// For the rest of the run.
+    pub(crate) fn raise_priority(&self, priority: Priority, wakeups: &mut Wakeups) {
+        self.change_priority(|state| state.priority = state.priority.max(priority), wakeups);
+    }
+
+    pub(super) fn lend_priority(&self, priority: Priority, wakeups: &mut Wakeups) -> Loan {
+        self.change_priority(|state| state.loans[priority as usize] += 1, wakeups);
+        Loan(self.clone(), priority)
+    }
+
+    fn change_priority(&self, change: impl FnOnce(&mut State), wakeups: &mut Wakeups) {
+        let mut state = self.0.1.lock();
+        let before = state.priority();
+        change(&mut state);
+        if before < state.priority() {
+            wakeups.push(Arc::new(Raised(self.clone())).into());
+        }
+    }
+
+    /// The caller keeps a clone of `waker` until it has removed it.
+    pub(super) fn add_combinator(&self, waker: Arc<Waker>) -> WaiterId {
+        self.0.1.lock().combinators.push_back(waker)
+    }
+
+    pub(super) fn remove_combinator(&self, id: WaiterId) {
+        self.0.1.lock().combinators.remove(id);
+    }
+}
+
+/// A priority that a run has until this is dropped.
+pub(super) struct Loan(RunLink, Priority);
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        self.0.0.1.lock().loans[self.1 as usize] -= 1;
+    }
+}
+
+/// Has every wait of a run polled again, so that each sees the run's new priority.
+struct Raised(RunLink);
+
+impl Wake for Raised {
+    fn wake(self: Arc<Self>) {
+        let combinators = Vec::from_iter(self.0.0.1.lock().combinators.iter().cloned());
+        combinators.iter().for_each(|waker| waker.wake_by_ref());
+        // A run that is woken already has to move up among those that want a worker.
+        self.0.wake_even_if_woken(true);
+    }
+}
+
 /// Dropping it drops its waker, so a foreign one must not be dropped under a mutex.
 pub(crate) struct Subscription {
     link: RunLink,
@@ -221,6 +301,8 @@ impl RunLink {
             status: Status::Running,
             has_parked: false,
             priority: origin.standing.priority,
+            loans: [0; 3],
+            combinators: WaitList::default(),
             subscribers: WaitList::default(),
             places: 0,
             hold,
@@ -231,14 +313,6 @@ impl RunLink {
             task: None,
         };
         Self(Arc::new((origin, Mutex::new(state))))
-    }
-
-    /// Says whether that is higher than before.
-    pub(crate) fn raise_priority(&self, priority: Priority) -> bool {
-        let mut state = self.0.1.lock();
-        let is_higher = state.priority < priority;
-        state.priority = state.priority.max(priority);
-        is_higher
     }
 
     pub(crate) fn has_places(&self) -> bool {
@@ -301,8 +375,12 @@ impl RunLink {
     /// The queue changes the worker's state and reads `is_woken` in one step. So a wake-up that races the
     /// end of a poll is seen either there or here.
     pub(crate) fn wake(&self) {
+        self.wake_even_if_woken(false);
+    }
+
+    fn wake_even_if_woken(&self, is_forced: bool) {
         let mut state = self.0.1.lock();
-        if replace(&mut state.is_woken, true) {
+        if replace(&mut state.is_woken, true) && !is_forced {
             return;
         }
         if state.worker == WorkerState::AtWork {

@@ -11,9 +11,11 @@
 //! | `current` | The thread's context, and how a queue polls in it |
 //! | `waits` | What a primitive calls when it has to wait |
 //! | `gate` | How a budget obeys a queue's pause and outage |
+//! | `inheritance` | How a run that is in somebody's way gets that one's priority |
 
 mod current;
 mod gate;
+mod inheritance;
 mod link;
 mod relay;
 mod waits;
@@ -22,7 +24,11 @@ mod waits;
 pub(crate) use {
     current::{RunContext, Waits, is_set, note_work, run_link},
     gate::CallGate,
-    link::{Cohort, Hold, Origin, Queue, RunLink, Status, Subscription, WaitSite, WorkerState},
+    inheritance::Inheritance,
+    link::{
+        Cohort, Hold, Origin, Queue, RunLink, SharedUsage, Status, Subscription, WaitSite,
+        WorkerState,
+    },
     waits::{Aside, Call, keep_worker, poll_passive, poll_wait},
 };
 

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Wake, Waker};
 
 use super::link::RunLink;
+use crate::collections::wait_list::WaiterId;
 
 /// What is polled with a relay.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -31,6 +32,8 @@ pub(super) type Parent = Option<Arc<Waker>>;
 pub(super) struct Relay {
     link: RunLink,
     parent: Parent,
+    /// Where its link keeps a wait's parent.
+    combinator: Option<WaiterId>,
     role: Role,
     is_counted: AtomicBool,
     keeps_worker: AtomicBool,
@@ -40,7 +43,9 @@ pub(super) struct Relay {
 impl Relay {
     pub(super) fn new(link: RunLink, parent: Parent, role: Role) -> Arc<Self> {
         let (is_counted, keeps_worker, was_woken) = Default::default();
-        Arc::new(Self { link, parent, role, is_counted, keeps_worker, was_woken })
+        let combinator = parent.clone().filter(|_| matches!(role, Role::Wait { .. }));
+        let combinator = combinator.map(|waker| link.add_combinator(waker));
+        Arc::new(Self { link, parent, combinator, role, is_counted, keeps_worker, was_woken })
     }
 
     /// Whether it can stand in for a new one with this link and parent.
@@ -114,6 +119,7 @@ impl Wake for Relay {
 impl Drop for Relay {
     fn drop(&mut self) {
         self.set_pending(false);
+        self.combinator.inspect(|&id| self.link.remove_combinator(id));
     }
 }
 

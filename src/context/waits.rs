@@ -5,7 +5,7 @@ use std::panic::Location;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use super::current::{Route, note_work, with_current};
+use super::current::{Route, is_set, note_work, with_current};
 use super::relay::{OwnedRelay, Relay, Role};
 use crate::explain::blocker::Blocker;
 
@@ -20,7 +20,7 @@ pub(crate) fn poll_wait<T>(
     blocker: impl FnOnce() -> Blocker,
     poll: impl FnOnce(&mut Context<'_>) -> Poll<T>,
 ) -> Poll<T> {
-    if with_current(|_| ()).is_none() {
+    if !is_set() {
         return poll(cx);
     }
     let blocker = blocker();

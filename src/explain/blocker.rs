@@ -4,13 +4,16 @@
 use {
     super::{cause::Cause, holdup::Holdup},
     crate::collections::wait_list::WaiterId,
-    std::sync::Weak,
+    std::sync::{Arc, Weak},
 };
 
 #[derive(Debug, Clone)]
 pub(crate) enum Blocker {
     /// Such as `"a lock"`.
     Primitive(&'static str),
+    /// A throttle or an adaptive limit, with what it is, such as `"throttle"`, and its name.
+    #[cfg(any(feature = "queue", feature = "limit"))]
+    Budget(&'static str, Option<Arc<str>>),
     /// A place in a limit's line.
     #[cfg(any(feature = "queue", feature = "limit"))]
     Line {

@@ -47,9 +47,10 @@ impl<H: Handle<V, Hasher: BuildHasher>, P: KeyArg<H::Key>, V> Future for Acquire
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         // A claim that need not wait is never stored, which lets it stay in registers.
         if let Some((lock, key, permits)) = self.request.take() {
-            let claim = LaneClaim::join(lock, key, permits, cx.waker());
-            let is_waiting = claim.is_waiting();
+            let mut claim = LaneClaim::join(lock, key, permits, cx.waker());
+            let is_waiting = claim.has_place();
             if !is_waiting && self.budget.spend(cx).is_ready() {
+                claim.note_holder();
                 return Poll::Ready(claim);
             }
             self.claim = Some(claim);
@@ -66,7 +67,8 @@ impl<H: Handle<V, Hasher: BuildHasher>, P: KeyArg<H::Key>, V> Future for Acquire
 
 #[inline(always)]
 fn poll_in_task<H: Handle<V>, V>(claim: &mut LaneClaim<H, V>, cx: &mut Context<'_>) -> Poll<()> {
-    if !claim.is_waiting() {
+    if !claim.has_place() {
+        claim.note_holder();
         return Poll::Ready(());
     }
     context::poll_wait(cx, || Blocker::Primitive("a lock"), |cx| claim.poll_turn(cx.waker()))
@@ -96,13 +98,13 @@ fn block_until_held<K, S, V>(
     // cores it cannot, and a parked thread is the one that the scheduler runs soonest.
     let (mut patience, may_pause) = (Patience::default(), !Patience::are_cores_busy());
     while may_pause && patience.pause() {
-        if let Poll::Ready(value) = table.poll_turn(lane, place, Waker::noop()) {
+        if let Poll::Ready(value) = table.poll_turn(lane, place, Waker::noop(), None) {
             return value;
         }
     }
     let waker = Waker::from(Arc::new(Unpark(thread::current())));
     loop {
-        match table.poll_turn(lane, place, &waker) {
+        match table.poll_turn(lane, place, &waker, None) {
             Poll::Ready(value) => return value,
             Poll::Pending => thread::park(),
         }

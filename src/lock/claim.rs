@@ -9,6 +9,7 @@ use super::table::{LaneTable, NoValue, Stake};
 use crate::collections::addressed_map::Address;
 use crate::collections::key_arg::KeyArg;
 use crate::collections::wait_list::WaiterId;
+use crate::context;
 
 /// A lock, or a reference or an `Arc` that leads to one.
 ///
@@ -53,7 +54,9 @@ impl<H: Handle<V, Hasher: BuildHasher>, V> LaneClaim<H, V> {
     /// Takes the permits if they are free and nobody waits.
     #[inline(always)]
     pub(super) fn try_take(lock: H, key: impl KeyArg<H::Key>, permits: usize) -> Option<Self> {
-        Self::new(lock, key, permits, None)
+        let mut claim = Self::new(lock, key, permits, None)?;
+        claim.note_holder();
+        Some(claim)
     }
 
     /// Takes the permits, or else a place in line.
@@ -91,18 +94,26 @@ impl<H: Handle<V>, V> LaneClaim<H, V> {
         &mut self.stake.value
     }
 
-    /// Whether the claim was still in line at its last poll. It must have no label.
+    /// Right after `join`, whether it is in line. Later, only `poll_turn` can tell for a claim that has a place.
     #[inline(always)]
-    pub(super) fn is_waiting(&self) -> bool {
+    pub(super) fn has_place(&self) -> bool {
         self.stake.place.is_some()
     }
 
-    /// The claim must have no label.
+    /// For a claim that has no place. Lets the run that holds it inherit its waiters' priority.
+    #[inline(always)]
+    pub(super) fn note_holder(&mut self) {
+        self.stake.place = self.lock.table().note_holder(self.stake.lane);
+    }
+
+    /// It may be polled again once it is ready.
     #[inline(always)]
     pub(super) fn poll_turn(&mut self, waker: &Waker) -> Poll<()> {
-        if let Some(place) = self.stake.place {
-            self.stake.value = ready!(self.lock.table().poll_turn(self.stake.lane, place, waker));
-            self.stake.place = None;
+        let Stake { lane, place, ref mut value, .. } = self.stake;
+        if let Some(place) = place {
+            let handed =
+                ready!(self.lock.table().poll_turn(lane, place, waker, context::run_link()));
+            *value = value.take().or(handed);
         }
         Poll::Ready(())
     }

@@ -1,9 +1,11 @@
 //! Who holds a key and since when, for the holders that say so.
 
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
-use crate::collections::wait_list::{WaitList, WaiterId};
+use crate::collections::wait_list::WaiterId;
 use crate::explain::text::{Brief, cut};
 use crate::time::{Clock, Tick};
 
@@ -102,26 +104,21 @@ impl Label {
     }
 }
 
-/// The labels of one lane. Their places differ from all those of its line, so a claim keeps either
-/// kind in one field, and a guard is no larger for being able to have a label.
-pub(super) struct Labels(WaitList<Label>);
-
-impl Default for Labels {
-    fn default() -> Self {
-        Self(WaitList::numbered_apart())
-    }
-}
+/// The labels of one lane, by their holders' places.
+#[derive(Default)]
+pub(super) struct Labels(BTreeMap<WaiterId, Label>);
 
 impl Labels {
-    /// Changes the text at `place`, or else adds the label. Returns its place.
-    pub(super) fn set(&mut self, place: Option<WaiterId>, label: Label) -> WaiterId {
-        let Some(place) = place else { return self.0.push_back(label) };
-        self.0.get_mut(place).expect("a label stays as long as its holder").text = label.text;
-        place
+    /// Changes the text at `place`, or else adds the label.
+    pub(super) fn set(&mut self, place: WaiterId, label: Label) {
+        match self.0.get_mut(&place) {
+            Some(earlier) => earlier.text = label.text,
+            None => _ = self.0.insert(place, label),
+        }
     }
 
     pub(super) fn remove(&mut self, place: WaiterId) {
-        self.0.remove(place);
+        self.0.remove(&place);
     }
 
     pub(super) fn report(&self) -> Vec<HolderLabel> {
@@ -129,6 +126,8 @@ impl Labels {
             text: text.clone(),
             held_for: since.now().since(Tick::START),
         };
-        self.0.iter().map(report).collect()
+        let mut labels = Vec::from_iter(self.0.values().map(report));
+        labels.sort_by_key(|label| Reverse(label.held_for));
+        labels
     }
 }

@@ -6,6 +6,7 @@ use std::task::Waker;
 
 use super::label::{HolderLabel, Labels};
 use crate::collections::wait_list::{WaitList, WaiterId, Wakeups};
+use crate::context::{Inheritance, RunLink};
 
 /// One key that is held or awaited, as `lanes` reports it.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -38,7 +39,9 @@ struct Extra<V> {
     line: WaitList<LaneWaiter>,
     /// What a holder leaves for those who wait: a map's value, or the cell for a call's result.
     parcel: Option<V>,
-    labels: Option<Box<Labels>>,
+    labels: Labels,
+    /// The claims that a queue's runs have made.
+    runs: Option<Box<Inheritance>>,
 }
 
 struct LaneWaiter {
@@ -55,8 +58,10 @@ impl<V> Lane<V> {
 
     #[inline]
     fn extra(&mut self) -> &mut Extra<V> {
-        let empty = || Box::new(Extra { line: WaitList::default(), parcel: None, labels: None });
-        self.extra.get_or_insert_with(empty)
+        self.extra.get_or_insert_with(|| {
+            let (line, labels) = Default::default();
+            Box::new(Extra { line, parcel: None, labels, runs: None })
+        })
     }
 
     #[inline]
@@ -98,6 +103,17 @@ impl<V> Lane<V> {
         Some(&mut self.extra.as_mut()?.line.get_mut(place)?.waker)
     }
 
+    /// A place for a holder that has not waited.
+    pub(super) fn new_place(&mut self) -> WaiterId {
+        self.extra().line.skip_id()
+    }
+
+    /// Notes that the claim at `place` is a run's, and whether it still waits.
+    pub(super) fn note_run(&mut self, place: WaiterId, run: RunLink, wakeups: &mut Wakeups) {
+        let is_waiting = self.waker_mut(place).is_some();
+        self.extra().runs.get_or_insert_default().note_claim(place, run, is_waiting, wakeups);
+    }
+
     /// Ends a claim that is not the last, whether it still waits or not. A waiter's waker is the
     /// caller's to drop.
     #[inline]
@@ -117,11 +133,12 @@ impl<V> Lane<V> {
         waiter.map(|waiter| waiter.waker)
     }
 
-    /// The place is in the line, among the labels, or in neither if it was just handed its permits.
+    /// Forgets all that the lane keeps under `place`. It is in the line unless it has been handed its permits.
     fn vacate(&mut self, place: WaiterId) -> Option<LaneWaiter> {
         let extra = self.extra.as_mut()?;
-        if let Some(labels) = &mut extra.labels {
-            labels.remove(place);
+        extra.labels.remove(place);
+        if let Some(runs) = &mut extra.runs {
+            runs.end_claim(place);
         }
         extra.line.remove(place)
     }
@@ -135,11 +152,13 @@ impl<V> Lane<V> {
     #[inline]
     fn hand_over(&mut self, wakeups: &mut Wakeups) {
         let Some(extra) = &mut self.extra else { return };
-        while extra.line.front().is_some_and(|(_, next)| next.permits <= self.free) {
+        while let Some((place, _)) = extra.line.front().filter(|it| it.1.permits <= self.free) {
             let next = extra.line.pop_front().expect("the line has a front");
             self.free -= next.permits;
             wakeups.push(next.waker);
+            extra.runs.iter_mut().for_each(|runs| runs.grant(place));
         }
+        extra.runs.iter_mut().for_each(|runs| runs.pass_on(wakeups));
     }
 
     /// Whether anybody who came before `place` still waits.
@@ -149,8 +168,9 @@ impl<V> Lane<V> {
 
     /// Ends the claim of a holder that is not the last, and gives its permits to the newest waiter.
     /// Every claim must be for all of the lane's permits.
-    pub(super) fn leave_to_newest(&mut self, wakeups: &mut Wakeups) {
+    pub(super) fn leave_to_newest(&mut self, place: WaiterId, wakeups: &mut Wakeups) {
         self.end_claim();
+        self.vacate(place);
         wakeups.push(self.extra().line.pop_back().expect("another claim waits").waker);
     }
 
@@ -177,12 +197,11 @@ impl<V> Lane<V> {
     }
 
     pub(super) fn labels_mut(&mut self) -> &mut Labels {
-        self.extra().labels.get_or_insert_default()
+        &mut self.extra().labels
     }
 
     pub(super) fn labels(&self) -> Vec<HolderLabel> {
-        let labels = self.extra.as_ref().and_then(|extra| extra.labels.as_ref());
-        labels.map_or_else(Vec::new, |labels| labels.report())
+        self.extra.as_ref().map_or_else(Vec::new, |extra| extra.labels.report())
     }
 
     pub(super) fn info<K>(&self, key: K) -> LaneInfo<K> {

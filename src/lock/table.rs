@@ -15,6 +15,7 @@ use crate::collections::addressed_map::{Address, AddressedMap};
 use crate::collections::key_arg::KeyArg;
 use crate::collections::sharded::Sharded;
 use crate::collections::wait_list::{WaiterId, Wakeups};
+use crate::context::{self, RunLink};
 use crate::sync::BriefMutexGuard;
 
 #[cfg(not(test))]
@@ -70,7 +71,7 @@ pub(super) struct LaneTable<K, S, V = NoValue> {
 pub(super) struct Stake<V> {
     pub(super) lane: Address,
     pub(super) permits: usize,
-    /// Its place in line, until it has seen that it holds its permits. After that, its label's place.
+    /// It has one if it has waited, has a label, or is a run's.
     pub(super) place: Option<WaiterId>,
     /// The key's value, once it has seen that it holds the key.
     pub(super) value: Option<V>,
@@ -129,15 +130,36 @@ impl<K, S, V> LaneTable<K, S, V> {
         address: Address,
         place: WaiterId,
         waker: &Waker,
+        run: Option<RunLink>,
     ) -> Poll<Option<V>> {
+        let mut wakeups = Wakeups::default();
         let mut shard = self.shard(address.hash);
         let lane = lane_at(&mut shard, address);
+        if let Some(run) = run {
+            lane.note_run(place, run, &mut wakeups);
+        }
         let Some(stored) = lane.waker_mut(place) else {
             return Poll::Ready(lane.take_parcel());
         };
         let _stale_waker = refresh(stored, waker);
         drop(shard);
         Poll::Pending
+    }
+
+    /// For a holder that has not waited. If a run is polling it, this returns its new place.
+    #[inline(always)]
+    pub(super) fn note_holder(&self, address: Address) -> Option<WaiterId> {
+        if context::is_set() { self.note_holders_run(address) } else { None }
+    }
+
+    #[cold]
+    fn note_holders_run(&self, address: Address) -> Option<WaiterId> {
+        let (run, mut wakeups) = (context::run_link()?, Wakeups::default());
+        let mut shard = self.shard(address.hash);
+        let lane = lane_at(&mut shard, address);
+        let place = lane.new_place();
+        lane.note_run(place, run, &mut wakeups);
+        Some(place)
     }
 
     /// Releases a holder's permits or cancels a waiter, whichever the stake has become.
@@ -183,7 +205,9 @@ impl<K, S, V> LaneTable<K, S, V> {
 
     pub(super) fn set_label(&self, holder: &mut Stake<V>, label: Label) {
         let mut shard = self.shard(holder.lane.hash);
-        holder.place = Some(lane_at(&mut shard, holder.lane).labels_mut().set(holder.place, label));
+        let lane = lane_at(&mut shard, holder.lane);
+        let place = *holder.place.get_or_insert_with(|| lane.new_place());
+        lane.labels_mut().set(place, label);
     }
 
     /// Looks at the lane of `key`, if it has one.

@@ -19,6 +19,12 @@ pub enum Priority {
 impl Priority {
     /// In the order of `priority as usize`.
     pub(crate) const ALL: [Self; 3] = [Self::Low, Self::Normal, Self::High];
+
+    /// The highest of the levels that are marked.
+    #[inline]
+    pub(crate) fn highest(levels: [bool; 3]) -> Option<Self> {
+        Self::ALL.into_iter().rfind(|&level| levels[level as usize])
+    }
 }
 
 /// The most times in a row that a level is passed over.
@@ -33,8 +39,7 @@ impl PassedOver {
     /// The level to serve next.
     #[inline]
     pub(crate) fn choose(self, waiting: [bool; 3]) -> Option<Priority> {
-        let highest = || Priority::ALL.into_iter().rfind(|&level| waiting[level as usize]);
-        self.overdue(waiting).or_else(highest)
+        self.overdue(waiting).or_else(|| Priority::highest(waiting))
     }
 
     /// The level that has to be served next for the bound to hold.

@@ -21,12 +21,13 @@ use crate::context::{Aside, poll_passive};
 ///   channel count as something else, so write `step_aside(timeout(..))` and not
 ///   `timeout(step_aside(..))`. [`closed`](crate::WorkQueue::closed) and an [`interruption`] do not count.
 /// - The key still counts as running, and keeps its room in its group. A future that is ready at
-///   once gives nothing up. Nor does a run that is first at a throttle or an adaptive limit, and has lost its last turn there for
-///   want of a worker.
+///   once gives nothing up. Nor does a run that is first at a throttle or an adaptive limit, and has
+///   lost its last turn there for want of a worker.
 /// - The handler is polled only while it has a worker. Once woken, it gets the next one that its priority
 ///   and its tenant's share allow, ahead of new keys, even while the queue is paused. A run that comes back
 ///   again and again cannot shut new keys out.
-/// - An add at a higher priority raises the run's own, since the key's next run has to wait for it.
+/// - An add at a higher priority raises the run's own, since the key's next run has to wait for it. A run
+///   also inherits the priority of a key that waits for its lock, its shared call or its room in a group.
 /// - Time without a worker counts neither towards the timeout, nor as work in the metrics.
 /// - [`close`](crate::WorkQueue::close) cancels the run if it has done nothing but wait, and keeps its
 ///   key in [`unfinished`](crate::WorkQueue::unfinished).

@@ -7,6 +7,7 @@
 //! |---|---|
 //! | `waiter` | Who waits, and what it found at its last poll |
 //! | `order` | Whose turn it is |
+//! | `usages` | Which tenant is owed a worker most |
 //! | `wait` | The poll of a waiter: the clock, its queue's pause, and its run's worker |
 //! | `series` | What a named throttle or limit reports |
 
@@ -14,6 +15,7 @@
 mod models;
 mod order;
 mod series;
+mod usages;
 mod wait;
 mod waiter;
 

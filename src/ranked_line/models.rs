@@ -51,6 +51,7 @@ impl Run {
     fn new(queue: u64, priority: Priority) -> Arc<Self> {
         Arc::new_cyclic(|this: &Weak<Self>| {
             let origin = Origin {
+                usage: None,
                 queue: Some(this.clone()),
                 run: NonZeroU32::MIN,
                 cohort: Cohort { queue, group: 0 },

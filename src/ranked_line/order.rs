@@ -5,6 +5,10 @@
 //! is the best of those firsts that can go on. The *candidates* are the leader and the stalled firsts ahead
 //! of it, which may get a worker at any moment.
 //!
+//! While a first lacks a worker, it is the workers that are scarce, and its queue that knows which tenant is
+//! owed one. So the line *invites* the oldest waiters of the tenants that have had the least of the workers: it
+//! wakes them, and those that the queue prefers overtake.
+//!
 //! Invariants, which `settle` restores after every change:
 //!
 //! - While there is room, each candidate watches the clock, is away, or has been woken.
@@ -19,6 +23,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Weak};
 use std::task::{Wake, Waker};
 
+use super::usages::Usages;
 use super::waiter::{Class, Seat, Stance, Waiter};
 use crate::Priority;
 use crate::collections::wait_list::{WaiterId, Wakeups};
@@ -29,6 +34,8 @@ use crate::sync::{Mutex, MutexGuard};
 
 /// How many rounds of all tenants may pass the oldest waiter by, where tags come from several lines.
 const ROUNDS_OF_PATIENCE: u64 = 10;
+/// How many tenants are invited at each stall, pass or return of room. More than the one that passes, and too few for a herd.
+const INVITATIONS: usize = 2;
 
 /// What is woken and dropped once every mutex is released. Declare it before the guards.
 #[derive(Default)]
@@ -59,7 +66,9 @@ impl Wake for OnStall {
     fn wake(self: Arc<Self>) {
         let mut leftovers = Leftovers::default();
         if let Some(order) = self.0.upgrade() {
-            order.lock().settle(&mut leftovers);
+            let mut order = order.lock();
+            order.settle(&mut leftovers);
+            order.invite(&mut leftovers);
         }
     }
 }
@@ -82,6 +91,7 @@ pub(crate) struct Order {
     /// The candidates that have seen the budget as it is, and have set their alarms by it.
     watchers: Vec<WaiterId>,
     leaders_run: Option<Subscription>,
+    usages: Usages,
     passed_over: PassedOver,
     /// The oldest waiter, and how often younger ones have been served before it.
     oldest_passed_over: Option<(WaiterId, u64)>,
@@ -147,15 +157,32 @@ impl Order {
             (seat.rank.place, Class::of(run), self.was_overtaken(seat));
         self.remove(place, leftovers);
         let (seat, run, waker) = (*seat, run.cloned(), Some(waker));
+        let is_overtaking = self.stalled_tenants().any(|(rank, _, tenant)| {
+            rank < seat.rank
+                && seat
+                    .standing
+                    .tenant
+                    .is_some_and(|own| own.queue == tenant.queue && own != tenant)
+        });
         self.file(class, seat.rank);
         self.waiters.insert(
             place,
-            Box::new(Waiter { seat, cost, class, run, stance, was_overtaken, waker }),
+            Box::new(Waiter {
+                seat,
+                cost,
+                class,
+                run,
+                stance,
+                was_overtaken,
+                is_overtaking,
+                waker,
+            }),
         );
         self.by_tenant.insert((seat.standing.priority, seat.standing.tenant, place));
         self.cost += u64::from(cost);
         self.heavy.extend((cost > 1).then_some((cost, place)));
         self.watchers.extend((stance == Stance::Next).then_some(place));
+        self.renew_invitation(seat.standing);
         self.catch_up(seat.standing, leftovers);
         self.settle(leftovers);
     }
@@ -163,6 +190,7 @@ impl Order {
     /// For a request that an earlier key holds up. It keeps its rank.
     pub(crate) fn step_out(&mut self, seat: &Seat, leftovers: &mut Leftovers) {
         self.remove(seat.rank.place, leftovers);
+        self.renew_invitation(seat.standing);
         self.settle(leftovers);
     }
 
@@ -172,6 +200,7 @@ impl Order {
             // Nobody is owed the gap that it leaves, so the next tenant's tags start after it.
             self.ranks.serve(seat.rank);
         }
+        self.renew_invitation(seat.standing);
         self.catch_up(seat.standing, leftovers);
         self.ranks.leave(seat.standing);
         self.settle(leftovers);
@@ -185,6 +214,7 @@ impl Order {
         self.bound_priorities(seat.rank, leftovers);
         self.bound_age(seat, leftovers);
         self.leave(seat, leftovers);
+        self.invite(leftovers);
     }
 }
 
@@ -222,6 +252,7 @@ impl Order {
     pub(crate) fn budget_changed(&mut self, leftovers: &mut Leftovers) {
         self.watchers.clear();
         self.settle(leftovers);
+        self.invite(leftovers);
     }
 
     pub(crate) fn wake_heavier_than(&mut self, burst: u32, leftovers: &mut Leftovers) {
@@ -291,7 +322,51 @@ impl Order {
             })
         };
         while let Some((rank, queue)) = suspended(self) {
-            self.refile(rank.place, |waiter| waiter.class = Class::Suspended(queue));
+            self.refile(rank.place, |waiter| {
+                let class = if waiter.is_overtaking { Class::Overtaking } else { Class::Suspended };
+                waiter.class = class(queue);
+            });
+        }
+    }
+
+    /// The firsts that lack a worker and have a tenant.
+    fn stalled_tenants(&self) -> impl Iterator<Item = (Rank, Priority, TenantKey)> {
+        self.classes.iter().filter_map(|(_, ranks)| {
+            let first = self.first_of(ranks);
+            let Standing { priority, tenant, .. } = first.seat.standing;
+            Some((first.seat.rank, priority, tenant.filter(|_| first.lacks_worker())?))
+        })
+    }
+
+    /// For each first that lacks a worker, wakes the oldest waiters of the tenants that have had the least.
+    fn invite(&mut self, leftovers: &mut Leftovers) {
+        if self.is_full || self.ranks.tenants() < 2 {
+            return;
+        }
+        for (_, priority, stalled) in Vec::from_iter(self.stalled_tenants()) {
+            for _ in 0..INVITATIONS {
+                let Some(tenant) = self.usages.invite_next(priority, stalled) else { break };
+                let oldest = self.oldest_of(priority, Some(tenant));
+                let waiter = oldest.and_then(|place| self.waiters.get_mut(&place));
+                if let Some(waiter) = waiter.filter(|it| it.stance != Stance::Away) {
+                    wake(waiter, leftovers);
+                }
+            }
+        }
+    }
+
+    fn oldest_of(&self, priority: Priority, tenant: Option<TenantKey>) -> Option<WaiterId> {
+        let oldest = self.by_tenant.range((priority, tenant, WaiterId::MIN)..).next();
+        oldest.filter(|it| (it.0, it.1) == (priority, tenant)).map(|it| it.2)
+    }
+
+    /// For a tenant whose waiter has been polled, or has left.
+    fn renew_invitation(&mut self, standing: Standing) {
+        let Standing { priority, tenant: Some(tenant), .. } = standing else { return };
+        let oldest = self.oldest_of(priority, standing.tenant).map(|place| &self.waiters[&place]);
+        match oldest.and_then(|waiter| waiter.run.as_ref()?.origin().usage.as_ref()) {
+            Some(usage) => self.usages.insert(priority, tenant, usage),
+            None => self.usages.remove(priority, tenant),
         }
     }
 
@@ -301,11 +376,7 @@ impl Order {
         if self.ranks.tenants() == 1 {
             return;
         }
-        let Standing { priority, tenant, .. } = standing;
-        let oldest = self.by_tenant.range((priority, tenant, WaiterId::MIN)..).next();
-        let Some(&(.., place)) = oldest.filter(|it| (it.0, it.1) == (priority, tenant)) else {
-            return;
-        };
+        let Some(place) = self.oldest_of(standing.priority, standing.tenant) else { return };
         let Waiter { seat, stance, .. } = *self.waiters[&place];
         let due = self.ranks.after(seat.standing, place, None, self.front(seat.standing));
         // A key that a request has already cleared must not move it up at the one where it waits.

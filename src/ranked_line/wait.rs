@@ -1,5 +1,6 @@
 //! The poll of a waiter: all that happens around its tries for the budget, under no mutex.
 
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
 use super::waiter::Stance;
@@ -69,7 +70,7 @@ impl Wait {
     pub(crate) fn poll<T>(
         &mut self,
         cx: &mut Context<'_>,
-        what: &'static str,
+        (kind, name): (&'static str, &Option<Arc<str>>),
         clock: &Clock,
         mut attempt: impl FnMut(&Attempt<'_>) -> Step<T>,
     ) -> Poll<T> {
@@ -99,6 +100,6 @@ impl Wait {
                 }
             }
         };
-        context::poll_wait(cx, || Blocker::Primitive(what), poll)
+        context::poll_wait(cx, || Blocker::Budget(kind, name.clone()), poll)
     }
 }

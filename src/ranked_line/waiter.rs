@@ -42,6 +42,8 @@ pub(super) enum Class {
     WithWorker(u64),
     /// A queue's runs that need a worker to go on.
     Suspended(u64),
+    /// Those of them that the queue has polled ahead of another tenant's stalled first.
+    Overtaking(u64),
 }
 
 impl Class {
@@ -53,7 +55,9 @@ impl Class {
     pub(super) fn queue(self) -> Option<u64> {
         match self {
             Self::Outside => None,
-            Self::WithWorker(queue) | Self::Suspended(queue) => Some(queue),
+            Self::WithWorker(queue) | Self::Suspended(queue) | Self::Overtaking(queue) => {
+                Some(queue)
+            }
         }
     }
 }
@@ -67,11 +71,22 @@ pub(super) struct Waiter {
     pub(super) stance: Stance,
     /// Somebody has taken its turn while its run had no worker.
     pub(super) was_overtaken: bool,
+    /// Its class if its run turns out to have lent its worker.
+    pub(super) is_overtaking: bool,
     /// `None` from its wake-up to its next poll.
     pub(super) waker: Option<Waker>,
 }
 
 impl Waiter {
+    /// Whether it would go on if its queue gave it a worker.
+    pub(super) fn lacks_worker(&self) -> bool {
+        self.stance != Stance::Away
+            && self
+                .run
+                .as_ref()
+                .is_some_and(|it| it.status() == Status::Stalled && it.is_suspended())
+    }
+
     pub(super) fn can_go_on(&self) -> bool {
         self.stance != Stance::Away
             && self.run.as_ref().is_none_or(|run| run.status() != Status::Stalled)

@@ -67,7 +67,7 @@ impl<'a, K: Hash + Eq + Clone> Request<'a, K> {
         loop {
             let must_yield = self.coop.is_due();
             let attempt = |attempt: &Attempt<'_>| self.charges.pass_or_stand(attempt, must_yield);
-            match self.wait.poll(cx, "a throttle", &shards.clock, attempt) {
+            match self.wait.poll(cx, ("throttle", &shards.name), &shards.clock, attempt) {
                 Poll::Ready(Outcome::Passed) => {
                     note_passed(shards, true);
                     return Poll::Ready(Ok(()));

@@ -4,6 +4,7 @@
 //! are due, so the calls for one key are enough to free all the rest.
 
 use std::hash::BuildHasher;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::budget::Budget;
@@ -35,7 +36,7 @@ pub(super) struct BudgetTable<K> {
     pub(super) hasher: DefaultHashBuilder,
     /// Read under a shard's mutex, so that no budget sees time go back.
     pub(super) clock: Clock,
-    pub(super) name: Option<Box<str>>,
+    pub(super) name: Option<Arc<str>>,
     pub(super) series: Series,
 }
 
@@ -73,7 +74,7 @@ impl<K> BudgetTable<K> {
             next_place: Mutex::new(WaiterId::MIN),
             hasher: DefaultHashBuilder::default(),
             clock: Clock::new(),
-            name: name.map(Box::from),
+            name: name.map(Arc::from),
             series: Series::new(name),
         }
     }

@@ -72,7 +72,7 @@ struct Shared<K> {
     backends: Mutex<Backends<K>>,
     hasher: DefaultHashBuilder,
     clock: Clock,
-    name: Option<Box<str>>,
+    name: Option<Arc<str>>,
     series: Series,
 }
 
@@ -127,7 +127,7 @@ impl<K> AdaptiveLimit<K> {
             backends: Mutex::new(Backends::new(bounds, name)),
             hasher: DefaultHashBuilder::default(),
             clock: Clock::new(),
-            name: name.map(Box::from),
+            name: name.map(Arc::from),
             series: Series::new(name),
         })))
     }
@@ -184,7 +184,8 @@ impl<K: Hash + Eq> AdaptiveLimit<K> {
                 let (clock, mut wait) = (&self.0.clock, Wait::default());
                 let _waiting = self.0.series.waits.begin(clock);
                 let mut attempt = |attempt: &Attempt<'_>| waiter.begin_or_stand(attempt);
-                poll_fn(|cx| wait.poll(cx, "an adaptive limit", clock, &mut attempt)).await
+                poll_fn(|cx| wait.poll(cx, ("adaptive limit", &self.0.name), clock, &mut attempt))
+                    .await
             }
         };
         context::note_work();

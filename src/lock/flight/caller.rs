@@ -25,8 +25,10 @@ pub(super) struct Caller<'a, K, V, S> {
     flights: &'a Flights<K, V, S>,
     /// `None` once it has removed the lane.
     lane: Option<Address>,
-    /// Its place in line and the cell, until it has seen that it leads.
-    following: Option<(WaiterId, Arc<OnceLock<V>>)>,
+    /// It has one if it has followed, or is a run's.
+    place: Option<WaiterId>,
+    /// The cell, until it has seen that it leads.
+    following: Option<Arc<OnceLock<V>>>,
     /// It leads because it had waited longest.
     was_oldest: bool,
 }
@@ -83,14 +85,16 @@ impl<'a, K, V, S> Caller<'a, K, V, S> {
         let mut shard = flights.shard(hash);
         let Some((address, slot)) = shard.find(hash, |other| key.matches(other)) else {
             let address = shard.insert(hash, key.into_key(), Slot::Busy(Lane::held(0)));
-            return Self { flights, lane: Some(address), following: None, was_oldest: false };
+            drop(shard);
+            let (lane, place) = (Some(address), flights.note_holder(address));
+            return Self { flights, lane, place, following: None, was_oldest: false };
         };
         let place = slot.lane().enqueue(1, waker.clone());
         let cell = Arc::clone(slot.lane().parcel().get_or_insert_default());
         drop(shard);
         // It has to exist before the key's `Drop` can panic, so that its place is given up.
-        let following = Some((place, cell));
-        let caller = Self { flights, lane: Some(address), following, was_oldest: false };
+        let (place, following) = (Some(place), Some(cell));
+        let caller = Self { flights, lane: Some(address), place, following, was_oldest: false };
         drop(key);
         caller
     }
@@ -98,7 +102,7 @@ impl<'a, K, V, S> Caller<'a, K, V, S> {
     /// The result of another caller's call.
     #[inline(always)]
     pub(super) fn shared(&self) -> Option<&V> {
-        self.following.as_ref()?.1.get()
+        self.following.as_ref()?.get()
     }
 
     /// The lane, unless it is known to be gone.
@@ -109,13 +113,17 @@ impl<'a, K, V, S> Caller<'a, K, V, S> {
 
     /// Ready once it leads, or has a result to share.
     fn poll(&mut self, waker: &Waker) -> Poll<()> {
-        let (Some(address), Some((place, _))) = (self.live_lane(), &self.following) else {
+        let Some((address, place)) = self.live_lane().zip(self.place) else {
             return Poll::Ready(());
         };
+        let (run, mut wakeups) = (context::run_link(), Wakeups::default());
         let mut shard = self.flights.shard(address.hash);
         let Some(slot) = shard.get(address) else { return Poll::Ready(()) };
-        let Some(stored) = slot.lane().waker_mut(*place) else {
-            self.was_oldest = !slot.lane().has_waiter_before(*place);
+        if let Some(run) = run {
+            slot.lane().note_run(place, run, &mut wakeups);
+        }
+        let Some(stored) = slot.lane().waker_mut(place) else {
+            self.was_oldest = !slot.lane().has_waiter_before(place);
             drop(shard);
             self.following = None;
             return Poll::Ready(());
@@ -163,14 +171,13 @@ impl<'a, K, V, S> Caller<'a, K, V, S> {
         }
         let Some(slot) = shard.get(address) else { return };
         let mut wakeups = Wakeups::default();
-        let place = self.following.as_ref().map(|&(place, _)| place);
         // Under equal timeouts the oldest waiter has the least time left, so if it always led, no
         // call might ever end. If the newest always led, impatient callers could starve a patient one.
-        let _own_waker = if self.was_oldest {
-            slot.lane().leave_to_newest(&mut wakeups);
+        let _own_waker = if let Some(place) = self.place.filter(|_| self.was_oldest) {
+            slot.lane().leave_to_newest(place, &mut wakeups);
             None
         } else {
-            slot.lane().leave(1, place, &mut wakeups)
+            slot.lane().leave(1, self.place, &mut wakeups)
         };
         drop(shard);
     }

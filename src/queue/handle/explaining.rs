@@ -7,6 +7,7 @@ use std::hash::Hash;
 use super::WorkQueue;
 use crate::Priority;
 use crate::explain::blocker::Blocker;
+use crate::explain::text::cut;
 use crate::explain::{Cause, Holdup};
 use crate::queue::explanation::{Explanation, LastRun};
 use crate::queue::outcome::Outcome;
@@ -83,8 +84,11 @@ fn what_blocks(cause: Cause, holdup: Option<&Holdup>, key: &KeyDetail) -> String
     let KeyDetail { status, summary, site, concurrency, .. } = key;
     let aside_at = site.at;
     let busy = format!("every worker is busy, at a concurrency of {concurrency}");
-    let awaited = match summary.blocker {
-        Some(Blocker::Primitive(name)) => name,
+    let awaited = match &summary.blocker {
+        Some(Blocker::Primitive(name)) => *name,
+        Some(Blocker::Budget(kind, Some(name))) => &format!("the {kind} {:?}", cut(name)),
+        Some(Blocker::Budget(kind, None)) if kind.starts_with('a') => &format!("an {kind}"),
+        Some(Blocker::Budget(kind, None)) => &format!("a {kind}"),
         _ => "a future",
     };
     let in_queue = match cause {

@@ -1,17 +1,19 @@
 //! The run context: a wake-up against the end of a poll, the overflow run, and a ticket with no task.
 
-use std::future::pending;
+use std::future::{pending, poll_fn};
 use std::sync::Arc;
+use std::task::Poll;
 
-use futures::future::join;
+use futures::future::{join, select};
 use loom::future::block_on;
 use loom::thread;
 
-use super::{builder, queue_of};
+use super::{builder, on_thread, queue_of};
 use crate::collections::wait_list::Wakeups;
+use crate::context::run_link;
 use crate::sync::signal::Signal;
 use crate::sync::{bounded_model, poll_once};
-use crate::{Action, KeyedMutex, WorkQueue, name_wait, step_aside};
+use crate::{Action, AddOptions, KeyedMutex, Priority, WorkQueue, name_wait, step_aside};
 
 fn fire_beside(signal: &Arc<Signal>) -> thread::JoinHandle<()> {
     let signal = signal.clone();
@@ -122,6 +124,53 @@ fn a_wake_up_that_races_the_end_of_its_run_touches_no_later_run() {
         assert!(poll_once(never_woken.as_mut()).is_pending());
         firer.join().unwrap();
         assert_eq!(queue.stats().aside, 1);
+    });
+}
+
+/// Keeps no waker, so only a rise of the priority can have it polled again.
+fn until_high() -> impl Future<Output = ()> {
+    poll_fn(|_| match run_link().expect("a run polls it").standing().priority {
+        Priority::High => Poll::Ready(()),
+        _ => Poll::Pending,
+    })
+}
+
+fn add_high(queue: &WorkQueue<u8>, key: u8) {
+    queue.add_with(key, AddOptions::new().priority(Priority::High));
+}
+
+#[test]
+fn an_add_raises_a_run_whether_it_is_being_polled_or_stands_aside() {
+    bounded_model(3, || {
+        let queue = queue_of(1, &[1]);
+        let mut item = queue.try_get().unwrap();
+        let adder = on_thread(&queue, |queue| add_high(&queue, 1));
+        block_on(item.step_aside(until_high()));
+        adder.join().unwrap();
+        queue.check_invariants();
+    });
+}
+
+#[test]
+fn a_holder_inherits_whether_its_waiter_comes_before_or_after_it_is_noted() {
+    bounded_model(2, || {
+        let (queue, lock) = (queue_of(2, &[1]), Arc::new(KeyedMutex::new()));
+        let mut holder = queue.try_get().unwrap();
+        add_high(&queue, 2);
+        let (mut urgent, has_passed) = (queue.try_get().unwrap(), Arc::<Signal>::default());
+        let waiter = thread::spawn({
+            let (lock, has_passed) = (lock.clone(), has_passed.clone());
+            move || {
+                drop(block_on(urgent.step_aside(lock.lock(()))));
+                has_passed.fire(&mut Wakeups::default());
+            }
+        });
+        block_on(holder.step_aside(async {
+            let _guard = lock.lock(()).await;
+            // If the waiter was first, the holder is not in its way.
+            select(Box::pin(until_high()), has_passed.first_firing()).await;
+        }));
+        waiter.join().unwrap();
     });
 }
 

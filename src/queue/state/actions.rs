@@ -27,6 +27,15 @@ impl<K> State<K> {
         now: &mut Now<'_>,
     ) -> Option<(WaitId, RunLink)> {
         let (id, &run) = self.keys.run(run_id);
+        // Most runs are a plain success of a key that has no history, so nothing holds its next run back.
+        if let (Next::Requeue(delay), Verdict::Success, false) =
+            (&next, verdict, self.keys[id].has_extra())
+        {
+            let due = self.after_jitter(*delay, now);
+            let wanted = priority.unwrap_or(run.priority.min(Priority::Normal));
+            self.ask_after_run(id, run, due, wanted, now);
+            return None;
+        }
         let promotion = self.take_promotion(id);
         let before = *self.keys.extra(id);
         let mut failures = match verdict {
@@ -80,11 +89,7 @@ impl<K> State<K> {
             (None, None) => (None, None),
             (future, _) => self.replace_wait(run_id, future, link, failed_until.is_some(), now),
         };
-        // Most runs are a plain success of a key that has nothing to forget.
-        let is_plain = verdict == Verdict::Success && outcome == Outcome::Requeue;
-        if self.keys[id].has_extra() || !is_plain {
-            self.set_history(id, failures, advances, wait);
-        }
+        self.set_history(id, failures, advances, wait);
 
         let is_spaced = failures.spacing.until != Tick::START && !self.is_awaited(id);
         let spaced = if is_spaced { failures.spacing.until } else { Tick::START };
@@ -177,6 +182,7 @@ impl<K> State<K> {
         run.priority.min(highest)
     }
 
+    #[inline(always)]
     fn ask_after_run(
         &mut self,
         id: Id,

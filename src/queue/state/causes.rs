@@ -148,7 +148,9 @@ impl<K> State<K> {
             cause
         } else if is_overloaded {
             Cause::Overloaded
-        } else if is_busy && next_tenant.is_some_and(|next| next != self.keys.labels(id).tenant) {
+        } else if self.order.rotation.worker_kept_until() != Tick::NEVER
+            || (is_busy && next_tenant.is_some_and(|next| next != self.keys.labels(id).tenant))
+        {
             Cause::TenantsTurn
         } else if is_busy {
             Cause::NoWorker

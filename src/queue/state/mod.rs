@@ -8,6 +8,7 @@ mod actions;
 mod causes;
 mod departed;
 mod event;
+mod inheritance;
 mod inspect;
 mod labels;
 mod messages;
@@ -48,6 +49,7 @@ use super::store::{
 };
 use crate::Rate;
 use crate::collections::wait_list::Wakeups;
+use crate::context::Inheritance;
 use crate::pace::adaptive::Tuner;
 use crate::pace::rate::Meter;
 use crate::time::Tick;
@@ -62,6 +64,8 @@ pub(super) struct State<K> {
     is_paused: bool,
     /// By the ids of their runs.
     links: IdMap<Linked>,
+    /// Each group's runs that have waited at another primitive, if it has any.
+    heirs: BTreeMap<GroupId, Inheritance>,
     /// How many runs have lent their worker, and how many keep it while they wait on this crate.
     suspended: usize,
     blocked: usize,
@@ -117,6 +121,7 @@ impl<K> State<K> {
             phase: Phase::Open,
             is_paused: false,
             links: IdMap::default(),
+            heirs: BTreeMap::new(),
             suspended: 0,
             blocked: 0,
             slot_waiters: 0,
@@ -230,7 +235,7 @@ impl<K> State<K> {
             let allowed = self.pace_allows_at(now);
             if !now.has_reached(allowed) {
                 allowed
-            } else if self.new_key_goes_first() {
+            } else if self.new_key_goes_first() && !self.is_kept_from_next_key() {
                 return Outlook::Take;
             } else {
                 Tick::NEVER
@@ -244,6 +249,7 @@ impl<K> State<K> {
         let reminder = self.reminders.first().filter(|_| !self.grace_periods.is_empty());
         let reminder = reminder.map_or(Tick::NEVER, |&(at, _)| at);
         let deadline = deadline.min(self.next_probe_for_stalled_runs(now));
+        let deadline = deadline.min(self.order.rotation.worker_kept_until());
         Outlook::SleepUntil(deadline.min(timer).min(reminder).min(self.next_refresh(now)))
     }
 
@@ -262,10 +268,18 @@ impl<K> State<K> {
         }
     }
 
+    /// How many runs have a worker, blocked ones too.
+    fn at_work(&self) -> usize {
+        self.keys.running() - self.suspended
+    }
+
+    fn is_full(&self) -> bool {
+        self.at_work() >= self.settings.concurrency
+    }
+
     #[inline(never)]
     fn update_run_limit(&mut self) {
-        let (at_work, concurrency) =
-            (self.keys.running() - self.suspended, self.settings.concurrency);
+        let (at_work, concurrency) = (self.at_work(), self.settings.concurrency);
         self.overflow.take_if(|_| at_work <= concurrency);
         let may_overflow = self.may_overflow();
         // Above the concurrency a new key starts only if it may be the holder that all are waiting for.
@@ -387,7 +401,7 @@ impl<K> State<K> {
             self.keys[id].place = self.next_place();
         }
         if self.keys[id].activity() != Activity::Running && self.phase == Phase::Open {
-            self.order.join(&mut self.keys, id);
+            self.join_line(id);
         }
         self.observe_due(id, at, now);
     }

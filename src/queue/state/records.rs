@@ -72,6 +72,8 @@ pub(super) struct Linked {
     pub(super) worker: Worker,
     /// It is not at work, and waits for a slot that only another key's run can free.
     pub(super) awaits_slot: bool,
+    /// It is a tenant's, and is suspended at a throttle or an adaptive limit.
+    pub(super) is_at_budget: bool,
     /// It has done anything but wait, so `close` lets it finish.
     pub(super) has_worked: bool,
     /// It has come back from a suspension before.

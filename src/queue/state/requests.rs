@@ -39,7 +39,7 @@ impl<K: Eq> State<K> {
                     None => self.keys.append_plain(entry),
                     Some(labels) => {
                         let id = self.keys.insert(entry, labels);
-                        self.order.join(&mut self.keys, id);
+                        self.join_line(id);
                         id
                     }
                 };
@@ -177,7 +177,7 @@ impl<K> State<K> {
             // The run's action decides what backoff there is, so that is applied when it ends.
             Some(run) => {
                 if self.keys.run(run).1.is_linked && !options.is_delayed() {
-                    self.raise_run(run, priority, now);
+                    self.raise_run(run, priority);
                 }
                 let is_first = self.keys[id].location() == Location::Nowhere;
                 let run = self.keys.run_mut(run);
@@ -309,7 +309,7 @@ impl<K> State<K> {
         }
         change(self);
         if in_line {
-            self.order.join(&mut self.keys, id);
+            self.join_line(id);
         }
     }
 }

@@ -41,9 +41,9 @@ impl<K: Clone> State<K> {
         if !now.has_reached(allowed) {
             return None;
         }
-        let is_full = self.keys.running() - self.suspended >= self.settings.concurrency;
+        let is_full = self.is_full();
         let contest = self.order.contest(&self.keys, !is_full);
-        if contest.is_some_and(|contest| contest.woken.is_some()) {
+        if contest.is_some_and(|contest| contest.woken.is_some()) || self.is_kept_from(id) {
             return None;
         }
         let key = self.keys[id].key.clone();
@@ -140,7 +140,7 @@ impl<K> State<K> {
             .set_activity(id, if wait.is_some() { Activity::Parked } else { Activity::Resting });
         let location = self.keys[id].location();
         if location == Location::Held && (self.is_open() || owed_to_drain) {
-            self.order.join(&mut self.keys, id);
+            self.join_line(id);
         }
 
         if location == Location::Nowhere && wait.is_none() {

@@ -4,8 +4,8 @@
 //!
 //! - The runs that are not suspended number at most the concurrency, as it was when each got its worker,
 //!   plus the one `overflow` run. An item whose wait is dropped is the only exception.
-//! - A woken run waits only while no worker is free, a new key goes first, or an outage allows no probe. The
-//!   last two need a getter, which takes that key or watches the time.
+//! - A woken run waits only while no worker is free, a new key goes first, an outage allows no probe, or the
+//!   worker is kept for another tenant. All but the first need a getter, which takes that key or watches the time.
 
 use std::mem::{replace, take};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -18,8 +18,9 @@ use super::now::Now;
 use super::records::{Linked, Run, Worker};
 use crate::Priority;
 use crate::context::{Cohort, Origin, Queue, RunLink, Status, Waits, WorkerState};
+use crate::explain::blocker::Blocker;
 use crate::pace::rank::{Standing, TenantKey};
-use crate::queue::store::{NO_LABEL, RunId};
+use crate::queue::store::{Id, NO_LABEL, RunId, TenantId};
 use crate::time::Tick;
 
 impl<K> State<K> {
@@ -31,6 +32,7 @@ impl<K> State<K> {
                 link,
                 worker: Worker::AtWork,
                 awaits_slot: false,
+                is_at_budget: false,
                 has_worked: false,
                 has_resumed: false,
             };
@@ -50,7 +52,8 @@ impl<K> State<K> {
         };
         let is_woken_by_wait = self.keys.extra(id).wait.is_some_and(|it| self.waits[it].has_ended);
         let cohort = Cohort { queue: self.serial, group };
-        let origin = Origin { queue, run: run_id, cohort, standing, is_woken_by_wait };
+        let usage = standing.tenant.map(|_| self.order.rotation.tenants[tenant].usage.clone());
+        let origin = Origin { queue, run: run_id, cohort, standing, usage, is_woken_by_wait };
         RunLink::new(origin, self.hold_of(id).unwrap_or_default())
     }
 
@@ -74,39 +77,35 @@ impl<K> State<K> {
         if self.set_worker(run, worker, waits.include_slot, now) {
             self.wake(link, now);
         }
+        if self.settings.has_labels && link.site().blocker.is_some() {
+            self.add_heir(run);
+        }
         (is_suspended, is_overflow || (waits.include_slot && !self.is_open()))
     }
 
     /// Something that the run waits for has happened.
     pub(crate) fn wake(&mut self, link: &RunLink, now: &mut Now<'_>) {
         let Some(run) = self.run_of(link) else { return };
-        match &mut self.links[run.get()].worker {
-            Worker::Suspended { woken: woken @ None, .. } => {
-                // It is charged at no level now, so it can move to that of a later add.
-                let Run { level, tenant, .. } = self.keys.run_mut(run);
-                *level = link.standing().priority.max(*level);
-                *woken = Some(self.order.rotation.add_woken(*level, *tenant, run));
-            }
-            Worker::Suspended { .. } => {}
-            Worker::Blocked | Worker::AtWork => self.resume(run, now),
+        let Worker::Suspended { woken, .. } = &mut self.links[run.get()].worker else {
+            return self.resume(run, now);
+        };
+        let (Run { level, tenant, .. }, priority) =
+            (self.keys.run_mut(run), link.standing().priority);
+        if let Some(place) = woken.take_if(|_| *level < priority) {
+            self.order.rotation.remove_woken(*level, *tenant, place);
+        }
+        if woken.is_none() {
+            // It is charged at no level now, so it can move to that of an add or a loan.
+            *level = priority;
+            *woken = Some(self.order.rotation.add_woken(priority, *tenant, run));
         }
     }
 
-    /// For an add that has to wait for the end of a linked run. The run takes on the add's priority, and is
-    /// polled again so that its waits do too.
+    /// For an add that has to wait for the end of a linked run. The run takes on the add's priority.
     #[inline(never)]
-    pub(super) fn raise_run(&mut self, run: RunId, priority: Priority, now: &mut Now<'_>) {
-        let Linked { link, worker, awaits_slot, .. } = &self.links[run.get()];
-        let (link, worker, awaits_slot) = (link.clone(), *worker, *awaits_slot);
-        if !link.raise_priority(priority) || worker == Worker::AtWork {
-            return;
-        }
-        if let Worker::Suspended { since, .. } = worker {
-            self.set_worker(run, Worker::Suspended { since, woken: None }, awaits_slot, now);
-        }
-        self.wake(&link, now);
-        // So that this step is followed up, which gives the run a free worker.
-        self.discards.push(Box::new(()));
+    pub(super) fn raise_run(&mut self, run: RunId, priority: Priority) {
+        let link = self.links[run.get()].link.clone();
+        self.wake_later(|wakeups| link.raise_priority(priority, wakeups));
     }
 
     /// Tells the budgets at which a woken run waits that it cannot use them yet.
@@ -136,7 +135,7 @@ impl<K> State<K> {
     /// Gives the free workers to the woken runs that are next in the queue's order.
     pub(crate) fn resume_runs(&mut self, has_taker: bool, now: &mut Now<'_>) {
         while self.order.rotation.has_woken() {
-            let is_full = self.keys.running() - self.suspended >= self.settings.concurrency;
+            let is_full = self.is_full();
             if (is_full && !self.may_overflow()) || !self.is_probe_due(has_taker, now) {
                 return;
             }
@@ -148,6 +147,10 @@ impl<K> State<K> {
             };
             let Some(contest) = self.order.contest(&self.keys, could_start) else { return };
             let Some(run) = contest.woken else { return };
+            let &Run { level, tenant, .. } = self.keys.run(run).1;
+            if has_taker && self.is_worker_kept(level, tenant) {
+                return;
+            }
             let is_repeat = replace(&mut self.links[run.get()].has_resumed, true);
             self.order.settle_contest(contest, is_repeat);
             self.resume(run, now);
@@ -157,13 +160,30 @@ impl<K> State<K> {
 
     /// Whether the next free worker is a new key's, given that one could start.
     pub(super) fn new_key_goes_first(&mut self) -> bool {
-        let is_full = self.keys.running() - self.suspended >= self.settings.concurrency;
+        let is_full = self.is_full();
         self.order.contest(&self.keys, !is_full).is_none_or(|contest| contest.woken.is_none())
     }
 
     pub(super) fn may_overflow(&self) -> bool {
-        let at_work = self.keys.running() - self.suspended;
-        self.blocked == at_work && at_work >= self.settings.concurrency && self.overflow.is_none()
+        self.blocked == self.at_work() && self.is_full() && self.overflow.is_none()
+    }
+
+    /// Whether the only free worker is being kept from this tenant, for one that is anticipated.
+    fn is_worker_kept(&mut self, level: Priority, tenant: TenantId) -> bool {
+        self.at_work() + 1 == self.settings.concurrency
+            && self.is_open()
+            && self.order.rotation.keep_worker_from(level, tenant)
+    }
+
+    #[inline]
+    pub(super) fn is_kept_from(&mut self, id: Id) -> bool {
+        self.order.rotation.anticipates()
+            && self.is_worker_kept(self.keys[id].priority, self.keys.labels(id).tenant)
+    }
+
+    pub(super) fn is_kept_from_next_key(&mut self) -> bool {
+        self.order.rotation.anticipates()
+            && self.order.next(&self.keys).is_some_and(|next| self.is_kept_from(next.id))
     }
 
     /// For a run that has just got a worker, and `was_full` if none was free.
@@ -198,6 +218,13 @@ impl<K> State<K> {
             self.count_blocked(run, true, awaits_slot);
         }
         self.suspended += usize::from(is_suspended);
+        if is_suspended && self.settings.has_tenants {
+            let linked = &mut self.links[run.get()];
+            linked.is_at_budget = matches!(linked.link.site().blocker, Some(Blocker::Budget(..)));
+            if linked.is_at_budget {
+                self.order.rotation.count_at_budget(self.keys.run(run).1.tenant, true);
+            }
+        }
         self.slot_waiters += usize::from(awaits_slot);
         self.keys.run_mut(run).is_suspended = is_suspended;
 
@@ -222,6 +249,9 @@ impl<K> State<K> {
             Worker::Suspended { woken, .. } => {
                 self.suspended -= 1;
                 let &Run { level, tenant, .. } = self.keys.run(run).1;
+                if take(&mut linked.is_at_budget) {
+                    self.order.rotation.count_at_budget(tenant, false);
+                }
                 woken
                     .into_iter()
                     .for_each(|it| self.order.rotation.remove_woken(level, tenant, it));
@@ -240,6 +270,7 @@ impl<K> State<K> {
     /// For a run that ends. The caller has to update the run limit once it has.
     pub(super) fn unlink(&mut self, run: RunId) {
         self.uncount(run);
+        self.remove_heir(run);
         let link = self.links.remove(run.get()).expect("a linked run has a record").link;
         link.set_worker(WorkerState::AtWork);
         self.discards.extend(link.take_task().map(|task| Box::new(task) as Box<dyn Send>));
@@ -266,6 +297,8 @@ impl<K> State<K> {
         assert_eq!(count(|it| it.worker == Worker::Blocked), self.blocked);
         assert_eq!(count(|it| matches!(it.worker, Worker::Suspended { .. })), self.suspended);
         assert_eq!(count(|it| it.awaits_slot), self.slot_waiters);
+        assert_eq!(count(|it| it.is_at_budget), self.order.rotation.runs_at_budgets());
+        assert!(self.heirs.keys().all(|&it| self.keys.runs().any(|run| run.group == it)));
         let woken = count(|it| matches!(it.worker, Worker::Suspended { woken: Some(_), .. }));
         assert_eq!(woken, self.order.rotation.count_woken());
         assert_eq!(self.keys.runs().filter(|run| run.is_suspended).count(), self.suspended);

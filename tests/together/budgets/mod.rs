@@ -1,9 +1,11 @@
 //! A queue's order, pauses and workers, at a throttle and at an adaptive limit.
 
 mod any_load;
+mod inheritance;
 mod order;
 mod several_keys;
 mod stalls;
+mod time_shares;
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;

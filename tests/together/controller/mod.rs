@@ -22,6 +22,7 @@ mod world;
 use std::sync::Arc;
 use std::time::Duration;
 
+use keylane::Priority;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 pub use self::crowd::Crowd;
@@ -40,6 +41,8 @@ const STEPS_FOR_EACH_KEY: u32 = 20;
 const RUNS_FOR_EACH_KEY: u32 = 10;
 /// For a run's start, and each thing that it awaits.
 const POLLS_FOR_EACH_AWAIT: u32 = 8;
+/// The first at the throttle is woken to set its alarm, and again by that, each time that a key overtakes it.
+const POLLS_FOR_BEING_OVERTAKEN: u32 = 4;
 
 /// Each object that ends is there `copies` times.
 pub fn check(setup: Setup, seeds: &[Seed], copies: usize) {
@@ -167,8 +170,13 @@ fn assert_work_is_linear(world: &World) {
     let (runs, polls, awaits) = (sum(|it| it.runs), sum(|it| it.polls), sum(|it| it.awaits));
     let allowed = sum(|it| it.failed + it.runs_lost + RUNS_FOR_EACH_KEY);
     assert!(runs <= allowed, "{runs} runs for {} keys", finite.clone().count());
+    // The other keys' awaits are in the sum, and pay for what they cause.
+    let overtakes =
+        |it: &Object| it.role.is_endless() && it.priority == Priority::High && it.weight > 0;
+    let overtakers = books.keys.iter().zip(&world.objects).filter(|(_, it)| overtakes(it));
+    let overtaken = overtakers.map(|(it, _)| it.runs).sum::<u32>();
     assert!(
-        polls <= POLLS_FOR_EACH_AWAIT * (runs + awaits),
+        polls <= POLLS_FOR_EACH_AWAIT * (runs + awaits) + POLLS_FOR_BEING_OVERTAKEN * overtaken,
         "{polls} polls for {runs} runs that awaited {awaits} things"
     );
 }

@@ -34,7 +34,7 @@ pub(in crate::queue::state) struct Group {
 }
 
 impl Group {
-    pub(super) fn waiting(&self) -> [bool; 3] {
+    pub(in crate::queue::state) fn waiting(&self) -> [bool; 3] {
         self.lines_by_level.map(|lines| lines > 0)
     }
 

@@ -5,6 +5,7 @@
 //! while its group is full. Then it is *blocked* in that group, which opens its blocked lines one at
 //! a time once it has room. So a group that fills or empties touches none of its other lines.
 
+mod anticipation;
 mod front_map;
 mod group;
 mod rotation;

@@ -7,12 +7,14 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::anticipation::Anticipation;
 use super::front_map::FrontMap;
-use super::usage::Usage;
+use super::usage::{self, Usage};
 use crate::Priority;
 use crate::collections::wait_list::{WaitList, WaiterId};
+use crate::context::SharedUsage;
 use crate::queue::state::labels::Labelled;
-use crate::queue::store::{GroupId, LineId, Place, RunId, TenantId};
+use crate::queue::store::{GroupId, LineId, NO_LABEL, Place, RunId, TenantId};
 use crate::time::Tick;
 
 /// A tenant's place among the tenants, the least first.
@@ -36,6 +38,9 @@ pub(super) struct Front {
 #[derive(Default)]
 pub(in crate::queue::state) struct Tenant {
     pub(in crate::queue::state) weight: u32,
+    pub(in crate::queue::state) usage: SharedUsage,
+    /// Its runs that are suspended at a throttle or an adaptive limit.
+    runs_at_budgets: usize,
     /// Boxed, since the table of tenants moves its records when it grows.
     shares: Box<[Share; 3]>,
 }
@@ -73,6 +78,8 @@ struct Level {
     /// What the tenant that was last at the front had spent. A tenant that comes back is moved up
     /// towards it, so it saves nothing up while it cannot use a worker.
     floor: u64,
+    /// The longest of the recent runs. Shorter ones wear it down by their own time.
+    longest_run: Duration,
 }
 
 /// A queue without `fair_by` has the one tenant `NO_LABEL`, which is never charged.
@@ -92,6 +99,8 @@ pub(in crate::queue::state) struct Rotation {
     workers: u64,
     work: u128,
     now: Tick,
+    /// Its tenant has runs at budgets, which keep that tenant's id valid.
+    anticipation: Option<Anticipation>,
 }
 
 impl Rotation {
@@ -157,18 +166,28 @@ impl Rotation {
         tenant: TenantId,
         change: impl FnOnce(&mut Share) -> R,
     ) -> R {
-        let Tenant { weight, shares } = &mut self.tenants[tenant];
-        let (share, level) = (&mut shares[level as usize], &mut self.levels[level as usize]);
+        let Tenant { weight, shares, usage: shared, runs_at_budgets } = &mut self.tenants[tenant];
+        let (priority, share, level) =
+            (level, &mut shares[level as usize], &mut self.levels[level as usize]);
         let needs = |share: &Share| [!share.open.is_empty(), !share.woken.is_empty()];
         let (before, had) = (share.turn, needs(share));
-        share.usage.charge_until(self.clock, *weight);
+        let is_charged = tenant != NO_LABEL;
+        if is_charged {
+            share.usage.charge_until(self.clock, *weight);
+        }
         let result = change(share);
         let has = needs(share);
-        if had == [false; 2] {
-            share.usage.forfeit(level.floor, self.work);
+        if is_charged {
+            if had == [false; 2] {
+                // A tenant that waits at a budget is not idle. Its turn there may come only when the others
+                // are a run ahead, and the one that set the floor may be a run ahead of those.
+                let owed = if *runs_at_budgets > 0 { 2 * usage::of(level.longest_run) } else { 0 };
+                share.usage.forfeit(level.floor.saturating_sub(owed), self.work);
+            }
+            share.usage.note_work(self.work);
+            share.turn.usage = share.usage.committed(*weight);
+            shared.set(priority, share.turn.usage);
         }
-        share.usage.note_work(self.work);
-        share.turn.usage = share.usage.committed(*weight);
         for ((turns, had), has) in level.turns.iter_mut().zip(had).zip(has) {
             if had && (!has || share.turn != before) {
                 turns.remove(before);
@@ -272,6 +291,21 @@ impl Rotation {
     ) {
         self.workers = if is_taken { self.workers + 1 } else { self.workers - 1 };
         self.update(level, tenant, |share| share.usage.count_worker(is_taken, took));
+        if let Some(took) = took {
+            let longest = &mut self.levels[level as usize].longest_run;
+            *longest = longest.saturating_sub(took).max(took);
+        }
+        self.charge_for_idle_worker();
+        if !is_taken && self.tenants[tenant].runs_at_budgets > 0 {
+            let (estimate, since) = (self.share(level, tenant).usage.estimate(), self.now);
+            if self
+                .anticipation
+                .is_none_or(|it| it.tenant == tenant || it.yields_to(estimate, since))
+            {
+                self.anticipation =
+                    Some(Anticipation { level, tenant, estimate, since, idle: None });
+            }
+        }
     }
 
     /// A run of the tenant has become blocked, or no longer is.
@@ -344,5 +378,63 @@ impl Rotation {
         let open = shares().flat_map(|(_, share)| share.open.iter());
         let open = open.map(|(place, (line, _))| (place, line)).collect();
         (open, shares().map(|(_, share)| share.lines).sum())
+    }
+}
+
+/// # Anticipation
+impl Rotation {
+    pub(in crate::queue::state) fn count_at_budget(&mut self, tenant: TenantId, is_there: bool) {
+        let runs = &mut self.tenants[tenant].runs_at_budgets;
+        *runs = if is_there { *runs + 1 } else { *runs - 1 };
+        if *runs == 0 && self.anticipation.is_some_and(|it| it.tenant == tenant) {
+            self.charge_for_idle_worker();
+            self.anticipation = None;
+        }
+    }
+
+    pub(in crate::queue::state) fn runs_at_budgets(&self) -> usize {
+        self.tenants.iter().map(|(_, tenant)| tenant.runs_at_budgets).sum()
+    }
+
+    #[inline]
+    pub(in crate::queue::state) fn anticipates(&self) -> bool {
+        self.anticipation.is_some()
+    }
+
+    /// For a tenant that would get the last free worker. Says whether it has to wait.
+    pub(in crate::queue::state) fn keep_worker_from(
+        &mut self,
+        level: Priority,
+        rival: TenantId,
+    ) -> bool {
+        let Some(it) = self.anticipation.filter(|it| it.level == level && it.tenant != rival)
+        else {
+            return false;
+        };
+        let (own, rival) = (self.share(level, it.tenant), self.share(level, rival));
+        let ends = it.ends_for(rival.usage.estimate());
+        // If it wants the worker now and has still lost it, that was for a rule against starvation.
+        let is_away = own.open.is_empty() && own.woken.is_empty();
+        let is_kept = is_away && own.turn.usage < rival.turn.usage && self.now < ends;
+        if is_kept {
+            let idle = Some((it.idle.map_or(self.now, |(since, _)| since), ends));
+            self.anticipation = Some(Anticipation { idle, ..it });
+        }
+        is_kept
+    }
+
+    /// When a rival that is being kept from a worker has to ask again.
+    pub(in crate::queue::state) fn worker_kept_until(&self) -> Tick {
+        let ends = self.anticipation.and_then(|it| it.idle).map(|(_, ends)| ends);
+        ends.filter(|&ends| self.now < ends).unwrap_or(Tick::NEVER)
+    }
+
+    fn charge_for_idle_worker(&mut self) {
+        let Some(Anticipation { level, tenant, idle, .. }) = &mut self.anticipation else { return };
+        let (level, tenant) = (*level, *tenant);
+        if let Some((since, ends)) = idle.take() {
+            let (idle, weight) = (self.now.min(ends).0 - since.0, self.tenants[tenant].weight);
+            self.update(level, tenant, |share| share.usage.charge(idle, weight));
+        }
     }
 }

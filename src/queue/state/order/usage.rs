@@ -41,6 +41,11 @@ fn unit(weight: u32) -> u64 {
     1_000_000 * u64::from(weight.max(1))
 }
 
+/// What this much of a worker's time adds at a weight of 1.
+pub(super) fn of(time: Duration) -> u64 {
+    nanos(time) / unit(1)
+}
+
 impl Usage {
     pub(super) fn spent(&self) -> u64 {
         self.spent
@@ -52,16 +57,24 @@ impl Usage {
         self.spent.saturating_add(self.workers.saturating_mul(self.estimate / 2) / unit(weight))
     }
 
+    pub(super) fn estimate(&self) -> Duration {
+        Duration::from_nanos(self.estimate)
+    }
+
     pub(super) fn is_stale(&self, clock: u64) -> bool {
         self.workers > 0 && self.as_of < clock
     }
 
     pub(super) fn charge_until(&mut self, clock: u64, weight: u32) {
-        let time = (clock - self.as_of)
-            .saturating_mul(self.workers.saturating_sub(self.exempt))
-            .saturating_add(self.remainder);
+        let workers = self.workers.saturating_sub(self.exempt);
+        self.charge((clock - self.as_of).saturating_mul(workers), weight);
+        self.as_of = clock;
+    }
+
+    pub(super) fn charge(&mut self, nanos: u64, weight: u32) {
+        let time = nanos.saturating_add(self.remainder);
         self.spent = self.spent.saturating_add(time / unit(weight));
-        (self.remainder, self.as_of) = (time % unit(weight), clock);
+        self.remainder = time % unit(weight);
     }
 
     /// For a tenant that has wanted no worker since `note_work`. It loses what it has saved up since, which is

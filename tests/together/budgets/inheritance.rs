@@ -1,0 +1,176 @@
+//! A run that is in an urgent key's way does not wait behind a backlog.
+
+use futures::{StreamExt, stream::FuturesUnordered};
+use keylane::{KeyedMap, KeyedMutex, KeyedRwLock, KeyedSemaphore, SingleFlight};
+
+use super::*;
+
+/// What the keys with one number share.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Shared {
+    Mutex,
+    PlainMutex,
+    TriedMutex,
+    SeveralKeys,
+    Map,
+    RwLock,
+    Call,
+    Group,
+}
+
+#[derive(Default)]
+struct Locks {
+    mutex: KeyedMutex<u32>,
+    map: KeyedMap<u32, ()>,
+    rw: KeyedRwLock<u32>,
+    flights: SingleFlight<u32, ()>,
+}
+
+async fn take_turn_holding(shared: Shared, locks: &Locks, key: Key, budget: &Budget) {
+    let (is_listed, vm) = (key.0 == 'l', key.1);
+    let _held: Box<dyn Send> = match shared {
+        Shared::PlainMutex if is_listed => Box::new(locks.mutex.lock(vm).await),
+        Shared::TriedMutex if is_listed => Box::new(locks.mutex.try_lock(vm).unwrap()),
+        Shared::SeveralKeys => Box::new(step_aside(locks.mutex.lock_all([vm, vm + 5000])).await),
+        Shared::Map => Box::new(step_aside(locks.map.lock(vm)).await),
+        Shared::RwLock if is_listed => Box::new(step_aside(locks.rw.read(vm)).await),
+        Shared::RwLock => Box::new(step_aside(locks.rw.write(vm)).await),
+        Shared::Call => {
+            return step_aside(locks.flights.run(vm, async { step_aside(budget.turn()).await }))
+                .await;
+        }
+        Shared::Group => Box::new(()),
+        _ => Box::new(step_aside(locks.mutex.lock(vm)).await),
+    };
+    step_aside(budget.turn()).await;
+}
+
+/// Serves a queue whose runs note a call when `work` has ended.
+fn serve_work<S: Send + Sync + 'static, Fut: Future<Output = ()> + Send + 'static>(
+    queue: WorkQueueBuilder<Key>,
+    state: S,
+    work: impl Fn(Key, Arc<S>) -> Fut + Send + 'static,
+) -> (WorkQueue<Key>, Calls) {
+    let (calls, state) = (Calls::new(), Arc::new(state));
+    let noted = calls.clone();
+    let queue = serve(queue, move |key| {
+        let (work, calls) = (work(key, state.clone()), noted.clone());
+        async move {
+            work.await;
+            calls.note(key);
+            Action::done()
+        }
+    });
+    (queue, calls)
+}
+
+fn add_high(queue: &WorkQueue<Key>, key: Key) {
+    queue.add_with(key, AddOptions::new().priority(Priority::High));
+}
+
+fn keys(calls: &Calls) -> Vec<Key> {
+    calls.all().iter().map(|call| call.0).collect()
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_holder_that_a_high_key_waits_for_is_next() {
+    use Shared::*;
+    for shared in [Mutex, PlainMutex, TriedMutex, SeveralKeys, Map, RwLock, Call, Group] {
+        for budget in Budget::both() {
+            let group = move |key: &Key| (shared == Group).then_some(key.1);
+            let (queue, calls) = serve_work(
+                WorkQueue::builder().group_by(group, 1),
+                (Locks::default(), budget.clone()),
+                move |key, it| async move { take_turn_holding(shared, &it.0, key, &it.1).await },
+            );
+            add(&queue, 'l', 1000, Priority::Low);
+            line_up().await;
+            add_high(&queue, ('h', 900));
+            turns(2).await;
+            assert_eq!(
+                keys(&calls)[..3],
+                [('l', 0), ('l', 900), ('h', 900)],
+                "{shared:?}, {budget:?}"
+            );
+            queue.abort().await;
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_priority_passes_along_a_line_and_through_a_second_lock() {
+    for budget in Budget::both() {
+        let state = (KeyedMutex::new(), budget.clone());
+        let (queue, calls) = serve_work(WorkQueue::builder(), state, |key, it| async move {
+            let _outer = if key.0 == 'l' { None } else { Some(step_aside(it.0.lock(5000)).await) };
+            let _inner = step_aside(it.0.lock(key.1)).await;
+            step_aside(it.1.turn()).await;
+        });
+        add(&queue, 'l', 1000, Priority::Low);
+        for key in [('m', 900), ('m', 800)] {
+            queue.add_with(key, AddOptions::new().priority(Priority::Low));
+        }
+        line_up().await;
+        add_high(&queue, ('h', 2000));
+        turns(6).await;
+        let order =
+            [('l', 0), ('l', 900), ('m', 900), ('l', 800), ('m', 800), ('h', 2000), ('l', 1)];
+        assert_eq!(keys(&calls), order, "{budget:?}");
+        queue.abort().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_one_holder_of_a_semaphore_inherits() {
+    for budget in Budget::both() {
+        let state = (KeyedSemaphore::new(100), budget.clone());
+        let (queue, calls) = serve_work(WorkQueue::builder(), state, |key, it| async move {
+            let _permit =
+                if key.0 == 'b' { None } else { Some(step_aside(it.0.acquire(())).await) };
+            step_aside(it.1.turn()).await;
+        });
+        add(&queue, 'b', 100, Priority::Low);
+        add(&queue, 'l', 100, Priority::Low);
+        line_up().await;
+        add_high(&queue, ('h', 0));
+        turns(4).await;
+        assert_eq!(calls.tenants()[..3], *"blh", "{budget:?}");
+        assert!(calls.of('l') <= 2, "{budget:?}: {}", calls.tenants());
+        queue.abort().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_loan_ends_with_the_lock() {
+    for budget in Budget::both() {
+        let state = (KeyedMutex::new(), budget.clone());
+        let (queue, calls) = serve_work(WorkQueue::builder(), state, |_, it| async move {
+            let guard = step_aside(it.0.lock(())).await;
+            sleep(millis(1)).await;
+            drop(guard);
+            step_aside(it.1.turn()).await;
+        });
+        add(&queue, 'l', 50, Priority::Low);
+        sleep(millis(1)).await;
+        add_high(&queue, ('h', 0));
+        line_up().await;
+        turns(1).await;
+        assert_eq!(calls.tenants(), "lh", "{budget:?}");
+        queue.abort().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_add_raises_the_waits_of_a_fan_out() {
+    for budget in Budget::both() {
+        let (queue, calls) = serve_work(WorkQueue::builder(), budget.clone(), |_, it| async move {
+            step_aside(FuturesUnordered::from_iter([it.turn(), it.turn()]).count()).await;
+        });
+        add(&queue, 'l', 100, Priority::Low);
+        line_up().await;
+        add_high(&queue, ('l', 70));
+        turns(2).await;
+        assert_eq!(keys(&calls), [('l', 70)], "{budget:?}");
+        queue.abort().await;
+    }
+}

@@ -1,0 +1,146 @@
+//! Behind a budget too, tenants share the workers' time.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use super::*;
+
+/// Each run takes a turn, and then works for as long as its tenant's runs take.
+fn serve_runs(
+    budget: &Budget,
+    workers: usize,
+    takes: fn(char) -> Duration,
+) -> (WorkQueue<Key>, Calls) {
+    let (budget, calls) = (budget.clone(), Calls::new());
+    let noted = calls.clone();
+    let queue = serve(fair().concurrency(workers), move |key| {
+        let (budget, calls) = (budget.clone(), noted.clone());
+        async move {
+            step_aside(budget.turn()).await;
+            calls.note(key);
+            sleep(takes(key.0)).await;
+            Action::done()
+        }
+    });
+    (queue, calls)
+}
+
+/// Those of `q` are quick, and all others slow.
+fn quick_or_slow(tenant: char) -> Duration {
+    if tenant == 'q' { millis(10) } else { secs(60) }
+}
+
+#[tokio::test(start_paused = true)]
+async fn quick_runs_do_not_take_turns_with_slow_ones() {
+    for (workers, slow_tenants, head_start) in
+        [(4, 1, 100), (4, 1, 0), (1, 1, 100), (2, 3, 70), (8, 20, 0), (8, 20, 200)]
+    {
+        for budget in Budget::both() {
+            let (queue, calls) = serve_runs(&budget, workers, quick_or_slow);
+            ('A'..).take(slow_tenants).for_each(|it| add(&queue, it, 30, Priority::Normal));
+            sleep(secs(head_start)).await;
+            add(&queue, 'q', 200, Priority::Normal);
+            // A slow run before it is known to be slow, a wait for a worker, and the 20 s of the budget.
+            // Each slow tenant that has had no worker yet is owed one first.
+            let rounds = 2 + slow_tenants.div_ceil(workers) as u64;
+            sleep(secs(60 * rounds + 20)).await;
+            assert_eq!(calls.of('q'), 200, "{workers}, {slow_tenants}, {head_start}: {budget:?}");
+            queue.abort().await;
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn two_hundred_quick_runs_take_under_two_minutes_beside_runs_of_one() {
+    for budget in Budget::both() {
+        let (queue, calls) = serve_runs(&budget, 4, quick_or_slow);
+        add(&queue, 's', 2000, Priority::Normal);
+        sleep(secs(100)).await;
+        add(&queue, 'q', 200, Priority::Normal);
+        sleep(secs(120)).await;
+        assert_eq!(calls.of('q'), 200, "{budget:?}");
+        queue.abort().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn tenants_get_equal_time_where_the_workers_are_scarcer_than_the_budget() {
+    let takes = |tenant| secs(u64::from(tenant) - u64::from('a') + 2);
+    for tenants in [2, 3, 12] {
+        for budget in Budget::both() {
+            let (queue, calls) = serve_runs(&budget, 4, takes);
+            ('a'..)
+                .take(tenants)
+                .for_each(|it| add(&queue, it, 1500 / tenants as u32, Priority::Normal));
+            sleep(secs(600)).await;
+            for tenant in ('a'..).take(tenants) {
+                let time = takes(tenant).as_secs_f64() * calls.of(tenant) as f64;
+                let share = time * tenants as f64 / (4.0 * 600.0);
+                assert!((0.9..1.1).contains(&share), "{tenant} of {tenants}: {share}, {budget:?}");
+            }
+            queue.abort().await;
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tenant_pays_for_the_time_that_a_worker_is_kept_for_it() {
+    for budget in Budget::both() {
+        let (queue, calls) = serve_runs(&budget, 1, quick_or_slow);
+        add(&queue, 's', 100, Priority::Normal);
+        add(&queue, 'q', 4000, Priority::Normal);
+        sleep(secs(660)).await;
+        assert!(calls.of('s').abs_diff(6) <= 1, "{}: {budget:?}", calls.of('s'));
+        assert!(calls.of('q').abs_diff(3300) <= 330, "{}: {budget:?}", calls.of('q'));
+        queue.abort().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_worker_that_is_kept_in_vain_idles_for_an_eighth_of_a_run() {
+    let (throttle, calls) = (Throttle::new(Rate::bucket(1, secs(3600), 20)).unwrap(), Calls::new());
+    let noted = calls.clone();
+    let queue = serve(fair().concurrency(1), move |key| {
+        let (throttle, calls) = (throttle.clone(), noted.clone());
+        async move {
+            if key.0 == 'q' {
+                step_aside(throttle.acquire(())).await;
+            }
+            calls.note(key);
+            sleep(quick_or_slow(key.0)).await;
+            Action::done()
+        }
+    });
+    add(&queue, 's', 100, Priority::Normal);
+    sleep(secs(590)).await;
+    add(&queue, 'q', 30, Priority::Normal);
+    sleep(secs(140)).await;
+    assert_eq!(calls.of('q'), 20);
+    let (_, began) = *calls.all().iter().find(|call| call.0 == ('s', 10)).unwrap();
+    assert!((secs(607)..secs(608)).contains(&began), "{began:?}");
+    assert_eq!(calls.of('s'), 13, "it is kept once");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_thousand_tenants_make_no_herd() {
+    let (throttle, polls) = (Throttle::new(TEN_A_SECOND).unwrap(), Arc::new(AtomicUsize::new(0)));
+    let counted = polls.clone();
+    let queue =
+        serve(WorkQueue::builder().fair_by(|key: &Key| key.1 / 3).concurrency(4), move |key| {
+            let (throttle, polls) = (throttle.clone(), counted.clone());
+            async move {
+                let mut turn = std::pin::pin!(throttle.acquire(()));
+                step_aside(std::future::poll_fn(|cx| {
+                    polls.fetch_add(1, Relaxed);
+                    turn.as_mut().poll(cx)
+                }))
+                .await;
+                // The workers and the throttle take turns at being the scarcer.
+                sleep(millis(if key.1 / 3 % 7 == 0 { 2500 } else { 10 })).await;
+                Action::done()
+            }
+        });
+    add(&queue, 'a', 3000, Priority::Normal);
+    queue.idle().await;
+    // To join, to become first, to pass, after a stall, and for two invitations. Each may take two polls.
+    assert!(polls.load(Relaxed) <= 3000 * 12, "{polls:?} polls");
+}
