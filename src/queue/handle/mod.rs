@@ -238,6 +238,28 @@ impl<K: Hash + Eq + Clone> WorkQueue<K> {
         self.shared.step(|inner, now| inner.state.status(hash, key, now))
     }
 
+    /// Whether `key` is running, and [`group_by`](crate::WorkQueueBuilder::group_by) now gives it another
+    /// group than the one that its run counts against. A handler that finds so can add the key and return,
+    /// to wait its turn in the new group.
+    ///
+    /// ```
+    /// use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+    ///
+    /// static NODE: AtomicU32 = AtomicU32::new(1);
+    /// let queue = keylane::WorkQueue::builder().group_by(|_| Some(NODE.load(Relaxed)), 1).build()?;
+    /// queue.add("vm");
+    /// let _running = queue.try_get().unwrap();
+    /// assert!(!queue.has_left_its_group(&"vm"));
+    /// NODE.store(2, Relaxed);
+    /// assert!(queue.has_left_its_group(&"vm"));
+    /// # Ok::<(), keylane::ConfigError>(())
+    /// ```
+    pub fn has_left_its_group(&self, key: &K) -> bool {
+        let Some(group_of) = &self.shared.hooks.group_of else { return false };
+        let (hash, group) = (self.shared.hash(key), group_of(key));
+        self.shared.step(|inner, _| inner.state.runs_outside(hash, key, group.as_ref()))
+    }
+
     /// The keys that are still owed a run, in no particular order.
     ///
     /// After a shutdown these are what a successor has to pick up: the backlog, timers, parked

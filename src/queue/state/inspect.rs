@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::State;
+use super::labels::Label;
 use super::messages::Phase;
 use super::now::Now;
 use crate::queue::status::{KeyState, KeyStatus, QueueStats};
@@ -54,6 +55,15 @@ impl<K> State<K> {
         Q: Eq + ?Sized,
     {
         Some(self.status_of(self.keys.find(hash, key)?, now))
+    }
+
+    /// Whether `key` has a run that counts against another group than `group`.
+    pub(crate) fn runs_outside(&self, hash: u32, key: &K, group: Option<&Label>) -> bool
+    where
+        K: Eq,
+    {
+        let run = self.keys.find(hash, key).and_then(|id| self.keys[id].run());
+        run.is_some_and(|run| self.order.groups.find(group) != Some(self.keys.run(run).1.group))
     }
 
     pub(super) fn status_of(&self, id: Id, now: &mut Now<'_>) -> KeyStatus {
