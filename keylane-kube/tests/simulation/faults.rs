@@ -8,8 +8,14 @@ use keylane_kube::testing::{Fault, Link, Request, Verb};
 use crate::referee::Referee;
 use crate::scenario::{Scenario, up_to};
 
+/// The longest that a reconciler's write is late: the 5 s that the docs allow, less the round trip and
+/// what a fast clock takes off.
+pub const LATE_COMMIT: Duration = Duration::from_secs(4);
+
+pub const LATE_WRITES: &str = "late writes";
+
 /// What the default seeds have to cover.
-pub const NAMES: [&str; 19] = [
+pub const NAMES: [&str; 20] = [
     "kill",
     "pause",
     "rolling restart",
@@ -17,6 +23,7 @@ pub const NAMES: [&str; 19] = [
     "compaction",
     "partition",
     "lagging watches",
+    LATE_WRITES,
     "no lists",
     "no watches",
     "no Leases",
@@ -47,7 +54,7 @@ pub fn trouble(link: &Link, scenario: Scenario, referee: &Referee, rng: &mut Rng
             is_denied.then_some(refusal).or(stale(request, lease))
         });
     };
-    match rng.u8(..9) {
+    match rng.u8(..11) {
         0 | 1 => {
             link.set_cut(true);
             "partition"
@@ -68,6 +75,20 @@ pub fn trouble(link: &Link, scenario: Scenario, referee: &Referee, rng: &mut Rng
         5 => {
             deny(None, "leases");
             "no Leases"
+        }
+        6 | 7 => {
+            let mut rng = rng.fork();
+            link.intercept(move |request| {
+                let longest = match &*request.resource {
+                    "leases" => return None,
+                    _ if !request.is_write() => return stale(request, lease),
+                    // An untracked client cannot know that a job's reconcile has given up by itself.
+                    "jobs" => LATE_COMMIT.min(lease / 4),
+                    _ => LATE_COMMIT,
+                };
+                Some(Fault::Delay(up_to(longest, &mut rng)))
+            });
+            LATE_WRITES
         }
         _ => {
             let (mut rng, referee) = (rng.fork(), referee.clone());
@@ -100,9 +121,10 @@ fn stale(request: &Request, lease: Duration) -> Option<Fault> {
 
 fn request_fault(request: &Request, lease: Duration, rng: &mut Rng) -> (&'static str, Fault) {
     let delay = up_to(2 * lease, rng) / rng.u32(1..10);
-    // A job's write that arrives after its owner has changed can pass the limit, as the docs say.
-    // No controller can know of a write to a tenant or a Secret that has yet to arrive.
-    let may_arrive_late = !request.is_write() || request.resource == "leases";
+    // This link may cost its replica the Lease. A write then has a third of a lease duration to commit,
+    // of which the difference between two clocks can take half.
+    let is_reconcilers = request.is_write() && request.resource != "leases";
+    let lateness = if is_reconcilers { delay.min(LATE_COMMIT).min(lease / 7) } else { delay };
     match rng.u8(..10) {
         0 => ("403", Fault::Refuse(403)),
         1 => ("429", Fault::Refuse(429)),
@@ -112,7 +134,7 @@ fn request_fault(request: &Request, lease: Duration, rng: &mut Rng) -> (&'static
         5 => ("lost reply", Fault::LoseReply),
         6 => ("hung reply", Fault::HangReply),
         7 => ("repeat", Fault::Repeat),
-        8 if may_arrive_late => ("delay", Fault::Delay(delay)),
+        8 => ("delay", Fault::Delay(lateness)),
         _ => ("delay", Fault::DelayReply(delay)),
     }
 }

@@ -96,6 +96,18 @@ fn seeds_are_safe_and_settle() {
 }
 
 #[test]
+fn a_leak_is_found() {
+    log::install();
+    let is_small = |it: &Scenario| it.has_tenants && it.is_calm && it.replicas <= 2;
+    let scenario = (0..).map(Scenario::from_seed).find(is_small).unwrap();
+    let run =
+        |forgets_machines| World::new(Scenario { forgets_machines, ..scenario }).run().violations;
+    assert_eq!(run(false), [""; 0]);
+    let violations = run(true);
+    assert!(violations.iter().any(|it| it.contains("has leaked")), "{violations:?}");
+}
+
+#[test]
 fn a_seed_replays_exactly() {
     log::install();
     let managed = (6..).filter(|seed| Scenario::from_seed(*seed).has_tenants).take(2);

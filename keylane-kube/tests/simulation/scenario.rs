@@ -44,6 +44,10 @@ pub struct Scenario {
     pub calls_wrote: bool,
     /// Each replica's watches are always behind, by up to this long.
     pub steady_lag: Duration,
+    /// A tenant's reconcile gives up on a write sooner than a late one may commit.
+    pub is_impatient: bool,
+    /// A bug in the operator that no seed draws, to show that a leak is found.
+    pub forgets_machines: bool,
 }
 
 impl Scenario {
@@ -83,14 +87,24 @@ impl Scenario {
             is_tracked: rng.bool(),
             calls_wrote: rng.u8(..4) == 0,
             steady_lag: if rng.u8(..3) == 0 { lease / 5 } else { Duration::ZERO },
+            is_impatient: !is_calm && rng.bool(),
+            forgets_machines: false,
         }
     }
 
     /// Whether it has each of the facilities that every mode is to be seen with.
-    pub fn facilities(&self) -> [(&'static str, bool); 8] {
+    pub fn facilities(&self) -> [(&'static str, bool); 10] {
         [
             ("tenants on a tracked client", self.has_tenants && self.is_tracked),
             ("tenants on an untracked client", self.has_tenants && !self.is_tracked),
+            (
+                "impatience on a tracked client",
+                self.has_tenants && self.is_impatient && self.is_tracked,
+            ),
+            (
+                "impatience on an untracked client",
+                self.has_tenants && self.is_impatient && !self.is_tracked,
+            ),
             ("no faults", self.is_calm),
             ("last runs", self.has_last_runs),
             ("locks", self.has_locks),

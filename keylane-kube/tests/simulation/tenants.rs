@@ -17,7 +17,7 @@ use kube::runtime::reflector::Store;
 use kube::runtime::watcher;
 use kube::{Api, Client, Resource, ResourceExt};
 use serde_json::json;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::backend::Backend;
 use crate::job::{Job, NAMESPACE};
@@ -48,9 +48,10 @@ pub fn controller(
 ) -> (ControllerBuilder<ConfigMap>, Arc<Context>) {
     let (lease, secrets) = (scenario.lease, Api::namespaced(client.clone(), NAMESPACE));
     let tenants = Api::namespaced(client, NAMESPACE);
+    let timeout = if scenario.is_impatient { lease / 4 } else { lease };
     let builder = Controller::builder(tenants.clone(), config.clone())
         .watches_source(jobs, |_| None)
-        .queue(|queue| queue.timeout(lease).backoff(scenario.backoff()).seed(seed));
+        .queue(|queue| queue.timeout(timeout).backoff(scenario.backoff()).seed(seed));
     let (builder, cached_secrets) = if scenario.is_tracked {
         // New Secrets are always slow to show, so that a hand-over often finds one missing.
         let source = Source::new(secrets.clone(), config).wrap(move |events| {
@@ -138,7 +139,12 @@ impl Context {
         let owner_references = Some(Vec::from_iter(tenant.controller_owner_ref(&())));
         let metadata = ObjectMeta { name: Some(name), owner_references, ..Default::default() };
         let secret = Secret { metadata, ..Default::default() };
-        let created = self.secrets.create(&PostParams::default(), &secret).await?;
+        // Only a tracked client tells the controller of a write that the reconciler itself gives up on.
+        let Scenario { is_impatient, is_tracked, lease, .. } = self.scenario;
+        let patience = if is_impatient && is_tracked { lease / 15 } else { 2 * lease };
+        let created = timeout(patience, self.secrets.create(&PostParams::default(), &secret))
+            .await
+            .map_err(|elapsed| kube::Error::Service(elapsed.into()))??;
         if self.scenario.calls_wrote {
             wrote(&created);
         }
@@ -147,7 +153,9 @@ impl Context {
 
     async fn clean_up(&self, uid: &str, secrets: &BTreeSet<String>) -> kube::Result<()> {
         self.referee.note("cleanup", uid);
-        self.backend.destroy_all(uid);
+        if !self.scenario.forgets_machines {
+            self.backend.destroy_all(uid);
+        }
         for name in secrets {
             match self.secrets.delete(name, &DeleteParams::default()).await {
                 Err(kube::Error::Api(status)) if status.code == 404 => {}

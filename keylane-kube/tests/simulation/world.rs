@@ -131,7 +131,9 @@ impl World {
                 }
                 self.restarts.push(self.now + lease / 3);
             } else if mode == Mode::Alone {
-                self.restarts.push(self.now + lease / 30);
+                // With no Lease, nothing waits for a write of a run that was cut short in a shutdown.
+                let late = if is_calm { Duration::ZERO } else { faults::LATE_COMMIT };
+                self.restarts.push(self.now + late + lease / 30);
             }
             false
         });
@@ -209,7 +211,8 @@ impl World {
                 let killed = self.processes.swap_remove(victim);
                 let is_replaced = killed.is_stopping() && self.scenario.mode != Mode::Alone;
                 // What it has sent arrives before its successor starts.
-                self.restarts.extend((!is_replaced).then_some(until + lease / 30));
+                let arrived = until.max(self.now + faults::LATE_COMMIT) + lease / 30;
+                self.restarts.extend((!is_replaced).then_some(arrived));
                 "kill"
             }
             2 | 3 => {
@@ -235,6 +238,10 @@ impl World {
             }
         };
         self.referee.note(what, details);
+        // A late write does the most harm if its object changes hands meanwhile.
+        if what == faults::LATE_WRITES {
+            self.begin_rollout();
+        }
     }
 
     /// Liveness: every replica runs and is ready, one leads, every job and tenant is done, and no slot,
