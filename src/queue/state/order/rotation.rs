@@ -131,12 +131,19 @@ impl Rotation {
         Some((turn, tenant, *self.share(level, tenant).woken.front()?.1))
     }
 
-    #[inline]
+    #[inline(always)]
     fn first(&mut self, level: Priority, need: Need) -> Option<(Turn, TenantId)> {
-        loop {
-            let (turn, tenant) = self.levels[level as usize].turns[need as usize].first()?;
-            if self.clock == 0 || !self.share(level, tenant).usage.is_stale(self.clock) {
-                return Some((turn, tenant));
+        if self.clock > 0 {
+            self.refresh_first(level, need);
+        }
+        self.levels[level as usize].turns[need as usize].first()
+    }
+
+    #[inline(never)]
+    fn refresh_first(&mut self, level: Priority, need: Need) {
+        while let Some((_, tenant)) = self.levels[level as usize].turns[need as usize].first() {
+            if !self.share(level, tenant).usage.is_stale(self.clock) {
+                return;
             }
             self.update(level, tenant, |_| ());
         }
