@@ -224,6 +224,12 @@ impl Order {
         self.waiters.len()
     }
 
+    pub(crate) fn highest_priority(&self) -> Option<Priority> {
+        let waits_at =
+            |level| self.classes.iter().any(|(_, ranks)| best_of(ranks, level).is_some());
+        Priority::highest(Priority::ALL.map(waits_at))
+    }
+
     /// Whether any request has entered and not left.
     pub(crate) fn is_in_use(&self) -> bool {
         self.ranks.tenants() > 0

@@ -13,6 +13,7 @@ mod overloads;
 mod recipes;
 mod slot_fleet;
 mod slot_holders;
+mod slot_inheritance;
 mod slot_order;
 mod slot_places;
 mod slots;

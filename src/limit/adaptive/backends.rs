@@ -9,7 +9,8 @@ use std::time::Duration;
 use super::series::{Figures, Gauges};
 use super::status::BackendStatus;
 use crate::collections::addressed_map::{Address, AddressedMap};
-use crate::collections::wait_list::WaiterId;
+use crate::collections::wait_list::{WaiterId, Wakeups};
+use crate::context::{Inheritance, RunLink};
 use crate::pace::adaptive::{Adaptive, Answer, Call, Tuner};
 use crate::ranked_line::{self, Attempt, Gate, Line, Seat, Stance, Step};
 use crate::time::Tick;
@@ -27,6 +28,8 @@ struct Backend {
     waiters: usize,
     /// There is one only while somebody is in it.
     line: Option<Line>,
+    /// The runs that hold a permit, by the serials of their calls.
+    heirs: Inheritance,
     overdue_drops: u8,
     reported: Figures,
     leaves_at: Option<Tick>,
@@ -39,15 +42,26 @@ impl Backend {
     }
 }
 
+fn begin(tuner: &mut Tuner, heirs: &mut Inheritance, run: Option<&RunLink>, now: Tick) -> Call {
+    let call = tuner.begin(now);
+    run.into_iter().for_each(|run| heirs.add_holder(call.serial(), run.clone()));
+    call
+}
+
 /// What has to wait until the mutex is released.
 pub(super) struct Leftovers<K> {
     line: ranked_line::Leftovers,
+    raised: Wakeups,
     keys: Vec<K>,
 }
 
 impl<K> Default for Leftovers<K> {
     fn default() -> Self {
-        Self { line: ranked_line::Leftovers::default(), keys: Vec::new() }
+        Self {
+            line: ranked_line::Leftovers::default(),
+            raised: Wakeups::default(),
+            keys: Vec::new(),
+        }
     }
 }
 
@@ -109,19 +123,30 @@ impl<K> Backends<K> {
             return address;
         }
         let (tuner, reported) = (Tuner::new(self.bounds, START), Figures::default());
-        let backend =
-            Backend { tuner, waiters: 0, line: None, overdue_drops: 0, reported, leaves_at: None };
+        let backend = Backend {
+            tuner,
+            waiters: 0,
+            line: None,
+            heirs: Inheritance::default(),
+            overdue_drops: 0,
+            reported,
+            leaves_at: None,
+        };
         self.by_key.insert(hash, key.take().expect("a key enters once"), Box::new(backend))
     }
 
     /// Begins a call if there is room, and no waiter that could use it.
-    pub(super) fn try_begin(&mut self, address: Address, now: Tick) -> Option<Call> {
+    pub(super) fn try_begin(
+        &mut self,
+        address: Address,
+        run: Option<&RunLink>,
+        now: Tick,
+    ) -> Option<Call> {
         let backend = &mut *self.by_key[address];
-        let mut line = backend.line.as_ref().map(Line::lock);
-        let is_free =
-            backend.ready_at() <= now && line.as_ref().is_none_or(|it| it.backlog().is_none());
-        let call = is_free.then(|| backend.tuner.begin(now));
-        if let Some(line) = line.as_mut().filter(|_| is_free) {
+        let is_free = backend.ready_at() <= now
+            && backend.line.as_ref().is_none_or(|line| line.lock().backlog().is_none());
+        let call = is_free.then(|| begin(&mut backend.tuner, &mut backend.heirs, run, now));
+        if let Some(mut line) = backend.line.as_ref().filter(|_| is_free).map(Line::lock) {
             line.overtake(None);
             line.set_full(!backend.tuner.has_room());
         }
@@ -166,7 +191,10 @@ impl<K> Backends<K> {
             let keeps_worker = line.was_overtaken(own) && !backend.tuner.is_in_outage();
             (Stance::Next, Step::WaitUntil { due: ready_at, keeps_worker })
         } else if attempt.gate == Gate::Open {
-            (Stance::Next, Step::Done(backend.tuner.begin(now)))
+            (
+                Stance::Next,
+                Step::Done(begin(&mut backend.tuner, &mut backend.heirs, attempt.run, now)),
+            )
         } else {
             (attempt.gate.stance(), Step::AtGate)
         };
@@ -217,6 +245,7 @@ impl<K> Backends<K> {
             if is_timeout { Answer::Overloaded } else { Answer::Failed }
         });
         backend.tuner.end(call, answer, now);
+        backend.heirs.remove_holder(call.serial());
         if let Some(mut line) = backend.line.as_ref().map(Line::lock) {
             // In an outage the leader may then find that it has to wait for a probe, and sets its alarm.
             line.set_full(!backend.tuner.has_room());
@@ -238,6 +267,8 @@ impl<K> Backends<K> {
             self.idle.remove(&(time, address));
         }
         backend.line.take_if(|line| !line.lock().is_in_use());
+        let waits_at = backend.line.as_ref().and_then(|line| line.lock().highest_priority());
+        backend.heirs.lend(waits_at, &mut leftovers.raised);
         if backend.tuner.in_flight() > 0 || backend.waiters > 0 {
             return;
         }

@@ -162,10 +162,10 @@ impl<K: Hash + Eq> AdaptiveLimit<K> {
     /// If it has to wait out an outage outside a tokio runtime with timers enabled.
     pub async fn acquire(&self, key: K) -> AdaptivePermit<K> {
         let (hash, mut key) = (self.0.hasher.hash_one(&key), Some(key));
-        let is_open = CallGate::is_open();
+        let (is_open, run) = (CallGate::is_open(), context::run_link());
         let first_try = self.0.step(|backends, now, leftovers| {
             let address = backends.enter(hash, &mut key);
-            let call = if is_open { backends.try_begin(address, now) } else { None };
+            let call = if is_open { backends.try_begin(address, run.as_ref(), now) } else { None };
             if call.is_none() {
                 backends.add_waiter(address);
             }
@@ -197,9 +197,10 @@ impl<K: Hash + Eq> AdaptiveLimit<K> {
     /// hold it back.
     pub fn try_acquire(&self, key: K) -> Option<AdaptivePermit<K>> {
         let (hash, mut key) = (self.0.hasher.hash_one(&key), Some(key));
+        let run = context::run_link();
         let permit = self.0.step(|backends, now, leftovers| {
             let address = backends.enter(hash, &mut key);
-            let call = backends.try_begin(address, now);
+            let call = backends.try_begin(address, run.as_ref(), now);
             backends.settle(address, now, leftovers);
             call.map(|call| AdaptivePermit::new(&self.0, address, call))
         });

@@ -66,8 +66,9 @@ impl KeyState {
     #[inline(always)]
     fn end(&self, scheduler: &mut Scheduler, wakeups: &mut Wakeups) -> bool {
         match self {
-            Self::Holding { grant, .. } => {
+            Self::Holding { grant, runs, .. } => {
                 scheduler.give_back(grant);
+                runs.iter().for_each(|runs| runs.release(scheduler, wakeups));
                 true
             }
             Self::Waiting { place, .. } => scheduler.dismiss(*place, wakeups),
@@ -203,9 +204,14 @@ impl<K> Names<K> {
 
     /// Ties a holder to the run that has asked, and returns the place of a key that is no holder.
     #[inline(always)]
-    fn note_run(&self, state: &mut KeyState, run: Option<&RunLink>) -> Option<WaiterId> {
+    fn note_run(
+        &self,
+        state: &mut KeyState,
+        run: Option<&RunLink>,
+        wakeups: &mut Wakeups,
+    ) -> Option<WaiterId> {
         if let (KeyState::Holding { runs, .. }, Some(run)) = (&mut *state, run) {
-            runs.get_or_insert_default().admit(run, &self.timeline);
+            runs.get_or_insert_default().admit(run, &self.timeline, &self.slots, wakeups);
         }
         state.place()
     }
@@ -253,7 +259,7 @@ impl<K: Hash + Eq> Names<K> {
                 }
             });
             let mut state = state.ok_or(None)?;
-            let place = self.note_run(&mut state, run);
+            let place = self.note_run(&mut state, run, &mut wakeups);
             registry.insert(hash, key, state, now);
             drop(keys);
             let reservation = self.reserve(hash, place, waits);
@@ -278,7 +284,7 @@ impl<K: Hash + Eq> Names<K> {
                 *known = state;
             }
         }
-        let place = self.note_run(known, run);
+        let place = self.note_run(known, run, &mut wakeups);
         drop(keys);
         let reservation = self.reserve(hash, place, waits);
         // A panic in a drop after the return would leak the return value, and so the place.
@@ -311,7 +317,7 @@ impl<K: Hash + Eq> Names<K> {
         let mut state = self.slots.change(&mut wakeups, |scheduler, wakeups| {
             KeyState::adopted(before, demand, scheduler, wakeups, now)
         });
-        self.note_run(&mut state, run.as_ref());
+        self.note_run(&mut state, run.as_ref(), &mut wakeups);
         match member {
             Some(member) => *registry.touch(member, now) = state,
             None => registry.insert(hash, key, state, now),

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use super::Demand;
-use super::scheduler::{Answer, Handle, Request, Scheduler};
+use super::scheduler::{Answer, Handle, HeirId, Request, Scheduler};
 use super::slots::SharedSlots;
 use crate::collections::wait_list::{WaiterId, Wakeups};
 use crate::context;
@@ -17,16 +17,34 @@ use crate::coop::Yield;
 #[must_use = "the slot is freed at once if the permit is dropped"]
 pub struct Permit {
     slots: Arc<SharedSlots>,
+    /// It has one if it was taken in a run.
+    heir: Option<HeirId>,
 }
 
 impl Permit {
+    /// For a slot that has been taken.
+    #[inline]
+    fn new(slots: &Arc<SharedSlots>) -> Self {
+        let mut permit = Self { slots: Arc::clone(slots), heir: None };
+        if context::is_set() {
+            permit.note_run();
+        }
+        permit
+    }
+
+    #[inline(never)]
+    fn note_run(&mut self) {
+        let run = context::run_link();
+        self.slots.change_and_wake(|scheduler| self.heir = run.map(|run| scheduler.add_heir(run)));
+    }
+
     #[inline]
     pub(super) fn try_new(slots: &Arc<SharedSlots>) -> Option<Self> {
         // Nobody is woken before the permit exists, since a waker may panic.
         let mut wakeups = Wakeups::default();
         let is_taken = slots.change_and_wake(Scheduler::try_take_permit)
             || matches!(ask(slots, false, &mut wakeups), Answer::Granted(_));
-        let permit = is_taken.then(|| Self { slots: Arc::clone(slots) });
+        let permit = is_taken.then(|| Self::new(slots));
         drop(wakeups);
         permit
     }
@@ -43,7 +61,12 @@ fn ask(slots: &SharedSlots, waits: bool, wakeups: &mut Wakeups) -> Answer {
 impl Drop for Permit {
     #[inline]
     fn drop(&mut self) {
-        self.slots.change_and_wake(Scheduler::give_back_permit);
+        self.slots.change(&mut Wakeups::default(), |scheduler, wakeups| {
+            scheduler.give_back_permit();
+            if let Some(heir) = self.heir {
+                scheduler.remove_heir(heir, wakeups);
+            }
+        });
     }
 }
 
@@ -141,7 +164,7 @@ impl<S: Borrow<Arc<SharedSlots>> + Unpin> Future for WaitForPermit<S> {
         }
         ready!(self.budget.spend(cx));
         self.progress = Progress::Resolved;
-        Poll::Ready(Permit { slots: Arc::clone(self.slots.borrow()) })
+        Poll::Ready(Permit::new(self.slots.borrow()))
     }
 }
 
@@ -154,7 +177,7 @@ impl<S: Borrow<Arc<SharedSlots>>> Drop for WaitForPermit<S> {
                 let mut waker = None;
                 slots.change_and_wake(|it| it.drop_handle(place, handle, &mut waker));
             }
-            Progress::Granted => drop(Permit { slots: Arc::clone(slots) }),
+            Progress::Granted => drop(Permit { slots: Arc::clone(slots), heir: None }),
             Progress::New | Progress::Resolved => {}
         }
     }

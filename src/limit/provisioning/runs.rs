@@ -4,10 +4,13 @@
 //! slot until it has ended. Its end is stamped by a waker, which cannot reach the keys. Until that waker
 //! has run, the run counts as alive, so a listing that races the end of a run frees nothing.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::Wake;
 use std::time::Duration;
 
+use super::scheduler::{HeirId, Scheduler};
+use super::slots::SharedSlots;
+use crate::collections::wait_list::Wakeups;
 use crate::context::{Hold, RunLink, Subscription};
 use crate::limit::registry::Stamp;
 use crate::sync::Mutex;
@@ -30,14 +33,27 @@ pub(super) struct Runs {
 struct RunEnd {
     run: RunLink,
     timeline: Arc<Timeline>,
+    slots: Weak<SharedSlots>,
+    heir: HeirId,
     at: Mutex<Option<Stamp>>,
 }
 
 impl Wake for RunEnd {
     fn wake(self: Arc<Self>) {
+        self.note_if_ended(&mut Wakeups::default());
+    }
+}
+
+impl RunEnd {
+    fn note_if_ended(&self, wakeups: &mut Wakeups) {
         if self.run.status().has_run_ended() {
             let now = self.timeline.latest_listing.lock().later(self.timeline.clock.now());
             self.at.lock().get_or_insert(now);
+            if let Some(slots) = self.slots.upgrade() {
+                slots.change(wakeups, |scheduler, wakeups| {
+                    scheduler.remove_heir(self.heir, wakeups)
+                });
+            }
         }
     }
 }
@@ -45,19 +61,33 @@ impl Wake for RunEnd {
 impl Runs {
     /// Notes that this run has been admitted.
     #[inline(never)]
-    pub(super) fn admit(&mut self, run: &RunLink, timeline: &Arc<Timeline>) {
+    pub(super) fn admit(
+        &mut self,
+        run: &RunLink,
+        timeline: &Arc<Timeline>,
+        slots: &Arc<SharedSlots>,
+        wakeups: &mut Wakeups,
+    ) {
         // Asking protects the slot for longer than the end of an earlier run does.
         self.asked.retain(|(end, _)| end.at.lock().is_none());
         if self.asked.iter().any(|(end, _)| end.run.is(run)) {
             return;
         }
         self.hold = Some(run.hold());
-        let end = RunEnd { run: run.clone(), timeline: timeline.clone(), at: Mutex::new(None) };
+        let heir = slots.change(wakeups, |scheduler, _| scheduler.add_heir(run.clone()));
+        let (timeline, slots) = (timeline.clone(), Arc::downgrade(slots));
+        let end = RunEnd { run: run.clone(), timeline, slots, heir, at: Mutex::new(None) };
         let end = Arc::new(end);
         self.asked.reserve_exact(1);
         self.asked.push((end.clone(), run.watch(end.clone().into())));
         // A parked future can ask too, and its run has already ended.
-        end.wake();
+        end.note_if_ended(wakeups);
+    }
+
+    /// For a slot that is given up, perhaps while its runs go on.
+    #[inline(never)]
+    pub(super) fn release(&self, scheduler: &mut Scheduler, wakeups: &mut Wakeups) {
+        self.asked.iter().for_each(|(end, _)| scheduler.remove_heir(end.heir, wakeups));
     }
 
     /// Notes that a run has found the slot held. That is no asking, and the run may be another key's, so

@@ -41,6 +41,9 @@ impl SharedSlots {
         if !scheduler.is_at_rest() {
             scheduler.hand_out(wakeups);
         }
+        if scheduler.has_heirs() {
+            scheduler.lend_to_heir(wakeups);
+        }
         // Under the mutex, or a slower thread could overwrite these figures with older ones.
         if let Some(gauges) = gauges {
             gauges.publish(scheduler);

@@ -79,6 +79,13 @@ pub(crate) struct Call {
     started: Tick,
 }
 
+impl Call {
+    /// A later call has a higher one.
+    pub(crate) fn serial(self) -> u64 {
+        self.serial
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct Tuner {
     bounds: Adaptive,

@@ -8,6 +8,7 @@
 //! | this one | Follows a waiter from the line to its slot |
 //! | `handles` | What keeps a place: tickets, turns, and the link to a queue |
 //! | `holders` | The slots that are held |
+//! | `heirs` | The holders' runs, which inherit the waiters' priority |
 //! | `settings`, `explain` | Changing the caps, and reading the state |
 //! | `turns` | Which scopes may be active |
 //! | `classes` | Keeps every waiter in the right lines |
@@ -21,6 +22,7 @@ mod classes;
 mod explain;
 mod gates;
 mod handles;
+mod heirs;
 mod holders;
 mod line;
 mod roll;
@@ -30,17 +32,19 @@ mod waiter;
 
 use std::collections::BTreeSet;
 use std::mem;
+use std::num::NonZeroU64;
 
 pub(super) use self::caps::{Grant, ScopeId};
 use self::caps::{Needs, UNLIMITED};
 use self::classes::Classes;
+pub(super) use self::heirs::HeirId;
 use self::roll::Roll;
 use self::turns::Turns;
 use self::waiter::{Claim, Stage, Waiter};
 pub(super) use self::waiter::{Handle, Request};
 use crate::collections::hashed_map::{HashedMap, Position};
 use crate::collections::wait_list::{WaitList, WaiterId, Wakeups};
-use crate::context::Status;
+use crate::context::{Inheritance, Status};
 use crate::pace::rank::{Rank, Ranks, Standing};
 
 pub(super) struct Scheduler {
@@ -60,6 +64,8 @@ pub(super) struct Scheduler {
     permits: usize,
     /// The permits that wait in a run, and have told it that they do not depend on another run.
     hopeful: BTreeSet<WaiterId>,
+    heirs: Inheritance,
+    last_heir: NonZeroU64,
     /// Whether this step has to look for offers that no longer fit.
     may_be_exceeded: bool,
     /// The tenants whose oldest waiter may have changed in this step.
@@ -96,6 +102,8 @@ impl Scheduler {
             failure_budget: UNLIMITED,
             permits: 0,
             hopeful,
+            heirs: Inheritance::default(),
+            last_heir: NonZeroU64::MIN,
             may_be_exceeded: false,
             advanced,
             abandoned,

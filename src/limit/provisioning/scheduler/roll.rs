@@ -14,7 +14,8 @@ const BLOCK: usize = 256;
 #[derive(Default)]
 pub(super) struct Roll {
     backlogs: BTreeMap<(Option<TenantKey>, Priority), Backlog>,
-    len: usize,
+    /// By priority.
+    lens: [usize; 3],
 }
 
 /// A sorted list in blocks, none of which is empty.
@@ -42,7 +43,11 @@ impl Backlog {
 impl Roll {
     #[inline]
     pub(super) fn len(&self) -> usize {
-        self.len
+        self.lens.iter().sum()
+    }
+
+    pub(super) fn highest_priority(&self) -> Option<Priority> {
+        Priority::highest(self.lens.map(|len| len > 0))
     }
 
     /// Without a tenant, every line goes by priority and age, whatever the tags are.
@@ -60,7 +65,7 @@ impl Roll {
 
     /// Returns the rank that the waiter has from now on.
     pub(super) fn insert(&mut self, tenant: Option<TenantKey>, rank: Rank) -> Rank {
-        self.len += 1;
+        self.lens[rank.priority as usize] += 1;
         let backlog = self.backlogs.entry((tenant, rank.priority)).or_default();
         if backlog.0.is_empty() {
             backlog.0.push_back([rank].into());
@@ -83,7 +88,7 @@ impl Roll {
     }
 
     pub(super) fn remove(&mut self, tenant: Option<TenantKey>, rank: Rank) {
-        self.len -= 1;
+        self.lens[rank.priority as usize] -= 1;
         let backlog = self.backlogs.get_mut(&(tenant, rank.priority)).expect("it is on the roll");
         let (block, index) = backlog.locate(|other| other.place < rank.place);
         let blocks = &mut backlog.0;
@@ -107,7 +112,7 @@ impl Roll {
     }
 
     pub(super) fn check_invariants(&self, mut waiters: Vec<(Option<TenantKey>, Rank)>) {
-        assert_eq!(waiters.len(), self.len, "the waiters are miscounted");
+        assert_eq!(waiters.len(), self.len(), "the waiters are miscounted");
         let mut listed = Vec::new();
         for (&(tenant, _), backlog) in &self.backlogs {
             assert!(backlog.0.iter().flatten().is_sorted(), "a tenant's waiters are not by age");
