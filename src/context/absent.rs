@@ -23,6 +23,10 @@ impl Inheritance {
         match run {}
     }
 
+    pub(crate) fn newest_waiter(&self) -> Option<WaiterId> {
+        None
+    }
+
     pub(crate) fn grant(&mut self, _: WaiterId) {}
 
     pub(crate) fn end_claim(&mut self, _: WaiterId) {}

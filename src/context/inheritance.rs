@@ -44,6 +44,10 @@ impl Inheritance {
         self.pass_on(wakeups);
     }
 
+    pub(crate) fn newest_waiter(&self) -> Option<WaiterId> {
+        self.waiters.keys().next_back().copied()
+    }
+
     /// For a waiter that has been handed the lock. The caller has to `pass_on`.
     pub(crate) fn grant(&mut self, place: WaiterId) {
         if let Some((run, priority)) = self.waiters.remove(&place) {

@@ -171,7 +171,15 @@ impl<V> Lane<V> {
     pub(super) fn leave_to_newest(&mut self, place: WaiterId, wakeups: &mut Wakeups) {
         self.end_claim();
         self.vacate(place);
-        wakeups.push(self.extra().line.pop_back().expect("another claim waits").waker);
+        let Extra { line, runs, .. } = self.extra();
+        wakeups.push(line.pop_back().expect("another claim waits").waker);
+        if let Some(runs) = runs {
+            // The claim that has left the line need not be a run's.
+            if let Some(newest) = runs.newest_waiter().filter(|&it| line.get_mut(it).is_none()) {
+                runs.grant(newest);
+            }
+            runs.pass_on(wakeups);
+        }
     }
 
     #[inline]
