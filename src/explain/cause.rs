@@ -24,7 +24,7 @@ pub enum Cause {
     /// The backend is overloaded: the key backs off after such an answer, or an adaptive concurrency
     /// has been lowered for it.
     Overloaded,
-    /// Every worker is busy, and another tenant gets the next one.
+    /// Every worker is busy and another tenant gets the next one, or the last is being kept for one.
     TenantsTurn,
     /// Every worker is busy.
     NoWorker,

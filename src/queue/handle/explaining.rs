@@ -83,7 +83,11 @@ impl Explanation {
 fn what_blocks(cause: Cause, holdup: Option<&Holdup>, key: &KeyDetail) -> String {
     let KeyDetail { status, summary, site, concurrency, .. } = key;
     let aside_at = site.at;
-    let busy = format!("every worker is busy, at a concurrency of {concurrency}");
+    let busy = if key.is_worker_kept {
+        "the last free worker is kept for a tenant with quicker runs".to_owned()
+    } else {
+        format!("every worker is busy, at a concurrency of {concurrency}")
+    };
     let awaited = match &summary.blocker {
         Some(Blocker::Primitive(name)) => *name,
         Some(Blocker::Budget(kind, Some(name))) => &format!("the {kind} {:?}", cut(name)),

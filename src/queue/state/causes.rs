@@ -33,6 +33,7 @@ impl<K> State<K> {
             site: self.keys[id].run().map(|run| self.cause_of_run(run).1).unwrap_or_default(),
             last_run: self.last_run(id, now.get()),
             concurrency: self.settings.concurrency,
+            is_worker_kept: self.order.rotation.keeps_worker(),
         })
     }
 
@@ -59,6 +60,7 @@ impl<K> State<K> {
                 ago: elapsed,
             }),
             concurrency: self.settings.concurrency,
+            is_worker_kept: false,
         }
     }
 
@@ -148,7 +150,7 @@ impl<K> State<K> {
             cause
         } else if is_overloaded {
             Cause::Overloaded
-        } else if self.order.rotation.worker_kept_until() != Tick::NEVER
+        } else if self.order.rotation.keeps_worker()
             || (is_busy && next_tenant.is_some_and(|next| next != self.keys.labels(id).tenant))
         {
             Cause::TenantsTurn

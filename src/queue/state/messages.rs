@@ -91,4 +91,6 @@ pub(crate) struct KeyDetail {
     pub(crate) site: WaitSite,
     pub(crate) last_run: Option<LastRun>,
     pub(crate) concurrency: usize,
+    /// The last free worker is being kept for a tenant that is expected back.
+    pub(crate) is_worker_kept: bool,
 }

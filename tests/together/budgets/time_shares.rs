@@ -113,7 +113,12 @@ async fn a_worker_that_is_kept_in_vain_idles_for_an_eighth_of_a_run() {
     add(&queue, 's', 100, Priority::Normal);
     sleep(secs(590)).await;
     add(&queue, 'q', 30, Priority::Normal);
-    sleep(secs(140)).await;
+    sleep(secs(15)).await;
+    assert_eq!(
+        queue.explain(&('s', 10)).unwrap().detail,
+        "it is another tenant's turn, and the last free worker is kept for a tenant with quicker runs"
+    );
+    sleep(secs(125)).await;
     assert_eq!(calls.of('q'), 20);
     let (_, began) = *calls.all().iter().find(|call| call.0 == ('s', 10)).unwrap();
     assert!((secs(607)..secs(608)).contains(&began), "{began:?}");

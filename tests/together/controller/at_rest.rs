@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use keylane::KeyState;
 
-use super::books::{Books, Pending, Resource, Run};
+use super::books::{Books, Pending, QueueBooks, Resource, Run};
 use super::setup::{BUDGET, RATE, Runner, Shutdown};
 use super::world::World;
 
@@ -19,7 +19,8 @@ pub fn check(world: &World) -> Verdict {
     let books = world.books();
     let states = (0..world.objects.len()).map(|key| Some(world.queue_of(key).status(&key)?.state));
     let workers = world.queues.each_ref().map(|it| it.stats().running - it.stats().aside);
-    let view = View { world, books: &books, states: states.collect(), workers };
+    let may_keep_a_worker = [0, 1].map(|queue| may_keep_a_worker(world, &books, queue));
+    let view = View { world, books: &books, states: states.collect(), workers, may_keep_a_worker };
     for queue in 0..2 {
         view.check_workers(queue)?;
         view.check_close(queue)?;
@@ -34,12 +35,32 @@ pub fn check(world: &World) -> Verdict {
     view.check_slots()
 }
 
+/// A fair queue may keep its last free worker for a tenant that has given one up and has a run aside at a
+/// budget, for an eighth of another tenant's run.
+fn may_keep_a_worker(world: &World, books: &Books, queue: usize) -> bool {
+    let QueueBooks { tenants, shutdown, .. } = &books.queues[queue];
+    let is_at_budget = |run: &Run| {
+        let budgets = [Resource::Throttle, Resource::AdaptiveCalls];
+        !run.must_keep() && budgets.into_iter().any(|budget| run.has(Pending::For(budget)))
+    };
+    let is_expected_back = |own: usize| {
+        let rivals = tenants.iter().enumerate().filter(|&(tenant, _)| tenant != own);
+        let longest = rivals.map(|(_, rival)| rival.longest_run).max().unwrap_or_default();
+        tenants[own].last_seen.is_some_and(|seen| seen.elapsed() < longest / 8)
+    };
+    let waiters = books.runs.iter().filter(|(_, run)| run.queue == queue && is_at_budget(run));
+    world.setup.queues[queue].is_fair()
+        && shutdown.is_none()
+        && waiters.map(|(&key, _)| world.objects[key].tenant.into()).any(is_expected_back)
+}
+
 struct View<'a> {
     world: &'a World,
     books: &'a Books,
     states: Vec<Option<KeyState>>,
     /// How many each queue says are taken.
     workers: [usize; 2],
+    may_keep_a_worker: [bool; 2],
 }
 
 /// A key or a permit that wants room at the limit.
@@ -64,7 +85,8 @@ impl View<'_> {
     }
 
     fn has_free_worker(&self, queue: usize) -> bool {
-        self.workers[queue] < self.world.concurrency[queue] && !self.may_be_in_outage(queue)
+        let taken = self.workers[queue] + usize::from(self.may_keep_a_worker[queue]);
+        taken < self.world.concurrency[queue] && !self.may_be_in_outage(queue)
     }
 
     /// Whether the run would be polled if it were woken.

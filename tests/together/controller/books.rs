@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::setup::{PATIENCE, Shutdown, TICK};
+use super::setup::{PATIENCE, Shutdown, TENANTS, TICK};
 
 /// Something that has a cap, or that a run can wait for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -93,8 +93,7 @@ impl Run {
             || (self.has(Pending::Unknown) && self.began.elapsed() < PATIENCE * TICK)
     }
 
-    /// To be called before a poll, and at the run's end.
-    pub fn count_time(&mut self) {
+    fn count_time(&mut self) {
         let elapsed = std::mem::replace(&mut self.last_poll, Instant::now()).elapsed();
         self.time_at_work.0 += elapsed * u32::from(self.must_keep());
         self.time_at_work.1 += elapsed * u32::from(!self.must_lend());
@@ -139,6 +138,15 @@ pub struct QueueBooks {
     pub has_ended: bool,
     /// The keys that have a call in flight.
     pub at_work: Vec<usize>,
+    pub tenants: [TenantBooks; TENANTS as usize],
+}
+
+#[derive(Debug, Default)]
+pub struct TenantBooks {
+    /// When one of its runs was last polled or ended, and so may have given up a worker.
+    pub last_seen: Option<Instant>,
+    /// The most time that any of its runs can have been at work.
+    pub longest_run: Duration,
 }
 
 #[derive(Debug, Default)]
@@ -163,6 +171,16 @@ pub struct Books {
 impl Books {
     pub fn run(&mut self, key: usize) -> &mut Run {
         self.runs.get_mut(&key).expect("the key is running")
+    }
+
+    /// To be called before a poll, and at the run's end.
+    pub fn count_time(&mut self, key: usize, tenant: u8) {
+        let run = self.run(key);
+        run.count_time();
+        let (queue, at_work) = (run.queue, run.time_at_work.1);
+        let tenant = &mut self.queues[queue].tenants[usize::from(tenant)];
+        tenant.last_seen = Some(Instant::now());
+        tenant.longest_run = tenant.longest_run.max(at_work);
     }
 
     pub fn in_use(&self, resource: Resource) -> usize {

@@ -124,7 +124,7 @@ impl Run {
         let mut end = End { run: self, is_cancelled: false };
         poll_fn(|cx| {
             world.books().keys[key].polls += 1;
-            world.books().run(key).count_time();
+            world.books().count_time(key, self.object.tenant);
             end.is_cancelled = false;
             let polled = handler.as_mut().poll(cx);
             end.is_cancelled = polled.is_pending();
@@ -137,8 +137,8 @@ impl Run {
     fn judge_end(&self, is_cancelled: bool) {
         let (key, mut books) = (self.key, self.world.books());
         let shutdown = books.queues[self.object.queue].shutdown;
+        books.count_time(key, self.object.tenant);
         let (run, times_out) = (books.run(key), self.world.settings_of(key).times_out());
-        run.count_time();
         let (least, most) = run.time_at_work;
         let has_timed_out = is_cancelled && times_out && most >= TIMEOUT * TICK;
         let awaits_slot = run.has(Pending::For(Resource::Slots)) && !run.has(Pending::Call);

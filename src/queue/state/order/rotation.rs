@@ -436,6 +436,10 @@ impl Rotation {
         ends.filter(|&ends| self.now < ends).unwrap_or(Tick::NEVER)
     }
 
+    pub(in crate::queue::state) fn keeps_worker(&self) -> bool {
+        self.worker_kept_until() != Tick::NEVER
+    }
+
     fn charge_for_idle_worker(&mut self) {
         let Some(Anticipation { level, tenant, idle, .. }) = &mut self.anticipation else { return };
         let (level, tenant) = (*level, *tenant);
