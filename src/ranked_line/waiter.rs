@@ -14,8 +14,8 @@ pub(crate) struct Seat {
 }
 
 impl Seat {
-    /// Whether an add has raised its run's priority. The request then leaves its lines and enters them
-    /// anew, unless it is overdue and so comes before any priority.
+    /// Whether an add or a loan has raised its run's priority. The request then leaves its lines and enters
+    /// them anew, unless it is overdue and so comes before any priority.
     pub(crate) fn is_below(&self, standing: Standing) -> bool {
         self.standing.priority < standing.priority && !self.rank.is_overdue()
     }

@@ -212,8 +212,12 @@ async fn a_delayed_add_with_respect_during_a_run_waits_for_the_later_of_delay_an
 
 #[tokio::test(start_paused = true)]
 async fn a_handlers_own_events_cannot_make_failing_keys_spin() {
-    let endings: [fn() -> Action; 3] =
-        [Action::retry, Action::give_up, || Action::requeue_after(secs(60)).count_failure()];
+    let endings: [fn() -> Action; 4] = [
+        Action::retry,
+        Action::give_up,
+        || Action::requeue_after(secs(60)).count_failure(),
+        || Action::wait_for(std::future::pending::<()>()).count_failure(),
+    ];
     for (ending, lag) in endings.into_iter().flat_map(|it| [0, 300].map(|lag| (it, lag))) {
         let mut queue = builder().concurrency(8).backoff(Backoff::default()).build().unwrap();
         let own = queue.clone();

@@ -9,8 +9,8 @@ use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use keylane::{
-    Action, AddOptions, KeyedMutex, Priority, ProvisioningLimit, Rate, SingleFlight, Throttle,
-    WorkQueue, step_aside,
+    Action, AddOptions, Demand, KeyedMutex, Priority, ProvisioningLimit, Rate, SingleFlight,
+    Throttle, WorkQueue, step_aside,
 };
 use tokio::time::{sleep, timeout};
 
@@ -298,4 +298,40 @@ async fn a_run_that_polls_does_not_shut_out_its_tenants_keys_while_another_tenan
     queue.add("busy");
     queue.add_after("a-new", secs(10));
     assert_it_leaves(&queue, "a-new").await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_key_keeps_no_zones_turn_from_the_run_that_fills_its_group() {
+    let zone = |key: Key| Demand::new().scope("zone", &key[..1], 1).priority(Priority::Normal);
+    // The run begins to wait before the slot comes free, or after the parked keys have lost it.
+    for (is_aside, works_first) in [(true, 0), (false, 0), (true, 10), (false, 10)] {
+        let mut queue = WorkQueue::builder().group_by(|_: &Key| Some(()), 1).build().unwrap();
+        let limit = ProvisioningLimit::new(1);
+        limit.set_active_scopes("zone", 1);
+        assert!(limit.try_admit_with("a0", zone("a0")));
+        let slots = limit.clone();
+        tokio::spawn(queue.run_owned(move |key: Key| {
+            let slots = slots.clone();
+            async move {
+                if key == "b1" {
+                    sleep(secs(works_first)).await;
+                    let slot = slots.wait_for_slot_with(key, zone(key));
+                    if is_aside { step_aside(slot).await } else { slot.await }
+                } else if let Err(ticket) = slots.admit_with(key, zone(key)) {
+                    return Action::wait_for(ticket);
+                }
+                slots.release(&key);
+                Action::done()
+            }
+        }));
+        queue.extend(["a1", "a2", "b1"]);
+        sleep(secs(1)).await;
+        limit.release(&"a0");
+        sleep(secs(1)).await;
+        queue.check_invariants();
+        let ended = timeout(HOUR, queue.idle()).await;
+        assert!(ended.is_ok(), "{is_aside}, {works_first}: {:?}", queue.explain(&"b1"));
+        queue.check_invariants();
+        limit.check_invariants();
+    }
 }

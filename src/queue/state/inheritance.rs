@@ -15,7 +15,7 @@ impl<K> State<K> {
         }
     }
 
-    /// For a run that waits at another primitive, where its priority decides how long that takes.
+    /// For a run that waits. Its priority decides when it gets a budget, and when a worker again.
     pub(super) fn add_heir(&mut self, run_id: RunId) {
         let (run, link) = (self.keys.run(run_id).1, &self.links[run_id.get()].link);
         if run.group != NO_LABEL {

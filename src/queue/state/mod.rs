@@ -64,13 +64,13 @@ pub(super) struct State<K> {
     is_paused: bool,
     /// By the ids of their runs.
     links: IdMap<Linked>,
-    /// Each group's runs that have waited at another primitive, if it has any.
+    /// Each group's runs that have been blocked or suspended, if it has any.
     heirs: BTreeMap<GroupId, Inheritance>,
     /// How many runs have lent their worker, and how many keep it while they wait on this crate.
     suspended: usize,
     blocked: usize,
     /// Those of both that wait for a slot which only another key's run can free.
-    slot_waiters: usize,
+    slot_waiters: BTreeSet<(GroupId, RunId)>,
     /// The one run that is at work above the concurrency, because all the others were blocked.
     overflow: Option<RunId>,
     /// Whether a pause or an outage keeps runs from making calls, and whether one has been kept from it.
@@ -85,6 +85,8 @@ pub(super) struct State<K> {
     offers: BTreeSet<(GroupId, WaitId)>,
     /// The full groups that have a key which keeps its offer for now.
     grace_periods: BTreeMap<GroupId, WaitId>,
+    /// The waits that lost their offer to a full group, and whose keys have not run since.
+    blocked_offers: BTreeSet<(GroupId, WaitId)>,
     /// The waits that lost their offer to the present pause.
     paused_offers: BTreeSet<WaitId>,
     promotions: IdMap<Promotion>,
@@ -124,7 +126,7 @@ impl<K> State<K> {
             heirs: BTreeMap::new(),
             suspended: 0,
             blocked: 0,
-            slot_waiters: 0,
+            slot_waiters: BTreeSet::new(),
             overflow: None,
             holds_calls_back: Arc::default(),
             has_held_calls: false,
@@ -134,6 +136,7 @@ impl<K> State<K> {
             waits: IdMap::default(),
             offers: BTreeSet::new(),
             grace_periods: BTreeMap::new(),
+            blocked_offers: BTreeSet::new(),
             paused_offers: BTreeSet::new(),
             promotions: IdMap::default(),
             reminders: BTreeSet::new(),
@@ -283,7 +286,8 @@ impl<K> State<K> {
         self.overflow.take_if(|_| at_work <= concurrency);
         let may_overflow = self.may_overflow();
         // Above the concurrency a new key starts only if it may be the holder that all are waiting for.
-        let workers = if may_overflow && self.slot_waiters > 0 { at_work + 1 } else { concurrency };
+        let workers =
+            if may_overflow && !self.slot_waiters.is_empty() { at_work + 1 } else { concurrency };
         let is_running = self.phase != Phase::Closed;
         let hands_out = is_running && !self.is_paused;
         self.run_limit = if hands_out { workers.saturating_add(self.suspended) } else { 0 };

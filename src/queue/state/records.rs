@@ -135,6 +135,8 @@ pub(super) enum Offer {
     Open(GroupId),
     /// This group is full, and has the key in `State::grace_periods` until then.
     InGrace(GroupId, Tick),
+    /// The limit has been told that this group is full. The key is in `State::blocked_offers`.
+    Blocked(GroupId),
     /// The limit has been told of a pause. The key is in `State::paused_offers`.
     Paused,
 }

@@ -13,7 +13,7 @@ use crate::pace::jitter::random_below;
 use crate::queue::options::AddOptions;
 use crate::queue::outcome::Outcome;
 use crate::queue::settings::Debounce;
-use crate::queue::store::{Failures, Id, LabelIds, Location, Spacing};
+use crate::queue::store::{Activity, Failures, Id, LabelIds, Location, Spacing};
 use crate::time::Tick;
 
 impl<K: Eq> State<K> {
@@ -218,12 +218,15 @@ impl<K> State<K> {
         is_awaited: bool,
         now: &mut Now<'_>,
     ) -> Tick {
-        let Failures { backoff_ends, not_before, spacing, .. } = self.keys.extra(id).failures;
+        let Failures { count, backoff_ends, not_before, spacing, .. } =
+            self.keys.extra(id).failures;
         let spaced = if is_awaited { Tick::START } else { spacing.until };
         if respects_backoff {
             return backoff_ends.max(spaced);
         }
-        if due < backoff_ends && !now.has_reached(backoff_ends) {
+        // A key that fails and parks has its wait in place of a backoff.
+        let cuts_wait_short = count > 0 && self.keys[id].activity() == Activity::Parked;
+        if cuts_wait_short || (due < backoff_ends && !now.has_reached(backoff_ends)) {
             self.keys.edit_extra(id, |extra| extra.failures.spacing.is_hurried = true);
         }
         not_before.max(spaced)

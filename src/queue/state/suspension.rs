@@ -77,7 +77,7 @@ impl<K> State<K> {
         if self.set_worker(run, worker, waits.include_slot, now) {
             self.wake(link, now);
         }
-        if self.settings.has_labels && link.site().blocker.is_some() {
+        if self.settings.has_labels {
             self.add_heir(run);
         }
         (is_suspended, is_overflow || (waits.include_slot && !self.is_open()))
@@ -225,7 +225,11 @@ impl<K> State<K> {
                 self.order.rotation.count_at_budget(self.keys.run(run).1.tenant, true);
             }
         }
-        self.slot_waiters += usize::from(awaits_slot);
+        if awaits_slot {
+            let group = self.keys.run(run).1.group;
+            self.slot_waiters.insert((group, run));
+            self.review_blocked_offers(group, now);
+        }
         self.keys.run_mut(run).is_suspended = is_suspended;
 
         if is_suspended && !was_suspended {
@@ -242,7 +246,9 @@ impl<K> State<K> {
     fn uncount(&mut self, run: RunId) {
         let linked = &mut self.links[run.get()];
         let awaits_slot = take(&mut linked.awaits_slot);
-        self.slot_waiters -= usize::from(awaits_slot);
+        if awaits_slot {
+            self.slot_waiters.remove(&(self.keys.run(run).1.group, run));
+        }
         match replace(&mut linked.worker, Worker::AtWork) {
             Worker::AtWork => {}
             Worker::Blocked => self.count_blocked(run, false, awaits_slot),
@@ -296,7 +302,7 @@ impl<K> State<K> {
         };
         assert_eq!(count(|it| it.worker == Worker::Blocked), self.blocked);
         assert_eq!(count(|it| matches!(it.worker, Worker::Suspended { .. })), self.suspended);
-        assert_eq!(count(|it| it.awaits_slot), self.slot_waiters);
+        assert_eq!(count(|it| it.awaits_slot), self.slot_waiters.len());
         assert_eq!(count(|it| it.is_at_budget), self.order.rotation.runs_at_budgets());
         assert!(self.heirs.keys().all(|&it| self.keys.runs().any(|run| run.group == it)));
         let woken = count(|it| matches!(it.worker, Worker::Suspended { woken: Some(_), .. }));

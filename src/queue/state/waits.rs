@@ -11,7 +11,7 @@ use super::now::Now;
 use super::records::{Links, Offer, Reminder, Wait};
 use crate::Priority;
 use crate::context::{RunLink, Status};
-use crate::queue::store::{Activity, GroupId, Id, NO_LABEL, WaitId};
+use crate::queue::store::{Activity, GroupId, Id, NO_LABEL, RunId, WaitId};
 use crate::time::Tick;
 
 /// The least that a key may keep a slot beside a full group, once it may at all.
@@ -129,6 +129,14 @@ impl<K> State<K> {
         }
     }
 
+    /// For a group in which a run has begun to await a slot.
+    pub(super) fn review_blocked_offers(&mut self, group: GroupId, now: &mut Now<'_>) {
+        let all = (group, 0)..=(group, WaitId::MAX);
+        while let Some(&(_, wait)) = self.blocked_offers.range(all.clone()).next() {
+            self.review(wait, now);
+        }
+    }
+
     pub(super) fn end_grace(&mut self, wait: WaitId, now: &mut Now<'_>) {
         self.settle_offer(wait);
         self.review(wait, now);
@@ -177,6 +185,8 @@ impl<K> State<K> {
     }
 
     fn beside_full_group(&mut self, id: WaitId, group: GroupId, now: Tick) -> Status {
+        let runs = (group, RunId::MIN)..=(group, RunId::MAX);
+        let has_slot_waiter = self.slot_waiters.range(runs).next().is_some();
         let wait = &mut self.waits[id];
         wait.blocked_since.get_or_insert(now);
         // One key of a group at a time, so that a group which hangs holds up one slot at most.
@@ -185,7 +195,12 @@ impl<K> State<K> {
             self.grace_periods.insert(group, id);
             self.reminders.insert((now.after(grace), Reminder::EndGrace(id)));
             Status::CanRun
+        } else if has_slot_waiter {
+            // A key of a full group keeps its zone's turn, whose end the run in its way may be waiting for.
+            Status::BackingOff
         } else if wait.links.0.iter().all(|link| link.origin().cohort.group == group) {
+            wait.offer = Offer::Blocked(group);
+            self.blocked_offers.insert((group, id));
             Status::GroupFull
         } else {
             // A key that has changed groups since it parked must not block the one that it left.
@@ -201,6 +216,7 @@ impl<K> State<K> {
                 self.grace_periods.remove(&group);
                 self.reminders.remove(&(until, Reminder::EndGrace(wait)));
             }
+            Offer::Blocked(group) => _ = self.blocked_offers.remove(&(group, wait)),
             Offer::Paused => _ = self.paused_offers.remove(&wait),
         }
         self.waits[wait].offer = Offer::Settled;
@@ -221,6 +237,11 @@ impl<K> State<K> {
             _ => None,
         });
         assert_eq!(self.offers, open.collect());
+        let blocked = offers().filter_map(|(id, offer)| match offer {
+            Offer::Blocked(group) => Some((group, id)),
+            _ => None,
+        });
+        assert_eq!(self.blocked_offers, blocked.collect());
         let can_run = |group| !self.is_paused && !self.order.is_full(group);
         assert!(self.offers.iter().all(|&(group, _)| can_run(group)), "a slot is kept");
         let paused = offers().filter(|&(_, offer)| offer == Offer::Paused).map(|(id, _)| id);

@@ -223,6 +223,11 @@ impl Pair {
             Op::PassTime(time) => {
                 self.model.pass_time(u64::from(time % 8));
                 tokio::time::advance(duration(u64::from(time % 8))).await;
+                if self.model.has_risen_runs() {
+                    // A key that has come due lends its priority once the queue reads the clock.
+                    self.assert_no_getter_oversleeps();
+                    queue.stats();
+                }
             }
             Op::SetConcurrency(concurrency) => {
                 self.model.set_concurrency(usize::from(concurrency % 5 + 1));

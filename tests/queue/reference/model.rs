@@ -1,6 +1,6 @@
 //! The simplest queue that follows the rules: a map, searched whole for every question.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 use keylane::{KeyState, Priority};
 
@@ -44,7 +44,16 @@ struct Run {
     level: Priority,
     /// The highest priority that it has or was added at, once it has stood aside.
     raised: Option<Priority>,
+    /// What it inherits from the keys that wait for room in its group.
+    loan: Option<Priority>,
     tenant: Option<u8>,
+}
+
+impl Run {
+    /// `None` until it has stood aside.
+    fn standing(&self) -> Option<Priority> {
+        self.raised.max(self.loan)
+    }
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -99,6 +108,10 @@ pub struct Model {
     order: Order,
     /// The runs that stood aside, and want a worker.
     woken: Vec<Key>,
+    /// The runs whose priority has risen. They are woken after the step that raised them.
+    risen: VecDeque<Key>,
+    /// The line as of the last `refresh`, by key, level and group.
+    known_line: Vec<(Key, usize, Option<u8>)>,
     contests: Contests,
     /// The keys that have left by giving up. No test plays enough time for one to be forgotten.
     given_up: BTreeMap<Key, Spacing>,
@@ -197,12 +210,8 @@ impl Model {
     fn merge_add(&mut self, key: Key, add: Add, is_awaited: bool) {
         let (now, priority) =
             (self.now, if add.is_resync { Priority::Low } else { add.priority.get() });
-        let run = self.entry(key).run.as_mut().filter(|_| add.delay.get() == 0);
-        if let Some(raised) = run.and_then(|run| run.raised.as_mut()).filter(|it| **it < priority) {
-            *raised = priority;
-            self.woken.retain(|&other| other != key);
-            self.refresh();
-            self.wake(key);
+        if self.entry(key).run.is_some() && add.delay.get() == 0 {
+            self.change_standing(key, |run| run.raised = run.raised.map(|it| it.max(priority)));
         }
         let debounced = self.setup.debounced && add.delay.get() == 0;
         let due = now.saturating_add(if debounced { DEBOUNCE.0 } else { add.delay.get() });
@@ -219,7 +228,8 @@ impl Model {
             }
             None if add.respects_backoff => entry.failures.backoff_ends.max(spaced),
             None => {
-                entry.failures.spacing.is_hurried |= due < entry.failures.backoff_ends;
+                entry.failures.spacing.is_hurried |= due < entry.failures.backoff_ends
+                    || (entry.parked.is_some() && entry.failures.count > 0);
                 entry.failures.not_before.max(spaced)
             }
         };
@@ -333,8 +343,46 @@ impl Model {
         self.entries.iter().filter_map(candidate).collect()
     }
 
-    /// Brings the order up to date.
+    fn change_standing(&mut self, key: Key, change: impl FnOnce(&mut Run)) {
+        let run = self.entry(key).run.as_mut().unwrap();
+        let before = run.standing();
+        change(run);
+        if before < run.standing() {
+            self.risen.push_back(key);
+        }
+    }
+
+    /// The runs of a group that have stood aside, oldest first.
+    fn heirs(&self, group: Option<u8>) -> Vec<Key> {
+        let runs = self.entries.iter().filter_map(|(&key, entry)| Some((key, entry.run?)));
+        let is_heir = |run: &Run| group.is_some() && run.group == group && run.raised.is_some();
+        let mut heirs = Vec::from_iter(runs.filter(|(_, run)| is_heir(run)));
+        heirs.sort_by_key(|(_, run)| run.place);
+        heirs.into_iter().map(|(key, _)| key).collect()
+    }
+
+    fn lend(&mut self, group: Option<u8>, mut loan: Option<Priority>) {
+        for heir in self.heirs(group) {
+            self.change_standing(heir, |run| run.loan = loan.take());
+        }
+    }
+
+    /// Lends the highest priority that waits for room in the group.
+    fn renew_loan(&mut self, group: Option<u8>) {
+        let blocked = self.line().into_iter().filter(|it| it.group == group && !it.has_room);
+        self.lend(group, blocked.map(|it| PRIORITIES[it.level]).max());
+    }
+
+    pub fn has_risen_runs(&self) -> bool {
+        !self.risen.is_empty()
+    }
+
+    /// Brings the loans and the order up to date.
     fn refresh(&mut self) {
+        let line = Vec::from_iter(self.line().iter().map(|it| (it.key, it.level, it.group)));
+        let before = std::mem::replace(&mut self.known_line, line.clone());
+        line.iter().filter(|it| !before.contains(it)).for_each(|joined| self.renew_loan(joined.2));
+
         let entries = || self.entries.values();
         let groups = entries().flat_map(|entry| [entry.group, entry.run.and_then(|run| run.group)]);
         let tenants = Vec::from_iter(
@@ -357,9 +405,23 @@ impl Model {
         [0, 1, 2].map(|level| self.woken_shares().any(|share| share.0 == level))
     }
 
+    /// Ends a step, and wakes the runs that it has raised, each in a step of its own.
+    pub fn resume_runs(&mut self, has_getter: bool, resumed: &[Key]) {
+        self.give_workers(has_getter, resumed);
+        while let Some(key) = self.risen.pop_front() {
+            let run = self.entries[&key].run.unwrap();
+            if Some(run.level) < run.standing() {
+                self.woken.retain(|&other| other != key);
+                self.refresh();
+            }
+            self.wake(key);
+            self.give_workers(has_getter, resumed);
+        }
+    }
+
     /// Gives free workers to the woken runs. Among tenants it takes the queue's word for which have `resumed`,
     /// and checks only that no worker is left idle.
-    pub fn resume_runs(&mut self, has_getter: bool, resumed: &[Key]) {
+    fn give_workers(&mut self, has_getter: bool, resumed: &[Key]) {
         while self.has_free_worker() && !self.woken.is_empty() {
             let (new, woken) = (self.new_levels().map(|it| it && has_getter), self.woken_levels());
             let is_next = |key: &Key| match self.setup.fair {
@@ -396,13 +458,15 @@ impl Model {
         let run = entry.run.as_mut().unwrap();
         run.is_aside = true;
         run.raised.get_or_insert(run.priority.max(asked.unwrap_or(Priority::Low)));
+        let group = run.group;
         self.has_stepped_aside = true;
+        self.renew_loan(group);
     }
 
     pub fn wake(&mut self, key: Key) {
         let run = self.entries.get_mut(&key).unwrap().run.as_mut().unwrap();
         if run.is_aside && !self.woken.contains(&key) {
-            run.level = run.raised.unwrap().max(run.level);
+            run.level = run.standing().unwrap();
             self.woken.push(key);
             self.refresh();
         }
@@ -451,6 +515,7 @@ impl Model {
             has_returned: false,
             level: priority,
             raised: None,
+            loan: None,
             tenant: entry.tenant,
         });
         self.refresh();
@@ -459,6 +524,9 @@ impl Model {
 
     pub fn finish(&mut self, key: Key, end: End, priority: Option<Priority>) {
         let run = self.entry(key).run.take().unwrap();
+        if run.raised.is_some() {
+            self.lend(run.group, None);
+        }
         if !run.removed {
             self.apply(key, run, end, priority);
         }

@@ -174,3 +174,47 @@ async fn an_add_raises_the_waits_of_a_fan_out() {
         queue.abort().await;
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_newest_follower_inherits_as_soon_as_a_call_falls_to_it() {
+    let flights = Arc::new(SingleFlight::<(), ()>::new());
+    let mut callers = [(); 2].map(|()| Box::pin(flights.run((), std::future::pending())));
+    for caller in &mut callers {
+        assert!(futures::poll!(caller).is_pending());
+    }
+    let (queue, calls) = serve_work(workers(1), flights.clone(), |key, flights| async move {
+        match key.0 {
+            'w' => sleep(TURN).await,
+            _ => step_aside(flights.run((), async {})).await,
+        }
+    });
+    add_high(&queue, ('h', 0));
+    add(&queue, 'l', 1, Priority::Low);
+    line_up().await;
+    add(&queue, 'w', 100, Priority::Normal);
+    line_up().await;
+
+    // The oldest follower takes over, and gives up too.
+    let [first, mut second] = callers;
+    drop(first);
+    assert!(futures::poll!(&mut second).is_pending());
+    drop(second);
+    turns(1).await;
+    assert_eq!(calls.tenants(), "wlh");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_run_in_a_high_keys_group_gets_the_next_worker_after_any_wait() {
+    let queue = workers(1).group_by(|key: &Key| Some(key.1), 1);
+    let (queue, calls) = serve_work(queue, (), |key, _| async move {
+        if key.0 == 'l' {
+            step_aside(sleep(TURN / 4)).await;
+        }
+        sleep(TURN).await;
+    });
+    add(&queue, 'l', 100, Priority::Low);
+    line_up().await;
+    add_high(&queue, ('h', 90));
+    turns(3).await;
+    assert_eq!(keys(&calls)[1..], [('l', 90), ('h', 90)]);
+}
