@@ -335,3 +335,22 @@ async fn a_key_keeps_no_zones_turn_from_the_run_that_fills_its_group() {
         limit.check_invariants();
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn waiters_whose_heartbeats_keep_waking_them_do_not_shut_out_a_slots_holder() {
+    let queue = WorkQueue::builder().concurrency(1).build().unwrap();
+    let shared = start(&queue, |key, Shared { limit, .. }| {
+        async move {
+            let mut slot = std::pin::pin!(step_aside(limit.wait_for_slot(key)));
+            while timeout(secs(7), &mut slot).await.is_err() {}
+            limit.release(&key);
+        }
+        .boxed()
+    });
+    assert!(shared.limit.try_admit("holder"));
+    ["a", "b", "c", "d"].into_iter().for_each(|key| queue.add(key));
+    sleep(secs(600)).await;
+    queue.add("holder");
+    assert_it_leaves(&queue, "holder").await;
+    assert!(queue.is_empty());
+}

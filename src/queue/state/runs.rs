@@ -42,7 +42,7 @@ impl<K: Clone> State<K> {
             return None;
         }
         let is_full = self.is_full();
-        let contest = self.order.contest(&self.keys, !is_full);
+        let contest = self.order.contest(&self.keys, true);
         if contest.is_some_and(|contest| contest.woken.is_some()) || self.is_kept_from(id) {
             return None;
         }

@@ -139,8 +139,8 @@ impl<K> State<K> {
             if (is_full && !self.may_overflow()) || !self.is_probe_due(has_taker, now) {
                 return;
             }
-            // With every worker blocked, it is the woken runs that the others may be waiting for.
-            let could_start = has_taker && !is_full && self.keys.running() < self.run_limit;
+            // With every worker blocked, a new key competes only if it may be a slot's holder. The run limit says so.
+            let could_start = has_taker && self.keys.running() < self.run_limit;
             let could_start = could_start && {
                 let allowed = self.pace_allows_at(now);
                 now.has_reached(allowed)
@@ -160,8 +160,7 @@ impl<K> State<K> {
 
     /// Whether the next free worker is a new key's, given that one could start.
     pub(super) fn new_key_goes_first(&mut self) -> bool {
-        let is_full = self.is_full();
-        self.order.contest(&self.keys, !is_full).is_none_or(|contest| contest.woken.is_none())
+        self.order.contest(&self.keys, true).is_none_or(|contest| contest.woken.is_none())
     }
 
     pub(super) fn may_overflow(&self) -> bool {
