@@ -37,6 +37,7 @@ pub struct WorkQueueBuilder<K> {
     settings: Settings,
     hooks: Hooks<K>,
     seed: Option<u64>,
+    is_concurrency_chosen: bool,
     /// A setting that was given twice, where the second would have lifted the first's cap unnoticed.
     repeated: Option<&'static str>,
 }
@@ -73,6 +74,7 @@ impl<K> Default for WorkQueueBuilder<K> {
                 clone_key: None,
             },
             seed: None,
+            is_concurrency_chosen: false,
             repeated: None,
         }
     }
@@ -84,6 +86,7 @@ impl<K> WorkQueueBuilder<K> {
     /// `usize::MAX` is unbounded. [`WorkQueue::set_concurrency`] changes it later.
     pub fn concurrency(mut self, concurrency: usize) -> Self {
         self.settings.concurrency = concurrency;
+        self.is_concurrency_chosen = true;
         self
     }
 
@@ -102,7 +105,20 @@ impl<K> WorkQueueBuilder<K> {
     /// ```
     pub fn adaptive(mut self, bounds: Adaptive) -> Self {
         self.settings.adaptive = Some(bounds);
+        self.is_concurrency_chosen = true;
         self
+    }
+
+    /// Whether neither [`concurrency`](Self::concurrency) nor [`adaptive`](Self::adaptive) has been
+    /// called. It is for a library that lets its user configure a queue, and has a default of its own.
+    ///
+    /// ```
+    /// let builder = keylane::WorkQueue::<String>::builder();
+    /// assert!(builder.has_default_concurrency());
+    /// assert!(!builder.concurrency(8).has_default_concurrency());
+    /// ```
+    pub fn has_default_concurrency(&self) -> bool {
+        !self.is_concurrency_chosen
     }
 
     /// How long a key waits after a failure. The default doubles from 5 ms up to 1000 s.
