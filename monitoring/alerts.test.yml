@@ -242,3 +242,70 @@ tests:
       - expr: count_over_time(ALERTS{alertstate="firing"}[2h])
         eval_time: 2h
         exp_samples: []
+
+  - name: a controller that is stuck in every way
+    interval: 1m
+    input_series:
+      - { series: 'keylane_controller_live{job="c",instance="a",controller="hosts"}', values: 0x60 }
+      - { series: 'keylane_controller_ready{job="c",instance="a",controller="hosts"}', values: 0x60 }
+      - { series: 'keylane_controller_stalled_seconds{job="c",instance="a",controller="hosts"}', values: 30+60x60 }
+      - { series: 'keylane_controller_cache_behind_seconds{job="c",instance="a",controller="hosts"}', values: 0+60x60 }
+      - { series: 'keylane_controller_objects_set_aside{job="c",instance="a",controller="hosts"}', values: 2x60 }
+      - { series: 'keylane_controller_failing_requests{job="c",instance="a",controller="hosts"}', values: 1x60 }
+    alert_rule_test:
+      - alertname: KeylaneControllerNotLive
+        eval_time: 1h
+        exp_alerts:
+          - exp_labels: { job: c, instance: a, controller: hosts, severity: critical }
+            exp_annotations:
+              summary: The controller hosts on a has been stuck for over 10 minutes. Its health says why.
+              runbook: docs/monitoring.md#from-symptom-to-cure
+      - alertname: KeylaneControllerNotReady
+        eval_time: 1h
+        exp_alerts:
+          - exp_labels: { job: c, instance: a, controller: hosts, severity: warning }
+            exp_annotations:
+              summary: The controller hosts on a has not been ready for 10 minutes. Its health says why.
+              runbook: docs/monitoring.md#from-symptom-to-cure
+      - alertname: KeylaneControllerStalled
+        eval_time: 1h
+        exp_alerts:
+          - exp_labels: { job: c, instance: a, controller: hosts, severity: critical }
+            exp_annotations:
+              summary: Runs that do not end have held every worker of hosts on a for 5 minutes. Set a timeout.
+              runbook: docs/monitoring.md#from-symptom-to-cure
+      - alertname: KeylaneCacheBehind
+        eval_time: 1h
+        exp_alerts:
+          - exp_labels: { job: c, instance: a, controller: hosts, severity: warning }
+            exp_annotations:
+              summary: A cache of hosts on a has been behind for 2 minutes, and runs wait for it.
+              runbook: docs/monitoring.md#from-symptom-to-cure
+      - alertname: KeylaneObjectsSetAside
+        eval_time: 1h
+        exp_alerts:
+          - exp_labels: { job: c, instance: a, controller: hosts, severity: warning }
+            exp_annotations:
+              summary: The controller hosts on a has objects that it cannot use. The log names them.
+              runbook: docs/monitoring.md#from-symptom-to-cure
+      - alertname: KeylaneRequestsKeepFailing
+        eval_time: 1h
+        exp_alerts:
+          - exp_labels: { job: c, instance: a, controller: hosts, severity: info }
+            exp_annotations:
+              summary: A watch or a Lease of hosts on a has been failing for 30 minutes. A namespace may be forbidden, or a kind not installed.
+              runbook: docs/monitoring.md#from-symptom-to-cure
+
+  - name: a slow start, slow runs, one relist and a typo that is mended fire nothing
+    interval: 1m
+    input_series:
+      - { series: 'keylane_controller_live{job="c",instance="a",controller="hosts"}', values: 1x60 }
+      - { series: 'keylane_controller_ready{job="c",instance="a",controller="hosts"}', values: 0x5 1x55 }
+      - { series: 'keylane_controller_stalled_seconds{job="c",instance="a",controller="hosts"}', values: 0x10 30 90 0x47 }
+      - { series: 'keylane_controller_cache_behind_seconds{job="c",instance="a",controller="hosts"}', values: 0x10 40 0x48 }
+      - { series: 'keylane_controller_objects_set_aside{job="c",instance="a",controller="hosts"}', values: 0x10 1x2 0x47 }
+      - { series: 'keylane_controller_failing_requests{job="c",instance="a",controller="hosts"}', values: 0x10 1x2 0x47 }
+    promql_expr_test:
+      - expr: count_over_time(ALERTS{alertstate="firing"}[1h])
+        eval_time: 1h
+        exp_samples: []

@@ -92,6 +92,57 @@ groups:
           summary: A backend of {{ $labels.name }} has had only probes for 15 minutes.
           runbook: docs/monitoring.md#from-symptom-to-cure
 
+  # The series of keylane-kube's controllers.
+  - name: keylane-controllers
+    rules:
+      - alert: KeylaneControllerNotLive
+        expr: max by (job, instance, controller) (keylane_controller_live) == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: The controller {{ $labels.controller }} on {{ $labels.instance }} has been stuck for over 10 minutes. Its health says why.
+          runbook: docs/monitoring.md#from-symptom-to-cure
+
+      - alert: KeylaneControllerNotReady
+        expr: max by (job, instance, controller) (keylane_controller_ready) == 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: The controller {{ $labels.controller }} on {{ $labels.instance }} has not been ready for 10 minutes. Its health says why.
+          runbook: docs/monitoring.md#from-symptom-to-cure
+
+      - alert: KeylaneControllerStalled
+        expr: max by (job, instance, controller) (keylane_controller_stalled_seconds) > 300
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: Runs that do not end have held every worker of {{ $labels.controller }} on {{ $labels.instance }} for 5 minutes. Set a timeout.
+          runbook: docs/monitoring.md#from-symptom-to-cure
+
+      - alert: KeylaneCacheBehind
+        expr: max by (job, instance, controller) (keylane_controller_cache_behind_seconds) > 120
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: A cache of {{ $labels.controller }} on {{ $labels.instance }} has been behind for 2 minutes, and runs wait for it.
+          runbook: docs/monitoring.md#from-symptom-to-cure
+
+      - alert: KeylaneObjectsSetAside
+        expr: max by (job, instance, controller) (keylane_controller_objects_set_aside) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: The controller {{ $labels.controller }} on {{ $labels.instance }} has objects that it cannot use. The log names them.
+          runbook: docs/monitoring.md#from-symptom-to-cure
+
+      - alert: KeylaneRequestsKeepFailing
+        expr: max by (job, instance, controller) (keylane_controller_failing_requests) > 0
+        for: 30m
+        labels: { severity: info }
+        annotations:
+          summary: A watch or a Lease of {{ $labels.controller }} on {{ $labels.instance }} has been failing for 30 minutes. A namespace may be forbidden, or a kind not installed.
+          runbook: docs/monitoring.md#from-symptom-to-cure
+
   # The series of keylane-kube's replicas.
   - name: keylane-replicas
     rules:

@@ -37,13 +37,14 @@ def ask(port: int, path: str, **parameters: str) -> dict:
 def dashboard_queries() -> list[str]:
     panels = json.loads((HERE / "dashboard.json").read_text())["panels"]
     queries = [target["expr"] for panel in panels for target in panel["targets"]]
+    queries = [query for query in queries if "keylane_controller_" not in query]
     return [query.replace("$queue", ".*").replace("$__rate_interval", "1m") for query in queries]
 
 
 def alert_queries(port: int) -> list[str]:
     """A healthy exporter fires no alert, so each comparison is made to yield 0 or 1 instead."""
-    # The example has no replicas. keylane-kube's tests check the series of their alerts.
-    groups = [group for group in ask(port, "rules")["groups"] if group["name"] != "keylane-replicas"]
+    # The example has no controllers or replicas. keylane-kube's tests check the series of their alerts.
+    groups = [group for group in ask(port, "rules")["groups"] if group["name"] == "keylane"]
     rules = [rule for group in groups for rule in group["rules"]]
     return [re.sub(r" (>=?|==) ", r" \1 bool ", rule["query"]) for rule in rules]
 

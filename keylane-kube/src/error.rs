@@ -19,6 +19,9 @@ pub enum Error {
     /// [`resync_every`](crate::ControllerBuilder::resync_every) was given zero.
     #[error("invalid resync_every 0ns: it must be longer than zero")]
     ZeroResyncPeriod,
+    /// [`trigger_limit`](crate::ControllerBuilder::trigger_limit) was given a burst of zero.
+    #[error("invalid trigger_limit burst 0: it must be at least 1")]
+    ZeroTriggerBurst,
     /// A [`cluster_limit`](crate::ControllerBuilder::cluster_limit) was given a limit that counts
     /// objects of another kind.
     #[error(

@@ -1,20 +1,31 @@
 //! Cleanup that must happen before an object goes.
 
+use std::collections::BTreeSet;
 use std::fmt::Debug;
 use std::sync::Arc;
 
 use keylane::{Action, Outcome};
-use kube::api::{Patch, PatchParams};
+use kube::api::{ListParams, Patch, PatchParams};
 use kube::runtime::finalizer::{Error, Event};
 use kube::{Api, Resource, ResourceExt};
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
+use crate::ObjectKey;
 use crate::path::ResourcePath;
+use crate::selector::name_selector;
 use crate::writes;
 
 const REQUEUED: &str = "the cleanup returned a requeue, so the finalizer stays: \
                         return Action::done() if it has finished, or advance_after to poll";
+
+/// The finalizers that one controller's reconciles have used.
+pub(crate) type Finalizers = Arc<Mutex<BTreeSet<String>>>;
+
+tokio::task_local! {
+    pub(crate) static USED: Finalizers;
+}
 
 /// Reconciles `object` under the finalizer `name`, so that it is not deleted until its cleanup is done.
 ///
@@ -35,6 +46,9 @@ const REQUEUED: &str = "the cleanup returned a requeue, so the finalizer stays: 
 ///   everywhere else, and a finalizer that goes too soon cannot be put back. So it keeps the finalizer
 ///   and its delay, and is an error in the log, [`explain`](crate::Handle::explain) and the metrics.
 /// - `Apply` follows in the run that adds the finalizer, so no predicate has to let that write through.
+///
+/// An object that leaves the watch's selectors keeps the finalizer, and nothing will remove it. The
+/// controller logs a warning that names it.
 ///
 /// No `Apply` follows a `Cleanup`, on any replica. A cleanup may still be called again after it has
 /// succeeded, as after a crash, or without an `Apply` before it.
@@ -76,8 +90,9 @@ const REQUEUED: &str = "the cleanup returned a requeue, so the finalizer stays: 
 ///
 /// # Errors
 ///
-/// If `reconcile` fails, or the server refuses to add or remove the finalizer. An object that has
-/// changed since it was cached is no error: it gets [`Action::retry`].
+/// If `reconcile` fails, the server refuses to add or remove the finalizer, or `api` is not for the
+/// object's namespace. An object that has changed since it was cached is no error: it gets
+/// [`Action::retry`].
 pub async fn finalizer<K, Fut, E>(
     api: &Api<K>,
     name: &str,
@@ -89,7 +104,9 @@ where
     Fut: Future<Output = Result<Action, E>>,
     E: std::error::Error + 'static,
 {
-    let object_name = object.meta().name.clone().ok_or(Error::UnnamedObject)?;
+    object.meta().name.as_ref().ok_or(Error::UnnamedObject)?;
+    let key = ObjectKey::of(&*object);
+    _ = USED.try_with(|used| _ = used.lock().insert(name.to_owned()));
     let position = object.finalizers().iter().position(|it| it == name);
     if object.meta().deletion_timestamp.is_none() {
         if position.is_none() {
@@ -97,15 +114,14 @@ where
             let finalizers = [object.finalizers(), &[name.to_owned()]].concat();
             let metadata =
                 json!({"resourceVersion": object.resource_version(), "finalizers": finalizers});
-            object =
-                match write(api, &object_name, Patch::Merge(json!({"metadata": metadata}))).await {
-                    Ok(written) => Arc::new(written),
-                    Err(kube::Error::Api(status)) if status.code == 409 => {
-                        return Ok(Action::retry()
-                            .because("the object changed before its finalizer was added"));
-                    }
-                    Err(error) => return Err(Error::AddFinalizer(error)),
-                };
+            object = match write(api, &key, Patch::Merge(json!({"metadata": metadata}))).await {
+                Ok(written) => Arc::new(written),
+                Err(kube::Error::Api(status)) if status.code == 409 => {
+                    return Ok(Action::retry()
+                        .because("the object changed before its finalizer was added"));
+                }
+                Err(error) => return Err(Error::AddFinalizer(error)),
+            };
         }
         return reconcile(Event::Apply(object)).await.map_err(Error::ApplyFailed);
     }
@@ -127,23 +143,63 @@ where
         {"op": "remove", "path": path},
     ]);
     let patch = Patch::Json(serde_json::from_value(operations).expect("a valid JSON patch"));
-    match write(api, &object_name, patch).await {
-        Ok(_) => Ok(action),
-        Err(kube::Error::Api(status)) if status.code == 404 => Ok(action),
-        // That is how a failed test is answered, as when another finalizer has gone meanwhile.
-        Err(kube::Error::Api(status)) if status.code == 422 => {
-            Ok(Action::retry()
-                .because(format!("cannot remove the finalizer yet: {}", status.message)))
+    let error = match write(api, &key, patch).await {
+        Ok(_) => return Ok(action),
+        Err(error) => error,
+    };
+    // A test that fails gets a 422, and an object that is gone a 404. But so do an object that a webhook
+    // or its schema refuses, and a path that the server does not know.
+    if let kube::Error::Api(status) = &error
+        && matches!(status.code, 404 | 422)
+    {
+        match position_on_server(api, &key, name).await {
+            Ok(None) if status.code == 404 => return Ok(action),
+            Ok(now) if now != Some(position) => {
+                return Ok(
+                    Action::retry().because("the object changed before its finalizer was removed")
+                );
+            }
+            // With no answer, only the name in a 404 tells that it is the object that was not found.
+            Err(_) if is_not_found(&error, &key) => return Ok(action),
+            _ => {}
         }
-        Err(error) => Err(Error::RemoveFinalizer(error)),
     }
+    Err(Error::RemoveFinalizer(error))
 }
 
-async fn write<K>(api: &Api<K>, name: &str, patch: Patch<serde_json::Value>) -> kube::Result<K>
+fn is_not_found(error: &kube::Error, key: &ObjectKey) -> bool {
+    let kube::Error::Api(status) = error else { return false };
+    status.code == 404 && status.details.as_ref().is_some_and(|it| it.name == key.name())
+}
+
+/// Lists instead of getting, which a controller is sure to be allowed.
+async fn position_on_server<K>(
+    api: &Api<K>,
+    key: &ObjectKey,
+    name: &str,
+) -> kube::Result<Option<usize>>
 where
     K: Resource + Clone + DeserializeOwned + Debug,
 {
-    let written = api.patch(name, &PatchParams::default(), &patch).await?;
+    let found =
+        api.list_metadata(&ListParams::default().fields(&name_selector(key.name()))).await?;
+    let object = found.items.iter().find(|object| key.has_uid_of(*object));
+    Ok(object.and_then(|object| object.finalizers().iter().position(|it| it == name)))
+}
+
+async fn write<K>(api: &Api<K>, key: &ObjectKey, patch: Patch<serde_json::Value>) -> kube::Result<K>
+where
+    K: Resource + Clone + DeserializeOwned + Debug,
+{
+    // The server would answer with a 404, as if the object were gone.
+    if key.namespace().is_some() && api.namespace() != key.namespace() {
+        let path = api.resource_url();
+        let message = format!(
+            "{key} cannot be written through {path}: use Api::namespaced, with its namespace"
+        );
+        return Err(kube::Error::Service(message.into()));
+    }
+    let written = api.patch(key.name(), &PatchParams::default(), &patch).await?;
     if let Some(path) = ResourcePath::parse(api.resource_url()) {
         writes::report(path.group, path.plural, written.meta());
     }

@@ -5,6 +5,7 @@ use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use kube::Resource;
+use kube::api::ObjectMeta;
 use serde::ser::{Serialize, SerializeStruct, Serializer};
 
 use crate::replicas::SlotName;
@@ -66,7 +67,10 @@ impl ObjectKey {
     ///
     /// The server gives every object a name and a UID; where one is missing, it counts as empty.
     pub fn of(object: &impl Resource) -> Self {
-        let meta = object.meta();
+        Self::of_metadata(object.meta())
+    }
+
+    pub(crate) fn of_metadata(meta: &ObjectMeta) -> Self {
         let (name, uid) = (meta.name.as_deref(), meta.uid.as_deref());
         Self::new(meta.namespace.as_deref(), name.unwrap_or_default(), uid.unwrap_or_default())
     }

@@ -5,21 +5,28 @@ mod controller;
 mod error;
 mod finalizer;
 mod key;
+mod moment;
 mod observable;
+mod panics;
 mod path;
 pub mod replicas;
+mod retry_after;
 mod selector;
 mod shrink;
 #[cfg(feature = "testing")]
 pub mod testing;
 mod writes;
 
+#[doc = include_str!("../docs/faults.md")]
+pub mod faults {}
 #[doc = include_str!("../docs/fresh-caches.md")]
 pub mod fresh_caches {}
 #[doc = include_str!("../docs/hand-overs.md")]
 pub mod hand_overs {}
 #[doc = include_str!("../docs/migration.md")]
 pub mod migration {}
+#[doc = include_str!("../docs/triggers.md")]
+pub mod triggers {}
 
 pub use controller::{
     Controller, ControllerBuilder, FailingRequest, Handle, Health, LimitRules, Manager,

@@ -1,5 +1,11 @@
 //! Label and field selectors, read from the text that a request carries. kube can only write them.
 
+/// The field selector for the objects with this name. Some kinds allow any character in one.
+pub(crate) fn name_selector(name: &str) -> String {
+    let name = name.replace('\\', r"\\").replace(',', r"\,").replace('=', r"\=");
+    format!("metadata.name={name}")
+}
+
 /// Terms that all have to hold.
 #[derive(Default)]
 pub(crate) struct Selector(Vec<Term>);

@@ -25,7 +25,7 @@ use anyhow::Context;
 use clap::Parser;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config, CustomResourceExt};
-use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
+use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 use tokio::net::TcpListener;
 
 #[derive(Parser)]
@@ -102,9 +102,18 @@ async fn main() -> anyhow::Result<()> {
 
 /// Controllers and limits report to the recorder that is installed when they are built.
 fn install_metrics() -> anyhow::Result<PrometheusHandle> {
-    // Without buckets the exporter writes summaries, and Kubernetes dashboards expect histograms.
-    let buckets = [0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 100.0, 1000.0];
-    let metrics = PrometheusBuilder::new().set_buckets(&buckets)?.install_recorder()?;
+    // Without buckets the exporter writes summaries. Kubernetes dashboards expect histograms, with these
+    // buckets of controller-runtime's.
+    let reconcile_time = [
+        0.005, 0.01, 0.025, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.45, 0.5, 0.6, 0.7, 0.8,
+        0.9, 1.0, 1.25, 1.5, 1.75, 2.0, 2.5, 3.0, 3.5, 4.0, 4.5, 5.0, 6.0, 7.0, 8.0, 9.0, 10.0,
+        15.0, 20.0, 25.0, 30.0, 40.0, 50.0, 60.0,
+    ];
+    let powers_of_ten = Vec::from_iter((-8..=3).map(|power| 10_f64.powi(power)));
+    let metrics = PrometheusBuilder::new()
+        .set_buckets(&powers_of_ten)?
+        .set_buckets_for_metric(Matcher::Prefix("controller_runtime_".into()), &reconcile_time)?
+        .install_recorder()?;
     // Samples pile up while nobody scrapes.
     let upkeep = metrics.clone();
     tokio::spawn(async move {

@@ -2,7 +2,6 @@
 
 use std::fmt::Write;
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::Router;
 use axum::extract::{Path, State};
@@ -11,16 +10,11 @@ use axum::routing::get;
 use keylane_kube::{Handle, Health};
 use metrics_exporter_prometheus::PrometheusHandle;
 
-/// A restart rarely mends a watch or a Lease, so it is the last resort.
-const RESTART_AFTER: Duration = Duration::from_secs(600);
-
 type Handles = State<Arc<[Handle]>>;
 
 pub fn router(handles: Vec<Handle>, metrics: PrometheusHandle) -> Router {
-    let is_live =
-        |health: &Health| health.failing_requests.iter().all(|it| it.duration < RESTART_AFTER);
     Router::new()
-        .route("/healthz", get(async move |handles| probe(handles, is_live)))
+        .route("/healthz", get(async |handles| probe(handles, Health::is_live)))
         .route("/readyz", get(async |handles| probe(handles, Health::is_ready)))
         .route("/metrics", get(async move || metrics.render()))
         .route("/explain", get(explain_all))

@@ -5,14 +5,16 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
 use keylane::{AddOptions, KeyState, WorkQueue};
 use kube::runtime::reflector::ObjectRef;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
+use super::causes::{Causes, Terms, Trigger};
 use super::freshness::Freshness;
-use super::give_ups::GiveUps;
+use super::long_runs::LongRuns;
 use super::object::{Object, revision_of};
 use super::objects::Objects;
 use super::ownership::{Ownership, Partition};
@@ -21,11 +23,14 @@ use crate::ObjectKey;
 /// How many of the latest writes may be edits from before this replica began to watch.
 const NEWEST: usize = 64;
 
+/// The watches of many namespaces or kinds break together, and their relists then trigger every object
+/// at most once in this time.
+const BETWEEN_RELIST_TRIGGERS: Duration = Duration::from_secs(2);
+
 /// How an object differs from what the store had.
 pub(super) struct Update {
     pub key: ObjectKey,
-    pub triggers: bool,
-    pub ignores_backoff: bool,
+    pub trigger: Option<Trigger>,
     pub begins_deletion: bool,
     /// More than its status has changed, or it is new.
     pub is_edit: bool,
@@ -33,13 +38,17 @@ pub(super) struct Update {
 
 pub(super) struct Dispatcher<K: Object> {
     pub queue: WorkQueue<ObjectKey>,
-    pub give_ups: GiveUps,
+    pub kind: Arc<str>,
+    pub causes: Arc<Causes>,
+    pub long_runs: Arc<LongRuns>,
     objects: Arc<Objects<K>>,
     ownership: Arc<Ownership>,
     freshness: Arc<Freshness>,
     /// When each of the other replicas' objects was last edited. Its owner may have been dead by then.
     edited_elsewhere: Mutex<HashMap<ObjectKey, Instant>>,
-    all_requested: Notify,
+    signalled: Notify,
+    relisted: Notify,
+    last_relist_trigger: Mutex<Option<Instant>>,
     /// The handle has ended a pause.
     resumed: Notify,
 }
@@ -50,31 +59,38 @@ impl<K: Object> Dispatcher<K> {
         objects: Arc<Objects<K>>,
         ownership: Arc<Ownership>,
         freshness: Arc<Freshness>,
+        causes: Causes,
+        long_runs: LongRuns,
     ) -> Self {
-        let (give_ups, edited_elsewhere, all_requested, resumed) = Default::default();
+        let (edited_elsewhere, signalled, relisted, last_relist_trigger, resumed) =
+            Default::default();
         Self {
             queue,
-            give_ups,
+            kind: causes.kind.clone(),
+            causes: Arc::new(causes),
+            long_runs: Arc::new(long_runs),
             objects,
             ownership,
             freshness,
             edited_elsewhere,
-            all_requested,
+            signalled,
+            relisted,
+            last_relist_trigger,
             resumed,
         }
     }
 
     pub fn add_updated(&self, update: &Update, is_list: bool) {
-        let Update { key, triggers, ignores_backoff, begins_deletion, is_edit } = update;
+        let Update { key, trigger, begins_deletion, is_edit } = update;
         self.freshness.note_update(key);
-        if !triggers || self.freshness.is_waiting(key) {
-            return;
-        }
-        if *begins_deletion {
-            self.drop_delay(key);
-        }
+        let Some(trigger) = trigger else { return };
         let options = if is_list { AddOptions::new().resync() } else { AddOptions::new() };
-        if !self.add_if_ours(key, options, *ignores_backoff) && *is_edit {
+        if self.add_if_ours(key, options, trigger) {
+            if *begins_deletion && !self.freshness.is_waiting(key) {
+                self.drop_delay(key);
+                self.add(key, options);
+            }
+        } else if *is_edit {
             self.edited_elsewhere.lock().insert(key.clone(), Instant::now());
         }
     }
@@ -82,16 +98,15 @@ impl<K: Object> Dispatcher<K> {
     pub fn add_deleted(&self, key: &ObjectKey) {
         if !self.freshness.is_waiting(key) {
             self.drop_delay(key);
-            self.queue.add(key.clone());
+            self.add(key, AddOptions::new());
         }
     }
 
     /// Forgets an object that has had its last run, and starts the `next` one of its name.
     pub fn pass_on(&self, retired: &ObjectKey, next: Option<ObjectKey>) {
-        self.give_ups.forget(retired);
         self.freshness.forget(retired);
         if let Some(next) = next {
-            self.queue.add(next);
+            self.add(&next, AddOptions::new());
         }
     }
 
@@ -108,57 +123,90 @@ impl<K: Object> Dispatcher<K> {
     }
 
     /// An object that the store lacks is skipped: its own event will trigger it.
-    pub fn trigger(&self, reference: &ObjectRef<K>, ignores_backoff: bool) {
-        let key = self.objects.store().get(reference).map(|object| ObjectKey::of(&*object));
-        if let Some(key) = key.filter(|key| !self.freshness.is_waiting(key)) {
-            self.add_if_ours(&key, AddOptions::new(), ignores_backoff);
+    pub fn trigger(&self, reference: &ObjectRef<K>, trigger: &Trigger) {
+        if let Some(object) = self.objects.store().get(reference) {
+            self.add_if_ours(&ObjectKey::of(&*object), AddOptions::new(), trigger);
         }
     }
 
     /// Queueing another replica's object would only use up our rate and our workers' time.
-    pub fn add_if_ours(
-        &self,
-        key: &ObjectKey,
-        mut options: AddOptions,
-        ignores_backoff: bool,
-    ) -> bool {
+    fn add_if_ours(&self, key: &ObjectKey, options: AddOptions, trigger: &Trigger) -> bool {
         if !self.ownership.may_reconcile(key) {
             return false;
         }
-        if !ignores_backoff {
-            options = options.respect_backoff().after(self.give_ups.delay_trigger(key));
+        let Terms { cuts_backoff, delay } = self.causes.note(key, trigger);
+        // A resync does not start now, so the run that is waiting cannot stand for it.
+        if !self.freshness.is_waiting(key) || matches!(trigger, Trigger::Resync) {
+            let options = if cuts_backoff { options } else { options.respect_backoff() };
+            self.add(key, options.after(delay));
         }
-        self.queue.add_with(key.clone(), options);
         true
     }
 
-    /// Queues every object at low priority: at once, or through
-    /// [`serve_triggers_of_all`](Self::serve_triggers_of_all) if that spares each run a request.
-    pub fn trigger_all(&self) {
-        if self.freshness.is_tracked() {
-            self.add_all();
-        } else {
-            self.all_requested.notify_one();
+    /// Ends a reconcile of `key`, and lets what has turned out to be news cut its backoff short.
+    pub fn end_reconcile(&self, key: &ObjectKey, advance: Option<Duration>) {
+        if let Some(delay) = self.causes.end_run(key, advance)
+            && self.ownership.may_reconcile(key)
+        {
+            self.add(key, AddOptions::new().after(delay));
         }
+    }
+
+    /// The queue may call a closure of the user's, such as that of `fair_by`.
+    fn add(&self, key: &ObjectKey, options: AddOptions) {
+        let add = || self.queue.add_with(key.clone(), options);
+        self.objects.closures.guard_key("a closure of the queue", key, add);
+    }
+
+    /// Queues every object at low priority: at once, or through
+    /// [`serve_triggers_of_all`](Self::serve_triggers_of_all) if that spares runs or requests.
+    pub fn trigger_all(&self, trigger: Trigger) {
+        let is_signal = matches!(trigger, Trigger::Signal);
+        if self.freshness.is_tracked() && (is_signal || self.begin_relist_trigger().is_ok()) {
+            self.add_all(AddOptions::new(), &trigger);
+        } else {
+            if is_signal { &self.signalled } else { &self.relisted }.notify_one();
+        }
+    }
+
+    /// The error is how long the last one is still too recent.
+    fn begin_relist_trigger(&self) -> Result<(), Duration> {
+        let mut last = self.last_relist_trigger.lock();
+        match last.map(|last| BETWEEN_RELIST_TRIGGERS.saturating_sub(last.elapsed())) {
+            None | Some(Duration::ZERO) => *last = Some(Instant::now()),
+            Some(left) => return Err(left),
+        }
+        Ok(())
     }
 
     pub async fn serve_triggers_of_all(&self) {
-        loop {
-            self.all_requested.notified().await;
+        let serve = async |requests: &Notify, trigger| loop {
+            requests.notified().await;
+            while matches!(trigger, Trigger::RelatedList)
+                && let Err(left) = self.begin_relist_trigger()
+            {
+                sleep(left).await;
+            }
+            // This pass also stands for the requests that have come meanwhile.
+            requests.notified().now_or_never();
             self.freshness.prepare_for_resync().await;
-            self.add_all();
-        }
-    }
-
-    fn add_all(&self) {
-        for key in self.keys_to_reconcile() {
-            self.queue.add_with(key, AddOptions::new().resync().respect_backoff());
-        }
+            self.add_all(AddOptions::new(), &trigger);
+        };
+        tokio::join!(
+            serve(&self.signalled, Trigger::Signal),
+            serve(&self.relisted, Trigger::RelatedList),
+        );
     }
 
     pub async fn resync(&self, period: Duration) {
         self.freshness.prepare_for_resync().await;
-        self.queue.add_spread(self.keys_to_reconcile(), period);
+        self.add_all(AddOptions::new().spread(period), &Trigger::Resync);
+    }
+
+    fn add_all(&self, options: AddOptions, trigger: &Trigger) {
+        for key in self.keys_to_reconcile() {
+            self.add_if_ours(&key, options.resync(), trigger);
+        }
     }
 
     fn keys_to_reconcile(&self) -> Vec<ObjectKey> {
@@ -172,12 +220,13 @@ impl<K: Object> Dispatcher<K> {
     pub fn take_over(&self, gained: &BTreeSet<Partition>, window: Duration) {
         let is_gained = |key: &ObjectKey| gained.contains(&self.ownership.partition_of(key));
         for key in self.objects.deleted_keys().into_iter().filter(is_gained) {
-            self.queue.add(key);
+            self.add(&key, AddOptions::new());
         }
         self.forget_edits_older_than(window);
         let edited: HashMap<_, _> =
             self.edited_elsewhere.lock().extract_if(|key, _| is_gained(key)).collect();
         let mut keys = self.objects.keys_where(|_, _| true);
+        keys.extend(self.objects.unreadable_keys().filter(|key| self.objects.live(key).is_none()));
         let revision = |key: &ObjectKey| self.objects.live(key).and_then(|it| revision_of(&*it));
         keys.sort_by_cached_key(|key| Reverse(revision(key)));
         // Their order would not take them past the backlog of an earlier gain.
@@ -185,7 +234,8 @@ impl<K: Object> Dispatcher<K> {
         for (rank, key) in keys.into_iter().enumerate().filter(|(_, key)| is_gained(key)) {
             let (options, is_recent) =
                 (AddOptions::new(), rank < overtaking || edited.contains_key(&key));
-            self.queue.add_with(key, if is_recent { options } else { options.resync() });
+            self.causes.note(&key, &Trigger::TakeOver);
+            self.add(&key, if is_recent { options } else { options.resync() });
         }
     }
 
@@ -204,7 +254,7 @@ impl<K: Object> Dispatcher<K> {
             self.queue.remove(&key);
         }
         for key in self.objects.deleted_keys() {
-            self.queue.add(key);
+            self.add(&key, AddOptions::new());
         }
     }
 

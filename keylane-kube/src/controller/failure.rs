@@ -10,9 +10,7 @@ use std::sync::Arc;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use keylane::Action;
-
-use super::give_ups;
+use keylane::{Action, Outcome};
 
 /// Makes one reconciler of `reconcile` and a `policy` that says what follows each of its errors. Give
 /// it to [`Controller::run`](crate::Controller::run) or [`Manager::add`](crate::Manager::add).
@@ -23,7 +21,7 @@ use super::give_ups;
 /// Whatever it returns, the error is logged with its causes, counts as a failure, and shows in
 /// [`explain`](crate::Handle::explain) and the metrics.
 ///
-/// | The policy returns | The next try comes | A new spec |
+/// | The policy returns | The next try comes | [News](crate::triggers) |
 /// |---|---|---|
 /// | [`Action::retry`] | after the object's backoff | cuts that short |
 /// | [`Action::requeue_after`] | after that delay, plus jitter | cuts that short |
@@ -31,9 +29,8 @@ use super::give_ups;
 /// | [`Action::give_up`], [`Action::done`] | at the next trigger | runs it at once |
 ///
 /// A reconciler that writes a new status as it fails is its own next trigger. So while the policy gives
-/// up on an object again and again, with no rest of 30 s in between, its triggers wait out the
-/// [default backoff](keylane::Backoff). For no second run at all, leave such writes out with a
-/// [`predicate`](crate::Source::predicate).
+/// up on an object again and again, its runs are spaced by the queue's backoff, up to 10 s. For no second
+/// run at all, leave such writes out with a [`predicate`](crate::Source::predicate).
 ///
 /// ```no_run
 /// use std::{sync::Arc, time::Duration};
@@ -83,9 +80,11 @@ where
                 Ok(action) => return Ok(action),
                 Err(error) => (error.with_causes(), policy(object, error, context)),
             };
-            let action = decision.await;
-            if action.delay().is_none() {
-                give_ups::note();
+            let mut action = decision.await;
+            // The queue would take a `done` for a success, and not space the runs that follow it.
+            if action.outcome() == Outcome::Done {
+                let reason = action.reason().map(str::to_owned);
+                action = reason.into_iter().fold(Action::give_up(), Action::because);
             }
             Ok(action.after_error(text))
         }

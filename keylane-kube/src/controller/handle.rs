@@ -4,16 +4,18 @@ use std::fmt;
 use std::sync::{Arc, Weak};
 
 use keylane::{
-    AddOptions, ConfigError, Explanation, KeyStatus, LastRun, NotRun, Priority, QueueSnapshot,
-    QueueStats, WorkQueue,
+    AddOptions, Cause, ConfigError, Explanation, KeyStatus, LastRun, NotRun, Priority,
+    QueueSnapshot, QueueStats, WorkQueue,
 };
 use tokio_util::sync::CancellationToken;
 
+use super::causes::Trigger;
 use super::dispatch::Dispatcher;
 use super::health::Health;
-use super::object::{Object, find};
+use super::long_runs::LongRuns;
+use super::object::Object;
 use super::watched::Watched;
-use super::worker::{DELETED, SKIPPED};
+use super::worker::{DELETED, is_skipped};
 use crate::ObjectKey;
 
 /// Reads and steers a running [`Controller`](crate::Controller). Clones are cheap.
@@ -32,6 +34,7 @@ pub struct Handle {
     queue: WorkQueue<ObjectKey>,
     pub(super) shutdown: CancellationToken,
     pub(super) watched: Arc<Watched>,
+    long_runs: Arc<LongRuns>,
     /// Weak, so that a handle does not keep the store of a controller that has ended.
     dispatcher: Weak<dyn AnyDispatcher>,
 }
@@ -42,12 +45,21 @@ trait AnyDispatcher: Send + Sync {
     fn is_leading(&self) -> bool;
     fn note_resume(&self);
     fn obstacle(&self, key: &ObjectKey) -> Option<NotReconciled>;
+    fn note_request(&self, key: &ObjectKey);
+    fn explain_trigger(&self, key: &ObjectKey) -> Option<String>;
 }
 
 impl<K: Object> AnyDispatcher for Dispatcher<K> {
     fn find(&self, namespace: Option<&str>, name: &str) -> Option<ObjectKey> {
-        let object = find(self.objects().store(), self.objects().dyntype(), namespace, name)?;
-        Some(ObjectKey::of(&*object))
+        self.objects().key_of(namespace, name)
+    }
+
+    fn note_request(&self, key: &ObjectKey) {
+        self.causes.note(key, &Trigger::Handle);
+    }
+
+    fn explain_trigger(&self, key: &ObjectKey) -> Option<String> {
+        self.causes.explain(key).filter(|_| self.objects().why_set_aside(key).is_none())
     }
 
     fn note_resume(&self) {
@@ -59,6 +71,9 @@ impl<K: Object> AnyDispatcher for Dispatcher<K> {
     }
 
     fn obstacle(&self, key: &ObjectKey) -> Option<NotReconciled> {
+        if self.objects().why_set_aside(key).is_some() {
+            return Some(NotReconciled::SetAside);
+        }
         if self.objects().live(key).is_none() {
             return Some(NotReconciled::NotFound);
         }
@@ -83,6 +98,9 @@ pub enum NotReconciled {
     /// The controller is shutting down, or has ended.
     #[error("the controller has shut down")]
     ShutDown,
+    /// It does not parse, or a closure panics on it. [`Handle::explain`] has the cause.
+    #[error("the object is set aside until it changes")]
+    SetAside,
 }
 
 impl Handle {
@@ -94,8 +112,9 @@ impl Handle {
         let queue = dispatcher.queue.clone();
         let kind = || K::kind(dispatcher.objects().dyntype()).to_lowercase().into();
         let name = queue.name().map_or_else(kind, Arc::from);
+        let long_runs = dispatcher.long_runs.clone();
         let dispatcher: Weak<Dispatcher<K>> = Arc::downgrade(dispatcher);
-        Self { name, queue, shutdown, watched: Arc::new(watched), dispatcher }
+        Self { name, queue, shutdown, watched: Arc::new(watched), long_runs, dispatcher }
     }
 
     /// The name of the controller's queue, or else its kind in lower case.
@@ -103,18 +122,17 @@ impl Handle {
         &self.name
     }
 
-    /// Whether the stores have filled, the watches and the Leases work, and this replica leads. It
-    /// asks the server nothing, so a probe may call it as often as it likes.
+    /// Whether the stores have filled, the watches and the Leases work, the work goes on, and this replica
+    /// leads. It asks the server nothing, so a probe may call it as often as it likes.
     pub fn health(&self) -> Health {
-        Health {
-            synced: self.watched.is_synced(),
-            failing_requests: self.watched.failing(),
-            leading: self.dispatcher.upgrade().is_some_and(|dispatcher| dispatcher.is_leading()),
-            shutting_down: self.shutdown.is_cancelled(),
-        }
+        let leading = self.dispatcher.upgrade().is_some_and(|dispatcher| dispatcher.is_leading());
+        let mut health = Health::new(leading, self.shutdown.is_cancelled());
+        (health.long_runs, health.stalled_for) = self.long_runs.report();
+        self.watched.report(&mut health);
+        health
     }
 
-    /// The key of the object that the store has under this name.
+    /// The key of the object with this name, even one that is set aside.
     pub fn find(&self, namespace: Option<&str>, name: &str) -> Option<ObjectKey> {
         self.dispatcher.upgrade()?.find(namespace, name)
     }
@@ -150,12 +168,18 @@ impl Handle {
     ) -> impl Future<Output = Result<LastRun, NotReconciled>> + Send + use<> {
         let (handle, key) = (self.clone(), key.clone());
         let urgent = AddOptions::new().priority(Priority::High);
-        let run = self
-            .obstacle(&key)
-            .map_or_else(|| Ok(self.queue.add_and_wait_with(key.clone(), urgent)), Err);
+        let add = || {
+            self.dispatcher.upgrade().inspect(|dispatcher| dispatcher.note_request(&key));
+            Ok(self.queue.add_and_wait_with(key.clone(), urgent))
+        };
+        let run = self.obstacle(&key).map_or_else(add, Err);
         async move {
             match run?.await {
-                Ok(run) if !matches!(run.reason.as_deref(), Some(SKIPPED | DELETED)) => Ok(run),
+                Ok(run)
+                    if !run.reason.as_deref().is_some_and(|it| is_skipped(it) || it == DELETED) =>
+                {
+                    Ok(run)
+                }
                 Err(NotRun::ShutDown) => Err(NotReconciled::ShutDown),
                 _ => Err(handle.obstacle(&key).unwrap_or(NotReconciled::Deferred)),
             }
@@ -169,16 +193,37 @@ impl Handle {
         }
     }
 
-    /// Why an object is not running, or what its run waits for, with its last error. `None` if it is
-    /// owed no run on this replica, unless it gave up lately.
+    /// Why an object is not running, or what its run waits for, with its last error and its trigger.
+    /// `None` if it is owed no run on this replica, unless it gave up lately.
     pub fn explain(&self, key: &ObjectKey) -> Option<Explanation> {
-        self.queue.explain(key)
+        let mut explanation = self.queue.explain(key)?;
+        self.add_details(key, &mut explanation);
+        Some(explanation)
+    }
+
+    /// Adds what the queue does not know.
+    fn add_details(&self, key: &ObjectKey, Explanation { detail, cause, .. }: &mut Explanation) {
+        let missing = self.watched.missing_for(key.namespace()).filter(|_| *cause == Cause::Aside);
+        let missing = missing.map(|(path, error)| format!("{path} cannot be followed: {error}"));
+        let trigger = self.dispatcher.upgrade().and_then(|it| it.explain_trigger(key));
+        for part in [missing, trigger].into_iter().flatten() {
+            *detail += if detail.is_empty() { "" } else { "; " };
+            *detail += &part;
+        }
     }
 
     /// Counts the objects by what holds them up, and explains those that stand out. It prints as a
     /// table, and serializes. See [`WorkQueue::snapshot`] for its cost.
     pub fn snapshot(&self) -> QueueSnapshot<ObjectKey> {
-        self.queue.snapshot()
+        let mut snapshot = self.queue.snapshot();
+        let QueueSnapshot { longest_running, longest_aside, longest_waiting, most_failed, .. } =
+            &mut snapshot;
+        for row in
+            [longest_running, longest_aside, longest_waiting, most_failed].into_iter().flatten()
+        {
+            self.add_details(&row.key, &mut row.explanation);
+        }
+        snapshot
     }
 
     /// Starts no reconcile and no last run until [`resume`](Self::resume). The watches, the limits and
@@ -199,13 +244,14 @@ impl Handle {
         }
     }
 
-    /// Changes how many objects are reconciled at once. Lowering it interrupts nothing.
+    /// Changes how many objects are reconciled at once. Lowering it interrupts nothing. From then on
+    /// a run counts against it [however long it takes](crate::faults#reconciles-that-hang).
     ///
     /// # Errors
     ///
     /// If `concurrency` is zero.
     pub fn set_concurrency(&self, concurrency: usize) -> Result<(), ConfigError> {
-        self.queue.set_concurrency(concurrency)
+        self.long_runs.set_concurrency(concurrency)
     }
 
     /// How many objects are ready, delayed, waiting and running.

@@ -11,12 +11,13 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::causes::Trigger;
 use super::dispatch::{Dispatcher, Update};
 use super::last_runs::LastRuns;
 use super::limits::{Limits, SlotChange};
 use super::object::Object;
 use super::objects::{Deleted, Objects};
-use super::source::{self, Batch, Cause, Change, Filter, ListKind, Owner};
+use super::source::{self, Batch, Cause, Change, Filter, ListKind, Listener, Spoiled};
 use crate::ObjectKey;
 
 pub(super) struct Ingest<K: Object> {
@@ -41,17 +42,36 @@ impl<K: Object> Ingest<K> {
     }
 
     fn compare(&self, change: &Change<K>, cause: Cause) -> (Update, Vec<SlotChange>) {
-        // A watch that was only replaced has missed nothing that its list does not show.
-        let is_redundant = cause == Cause::List(ListKind::Requested) && change.is_repeat();
+        let was_set_aside = self.objects.closures.move_on(change);
+        let is_first = cause == Cause::List(ListKind::First);
+        let trigger = match change.is_repeat() {
+            // A watch that was only replaced has missed nothing that its list does not show.
+            true if cause == Cause::List(ListKind::Requested) => None,
+            false if was_set_aside => {
+                // So that the predicate has its chance to panic on this version too.
+                self.filter.passes(change);
+                Some(Trigger::of_metadata(&self.dispatcher.kind, change.now.meta(), cause, false))
+            }
+            _ if !self.filter.passes(change) => None,
+            is_repeat if is_repeat || is_first => Some(Trigger::List),
+            _ => Some(Trigger::of_change(&self.dispatcher.kind, change, cause)),
+        };
         let update = Update {
             key: ObjectKey::of(&*change.now),
-            triggers: !is_redundant && self.filter.passes(change),
-            ignores_backoff: change.has_new_intent()
-                || self.filter.ignores_backoff && !change.is_repeat(),
+            trigger,
             begins_deletion: change.begins_deletion(),
-            is_edit: cause != Cause::List(ListKind::First) && change.is_edit(),
+            is_edit: !is_first && change.is_edit(),
         };
         (update, self.limits.changes(change.before.as_deref(), &change.now))
+    }
+
+    /// Its run calls nothing, and parks it with the cause, for `explain`.
+    fn set_aside(&self, change: &Spoiled<K>, cause: Cause) -> (Update, Vec<SlotChange>) {
+        let trigger = Trigger::of_metadata(&self.dispatcher.kind, &change.now.meta, cause, false);
+        let trigger = (!change.is_repeat()).then_some(trigger);
+        let key = change.now.key.clone();
+        let update = Update { key, trigger, begins_deletion: false, is_edit: false };
+        (update, self.limits.changes_if_unreadable(change, cause))
     }
 
     /// Frees what a deleted object held, and lets the next object of its name start.
@@ -59,21 +79,32 @@ impl<K: Object> Ingest<K> {
         let next = {
             let _committing = self.committing.lock();
             // An object that left the watch's selector may be back, with the same UID.
-            if self.objects.live(key).is_none() {
+            if self.objects.live(key).is_none() && !self.objects.is_unreadable(key) {
                 self.limits.release_deleted(key, made_here);
             }
             self.objects.forget(key)
         };
+        if self.objects.live(key).is_none() {
+            self.objects.closures.forget(key);
+        }
         self.dispatcher.pass_on(key, next);
     }
 }
 
-impl<K: Object> Owner<K> for Ingest<K> {
+impl<K: Object> Listener<K> for Ingest<K> {
     fn stage(&self, batch: &Batch<K>) -> Box<dyn source::Staged + '_> {
-        let updates = batch.present.iter().map(|it| self.compare(it, batch.cause)).collect();
+        let unreadable = batch.unreadable.iter().map(|it| self.set_aside(it, batch.cause));
+        let updates = batch
+            .present
+            .iter()
+            .map(|it| self.compare(it, batch.cause))
+            .chain(unreadable)
+            .collect();
         let gone = self.last_runs.assign(batch);
         let gone_keys = gone.iter().map(|deleted| deleted.key.clone()).collect();
-        Box::new(Staged { ingest: self, is_list: batch.cause.is_list(), updates, gone, gone_keys })
+        let gone_unread = batch.gone_unread.iter().map(|it| it.key.clone()).collect();
+        let is_list = batch.cause.is_list();
+        Box::new(Staged { ingest: self, is_list, updates, gone, gone_keys, gone_unread })
     }
 
     fn date_list(&self, revision: u64) {
@@ -87,22 +118,32 @@ struct Staged<'a, K: Object> {
     updates: Vec<(Update, Vec<SlotChange>)>,
     gone: Vec<Deleted<K>>,
     gone_keys: Vec<ObjectKey>,
+    /// There is no state of these to give to a last run.
+    gone_unread: Vec<ObjectKey>,
 }
 
 impl<K: Object> source::Staged for Staged<'_, K> {
     fn commit(&mut self, write_store: &mut dyn FnMut()) {
-        let Self { ingest, is_list, updates, gone, gone_keys } = self;
+        let Self { ingest, is_list, updates, gone, gone_keys, gone_unread } = self;
         let _committing = ingest.committing.lock();
         let changes = updates
             .iter()
             .flat_map(|(update, changes)| changes.iter().map(|change| (&update.key, change)));
         ingest.limits.apply(changes, gone_keys, *is_list);
         ingest.objects.write(write_store, mem::take(gone));
+        for key in gone_unread.iter().filter(|key| !ingest.objects.is_owed_last_run(key)) {
+            ingest.limits.release_deleted(key, ingest.dispatcher.ownership().owns(key));
+        }
     }
 
     fn enqueue(&self) {
         let dispatcher = &self.ingest.dispatcher;
         self.gone_keys.iter().for_each(|key| dispatcher.add_deleted(key));
+        for key in self.gone_unread.iter().filter(|key| !dispatcher.objects().is_owed_last_run(key))
+        {
+            dispatcher.queue.remove(key);
+            self.ingest.last_runs.note_gone_unread(key);
+        }
         self.updates.iter().for_each(|(update, _)| dispatcher.add_updated(update, self.is_list));
     }
 }

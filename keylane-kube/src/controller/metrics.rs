@@ -1,4 +1,5 @@
-//! The series that controller-runtime has for each controller, so that its dashboards carry over.
+//! The series of each controller: those of controller-runtime, so that its dashboards carry over, and
+//! those of its health.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -6,10 +7,32 @@ use std::time::Duration;
 use keylane::{Outcome, RunEnd, WorkQueue, WorkQueueBuilder};
 use metrics::{Counter, Gauge, Histogram};
 
-use super::worker::SKIPPED;
+use super::handle::Handle;
+use super::health::Health;
+use super::worker::is_skipped;
 use crate::ObjectKey;
 
 const SAMPLE_EVERY: Duration = Duration::from_secs(1);
+
+/// The name of a gauge, its description, and its value.
+type HealthGauge = (&'static str, &'static str, fn(&Health) -> f64);
+
+const HEALTH: [HealthGauge; 6] = [
+    ("keylane_controller_ready", "1 while it is ready.", |it| it.is_ready().into()),
+    ("keylane_controller_live", "1 while it is live.", |it| it.is_live().into()),
+    ("keylane_controller_objects_set_aside", "Objects that cannot be used.", |it| {
+        it.set_aside.len() as f64
+    }),
+    ("keylane_controller_failing_requests", "Watches and Leases that fail.", |it| {
+        it.failing_requests.len() as f64
+    }),
+    ("keylane_controller_stalled_seconds", "How long its runs have held every worker.", |it| {
+        it.stalled_for.unwrap_or_default().as_secs_f64()
+    }),
+    ("keylane_controller_cache_behind_seconds", "How long a cache has been behind.", |it| {
+        it.caches_behind.values().max().map_or(0.0, Duration::as_secs_f64)
+    }),
+];
 
 /// Empty unless the queue has a name, which is known only once it is built.
 #[derive(Default)]
@@ -27,6 +50,7 @@ struct Series {
     time: Histogram,
     max_concurrent: Gauge,
     active_workers: Gauge,
+    health: [Gauge; HEALTH.len()],
 }
 
 impl Metrics {
@@ -42,21 +66,24 @@ impl Metrics {
     }
 
     /// The queue tells nobody when a run steps aside, or its concurrency adapts.
-    pub async fn sample_workers(&self, queue: &WorkQueue<ObjectKey>) {
-        struct Idle<'a>(&'a Gauge);
+    pub async fn sample(&self, handle: &Handle) {
+        struct Idle<'a>(&'a Series);
 
         impl Drop for Idle<'_> {
             fn drop(&mut self) {
-                self.0.set(0);
+                self.0.health.iter().chain([&self.0.active_workers]).for_each(|it| it.set(0));
             }
         }
 
         let Some(series) = self.0.get() else { return };
-        let _idle_at_the_end = Idle(&series.active_workers);
+        let _idle_at_the_end = Idle(series);
         loop {
-            let stats = queue.stats();
+            let (stats, health) = (handle.stats(), handle.health());
             series.max_concurrent.set(stats.concurrency as f64);
             series.active_workers.set((stats.running - stats.aside) as f64);
+            for (gauge, (.., value)) in series.health.iter().zip(HEALTH) {
+                gauge.set(value(&health));
+            }
             tokio::time::sleep(SAMPLE_EVERY).await;
         }
     }
@@ -105,6 +132,7 @@ impl Series {
                 "controller_runtime_active_workers",
                 "Reconciles that hold a worker.",
             ),
+            health: HEALTH.map(|(name, help, _)| gauge(name, help)),
         }
     }
 
@@ -112,7 +140,7 @@ impl Series {
         let (error, errors) = (&self.error, &self.errors);
         let counters: &[&Counter] = match end.outcome {
             Outcome::Cancelled => return,
-            Outcome::Done if end.reason == Some(SKIPPED) => return,
+            Outcome::Done | Outcome::Wait if end.reason.is_some_and(is_skipped) => return,
             Outcome::Done => &[&self.success],
             Outcome::Requeue | Outcome::Advance if end.delay > Some(Duration::ZERO) => {
                 &[&self.requeue_after]

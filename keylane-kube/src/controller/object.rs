@@ -5,6 +5,7 @@ use std::hash::Hash;
 use std::sync::Arc;
 
 use kube::Resource;
+use kube::api::ObjectMeta;
 use kube::runtime::reflector::{ObjectRef, Store};
 use serde::de::DeserializeOwned;
 
@@ -36,7 +37,11 @@ impl<K> Object for K where
 
 /// Its `resourceVersion`, if that is a number. An aggregated API server may use any text.
 pub(super) fn revision_of(object: &impl Resource) -> Option<u64> {
-    object.meta().resource_version.as_deref()?.parse().ok()
+    revision_in(object.meta())
+}
+
+pub(super) fn revision_in(meta: &ObjectMeta) -> Option<u64> {
+    meta.resource_version.as_deref()?.parse().ok()
 }
 
 pub(super) fn find<K: Object>(

@@ -7,8 +7,10 @@ use kube::Resource;
 use kube::runtime::reflector::Store;
 use parking_lot::Mutex;
 
+use super::closures::Closures;
 use super::object::{Object, find};
 use super::ownership::Duty;
+use super::source::Contents;
 use crate::key::{FullName, ObjectKey};
 use crate::shrink::smaller_capacity;
 
@@ -40,40 +42,60 @@ impl<K: Resource> Deleted<K> {
 }
 
 pub(super) struct Objects<K: Object> {
-    store: Store<K>,
-    dyntype: K::DynamicType,
+    contents: Arc<Contents<K>>,
+    pub closures: Arc<Closures<K>>,
     /// For each name, oldest first and never empty. This is locked while an object moves here from
     /// the store, so that nobody finds it in both places or in neither.
     deleted: Mutex<HashMap<FullName, VecDeque<Deleted<K>>>>,
 }
 
 impl<K: Object> Objects<K> {
-    pub(super) fn new(store: Store<K>, dyntype: K::DynamicType) -> Self {
-        Self { store, dyntype, deleted: Mutex::default() }
+    pub(super) fn new(contents: Arc<Contents<K>>) -> Self {
+        Self { closures: Closures::new(contents.clone()), contents, deleted: Mutex::default() }
     }
 
     pub(super) fn store(&self) -> &Store<K> {
-        &self.store
+        &self.contents.store
     }
 
     pub(super) fn dyntype(&self) -> &K::DynamicType {
-        &self.dyntype
+        &self.contents.dyntype
     }
 
     /// The live object with `key`'s name, whatever its UID.
     pub(super) fn named_like(&self, key: &ObjectKey) -> Option<Arc<K>> {
-        find(&self.store, &self.dyntype, key.namespace(), key.name())
+        find(self.store(), self.dyntype(), key.namespace(), key.name())
     }
 
     pub(super) fn live(&self, key: &ObjectKey) -> Option<Arc<K>> {
         self.named_like(key).filter(|object| key.has_uid_of(&**object))
     }
 
+    /// The key of the live object with this name, even if it cannot be read.
+    pub(super) fn key_of(&self, namespace: Option<&str>, name: &str) -> Option<ObjectKey> {
+        self.contents.entry(namespace, name).meta().map(ObjectKey::of_metadata)
+    }
+
+    /// Whether the store lacks its present version, although the server may have that in flight.
+    pub(super) fn is_unreadable(&self, key: &ObjectKey) -> bool {
+        self.contents.unreadables.get(key).is_some()
+    }
+
+    pub(super) fn unreadable_keys(&self) -> impl Iterator<Item = ObjectKey> {
+        self.contents.unreadables.all().into_iter().map(|it| it.key.clone())
+    }
+
+    /// Why a live object cannot be reconciled until it changes, if so.
+    pub(super) fn why_set_aside(&self, key: &ObjectKey) -> Option<String> {
+        let unreadable = self.contents.unreadables.get(key).map(|it| it.cause.clone());
+        unreadable.or_else(|| self.closures.cause(key))
+    }
+
     /// In the order of their names, so that nothing depends on the store's hashes.
     pub(super) fn keys_where(&self, wanted: impl Fn(&ObjectKey, &K) -> bool) -> Vec<ObjectKey> {
         let key_if_wanted =
             |object: Arc<K>| Some(ObjectKey::of(&*object)).filter(|key| wanted(key, &object));
-        let mut keys: Vec<_> = self.store.state().into_iter().filter_map(key_if_wanted).collect();
+        let mut keys: Vec<_> = self.store().state().into_iter().filter_map(key_if_wanted).collect();
         keys.sort_unstable();
         keys
     }

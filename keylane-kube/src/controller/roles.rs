@@ -212,7 +212,7 @@ impl<K: Object> Participant<'_, K> {
             let term = self.last_runs.own_part_of(&candidate.elected().await);
             let begin = async {
                 let fences = [(WHOLE, term.clone())].into();
-                self.catch_up(&fences, LEADERS_PATIENCE).await?;
+                self.catch_up(&fences, LEADERS_PATIENCE).await;
                 self.limits.release_unused_local();
                 self.dispatcher.ownership().set(Owned::Term(term.clone()));
                 self.take_over(&fences).await
@@ -233,7 +233,7 @@ impl<K: Object> Participant<'_, K> {
                 // Taken before catching up, which says nothing for a shard that is gained later.
                 let fences = ownership.fences(shards.gained().await.shards());
                 if !fences.iter().all(|(shard, it)| ownership.has_caught_up(*shard, Some(it))) {
-                    self.catch_up(&fences, self.role.watch_patience()).await?;
+                    self.catch_up(&fences, self.role.watch_patience()).await;
                 }
                 self.take_over(&fences).await?;
             }
@@ -249,26 +249,10 @@ impl<K: Object> Participant<'_, K> {
     }
 
     /// Waits until the stores show all that the earlier owners did.
-    async fn catch_up(
-        &self,
-        fences: &BTreeMap<Partition, Fence>,
-        patience: Duration,
-    ) -> kube::Result<()> {
+    async fn catch_up(&self, fences: &BTreeMap<Partition, Fence>, patience: Duration) {
         // First, because a list could skip the state that a note stands for.
         self.last_runs.follow_up_to_notes(fences, self.role.watch_patience()).await;
-        let stalled = async {
-            loop {
-                sleep(self.role.lease() / 15).await;
-                if let Some(path) = self.watched.stalled_relist() {
-                    return kube::Error::Service(format!("cannot list {path}").into());
-                }
-            }
-        };
-        tokio::select! {
-            biased;
-            () = self.freshness.catch_up(patience) => Ok(()),
-            error = stalled => Err(error),
-        }
+        self.freshness.catch_up(patience).await;
     }
 
     async fn take_over(&self, fences: &BTreeMap<Partition, Fence>) -> kube::Result<()> {

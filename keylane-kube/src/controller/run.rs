@@ -23,10 +23,10 @@ use super::limits::{Audit, Limits};
 use super::object::Object;
 use super::roles::{Participant, Role, Seat};
 use super::shutdown::{self, wind_down};
-use super::source::{Feed, Interest};
-use super::triggers::{self, Related, Trigger};
+use super::source::Feed;
+use super::triggers::{self, Related, Request};
 use super::watch::WatchErrors;
-use super::worker::{OnDelete, SameGroup, Worker};
+use super::worker::{OnDelete, Worker};
 use crate::Error;
 
 /// Watches one kind of object, and reconciles each through a [`WorkQueue`](keylane::WorkQueue).
@@ -57,22 +57,9 @@ use crate::Error;
 ///
 /// # Fairness
 ///
-/// | Cause of a run | Priority | Waits out a backoff |
-/// |---|---|---|
-/// | The object is new, or its generation changed | normal | no |
-/// | Its deletion began, or it is gone ([`on_delete`](crate::ControllerBuilder::on_delete)) | normal | no, nor a [`retry_after`](keylane::Action::retry_after) |
-/// | Any other change of it, such as its status | normal | yes |
-/// | A related object, or [`reconcile_on`](crate::ControllerBuilder::reconcile_on) | normal | yes |
-/// | [`Handle::reconcile_now`] | high | no |
-/// | The first list, or a relist | low | unless one of the first two rows applies |
-/// | A take-over from another replica | normal if it was edited in the last three lease durations, or else low | no |
-/// | A resync, a relist of a related kind, or [`reconcile_all_on`](crate::ControllerBuilder::reconcile_all_on) | low | yes |
-///
-/// A run at low priority stays low even if it brings the object's own timer forward.
-///
-/// A kind without a generation, such as `ConfigMap`, waits out its backoff at every edit.
-/// [`Source::ignore_backoff`](crate::Source::ignore_backoff) lets any change cut a backoff short, and [`Source::predicate`](crate::Source::predicate) keeps a
-/// change from triggering at all.
+/// New and changed objects go ahead of lists and resyncs. A change by somebody else cuts a failing
+/// object's backoff short, its own writes do not, and a loop of triggers is slowed. [`triggers`](crate::triggers)
+/// has the priority of each cause of a run.
 ///
 /// No object is triggered before the store has it, and no two objects of one name run at once.
 #[must_use = "a controller does nothing until it is run"]
@@ -91,10 +78,9 @@ pub(super) struct Plan<K: Object> {
     pub feed: Arc<Feed<K>>,
     pub role: Option<Role>,
     pub related: Vec<Related<K>>,
-    pub triggers: Vec<BoxStream<'static, Trigger<K>>>,
+    pub requests: Vec<BoxStream<'static, Request<K>>>,
     pub resync_period: Option<Duration>,
     pub on_delete: Option<OnDelete<K>>,
-    pub same_group: Option<SameGroup<K>>,
     /// Fires once the stores of all of a manager's controllers have filled.
     pub manager_synced: Option<CancellationToken>,
     pub shutdown_triggers: shutdown::Triggers,
@@ -109,10 +95,9 @@ impl<K: Object> Plan<K> {
             feed,
             role: None,
             related: Vec::new(),
-            triggers: Vec::new(),
+            requests: Vec::new(),
             resync_period: None,
             on_delete: None,
-            same_group: None,
             manager_synced: None,
             shutdown_triggers: shutdown::Triggers::default(),
             shutdown_timeout: None,
@@ -137,7 +122,7 @@ impl<K: Object> Controller<K> {
     /// controller is shut down. Calls that overlap are in tasks of their own.
     ///
     /// A call that returns an error, panics or times out is logged, and retried with backoff. A
-    /// watch that breaks is logged, and resumed.
+    /// watch that breaks is logged, and resumed. For other faults see [`faults`](crate::faults).
     ///
     /// The error may be any `std::error::Error`, an `anyhow::Error`, a `Box<dyn Error>` or a string. The
     /// log names the object, and has the error's causes. The compiler infers `Form` from the error.
@@ -160,8 +145,8 @@ impl<K: Object> Controller<K> {
     ///
     /// # Panics
     ///
-    /// If a mapper, a predicate, a stream, or a closure of `group_by` or of a limit panics. That may
-    /// be one of another controller, with which this one shares a [`Source`](crate::Source).
+    /// If a stream of yours panics, or a wrapper does on no object. That may be one of another controller,
+    /// with which this one shares a [`Source`](crate::Source).
     pub async fn run<Fut, E, Ctx, Form>(
         self,
         reconcile: impl Fn(Arc<K>, Arc<Ctx>) -> Fut + Send + Sync + 'static,
@@ -176,7 +161,7 @@ impl<K: Object> Controller<K> {
         // Dropped last, when no new hold can be taken.
         let mut seat = Seat { membership: None, ownership: dispatcher.ownership() };
         if plan.on_delete.is_some() {
-            freshness.prepare_for_last_runs::<K>(&plan.feed.dyntype);
+            freshness.prepare_for_last_runs::<K>(&plan.feed.contents.dyntype);
         }
         let stop_on_drop = StopOnDrop(&dispatcher, &last_runs, &handle);
         let (queue, cancel_reconciles) = (&dispatcher.queue, CancellationToken::new());
@@ -185,7 +170,6 @@ impl<K: Object> Controller<K> {
                 reconcile(object, context.clone()).map(|ended| ended.map_err(|it| it.with_causes()))
             },
             on_delete: plan.on_delete,
-            same_group: plan.same_group,
             time_to_stop: plan.role.iter().map(Role::grace).chain(plan.shutdown_timeout).min(),
             dispatcher: dispatcher.clone(),
             freshness: freshness.clone(),
@@ -196,16 +180,18 @@ impl<K: Object> Controller<K> {
         let feed = &plan.feed;
         // Our own source comes first, and needs no wait while its store is empty: that gives no work.
         // One that is not may be left from a watch that has stopped.
-        let awaited = &handle.watched.sources[usize::from(feed.store.is_empty())..];
+        let awaits_own = !feed.contents.store.is_empty();
         let errors = WatchErrors::new(&feed.status.kind, "own");
-        let own = feed.subscribe(Interest::Own(ingest), errors);
+        let own = feed.subscribe(ingest, errors);
         let mut related: FuturesUnordered<_> =
             plan.related.into_iter().map(|it| it(dispatcher.clone())).collect();
         let may_start = CancellationToken::new();
         let prepare = async {
-            for source in awaited {
-                source.until_listed().await;
+            if awaits_own {
+                feed.status.until(|own| own.has_listed()).await;
             }
+            handle.watched.until_related_synced().await;
+            limits.account_for_namespaces();
             if let Some(kind) = freshness.unprotected_kind().await {
                 return Err(Error::UntrackedClient { kind: kind.into() });
             }
@@ -260,13 +246,15 @@ impl<K: Object> Controller<K> {
             plan.shutdown_triggers.obey(std::slice::from_ref(&handle)).map(|it| it.map_err(Err)),
             async {
                 #[cfg(feature = "metrics")]
-                plan.metrics.sample_workers(queue).await;
+                plan.metrics.sample(&handle).await;
                 Ok(())
             },
-            triggers::follow(&dispatcher, plan.triggers).map(Ok),
+            triggers::follow(&dispatcher, plan.requests).map(Ok),
             triggers::resync(&dispatcher, plan.resync_period).map(Ok),
             dispatcher.serve_triggers_of_all().map(Ok),
-            Audit { watches: &feed.watches, limits: &limits, queue }.run().map(Ok),
+            dispatcher.causes.tidy(|key| queue.status(key).is_some()).map(Ok),
+            dispatcher.long_runs.watch().map(Ok),
+            Audit { feed, limits: &limits, queue }.run().map(Ok),
         );
         // Unpolled, these would keep a shared source from the other controllers.
         drop(related);

@@ -1,27 +1,33 @@
 //! Does what one key is owed.
 
+use std::future::pending;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, Either, select};
-use keylane::{Action, AddOptions, name_wait, step_aside};
+use keylane::{Action, AddOptions, Outcome, name_wait, step_aside};
 use tokio_util::sync::CancellationToken;
+use tracing::Span;
+use tracing::field::display;
 
 use super::dispatch::Dispatcher;
 use super::failure::AnyError;
 use super::freshness::{Freshness, Unsettled, Wait};
-use super::give_ups;
 use super::ingest::Ingest;
 use super::last_runs::LastRuns;
 use super::object::Object;
 use super::objects::{Turn, Work};
 use super::ownership::{Duty, Hold, unless_cancelled};
-use crate::ObjectKey;
+use crate::{ObjectKey, finalizer};
 
 /// The reason of a run that called nothing of the user's, or was cut off with its ownership.
-pub(super) const SKIPPED: &str = "skipped by keylane-kube";
+const SKIPPED: &str = "skipped by keylane-kube";
+
+pub(super) fn is_skipped(reason: &str) -> bool {
+    reason.starts_with(SKIPPED)
+}
 
 /// The reason of a last run that succeeded.
 pub(super) const DELETED: &str = "the object is gone, and has had its last run";
@@ -32,22 +38,9 @@ const LAST_TRY_PATIENCE: Duration = Duration::from_secs(2);
 pub(super) type OnDelete<K> =
     Box<dyn Fn(Arc<K>) -> BoxFuture<'static, Result<(), String>> + Send + Sync>;
 
-/// Whether two states of an object are in the same group.
-pub(super) type SameGroup<K> = Box<dyn Fn(&K, &K) -> bool + Send + Sync>;
-
-/// How a wait for the stores has ended.
-enum Waited {
-    Fresh,
-    /// This replica is letting go, and the stores may be behind.
-    Stopped,
-    /// The run has its room in a group that the object has left meanwhile.
-    Regrouped,
-}
-
 pub(super) struct Worker<K: Object, R> {
     pub reconcile: R,
     pub on_delete: Option<OnDelete<K>>,
-    pub same_group: Option<SameGroup<K>>,
     /// The least time that runs get, once this replica lets go, before they are cancelled.
     pub time_to_stop: Option<Duration>,
     pub dispatcher: Arc<Dispatcher<K>>,
@@ -64,56 +57,52 @@ where
     Fut: Future<Output = Result<Action, String>>,
 {
     pub async fn run(self: Arc<Self>, key: ObjectKey) -> Result<Action, String> {
+        self.dispatcher.long_runs.time(&key, pin!(self.work(&key))).await
+    }
+
+    async fn work(&self, key: &ObjectKey) -> Result<Action, String> {
         // A run that will call nothing of the user's has no need of fresh stores.
-        let mut may_run = match self.dispatcher.objects().turn_of(&key) {
-            Turn::Live => self.dispatcher.ownership().may_reconcile(&key),
+        let mut may_run = match self.dispatcher.objects().turn_of(key) {
+            Turn::Live => self.dispatcher.ownership().may_reconcile(key),
             Turn::Deleted { has_duty } => has_duty,
             Turn::NotNow => false,
         };
         // Boxed, so that the task of a run that need not wait does not carry room for it.
         let until_fresh = may_run.then(|| {
-            let wait = self.freshness.wait(&key);
-            let has_to_wait = wait.is_some() || self.last_runs.awaited_replay(&key).is_some();
-            has_to_wait.then(|| self.until_fresh(&key, wait).boxed())
+            let wait = self.freshness.wait(key);
+            let has_to_wait = wait.is_some() || self.last_runs.awaited_replay(key).is_some();
+            has_to_wait.then(|| self.until_fresh(key, wait).boxed())
         });
         if let Some(until_fresh) = until_fresh.flatten() {
-            match until_fresh.await {
-                Waited::Fresh => {}
-                Waited::Stopped => may_run = false,
-                Waited::Regrouped => {
-                    let queue = &self.dispatcher.queue;
-                    let priority = queue.status(&key).map(|it| it.priority).unwrap_or_default();
-                    queue.add_with(key.clone(), AddOptions::new().priority(priority));
-                    return Ok(skipped().keep_failures());
-                }
-            }
+            may_run = until_fresh.await;
         }
-        match self.last_runs.work_for(&key) {
+        // Its group was read at its last add, and its own write may have moved it since.
+        let queue = &self.dispatcher.queue;
+        if queue.has_left_its_group(key) {
+            let priority = queue.status(key).map(|it| it.priority).unwrap_or_default();
+            queue.add_with(key.clone(), AddOptions::new().priority(priority));
+            return Ok(skipped().keep_failures());
+        }
+        // Before the store is read, so that this never takes an old version for a mended one.
+        let objects = self.dispatcher.objects();
+        if let Some(cause) = objects.why_set_aside(key).filter(|_| !objects.is_owed_last_run(key)) {
+            return Ok(set_aside(&cause));
+        }
+        match self.last_runs.work_for(key) {
             // If it has become due since the look above, it has been added again.
             Some((Work::Reconcile(object), Some(hold))) if may_run => {
-                self.reconcile(&key, object, hold).await
+                self.reconcile(key, object, hold).await
             }
             Some((Work::LastRun { object, duty, is_last_try }, _)) => {
-                self.last_run(&key, object, duty, is_last_try).await
+                self.last_run(key, object, duty, is_last_try).await
             }
             _ => Ok(skipped()),
         }
     }
 
-    async fn until_fresh(&self, key: &ObjectKey, wait: Option<Wait<'_>>) -> Waited {
-        let object = || self.dispatcher.objects().live_or_deleted(key);
-        let before = self.same_group.as_ref().and_then(|same| Some((same, object()?)));
-        let is_fresh = self.wait_out(key, wait).await;
-        match before.zip(object()) {
-            Some(((same_group, before), now)) if !same_group(&before, &now) => Waited::Regrouped,
-            _ if is_fresh => Waited::Fresh,
-            _ => Waited::Stopped,
-        }
-    }
-
     /// Asks the server on its worker, so that the concurrency bounds those requests too, and waits
     /// for the watches without it. Returns `false` if this replica lets go of its objects first.
-    async fn wait_out(&self, key: &ObjectKey, mut wait: Option<Wait<'_>>) -> bool {
+    async fn until_fresh(&self, key: &ObjectKey, mut wait: Option<Wait<'_>>) -> bool {
         let stop = || async {
             self.dispatcher.ownership().until_stopping().await;
             // The object may have been deleted during the wait.
@@ -164,16 +153,20 @@ where
         object: Arc<K>,
         hold: Hold,
     ) -> Result<Action, String> {
-        let give_ups = &self.dispatcher.give_ups;
-        let reconcile = give_ups::scope(async {
-            give_ups.begin_reconcile(key);
-            let outcome = (self.reconcile)(object).await;
-            if give_ups.end_reconcile(key) {
-                self.dispatcher.add_if_ours(key, AddOptions::new(), false);
+        let Dispatcher { causes, .. } = &*self.dispatcher;
+        let reconcile = finalizer::USED.scope(self.last_runs.finalizers.clone(), async {
+            match (causes.begin_run(key), Span::current()) {
+                (Some(trigger), span) => _ = span.record("trigger", display(trigger)),
+                (None, span) => _ = span.record("trigger", display("its last run")),
             }
+            let mut end = EndReconcile { dispatcher: &self.dispatcher, key, advance: None };
+            let outcome = (self.reconcile)(object).await;
+            let advance = outcome.as_ref().ok().filter(|it| it.outcome() == Outcome::Advance);
+            end.advance = advance.and_then(Action::delay);
             outcome
         });
-        let run = pin!(hold.run(self.freshness.run(key, self.keep(&hold), reconcile)));
+        let echoes = Some(causes.observer(key));
+        let run = pin!(hold.run(self.freshness.run(key, echoes, self.keep(&hold), reconcile)));
         let outcome = match self.on_delete {
             Some(_) => unless_cancelled(&self.cancel_reconciles, run).await.flatten(),
             None => run.await,
@@ -190,6 +183,9 @@ where
     ) -> Result<Action, String> {
         let mut retire =
             Retire { ingest: &self.ingest, key, made_here: is_last_try.then_some(false) };
+        if let Some(warn) = self.last_runs.warn_of_finalizer(key, &object) {
+            warn.await;
+        }
         let Some(on_delete) = &self.on_delete else {
             retire.made_here = Some(self.dispatcher.ownership().owns(key));
             return Ok(skipped());
@@ -204,7 +200,9 @@ where
                     return Ok(skipped());
                 }
                 self.freshness
-                    .run(key, self.keep(&owed.hold), async { on_delete(object.clone()).await })
+                    .run(key, None, self.keep(&owed.hold), async {
+                        on_delete(object.clone()).await
+                    })
                     .await?;
                 self.last_runs.note_made(key);
                 Ok::<_, String>(Action::done().because(DELETED))
@@ -218,6 +216,25 @@ where
         }
         retire.made_here = Some(false);
         Ok(skipped())
+    }
+}
+
+/// Parks an object, so that `explain` has the cause for as long as it holds.
+fn set_aside(cause: &str) -> Action {
+    let change = name_wait("a version of it that can be used", pending::<()>());
+    Action::wait_for(change).because(format!("{SKIPPED}, as it is set aside: {cause}"))
+}
+
+/// Ends a reconcile for its triggers, also one that panics or is cancelled.
+struct EndReconcile<'a, K: Object> {
+    dispatcher: &'a Dispatcher<K>,
+    key: &'a ObjectKey,
+    advance: Option<Duration>,
+}
+
+impl<K: Object> Drop for EndReconcile<'_, K> {
+    fn drop(&mut self) {
+        self.dispatcher.end_reconcile(self.key, self.advance);
     }
 }
 

@@ -11,6 +11,7 @@ use kube::client::Body;
 use serde::Deserialize;
 
 use super::report::{Cached, Effect, Observer, Route, TrackedClient, Write, present_run};
+use crate::moment::Moment;
 use crate::path::ResourcePath;
 
 /// Wraps `client`, so that a controller knows what its reconciler has written. Make every `Api` from
@@ -76,6 +77,7 @@ async fn send(
         has_tests: head.headers.get(CONTENT_TYPE).is_some_and(|it| it == JSON_PATCH),
         request_body: &body,
         code: None,
+        sent: Moment::now(),
     };
     let response = client.send(Request::from_parts(head, body.clone().into())).await?;
     let code = response.status();
@@ -149,6 +151,7 @@ struct PendingWrite<'a> {
     request_body: &'a [u8],
     /// `None` until it is answered.
     code: Option<StatusCode>,
+    sent: Moment,
 }
 
 impl PendingWrite<'_> {
@@ -204,10 +207,21 @@ impl PendingWrite<'_> {
         let is_update = reply.is_some() && self.code != Some(StatusCode::CREATED);
         let may_remove =
             is_update || self.method == Method::DELETE || subresource == Some("eviction");
+        let (sent, is_of_status) = (self.sent, subresource == Some("status"));
         for (cached, observer) in &self.audience {
             let (client, cached_before) = (Some(self.client), may_remove.then_some(cached));
-            let write =
-                Write { group, plural, namespace, name, effect, client, reply, cached_before };
+            let write = Write {
+                group,
+                plural,
+                namespace,
+                name,
+                effect,
+                client,
+                reply,
+                cached_before,
+                sent,
+                is_of_status,
+            };
             observer.observe(&write);
         }
     }

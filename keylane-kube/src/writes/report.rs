@@ -7,6 +7,7 @@ use kube::api::ObjectMeta;
 use parking_lot::Mutex;
 
 use crate::ObjectKey;
+use crate::moment::Moment;
 use crate::path::ResourcePath;
 
 tokio::task_local! {
@@ -50,7 +51,18 @@ pub fn wrote<K: Resource<DynamicType: Default>>(object: &K) {
 pub(crate) fn report(group: &str, plural: &str, written: &ObjectMeta) {
     let (namespace, name) = (written.namespace.as_deref(), written.name.as_deref());
     let (effect, client, reply, cached_before) = (Effect::of(written), None, None, None);
-    let write = Write { group, plural, namespace, name, effect, client, reply, cached_before };
+    let write = Write {
+        group,
+        plural,
+        namespace,
+        name,
+        effect,
+        client,
+        reply,
+        cached_before,
+        sent: Moment::default(),
+        is_of_status: false,
+    };
     _ = RUN.try_with(|run| run.observe(&write));
 }
 
@@ -84,6 +96,10 @@ pub(crate) struct Write<'a> {
     pub reply: Option<&'a [u8]>,
     /// What the stores had when the request was sent, if it may have taken an object out of them.
     pub cached_before: Option<&'a Cached>,
+    /// A moment before the request was sent.
+    pub sent: Moment,
+    /// It went to the subresource `status`.
+    pub is_of_status: bool,
 }
 
 #[derive(Clone, Copy)]

@@ -14,6 +14,7 @@ use kube::runtime::reflector::Store;
 use kube::{Api, runtime::watcher};
 use tokio_util::sync::CancellationToken;
 
+use super::causes::{Causes, TriggerLimit};
 use super::dispatch::Dispatcher;
 use super::failure::AnyError;
 use super::freshness::Freshness;
@@ -21,6 +22,7 @@ use super::handle::Handle;
 use super::ingest::Ingest;
 use super::last_runs::LastRuns;
 use super::limits::{LimitRules, LimitSettings};
+use super::long_runs::LongRuns;
 use super::object::Object;
 use super::objects::Objects;
 use super::ownership::{Owned, Ownership};
@@ -67,6 +69,7 @@ pub struct ControllerBuilder<K: Object> {
     watched: Watched,
     /// Those of the related sources.
     views: Vec<View>,
+    trigger_limit: TriggerLimit,
 }
 
 impl<K: Object> ControllerBuilder<K> {
@@ -77,15 +80,22 @@ impl<K: Object> ControllerBuilder<K> {
             let kind = kind.clone();
             move |key: &ObjectKey| format!("{kind} {key}")
         };
-        let span = move |key: &ObjectKey| tracing::info_span!("reconcile", kind, object = %key, uid = key.uid());
+        let span = move |key: &ObjectKey| {
+            let trigger = tracing::field::Empty;
+            tracing::info_span!("reconcile", kind, object = %key, uid = key.uid(), trigger)
+        };
+        let (objects, mut watched) =
+            (Arc::new(Objects::new(feed.contents.clone())), Watched::default());
+        watched.add(feed.status.clone(), objects.closures.clone());
         Self {
-            objects: Arc::new(Objects::new(feed.store.clone(), feed.dyntype.clone())),
-            filter: source.filter.clone(),
+            filter: objects.closures.guard_filter(source.filter.clone()),
             plan: Plan::new(feed.clone()),
             queue: WorkQueue::builder().span(span).show_key(show_key).keep_times(),
-            limits: LimitSettings::new(),
-            watched: Watched { sources: vec![feed.status.clone()], ..Watched::default() },
+            limits: LimitSettings::new(objects.closures.clone()),
+            objects,
+            watched,
             views: Vec::new(),
+            trigger_limit: TriggerLimit::default(),
         }
     }
 
@@ -94,8 +104,9 @@ impl<K: Object> ControllerBuilder<K> {
         self.plan.feed.share_store()
     }
 
-    /// Changes any setting of the work queue: concurrency (8 unless set), backoff, jitter, debounce,
-    /// rate, timeout, name and the rest.
+    /// Changes any setting of the work queue: concurrency, backoff, jitter, debounce, rate, timeout, name
+    /// and the rest. Unless set, the concurrency is 8, apart from the runs that
+    /// [take over 30 s](crate::faults#reconciles-that-hang).
     ///
     /// ```
     /// # use std::time::Duration;
@@ -118,17 +129,16 @@ impl<K: Object> ControllerBuilder<K> {
     /// An object's group is read again at each of its events. Its last run counts in the group
     /// that it was last seen in.
     pub fn group_by<G>(
-        mut self,
+        self,
         group_of: impl Fn(&K) -> Option<G> + Send + Sync + 'static,
         concurrency: usize,
     ) -> Self
     where
         G: Hash + Eq + Send + 'static,
     {
-        let (objects, group_of) = (self.objects.clone(), Arc::new(group_of));
-        let group = group_of.clone();
-        self.plan.same_group = Some(Box::new(move |one, other| group(one) == group(other)));
-        let group_of_key = move |key: &ObjectKey| group_of(&*objects.live_or_deleted(key)?);
+        let objects = self.objects.clone();
+        let group_of = objects.closures.guard("the closure of group_by", group_of);
+        let group_of_key = move |key: &ObjectKey| group_of(&*objects.live_or_deleted(key)?)?;
         self.queue(|queue| queue.group_by(group_of_key, concurrency))
     }
 
@@ -145,6 +155,7 @@ impl<K: Object> ControllerBuilder<K> {
     /// | stops being in flight | released |
     /// | is deleted | released after its [last run](Self::on_delete) |
     /// | leaves the watch's selectors | kept until the server shows it gone or not in flight, or this process ends |
+    /// | [cannot be read](crate::faults#limits) | kept, and taken if it may be in flight |
     /// | was admitted, and never got in flight | released after the [grace](Self::slot_grace) |
     ///
     /// So the limit is exact as long as `in_flight` is true for as long as the work lasts: write
@@ -243,14 +254,18 @@ impl<K: Object> ControllerBuilder<K> {
     ///
     /// # Errors
     ///
-    /// If a setting of the queue cannot work, the resync period is zero, a cluster limit counts
+    /// If a setting of the queue cannot work, the resync period or the burst of triggers is zero, a cluster limit counts
     /// objects of another kind, a sharded controller has a [`limit`](Self::limit), or a [`Source`] lacks an
     /// `Api` that it needs.
     pub fn build(self) -> Result<Controller<K>, Error> {
-        let Self { objects, filter, plan, queue, limits, mut watched, views } = self;
+        let Self { objects, filter, plan, queue, limits, mut watched, mut views, trigger_limit } =
+            self;
         let (feed, role, makes_last_runs) = (&plan.feed, &plan.role, plan.on_delete.is_some());
         if plan.resync_period == Some(Duration::ZERO) {
             return Err(Error::ZeroResyncPeriod);
+        }
+        if trigger_limit.burst == 0 {
+            return Err(Error::ZeroTriggerBurst);
         }
         let is_sharded = matches!(role, Some(Role::Shards { .. }));
         if is_sharded && limits.has_local() {
@@ -261,13 +276,19 @@ impl<K: Object> ControllerBuilder<K> {
         }
         #[cfg(feature = "metrics")]
         let queue = plan.metrics.hook(queue);
+        let has_default_concurrency = queue.has_default_concurrency();
         let (queue, shutdown) = (queue.build()?, CancellationToken::new());
         #[cfg(feature = "metrics")]
         plan.metrics.register(&queue);
 
         let owned = if role.is_some() { Owned::Nothing } else { Owned::Everything };
         let ownership = Arc::new(Ownership::new(owned, is_sharded, shutdown.clone()));
-        let limits = limits.build(objects.clone(), ownership.clone(), feed.has_selectors())?;
+        let limits = limits.build(
+            objects.clone(),
+            ownership.clone(),
+            feed.status.clone(),
+            feed.has_selectors(),
+        )?;
         if let Some(role) = role {
             watched.add_lease(role.lease());
             watched.leases.push(role.replica().failures().clone());
@@ -282,9 +303,21 @@ impl<K: Object> ControllerBuilder<K> {
             makes_last_runs,
             election,
         ));
-        let freshness = Arc::new(Freshness::new(feed.views(), views));
-        let dispatcher =
-            Arc::new(Dispatcher::new(queue, objects.clone(), ownership, freshness.clone()));
+        let (kind, own_views) = (Arc::<str>::from(&*feed.status.kind), feed.views());
+        let kinds = own_views.iter().chain(&views).map(|it| (it.group.clone(), it.plural.clone()));
+        let causes = Causes::new(kind.clone(), trigger_limit, kinds.collect());
+        // A store that nothing reads cannot mislead a run.
+        views.retain(|view| view.source.is_readable());
+        let freshness = Arc::new(Freshness::new(own_views, views));
+        let long_runs = LongRuns::new(kind, queue.clone(), has_default_concurrency);
+        let dispatcher = Arc::new(Dispatcher::new(
+            queue,
+            objects.clone(),
+            ownership,
+            freshness.clone(),
+            causes,
+            long_runs,
+        ));
         let ingest = Arc::new(Ingest::new(
             filter,
             limits.clone(),

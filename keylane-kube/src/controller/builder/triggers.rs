@@ -1,43 +1,51 @@
 //! The settings for what else triggers a reconcile.
 
 use std::fmt::Debug;
+use std::time::Duration;
 
 use futures::{Stream, StreamExt};
+use kube::api::{DynamicObject, ObjectMeta};
+use kube::core::PartialObjectMeta;
+use kube::runtime::WatchStreamExt;
 use kube::runtime::reflector::ObjectRef;
 use kube::runtime::watcher::{self, Event};
-use kube::{Api, Resource, ResourceExt};
+use kube::{Api, Resource};
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 
 use super::ControllerBuilder;
+use crate::controller::causes::{Trigger, TriggerLimit};
+use crate::controller::closures::Closures;
 use crate::controller::object::Object;
-use crate::controller::source::Source;
-use crate::controller::triggers::{self, Trigger};
-use crate::controller::watch::{Consumer, Watch, WatchErrors};
+use crate::controller::source::{AnyKind, Source};
+use crate::controller::triggers::{self, Mapper, Relation, Request};
+use crate::controller::watch::WatchErrors;
 
 /// # Triggers
 ///
-/// A trigger respects the backoff of the object that it names, unless its source says
-/// [`ignore_backoff`](Source::ignore_backoff). One for an object that is not in the store is dropped,
-/// since that object runs anyway when it arrives.
+/// [`triggers`](crate::triggers) says which of these cut a backoff short. A trigger for an object that is
+/// not in the store is dropped, since that object runs anyway when it arrives.
 ///
-/// | Related objects come from | They are cached | A list of them triggers |
+/// | Related objects come from | A change triggers for | A list of them triggers |
 /// |---|---|---|
-/// | An `Api`: `owns`, `watches` | no | every object, at low priority |
-/// | A stream of your own: `owns_stream`, `watches_stream` | no | the same |
-/// | A [`Source`]: `owns_source`, `watches_source` | yes | nothing at first. A relist triggers for what it shows changed, and every object at low priority |
+/// | An `Api` or a [`Source`], which caches them | the state before it and the state after | nothing at first. A relist triggers for what it shows changed, and every object at low priority |
+/// | A stream of your own: `owns_stream`, `watches_stream` | the state after it | every object, at low priority |
 ///
 /// A relist does not show a child that came and went, so any object may have missed one.
 impl<K: Object> ControllerBuilder<K> {
-    /// Reconciles an object when a child changes that names it in its owner references.
+    /// Reconciles an object when a child changes that names it in its owner references, or did before the
+    /// change. The group and the kind of a reference count, and not its version.
     ///
-    /// Only the children's metadata is fetched. Lists of them act as they do in
-    /// [`watches_stream`](Self::watches_stream).
-    pub fn owns<Child>(mut self, api: Api<Child>, config: watcher::Config) -> Self
+    /// This is [`owns_source`](Self::owns_source), for a source of the children's metadata alone.
+    pub fn owns<Child>(self, api: Api<Child>, config: watcher::Config) -> Self
     where
         Child: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
     {
-        let watch = self.watch(api);
-        self.owns_stream(watch.metadata(config))
+        // Nothing reads the store, so it need not have the parts that can be most of an object.
+        let trim = |child: &mut AnyKind<PartialObjectMeta<DynamicObject>>| {
+            (child.0.metadata.managed_fields, child.0.metadata.annotations) = (None, None);
+        };
+        self.owns_source(Source::of_any_kind(&api, config).wrap(move |it| it.modify(trim)))
     }
 
     /// [`owns`](Self::owns), for a watch of your own.
@@ -45,62 +53,89 @@ impl<K: Object> ControllerBuilder<K> {
         self,
         events: impl Stream<Item = watcher::Result<Event<Child>>> + Send + 'static,
     ) -> Self {
-        let dyntype = self.objects.dyntype().clone();
-        self.watches_stream(events, move |child: Child| owners_of(&child, &dyntype))
+        let owners = self.owners();
+        self.watches_stream(events, move |child: Child| owners(child.meta()))
     }
 
     /// [`owns`](Self::owns), for a [`Source`]. One of `PartialObjectMeta<Child>` caches only the
     /// children's metadata.
     pub fn owns_source<Child: Object>(self, source: Source<Child>) -> Self {
+        let (owners, of_metadata) = (self.owners(), self.owners());
+        self.relate(source, move |child| owners(child.meta()), of_metadata)
+    }
+
+    fn owners(&self) -> Mapper<ObjectMeta, K> {
         let dyntype = self.objects.dyntype().clone();
-        self.watches_source(source, move |child| owners_of(child, &dyntype))
+        Box::new(move |child| {
+            let owners = child.owner_references.iter().flatten().filter(|owner| {
+                let group = owner.api_version.rsplit_once('/').map_or("", |(group, _)| group);
+                owner.kind == K::kind(&dyntype) && group == K::group(&dyntype)
+            });
+            let reference = |name| {
+                let mut reference = ObjectRef::new_with(name, dyntype.clone());
+                reference.namespace.clone_from(&child.namespace);
+                reference
+            };
+            owners.map(|owner| reference(&owner.name)).collect()
+        })
     }
 
     /// Reconciles the objects that `mapper` names when an object of another kind changes.
     ///
-    /// Lists of that kind act as they do in [`watches_stream`](Self::watches_stream).
+    /// This is [`watches_source`](Self::watches_source), for a source of its own. If the mapper reads only
+    /// metadata, give it an `Api<PartialObjectMeta<Other>>`, and only that is fetched and cached.
     pub fn watches<Other, I>(
-        mut self,
+        self,
         api: Api<Other>,
         config: watcher::Config,
         mapper: impl FnMut(Other) -> I + Send + 'static,
     ) -> Self
     where
-        Other: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
+        Other: Resource + Clone + DeserializeOwned + Debug + Send + Sync + 'static,
         I: IntoIterator<Item = ObjectRef<K>>,
     {
-        let watch = self.watch(api);
-        self.watches_stream(watch.objects(config, Consumer::Triggers), mapper)
+        let mapper = Mutex::new(mapper);
+        let map = move |other: &AnyKind<Other>| Vec::from_iter(mapper.lock()(other.0.clone()));
+        self.watches_source(Source::of_any_kind(&api, config), map)
     }
 
-    fn watch<Other>(&mut self, api: Api<Other>) -> Watch<Other>
-    where
-        Other: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
-    {
-        let watch = Watch::new(api);
-        self.watched.others.push(watch.state.clone());
-        watch
-    }
-
-    /// [`watches`](Self::watches), for a [`Source`]. No reconcile starts until its store has filled.
-    /// It is [kept fresh](crate::fresh_caches), which takes a client from
-    /// [`track_writes`](crate::track_writes). A replica that cannot follow it [makes way](crate::hand_overs).
+    /// [`watches`](Self::watches), for a [`Source`]. `mapper` gets an object's state before a change and
+    /// after it. For a store that the reconciler reads and whose changes should trigger nothing, pass
+    /// `|_| None`.
     ///
-    /// `mapper` gets an object's state before a change and after it. For a store that the reconciler
-    /// reads and whose changes should trigger nothing, pass `|_| None`.
+    /// No reconcile starts until the store has filled, [unless it cannot](crate::faults#namespaces-and-kinds).
+    /// A store that your code can read is [kept fresh](crate::fresh_caches), which takes a client from
+    /// [`track_writes`](crate::track_writes), and a replica that cannot follow it
+    /// [makes way](crate::hand_overs).
     pub fn watches_source<Other: Object, I>(
-        mut self,
+        self,
         source: Source<Other>,
         mapper: impl Fn(&Other) -> I + Send + Sync + 'static,
     ) -> Self
     where
         I: IntoIterator<Item = ObjectRef<K>>,
     {
-        self.watched.sources.push(source.feed.status.clone());
-        self.views.extend(source.feed.views());
-        let errors = WatchErrors::new(K::kind(self.objects.dyntype()), "related");
-        self.plan.related.push(triggers::from_source(errors, source, mapper));
+        self.relate(source, move |other| Vec::from_iter(mapper(other)), Box::new(|_| Vec::new()))
+    }
+
+    fn relate<Other: Object>(
+        mut self,
+        Source { feed, filter, .. }: Source<Other>,
+        mapper: impl Fn(&Other) -> Vec<ObjectRef<K>> + Send + Sync + 'static,
+        metadata_mapper: Mapper<ObjectMeta, K>,
+    ) -> Self {
+        let closures = Closures::new(feed.contents.clone());
+        self.watched.add(feed.status.clone(), closures.clone());
+        self.views.extend(feed.views());
+        let (filter, mapper) = (closures.guard_filter(filter), closures.guard("a mapper", mapper));
+        let mapper = Box::new(move |other: &Other| mapper(other).unwrap_or_default());
+        let relation = Relation { closures, filter, mapper, metadata_mapper };
+        self.plan.related.push(relation.with(feed, self.related_errors()));
         self
+    }
+
+    fn related_errors(&self) -> WatchErrors {
+        WatchErrors::new(K::kind(self.objects.dyntype()), "related")
     }
 
     /// [`watches`](Self::watches), for a watch of your own. If the reconciler reads a store that it
@@ -117,8 +152,7 @@ impl<K: Object> ControllerBuilder<K> {
     where
         I: IntoIterator<Item = ObjectRef<K>>,
     {
-        let errors = WatchErrors::new(K::kind(self.objects.dyntype()), "related");
-        self.plan.triggers.push(triggers::from_watch(errors, events, mapper));
+        self.plan.requests.push(triggers::from_stream(self.related_errors(), events, mapper));
         self
     }
 
@@ -127,20 +161,22 @@ impl<K: Object> ControllerBuilder<K> {
         mut self,
         references: impl Stream<Item = ObjectRef<K>> + Send + 'static,
     ) -> Self {
-        self.plan.triggers.push(references.map(Trigger::One).boxed());
+        self.plan.requests.push(references.map(Request::One).boxed());
         self
     }
 
     /// Reconciles every object, at [`Priority::Low`](keylane::Priority::Low), whenever `signals`
     /// yields.
     pub fn reconcile_all_on(mut self, signals: impl Stream<Item = ()> + Send + 'static) -> Self {
-        self.plan.triggers.push(signals.map(|()| Trigger::All).boxed());
+        self.plan.requests.push(signals.map(|()| Request::All(Trigger::Signal)).boxed());
         self
     }
-}
 
-fn owners_of<K: Object>(child: &impl Resource, dyntype: &K::DynamicType) -> Vec<ObjectRef<K>> {
-    let namespace = child.meta().namespace.as_deref();
-    let owner = |owner| ObjectRef::from_owner_ref(namespace, owner, dyntype.clone());
-    child.owner_references().iter().filter_map(owner).collect()
+    /// Gives an object `burst` runs from triggers in a row, and after that one in each `period`: 50 and
+    /// 2 s unless set. That slows [a loop](crate::triggers#loops), and loses no trigger. A period of zero
+    /// slows nothing.
+    pub fn trigger_limit(mut self, burst: u32, period: Duration) -> Self {
+        self.trigger_limit = TriggerLimit { burst, period };
+        self
+    }
 }

@@ -51,10 +51,6 @@ impl Cache {
         self.view.group == group && self.view.plural == plural
     }
 
-    pub fn may_show(&self, write: &Write<'_>) -> bool {
-        self.is_of(write.group, write.plural) && self.view.spans(write.namespace)
-    }
-
     /// Adds to `needs` what the store has to show, to be past a write that it may show.
     pub fn record(&self, write: &Write<'_>, needs: &mut Needs) {
         let has_server = self.view.server.is_some();

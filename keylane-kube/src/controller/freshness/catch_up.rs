@@ -79,7 +79,7 @@ pub async fn meet(view: &View, needs: &mut Needs) {
 /// Returns once the store shows all that was written before `moment`. A stream cannot be checked.
 pub async fn cover(view: &View, moment: Moment, patience: Duration) {
     let (Some(server), progress) = (&view.server, view.progress()) else { return };
-    view.source.until_listed().await;
+    view.source.until_tried().await;
     let check = async {
         let _only_survey = progress.survey.lock().await;
         if !progress.is_relist_wanted() && survey(view, server, patience).await {
@@ -92,6 +92,19 @@ pub async fn cover(view: &View, moment: Moment, patience: Duration) {
         biased;
         () = covered() => {}
         () = check => covered().await,
+    }
+}
+
+/// [`cover`], unless the watch is out of reach and the work can go on without it. It is then left behind,
+/// and only the runs that depend on it wait.
+pub async fn cover_or_leave_behind(view: &View, moment: Moment, patience: Duration) {
+    tokio::select! {
+        biased;
+        () = cover(view, moment, patience) => {}
+        () = view.source.until(|source| source.can_go_without(&view.watch)) => {
+            view.progress().leave_behind(moment);
+            request_relist(view, moment);
+        }
     }
 }
 

@@ -24,7 +24,7 @@ mod catch_up;
 mod needs;
 mod replies;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::mem;
 use std::sync::{Arc, Once, OnceLock};
 use std::time::Duration;
@@ -35,7 +35,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
 use self::cache::Cache;
-use self::catch_up::{PATIENCE, ask, cover, meet};
+use self::catch_up::{PATIENCE, ask, cover, cover_or_leave_behind, meet};
 use self::needs::{Expected, Needs};
 use self::replies::Replies;
 use super::object::Object;
@@ -51,6 +51,10 @@ const INHERITANCE: Duration = Duration::from_secs(600);
 
 pub(super) struct Freshness {
     caches: Vec<Cache>,
+    /// The index of each source's first cache, after which come those of its other namespaces.
+    sources: Vec<usize>,
+    /// The indices of the caches that may have unclaimed writes.
+    with_unclaimed: Mutex<BTreeSet<usize>>,
     debts: Mutex<HashMap<ByName, Debt>>,
     /// The names whose debt has outlived their object, oldest first.
     orphans: Mutex<VecDeque<(Instant, ObjectKey)>>,
@@ -101,8 +105,10 @@ impl Freshness {
                 None => caches.push(Cache::new(caches.len(), view, false)),
             }
         }
-        let (debts, orphans, replies) = Default::default();
-        Self { caches, debts, orphans, replies, subscribed: Once::new() }
+        let mut sources = Vec::from_iter(0..caches.len());
+        sources.dedup_by_key(|index| Arc::as_ptr(&caches[*index].view.source));
+        let (with_unclaimed, debts, orphans, replies) = Default::default();
+        Self { caches, sources, with_unclaimed, debts, orphans, replies, subscribed: Once::new() }
     }
 
     /// From now on, keeps what [`with_last_write`](Self::with_last_write) needs.
@@ -138,7 +144,7 @@ impl Freshness {
             // A stream has no client. The reconciler most likely writes through the controller's.
             let judged = if view.server.is_some() { view } else { &self.caches[0].view };
             if judged.server.is_some() && view.source.is_readable() {
-                judged.source.until_listed().await;
+                judged.source.until_tried().await;
                 if !judged.watch.route.is_tracked() && view.source.is_readable() {
                     return Some(&view.source.kind);
                 }
@@ -148,10 +154,11 @@ impl Freshness {
     }
 
     /// Does `work` as a run of `key`, which leaves a debt however it ends. If it leaves a write
-    /// unsettled, `on_unsettled` is told so as it ends.
+    /// unsettled, `on_unsettled` is told so as it ends. `observer` hears of its writes too.
     pub async fn run<F: Future>(
         self: &Arc<Self>,
         key: &ObjectKey,
+        observer: Option<Arc<dyn Observer>>,
         on_unsettled: impl Fn(Unsettled),
         work: F,
     ) -> F::Output {
@@ -185,7 +192,7 @@ impl Freshness {
         }
         // Dropped after `work`, and so after any write that is cancelled with it.
         let mut end = End { freshness: self, key, on_unsettled, is_cut_short: true };
-        let run = Arc::new(Run { freshness: self.clone(), key: key.clone() });
+        let run = Arc::new(Run { freshness: self.clone(), key: key.clone(), observer });
         let output = writes::scope(run, work).await;
         end.is_cut_short = false;
         output
@@ -193,9 +200,12 @@ impl Freshness {
 
     /// Returns until when the server may still commit a write of the run, if it may.
     fn end_run(&self, key: &ObjectKey, is_cut_short: bool) -> Option<Instant> {
-        for (index, Cache { view, unclaimed, .. }) in self.caches.iter().enumerate() {
-            let mut unclaimed = unclaimed.lock();
-            if !unclaimed.prune(view) {
+        let with_unclaimed = self.with_unclaimed.lock().clone();
+        for index in with_unclaimed {
+            let mut unclaimed = self.caches[index].unclaimed.lock();
+            if unclaimed.prune(&self.caches[index].view) {
+                self.with_unclaimed.lock().remove(&index);
+            } else {
                 self.edit_debt(key, |debt| debt.needs_of(index).merge(&unclaimed));
             }
         }
@@ -228,7 +238,24 @@ impl Freshness {
     }
 
     fn untracked_cache_of(&self, key: &ObjectKey) -> Option<(usize, &View)> {
-        self.untracked_caches().find(|(_, view)| view.spans(key.namespace()))
+        let Cache { index, view, .. } = self.cache_of(0, key.namespace())?;
+        (view.server.is_some() && !view.watch.route.is_tracked()).then_some((*index, view))
+    }
+
+    /// The one that has the objects of `namespace`, among the caches of the source that begins at `first`.
+    fn cache_of(&self, first: usize, namespace: Option<&str>) -> Option<&Cache> {
+        let View { server, source, .. } = &self.caches[first].view;
+        Some(&self.caches[first + if server.is_some() { source.index_of(namespace)? } else { 0 }])
+    }
+
+    fn caches_of(
+        &self,
+        group: &str,
+        plural: &str,
+        namespace: Option<&str>,
+    ) -> impl Iterator<Item = &Cache> {
+        let caches = self.sources.iter().filter_map(move |first| self.cache_of(*first, namespace));
+        caches.filter(move |cache| cache.is_of(group, plural))
     }
 
     /// Changes the debt of `key`'s name, and keeps it only if something is left of it.
@@ -260,6 +287,13 @@ impl Freshness {
                 let needs = debt.needs_of(cache);
                 needs.since = needs.since.max(since);
                 needs.expect(key.clone(), Expected::UNKNOWN);
+            }
+            for first in &self.sources {
+                for (watch, owed) in self.caches[*first].view.source.left_behind(key.namespace()) {
+                    let everything =
+                        Needs { since: owed, everything: Some(owed), ..Needs::default() };
+                    debt.needs_of(first + watch).merge(&everything);
+                }
             }
             let mut needs = mem::take(&mut debt.needs);
             self.prune(&mut needs);
@@ -298,10 +332,10 @@ impl Freshness {
     }
 
     /// Returns once every store shows all that was written before the call, by anybody. A watch that
-    /// takes longer than `patience` over that is replaced.
+    /// takes longer than `patience` over that is replaced, and a namespace out of reach is left behind.
     pub async fn catch_up(&self, patience: Duration) {
         let now = Moment::now();
-        join_all(self.caches.iter().map(|cache| cover(&cache.view, now, patience))).await;
+        join_all(self.caches.iter().map(|it| cover_or_leave_behind(&it.view, now, patience))).await;
     }
 
     /// Answers with one survey what a run of each object would otherwise ask for itself.
@@ -309,25 +343,24 @@ impl Freshness {
         let latest = self.debts.lock().values().filter_map(|debt| debt.untracked_run).max();
         let Some(latest) = latest else { return };
         let views = self.untracked_caches().map(|(_, view)| view);
+        let views = views.filter(|view| !view.watch.is_out_of_reach());
         // One namespace that fails must not hold up the resync of the others.
         _ = timeout(3 * PATIENCE, join_all(views.map(|view| cover(view, latest, PATIENCE)))).await;
     }
 
     fn caches_showing(&self, write: &Write<'_>) -> impl Iterator<Item = &Cache> {
-        self.caches.iter().filter(move |cache| cache.may_show(write))
+        self.caches_of(write.group, write.plural, write.namespace)
     }
 }
 
 /// Hears of the writes that belong to no run.
 impl Observer for Freshness {
     fn follows(&self, group: &str, plural: &str) -> bool {
-        self.caches.iter().any(|cache| cache.is_of(group, plural))
+        self.sources.iter().any(|first| self.caches[*first].is_of(group, plural))
     }
 
     fn cached(&self, path: &ResourcePath<'_>) -> Cached {
-        let caches = self.caches.iter().filter(|it| it.is_of(path.group, path.plural));
-        let spanning = caches.filter(|it| it.view.spans(path.namespace));
-        spanning
+        self.caches_of(path.group, path.plural, path.namespace)
             .filter_map(|it| Some((it.index, it.view.stamp(path.namespace, path.name?)?.key)))
             .collect()
     }
@@ -336,6 +369,7 @@ impl Observer for Freshness {
         for cache in self.caches_showing(write) {
             let mut unclaimed = cache.unclaimed.lock();
             cache.record(write, &mut unclaimed);
+            self.with_unclaimed.lock().insert(cache.index);
             // Each run would ask the same question again, while one survey answers it for all.
             if unclaimed.objects.iter().any(|(_, expected)| expected.is_unknown()) {
                 unclaimed.widen();
@@ -348,11 +382,13 @@ impl Observer for Freshness {
 struct Run {
     freshness: Arc<Freshness>,
     key: ObjectKey,
+    observer: Option<Arc<dyn Observer>>,
 }
 
 impl Observer for Run {
     fn follows(&self, group: &str, plural: &str) -> bool {
         self.freshness.follows(group, plural)
+            || self.observer.as_ref().is_some_and(|it| it.follows(group, plural))
     }
 
     fn cached(&self, path: &ResourcePath<'_>) -> Cached {
@@ -360,7 +396,8 @@ impl Observer for Run {
     }
 
     fn observe(&self, write: &Write<'_>) {
-        let Self { freshness, key } = self;
+        let Self { freshness, key, observer } = self;
+        observer.iter().for_each(|observer| observer.observe(write));
         for cache in freshness.caches_showing(write) {
             freshness.edit_debt(key, |debt| cache.record(write, debt.needs_of(cache.index)));
         }

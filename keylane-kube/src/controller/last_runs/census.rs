@@ -33,8 +33,12 @@ async fn try_once<K: Object>(
     is_gained: impl Fn(&ObjectKey) -> bool,
 ) -> kube::Result<Census> {
     let mut census = Census { revision: u64::MAX, ..Census::default() };
-    for (watch, collection) in feed.watches.iter().zip(&feed.collections) {
-        let listing = collection.list(watch.state.list_deadline()).await?;
+    for Watch { collection, state } in &feed.watches {
+        if state.progress.owed().is_some() {
+            census.left_behind.push(state.clone());
+            continue;
+        }
+        let listing = collection.list(state.list_deadline()).await?;
         census.objects.extend(listing.objects.into_iter().map(|it| it.key).filter(&is_gained));
         census.revision = census.revision.min(listing.revision.unwrap_or_default());
     }
@@ -49,7 +53,7 @@ pub async fn replay_deletes<K: Object>(
     note: u64,
     list_hid_some: bool,
 ) -> Vec<Arc<K>> {
-    let ([Watch { api, state }], [collection]) = (&feed.watches[..], &feed.collections[..]) else {
+    let [Watch { collection, state }] = &feed.watches[..] else {
         return Vec::new();
     };
     // The events would bypass a wrapper.
@@ -59,7 +63,7 @@ pub async fn replay_deletes<K: Object>(
     };
     let mut deleted = Vec::new();
     let deadline = state.patience().unwrap_or_default();
-    replay(api, collection, note, deadline, |object, is_delete| {
+    replay(collection, note, deadline, |object: K, is_delete| {
         if revision_of(&object).is_none_or(|revision| revision > until) {
             return ControlFlow::Break(());
         }

@@ -23,6 +23,7 @@ use crate::ObjectKey;
 use crate::controller::object::revision_of;
 use crate::controller::objects::Deleted;
 use crate::controller::ownership::{Duty, Hold, Owed, Ownership, Partition};
+use crate::controller::watch::WatchState;
 use crate::replicas::Fence;
 
 /// How long another replica's deleted object is kept, in case that replica hands it to us.
@@ -33,10 +34,17 @@ pub(super) const MEMORY: Duration = Duration::from_secs(600);
 pub(super) struct Census {
     pub revision: u64,
     pub objects: HashSet<ObjectKey>,
+    /// The watches of the namespaces that it lacks.
+    pub left_behind: Vec<Arc<WatchState>>,
 }
 
 impl Census {
     fn shows_gone(&self, key: &ObjectKey, object: &impl Resource) -> bool {
+        // Any delete that shows before such a watch has caught up may be from before our time.
+        let mut left_behind = self.left_behind.iter();
+        if let Some(watch) = left_behind.find(|it| it.namespace.as_deref() == key.namespace()) {
+            return watch.progress.owed().is_some();
+        }
         let existed = revision_of(object).is_some_and(|it| it <= self.revision);
         existed && !self.objects.contains(key)
     }
@@ -47,7 +55,7 @@ impl Census {
 pub(super) enum Position {
     /// After an event, which has a revision.
     At(u64),
-    /// After a list. kube's watcher does not tell its revision, so this is its newest object's.
+    /// After a list. No event tells its revision, so this is its newest object's.
     AtLeast(u64),
 }
 

@@ -13,6 +13,11 @@ use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use kube::ResourceExt;
+use kube::api::DynamicObject;
+use kube::core::PartialObjectMeta;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
@@ -23,11 +28,16 @@ use super::object::{Object, revision_of};
 use super::objects::{Deleted, Objects, Work};
 use super::ownership::{Duty, Hold, Ownership, Partition, WHOLE};
 use super::source::{Batch, Cause, Feed, ListKind};
+use super::watch::Collection;
 use crate::ObjectKey;
+use crate::finalizer::Finalizers;
 use crate::replicas::{Election, Fence};
 use crate::shrink::smaller_capacity;
 
 const READ_DEADLINE: Duration = Duration::from_secs(30);
+
+/// A last run waits this long at most for a request that can only lead to a warning.
+const WARNING_DEADLINE: Duration = Duration::from_secs(2);
 
 pub(super) struct LastRuns<K: Object> {
     feed: Arc<Feed<K>>,
@@ -41,6 +51,7 @@ pub(super) struct LastRuns<K: Object> {
     final_states: FinalStates<K>,
     /// Only with selectors.
     made_lately: Mutex<MadeLately>,
+    pub finalizers: Finalizers,
 }
 
 /// An object can leave the selectors, return and be deleted, all before its first departure is looked
@@ -63,8 +74,18 @@ impl<K: Object> LastRuns<K> {
         if let (Some(_), Some(election)) = (&hand_over, &election) {
             election.add_note_writer(note_name(&feed));
         }
-        let (final_states, made_lately) = (FinalStates::new(), Mutex::default());
-        Self { feed, objects, ownership, are_made, hand_over, election, final_states, made_lately }
+        let (final_states, (made_lately, finalizers)) = (FinalStates::new(), Default::default());
+        Self {
+            feed,
+            objects,
+            ownership,
+            are_made,
+            hand_over,
+            election,
+            final_states,
+            made_lately,
+            finalizers,
+        }
     }
 
     /// The objects that `batch` removes, with a duty for each whose last run is ours.
@@ -159,12 +180,50 @@ impl<K: Object> LastRuns<K> {
     /// Whether an object that has left the store is to have its last run. The watch shows one that
     /// has only left its selectors as deleted too, so then the server is asked.
     pub async fn is_due(&self, key: &ObjectKey) -> kube::Result<bool> {
-        let mut collections = self.feed.collections.iter().filter(|it| it.has_selectors());
-        let Some(server) = collections.find(|it| it.spans(key.namespace())) else {
-            return Ok(true);
-        };
+        let Some(server) = self.selecting(key) else { return Ok(true) };
         let was_made = self.made_lately.lock().keys.contains(key);
         Ok(!was_made && !server.server_has(key, READ_DEADLINE).await?)
+    }
+
+    /// The collection of `key`, if it has selectors.
+    fn selecting(&self, key: &ObjectKey) -> Option<&Collection> {
+        Some(&self.feed.watch_of(key.namespace())?.collection).filter(|it| it.has_selectors())
+    }
+
+    /// If an object may only have left the selectors, and had a finalizer of ours, what looks into that.
+    pub fn warn_of_finalizer<'a>(
+        &'a self,
+        key: &'a ObjectKey,
+        last_seen: &K,
+    ) -> Option<BoxFuture<'a, ()>> {
+        let ours =
+            |all: &[String]| all.iter().find(|it| self.finalizers.lock().contains(*it)).cloned();
+        let server = self.selecting(key).filter(|_| self.ownership.owns(key))?;
+        ours(last_seen.finalizers())?;
+        let warn = async move {
+            let found =
+                server.read::<PartialObjectMeta<DynamicObject>>(key, WARNING_DEADLINE).await;
+            if let Ok(Some(Ok(object))) = found
+                && let Some(finalizer) = ours(object.finalizers())
+            {
+                tracing::warn!(
+                    kind = self.feed.status.kind,
+                    object = %key,
+                    finalizer,
+                    "an object has left the selectors with our finalizer, and cannot be deleted until it \
+                     matches them again or somebody removes that"
+                );
+            }
+        };
+        Some(warn.boxed())
+    }
+
+    /// Hears that an object is gone of which no version could be read.
+    pub fn note_gone_unread(&self, key: &ObjectKey) {
+        if self.are_made && self.ownership.owns(key) {
+            let kind = &self.feed.status.kind;
+            tracing::error!(kind, object = %key, "an object that could never be read is gone, and has no last run");
+        }
     }
 
     pub fn note_made(&self, key: &ObjectKey) {
@@ -193,7 +252,7 @@ impl<K: Object> LastRuns<K> {
     /// that list would mean nothing to us, while another replica may know it.
     pub async fn gather_history(&self, time: Duration) {
         let Some(hand_over) = &self.hand_over else { return };
-        self.feed.status.until_listed().await;
+        self.feed.status.until(|it| it.has_listed()).await;
         if hand_over.lock().is_by_digest {
             sleep(time).await;
         }
@@ -270,7 +329,12 @@ impl<K: Object> LastRuns<K> {
 /// Tells a controller from the others of its election, alike on every replica. Part of the stored format.
 fn note_name<K: Object>(feed: &Feed<K>) -> Arc<str> {
     let path = feed.watches.iter().map(|it| &*it.state.path).min();
-    let selectors = feed.collections.iter().take(1).flat_map(|it| [&it.labels, &it.fields]);
+    let selectors = feed
+        .watches
+        .iter()
+        .take(1)
+        .map(|it| &it.collection)
+        .flat_map(|it| [&it.labels, &it.fields]);
     let parts: Vec<_> = path.into_iter().chain(selectors.flatten().map(String::as_str)).collect();
     parts.join(" ").into()
 }

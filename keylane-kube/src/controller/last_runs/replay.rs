@@ -2,57 +2,34 @@
 
 use std::collections::{HashMap, HashSet};
 use std::ops::ControlFlow;
-use std::pin::pin;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
-use futures::{FutureExt, TryStreamExt};
-use kube::Api;
-use kube::api::{WatchEvent, WatchParams};
 use parking_lot::Mutex;
-use tokio::time::timeout;
 
 use crate::ObjectKey;
 use crate::controller::object::Object;
 use crate::controller::source::Feed;
-use crate::controller::watch::{Collection, no_reply};
+use crate::controller::watch::{Collection, Parsed, Watch, history};
 use crate::shrink::smaller_capacity;
 
 /// The watch that was replaced was at least 10 s behind, and this one may be too.
 const DEADLINE: Duration = Duration::from_secs(30);
 
 /// Gives `visit` each event after `revision`, and whether it is a delete, as far as the server has them.
+/// The event of an object that does not parse is left out.
 pub async fn replay<K: Object>(
-    api: &Api<K>,
     collection: &Collection,
     revision: u64,
     deadline: Duration,
     mut visit: impl FnMut(K, bool) -> ControlFlow<()>,
 ) {
-    // The server sends its history at once, and does not say where that ends.
-    let params = WatchParams {
-        label_selector: collection.labels.clone(),
-        field_selector: collection.fields.clone(),
-        ..WatchParams::default().timeout(1)
+    let visit = |object: Parsed<K>, is_delete| {
+        object.map_or(ControlFlow::Continue(()), |object| visit(object, is_delete))
     };
-    let replay = async {
-        let mut events = pin!(api.watch(&params, &revision.to_string()).await?);
-        while let Some(event) = events.try_next().await? {
-            let (object, is_delete) = match event {
-                WatchEvent::Added(object) | WatchEvent::Modified(object) => (object, false),
-                WatchEvent::Deleted(object) => (object, true),
-                WatchEvent::Bookmark(_) => continue,
-                WatchEvent::Error(status) => return Err(kube::Error::Api(status)),
-            };
-            if visit(object, is_delete).is_break() {
-                break;
-            }
-        }
-        Ok(())
-    };
-    if let Err(error) = timeout(deadline, replay).await.unwrap_or_else(|_| Err(no_reply(deadline)))
-    {
+    if let Err(error) = history(collection, revision, deadline, visit).await {
         tracing::info!(%error, "cannot learn of the deletes that this replica has missed");
     }
 }
@@ -78,15 +55,14 @@ impl<K: Object> FinalStates<K> {
     /// Takes in the objects that a list lacks, while the watches' progress is still from before it.
     pub fn note_hidden(&self, feed: &Feed<K>, gone: &[Arc<K>]) {
         self.forget_unused();
-        for (watch, collection) in feed.watches.iter().zip(&feed.collections) {
+        for Watch { collection, state } in &feed.watches {
             let gone = gone.iter().filter(|it| collection.spans(it.meta().namespace.as_deref()));
-            let reached = watch.state.progress.reached();
-            if reached == 0 {
+            let reached = state.progress.reached();
+            if reached == 0 || gone.clone().next().is_none() {
                 continue;
             }
             let keys = gone.clone().map(|it| ObjectKey::of(&**it)).collect();
-            let replay =
-                find(watch.api.clone(), collection.clone(), reached, keys).boxed().shared();
+            let replay = find(collection.clone(), reached, keys).boxed().shared();
             self.0.lock().extend(gone.map(|it| {
                 let hidden = Hidden { last_seen: Arc::downgrade(it), replay: replay.clone() };
                 (ObjectKey::of(&**it), hidden)
@@ -131,13 +107,12 @@ impl<K: Object> FinalStates<K> {
 }
 
 async fn find<K: Object>(
-    api: Api<K>,
     collection: Collection,
     revision: u64,
     keys: HashSet<ObjectKey>,
 ) -> Arc<HashMap<ObjectKey, Arc<K>>> {
     let mut found = HashMap::new();
-    replay(&api, &collection, revision, DEADLINE, |object, is_delete| {
+    replay(&collection, revision, DEADLINE, |object: K, is_delete| {
         let key = ObjectKey::of(&object);
         if is_delete && keys.contains(&key) {
             found.insert(key, Arc::new(object));

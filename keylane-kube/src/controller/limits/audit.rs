@@ -7,15 +7,12 @@ use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use keylane::{KeyState, ProvisioningLimit, WorkQueue};
-use kube::Api;
-use kube::api::ListParams;
-use tokio::time::timeout;
 
 use super::set::{InFlight, Limit, Limits, bind_kind};
 use crate::ObjectKey;
 use crate::controller::object::Object;
 use crate::controller::sleep::sleep;
-use crate::controller::watch::{Watch, name_selector, no_reply};
+use crate::controller::source::Feed;
 use crate::replicas::ClusterLimit;
 
 const SHORTEST_PERIOD: Duration = Duration::from_millis(100);
@@ -23,8 +20,8 @@ const READ_DEADLINE: Duration = Duration::from_secs(30);
 const CONCURRENT_READS: usize = 4;
 
 pub struct Audit<'a, K: Object> {
-    /// One for each namespace, and at least one if there is a limit.
-    pub watches: &'a [Watch<K>],
+    /// It has a watch if there is a limit.
+    pub feed: &'a Feed<K>,
     pub limits: &'a Limits<K>,
     pub queue: &'a WorkQueue<ObjectKey>,
 }
@@ -59,7 +56,9 @@ impl<K: Object> Audit<'_, K> {
         let Some(departed) = &self.limits.departed else { return BTreeSet::new() };
         let holds = |key: &_| self.limits.tracked.iter().any(|limit| limit.holds(key));
         let mut departed = departed.lock();
-        departed.retain(|key| self.limits.objects.live(key).is_none() && holds(key));
+        let objects = &self.limits.objects;
+        departed
+            .retain(|key| objects.live(key).is_none() && !objects.is_unreadable(key) && holds(key));
         departed.clone()
     }
 
@@ -119,7 +118,8 @@ impl<K: Object> Audit<'_, K> {
             tracing::error!(%error, "the slots of objects that are gone are not taken back");
         }
         let is_ours = |key: &ObjectKey| {
-            let in_scope = self.api_for(key).is_some();
+            let watch = self.feed.watch_of(key.namespace());
+            let in_scope = watch.is_some_and(|it| it.state.progress.owed().is_none());
             let is_known = || self.limits.objects.live(key).is_some() || departed.contains(key);
             in_scope && self.limits.ownership.owns(key) && (shared.is_none() || is_known())
         };
@@ -142,6 +142,7 @@ impl<K: Object> Audit<'_, K> {
     /// long ago and not written yet, and a deleted object keeps its slot until its last run.
     fn is_idle(&self, key: &ObjectKey, in_flight: &InFlight<K>) -> bool {
         let in_use = match self.limits.objects.live(key) {
+            _ if self.limits.objects.is_unreadable(key) => true,
             Some(object) => in_flight(&object),
             None => self.limits.objects.is_owed_last_run(key),
         };
@@ -152,22 +153,12 @@ impl<K: Object> Audit<'_, K> {
         self.read(key).await.is_some_and(|on_server| !on_server.is_some_and(|it| in_flight(&it)))
     }
 
-    fn api_for(&self, key: &ObjectKey) -> Option<&Api<K>> {
-        let mut apis = self.watches.iter().map(|watch| &watch.api);
-        apis.find(|api| api.namespace().is_none_or(|scope| key.namespace() == Some(scope)))
-    }
-
-    /// The object as the server has it, if it does. The outer `None` is a failure, which is logged.
-    ///
-    /// Lists instead of getting: that works across namespaces, and needs no further permission.
+    /// The object as the server has it, if it does. The outer `None` is a failure, which is logged, or an
+    /// object that does not parse.
     async fn read(&self, key: &ObjectKey) -> Option<Option<K>> {
-        let mut selector = name_selector(key);
-        selector.extend(key.namespace().map(|it| format!(",metadata.namespace={it}")));
-        let api = self.api_for(key).unwrap_or(&self.watches[0].api);
-        let reply =
-            timeout(READ_DEADLINE, api.list(&ListParams::default().fields(&selector))).await;
-        match reply.unwrap_or_else(|_| Err(no_reply(READ_DEADLINE))) {
-            Ok(list) => Some(list.into_iter().find(|now| key.has_uid_of(now))),
+        let Some(watch) = self.feed.watch_of(key.namespace()) else { return Some(None) };
+        match watch.collection.read(key, READ_DEADLINE).await {
+            Ok(object) => object.transpose().ok(),
             Err(error) => {
                 tracing::warn!(object = %key, %error, "cannot check whether a slot is in use");
                 None

@@ -159,9 +159,24 @@ impl<K: Object> LocalLimit<K> {
         }
     }
 
+    /// Takes all the room under the name `stand_in`, or gives it back.
+    pub fn set_blocked(&self, stand_in: &ObjectKey, is_blocked: bool) {
+        if !is_blocked {
+            self.limit.release(stand_in);
+        } else if !self.limit.holds(stand_in) {
+            // A limit that has only the caps of its scopes has room beside any weight.
+            if self.limit.limit() == usize::MAX {
+                self.limit.set_limit(usize::MAX - 1);
+            }
+            self.limit.adopt_with(stand_in.clone(), Demand::new().weight(usize::MAX));
+        }
+    }
+
     /// Frees the slots and places of the objects that are not in flight. Their failures stay.
     pub fn release_unused(&self, objects: &Objects<K>) {
-        for key in objects.keys_where(|_, object| !(self.rules.in_flight)(object)) {
+        let is_idle =
+            |key: &_, object: &K| !objects.is_unreadable(key) && !(self.rules.in_flight)(object);
+        for key in objects.keys_where(is_idle) {
             if objects.live(&key).is_some_and(|object| self.rules.has_failed(&object)) {
                 self.limit.fail(key);
             } else {

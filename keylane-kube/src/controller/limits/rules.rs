@@ -1,8 +1,12 @@
 //! What the user says about the objects that a limit follows.
 
 use std::fmt::{self, Debug};
+use std::sync::Arc;
 
 use keylane::{Demand, Share};
+
+use crate::controller::closures::Closures;
+use crate::controller::object::Object;
 
 type Reader<K, T> = Box<dyn Fn(&K) -> T + Send + Sync>;
 
@@ -92,6 +96,41 @@ impl<K> LimitRules<K> {
     pub(super) fn has_failed(&self, object: &K) -> bool {
         self.failed.as_ref().is_some_and(|failed| failed(object))
     }
+}
+
+impl<K: Object> LimitRules<K> {
+    /// An object on which a rule panics may be in flight. It takes one plain slot, has not failed, and is
+    /// in no scope.
+    pub(super) fn guarded(self, closures: &Arc<Closures<K>>) -> Self {
+        let guard_share = |ShareRule { kind, share, scope_of }| ShareRule {
+            kind,
+            share,
+            scope_of: guard(closures, "a limit's scope_of", scope_of, None),
+        };
+        Self {
+            in_flight: guard_in_flight(closures, self.in_flight),
+            demand: self.demand.map(|it| guard(closures, "a limit's demand", it, Demand::new())),
+            failed: self.failed.map(|it| guard(closures, "a limit's failed", it, false)),
+            shares: self.shares.into_iter().map(guard_share).collect(),
+        }
+    }
+}
+
+pub(super) fn guard_in_flight<K: Object>(
+    closures: &Arc<Closures<K>>,
+    in_flight: Reader<K, bool>,
+) -> Reader<K, bool> {
+    guard(closures, "a limit's in_flight", in_flight, true)
+}
+
+fn guard<K: Object, T: Clone + Send + Sync + 'static>(
+    closures: &Arc<Closures<K>>,
+    what: &'static str,
+    reader: Reader<K, T>,
+    after_panic: T,
+) -> Reader<K, T> {
+    let guarded = closures.guard(what, reader);
+    Box::new(move |object| guarded(object).unwrap_or_else(|| after_panic.clone()))
 }
 
 impl<K> Debug for LimitRules<K> {

@@ -3,20 +3,25 @@
 //! Every replica's store lags by its own amount, so what one sees may be older than a slot of a
 //! cluster limit. Only the replica that asked for such a slot frees it on an event. Any other asks
 //! the server first.
+//!
+//! What cannot be read may be in flight. Such an object takes one slot, and a namespace that was left
+//! behind takes all of a local limit. A cluster limit has that namespace's slots on record.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use keylane::ProvisioningLimit;
+use keylane::{Demand, ProvisioningLimit};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::local::{LocalLimit, Reading};
-use super::rules::LimitRules;
+use super::rules::{LimitRules, guard_in_flight};
+use crate::controller::closures::Closures;
 use crate::controller::object::Object;
 use crate::controller::objects::Objects;
 use crate::controller::ownership::Ownership;
+use crate::controller::source::{Cause, FeedStatus, Spoiled};
 use crate::replicas::{ClusterLimit, LeaseFailures, SlotName, Witness};
 use crate::{Error, ObjectKey};
 
@@ -42,23 +47,25 @@ impl<K> Limit<K> {
 /// What an event asks of the limit with this index.
 pub enum SlotChange {
     Local(usize, Reading),
+    AdoptUnreadable(usize, Demand),
     AdoptInCluster(usize),
     ReleaseInCluster(usize),
 }
 
 /// What the builder has been told.
-pub struct LimitSettings<K> {
+pub struct LimitSettings<K: Object> {
+    closures: Arc<Closures<K>>,
     tracked: Vec<Limit<K>>,
     pub grace: Duration,
 }
 
 impl<K: Object> LimitSettings<K> {
-    pub fn new() -> Self {
-        Self { tracked: Vec::new(), grace: DEFAULT_GRACE }
+    pub fn new(closures: Arc<Closures<K>>) -> Self {
+        Self { closures, tracked: Vec::new(), grace: DEFAULT_GRACE }
     }
 
     pub fn track_local(&mut self, limit: ProvisioningLimit<ObjectKey>, rules: LimitRules<K>) {
-        self.tracked.push(Limit::Local(LocalLimit::new(limit, rules)));
+        self.tracked.push(Limit::Local(LocalLimit::new(limit, rules.guarded(&self.closures))));
     }
 
     pub fn track_cluster(
@@ -66,7 +73,8 @@ impl<K: Object> LimitSettings<K> {
         limit: ClusterLimit,
         in_flight: impl Fn(&K) -> bool + Send + Sync + 'static,
     ) {
-        self.tracked.push(Limit::Cluster(limit, Box::new(in_flight)));
+        self.tracked
+            .push(Limit::Cluster(limit, guard_in_flight(&self.closures, Box::new(in_flight))));
     }
 
     pub fn is_empty(&self) -> bool {
@@ -82,11 +90,21 @@ impl<K: Object> LimitSettings<K> {
         self,
         objects: Arc<Objects<K>>,
         ownership: Arc<Ownership>,
+        source: Arc<FeedStatus>,
         has_selectors: bool,
     ) -> Result<Arc<Limits<K>>, Error> {
-        let Self { tracked, grace } = self;
+        let Self { tracked, grace, .. } = self;
         let (departed, audit_now) = (has_selectors.then(Mutex::default), Notify::new());
-        let limits = Arc::new(Limits { tracked, grace, objects, ownership, audit_now, departed });
+        let limits = Arc::new(Limits {
+            tracked,
+            grace,
+            objects,
+            ownership,
+            source,
+            audit_now,
+            departed,
+            presumed_in_flight: Mutex::default(),
+        });
         for limit in &limits.tracked {
             if let Limit::Cluster(limit, _) = limit {
                 bind_kind::<K>(limit, limits.objects.dyntype())?;
@@ -103,10 +121,13 @@ pub struct Limits<K: Object> {
     pub(super) grace: Duration,
     pub(super) objects: Arc<Objects<K>>,
     pub(super) ownership: Arc<Ownership>,
+    source: Arc<FeedStatus>,
     pub(super) audit_now: Notify,
     /// The holders that have left the watch, but may only have left its selectors. `None` if it has
     /// no selectors.
     pub(super) departed: Option<Mutex<BTreeSet<ObjectKey>>>,
+    /// The objects that count as in flight for being unreadable. It may have some that no longer are.
+    presumed_in_flight: Mutex<BTreeSet<ObjectKey>>,
 }
 
 impl<K: Object> Limits<K> {
@@ -142,6 +163,36 @@ impl<K: Object> Limits<K> {
         changes
     }
 
+    /// An object that cannot be read keeps any slot that it has. It also takes one if it may be in flight,
+    /// which it cannot be for having been created or given a new spec, while only we could admit it.
+    pub fn changes_if_unreadable(&self, change: &Spoiled<K>, cause: Cause) -> Vec<SlotChange> {
+        let Spoiled { before, now } = change;
+        let is_new_spec = before.meta().is_none_or(|it| it.generation != now.meta.generation);
+        let is_idle = is_new_spec && !cause.is_list() && self.ownership.owns(&now.key);
+        if self.tracked.is_empty() || is_idle || change.is_repeat() {
+            return Vec::new();
+        }
+        let adopt = |(index, limit): (usize, &Limit<K>)| match limit {
+            Limit::Local(local) => {
+                let demand = before.readable.as_ref().map(|it| local.rules.demand_of(it));
+                SlotChange::AdoptUnreadable(index, demand.unwrap_or_default())
+            }
+            Limit::Cluster(..) => SlotChange::AdoptInCluster(index),
+        };
+        self.presumed_in_flight.lock().insert(now.key.clone());
+        self.tracked.iter().enumerate().map(adopt).collect()
+    }
+
+    /// Lets the local limits admit nobody while a namespace is left behind, and again once it has listed.
+    pub fn account_for_namespaces(&self) {
+        let watches = self.source.watches.iter().filter(|it| it.has_been_out_of_reach());
+        for watch in watches.filter(|_| self.locals().next().is_some()) {
+            let stand_in = ObjectKey::new(watch.namespace.as_deref(), "(not listed)", &watch.path);
+            let is_left_behind = watch.progress.owed().is_some();
+            self.locals().for_each(|local| local.set_blocked(&stand_in, is_left_behind));
+        }
+    }
+
     /// Adopts before it releases, so that no waiter gets a slot that another object already uses.
     ///
     /// A list is fresh, so every replica adopts cluster slots from it. An event may be stale, and is
@@ -152,7 +203,18 @@ impl<K: Object> Limits<K> {
         gone: &'a [ObjectKey],
         listed: bool,
     ) {
+        if listed && self.source.watches.len() > 1 && self.locals().next().is_some() {
+            self.account_for_namespaces();
+            // A namespace whose list this is counts as left behind until the store has the list.
+            self.audit_soon();
+        }
         for (key, change) in changes.clone() {
+            if let SlotChange::AdoptUnreadable(index, demand) = change
+                && let Limit::Local(local) = &self.tracked[*index]
+                && !local.limit.holds(key)
+            {
+                local.limit.adopt_with(key.clone(), demand.clone());
+            }
             if let SlotChange::AdoptInCluster(index) = *change
                 && let Limit::Cluster(limit, _) = &self.tracked[index]
                 && (listed || self.ownership.owns(key))
@@ -178,6 +240,7 @@ impl<K: Object> Limits<K> {
     /// Frees the slots of an object that has left the watch, or has the audit check them. Those of a
     /// cluster limit are left to the replica that made the last run.
     pub fn release_deleted(&self, key: &ObjectKey, made_here: bool) {
+        self.presumed_in_flight.lock().remove(key);
         for limit in &self.tracked {
             match (limit, &self.departed) {
                 (Limit::Cluster(..), _) if !made_here => {}
@@ -207,13 +270,16 @@ impl<K: Object> Limits<K> {
         self.locals().for_each(|local| local.release_unused(&self.objects));
     }
 
-    /// Counts, in the cluster limits, what got in flight while no replica owned it.
+    /// Counts what may have got in flight unseen: in a namespace that is left behind, and for the cluster
+    /// limits while no replica owned it.
     pub fn adopt_owned(&self) {
+        self.account_for_namespaces();
+        let mut unreadable = self.presumed_in_flight.lock().clone();
+        unreadable.retain(|key| self.objects.is_unreadable(key) && self.ownership.owns(key));
         for limit in &self.tracked {
             let Limit::Cluster(limit, in_flight) = limit else { continue };
-            for key in
-                self.objects.keys_where(|key, object| in_flight(object) && self.ownership.owns(key))
-            {
+            let is_in_flight = |key: &_, object: &K| in_flight(object) && self.ownership.owns(key);
+            for key in self.objects.keys_where(is_in_flight).iter().chain(&unreadable) {
                 limit.note_in_flight(key.slot_name());
             }
         }
@@ -226,8 +292,8 @@ impl<K: Object> Limits<K> {
 
 impl<K: Object> Witness for Limits<K> {
     fn sees_idle(&self, limit: &ClusterLimit, slot: &str) -> bool {
-        let object = ObjectKey::from_slot_name(slot).and_then(|key| self.objects.live(&key));
-        let Some(object) = object else { return false };
+        let key = ObjectKey::from_slot_name(slot).filter(|key| !self.objects.is_unreadable(key));
+        let Some(object) = key.and_then(|key| self.objects.live(&key)) else { return false };
         self.tracked.iter().any(|tracked| {
             matches!(tracked, Limit::Cluster(it, in_flight) if it.is(limit) && !in_flight(&object))
         })

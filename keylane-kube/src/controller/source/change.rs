@@ -1,20 +1,33 @@
-//! What an event or a list changes in the store, and which of that triggers.
+//! What an event or a list changes in a source, and which of that triggers.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use kube::runtime::Predicate;
-use kube::runtime::reflector::Store;
+use kube::api::ObjectMeta;
 use kube::{Resource, ResourceExt};
 
-use crate::controller::object::{Object, find, revision_of};
+use super::contents::{Contents, Entry};
+use crate::ObjectKey;
+use crate::controller::object::{Object, revision_in};
+use crate::controller::watch::{Unreadable, WatchState, fingerprint};
+
+/// One version of an object, as a watch brings it.
+pub type Item<K> = Result<Arc<K>, Arc<Unreadable>>;
+
+pub fn meta_of<K: Resource>(item: &Item<K>) -> &ObjectMeta {
+    item.as_ref().map_or_else(|unreadable| &unreadable.meta, |object| object.meta())
+}
 
 /// One step of a watch, compared with the store before it is written there.
 pub struct Batch<K> {
     pub cause: Cause,
     pub present: Vec<Change<K>>,
-    /// As they were last seen. That includes one whose name another object has taken.
+    pub unreadable: Vec<Spoiled<K>>,
+    /// As they were last read, with their newest metadata. That includes one whose name another object
+    /// has taken.
     pub gone: Vec<Arc<K>>,
+    /// Those that are gone, and could never be read.
+    pub gone_unread: Vec<Arc<Unreadable>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -27,7 +40,7 @@ pub enum Cause {
 #[derive(Clone, Copy, PartialEq)]
 pub enum ListKind {
     First,
-    /// The watch broke, and could not resume.
+    /// The watch broke and could not resume, or was out of reach when the work began.
     AfterBreak,
     /// The watch was replaced for being behind.
     Requested,
@@ -43,84 +56,165 @@ pub struct Change<K> {
     /// What the store has of the same object, not just of its name.
     pub before: Option<Arc<K>>,
     pub now: Arc<K>,
+    /// There was a version in between that could not be read.
+    pub was_unreadable: bool,
+    /// Only its status has changed, on a client that does not tell whose write that was.
+    pub looks_like_echo: bool,
+}
+
+/// A change to a version that cannot be read.
+pub struct Spoiled<K> {
+    /// What the source has of the same object.
+    pub before: Entry<K>,
+    pub now: Arc<Unreadable>,
 }
 
 impl<K: Object> Batch<K> {
-    pub fn applied(store: &Store<K>, dyntype: &K::DynamicType, now: K) -> Self {
-        let (before, replaced) = stored(store, dyntype, &now);
-        let cause = Cause::Event(revision_of(&now));
-        let present = vec![Change { before, now: Arc::new(now) }];
-        Self { cause, present, gone: Vec::from_iter(replaced) }
+    pub fn new(cause: Cause) -> Self {
+        let (present, unreadable, gone, gone_unread) = Default::default();
+        Self { cause, present, unreadable, gone, gone_unread }
     }
 
-    pub fn deleted(store: &Store<K>, dyntype: &K::DynamicType, last: K) -> Self {
-        let before = stored(store, dyntype, &last).0.and_then(|before| revision_of(&*before));
+    pub fn applied(contents: &Contents<K>, watch: &WatchState, now: Item<K>) -> Self {
+        let mut batch = Self::new(Cause::Event(revision_in(meta_of(&now))));
+        if let Some(replaced) = batch.add_present(contents, watch, now) {
+            batch.add_gone(watch, replaced);
+        }
+        batch
+    }
+
+    pub fn deleted(contents: &Contents<K>, watch: &WatchState, last: Item<K>) -> Self {
+        let (before, _) = split(contents, meta_of(&last));
         // The server gives a delete a revision of its own, so a wrapper made up one that has none.
-        let cause = Cause::Event(revision_of(&last).filter(|revision| Some(*revision) != before));
-        Self { cause, present: Vec::new(), gone: vec![Arc::new(last)] }
+        let is_new = |revision: &u64| before.meta().and_then(revision_in) != Some(*revision);
+        let mut batch = Self::new(Cause::Event(revision_in(meta_of(&last)).filter(is_new)));
+        let last = match last {
+            Ok(last) => Entry { readable: Some(last), unreadable: None },
+            Err(last) => Entry { unreadable: Some(last), ..before },
+        };
+        batch.add_gone(watch, last);
+        batch
     }
 
-    /// A list of one namespace, or of all that the store is for.
-    pub fn listed(
-        store: &Store<K>,
-        dyntype: &K::DynamicType,
-        cause: Cause,
-        objects: Vec<Arc<K>>,
+    /// Adds the list of the watch of one namespace, or of all that the source is for.
+    pub fn add_list(
+        &mut self,
+        contents: &Contents<K>,
+        watch: &WatchState,
         namespace: Option<&str>,
-    ) -> Self {
-        fn identity(object: &impl Resource) -> [Option<&str>; 3] {
-            let meta = object.meta();
+        items: Vec<Item<K>>,
+    ) {
+        fn identity(meta: &ObjectMeta) -> [Option<&str>; 3] {
             [&meta.namespace, &meta.name, &meta.uid].map(Option::as_deref)
         }
 
-        let mut gone = Vec::new();
-        if !store.is_empty() {
-            let listed: HashSet<_> = objects.iter().map(|object| identity(&**object)).collect();
-            gone = store.state_filter(|object| {
-                let is_in_scope = namespace.is_none() || identity(object)[0] == namespace;
-                is_in_scope && !listed.contains(&identity(object))
-            });
-            gone.sort_unstable_by(|a, b| identity(&**a).cmp(&identity(&**b)));
+        let mut gone = contents.entries(namespace);
+        if !gone.is_empty() {
+            let listed: HashSet<_> = items.iter().map(|item| identity(meta_of(item))).collect();
+            gone.retain(|entry| entry.meta().is_some_and(|it| !listed.contains(&identity(it))));
+            gone.sort_unstable_by(|a, b| a.meta().map(identity).cmp(&b.meta().map(identity)));
         }
-        let compare = |now| Change::new(store, dyntype, now);
-        Self { cause, present: objects.into_iter().map(compare).collect(), gone }
+        gone.into_iter().for_each(|entry| self.add_gone(watch, entry));
+        self.present.reserve(items.len());
+        for item in items {
+            self.add_present(contents, watch, item);
+        }
     }
 
-    /// The whole store, as a first list.
-    pub fn replayed(store: &Store<K>) -> Self {
-        let mut objects = store.state();
-        objects.sort_by_cached_key(|object| crate::ObjectKey::of(&**object));
-        let present = objects.into_iter().map(|now| Change { before: None, now }).collect();
-        Self { cause: Cause::List(ListKind::First), present, gone: Vec::new() }
+    /// All that the source has, as a first list.
+    pub fn replayed(contents: &Contents<K>) -> Self {
+        let mut entries = contents.entries(None);
+        entries.sort_by_cached_key(|entry| entry.meta().map(ObjectKey::of_metadata));
+        let mut batch = Self::new(Cause::List(ListKind::First));
+        for Entry { readable, unreadable } in entries {
+            match (readable, unreadable) {
+                (readable, Some(now)) => {
+                    let before = Entry { readable, unreadable: None };
+                    batch.unreadable.push(Spoiled { before, now });
+                }
+                (readable, None) => batch.present.extend(readable.map(|now| Change {
+                    before: None,
+                    now,
+                    was_unreadable: false,
+                    looks_like_echo: false,
+                })),
+            }
+        }
+        batch
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.present.is_empty() && self.unreadable.is_empty()
+    }
+
+    /// Returns the object whose name it takes.
+    fn add_present(
+        &mut self,
+        contents: &Contents<K>,
+        watch: &WatchState,
+        now: Item<K>,
+    ) -> Option<Entry<K>> {
+        let (before, replaced) = split(contents, meta_of(&now));
+        match now {
+            Ok(now) => {
+                let was_unreadable = before.unreadable.is_some();
+                let looks_like_echo = !watch.route.is_tracked()
+                    && changes_only_status(watch, before.meta(), now.meta())
+                    && !was_unreadable
+                    && before.readable.is_some();
+                let before = before.readable;
+                self.present.push(Change { before, now, was_unreadable, looks_like_echo });
+            }
+            Err(now) => self.unreadable.push(Spoiled { before, now }),
+        }
+        replaced
+    }
+
+    fn add_gone(&mut self, watch: &WatchState, entry: Entry<K>) {
+        entry.meta().into_iter().for_each(|meta| watch.fingerprints.forget(meta));
+        match (entry.readable, entry.unreadable) {
+            (Some(last), Some(newest)) => self.gone.push(with_metadata(last, &newest)),
+            (Some(last), None) => self.gone.push(last),
+            (None, unreadable) => self.gone_unread.extend(unreadable),
+        }
     }
 }
 
-/// What the store has under the name of `object`: either that object, or another.
-fn stored<K: Object>(
-    store: &Store<K>,
-    dyntype: &K::DynamicType,
-    object: &K,
-) -> (Option<Arc<K>>, Option<Arc<K>>) {
-    let meta = object.meta();
-    match find(store, dyntype, meta.namespace.as_deref(), meta.name.as_deref().unwrap_or_default())
-    {
-        Some(other) if other.meta().uid != meta.uid => (None, Some(other)),
-        same => (same, None),
+/// The last state of an object that could be read, with the metadata of a later one.
+fn with_metadata<K: Object>(mut last_read: Arc<K>, newest: &Unreadable) -> Arc<K> {
+    Arc::make_mut(&mut last_read).meta_mut().clone_from(&newest.meta);
+    last_read
+}
+
+/// What the source has under the name in `meta`: either that object, or another.
+fn split<K: Object>(contents: &Contents<K>, meta: &ObjectMeta) -> (Entry<K>, Option<Entry<K>>) {
+    let entry = contents.entry_like(meta);
+    match entry.meta() {
+        Some(other) if other.uid != meta.uid => {
+            (Entry { readable: None, unreadable: None }, Some(entry))
+        }
+        _ => (entry, None),
     }
 }
 
-impl<K: Object> Change<K> {
-    pub fn new(store: &Store<K>, dyntype: &K::DynamicType, now: Arc<K>) -> Self {
-        Self { before: stored(store, dyntype, &now).0, now }
-    }
+fn changes_only_status(watch: &WatchState, before: Option<&ObjectMeta>, now: &ObjectMeta) -> bool {
+    // Of a stream of the user's, no text has been seen.
+    watch.fingerprints.note_stored(now).unwrap_or_else(|| {
+        now.generation.is_some()
+            && before.is_some_and(|before| fingerprint(before, None) == fingerprint(now, None))
+    })
+}
+
+pub fn is_same_version(one: &ObjectMeta, other: &ObjectMeta) -> bool {
+    one.resource_version.is_some()
+        && (&one.uid, &one.resource_version) == (&other.uid, &other.resource_version)
 }
 
 impl<K: Resource> Change<K> {
     /// A relist also brings the objects that are as they were.
     pub fn is_repeat(&self) -> bool {
-        let version = &self.now.meta().resource_version;
-        version.is_some()
-            && self.before.as_ref().is_some_and(|it| it.meta().resource_version == *version)
+        !self.was_unreadable
+            && self.before.as_ref().is_some_and(|it| is_same_version(it.meta(), self.now.meta()))
     }
 
     pub fn begins_deletion(&self) -> bool {
@@ -135,46 +229,42 @@ impl<K: Resource> Change<K> {
             && had.iter().any(|finalizer| !self.now.finalizers().contains(finalizer))
     }
 
-    /// It is new, its spec changed or its deletion began, so its backoff no longer applies. Kinds
-    /// without a generation show the start of their deletion by the timestamp alone.
-    pub fn has_new_intent(&self) -> bool {
-        let generation = |object: &K| object.meta().generation;
-        self.before.as_deref().map(generation) != Some(generation(&self.now))
-            || self.begins_deletion()
-    }
-
-    /// More than its status has changed. For a kind without a generation, any change may be that.
-    pub fn is_edit(&self) -> bool {
-        let is_relabelled = |before: &K| {
-            before.labels() != self.now.labels() || before.annotations() != self.now.annotations()
+    /// It is new, or its generation, labels or annotations have changed, or its deletion has begun.
+    pub fn is_edit_for_sure(&self) -> bool {
+        let now = &*self.now;
+        let is_as_before = |before: &K| {
+            before.meta().generation == now.meta().generation
+                && (before.labels(), before.annotations()) == (now.labels(), now.annotations())
         };
-        self.has_new_intent()
-            || self.now.meta().generation.is_none() && !self.is_repeat()
-            || self.before.as_deref().is_some_and(is_relabelled)
+        !self.before.as_deref().is_some_and(is_as_before) || self.begins_deletion()
+    }
+
+    /// More than its status may have changed. For a kind without a generation, any change may be that.
+    pub fn is_edit(&self) -> bool {
+        self.is_edit_for_sure() || self.now.meta().generation.is_none() && !self.is_repeat()
     }
 }
 
-/// The settings that each clone of a source has for itself.
+impl<K: Object> Spoiled<K> {
+    pub fn is_repeat(&self) -> bool {
+        self.before.unreadable.as_ref().is_some_and(|it| is_same_version(&it.meta, &self.now.meta))
+    }
+}
+
+/// The hash of what a predicate looks at.
+pub type Property<K> = Arc<dyn Fn(&K) -> Option<u64> + Send + Sync>;
+
+/// Which changes trigger. Each clone of a source has its own.
 #[derive(Clone)]
-pub struct Filter<K> {
-    pub predicate: Option<Arc<dyn Predicate<K> + Send + Sync>>,
-    pub ignores_backoff: bool,
-}
-
-impl<K> Default for Filter<K> {
-    fn default() -> Self {
-        Self { predicate: None, ignores_backoff: false }
-    }
-}
+pub struct Filter<K>(pub Option<Property<K>>);
 
 impl<K: Resource> Filter<K> {
     pub fn passes(&self, change: &Change<K>) -> bool {
-        let (Some(predicate), Some(before)) = (&self.predicate, &change.before) else {
-            return true;
-        };
-        let value = predicate.hash_property(&change.now);
+        let Some(property) = &self.0 else { return true };
+        let value = property(&change.now);
         value.is_none()
-            || value != predicate.hash_property(before)
+            || change.was_unreadable
+            || change.before.as_ref().is_none_or(|before| value != property(before))
             || change.begins_deletion()
             || change.strips_finalizer()
     }

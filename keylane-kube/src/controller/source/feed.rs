@@ -3,39 +3,36 @@
 use std::future::pending;
 use std::sync::Arc;
 
-use kube::Api;
 use kube::runtime::reflector::Store;
 use kube::runtime::reflector::store::Writer;
 use kube::runtime::watcher::{self, InitialListStrategy};
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 
-use super::change::{Batch, Cause, Change, ListKind};
+use super::change::{Batch, Cause, Item, ListKind, is_same_version, meta_of};
+use super::contents::Contents;
 use super::follower::{follow, undated};
-use super::outlet::{Interest, Outlet, Subscriber};
+use super::outlet::{Listener, Outlet, Subscriber};
 use super::status::FeedStatus;
 use super::steps::{List, Step, Steps};
 use super::view::{AnyStore, View};
-use crate::controller::object::{Object, find, revision_of};
+use super::wrappers::Wrappers;
+use crate::controller::object::{Object, revision_in};
 use crate::controller::watch::{
-    Awaited, Collection, Consumer, Events, Moment, Stamp, Watch, WatchErrors, WatchState,
+    Awaited, Collection, Events, Moment, Refusal, Stamp, Watch, WatchErrors, WatchState,
 };
-
-type Wrapper<K> = Box<dyn FnMut(Events<K>) -> Events<K> + Send>;
+use crate::writes::Route;
 
 pub struct Feed<K: Object> {
-    pub dyntype: K::DynamicType,
-    pub store: Store<K>,
-    /// One for each namespace, or none for a stream of the user's.
-    pub watches: Vec<Watch<K>>,
-    /// What each of those selects.
-    pub collections: Vec<Collection>,
+    pub contents: Arc<Contents<K>>,
+    /// One for each namespace, in the order of their names, or none for a stream of the user's.
+    pub watches: Vec<Watch>,
     pub status: Arc<FeedStatus>,
+    pub(super) wrappers: Arc<Wrappers<K>>,
     /// The state of each watch, or one for the stream.
     states: Vec<Arc<WatchState>>,
     config: watcher::Config,
     stream: Mutex<Option<Events<K>>>,
-    /// Innermost first.
-    wrappers: Arc<Mutex<Vec<Wrapper<K>>>>,
     /// Held for the whole of a step, the user's closures included.
     outlet: Mutex<Outlet<K>>,
     /// Whoever holds this drives the watch.
@@ -44,11 +41,13 @@ pub struct Feed<K: Object> {
 
 impl<K: Object> Feed<K> {
     pub fn watching(
-        apis: impl IntoIterator<Item = Api<K>>,
+        mut collections: Vec<Collection>,
         config: watcher::Config,
         dyntype: K::DynamicType,
     ) -> Self {
-        Self::new(apis.into_iter().map(Watch::new).collect(), None, config, dyntype)
+        collections.sort_by(|a, b| a.namespace.cmp(&b.namespace));
+        collections.dedup_by(|a, b| a.path == b.path);
+        Self::new(collections, None, config, dyntype)
     }
 
     pub fn of_stream(events: Events<K>, dyntype: K::DynamicType) -> Self {
@@ -56,41 +55,47 @@ impl<K: Object> Feed<K> {
     }
 
     fn new(
-        watches: Vec<Watch<K>>,
+        collections: Vec<Collection>,
         stream: Option<Events<K>>,
         config: watcher::Config,
         dyntype: K::DynamicType,
     ) -> Self {
         let (writer, kind) = (Writer::new(dyntype.clone()), K::kind(&dyntype).into_owned());
+        let changed = Arc::new(Notify::new());
+        let watches: Vec<_> =
+            collections.into_iter().map(|it| Watch::new(it, changed.clone())).collect();
+        let contents = Arc::new(Contents::new(writer.as_reader(), dyntype, watches.len() > 1));
         let mut states: Vec<_> = watches.iter().map(|watch| watch.state.clone()).collect();
-        let status = Arc::new(FeedStatus::new(kind, states.clone()));
-        states.extend(stream.is_some().then(|| Arc::new(WatchState::new(""))));
+        let unreadables = contents.unreadables.clone();
+        let status = Arc::new(FeedStatus::new(kind, states.clone(), unreadables, changed.clone()));
+        if stream.is_some() {
+            states.push(Arc::new(WatchState::new("", None, Route::default(), changed)));
+        }
         Self {
-            store: writer.as_reader(),
-            collections: watches.iter().map(|it| Collection::new(&it.api, &config)).collect(),
+            contents,
             watches,
             status,
+            wrappers: Arc::new(Wrappers::new()),
             states,
             config,
             stream: Mutex::new(stream),
-            wrappers: Arc::default(),
             outlet: Mutex::new(Outlet::new(writer)),
             running: tokio::sync::Mutex::new(None),
-            dyntype,
         }
     }
 
-    pub fn add_wrapper(&self, wrapper: Wrapper<K>) {
-        self.wrappers.lock().push(wrapper);
+    pub fn is_wrapped(&self) -> bool {
+        !self.wrappers.is_empty()
     }
 
-    pub fn is_wrapped(&self) -> bool {
-        !self.wrappers.lock().is_empty()
+    /// The watch that has the objects of `namespace`.
+    pub fn watch_of(&self, namespace: Option<&str>) -> Option<&Watch> {
+        Some(&self.watches[self.status.index_of(namespace)?])
     }
 
     /// Whether an object can leave the watch without being deleted.
     pub fn has_selectors(&self) -> bool {
-        self.collections.iter().any(Collection::has_selectors)
+        self.watches.first().is_some_and(|watch| watch.collection.has_selectors())
     }
 
     /// Gets a watch that is running already off a streaming list, once it has a lease.
@@ -103,15 +108,15 @@ impl<K: Object> Feed<K> {
     /// The store, for code of the user's to read.
     pub fn share_store(&self) -> Store<K> {
         self.status.note_store_shared();
-        self.store.clone()
+        self.contents.store.clone()
     }
 
     pub fn views(self: &Arc<Self>) -> Vec<View> {
         let view = |(index, watch): (usize, &Arc<WatchState>)| View {
-            group: K::group(&self.dyntype).into_owned(),
-            plural: K::plural(&self.dyntype).into_owned(),
+            group: K::group(&self.contents.dyntype).into_owned(),
+            plural: K::plural(&self.contents.dyntype).into_owned(),
             watch: watch.clone(),
-            server: self.collections.get(index).cloned(),
+            server: self.watches.get(index).map(|watch| watch.collection.clone()),
             source: self.status.clone(),
             store: self.clone(),
         };
@@ -121,11 +126,11 @@ impl<K: Object> Feed<K> {
     /// The watch goes on while there is a subscription, as long as one of their owners calls `drive`.
     pub fn subscribe(
         self: &Arc<Self>,
-        interest: Interest<K>,
+        listener: Arc<dyn Listener<K>>,
         errors: WatchErrors,
     ) -> Subscription<K> {
-        let subscriber = Arc::new(Subscriber { interest, errors });
-        self.outlet.lock().add(subscriber.clone(), &self.store);
+        let subscriber = Arc::new(Subscriber { listener, errors });
+        self.outlet.lock().add(subscriber.clone(), &self.contents);
         Subscription { feed: self.clone(), subscriber }
     }
 
@@ -134,9 +139,12 @@ impl<K: Object> Feed<K> {
         let steps = running.get_or_insert_with(|| self.start());
         let follow = async {
             while let Some(step) = steps.next(|object| self.deduplicate(object)).await {
+                let outlet = &mut *self.outlet.lock();
                 match step {
-                    Ok(step) => self.apply(step),
-                    Err(error) => self.outlet.lock().report(&error),
+                    Step::Apply(watch, item) => self.apply(outlet, watch, item, false),
+                    Step::Delete(watch, item) => self.apply(outlet, watch, item, true),
+                    Step::Lists(lists) => self.apply_lists(outlet, lists),
+                    Step::Failure(watch, error) => self.note_failure(outlet, watch, &error),
                 }
             }
         };
@@ -149,26 +157,20 @@ impl<K: Object> Feed<K> {
     }
 
     fn start(&self) -> Steps<K> {
-        let consumer = if self.is_wrapped() { Consumer::WrappedStore } else { Consumer::Store };
-        let wrappers = self.wrappers.clone();
-        let wrap = move |events| wrappers.lock().iter_mut().fold(events, |it, wrap| wrap(it));
-        let follow = |watch: &Watch<K>| {
-            let (watch, state, config) = (watch.clone(), watch.state.clone(), self.config.clone());
-            let open = move || {
-                let mut config = config.clone();
-                // A streaming list does not show its revision, which a hand-over needs.
-                if watch.state.lease().is_some() {
-                    config.initial_list_strategy = InitialListStrategy::ListWatch;
-                }
-                watch.objects(config, consumer)
-            };
-            follow(state, open, wrap.clone())
+        let (began, feeds_store) = (Moment::now(), !self.is_wrapped());
+        let follow = |watch: &Watch| {
+            let (watch, config, wrappers) =
+                (watch.clone(), self.config.clone(), self.wrappers.clone());
+            let state = watch.state.clone();
+            let open = move || watch.events(config.clone(), feeds_store);
+            follow(state, open, move |events| wrappers.wrap(events))
         };
-        let stream = self.stream.lock().take().map(|events| undated(wrap(events)));
-        Steps::new(self.watches.iter().map(follow).chain(stream).collect())
+        let stream = self.stream.lock().take().map(|events| undated(self.wrappers.wrap(events)));
+        let watches = self.watches.iter().map(follow).chain(stream).collect();
+        Steps::new(self.status.clone(), began, watches)
     }
 
-    /// kube's watcher tells the revision of a list only to the server, in its next request.
+    /// No event tells the revision of a list, but the request for the next watch does.
     async fn date_lists(&self) {
         let [watch] = &self.watches[..] else { return pending().await };
         loop {
@@ -180,64 +182,79 @@ impl<K: Object> Feed<K> {
 
     /// The store's copy of a listed object that has not changed, so that a relist doubles no memory.
     fn deduplicate(&self, object: K) -> Arc<K> {
-        let change = Change::new(&self.store, &self.dyntype, Arc::new(object));
-        if change.is_repeat() { change.before.unwrap_or(change.now) } else { change.now }
+        let stored = self.contents.entry_like(object.meta()).readable;
+        let same = stored.filter(|stored| is_same_version(stored.meta(), object.meta()));
+        same.unwrap_or_else(|| Arc::new(object))
     }
 
-    fn apply(&self, step: Step<K>) {
-        let (outlet, store, dyntype) = (&mut *self.outlet.lock(), &self.store, &self.dyntype);
-        let (index, object, is_delete) = match step {
-            Step::Apply(index, object) => (index, object, false),
-            Step::Delete(index, object) => (index, object, true),
-            Step::Lists(lists) => return self.apply_lists(outlet, lists),
-        };
-        let (progress, meta) = (&self.states[index].progress, object.meta());
+    fn namespace_of(&self, watch: usize) -> Option<&str> {
+        self.states[watch].namespace.as_deref()
+    }
+
+    fn apply(&self, outlet: &mut Outlet<K>, watch: usize, item: Item<K>, is_delete: bool) {
+        let (state, meta) = (&self.states[watch], meta_of(&item));
         let name = meta.name.as_deref().unwrap_or_default();
         let (awaited, revision) =
-            (Awaited::object(meta.namespace.as_deref(), name), revision_of(&object));
+            (Awaited::object(meta.namespace.as_deref(), name), revision_in(meta));
         if is_delete {
-            outlet.publish(Batch::deleted(store, dyntype, object));
-        } else if !revision.is_some_and(|revision| progress.is_outdated(revision)) {
-            outlet.publish(Batch::applied(store, dyntype, object));
+            self.publish(outlet, Batch::deleted(&self.contents, state, item));
+        } else if !revision.is_some_and(|revision| state.progress.is_outdated(revision)) {
+            self.publish(outlet, Batch::applied(&self.contents, state, item));
         }
-        progress.reach(revision.unwrap_or_default());
-        progress.note_event(awaited);
+        state.progress.reach(revision.unwrap_or_default());
+        state.progress.note_event(awaited);
     }
 
     fn apply_lists(&self, outlet: &mut Outlet<K>, lists: Vec<List<K>>) {
-        let namespace = match &lists[..] {
-            [only] if self.watches.len() > 1 => self.watches[only.watch].api.namespace(),
-            _ => None,
-        };
+        // A controller may have started without it.
+        let is_late = || self.status.all_watches(WatchState::has_been_out_of_reach);
         let kind = match self.status.has_listed() {
-            false => ListKind::First,
+            false if !is_late() => ListKind::First,
             true if lists.iter().all(|list| list.origin.was_requested) => ListKind::Requested,
-            true => ListKind::AfterBreak,
+            _ => ListKind::AfterBreak,
         };
-        let summary = |list: &List<K>| {
-            let newest = list.objects.iter().filter_map(|it| revision_of(&**it)).max();
-            (list.watch, newest.unwrap_or_default(), list.origin.began)
-        };
-        let summaries: Vec<_> = lists.iter().map(summary).collect();
-        let objects = lists.into_iter().flat_map(|list| list.objects).collect();
-        let cause = Cause::List(kind);
-        outlet.publish(Batch::listed(&self.store, &self.dyntype, cause, objects, namespace));
+        let (mut batch, mut summaries) = (Batch::new(Cause::List(kind)), Vec::new());
+        for List { watch, origin, items } in lists {
+            let newest = items.iter().filter_map(|item| revision_in(meta_of(item))).max();
+            summaries.push((watch, newest.unwrap_or_default(), origin.began));
+            batch.add_list(&self.contents, &self.states[watch], self.namespace_of(watch), items);
+        }
+        self.publish(outlet, batch);
         for (watch, newest, began) in summaries {
             self.states[watch].progress.note_list(newest, began);
         }
         self.status.set_listed(true);
     }
+
+    fn publish(&self, outlet: &mut Outlet<K>, batch: Batch<K>) {
+        for change in batch.unreadable.iter().filter(|it| it.before.unreadable.is_none()) {
+            let (kind, object, cause) = (&self.status.kind, &change.now.key, &change.now.cause);
+            tracing::warn!(kind, %object, cause, "an object is set aside until it changes");
+        }
+        outlet.publish(&self.contents, batch);
+    }
+
+    fn note_failure(&self, outlet: &Outlet<K>, watch: usize, error: &watcher::Error) {
+        let state = &self.states[watch];
+        outlet.report(error, state);
+        // A store with no objects of a kind that is not installed is up to date. One that has some keeps
+        // them: the server may only have stopped to serve this version of the kind.
+        if let Some(Refusal::NotInstalled(began)) = state.refusal()
+            && self.contents.entries(self.namespace_of(watch)).is_empty()
+        {
+            state.note_not_installed(began);
+        }
+    }
 }
 
 impl<K: Object> AnyStore for Feed<K> {
     fn stamp(&self, namespace: Option<&str>, name: &str) -> Option<Stamp> {
-        find(&self.store, &self.dyntype, namespace, name).map(|object| Stamp::of(&*object))
+        self.contents.stamp(namespace, name)
     }
 
     fn stamps(&self, namespace: Option<&str>) -> Vec<Stamp> {
-        let is_in_scope =
-            |it: &K| namespace.is_none() || it.meta().namespace.as_deref() == namespace;
-        self.store.state_filter(is_in_scope).iter().map(|object| Stamp::of(&**object)).collect()
+        let entries = self.contents.entries(namespace);
+        entries.iter().filter_map(|entry| entry.meta().map(Stamp::of_metadata)).collect()
     }
 
     fn between_events(&self, change: &dyn Fn()) {

@@ -1,31 +1,37 @@
 //! Where objects come from: a watch with its store, which controllers can share.
 
+mod any_kind;
 mod change;
+mod contents;
 mod feed;
 mod follower;
 mod outlet;
 mod status;
 mod steps;
 mod view;
+mod wrappers;
 
-use std::collections::BTreeMap;
 use std::fmt::{self, Debug};
 use std::sync::Arc;
 
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt};
-use kube::Api;
 use kube::core::NamespaceScope;
 use kube::runtime::Predicate;
 use kube::runtime::reflector::Store;
 use kube::runtime::watcher::{self, Event};
+use kube::{Api, Resource};
 
-pub(super) use self::change::{Batch, Cause, Change, Filter, ListKind};
+pub(super) use self::any_kind::AnyKind;
+use self::any_kind::KindPath;
+pub(super) use self::change::{Batch, Cause, Change, Filter, ListKind, Spoiled};
+pub(super) use self::contents::Contents;
 pub(super) use self::feed::Feed;
-pub(super) use self::outlet::{Interest, Owner, RelatedChange, Staged};
+pub(super) use self::outlet::{Listener, Staged};
 pub(super) use self::status::FeedStatus;
 pub(super) use self::view::View;
 use super::object::Object;
+use super::watch::Collection;
 use crate::Error;
 use crate::replicas::is_dns_label;
 
@@ -56,12 +62,12 @@ use crate::replicas::is_dns_label;
 ///
 /// # Sharing
 ///
-/// Clones share one watch and one store. Each has a [`predicate`](Self::predicate) and an
-/// [`ignore_backoff`](Self::ignore_backoff) of its own.
+/// Clones share one watch and one store. Each has a [`predicate`](Self::predicate) of its own.
 ///
 /// The watch runs while any controller that has the source runs, in the task of one of them. A
 /// controller starts no reconcile until each of its sources has listed, and is triggered only once the
-/// store has the change. One that starts late finds the store as it is.
+/// store has the change. One that starts late finds the store as it is. [`faults`](crate::faults) says
+/// what happens if an object does not parse, a namespace is forbidden or a kind is not installed.
 #[must_use = "a source does nothing until a controller that has it runs"]
 pub struct Source<K: Object> {
     pub(super) feed: Arc<Feed<K>>,
@@ -81,14 +87,14 @@ impl<K: Object> Source<K> {
 
     /// [`new`](Self::new), for a kind that is known only at run time.
     pub fn new_with(api: Api<K>, config: watcher::Config, dyntype: K::DynamicType) -> Self {
-        Self::of(Feed::watching([api], config, dyntype))
+        Self::of(Feed::watching(vec![Collection::new(&api, &config)], config, dyntype))
     }
 
     /// [`new`](Self::new), with a watch for each of `namespaces` in place of the scope of `api`. That
     /// needs permissions only there.
     ///
-    /// The store fills once all have listed. After that, one that fails or lists again holds up no
-    /// other. Among replicas, a hand-over may lose last runs: see [`hand_overs`](crate::hand_overs).
+    /// The store fills once all have listed, and [goes without](crate::faults#namespaces-and-kinds) one
+    /// that is forbidden or keeps failing. Among replicas, a hand-over may lose last runs: see [`hand_overs`](crate::hand_overs).
     ///
     /// # Errors
     ///
@@ -121,20 +127,18 @@ impl<K: Object> Source<K> {
         K::Scope: NamespaceScope,
     {
         let kind = K::kind(&dyntype).into_owned();
-        // By path, so that no collection is watched twice.
-        let mut apis = BTreeMap::new();
+        let mut collections = Vec::new();
         for name in namespaces {
             let name = name.as_ref();
             if !is_dns_label(name) {
                 return Err(Error::InvalidNamespace { kind, name: name.to_owned() });
             }
-            let api = api.clone().constrain(name);
-            apis.insert(api.resource_url().to_owned(), api);
+            collections.push(Collection::new(&api.clone().constrain(name), &config));
         }
-        if apis.is_empty() {
+        if collections.is_empty() {
             return Err(Error::NoNamespaces { kind });
         }
-        Ok(Self::of(Feed::watching(apis.into_values(), config, dyntype)))
+        Ok(Self::of(Feed::watching(collections, config, dyntype)))
     }
 
     /// The objects of a stream of your own, which has to begin with a list, as kube's `watcher` does.
@@ -147,6 +151,7 @@ impl<K: Object> Source<K> {
     ///   owner starts from the store as it is.
     /// - An object that leaves the stream's selectors counts as deleted.
     /// - A controller for these objects cannot have a limit, nor `on_delete` among replicas.
+    /// - An object that does not parse is for the stream to deal with.
     /// - Its errors are logged, but give it a backoff yourself. They count neither in
     ///   [`Health`](crate::Health) nor towards making way for another replica.
     pub fn from_stream(
@@ -168,7 +173,7 @@ impl<K: Object> Source<K> {
 
     fn of(feed: Feed<K>) -> Self {
         let handle = feed.status.handles.clone();
-        Self { feed: Arc::new(feed), filter: Filter::default(), handle }
+        Self { feed: Arc::new(feed), filter: Filter(None), handle }
     }
 
     /// Passes the watch's events through `wrap` on their way to the store, to trim or observe them.
@@ -177,7 +182,8 @@ impl<K: Object> Source<K> {
     /// namespace, and again whenever the watch is replaced for being behind.
     ///
     /// Pass every event on, in order, with its name, UID and `resourceVersion`: a reconcile that waits
-    /// for an event which never comes costs 10 s and a relist. To drop a trigger, use
+    /// for an event which never comes costs 10 s and a relist. Pass the errors on too, and add no
+    /// backoff, since one of them stands for each object that does not parse. To drop a trigger, use
     /// [`predicate`](Self::predicate), and to drop objects, a selector. Never merge another watch in,
     /// since the end of either list would make the other's objects look deleted.
     ///
@@ -196,7 +202,7 @@ impl<K: Object> Source<K> {
     where
         S: Stream<Item = watcher::Result<Event<K>>> + Send + 'static,
     {
-        self.feed.add_wrapper(Box::new(move |events| wrap(events).boxed()));
+        self.feed.wrappers.add(Box::new(move |events| wrap(events).boxed()));
         self
     }
 
@@ -207,17 +213,7 @@ impl<K: Object> Source<K> {
     /// `Fn(&K) -> Option<u64>`, and replaces an earlier one. An object that is new, is gone, begins
     /// its deletion or loses a finalizer before that always triggers. A relist triggers only what passes.
     pub fn predicate(mut self, predicate: impl Predicate<K> + Send + Sync + 'static) -> Self {
-        self.filter.predicate = Some(Arc::new(predicate));
-        self
-    }
-
-    /// Lets its triggers cut a failing object's backoff short. Use it for what a reconcile may fail
-    /// for want of, such as a `ConfigMap`.
-    ///
-    /// Do not use it for what a failing reconcile writes itself, unless a
-    /// [`predicate`](Self::predicate) leaves that out: it would run in a loop.
-    pub fn ignore_backoff(mut self) -> Self {
-        self.filter.ignores_backoff = true;
+        self.filter = Filter(Some(Arc::new(move |object| predicate.hash_property(object))));
         self
     }
 
@@ -226,6 +222,17 @@ impl<K: Object> Source<K> {
     /// For related objects, the source's client has to be from [`track_writes`](crate::track_writes).
     pub fn store(&self) -> Store<K> {
         self.feed.share_store()
+    }
+}
+
+impl<K> Source<AnyKind<K>>
+where
+    AnyKind<K>: Object<DynamicType = KindPath>,
+{
+    /// The objects that `api` and `config` select, each read as a `K`.
+    pub(super) fn of_any_kind(api: &Api<impl Resource + Clone>, config: watcher::Config) -> Self {
+        let (collection, kind) = (Collection::new(api, &config), KindPath::new(api.resource_url()));
+        Self::of(Feed::watching(vec![collection], config, kind))
     }
 }
 

@@ -3,47 +3,36 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use kube::runtime::reflector::Store;
 use kube::runtime::reflector::store::Writer;
 use kube::runtime::watcher::{self, Event};
 
-use super::change::{Batch, Cause, Change, Filter, ListKind};
+use super::change::{Batch, Change};
+use super::contents::Contents;
 use crate::ObjectKey;
 use crate::controller::object::Object;
-use crate::controller::watch::WatchErrors;
+use crate::controller::watch::{WatchErrors, WatchState};
 
 /// One controller's use of a source.
 pub struct Subscriber<K> {
-    pub interest: Interest<K>,
+    pub listener: Arc<dyn Listener<K>>,
     pub errors: WatchErrors,
 }
 
-pub enum Interest<K> {
-    /// It reconciles these objects.
-    Own(Arc<dyn Owner<K>>),
-    /// It reconciles others, which changes of these trigger.
-    Related { filter: Filter<K>, trigger: Box<dyn Fn(RelatedChange<K>) + Send + Sync> },
-}
-
-/// The controller of a source's objects.
-pub trait Owner<K>: Send + Sync {
+/// A controller that reconciles a source's objects, or others which their changes trigger.
+pub trait Listener<K>: Send + Sync {
     /// Works out what `batch` means, before the store has it.
     fn stage(&self, batch: &Batch<K>) -> Box<dyn Staged + '_>;
     /// Records the version from which the watch resumed.
-    fn date_list(&self, revision: u64);
+    fn date_list(&self, _revision: u64) {}
 }
 
 /// One batch on its way through one controller. The steps are apart because several share the store.
 pub trait Staged {
-    fn commit(&mut self, write_store: &mut dyn FnMut());
-    fn enqueue(&self);
-}
+    fn commit(&mut self, write_store: &mut dyn FnMut()) {
+        write_store();
+    }
 
-pub struct RelatedChange<K> {
-    /// A change may take an object from one owner to another, so both its states are here.
-    pub states: Vec<Arc<K>>,
-    /// A relist does not show what came and went before it.
-    pub may_hide_others: bool,
+    fn enqueue(&self);
 }
 
 pub struct Outlet<K: Object> {
@@ -57,64 +46,51 @@ impl<K: Object> Outlet<K> {
         Self { writer, has_filled: false, subscribers: Vec::new() }
     }
 
-    /// A controller that comes late is given what the store has as its first list.
-    pub fn add(&mut self, subscriber: Arc<Subscriber<K>>, store: &Store<K>) {
-        if let Interest::Own(owner) = &subscriber.interest
-            && !store.is_empty()
-        {
-            let mut staged = owner.stage(&Batch::replayed(store));
+    /// A controller that comes late is given what the source has as its first list.
+    pub fn add(&mut self, subscriber: Arc<Subscriber<K>>, contents: &Contents<K>) {
+        let batch = Batch::replayed(contents);
+        if !batch.is_empty() {
+            let mut staged = subscriber.listener.stage(&batch);
             staged.commit(&mut || {});
             staged.enqueue();
         }
         self.subscribers.push(subscriber);
     }
 
-    pub fn report(&self, error: &watcher::Error) {
-        self.subscribers.iter().for_each(|subscriber| subscriber.errors.report(error));
+    pub fn report(&self, error: &watcher::Error, watch: &WatchState) {
+        self.subscribers.iter().for_each(|subscriber| subscriber.errors.report(error, Some(watch)));
     }
 
     pub fn date_list(&self, revision: u64) {
-        for subscriber in &self.subscribers {
-            if let Interest::Own(owner) = &subscriber.interest {
-                owner.date_list(revision);
-            }
-        }
+        self.subscribers.iter().for_each(|subscriber| subscriber.listener.date_list(revision));
     }
 
     /// Changes the limits, then the store, and then the queues.
-    pub fn publish(&mut self, batch: Batch<K>) {
-        let (mut staged, mut related) = (Vec::new(), Vec::new());
-        for subscriber in &self.subscribers {
-            match &subscriber.interest {
-                Interest::Own(owner) => staged.push(owner.stage(&batch)),
-                // No controller has a reconcile to repeat.
-                Interest::Related { .. } if batch.cause == Cause::List(ListKind::First) => {}
-                Interest::Related { filter, trigger } => {
-                    related.push((trigger, related_change(&batch, filter)));
-                }
-            }
-        }
+    pub fn publish(&mut self, contents: &Contents<K>, mut batch: Batch<K>) {
+        let mut staged: Vec<_> =
+            self.subscribers.iter().map(|it| it.listener.stage(&batch)).collect();
+
+        let mended = batch.present.iter().filter(|it| it.was_unreadable).map(|it| &it.now);
+        let no_longer_unreadable: Vec<_> = (mended.chain(&batch.gone))
+            .map(|object| ObjectKey::of(&**object))
+            .chain(batch.gone_unread.iter().map(|it| it.key.clone()))
+            .collect();
+        let unreadable = std::mem::take(&mut batch.unreadable);
+        batch.gone.iter().for_each(|object| contents.note_stored(object.meta(), false));
+        batch.present.iter().for_each(|change| contents.note_stored(change.now.meta(), true));
 
         let fills = batch.cause.is_list() && !self.has_filled;
         self.has_filled |= fills;
         let writer = &mut self.writer;
         let mut events = if fills { buffer(batch, writer) } else { edits(batch) };
         commit(&mut staged, &mut || {
-            events.drain(..).for_each(|it| writer.apply_watcher_event(&it))
+            // Marked first and cleared last, so that nobody takes an old version for the present one.
+            unreadable.iter().for_each(|it| contents.unreadables.insert(it.now.clone()));
+            events.drain(..).for_each(|it| writer.apply_watcher_event(&it));
+            no_longer_unreadable.iter().for_each(|key| contents.unreadables.remove(key));
         });
-
         staged.iter().for_each(|staged| staged.enqueue());
-        for (trigger, change) in related {
-            trigger(change);
-        }
     }
-}
-
-fn related_change<K: Object>(batch: &Batch<K>, filter: &Filter<K>) -> RelatedChange<K> {
-    let changed = batch.present.iter().filter(|it| !it.is_repeat() && filter.passes(it));
-    let states = changed.flat_map(|change| change.before.iter().chain([&change.now]));
-    let states = batch.gone.iter().chain(states).cloned().collect();
-    RelatedChange { states, may_hide_others: batch.cause.is_list() }
 }
 
 /// Hands a whole list to the writer, and returns the event that makes the store show it. Each object
@@ -128,7 +104,7 @@ fn buffer<K: Object>(batch: Batch<K>, writer: &mut Writer<K>) -> Vec<Event<K>> {
 }
 
 /// The events that bring the store up to date. They leave alone what a relist shows unchanged.
-fn edits<K: Object>(Batch { cause, mut present, mut gone }: Batch<K>) -> Vec<Event<K>> {
+fn edits<K: Object>(Batch { cause, mut present, mut gone, .. }: Batch<K>) -> Vec<Event<K>> {
     if cause.is_list() {
         present.retain(|change| !change.is_repeat());
     }

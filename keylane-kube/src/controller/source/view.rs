@@ -29,10 +29,6 @@ impl View {
         &self.watch.progress
     }
 
-    pub fn spans(&self, namespace: Option<&str>) -> bool {
-        self.server.as_ref().is_none_or(|server| server.spans(namespace))
-    }
-
     /// What the store has under this name.
     pub fn stamp(&self, namespace: Option<&str>, name: &str) -> Option<Stamp> {
         self.store.stamp(namespace, name)

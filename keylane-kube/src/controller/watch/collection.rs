@@ -1,19 +1,24 @@
-//! Asks the server which objects of a collection exist, and in which versions.
+//! The requests about one collection.
 //!
-//! Every question is a list of metadata with no `resourceVersion`. So its answer is never stale, and
-//! it needs no permission that a watch does not need.
+//! Every question is a list with no `resourceVersion`. So its answer is never stale, and it needs no
+//! permission that a watch does not need. One at version 0 could take a store back in time.
 
 use std::time::Duration;
 
-use kube::api::ListParams;
+use kube::api::{ListParams, ObjectMeta, WatchParams};
 use kube::core::Request;
 use kube::runtime::watcher;
 use kube::{Api, Client, Resource};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
-use super::retry::no_reply;
+use super::parse::{Metadata, Page, Parsed, RawObject};
+use super::reply::{self, Lines, malformed, no_reply};
 use crate::ObjectKey;
+use crate::retry_after::sending_once;
+use crate::selector::name_selector;
+use crate::writes::Route;
 
 const PAGE_SIZE: u32 = 500;
 
@@ -21,10 +26,11 @@ const PAGE_SIZE: u32 = 500;
 #[derive(Clone)]
 pub struct Collection {
     client: Client,
-    path: String,
+    pub path: String,
     pub namespace: Option<String>,
     pub labels: Option<String>,
     pub fields: Option<String>,
+    pub(super) route: Route,
 }
 
 /// One version of one object.
@@ -35,7 +41,11 @@ pub struct Stamp {
 
 impl Stamp {
     pub fn of(object: &impl Resource) -> Self {
-        Self { key: ObjectKey::of(object), version: object.meta().resource_version.clone() }
+        Self::of_metadata(object.meta())
+    }
+
+    pub fn of_metadata(meta: &ObjectMeta) -> Self {
+        Self { key: ObjectKey::of_metadata(meta), version: meta.resource_version.clone() }
     }
 
     pub fn revision(&self) -> Option<u64> {
@@ -51,25 +61,8 @@ pub struct Listing {
 }
 
 #[derive(Deserialize)]
-struct Page {
-    metadata: Metadata,
-    items: Option<Vec<Item>>,
-}
-
-#[derive(Deserialize)]
 struct Item {
     metadata: Metadata,
-}
-
-/// Not `ObjectMeta`, whose annotations and managed fields can be most of an object.
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Metadata {
-    namespace: Option<String>,
-    name: String,
-    uid: String,
-    resource_version: Option<String>,
-    r#continue: Option<String>,
 }
 
 impl Collection {
@@ -81,7 +74,13 @@ impl Collection {
             namespace: present(api.namespace()),
             labels: present(config.label_selector.as_deref()),
             fields: present(config.field_selector.as_deref()),
+            route: Route::default(),
         }
+    }
+
+    /// For a caller that obeys `Retry-After` by itself.
+    pub(super) fn sending_once(self) -> Self {
+        Self { client: sending_once(self.client), ..self }
     }
 
     /// Whether an object can leave it without being deleted.
@@ -101,15 +100,92 @@ impl Collection {
 
     /// The object with `key`'s name, if it is in the collection.
     pub async fn find(&self, key: &ObjectKey, deadline: Duration) -> kube::Result<Listing> {
-        let fields: Vec<_> = self.fields.iter().cloned().chain([name_selector(key)]).collect();
+        let fields: Vec<_> =
+            self.fields.iter().cloned().chain([name_selector(key.name())]).collect();
         self.pages(&self.path_for(key), self.params(Some(fields.join(","))), deadline).await
     }
 
     /// Whether this very object exists, within the selectors or not.
     pub async fn server_has(&self, key: &ObjectKey, deadline: Duration) -> kube::Result<bool> {
-        let params = ListParams::default().fields(&name_selector(key));
+        let params = ListParams::default().fields(&name_selector(key.name()));
         let found = self.pages(&self.path_for(key), params, deadline).await?;
         Ok(found.objects.iter().any(|it| it.key == *key))
+    }
+
+    /// This very object as a `T`, if it exists, within the selectors or not.
+    pub async fn read<T: Resource + DeserializeOwned>(
+        &self,
+        key: &ObjectKey,
+        deadline: Duration,
+    ) -> kube::Result<Option<Parsed<T>>> {
+        let (path, params) =
+            (self.path_for(key), ListParams::default().fields(&name_selector(key.name())));
+        let text = self.list_text(&path, &params, T::metadata_api(), deadline).await?;
+        let page: Page<RawObject<'_>> = serde_json::from_str(&text).map_err(|it| malformed(&it))?;
+        let mut objects = page.items.iter().flatten();
+        let found = objects.find(|it| ObjectKey::of_metadata(&it.meta()) == *key);
+        Ok(found.map(|object| object.parse(&text)))
+    }
+
+    /// The text of one page of its objects.
+    pub(super) async fn page<T: Resource>(
+        &self,
+        limit: Option<u32>,
+        continue_token: Option<String>,
+        deadline: Duration,
+    ) -> kube::Result<String> {
+        let params = ListParams { limit, continue_token, ..self.params(self.fields.clone()) };
+        self.list_text(&self.path, &params, T::metadata_api(), deadline).await
+    }
+
+    /// Opens a watch after `version`, or with no version one that begins with a fresh list.
+    pub(super) async fn watch<T: Resource>(
+        &self,
+        params: WatchParams,
+        version: Option<&str>,
+        deadline: Duration,
+    ) -> kube::Result<Lines> {
+        let params = WatchParams {
+            label_selector: self.labels.clone(),
+            field_selector: self.fields.clone(),
+            send_initial_events: version.is_none(),
+            bookmarks: params.bookmarks || version.is_none(),
+            ..params
+        };
+        let (request, version) = (Request::new(&self.path), version.unwrap_or_default());
+        let request = match T::metadata_api() {
+            true => request.watch_metadata(&params, version),
+            false => request.watch(&params, version),
+        };
+        let lines = reply::lines(&self.client, self.label(request, "watch")?);
+        timeout(deadline, lines).await.map_err(|_| no_reply(deadline))?
+    }
+
+    async fn list_text(
+        &self,
+        path: &str,
+        params: &ListParams,
+        only_metadata: bool,
+        deadline: Duration,
+    ) -> kube::Result<String> {
+        let request = match only_metadata {
+            true => Request::new(path).list_metadata(params),
+            false => Request::new(path).list(params),
+        };
+        let text = reply::text(&self.client, self.label(request, "list")?);
+        timeout(deadline, text).await.map_err(|_| no_reply(deadline))?
+    }
+
+    /// kube's client names its span after `verb`.
+    fn label(
+        &self,
+        request: Result<http::Request<Vec<u8>>, kube::core::request::Error>,
+        verb: &'static str,
+    ) -> kube::Result<http::Request<Vec<u8>>> {
+        let mut request = request.map_err(kube::Error::BuildRequest)?;
+        request.extensions_mut().insert(verb);
+        request.extensions_mut().insert(self.route.clone());
+        Ok(request)
     }
 
     fn params(&self, field_selector: Option<String>) -> ListParams {
@@ -134,10 +210,9 @@ impl Collection {
     ) -> kube::Result<Listing> {
         let mut listing = Listing::default();
         loop {
-            let request =
-                Request::new(path).list_metadata(&params).map_err(kube::Error::BuildRequest)?;
-            let page = timeout(deadline, self.client.request::<Page>(request)).await;
-            let Page { metadata, items } = page.map_err(|_| no_reply(deadline))??;
+            let text = self.list_text(path, &params, true, deadline).await?;
+            let Page { metadata, items } =
+                serde_json::from_str(&text).map_err(|it| malformed(&it))?;
             listing.objects.extend(items.into_iter().flatten().map(|Item { metadata: it }| {
                 Stamp {
                     key: ObjectKey::new(it.namespace.as_deref(), &it.name, &it.uid),
@@ -151,10 +226,4 @@ impl Collection {
             }
         }
     }
-}
-
-/// The field selector for objects with `key`'s name. Some kinds allow any character in one.
-pub fn name_selector(key: &ObjectKey) -> String {
-    let name = key.name().replace('\\', r"\\").replace(',', r"\,").replace('=', r"\=");
-    format!("metadata.name={name}")
 }

@@ -1,198 +1,81 @@
-//! One watch of one collection: kube's watcher, kept going and observed.
+//! One watch of one collection, kept going and observed.
+//!
+//! | Modules | Job |
+//! |---|---|
+//! | `reflector`, `history` | List and watch, now or in the past |
+//! | `retry` | Spaces the tries, and judges a failure |
+//! | `collection`, `reply`, `parse` | Make a request, take its reply, and read its objects one by one |
+//! | `state`, `progress`, `edits` | What others want to know: how it is doing, how far it has got, and what an event changed |
 
 mod collection;
+mod edits;
+mod history;
+mod parse;
 mod progress;
+mod reflector;
+mod reply;
 mod retry;
 mod state;
 
-use std::borrow::Cow;
-use std::fmt::Debug;
 use std::sync::Arc;
 
-use futures::{Stream, StreamExt, TryStreamExt, stream};
-use kube::api::ObjectMeta;
-use kube::client::Body;
+use futures::stream::{self, BoxStream};
+use futures::{FutureExt, StreamExt};
+use kube::Resource;
 use kube::runtime::watcher::{self, Event};
-use kube::{Api, Client, Resource};
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use tokio::time::timeout;
-use tower::BoxError;
+use tokio::sync::Notify;
 
-pub(super) use self::collection::{Collection, Listing, Stamp, name_selector};
-pub(super) use self::progress::{Awaited, Moment, Progress};
-use self::retry::retrying;
-pub(super) use self::retry::{Events, no_reply};
-use self::state::Success;
-pub(super) use self::state::WatchState;
+pub(super) use self::collection::{Collection, Listing, Stamp};
+pub(super) use self::edits::{fingerprint, hash_of};
+pub(super) use self::history::history;
+pub(super) use self::parse::{Parsed, Unreadable};
+pub(super) use self::progress::{Awaited, Progress};
+use self::reflector::Reflector;
+use self::retry::describe;
+pub(super) use self::state::{Refusal, WatchState};
+pub(super) use crate::moment::Moment;
 use crate::replicas::is_dns_label;
 
-/// Where the events of a watch go.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Consumer {
-    /// Into a store, each before the next is asked for.
-    Store,
-    /// Into a store, through code of the user's that may hold some back.
-    WrappedStore,
-    Triggers,
-}
+/// An object that does not parse is among the errors: see [`Unreadable::from_error`].
+pub(super) type Events<K> = BoxStream<'static, watcher::Result<Event<K>>>;
 
 /// A collection, and how its watch is doing.
 #[derive(Clone)]
-pub(super) struct Watch<K> {
-    pub api: Api<K>,
+pub(super) struct Watch {
+    pub collection: Collection,
     pub state: Arc<WatchState>,
 }
 
-impl<K: Resource + Clone + DeserializeOwned + Debug + Send + 'static> Watch<K> {
-    pub fn new(api: Api<K>) -> Self {
+impl Watch {
+    /// `changed` is told whenever the watch begins or ceases to work.
+    pub fn new(collection: Collection, changed: Arc<Notify>) -> Self {
+        let Collection { path, namespace, route, .. } = &collection;
         // The server answers with an empty list, so nothing else would tell.
-        if let Some(namespace) = api.namespace().filter(|it| !it.is_empty() && !is_dns_label(it)) {
+        if let Some(namespace) = namespace.as_ref().filter(|it| !is_dns_label(it)) {
             tracing::warn!(
-                path = api.resource_url(),
+                path,
                 "this watch will find nothing, because no namespace can be called {namespace:?}: \
                  for several, use Source::in_namespaces"
             );
         }
-        Self { state: Arc::new(WatchState::new(api.resource_url())), api }
+        let state = WatchState::new(path, namespace.clone(), route.clone(), changed);
+        Self { state: Arc::new(state), collection }
     }
 
-    /// A list, and then the changes.
-    pub fn objects(&self, config: watcher::Config, consumer: Consumer) -> Events<K> {
-        let shows = list_shows(&config);
-        let events = self.run(consumer, shows, move |api| watcher::watcher(api, config.clone()));
-        let unwrap = |event| match event {
-            Event::Apply(AnyKind(object)) => Event::Apply(object),
-            Event::Delete(AnyKind(object)) => Event::Delete(object),
-            Event::Init => Event::Init,
-            Event::InitApply(AnyKind(object)) => Event::InitApply(object),
-            Event::InitDone => Event::InitDone,
-        };
-        events.map_ok(unwrap).boxed()
-    }
-
-    /// The same for the objects' metadata.
-    pub fn metadata(&self, config: watcher::Config) -> Events<impl Resource + use<K>> {
-        #[allow(deprecated, reason = "its successor cannot be reached from an Api<K>")]
-        self.run(Consumer::Triggers, list_shows(&config), move |api| {
-            watcher::metadata_watcher(api, config.clone())
-        })
-    }
-
-    fn run<T: Send + 'static, S>(
-        &self,
-        consumer: Consumer,
-        list_shows: Success,
-        watcher: impl Fn(Api<AnyKind<K>>) -> S + Send + 'static,
-    ) -> Events<T>
+    /// A list, and then the changes. `feeds_store` says that each event is in the store before the next
+    /// is asked for.
+    pub fn events<K>(&self, config: watcher::Config, feeds_store: bool) -> Events<K>
     where
-        S: Stream<Item = watcher::Result<Event<T>>> + Send + 'static,
+        K: Resource + DeserializeOwned + Send + 'static,
     {
-        let (client, state) = (self.api.clone().into_client(), self.state.clone());
+        let Self { collection, state } = self.clone();
         // A client needs a runtime, which a builder may lack.
         let start = async move {
-            let api = Api::all(observed(client, state.clone(), consumer));
-            retrying(state, list_shows, move || watcher(api.clone()))
+            let reflector = Box::new(Reflector::new(collection, state, config, feeds_store));
+            stream::unfold(reflector, |mut it| async { Some((it.next().await, it)) })
         };
-        stream::once(start).flatten().boxed()
-    }
-}
-
-/// A streaming list is a watch too.
-fn list_shows(config: &watcher::Config) -> Success {
-    match config.initial_list_strategy {
-        watcher::InitialListStrategy::ListWatch => Success::List,
-        watcher::InitialListStrategy::StreamingList => Success::Watch,
-    }
-}
-
-/// A client that sends every request to the collection of `state`, tells it of each watch that opens,
-/// and fails one that does not open in time. kube's watcher shows neither.
-fn observed(client: Client, state: Arc<WatchState>, consumer: Consumer) -> Client {
-    let service = tower::service_fn(move |mut request: http::Request<Body>| {
-        let (client, state) = (client.clone(), state.clone());
-        request.extensions_mut().insert(state.route.clone());
-        let mut query = request.uri().query().unwrap_or_default().to_owned();
-        if consumer != Consumer::Triggers {
-            query = with_fresh_list(&query);
-        }
-        let is_watch = query.split('&').any(|pair| pair == "watch=true");
-        let revision = query.split('&').find_map(|pair| pair.strip_prefix("resourceVersion="));
-        if let Some(Ok(revision)) = revision.map(str::parse) {
-            state.watched_from.lock().get_or_insert((revision, revision)).1 = revision;
-            state.requested.notify_one();
-            // No event tells the revision of a list or a bookmark.
-            if consumer == Consumer::Store {
-                state.progress.reach(revision);
-            }
-        }
-        let uri = format!("{}?{query}", state.path);
-        async move {
-            *request.uri_mut() = uri.parse()?;
-            if !is_watch {
-                return Ok::<_, BoxError>(client.send(request).await?);
-            }
-            let deadline = state.open_deadline();
-            let reply = timeout(deadline, client.send(request)).await;
-            let response = reply.map_err(|_| no_reply(deadline))??;
-            if response.status().is_success() {
-                state.opened.notify_waiters();
-            }
-            Ok(response)
-        }
-    });
-    Client::new(service, "")
-}
-
-/// A list at version 0 may come from a server that lags by any amount, and take a store back in time.
-/// kube asks for that with `any_semantic`, and for every streaming list. With no version it is fresh.
-fn with_fresh_list(query: &str) -> String {
-    let has = |wanted| query.split('&').any(|pair| pair == wanted);
-    let (is_stale, is_streaming) = (has("resourceVersion=0"), has("sendInitialEvents=true"));
-    let is_kept = |pair: &&str| match *pair {
-        "resourceVersion=0" => has("watch=true") && !is_streaming,
-        "resourceVersionMatch=NotOlderThan" => !is_stale || is_streaming,
-        _ => true,
-    };
-    query.split('&').filter(is_kept).collect::<Vec<_>>().join("&")
-}
-
-/// An `Api<K>` cannot be given another client, and a new one needs the kind's dynamic type, which we
-/// may not have. One of this needs none, and [`observed`] puts its path right.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(transparent)]
-struct AnyKind<K>(K);
-
-impl<K: Resource> Resource for AnyKind<K> {
-    type DynamicType = ();
-    type Scope = K::Scope;
-
-    fn kind((): &()) -> Cow<'_, str> {
-        "".into()
-    }
-
-    fn group((): &()) -> Cow<'_, str> {
-        "".into()
-    }
-
-    fn version((): &()) -> Cow<'_, str> {
-        "".into()
-    }
-
-    fn plural((): &()) -> Cow<'_, str> {
-        "".into()
-    }
-
-    fn metadata_api() -> bool {
-        K::metadata_api()
-    }
-
-    fn meta(&self) -> &ObjectMeta {
-        self.0.meta()
-    }
-
-    fn meta_mut(&mut self) -> &mut ObjectMeta {
-        self.0.meta_mut()
+        start.flatten_stream().boxed()
     }
 }
 
@@ -211,9 +94,12 @@ impl WatchErrors {
         errors
     }
 
-    pub fn report(&self, error: &watcher::Error) {
-        let Self { kind, watch } = self;
-        tracing::warn!(%kind, watch, %error, "the watch failed, and will resume");
+    /// A refusal lasts, and is logged only when it is new.
+    pub fn report(&self, error: &watcher::Error, state: Option<&WatchState>) {
+        let (Self { kind, watch }, path) = (self, state.map(|state| &state.path));
+        if !state.is_some_and(WatchState::is_refused_again) {
+            tracing::warn!(%kind, watch, path, error = describe(error), "the watch failed, and will resume");
+        }
         self.count(1);
     }
 

@@ -7,23 +7,14 @@
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::RangeBounds;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
+use tokio::time::Instant;
 
+use crate::moment::Moment;
 use crate::observable::Observable;
-
-/// A place in the order of this process's events. Unlike two `Instant`s, no two are equal.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Moment(u64);
-
-impl Moment {
-    pub fn now() -> Self {
-        static NEXT: AtomicU64 = AtomicU64::new(1);
-        Self(NEXT.fetch_add(1, Ordering::SeqCst))
-    }
-}
 
 /// What wakes a waiter, besides a list or a survey, which wake all.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -58,6 +49,10 @@ pub struct Progress {
 struct Inner {
     reached: u64,
     complete_as_of: Moment,
+    /// The controllers have gone on without this watch, and take nothing from it until it covers this.
+    owed: Moment,
+    /// When the store was found to be behind. It counts only while a relist is wanted.
+    behind_since: Option<Instant>,
     outdated_up_to: u64,
     /// Sorted, so that an event wakes only its own. Dropping one wakes it.
     waiters: BTreeMap<Place, oneshot::Sender<()>>,
@@ -116,7 +111,33 @@ impl Progress {
 
     /// Has the watch start again with a fresh list, unless the store gets to cover `moment` first.
     pub fn request_relist(&self, moment: Moment) {
+        if !self.is_relist_wanted() {
+            self.inner.lock().behind_since = Some(Instant::now());
+        }
         self.relist_wanted.modify(|wanted| *wanted = moment.max(*wanted));
+    }
+
+    /// How long the store has been known to be behind.
+    pub fn behind_for(&self) -> Option<Duration> {
+        let since = self.inner.lock().behind_since?;
+        self.is_relist_wanted().then(|| since.elapsed())
+    }
+
+    /// Waits for a request that a list from `moment` does not meet.
+    pub async fn until_relist_wanted_after(&self, moment: Moment) {
+        self.relist_wanted.until(|wanted| wanted > moment).await;
+    }
+
+    /// Notes that work goes on elsewhere, although the store does not cover `moment`.
+    pub fn leave_behind(&self, moment: Moment) {
+        let mut inner = self.inner.lock();
+        inner.owed = inner.owed.max(moment);
+    }
+
+    /// If it was [left behind](Self::leave_behind), the moment that it has yet to cover.
+    pub fn owed(&self) -> Option<Moment> {
+        let inner = self.inner.lock();
+        (inner.complete_as_of < inner.owed).then_some(inner.owed)
     }
 
     pub fn is_relist_wanted(&self) -> bool {

@@ -1,158 +1,155 @@
-//! Keeps one of kube's watchers going, and judges whether it works.
+//! Spaces the tries of a watch that fails, and judges how long others should wait for it.
 //!
-//! kube's `default_backoff` is reset by the `Init` before each list, so it never slows a list that
-//! keeps failing. And kube gives a list no deadline.
+//! kube's `default_backoff` is reset by the `Init` before each list, so it would never slow a list
+//! that keeps failing.
 
+use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::stream::{self, BoxStream};
-use futures::{Stream, StreamExt};
+use http::StatusCode;
+use kube::core::Status;
 use kube::runtime::utils::Backoff;
-use kube::runtime::watcher::{self, DefaultBackoff, Event};
+use kube::runtime::watcher::{DefaultBackoff, Error};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::state::{Success, WatchState};
+use super::reply::wait_asked_by;
+use super::state::{Refusal, Success, WatchState};
+use crate::moment::Moment;
 
-pub type Events<K> = BoxStream<'static, watcher::Result<Event<K>>>;
+/// How long a watch may fail, or a list be silent, before the work that does not need it goes on.
+pub const OUT_OF_REACH_AFTER: Duration = Duration::from_secs(10);
 
-/// A watch that is refused in its first event has not worked.
-const OPEN_LONG_ENOUGH: Duration = Duration::from_secs(1);
+/// The least time between two tries for a kind that is not installed, when somebody waits for one.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(200);
 
-/// The events of the watcher that `start` makes, with a backoff after errors and a deadline on lists.
-pub fn retrying<K: Send + 'static, S>(
-    state: Arc<WatchState>,
-    list_shows: Success,
-    mut start: impl FnMut() -> S + Send + 'static,
-) -> Events<K>
-where
-    S: Stream<Item = watcher::Result<Event<K>>> + Send + 'static,
-{
-    let retrying = Retrying {
-        events: start().boxed(),
-        start: Box::new(move || start().boxed()),
-        state,
-        backoff: DefaultBackoff::default(),
-        list_shows,
-        has_failed: false,
-        was_gone: false,
-        listing_since: None,
-        resume_at: None,
-    };
-    stream::unfold(retrying, |mut retrying| async { Some((retrying.next().await?, retrying)) })
-        .boxed()
-}
-
-struct Retrying<K> {
-    events: Events<K>,
-    start: Box<dyn FnMut() -> Events<K> + Send>,
+pub struct Retry {
     state: Arc<WatchState>,
     backoff: DefaultBackoff,
-    list_shows: Success,
     /// These two count from when a watch last worked.
-    has_failed: bool,
     was_gone: bool,
-    listing_since: Option<Instant>,
-    resume_at: Option<Instant>,
+    keeps_backoff: bool,
+    /// When the series of errors began, and when to try again.
+    pause: Option<(Instant, Instant)>,
 }
 
-impl<K> Retrying<K> {
-    async fn next(&mut self) -> Option<watcher::Result<Event<K>>> {
-        if let Some(time) = self.resume_at.take() {
-            sleep_until(time).await;
-        }
-        let event = loop {
-            let state = &self.state;
-            let list_is_overdue = async { sleep(state.list_deadline()).await };
-            let watch_stays_open = async {
-                state.opened.notified().await;
-                sleep(OPEN_LONG_ENOUGH).await;
-            };
-            tokio::select! {
-                biased;
-                event = self.events.next() => break event?,
-                () = list_is_overdue, if self.listing_since.is_some() => break Err(self.end_list()),
-                () = watch_stays_open, if self.has_failed || state.failure.lock().is_some() => self.recover(),
-            }
-        };
-        match &event {
-            Ok(Event::Init) => self.listing_since = Some(Instant::now()),
-            Ok(Event::InitApply(_)) => self.state.succeed(Success::Page),
-            Ok(Event::InitDone) => {
-                let took = self.listing_since.take().map_or(Duration::ZERO, |at| at.elapsed());
-                self.state.allow_lists_twice(took);
-                self.state.succeed(self.list_shows);
-            }
-            Ok(Event::Apply(_) | Event::Delete(_)) => self.recover(),
-            Err(error) => self.fail(error),
-        }
-        Some(event)
+impl Retry {
+    pub fn new(state: Arc<WatchState>) -> Self {
+        let backoff = DefaultBackoff::default();
+        Self { state, backoff, was_gone: false, keeps_backoff: false, pause: None }
     }
 
-    /// Gives up on a list that has been silent for too long.
-    fn end_list(&mut self) -> watcher::Error {
-        let waited = self.state.list_deadline();
-        self.state.allow_lists_twice(waited);
-        self.state.fail(Instant::now() - waited, String::new(), Success::List);
-        self.events = (self.start)();
-        watcher::Error::InitialListFailed(no_reply(waited))
-    }
-
-    fn recover(&mut self) {
-        self.state.succeed(Success::Watch);
+    /// Notes that a watch works.
+    pub fn recover(&mut self) {
         self.was_gone = false;
-        if std::mem::take(&mut self.has_failed) {
+        if !std::mem::take(&mut self.keeps_backoff) {
             self.backoff.reset();
         }
+        self.state.succeed(Success::Watch);
     }
 
-    fn fail(&mut self, error: &watcher::Error) {
-        let now = Instant::now();
+    /// Notes the error of a try that began at `began`, and has been failing since `time`.
+    pub fn fail(&mut self, error: &Error, (began, time): (Moment, Instant), lists_again: bool) {
+        let (state, now, status) = (&self.state, Instant::now(), status_of(error));
+        let code = status.map(|status| status.code);
         // No replica works until its watch is back, and such a try costs the server next to nothing.
-        let pause = if self.state.lease().is_some() && found_no_server(error) {
+        let pause = if state.lease().is_some() && found_no_server(error) {
             Duration::from_millis(fastrand::u64(1000..2000))
         } else {
             self.backoff.next().unwrap_or_default()
         };
-        let mut resume_at = now + pause;
-        self.has_failed = true;
         let ends_with = match error {
+            Error::InitialListFailed(_) => Success::List,
             // Routine for a watch that has worked: its revision was compacted, so it lists again.
-            watcher::Error::WatchError(status) if status.code == 410 && !self.was_gone => {
+            _ if code == Some(410) && !self.was_gone => {
                 self.was_gone = true;
                 // The server has taken a watch request, so an earlier failure to open one lacks only data.
-                if !self.state.stalled.get() {
-                    self.state.let_failure_end_with(Success::Page);
+                if !state.is_stalled() {
+                    state.let_failure_end_with(Success::Page);
                 }
                 Success::Page
             }
-            watcher::Error::InitialListFailed(_) => Success::List,
-            _ => Success::Watch,
-        };
-        // After one event that does not parse, the watch goes on.
-        if !matches!(error, watcher::Error::WatchFailed(kube::Error::SerdeError(_))) {
-            let since = self.state.fail(now, error.to_string(), ends_with);
-            match self.state.patience().map(|patience| since + patience) {
-                Some(verdict) if verdict <= now => self.state.stalled.set(true),
-                // Try once more in time, so that the verdict is neither late nor on old evidence.
-                Some(verdict) => resume_at = resume_at.min(verdict),
-                None => {}
+            _ => {
+                // Or a watch that always fails after a moment's work would list without end. The
+                // backoff still starts afresh after two quiet minutes.
+                self.keeps_backoff |= lists_again && !matches!(error, Error::WatchStartFailed(_));
+                Success::Watch
             }
+        };
+        let refusal = match code {
+            Some(403) => Some(Refusal::Forbidden),
+            Some(404) => Some(Refusal::NotInstalled(began)),
+            _ => None,
+        };
+        let since = state.fail(time, describe(error), refusal, ends_with);
+        if refusal.is_some() {
+            state.set_out_of_reach(true);
         }
-        self.resume_at = Some(resume_at);
+        let mut resume_at = now + pause;
+        match state.patience().map(|patience| since + patience) {
+            Some(verdict) if verdict <= now => state.set_stalled(true),
+            // Try once more in time, so that the verdict is neither late nor on old evidence.
+            Some(verdict) => resume_at = resume_at.min(verdict),
+            None => {}
+        }
+        self.pause =
+            Some((since, resume_at.max(now + status.map_or(Duration::ZERO, wait_asked_by))));
+    }
+
+    /// Waits out the pause after an error, if there was one.
+    pub async fn wait(&mut self) {
+        let (Some((since, resume_at)), state) = (self.pause.take(), &self.state) else { return };
+        let judge = async |after: Option<Duration>, verdict: fn(&WatchState, bool)| {
+            if let Some(time) = after.map(|after| since + after).filter(|time| *time < resume_at) {
+                sleep_until(time).await;
+                verdict(state, true);
+            }
+        };
+        let pause = async {
+            tokio::join!(
+                judge(Some(OUT_OF_REACH_AFTER), WatchState::set_out_of_reach),
+                judge(state.patience(), WatchState::set_stalled),
+                sleep_until(resume_at),
+            )
+        };
+        // Only another try can tell a run that the kind is still not there, or that it has come.
+        let is_asked_for = async {
+            let Some(Refusal::NotInstalled(began)) = state.refusal() else {
+                return pending().await;
+            };
+            sleep(SHORTEST_PAUSE).await;
+            state.progress.until_relist_wanted_after(began).await;
+        };
+        tokio::select! {
+            biased;
+            _ = pause => {}
+            () = is_asked_for => {}
+        }
+    }
+}
+
+pub fn status_of(error: &Error) -> Option<&Status> {
+    match error {
+        Error::InitialListFailed(kube::Error::Api(status))
+        | Error::WatchStartFailed(kube::Error::Api(status))
+        | Error::WatchError(status) => Some(status),
+        _ => None,
+    }
+}
+
+/// kube would print a refusal twice, once with every field.
+pub fn describe(error: &Error) -> String {
+    let Some(Status { code, message, .. }) = status_of(error) else { return error.to_string() };
+    let what = if matches!(error, Error::InitialListFailed(_)) { "list" } else { "watch" };
+    let hint = if *code == 404 { " (is the kind installed?)" } else { "" };
+    match StatusCode::from_u16(*code) {
+        Ok(code) => format!("the {what} got {code}{hint}: {message}"),
+        Err(_) => format!("the {what} got an error: {message}"),
     }
 }
 
 /// Whether a watch request got no answer, or a proxy's.
-fn found_no_server(error: &watcher::Error) -> bool {
-    match error {
-        watcher::Error::WatchStartFailed(kube::Error::Api(status)) => {
-            matches!(status.code, 502..=504)
-        }
-        error => matches!(error, watcher::Error::WatchStartFailed(_)),
-    }
-}
-
-pub fn no_reply(waited: Duration) -> kube::Error {
-    kube::Error::Service(format!("no reply in {waited:?}").into())
+pub fn found_no_server(error: &Error) -> bool {
+    matches!(error, Error::WatchStartFailed(_))
+        && status_of(error).is_none_or(|status| matches!(status.code, 502..=504))
 }

@@ -1,6 +1,7 @@
 //! What an operator builds on, each case on the real server and on the one in memory.
 
 mod deletion;
+mod faults;
 mod own_writes;
 mod sources;
 mod stale_caches;

@@ -97,7 +97,7 @@ async fn a_list_of_namespaces_is_one_store_and_deletes_no_live_object(
 async fn the_missing_config_map_ends_a_backoff(client: Client, namespace: &str) {
     let (hosts, log) = (with_hosts(&client, namespace, 1).await, Log::default());
     let maps = Api::<ConfigMap>::namespaced(keylane_kube::track_writes(client), namespace);
-    let source = Source::new(maps.clone(), Config::default()).ignore_backoff();
+    let source = Source::new(maps.clone(), Config::default());
     let (cache, namesake) = (source.store(), |map: &ConfigMap| {
         Some(ObjectRef::new(&map.name_any()).within(&map.namespace()?))
     });

@@ -99,7 +99,8 @@ fn with_policy<Fut: Future<Output = Result<Action, String>> + Send + 'static>(
 #[tokio::test(start_paused = true)]
 async fn an_object_that_triggers_itself_backs_off_though_its_policy_gives_up() {
     let wait = || Action::wait_for(std::future::pending::<()>());
-    for policy in [Action::give_up, Action::done, wait] {
+    // The queue doubles the spacing from 10 ms to 10 s. A parked key has only the limit on triggers.
+    for (policy, most) in [(Action::give_up as fn() -> _, 19), (Action::done, 19), (wait, 81)] {
         // Without a lag the event comes before the reconcile has ended.
         for (lag, writes_a_child) in [(0, false), (100, false), (0, true), (100, true)] {
             let lab = Lab::with_hosts(1).await;
@@ -122,7 +123,7 @@ async fn an_object_that_triggers_itself_backs_off_though_its_policy_gives_up() {
             });
             sleep(60 * SECOND).await;
             let runs = log.len();
-            assert!((10..=16).contains(&runs), "{runs} runs");
+            assert!((10..=most).contains(&runs), "{runs} runs");
             lab.patch(&name(0), json!({"spec": {"image": "v2"}})).await;
             // The queue spaces the runs of a key that keeps giving up, by at most 10 s.
             within(10 * SECOND, "a new spec runs", || log.len() > runs).await;
@@ -131,24 +132,22 @@ async fn an_object_that_triggers_itself_backs_off_though_its_policy_gives_up() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn neither_a_backlog_nor_a_lagging_watch_counts_as_a_rest_from_giving_up() {
-    for (count, lag) in [(50, Duration::ZERO), (1, 10 * SECOND)] {
-        let lab = Lab::with_hosts(count).await;
-        let (link, hosts) = (lab.link("a"), lab.hosts.clone());
-        link.set_watch_lag(lag);
-        let builder = alone(&link).queue(|queue| queue.concurrency(1));
-        let (log, _running) = with_policy(builder, Action::give_up, move |host, run| {
-            let (hosts, status) = (hosts.clone(), json!({"status": {"failures": run}}));
-            async move {
-                let (params, status) = (PatchParams::default(), Patch::Merge(status));
-                hosts.patch_status(&host.name_any(), &params, &status).await.unwrap();
-                sleep(SECOND).await;
-                Err("it cannot be mended".into())
-            }
-        });
-        sleep(HOUR).await;
-        assert!(log.len() <= 25 * count, "{} runs of {count}", log.len());
-    }
+async fn a_loop_of_give_ups_is_spaced_by_the_users_own_backoff() {
+    let lab = Lab::with_hosts(1).await;
+    let (hosts, backoff) = (lab.hosts.clone(), keylane::Backoff::exponential(SECOND, 5 * SECOND));
+    let builder = alone(&lab.link("a")).queue(|queue| queue.backoff(backoff));
+    let (log, _running) = with_policy(builder, Action::give_up, move |_, run| {
+        let (hosts, status) = (hosts.clone(), json!({"status": {"failures": run}}));
+        async move {
+            let (params, status) = (PatchParams::default(), Patch::Merge(status));
+            hosts.patch_status(&name(0), &params, &status).await.unwrap();
+            Err("it cannot be mended".into())
+        }
+    });
+    sleep(1500 * SECOND).await;
+    log.take();
+    sleep(500 * SECOND).await;
+    assert!((99..=101).contains(&log.len()), "{} runs", log.len());
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,11 +1,17 @@
 //! On the API server in memory and a paused clock, with faults that each test sets up.
 
+mod bad_objects;
 mod failures;
+mod finalizers;
 mod health;
 mod last_runs;
 mod limits;
+mod long_runs;
 mod making_way;
+mod news;
+mod out_of_reach;
 mod own_writes;
+mod replies;
 mod rollout;
 mod sources;
 mod stale_caches;
@@ -86,6 +92,11 @@ impl Lab {
 
 fn name(number: usize) -> String {
     format!("host-{number:03}")
+}
+
+fn config_map(name: &str) -> k8s_openapi::api::core::v1::ConfigMap {
+    let metadata = kube::api::ObjectMeta { name: Some(name.into()), ..Default::default() };
+    k8s_openapi::api::core::v1::ConfigMap { metadata, ..Default::default() }
 }
 
 fn hosts(link: &Link) -> Api<Host> {

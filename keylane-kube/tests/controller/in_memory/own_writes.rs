@@ -34,6 +34,7 @@ async fn wait_after<F: Future<Output = Outcome> + Send + 'static>(
     let (client, runs) = (track_writes(link.client()), log.clone());
     let selected = watcher::Config::default().labels("tier in (web,db)");
     let maps = Source::<ConfigMap>::new(Api::namespaced(client.clone(), "lab"), selected);
+    let _read = maps.store();
     let builder = Controller::builder(Api::namespaced(client.clone(), "lab"), Default::default())
         .owns_source(maps);
     let _running = log.run(builder, move |_| {
@@ -176,13 +177,23 @@ async fn a_pause_holds_back_a_reconcile_that_waits_for_its_writes() {
 
 #[tokio::test(start_paused = true)]
 async fn an_object_that_its_write_moved_to_another_group_waits_its_turn_there() {
-    for track in [track_writes, |client| client] {
+    let tracks = [track_writes, |client| client];
+    for (track, is_on_queue) in tracks.into_iter().flat_map(|it| [(it, false), (it, true)]) {
         let (lab, work) = (Lab::with_hosts(4).await, Log::default());
         let link = lab.link("a");
         link.set_watch_lag(LAG);
         let (hosts, log) = (Api::<Host>::namespaced(track(link.client()), "lab"), work.clone());
-        let builder = Controller::builder(hosts.clone(), Default::default())
-            .group_by(|host| Some(host.spec.node.clone()).filter(|it| !it.is_empty()), 1);
+        let builder = Controller::builder(hosts.clone(), Default::default());
+        let node = |host: &Host| Some(host.spec.node.clone()).filter(|it| !it.is_empty());
+        let builder = if is_on_queue {
+            let store = builder.store();
+            let node = move |key: &keylane_kube::ObjectKey| {
+                node(&*store.find(|it| it.name_any() == key.name())?)
+            };
+            builder.queue(|queue| queue.group_by(node, 1))
+        } else {
+            builder.group_by(node, 1)
+        };
         let _running = Log::default().run(builder, move |host| {
             let (hosts, log) = (hosts.clone(), log.clone());
             async move {

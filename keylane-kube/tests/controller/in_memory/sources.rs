@@ -18,12 +18,12 @@ fn in_two_namespaces(link: &Link) -> ControllerBuilder<Host> {
 }
 
 impl Lab {
-    fn elsewhere(&self) -> Self {
+    pub(super) fn elsewhere(&self) -> Self {
         Self { server: self.server.clone(), hosts: Api::namespaced(self.server.client(), "other") }
     }
 
     /// Makes the link's watches miss `writes`, so that they have to list again.
-    async fn hide(&self, link: &Link, writes: impl Future<Output = ()>) {
+    pub(super) async fn hide(&self, link: &Link, writes: impl Future<Output = ()>) {
         link.set_watch_lag(HOUR);
         writes.await;
         self.server.compact();
@@ -78,11 +78,13 @@ async fn a_predicate_holds_for_a_relist_and_lets_the_start_of_a_deletion_through
 }
 
 #[tokio::test(start_paused = true)]
-async fn no_reconcile_starts_and_no_replica_stands_until_a_related_store_has_filled() {
+async fn no_reconcile_starts_and_no_replica_stands_until_a_related_store_that_it_reads_has_filled()
+{
     let (lab, [a, b]) = (Lab::with_hosts(1).await, [(); 2].map(|()| Log::default()));
     let slow = lab.link("related");
     fail_all(&slow, Verb::List, Fault::Refuse(403));
-    let related = source(&slow);
+    let related = Source::<Host>::new(Api::all(track_writes(slow.client())), Default::default());
+    let _read = related.store();
     let _alone = a.run(alone(&lab.link("a")).watches_source(related.clone(), |_| None), succeed);
     let _elected = b.run(Role::Election.builder(&lab.link("b")).owns_source(related), succeed);
     sleep(3 * LEASE).await;

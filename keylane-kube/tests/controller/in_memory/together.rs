@@ -39,7 +39,12 @@ async fn if_one_controller_cannot_work_all_of_its_election_make_way() {
         let (link, blind) = (lab.link("a"), lab.link("blind"));
         fail_all(&blind, Verb::List, Fault::Refuse(403));
         let failing = match lacks_a_related_store {
-            true => alone(&link).owns_source(Source::new(hosts(&blind), Default::default())),
+            true => {
+                let related = Api::<Host>::all(keylane_kube::track_writes(blind.client()));
+                let related = Source::new(related, Default::default());
+                let _read = related.store();
+                alone(&link).owns_source(related)
+            }
             false => alone(&blind),
         };
         let election = Election::new(&replica(&link), "hosts");

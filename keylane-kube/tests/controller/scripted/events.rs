@@ -45,7 +45,7 @@ async fn an_event_goes_ahead_of_a_relist() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn only_a_new_generation_or_a_deletion_cuts_a_backoff_short() {
+async fn only_news_cuts_a_backoff_short() {
     let ((script, builder), log) = (controller(), Log::default());
     let (one, references) = mpsc::unbounded();
     let (all, signals) = mpsc::unbounded();
@@ -56,8 +56,6 @@ async fn only_a_new_generation_or_a_deletion_cuts_a_backoff_short() {
 
     script.apply(in_phase("a", Phase::Ready)).await;
     script.list([host("a"), host("b")]).await;
-    one.unbounded_send(ObjectRef::from_obj(&host("a"))).unwrap();
-    all.unbounded_send(()).unwrap();
     pass(MINUTE / 2).await;
     assert_eq!(log.len(), 0);
 
@@ -69,6 +67,14 @@ async fn only_a_new_generation_or_a_deletion_cuts_a_backoff_short() {
     deleting.metadata.deletion_timestamp = Some(Time(Default::default()));
     script.apply(deleting).await;
     assert_eq!(log.take(), ["a"]);
+
+    pass(MINUTE / 60).await;
+    one.unbounded_send(ObjectRef::from_obj(&host("b"))).unwrap();
+    pass(MINUTE / 60).await;
+    assert_eq!(log.take(), ["b"]);
+    all.unbounded_send(()).unwrap();
+    settle().await;
+    assert_eq!(log.take(), ["a", "b"]);
 }
 
 #[tokio::test(start_paused = true)]

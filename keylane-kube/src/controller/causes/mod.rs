@@ -1,0 +1,212 @@
+//! Why each object runs, and what follows from that.
+//!
+//! - An event is news unless it is an *echo*, which the object's own reconcile has caused. News cuts a
+//!   backoff short. `echoes` tells the two apart.
+//! - An object whose runs keep being triggered is in a loop, and its triggers are delayed. They are never
+//!   dropped, since nothing tells the last real change from the loop's.
+//! - The trigger shows in the run's span and in `explain`.
+
+mod echoes;
+mod trigger;
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
+
+use self::echoes::{InDoubt, Written};
+pub(super) use self::trigger::Trigger;
+use crate::ObjectKey;
+use crate::path::ResourcePath;
+use crate::shrink::smaller_capacity;
+use crate::writes::{Cached, Observer, Write};
+
+/// A write is remembered for one to two of these. An echo that comes later is taken for news.
+const TIDY_EVERY: Duration = Duration::from_secs(60);
+
+/// How many runs an object gets from triggers: `burst` at once, and then one in each `period`.
+#[derive(Clone, Copy)]
+pub(super) struct TriggerLimit {
+    pub burst: u32,
+    pub period: Duration,
+}
+
+impl Default for TriggerLimit {
+    fn default() -> Self {
+        Self { burst: 50, period: Duration::from_secs(2) }
+    }
+}
+
+pub(super) struct Causes {
+    pub kind: Arc<str>,
+    limit: TriggerLimit,
+    /// The group and the plural of each kind whose events can trigger.
+    watched: BTreeSet<(String, String)>,
+    /// Times are counted from this, so that none can overflow.
+    epoch: Instant,
+    inner: Mutex<Inner>,
+}
+
+#[derive(Default)]
+struct Inner {
+    objects: HashMap<ObjectKey, Record>,
+    written: Written,
+}
+
+#[derive(Default)]
+struct Record {
+    /// What has asked for its next run.
+    next: Option<Trigger>,
+    run: Option<Box<Run>>,
+    /// When it will have its whole burst again.
+    rested_at: Duration,
+    /// When the `advance` that its last run returned is due.
+    advances_at: Option<Duration>,
+    /// Its loop has been logged.
+    is_slowed: bool,
+}
+
+struct Run {
+    trigger: Option<Trigger>,
+    in_doubt: InDoubt,
+}
+
+/// How a trigger goes into the queue.
+pub(super) struct Terms {
+    pub cuts_backoff: bool,
+    pub delay: Duration,
+}
+
+impl Causes {
+    pub fn new(kind: Arc<str>, limit: TriggerLimit, watched: BTreeSet<(String, String)>) -> Self {
+        Self { kind, limit, watched, epoch: Instant::now(), inner: Mutex::default() }
+    }
+
+    /// Takes in a trigger of `key`.
+    pub fn note(&self, key: &ObjectKey, trigger: &Trigger) -> Terms {
+        let mut inner = self.inner.lock();
+        let Inner { objects, written } = &mut *inner;
+        let record = objects.entry(key.clone()).or_default();
+        let trigger = match (trigger, &mut record.run) {
+            (Trigger::News(event), _) if written.explain(key, event) => {
+                Trigger::Echo(event.clone())
+            }
+            (Trigger::News(event), Some(run)) if !event.is_listed => {
+                match run.in_doubt.add(event) {
+                    true => Trigger::Echo(event.clone()),
+                    false => trigger.clone(),
+                }
+            }
+            _ => trigger.clone(),
+        };
+        let delay = if trigger.may_loop() { self.delay(record) } else { Duration::ZERO };
+        let terms = Terms { cuts_backoff: trigger.cuts_backoff(), delay };
+        let begins_loop = !delay.is_zero() && !std::mem::replace(&mut record.is_slowed, true);
+        let to_log = begins_loop.then(|| record.next.as_ref().unwrap_or(&trigger).to_string());
+        let rank = |it: &Trigger| (it.cuts_backoff(), it.may_loop());
+        if record.next.as_ref().is_none_or(|earlier| rank(earlier) <= rank(&trigger)) {
+            record.next = Some(trigger);
+        }
+        drop(inner);
+        if let Some(trigger) = to_log {
+            let (kind, period) = (&*self.kind, self.limit.period);
+            let message = "an object keeps being triggered, and is slowed to one such run in";
+            tracing::warn!(kind, object = %key, trigger, "{message} {period:?}");
+        }
+        terms
+    }
+
+    fn delay(&self, record: &Record) -> Duration {
+        let TriggerLimit { burst, period } = self.limit;
+        let allowed_at = record.rested_at.saturating_sub(period.saturating_mul(burst - 1));
+        allowed_at.saturating_sub(self.epoch.elapsed())
+    }
+
+    /// Notes that a reconcile of `key` begins. Returns its trigger, unless its last action asked for it.
+    pub fn begin_run(&self, key: &ObjectKey) -> Option<Trigger> {
+        let (mut inner, now) = (self.inner.lock(), self.epoch.elapsed());
+        let record = inner.objects.entry(key.clone()).or_default();
+        let is_advance = record.advances_at.take().is_some_and(|due| due <= now);
+        let trigger = record.next.take().filter(|_| !is_advance);
+        if trigger.as_ref().is_some_and(Trigger::may_loop) {
+            let TriggerLimit { burst, period } = self.limit;
+            // Its own timer may start runs faster than that, which must not pile up a debt.
+            let latest = now.saturating_add(period.saturating_mul(burst));
+            record.rested_at = record.rested_at.max(now).saturating_add(period).min(latest);
+        }
+        record.run = Some(Box::new(Run { trigger: trigger.clone(), in_doubt: InDoubt::default() }));
+        trigger
+    }
+
+    /// Notes that it has ended, perhaps with an `advance` after some delay. If a trigger from during the
+    /// run has turned out to be news, returns how long that has to wait.
+    pub fn end_run(&self, key: &ObjectKey, advance: Option<Duration>) -> Option<Duration> {
+        let (mut inner, now) = (self.inner.lock(), self.epoch.elapsed());
+        let record = inner.objects.get_mut(key)?;
+        record.advances_at = advance.map(|delay| now.saturating_add(delay));
+        if let Some(event) = record.run.take()?.in_doubt.into_news() {
+            record.next = Some(Trigger::News(event));
+            return Some(self.delay(record));
+        }
+        if record.next.is_none() && advance.is_none() && record.rested_at <= now {
+            inner.objects.remove(key);
+        }
+        None
+    }
+
+    /// What has triggered the present or else the next run of `key`, in words.
+    pub fn explain(&self, key: &ObjectKey) -> Option<String> {
+        let inner = self.inner.lock();
+        let record = inner.objects.get(key)?;
+        let trigger = record.run.as_ref().map_or(&record.next, |run| &run.trigger).as_ref()?;
+        let mut text = format!("triggered by {trigger}");
+        if trigger.may_loop() && record.is_slowed && !self.delay(record).is_zero() {
+            text += &format!(", in a loop that is slowed to one run in {:?}", self.limit.period);
+        }
+        Some(text)
+    }
+
+    /// Hears of the writes of one reconcile of `key`.
+    pub fn observer(self: &Arc<Self>, key: &ObjectKey) -> Arc<dyn Observer> {
+        Arc::new(RunObserver(self.clone(), key.clone()))
+    }
+
+    /// Forgets old writes, and the objects that are at rest and not `is_queued`.
+    pub async fn tidy(&self, is_queued: impl Fn(&ObjectKey) -> bool) {
+        loop {
+            sleep(TIDY_EVERY).await;
+            let (Inner { objects, written }, now) = (&mut *self.inner.lock(), self.epoch.elapsed());
+            written.age();
+            objects.retain(|key, record| {
+                let is_asked_for = record.next.is_some() || record.advances_at.is_some();
+                record.is_slowed &= now < record.rested_at;
+                record.run.is_some() || now < record.rested_at || is_asked_for && is_queued(key)
+            });
+            if let Some(capacity) = smaller_capacity(objects.len(), objects.capacity()) {
+                objects.shrink_to(capacity);
+            }
+        }
+    }
+}
+
+struct RunObserver(Arc<Causes>, ObjectKey);
+
+impl Observer for RunObserver {
+    fn follows(&self, group: &str, plural: &str) -> bool {
+        self.0.watched.iter().any(|watched| (&*watched.0, &*watched.1) == (group, plural))
+    }
+
+    fn cached(&self, _: &ResourcePath<'_>) -> Cached {
+        Cached::new()
+    }
+
+    fn observe(&self, write: &Write<'_>) {
+        let Self(causes, key) = self;
+        let Inner { objects, written } = &mut *causes.inner.lock();
+        if let Some(run) = objects.get_mut(key).and_then(|record| record.run.as_mut()) {
+            written.add(key, write, &mut run.in_doubt);
+        }
+    }
+}

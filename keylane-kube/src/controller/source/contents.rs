@@ -1,0 +1,136 @@
+//! What a source has: its store, and beside it the objects whose present version cannot be read.
+//!
+//! The store keeps the last version of such an object that could be read, if there was one. So a reader
+//! still finds that it exists, and a write on the strength of that version meets a conflict.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
+
+use kube::api::ObjectMeta;
+use kube::runtime::reflector::Store;
+use parking_lot::Mutex;
+
+use crate::controller::object::{Object, find};
+use crate::controller::watch::{Stamp, Unreadable};
+use crate::key::{FullName, ObjectKey};
+use crate::shrink::smaller_capacity;
+
+/// If the store has an object under one of these names, it has the same UID.
+#[derive(Default)]
+pub struct Unreadables(Mutex<BTreeMap<FullName, Arc<Unreadable>>>);
+
+impl Unreadables {
+    pub fn named(&self, namespace: Option<&str>, name: &str) -> Option<Arc<Unreadable>> {
+        let all = self.0.lock();
+        if all.is_empty() {
+            return None;
+        }
+        all.get(ObjectKey::new(namespace, name, "").full_name()).cloned()
+    }
+
+    pub fn get(&self, key: &ObjectKey) -> Option<Arc<Unreadable>> {
+        self.0.lock().get(key.full_name()).filter(|it| it.key == *key).cloned()
+    }
+
+    /// In the order of their names.
+    pub fn all(&self) -> Vec<Arc<Unreadable>> {
+        self.0.lock().values().cloned().collect()
+    }
+
+    pub(super) fn insert(&self, object: Arc<Unreadable>) {
+        self.0.lock().insert(object.key.full_name().clone(), object);
+    }
+
+    pub(super) fn remove(&self, key: &ObjectKey) {
+        let mut all = self.0.lock();
+        if all.get(key.full_name()).is_some_and(|it| it.key == *key) {
+            all.remove(key.full_name());
+        }
+    }
+}
+
+pub struct Contents<K: Object> {
+    pub store: Store<K>,
+    pub dyntype: K::DynamicType,
+    pub unreadables: Arc<Unreadables>,
+    /// The names in the store, for a source with a watch for each namespace. kube's store has no index,
+    /// so a list of one namespace would otherwise visit them all.
+    names: Option<Mutex<HashMap<String, HashSet<String>>>>,
+}
+
+/// What a source has of one object.
+pub struct Entry<K> {
+    pub readable: Option<Arc<K>>,
+    pub unreadable: Option<Arc<Unreadable>>,
+}
+
+impl<K: Object> Entry<K> {
+    /// That of its newest version. `None` if there is no such object.
+    pub fn meta(&self) -> Option<&ObjectMeta> {
+        let unreadable = self.unreadable.as_ref().map(|it| &it.meta);
+        unreadable.or_else(|| self.readable.as_ref().map(|it| it.meta()))
+    }
+}
+
+impl<K: Object> Contents<K> {
+    pub(super) fn new(store: Store<K>, dyntype: K::DynamicType, is_by_namespace: bool) -> Self {
+        let names = is_by_namespace.then(Mutex::default);
+        Self { store, dyntype, unreadables: Arc::default(), names }
+    }
+
+    /// Whatever has this name.
+    pub fn entry(&self, namespace: Option<&str>, name: &str) -> Entry<K> {
+        // In this order, because an object is written to the store before it ceases to be unreadable.
+        let unreadable = self.unreadables.named(namespace, name);
+        Entry { readable: find(&self.store, &self.dyntype, namespace, name), unreadable }
+    }
+
+    pub fn entry_like(&self, meta: &ObjectMeta) -> Entry<K> {
+        self.entry(meta.namespace.as_deref(), meta.name.as_deref().unwrap_or_default())
+    }
+
+    /// The objects of one watch, given its namespace.
+    pub fn entries(&self, namespace: Option<&str>) -> Vec<Entry<K>> {
+        let namespace = namespace.filter(|_| self.names.is_some());
+        let readable = match self.names.as_ref().zip(namespace) {
+            Some((names, namespace)) => {
+                let find = |name: &String| find(&self.store, &self.dyntype, Some(namespace), name);
+                names.lock().get(namespace).into_iter().flatten().filter_map(find).collect()
+            }
+            None => self.store.state(),
+        };
+        let entry = |object: Arc<K>| {
+            let ObjectMeta { namespace, name, .. } = object.meta();
+            let name = name.as_deref().unwrap_or_default();
+            let unreadable = self.unreadables.named(namespace.as_deref(), name);
+            Entry { readable: Some(object), unreadable }
+        };
+        let others = self.unreadables.all().into_iter().filter(|it| {
+            (namespace.is_none() || it.key.namespace() == namespace)
+                && self.entry_like(&it.meta).readable.is_none()
+        });
+        let others = others.map(|it| Entry { readable: None, unreadable: Some(it) });
+        readable.into_iter().map(entry).chain(others).collect()
+    }
+
+    pub fn stamp(&self, namespace: Option<&str>, name: &str) -> Option<Stamp> {
+        self.entry(namespace, name).meta().map(Stamp::of_metadata)
+    }
+
+    /// Keeps the names in step with the store.
+    pub(super) fn note_stored(&self, meta: &ObjectMeta, is_stored: bool) {
+        let (Some(names), Some(namespace), Some(name)) = (&self.names, &meta.namespace, &meta.name)
+        else {
+            return;
+        };
+        let mut names = names.lock();
+        let names = names.entry(namespace.clone()).or_default();
+        if is_stored {
+            names.insert(name.clone());
+        } else if names.remove(name)
+            && let Some(capacity) = smaller_capacity(names.len(), names.capacity())
+        {
+            names.shrink_to(capacity);
+        }
+    }
+}

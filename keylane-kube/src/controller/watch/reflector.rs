@@ -1,0 +1,357 @@
+//! Lists a collection and then watches it, whatever the server replies.
+//!
+//! It gives the events of kube's `watcher`, which cannot be used here: that parses a page whole, lists
+//! again only after one kind of error, and reopens a watch that closes at once without a pause.
+//!
+//! | Reply | What follows, after a backoff and any `Retry-After` |
+//! |---|---|
+//! | A page fails | The same page after a 429, and otherwise a new list: in one piece if its token expired |
+//! | A streaming list fails | A plain list |
+//! | A watch finds no server, or gets a 429 | The same watch |
+//! | A watch's version is too old, too new or invalid, or its kind is gone | A new list |
+//! | An error event, or a line that makes no sense | A new list |
+//! | A watch is refused otherwise, or closes at once | The same watch, and a new list after three in a row |
+//!
+//! A watch that ends after it has worked is reopened at once.
+
+use std::collections::VecDeque;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use kube::Resource;
+use kube::api::WatchParams;
+use kube::core::Status;
+use kube::runtime::watcher::{self, Config, Error, Event, InitialListStrategy};
+use serde::de::DeserializeOwned;
+use tokio::time::{Instant, timeout};
+
+use super::collection::Collection;
+use super::parse::{Line, Page, Parsed, RawObject};
+use super::reply::{Lines, malformed, no_reply};
+use super::retry::{OUT_OF_REACH_AFTER, Retry, found_no_server, status_of};
+use super::state::{Success, WatchState};
+use crate::moment::Moment;
+
+/// A watch that ends sooner, with no news, has not worked.
+const OPEN_LONG_ENOUGH: Duration = Duration::from_secs(1);
+
+/// After so many failures in a row at one version, that version may be the cause.
+const MOST_TRIES: u32 = 3;
+
+/// kube's default for `timeoutSeconds`, and how long after that a watch counts as dead.
+const WATCH_SECONDS: u32 = 290;
+const SILENCE_MARGIN: Duration = Duration::from_secs(5);
+
+enum Phase {
+    BeforeList,
+    Page {
+        token: Option<String>,
+    },
+    /// `None` until it is open.
+    StreamingList(Option<Lines>),
+    BeforeWatch,
+    Watch {
+        lines: Lines,
+        has_worked: bool,
+    },
+}
+
+pub struct Reflector<T> {
+    collection: Collection,
+    state: Arc<WatchState>,
+    config: Config,
+    /// Whether each event is in the store before the next is asked for.
+    feeds_store: bool,
+    retry: Retry,
+    phase: Phase,
+    ready: VecDeque<watcher::Result<Event<T>>>,
+    /// Where the next watch resumes.
+    version: String,
+    /// When the latest list or watch was asked for.
+    began: (Moment, Instant),
+    /// These three count from when a watch last worked.
+    failed_watches: u32,
+    avoids_streaming: bool,
+    avoids_pages: bool,
+}
+
+impl<T: Resource + DeserializeOwned> Reflector<T> {
+    pub fn new(
+        collection: Collection,
+        state: Arc<WatchState>,
+        config: Config,
+        feeds_store: bool,
+    ) -> Self {
+        Self {
+            collection: collection.sending_once(),
+            retry: Retry::new(state.clone()),
+            state,
+            config,
+            feeds_store,
+            phase: Phase::BeforeList,
+            ready: VecDeque::new(),
+            version: String::new(),
+            began: (Moment::now(), Instant::now()),
+            failed_watches: 0,
+            avoids_streaming: false,
+            avoids_pages: false,
+        }
+    }
+
+    pub async fn next(&mut self) -> watcher::Result<Event<T>> {
+        loop {
+            if let Some(event) = self.ready.pop_front() {
+                return event;
+            }
+            self.retry.wait().await;
+            self.phase = match std::mem::replace(&mut self.phase, Phase::BeforeList) {
+                Phase::BeforeList => self.begin_list(),
+                Phase::Page { token } => self.read_page(token).await,
+                Phase::StreamingList(lines) => self.read_streaming_list(lines).await,
+                Phase::BeforeWatch => self.open_watch().await,
+                Phase::Watch { lines, has_worked } => self.read_watch(lines, has_worked).await,
+            };
+        }
+    }
+
+    fn begin_list(&mut self) -> Phase {
+        self.ready.push_back(Ok(Event::Init));
+        self.began = (Moment::now(), Instant::now());
+        // A streaming list does not show its revision, which a hand-over needs.
+        let streams = self.config.initial_list_strategy == InitialListStrategy::StreamingList
+            && self.state.lease().is_none()
+            && !self.avoids_streaming;
+        if streams { Phase::StreamingList(None) } else { Phase::Page { token: None } }
+    }
+
+    async fn read_page(&mut self, token: Option<String>) -> Phase {
+        let (asked, deadline) = (Instant::now(), self.state.list_deadline());
+        let limit = self.config.page_size.filter(|_| !self.avoids_pages);
+        let reply = self.collection.page::<T>(limit, token.clone(), deadline);
+        let reply = minding_silence(&self.state, reply).await;
+        let error = match reply.and_then(|text| self.take_page(&text)) {
+            Ok(next) => return next,
+            Err(error) => Error::InitialListFailed(error),
+        };
+        let was_silent = asked.elapsed() >= deadline;
+        if was_silent {
+            self.state.allow_lists_twice(deadline);
+        }
+        let code = status_of(&error).map(|status| status.code);
+        // A list that is slower than the compactions would never end.
+        self.avoids_pages |= code == Some(410);
+        let next = match code {
+            Some(429) if token.is_some() => Phase::Page { token },
+            _ => Phase::BeforeList,
+        };
+        self.fail_since(if was_silent { asked } else { Instant::now() }, error, next)
+    }
+
+    fn take_page(&mut self, text: &str) -> kube::Result<Phase> {
+        let Page::<RawObject<'_>> { metadata, items } =
+            serde_json::from_str(text).map_err(|error| malformed(&error))?;
+        let token = metadata.r#continue.filter(|token| !token.is_empty());
+        self.version = metadata.resource_version.unwrap_or_default();
+        if token.is_none() && self.version.is_empty() {
+            return Err(kube::Error::Service(Error::NoResourceVersion.into()));
+        }
+        for object in items.iter().flatten() {
+            let parsed = self.parse(object, text);
+            self.ready.push_back(parsed.map(Event::InitApply).map_err(|it| it.into_error()));
+        }
+        self.state.succeed(Success::Page);
+        if token.is_some() {
+            return Ok(Phase::Page { token });
+        }
+        self.end_list(Success::List);
+        Ok(Phase::BeforeWatch)
+    }
+
+    fn end_list(&mut self, success: Success) {
+        self.state.allow_lists_twice(self.began.1.elapsed());
+        self.state.succeed(success);
+        self.ready.push_back(Ok(Event::InitDone));
+    }
+
+    async fn read_streaming_list(&mut self, lines: Option<Lines>) -> Phase {
+        let error = match self.try_streaming_list(lines).await {
+            Ok(next) => return next,
+            Err(error) => error,
+        };
+        // The server may not know streaming lists.
+        self.avoids_streaming = !is_passing(&error);
+        self.fail(error, Phase::BeforeList)
+    }
+
+    async fn try_streaming_list(&mut self, lines: Option<Lines>) -> watcher::Result<Phase> {
+        let Some(mut lines) = lines else {
+            let open = self.collection.watch::<T>(self.params(), None, self.state.open_deadline());
+            let lines = minding_silence(&self.state, open).await;
+            return Ok(Phase::StreamingList(Some(lines.map_err(Error::WatchStartFailed)?)));
+        };
+        let deadline = self.state.list_deadline();
+        let line = match minding_silence(&self.state, timeout(deadline, lines.next())).await {
+            Ok(Some(Ok(line))) => line,
+            Ok(_) => return Err(broken("the streaming list ended early")),
+            Err(_) => return Err(Error::WatchFailed(no_reply(deadline))),
+        };
+        if !self.take_line(&line, true)? {
+            return Ok(Phase::StreamingList(Some(lines)));
+        }
+        self.end_list(Success::Watch);
+        Ok(Phase::Watch { lines, has_worked: false })
+    }
+
+    fn params(&self) -> WatchParams {
+        let Config { timeout, bookmarks, .. } = self.config;
+        WatchParams { timeout, bookmarks, ..WatchParams::default() }
+    }
+
+    async fn open_watch(&mut self) -> Phase {
+        if let Ok(revision) = self.version.parse() {
+            self.state.watched_from.lock().get_or_insert((revision, revision)).1 = revision;
+            self.state.requested.notify_one();
+            // No event tells the revision of a list or a bookmark.
+            if self.feeds_store {
+                self.state.progress.reach(revision);
+            }
+        }
+        let (began, deadline) = (Moment::now(), self.state.open_deadline());
+        let opened = self.collection.watch::<T>(self.params(), Some(&self.version), deadline).await;
+        self.began = (began, Instant::now());
+        let error = match opened {
+            Ok(lines) => return Phase::Watch { lines, has_worked: false },
+            Err(error) => Error::WatchStartFailed(error),
+        };
+        match status_of(&error) {
+            Some(status) if rules_out_version(status) => self.fail(error, Phase::BeforeList),
+            _ if is_passing(&error) => self.fail(error, Phase::BeforeWatch),
+            _ => self.fail_at_version(error),
+        }
+    }
+
+    async fn read_watch(&mut self, mut lines: Lines, has_worked: bool) -> Phase {
+        let patience = match self.config.timeout.unwrap_or(WATCH_SECONDS) {
+            _ if !has_worked => OPEN_LONG_ENOUGH,
+            0 => Duration::MAX,
+            seconds => Duration::from_secs(seconds.into()) + SILENCE_MARGIN,
+        };
+        let line = match timeout(patience, lines.next()).await {
+            Ok(Some(Ok(line))) => line,
+            Err(_) if !has_worked => return self.note_working(lines),
+            _ if has_worked => return Phase::BeforeWatch,
+            // One such end is routine, as when a server shuts down.
+            _ if self.failed_watches == 0 => {
+                self.failed_watches = 1;
+                return Phase::BeforeWatch;
+            }
+            _ => return self.fail_at_version(broken("the watch closes at once")),
+        };
+        let before = (!has_worked).then(|| self.version.clone());
+        match self.take_line(&line, false) {
+            Ok(_) if before.is_some_and(|before| before != self.version) => {
+                self.note_working(lines)
+            }
+            Ok(_) => Phase::Watch { lines, has_worked },
+            Err(error) if status_of(&error).is_some_and(|status| status.code == 429) => {
+                self.fail_at_version(error)
+            }
+            Err(error) => self.fail(error, Phase::BeforeList),
+        }
+    }
+
+    fn note_working(&mut self, lines: Lines) -> Phase {
+        (self.failed_watches, self.avoids_streaming, self.avoids_pages) = (0, false, false);
+        self.retry.recover();
+        Phase::Watch { lines, has_worked: true }
+    }
+
+    /// Returns whether the line ends a streaming list.
+    fn take_line(&mut self, text: &str, is_listing: bool) -> watcher::Result<bool> {
+        let Line { r#type, object } = match serde_json::from_str(text) {
+            Ok(line) => line,
+            // A connection that breaks leaves half a line, which the next watch brings again.
+            Err(error) if error.is_eof() => return Ok(false),
+            Err(error) => return Err(Error::WatchFailed(malformed(&error))),
+        };
+        let event = match &*r#type {
+            "ADDED" | "MODIFIED" if is_listing => Event::InitApply,
+            "ADDED" | "MODIFIED" => Event::Apply,
+            "DELETED" if is_listing => return Err(broken("a streaming list has a delete in it")),
+            "DELETED" => Event::Delete,
+            "BOOKMARK" => {
+                let meta = object.meta();
+                self.resume_after(meta.resource_version)?;
+                let annotations = meta.annotations.unwrap_or_default();
+                return Ok(annotations.contains_key("k8s.io/initial-events-end"));
+            }
+            "ERROR" => return Err(Error::WatchError(object.status(text))),
+            _ => return Ok(false),
+        };
+        let parsed = self.parse(&object, text);
+        let meta = parsed.as_ref().map_or_else(|unreadable| &unreadable.meta, T::meta);
+        self.resume_after(meta.resource_version.clone())?;
+        self.ready.push_back(parsed.map(event).map_err(|mut unreadable| {
+            unreadable.is_deleted = r#type == "DELETED";
+            unreadable.into_error()
+        }));
+        Ok(false)
+    }
+
+    fn resume_after(&mut self, version: Option<String>) -> watcher::Result<()> {
+        self.version = version.filter(|it| !it.is_empty()).ok_or(Error::NoResourceVersion)?;
+        Ok(())
+    }
+
+    fn parse(&self, object: &RawObject<'_>, reply: &str) -> Parsed<T> {
+        let parsed: T = object.parse(reply)?;
+        if !self.state.route.is_tracked() {
+            let content = (!T::metadata_api()).then(|| object.content());
+            self.state.fingerprints.note_read(parsed.meta(), content);
+        }
+        Ok(parsed)
+    }
+
+    fn fail_at_version(&mut self, error: Error) -> Phase {
+        self.failed_watches += 1;
+        let is_last = self.failed_watches.is_multiple_of(MOST_TRIES);
+        self.fail(error, if is_last { Phase::BeforeList } else { Phase::BeforeWatch })
+    }
+
+    fn fail(&mut self, error: Error, next: Phase) -> Phase {
+        self.fail_since(Instant::now(), error, next)
+    }
+
+    fn fail_since(&mut self, time: Instant, error: Error, next: Phase) -> Phase {
+        self.retry.fail(&error, (self.began.0, time), matches!(next, Phase::BeforeList));
+        self.ready.push_back(Err(error));
+        next
+    }
+}
+
+/// Awaits a part of a list, and tells those who wait for that list if it takes long.
+async fn minding_silence<F: Future>(state: &WatchState, reply: F) -> F::Output {
+    let mut reply = pin!(reply);
+    if let Ok(output) = timeout(OUT_OF_REACH_AFTER, &mut reply).await {
+        return output;
+    }
+    state.set_out_of_reach(true);
+    reply.await
+}
+
+/// Whether the error is about the server's state, so that a list would only add to its load.
+fn is_passing(error: &Error) -> bool {
+    found_no_server(error) || status_of(error).is_some_and(|status| status.code == 429)
+}
+
+/// A version that is too new, as after etcd was restored, is refused with a timeout.
+fn rules_out_version(status: &Status) -> bool {
+    matches!(status.code, 400 | 404 | 410 | 422)
+        || status.message.contains("Too large resource version")
+}
+
+fn broken(how: &'static str) -> Error {
+    Error::WatchFailed(kube::Error::Service(how.into()))
+}
