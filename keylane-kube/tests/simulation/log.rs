@@ -31,6 +31,9 @@ pub fn install() {
         }
         let print = std::panic::take_hook();
         std::panic::set_hook(Box::new(move |panic| {
+            if panic.payload_as_str() == Some(crate::gadgets::PLANNED_PANIC) {
+                return;
+            }
             PANICS.with_borrow_mut(|panics| panics.push(panic.to_string()));
             print(panic);
         }));

@@ -6,6 +6,7 @@
 mod audit;
 mod backend;
 mod faults;
+mod gadgets;
 mod job;
 mod log;
 mod operator;
@@ -73,7 +74,7 @@ fn seeds_are_safe_and_settle() {
     println!("seed {seed} was the slowest to settle, in {percent:.0}% of its bound");
 
     if seeds::chosen().is_none() {
-        for what in faults::NAMES.iter().chain(&[
+        for what in faults::NAMES.iter().chain(&gadgets::NAMES).chain(&[
             "reconcile",
             "last run",
             "lock",

@@ -23,7 +23,7 @@ use crate::backend::Backend;
 use crate::job::{Job, NAMESPACE};
 use crate::referee::{Referee, Run};
 use crate::scenario::{Mode, Scenario, up_to};
-use crate::tenants;
+use crate::{gadgets, tenants};
 
 enum Limit {
     Local(ProvisioningLimit<ObjectKey>),
@@ -90,6 +90,18 @@ pub async fn main(
         true => Some(ClusterLock::open(&replica, "racks").await?),
         false => None,
     };
+    let gadgets = scenario.has_gadgets.then(|| {
+        let (builder, context) = gadgets::controller(
+            scenario,
+            client.clone(),
+            config.clone(),
+            referee.clone(),
+            rng.u64(..),
+        );
+        in_mode(builder, scenario.mode, &replica, &election, "gadgets")
+            .build()
+            .map(|it| (it, context))
+    });
     let tenants = scenario.has_tenants.then(|| {
         let (referee, seed) = (referee.clone(), rng.u64(..));
         let (builder, context) =
@@ -106,15 +118,17 @@ pub async fn main(
     }
     let controller = in_mode(builder, scenario.mode, &replica, &election, "jobs").build()?;
     controls.operator.get_or_init(|| operator.clone());
-    let Some((tenants, context)) = tenants.transpose()? else {
+    if tenants.is_none() && gadgets.is_none() {
         operator.handles.get_or_init(|| vec![controller.handle()]);
         return Ok(controller.run(reconcile, operator).await?);
-    };
-    let manager = Manager::new().add(controller, reconcile, operator.clone()).add(
-        tenants,
-        tenants::reconcile,
-        context,
-    );
+    }
+    let mut manager = Manager::new().add(controller, reconcile, operator.clone());
+    if let Some((tenants, context)) = tenants.transpose()? {
+        manager = manager.add(tenants, tenants::reconcile, context);
+    }
+    if let Some((gadgets, context)) = gadgets.transpose()? {
+        manager = manager.add(gadgets, gadgets::reconcile, context);
+    }
     operator.handles.get_or_init(|| manager.handles());
     Ok(manager.run().await?)
 }
@@ -206,7 +220,9 @@ impl Operator {
             Limit::Local(limit) => (limit.in_use(), limit.waiting()),
             Limit::Cluster(limit) => (limit.in_use(), limit.waiting()),
         };
-        let stats: Vec<_> = self.handles.get()?.iter().map(Handle::stats).collect();
+        // Some gadgets never leave their queue.
+        let handles = self.handles.get()?.iter().filter(|handle| handle.name() != "gadget");
+        let stats: Vec<_> = handles.map(Handle::stats).collect();
         let keys: usize =
             stats.iter().map(|it| it.ready + it.delayed + it.waiting + it.running).sum();
         (slots + waiters + keys > 0).then(|| format!("{slots} slots, {waiters} waiters, {stats:?}"))

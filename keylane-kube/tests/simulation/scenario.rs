@@ -44,6 +44,8 @@ pub struct Scenario {
     pub calls_wrote: bool,
     /// Each replica's watches are always behind, by up to this long.
     pub steady_lag: Duration,
+    /// A manager also runs a controller of gadgets, with faults that never heal.
+    pub has_gadgets: bool,
     /// A tenant's reconcile gives up on a write sooner than a late one may commit.
     pub is_impatient: bool,
     /// A bug in the operator that no seed draws, to show that a leak is found.
@@ -69,6 +71,7 @@ impl Scenario {
         let (lease, is_calm) = (Duration::from_secs([9, 15, 30][rng.usize(..3)]), rng.u8(..5) == 0);
         Self {
             seed,
+            has_gadgets: seed % 4 == 3 && !is_calm && replicas < 5,
             replicas,
             mode,
             is_calm,
@@ -93,7 +96,7 @@ impl Scenario {
     }
 
     /// Whether it has each of the facilities that every mode is to be seen with.
-    pub fn facilities(&self) -> [(&'static str, bool); 10] {
+    pub fn facilities(&self) -> [(&'static str, bool); 11] {
         [
             ("tenants on a tracked client", self.has_tenants && self.is_tracked),
             ("tenants on an untracked client", self.has_tenants && !self.is_tracked),
@@ -108,6 +111,7 @@ impl Scenario {
             ("no faults", self.is_calm),
             ("last runs", self.has_last_runs),
             ("locks", self.has_locks),
+            ("gadgets", self.has_gadgets),
             ("a cluster limit", self.has_cluster_limit),
             ("wrote", self.calls_wrote),
             ("steady lag", !self.steady_lag.is_zero()),
@@ -127,7 +131,8 @@ impl Scenario {
     /// backoff, time to fail over and to take back leaked slots, and the work itself.
     pub fn settling_bound(&self) -> Duration {
         let at_once = if self.has_locks { 1 } else { self.limit.min(self.concurrency) };
-        Duration::from_secs(60) + self.lease * (6 + self.jobs.div_ceil(at_once) as u32)
+        let hangs = if self.has_gadgets { crate::gadgets::HANG_BOUND } else { Duration::ZERO };
+        Duration::from_secs(60) + hangs + self.lease * (6 + self.jobs.div_ceil(at_once) as u32)
     }
 }
 

@@ -18,7 +18,7 @@ use crate::log::{NOW, PANICS};
 use crate::process::{Process, paused_runtime};
 use crate::referee::{Records, Referee};
 use crate::scenario::{Mode, Scenario, up_to};
-use crate::{faults, tenants};
+use crate::{faults, gadgets, tenants};
 
 pub struct Report {
     pub scenario: Scenario,
@@ -60,14 +60,19 @@ impl World {
         let tenants = scenario
             .has_tenants
             .then(|| tenants::use_tenants(client.clone(), scenario, rng.fork()));
-        let user = tokio::spawn(async { _ = tokio::join!(jobs, OptionFuture::from(tenants)) });
+        let referee = Referee::new(&server, scenario.mode);
+        let gadgets = scenario
+            .has_gadgets
+            .then(|| gadgets::use_gadgets(client.clone(), scenario, referee.clone(), rng.fork()));
+        let (tenants, gadgets) = (OptionFuture::from(tenants), OptionFuture::from(gadgets));
+        let user = tokio::spawn(async { _ = tokio::join!(jobs, tenants, gadgets) });
         drop(entered);
         Self {
             restarts: (0..scenario.replicas).map(|_| up_to(scenario.lease / 3, &mut rng)).collect(),
             scenario,
             rng,
             now: Duration::ZERO,
-            referee: Referee::new(&server, scenario.mode),
+            referee,
             backend: Backend::default(),
             processes: Vec::new(),
             started: 0,
@@ -268,6 +273,9 @@ impl World {
             all.extend(
                 self.runtime.block_on(tenants::unfinished(self.client.clone(), &self.backend)),
             );
+        }
+        if self.scenario.has_gadgets {
+            all.extend(self.runtime.block_on(gadgets::unfinished(self.client.clone())));
         }
         (!all.is_empty()).then(|| all.join("\n"))
     }
