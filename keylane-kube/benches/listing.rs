@@ -2,7 +2,7 @@
 //! whole.
 //!
 //! Each contender takes the same 20 pages from memory to a filled store. `cargo bench --bench listing`
-//! counts instructions with callgrind, so it needs valgrind, and its figures hold on a busy machine.
+//! counts instructions with callgrind, so it needs valgrind.
 
 use std::convert::Infallible;
 use std::future::ready;
