@@ -1,4 +1,4 @@
-//! A rolling update from the last release to today's code, with real processes of both on a real
+//! A rolling update from the last release to today's code and back, with real processes of both on a real
 //! API server. Run with `keylane-kube/test-cluster --test upgrade`.
 
 #![cfg(unix)]
@@ -14,28 +14,96 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
+use k8s_openapi::api::coordination::v1::Lease;
 use kube::ResourceExt;
 use kube::api::{DeleteParams, ListParams, PostParams};
+use serde_json::json;
 use tokio::process::{Child, Command};
 
 use self::replica::{ENDLESS, LIMIT, ROLE, Settings, become_replica_if_spawned};
 use self::support::{Cluster, Host, HostSpec, Namespace, PATIENCE, eventually, peak_provisioning};
 
+const TERM: &str = "hosts.term.4d5b660943625c0af95e935e7bb6fcbb803a79eaff63cd5c0a62d6627cc06733";
+
 #[tokio::test]
 #[ignore = "needs test-cluster"]
 async fn an_election_is_handed_from_the_last_release() {
-    roll(false).await;
+    roll(false, Way::Forward).await;
 }
 
 #[tokio::test]
 #[ignore = "needs test-cluster"]
 async fn shards_and_a_cluster_limit_are_handed_from_the_last_release() {
-    roll(true).await;
+    roll(true, Way::Forward).await;
 }
 
-async fn roll(is_sharded: bool) {
+#[tokio::test]
+#[ignore = "needs test-cluster"]
+async fn an_election_is_handed_back() {
+    roll(false, Way::Back).await;
+}
+
+#[tokio::test]
+#[ignore = "needs test-cluster"]
+async fn shards_and_a_cluster_limit_are_handed_back() {
+    roll(true, Way::Back).await;
+}
+
+/// The release knows neither digests nor named notes.
+#[tokio::test]
+#[ignore = "needs test-cluster"]
+async fn the_release_leads_after_notes_that_it_does_not_know() {
+    let cluster = Cluster::shared().await;
+    for extra in [r#"{"note":7223648363770455471}"#, r#"{"notes":{"/api/v1/pods":1}}"#] {
+        let namespace = cluster.namespace("upgrade").await;
+        let annotations = json!({
+            "keylane/format": "1",
+            "keylane/data": r#"{"key":"leader"}"#,
+            "keylane/extra": extra,
+        });
+        let labels = json!({"keylane/name": "hosts", "keylane/kind": "term"});
+        let term =
+            json!({"metadata": {"name": TERM, "labels": labels, "annotations": annotations}});
+        let (leases, term) = (namespace.api::<Lease>(), serde_json::from_value(term).unwrap());
+        leases.create(&PostParams::default(), &term).await.unwrap();
+
+        let journal = Journal::create(cluster.kubeconfig().with_file_name(&namespace.name));
+        let settings = Settings {
+            name: "old".into(),
+            kubeconfig: cluster.kubeconfig(),
+            namespace: namespace.name.clone(),
+            journal: journal.0.clone(),
+            is_sharded: false,
+            is_tracked: true,
+        };
+        let old = spawn(&release::PROGRAM, &settings);
+        namespace.create_host("host", "node").await;
+        journal.until("old", "end", 1).await;
+        namespace.hosts().delete("host", &DeleteParams::default()).await.unwrap();
+        journal.until("old", "cleaned", 1).await;
+        stop(old).await;
+
+        // What it leaves is a version of its own, with nothing of what it found.
+        let left = &leases.get(TERM).await.unwrap();
+        let version: u64 = left.resource_version().unwrap().parse().unwrap();
+        let left: BTreeMap<String, u64> =
+            serde_json::from_str(&left.annotations()["keylane/extra"]).unwrap();
+        assert!(left.len() == 1 && left["note"] < version, "{left:?}");
+    }
+}
+
+enum Way {
+    Forward,
+    Back,
+}
+
+async fn roll(is_sharded: bool, way: Way) {
     become_replica_if_spawned().await;
-    let (old, new) = (&*release::PROGRAM, &std::env::current_exe().unwrap());
+    let (released, today) = (&*release::PROGRAM, &std::env::current_exe().unwrap());
+    let (old, new) = match way {
+        Way::Forward => (released, today),
+        Way::Back => (today, released),
+    };
     let cluster = Cluster::shared().await;
     let namespace = cluster.namespace("upgrade").await;
     let journal = Journal::create(cluster.kubeconfig().with_file_name(&namespace.name));
@@ -84,10 +152,7 @@ async fn roll(is_sharded: bool) {
     journal.assert_one_run_at_a_time();
     journal.assert_one_last_run_each(&deleted);
     let [by_old, by_new] = ["old", "new"].map(|release| journal.count(release, "cleaned"));
-    println!(
-        "{} deletes: {by_old} last runs by the release, and {by_new} by today's code",
-        deleted.len()
-    );
+    println!("{} deletes: {by_old} last runs by the old code, {by_new} by the new", deleted.len());
 }
 
 fn spawn(program: &Path, settings: &Settings) -> Child {
