@@ -13,6 +13,7 @@ mod contention;
 mod election;
 mod fixtures;
 mod format;
+mod lapse;
 mod limit;
 mod link;
 mod lock;

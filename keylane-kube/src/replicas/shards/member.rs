@@ -103,6 +103,11 @@ impl Member {
         let (stored, now) = (self.store.document(), Instant::now());
         let has_lapsed = self.membership.has_lapsed(now);
         if !std::mem::replace(&mut self.has_lapsed, has_lapsed) && has_lapsed {
+            let shards = &self.store.family.name;
+            tracing::warn!(
+                shards,
+                "the shards were not renewed in time, so the work on them has stopped"
+            );
             self.losses.increment();
             self.owned.set(0);
         }
