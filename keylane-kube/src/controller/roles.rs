@@ -1,6 +1,6 @@
 //! Takes part in an election or a set of shards, for as long as this replica can do the work.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::future::pending;
 use std::pin::pin;
 use std::time::Duration;
@@ -15,6 +15,7 @@ use super::limits::Limits;
 use super::object::Object;
 use super::ownership::{Owned, Ownership, Partition, WHOLE, drop_after};
 use super::watched::Watched;
+use crate::ObjectKey;
 use crate::replicas::{self, Candidacy, Election, Entrant, Fence, LeaseUse, Replica, Shards};
 
 /// How long a new leader waits for a watch that is behind, before it lists again. Nothing is reconciled
@@ -212,10 +213,10 @@ impl<K: Object> Participant<'_, K> {
             let term = self.last_runs.own_part_of(&candidate.elected().await);
             let begin = async {
                 let fences = [(WHOLE, term.clone())].into();
-                self.catch_up(&fences, LEADERS_PATIENCE).await;
+                let existed = self.catch_up(&fences, LEADERS_PATIENCE).await;
                 self.limits.release_unused_local();
                 self.dispatcher.ownership().set(Owned::Term(term.clone()));
-                self.take_over(&fences).await
+                self.take_over(&fences, existed).await
             };
             tokio::select! {
                 biased;
@@ -232,10 +233,11 @@ impl<K: Object> Participant<'_, K> {
             loop {
                 // Taken before catching up, which says nothing for a shard that is gained later.
                 let fences = ownership.fences(shards.gained().await.shards());
+                let mut existed = HashSet::new();
                 if !fences.iter().all(|(shard, it)| ownership.has_caught_up(*shard, Some(it))) {
-                    self.catch_up(&fences, self.role.watch_patience()).await;
+                    existed = self.catch_up(&fences, self.role.watch_patience()).await;
                 }
-                self.take_over(&fences).await?;
+                self.take_over(&fences, existed).await?;
             }
         };
         tokio::select! {
@@ -248,15 +250,25 @@ impl<K: Object> Participant<'_, K> {
         Ok(())
     }
 
-    /// Waits until the stores show all that the earlier owners did.
-    async fn catch_up(&self, fences: &BTreeMap<Partition, Fence>, patience: Duration) {
+    /// Waits until the stores show all that the earlier owners did. Returns objects that are known to
+    /// have outlived those owners.
+    async fn catch_up(
+        &self,
+        fences: &BTreeMap<Partition, Fence>,
+        patience: Duration,
+    ) -> HashSet<ObjectKey> {
         // First, because a list could skip the state that a note stands for.
-        self.last_runs.follow_up_to_notes(fences, self.role.watch_patience()).await;
+        let existed = self.last_runs.follow_up_to_notes(fences, self.role.watch_patience()).await;
         self.freshness.catch_up(patience).await;
+        existed
     }
 
-    async fn take_over(&self, fences: &BTreeMap<Partition, Fence>) -> kube::Result<()> {
-        self.last_runs.take_over(fences).await?;
+    async fn take_over(
+        &self,
+        fences: &BTreeMap<Partition, Fence>,
+        existed: HashSet<ObjectKey>,
+    ) -> kube::Result<()> {
+        self.last_runs.take_over(fences, existed).await?;
         self.limits.adopt_owned();
         self.limits.audit_soon();
         self.dispatcher.ownership().note_caught_up(fences);

@@ -58,10 +58,10 @@ struct NoteWriters(Vec<Arc<str>>);
 
 impl NoteWriters {
     /// Keeps the notes that just one controller has kept up to date. Any other may be from before a last
-    /// run that was made in this term.
+    /// run that was made in this term, or before a successor that was built in it.
     fn drop_stale(&self, LockExtra { note, notes }: &mut LockExtra) {
         let are_named = self.0.len() > 1;
-        note.take_if(|_| are_named);
+        note.take_if(|_| self.0.len() != 1);
         notes
             .retain(|name, _| are_named && self.0.iter().filter(|it| ***it == **name).count() == 1);
     }

@@ -10,6 +10,7 @@ mod server;
 mod capacity;
 mod cluster_slots;
 mod contention;
+mod digests;
 mod election;
 mod fixtures;
 mod format;
@@ -20,6 +21,7 @@ mod lock;
 mod members;
 #[cfg(feature = "metrics")]
 mod metrics;
+mod notes;
 mod probe;
 mod requests;
 mod rollouts;

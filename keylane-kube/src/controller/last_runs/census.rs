@@ -1,9 +1,12 @@
 //! What a new owner asks the server, to learn which last runs are left to it.
 
+use std::collections::HashSet;
 use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use futures::future::join_all;
+use tokio::time::{Instant, sleep, timeout};
 
 use super::hand_over::Census;
 use super::replay::replay;
@@ -43,6 +46,17 @@ async fn try_once<K: Object>(
         census.revision = census.revision.min(listing.revision.unwrap_or_default());
     }
     Ok(census)
+}
+
+/// Those objects that one try shows to exist. A namespace that fails, or takes over `deadline`, adds none.
+pub async fn existing<K: Object>(
+    feed: &Feed<K>,
+    deadline: Duration,
+    is_gained: impl Fn(&ObjectKey) -> bool,
+) -> HashSet<ObjectKey> {
+    let lists = feed.watches.iter().map(|it| timeout(deadline, it.collection.list(deadline)));
+    let listings = join_all(lists).await.into_iter().flatten().flatten();
+    listings.flat_map(|it| it.objects).map(|it| it.key).filter(is_gained).collect()
 }
 
 /// The deletes after the revision `note` that the store is past, oldest first, as far as the

@@ -4,9 +4,15 @@
 //! object in its store, and has built no successor of one. So if the next owner has passed through the
 //! set that a note stands for, the last runs of just those objects are left to it.
 //!
+//! Each namespace of a list has a watch of its own, so two replicas may see their changes in another
+//! order. A set also counts as passed through if it joins one namespace at one time with the others at
+//! another.
+//!
 //! The hash and the mark are part of the stored format.
 
-use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::iter::once;
 use std::time::Duration;
 
 use sha2::{Digest, Sha256};
@@ -19,6 +25,9 @@ use crate::replicas::SlotName;
 /// Marks a note as a digest. A release that knows none takes it for a revision that is yet to come,
 /// and so goes by a list of its own.
 const MARK: u64 = 1 << 62;
+
+/// Bounds the time of a search by namespace, and the odds that it meets a digest by chance.
+const MOST_STEPS: usize = 1 << 17;
 
 pub fn is_digest(note: u64) -> bool {
     note >= MARK
@@ -35,17 +44,56 @@ pub struct Digests(BTreeMap<Partition, History>);
 #[derive(Default)]
 struct History {
     digest: u64,
-    /// The hash of each object that came or went lately, oldest first.
-    changes: VecDeque<(Instant, u64)>,
+    /// Oldest first.
+    changes: VecDeque<Change>,
+}
+
+/// An object that came or went lately.
+struct Change {
+    at: Instant,
+    hash: u64,
+    /// A hash of its namespace.
+    namespace: u64,
 }
 
 /// The objects that are in only one of two sets.
 pub struct Difference(HashSet<u64>);
 
 impl Difference {
+    fn of(changes: impl Iterator<Item = u64>) -> Self {
+        let mut difference = HashSet::new();
+        for hash in changes {
+            if !difference.remove(&hash) {
+                difference.insert(hash);
+            }
+        }
+        Self(difference)
+    }
+
+    /// That of some of the first changes of each series, if their hashes can add up to `sum`.
+    fn find(
+        sum: u64,
+        one: impl Iterator<Item = u64> + Clone,
+        other: impl Iterator<Item = u64> + Clone,
+    ) -> Option<Self> {
+        let counts: HashMap<_, _> = running_sums(one.clone()).zip(0..).collect();
+        let (of_one, of_other) = running_sums(other.clone())
+            .zip(0..)
+            .find_map(|(part, count)| Some((*counts.get(&(sum ^ part))?, count)))?;
+        Some(Self::of(one.take(of_one).chain(other.take(of_other))))
+    }
+
     pub fn contains(&self, key: &ObjectKey) -> bool {
         self.0.contains(&hash(key))
     }
+}
+
+/// The XOR of none of `hashes`, of the first, of the first two, and so on.
+fn running_sums(hashes: impl Iterator<Item = u64>) -> impl Iterator<Item = u64> {
+    once(0).chain(hashes).scan(0, |sum, hash| {
+        *sum ^= hash;
+        Some(*sum)
+    })
 }
 
 impl Digests {
@@ -55,7 +103,8 @@ impl Digests {
         let (history, hash) = (self.0.entry(partition).or_default(), hash(key));
         history.digest ^= hash;
         if is_remembered {
-            history.changes.push_back((Instant::now(), hash));
+            let namespace = BuildHasherDefault::<DefaultHasher>::new().hash_one(key.namespace());
+            history.changes.push_back(Change { at: Instant::now(), hash, namespace });
         } else {
             history.changes.clear();
         }
@@ -67,26 +116,24 @@ impl Digests {
 
     /// How the store differs from the set that `note` stands for, if it has had that set lately.
     pub fn since(&self, partition: Partition, note: u64) -> Option<Difference> {
-        let changes = self.0.get(&partition).into_iter().flat_map(|it| &it.changes);
-        let newest_first = changes.rev().map(|(_, hash)| *hash);
-        let (mut earlier, mut undone) = (self.note(partition), newest_first.clone());
-        let mut count = 0;
-        while earlier != note {
-            earlier ^= undone.next()?;
-            count += 1;
+        let newest_first = self.0.get(&partition).into_iter().flat_map(|it| &it.changes).rev();
+        let (sum, all) = (self.note(partition) ^ note, newest_first.clone().map(|it| it.hash));
+        if let Some(count) = running_sums(all.clone()).position(|it| it == sum) {
+            return Some(Difference::of(all.take(count)));
         }
-        let mut difference = HashSet::new();
-        for hash in newest_first.take(count) {
-            if !difference.remove(&hash) {
-                difference.insert(hash);
-            }
-        }
-        Some(Difference(difference))
+        let namespaces = BTreeSet::from_iter(newest_first.clone().map(|it| it.namespace));
+        namespaces.iter().find_map(|namespace| {
+            let [inside, outside] = [true, false].map(|is_inside| {
+                let latest = newest_first.clone().take(MOST_STEPS / namespaces.len());
+                latest.filter(move |it| (it.namespace == *namespace) == is_inside).map(|it| it.hash)
+            });
+            Difference::find(sum, inside, outside)
+        })
     }
 
     pub fn forget_older_than(&mut self, age: Duration) {
         for History { changes, .. } in self.0.values_mut() {
-            while changes.pop_front_if(|(at, _)| at.elapsed() >= age).is_some() {}
+            while changes.pop_front_if(|it| it.at.elapsed() >= age).is_some() {}
             changes.shrink_to(2 * changes.len());
         }
     }

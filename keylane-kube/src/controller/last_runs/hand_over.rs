@@ -347,8 +347,6 @@ impl<K: Resource> HandOver<K> {
         let goes_on = self.goes_on(partition, fence);
         let left_to_us = self.left_to_us(partition, fence).filter(|_| !goes_on);
         if !goes_on {
-            // The store is past the digest, so every later delete is ours.
-            let census = census.filter(|_| left_to_us.is_none());
             let note = fence.inherited_note().filter(|it| !is_digest(*it));
             let dates = [note, census.map(|census| census.revision)];
             let start = dates.into_iter().flatten().min().unwrap_or_default();
@@ -373,7 +371,9 @@ impl<K: Resource> HandOver<K> {
             self.unclaimed.remove(&partition).unwrap_or_default()
         {
             // A version that is no number cannot show that the last owner has not dealt with it.
-            let can_be_placed = goes_on || revision_of(&*deleted.object).is_some();
+            let can_be_placed = goes_on
+                || revision_of(&*deleted.object).is_some()
+                || census.is_some_and(|it| it.objects.contains(&deleted.key));
             let is_ours = match &left_to_us {
                 Some(objects) => objects.contains(&deleted.key),
                 None => can_be_placed && tenure.covers(&deleted, alive),

@@ -137,7 +137,15 @@ impl<K: Object> LastRuns<K> {
     /// The term, with this controller's own note if several share it.
     pub fn own_part_of(&self, term: &Fence) -> Fence {
         let is_shared = self.election.as_ref().is_some_and(Election::has_several_note_writers);
-        term.with_note_name(is_shared.then(|| note_name(&self.feed)))
+        let named = term.with_note_name(Some(note_name(&self.feed)));
+        if is_shared {
+            return named;
+        }
+        // It would go stale, and be passed on if another controller joins the election in this term.
+        if self.are_made {
+            named.set_note(None);
+        }
+        term.clone()
     }
 
     /// Records the version from which the watch resumed.
@@ -259,25 +267,43 @@ impl<K: Object> LastRuns<K> {
     }
 
     /// Gives the watch `patience` to get as far as the earlier owners of these partitions had, where
-    /// their notes are digests. It never does if it began after that.
+    /// their notes are digests. It never does if it began after that. So before any wait this asks which
+    /// of their objects exist, and returns those: their deletes are ours either way.
     pub async fn follow_up_to_notes(
         &self,
         fences: &BTreeMap<Partition, Fence>,
         patience: Duration,
-    ) {
-        let (Some(hand_over), began) = (&self.hand_over, Instant::now()) else { return };
-        for (partition, fence) in fences {
-            while began.elapsed() < patience && hand_over.lock().is_short_of_note(*partition, fence)
-            {
+    ) -> HashSet<ObjectKey> {
+        let is_short = |(partition, fence): (&Partition, &Fence)| {
+            self.hand_over.as_ref().is_some_and(|it| it.lock().is_short_of_note(*partition, fence))
+        };
+        if !fences.iter().any(is_short) {
+            return HashSet::new();
+        }
+        let is_gained = |key: &ObjectKey| fences.contains_key(&self.ownership.partition_of(key));
+        let began = Instant::now();
+        let existed = census::existing(&self.feed, patience, is_gained).await;
+        for gained in fences {
+            while began.elapsed() < patience && is_short(gained) {
                 sleep(patience / 50).await;
             }
         }
+        existed
     }
 
     /// Takes on the last runs that the earlier owners of these partitions have left to us. The store
-    /// must have caught up since we gained them.
-    pub async fn take_over(&self, fences: &BTreeMap<Partition, Fence>) -> kube::Result<()> {
+    /// must have caught up since we gained them. `existed` has objects that were there after that gain.
+    pub async fn take_over(
+        &self,
+        fences: &BTreeMap<Partition, Fence>,
+        existed: HashSet<ObjectKey>,
+    ) -> kube::Result<()> {
         let (Some(hand_over), ownership) = (&self.hand_over, &*self.ownership) else {
+            // We may build the successors of objects that a note leaves to the next owner. A term's
+            // notes may be those of other controllers, so its election sees to them.
+            if self.election.is_none() {
+                fences.values().for_each(|fence| fence.set_note(None));
+            }
             return Ok(());
         };
         let mut new = fences.clone();
@@ -294,7 +320,7 @@ impl<K: Object> LastRuns<K> {
         while lists != Some(hand_over.lock().lists) {
             lists = Some(hand_over.lock().lists);
             if new.values().any(|fence| hand_over.lock().needs_census(fence)) {
-                census = Some(Arc::new(census::take(&self.feed, is_new).await?));
+                census = Some(census::take(&self.feed, is_new).await?);
             }
             let oldest_note = notes().map(|(_, note)| note).min();
             if let Some(note) = oldest_note.filter(|_| !hand_over.lock().is_by_digest) {
@@ -306,6 +332,13 @@ impl<K: Object> LastRuns<K> {
             }
         }
         let mut hand_over = hand_over.lock();
+        // No revision will tell that the delete of one of these is ours. But the store has caught up, so
+        // each was still there when we took over.
+        if let Some(census) = census.as_mut().filter(|_| hand_over.is_by_digest) {
+            let stored = self.objects.store().state().into_iter().map(|it| ObjectKey::of(&*it));
+            census.objects.extend(stored.filter(is_new).chain(existed));
+        }
+        let census = census.map(Arc::new);
         for (partition, fence) in fences {
             self.objects.keep(hand_over.begin(*partition, fence, census.as_ref(), ownership));
         }
