@@ -1,7 +1,7 @@
 //! The right to act on something, which runs out unless it is renewed.
 
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::task::Poll;
 
 use keylane::interruption;
@@ -44,6 +44,8 @@ struct Period {
     ended: CancellationToken,
     inherited: LockExtra,
     notes: Mutex<LockExtra>,
+    /// What the period has left for another holder, once it has ended.
+    passed_on: OnceLock<LockExtra>,
 }
 
 impl Fence {
@@ -55,15 +57,16 @@ impl Fence {
         Self::with_origin(token, token, until, inherited)
     }
 
-    /// The fence that follows this lost one, if no other replica has been the holder in between.
+    /// The fence that follows this lost one, if no other replica has been the holder in between. So
+    /// our notes still hold, and may be inherited ones that we have yet to act on.
     pub(super) fn regained(&self, token: u64, until: Instant) -> Self {
-        Self::with_origin(token, self.origin(), until, LockExtra::default())
+        Self::with_origin(token, self.origin(), until, self.period.notes.lock().clone())
     }
 
     fn with_origin(token: u64, origin: u64, until: Instant, inherited: LockExtra) -> Self {
-        let (until, notes, ended) =
-            (Mutex::new(until), Mutex::new(inherited.clone()), Default::default());
-        let period = Arc::new(Period { token, origin, until, ended, inherited, notes });
+        let (until, notes) = (Mutex::new(until), Mutex::new(inherited.clone()));
+        let (ended, passed_on) = Default::default();
+        let period = Arc::new(Period { token, origin, until, ended, inherited, notes, passed_on });
         Self { period, note_name: None }
     }
 
@@ -165,12 +168,11 @@ impl Fence {
 
     /// Ends the period, and returns the notes to pass on. A later call returns the same.
     pub(super) fn end_with_notes(&self) -> LockExtra {
-        let mut notes = self.period.notes.lock();
-        if !self.period.ended.is_cancelled() && !self.is_held() {
-            *notes = LockExtra::default();
-        }
+        let notes = self.period.notes.lock();
+        let if_held = || if self.is_held() { notes.clone() } else { LockExtra::default() };
+        let passed_on = self.period.passed_on.get_or_init(if_held);
         self.period.ended.cancel();
-        notes.clone()
+        passed_on.clone()
     }
 
     /// [`end_with_notes`](Self::end_with_notes), where there is only one.

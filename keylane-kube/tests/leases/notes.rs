@@ -6,18 +6,20 @@ use std::future::ready;
 
 use k8s_openapi::api::coordination::v1::Lease;
 use keylane_kube::replicas::Election;
+use keylane_kube::testing::ApiServer;
 use keylane_kube::{ControllerBuilder, Source};
-use kube::ResourceExt;
 use kube::runtime::watcher::Config;
+use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+use tokio::time::advance;
 
 use crate::election::TERM;
 use crate::format::{lease, plant};
 use crate::probe::{Probe, builder, builder_for};
-use crate::server::Namespace;
-use crate::support::Host;
+use crate::server::{Namespace, linked_replica};
+use crate::support::{Host, eventually};
 use crate::{LEASE, leases, namespace, replica};
 
 on_both_servers! {
@@ -201,4 +203,31 @@ async fn a_controller_that_began_its_term_alone_leaves_no_stale_note() {
     late.shut_down().await;
     let notes = json!({format!("{} !ignored", path(&namespace)): latest});
     assert_eq!(extra(&namespace, TERM).await, json!({"notes": notes}));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_note_outlasts_a_lease_that_runs_out_during_the_take_over_and_comes_back() {
+    for is_sharded in [false, true] {
+        let server = ApiServer::new();
+        let namespace = Namespace::on(&server);
+        let [_, note] = delete_two(&namespace).await;
+        plant_term(&namespace, json!({"note": note})).await;
+        plant_vacated(&namespace, SHARDS, NO_MEMBERS, for_each_shard(note)).await;
+        let planted = leases(&namespace).await;
+
+        let (replica, far) = (linked_replica(&server, "pod").0, server.link("far"));
+        far.set_round_trip(LEASE / 15);
+        let hosts = Api::namespaced(far.client(), &namespace.name);
+        let builder = builder_for(Source::new(hosts, Config::default()));
+        let mut owner = Cleaner::start(if is_sharded {
+            builder.sharded(&replica, "hosts")
+        } else {
+            builder.leader_election(&replica, "hosts")
+        });
+        eventually("it has the Lease", async || leases(&namespace).await != planted).await;
+        assert!(owner.probe.runs.is_empty());
+        advance(LEASE).await;
+        until_at_work(&namespace, &mut [&mut owner]).await;
+        assert_eq!(owner.shut_down().await, ["second"], "sharded: {is_sharded}");
+    }
 }
