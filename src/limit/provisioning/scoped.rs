@@ -74,8 +74,9 @@ impl<K> ProvisioningLimit<K> {
     /// affected, so leave the zone out of a repair that must take the next free slot.
     ///
     /// A scope keeps its turn while it has holders or waiters of that turn: through a pause, a halt, a
-    /// limit of 0 and a full group, and while its waiters lack room elsewhere. Only keys that are backing
-    /// off, or are too large for a cap, keep no turn from another scope. While more scopes have holders
+    /// limit of 0 and a full group, and while its waiters lack room elsewhere. A key keeps no turn from
+    /// another scope if it backs off, is too large for a cap, or its group is full of runs that await a slot.
+    /// While more scopes have holders
     /// than the cap allows, none of them admits anybody.
     ///
     /// Several kinds can take turns at once. The kind with fewer scopes changes more slowly, so a zone is
