@@ -8,7 +8,7 @@
 
 use std::collections::BTreeMap;
 
-use super::link::{Loan, RunLink};
+use super::link::{Loan, RunLink, Status};
 use crate::collections::wait_list::{WaiterId, Wakeups};
 use crate::pace::priority::Priority;
 
@@ -83,6 +83,13 @@ impl Inheritance {
 
     /// Lends `priority` to the oldest holder, in place of any earlier loan.
     pub(crate) fn lend(&mut self, priority: Option<Priority>, wakeups: &mut Wakeups) {
+        // A guard or a permit may have outlived its run, which then must not keep the loan from the others.
+        while let Some(oldest) = priority.and(self.holders.first_entry()) {
+            if oldest.get().status() != Status::Gone {
+                break;
+            }
+            oldest.remove();
+        }
         // The old loan ends after the new one has begun, so one that stays the same wakes nobody.
         let heir = self.holders.values().next().zip(priority);
         self.loan = heir.map(|(run, priority)| run.lend_priority(priority, wakeups));
