@@ -7,6 +7,7 @@
 //! the waiter would get its permit from the first, and then find the rest ahead of it at the throttle.
 
 use std::collections::BTreeMap;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 
 use super::link::{Loan, RunLink, Status};
 use crate::collections::wait_list::{WaiterId, Wakeups};
@@ -22,6 +23,10 @@ pub(crate) struct Inheritance {
     waiting: [usize; 3],
     loan: Option<Loan>,
 }
+
+// No panic can leave it half changed, and the locks that contain it are unwind safe.
+impl UnwindSafe for Inheritance {}
+impl RefUnwindSafe for Inheritance {}
 
 /// # For a lock, whose waiters are runs too
 impl Inheritance {
