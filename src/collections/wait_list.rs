@@ -81,10 +81,11 @@ impl<T> WaitList<T> {
         waiter
     }
 
-    pub(crate) fn pop_back(&mut self) -> Option<T> {
-        let waiter = std::iter::from_fn(|| self.places.pop_back()).find_map(|place| place.1)?;
+    pub(crate) fn pop_back(&mut self) -> Option<(WaiterId, T)> {
+        let mut places = std::iter::from_fn(|| self.places.pop_back());
+        let last = places.find_map(|(id, waiter)| Some((id, waiter?)))?;
         self.note_departure();
-        Some(waiter)
+        Some(last)
     }
 
     /// `None` once the waiter has left the line.

@@ -16,20 +16,16 @@ pub(crate) fn run_link() -> Option<RunLink> {
 }
 
 #[derive(Default)]
-pub(crate) struct Inheritance(());
+pub(crate) struct LockClaims(());
 
-impl Inheritance {
-    pub(crate) fn note_claim(&mut self, _: WaiterId, run: RunLink, _: bool, _: &mut Wakeups) {
+impl LockClaims {
+    pub(crate) fn note(&mut self, _: WaiterId, run: RunLink, _: bool, _: &mut Wakeups) {
         match run {}
-    }
-
-    pub(crate) fn newest_waiter(&self) -> Option<WaiterId> {
-        None
     }
 
     pub(crate) fn grant(&mut self, _: WaiterId) {}
 
-    pub(crate) fn end_claim(&mut self, _: WaiterId) {}
+    pub(crate) fn end(&mut self, _: WaiterId) {}
 
     pub(crate) fn pass_on(&mut self, _: &mut Wakeups) {}
 }

@@ -17,8 +17,8 @@ use crate::collections::wait_list::{WaitList, WaiterId, Wakeups};
 use crate::explain::blocker::Blocker;
 use crate::pace::priority::Priority;
 use crate::pace::rank::Standing;
-use crate::sync::Mutex;
 use crate::sync::signal::Listener;
+use crate::sync::{Mutex, MutexGuard};
 
 /// A queue, without the type of its keys.
 pub(crate) trait Queue: Send + Sync {
@@ -111,6 +111,11 @@ impl SharedUsage {
         self.0[level as usize].load(Ordering::Relaxed)
     }
 
+    /// How many links have a clone of this one, which is the tenant's own.
+    pub(crate) fn links(&self) -> usize {
+        Arc::strong_count(&self.0) - 1
+    }
+
     pub(crate) fn set(&self, level: Priority, usage: u64) {
         self.0[level as usize].store(usage, Ordering::Relaxed);
     }
@@ -141,8 +146,8 @@ struct State {
     status: Status,
     has_parked: bool,
     priority: Priority,
-    /// How many loans of each priority it has.
-    loans: [usize; 3],
+    /// One at most for each thing that the run holds.
+    loans: WaitList<Standing>,
     /// The wakers of the combinators that its waits are inside of. A poll of the run alone would not reach them.
     combinators: WaitList<Arc<Waker>>,
     /// Each with whether it stands for a place in a limit's line.
@@ -158,9 +163,10 @@ struct State {
 }
 
 impl State {
-    fn priority(&self) -> Priority {
-        let lent = Priority::highest(self.loans.map(|loans| loans > 0));
-        lent.map_or(self.priority, |lent| lent.max(self.priority))
+    fn standing(&self, origin: &Origin) -> Standing {
+        let priority = self.loans.iter().fold(self.priority, |it, loan| it.max(loan.priority));
+        let better = |best, &loan: &Standing| if loan.is_better_than(best) { loan } else { best };
+        self.loans.iter().fold(Standing { priority, ..origin.standing }, better)
     }
 }
 
@@ -174,9 +180,9 @@ impl RunLink {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    /// The origin's, unless an add or a loan has raised the run's priority. Its waits are then polled again.
+    /// The origin's, unless an add or a loan has improved it. The run's waits are then polled again.
     pub(crate) fn standing(&self) -> Standing {
-        Standing { priority: self.0.1.lock().priority(), ..self.origin().standing }
+        self.0.1.lock().standing(self.origin())
     }
 
     pub(crate) fn status(&self) -> Status {
@@ -220,25 +226,26 @@ impl RunLink {
     }
 }
 
-/// # Priorities
+/// # Priorities and loans
 impl RunLink {
     /// For the rest of the run.
     pub(crate) fn raise_priority(&self, priority: Priority, wakeups: &mut Wakeups) {
-        self.change_priority(|state| state.priority = state.priority.max(priority), wakeups);
+        self.change_standing(|state| state.priority = state.priority.max(priority), wakeups);
     }
 
-    pub(super) fn lend_priority(&self, priority: Priority, wakeups: &mut Wakeups) -> Loan {
-        self.change_priority(|state| state.loans[priority as usize] += 1, wakeups);
-        Loan(self.clone(), priority)
+    pub(super) fn lend(&self, standing: Standing, wakeups: &mut Wakeups) -> Loan {
+        let id = self.change_standing(|state| state.loans.push_back(standing), wakeups);
+        Loan { heir: self.clone(), id, standing }
     }
 
-    fn change_priority(&self, change: impl FnOnce(&mut State), wakeups: &mut Wakeups) {
+    fn change_standing<R>(&self, change: impl FnOnce(&mut State) -> R, wakeups: &mut Wakeups) -> R {
         let mut state = self.0.1.lock();
-        let before = state.priority();
-        change(&mut state);
-        if before < state.priority() {
+        let before = state.standing(self.origin());
+        let result = change(&mut state);
+        if state.standing(self.origin()).is_better_than(before) {
             wakeups.push(Arc::new(Raised(self.clone())).into());
         }
+        result
     }
 
     /// The caller keeps a clone of `waker` until it has removed it.
@@ -251,16 +258,26 @@ impl RunLink {
     }
 }
 
-/// A priority that a run has until this is dropped.
-pub(super) struct Loan(RunLink, Priority);
+/// A standing that a run has until this is dropped.
+pub(super) struct Loan {
+    heir: RunLink,
+    id: WaiterId,
+    standing: Standing,
+}
 
-impl Drop for Loan {
-    fn drop(&mut self) {
-        self.0.0.1.lock().loans[self.1 as usize] -= 1;
+impl Loan {
+    pub(super) fn standing(&self) -> Standing {
+        self.standing
     }
 }
 
-/// Has every wait of a run polled again, so that each sees the run's new priority.
+impl Drop for Loan {
+    fn drop(&mut self) {
+        self.heir.0.1.lock().loans.remove(self.id);
+    }
+}
+
+/// Has every wait of a run polled again, so that each sees the run's new standing.
 struct Raised(RunLink);
 
 impl Wake for Raised {
@@ -268,7 +285,7 @@ impl Wake for Raised {
         let combinators = Vec::from_iter(self.0.0.1.lock().combinators.iter().cloned());
         combinators.iter().for_each(|waker| waker.wake_by_ref());
         // A run that is woken already has to move up among those that want a worker.
-        self.0.wake_even_if_woken(true);
+        self.0.send_wake_up(self.0.0.1.lock());
     }
 }
 
@@ -301,7 +318,7 @@ impl RunLink {
             status: Status::Running,
             has_parked: false,
             priority: origin.standing.priority,
-            loans: [0; 3],
+            loans: WaitList::default(),
             combinators: WaitList::default(),
             subscribers: WaitList::default(),
             places: 0,
@@ -375,14 +392,14 @@ impl RunLink {
     /// The queue changes the worker's state and reads `is_woken` in one step. So a wake-up that races the
     /// end of a poll is seen either there or here.
     pub(crate) fn wake(&self) {
-        self.wake_even_if_woken(false);
+        let state = self.0.1.lock();
+        if !state.is_woken {
+            self.send_wake_up(state);
+        }
     }
 
-    fn wake_even_if_woken(&self, is_forced: bool) {
-        let mut state = self.0.1.lock();
-        if replace(&mut state.is_woken, true) && !is_forced {
-            return;
-        }
+    fn send_wake_up(&self, mut state: MutexGuard<'_, State>) {
+        state.is_woken = true;
         if state.worker == WorkerState::AtWork {
             let task = state.task.take();
             drop(state);

@@ -11,7 +11,7 @@
 //! | `current` | The thread's context, and how a queue polls in it |
 //! | `waits` | What a primitive calls when it has to wait |
 //! | `gate` | How a budget obeys a queue's pause and outage |
-//! | `inheritance` | How a run that is in somebody's way gets that one's priority |
+//! | `inheritance` | How a run that is in somebody's way gets that one's priority and turn |
 
 mod current;
 mod gate;
@@ -24,7 +24,7 @@ mod waits;
 pub(crate) use {
     current::{RunContext, Waits, is_set, note_work, run_link},
     gate::CallGate,
-    inheritance::Inheritance,
+    inheritance::{Heirs, LockClaims},
     link::{
         Cohort, Hold, Origin, Queue, RunLink, SharedUsage, Status, Subscription, WaitSite,
         WorkerState,

@@ -6,7 +6,7 @@ use std::task::Waker;
 
 use super::label::{HolderLabel, Labels};
 use crate::collections::wait_list::{WaitList, WaiterId, Wakeups};
-use crate::context::{Inheritance, RunLink};
+use crate::context::{LockClaims, RunLink};
 
 /// One key that is held or awaited, as `lanes` reports it.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -41,7 +41,7 @@ struct Extra<V> {
     parcel: Option<V>,
     labels: Labels,
     /// The claims that a queue's runs have made.
-    runs: Option<Box<Inheritance>>,
+    runs: Option<Box<LockClaims>>,
 }
 
 struct LaneWaiter {
@@ -111,7 +111,7 @@ impl<V> Lane<V> {
     /// Notes that the claim at `place` is a run's, and whether it still waits.
     pub(super) fn note_run(&mut self, place: WaiterId, run: RunLink, wakeups: &mut Wakeups) {
         let is_waiting = self.waker_mut(place).is_some();
-        self.extra().runs.get_or_insert_default().note_claim(place, run, is_waiting, wakeups);
+        self.extra().runs.get_or_insert_default().note(place, run, is_waiting, wakeups);
     }
 
     /// Ends a claim that is not the last, whether it still waits or not. A waiter's waker is the
@@ -138,7 +138,7 @@ impl<V> Lane<V> {
         let extra = self.extra.as_mut()?;
         extra.labels.remove(place);
         if let Some(runs) = &mut extra.runs {
-            runs.end_claim(place);
+            runs.end(place);
         }
         extra.line.remove(place)
     }
@@ -172,12 +172,10 @@ impl<V> Lane<V> {
         self.end_claim();
         self.vacate(place);
         let Extra { line, runs, .. } = self.extra();
-        wakeups.push(line.pop_back().expect("another claim waits").waker);
+        let (newest, waiter) = line.pop_back().expect("another claim waits");
+        wakeups.push(waiter.waker);
         if let Some(runs) = runs {
-            // The claim that has left the line need not be a run's.
-            if let Some(newest) = runs.newest_waiter().filter(|&it| line.get_mut(it).is_none()) {
-                runs.grant(newest);
-            }
+            runs.grant(newest);
             runs.pass_on(wakeups);
         }
     }

@@ -7,6 +7,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 
 use super::priority::Priority;
 use crate::collections::wait_list::WaiterId;
@@ -22,9 +23,12 @@ pub(crate) struct TenantKey {
 }
 
 /// What a waiter brings from its run. Outside a run it has the default, which makes a line FIFO.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Standing {
     pub(crate) priority: Priority,
+    /// How long the tenant's own line was when the run began to wait, as a power of two. It ranks nobody,
+    /// and only says whose turns are worth inheriting.
+    pub(crate) backlog: u8,
     /// All waiters that have none share the turns of one tenant.
     pub(crate) tenant: Option<TenantKey>,
     /// Zero counts as one.
@@ -32,8 +36,73 @@ pub(crate) struct Standing {
 }
 
 impl Standing {
+    /// For a tenant that has so many `keys` waiting for anything.
+    pub(crate) fn new(
+        priority: Priority,
+        tenant: Option<TenantKey>,
+        weight: u32,
+        keys: usize,
+    ) -> Self {
+        let rounds = keys / weight.max(1) as usize;
+        Self { priority, backlog: (usize::BITS - rounds.leading_zeros()) as u8, tenant, weight }
+    }
+
+    /// Whether a waiter would move up if it had this in place of `other`.
+    pub(crate) fn is_better_than(self, other: Self) -> bool {
+        let is_quieter = self.tenant.is_some() && self.tenant != other.tenant;
+        self.priority > other.priority
+            || (self.priority == other.priority && is_quieter && self.backlog < other.backlog)
+    }
+
     fn step(self) -> u128 {
         LONGEST_STEP / u128::from(self.weight.max(1))
+    }
+}
+
+/// The standings of those who wait for one thing.
+#[derive(Default)]
+pub(crate) struct Lenders {
+    by_priority: [usize; 3],
+    /// How many have each, of those that have a tenant.
+    of_tenants: BTreeMap<Standing, usize>,
+}
+
+impl Lenders {
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.by_priority.iter().sum()
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    pub(crate) fn insert(&mut self, standing: Standing) {
+        self.by_priority[standing.priority as usize] += 1;
+        if standing.tenant.is_some() {
+            *self.of_tenants.entry(standing).or_default() += 1;
+        }
+    }
+
+    pub(crate) fn remove(&mut self, standing: Standing) {
+        self.by_priority[standing.priority as usize] -= 1;
+        if let Entry::Occupied(mut waiters) = self.of_tenants.entry(standing) {
+            *waiters.get_mut() -= 1;
+            if *waiters.get() == 0 {
+                waiters.remove();
+            }
+        }
+    }
+
+    /// The highest priority, with the quietest tenant that has it, if that is quieter than the heir's.
+    pub(crate) fn best_for(&self, heir: Standing) -> Standing {
+        let priority = Priority::highest(self.by_priority.map(|waiters| waiters > 0));
+        let priority = priority.unwrap_or(Priority::Low);
+        let (own, first) =
+            (Standing { priority, ..heir }, Standing { priority, ..Standing::default() });
+        let mut quieter =
+            self.of_tenants.range(first..).take_while(|it| it.0.backlog < own.backlog);
+        quieter.find(|it| it.0.tenant != own.tenant).map_or(own, |(&lender, _)| lender)
     }
 }
 

@@ -27,7 +27,7 @@ use crate::context::{Aside, poll_passive};
 ///   and its tenant's share allow, ahead of new keys, even while the queue is paused. A run that comes back
 ///   again and again cannot shut new keys out.
 /// - An add at a higher priority raises the run's own, since the key's next run has to wait for it. A run
-///   also inherits the priority of a key that waits for its lock, its shared call or its room in a group.
+///   that holds what another key waits for inherits that key's priority, and the turn of a quieter tenant.
 /// - Time without a worker counts neither towards the timeout, nor as work in the metrics.
 /// - [`close`](crate::WorkQueue::close) cancels the run if it has done nothing but wait, and keeps its
 ///   key in [`unfinished`](crate::WorkQueue::unfinished).

@@ -29,7 +29,7 @@ use crate::Priority;
 use crate::collections::wait_list::{WaiterId, Wakeups};
 use crate::context::{RunLink, Subscription};
 use crate::pace::priority::PassedOver;
-use crate::pace::rank::{Offer, Rank, Ranks, Standing, TenantKey};
+use crate::pace::rank::{Lenders, Offer, Rank, Ranks, Standing, TenantKey};
 use crate::sync::{Mutex, MutexGuard};
 
 /// How many rounds of all tenants may pass the oldest waiter by, where tags come from several lines.
@@ -79,6 +79,8 @@ impl Wake for OnStall {
 pub(crate) struct Order {
     this: Weak<Mutex<Order>>,
     ranks: Ranks,
+    /// Those that have entered.
+    lenders: Lenders,
     /// Those that stand here, oldest first. Boxed, since most lines hold one, and a node has room for 11.
     waiters: BTreeMap<WaiterId, Box<Waiter>>,
     /// None is empty.
@@ -120,6 +122,7 @@ impl Order {
         let priority = seat.standing.priority;
         let is_alone = self.classes.iter().all(|(_, ranks)| best_of(ranks, priority).is_none());
         self.ranks.enter(seat.standing, seat.rank, is_alone);
+        self.lenders.insert(seat.standing);
     }
 
     /// Takes over the rank that this line has given a request that it moved up.
@@ -203,6 +206,7 @@ impl Order {
         self.renew_invitation(seat.standing);
         self.catch_up(seat.standing, leftovers);
         self.ranks.leave(seat.standing);
+        self.lenders.remove(seat.standing);
         self.settle(leftovers);
     }
 
@@ -224,10 +228,8 @@ impl Order {
         self.waiters.len()
     }
 
-    pub(crate) fn highest_priority(&self) -> Option<Priority> {
-        let waits_at =
-            |level| self.classes.iter().any(|(_, ranks)| best_of(ranks, level).is_some());
-        Priority::highest(Priority::ALL.map(waits_at))
+    pub(crate) fn lenders(&self) -> &Lenders {
+        &self.lenders
     }
 
     /// Whether any request has entered and not left.
@@ -370,7 +372,12 @@ impl Order {
     fn renew_invitation(&mut self, standing: Standing) {
         let Standing { priority, tenant: Some(tenant), .. } = standing else { return };
         let oldest = self.oldest_of(priority, standing.tenant).map(|place| &self.waiters[&place]);
-        match oldest.and_then(|waiter| waiter.run.as_ref()?.origin().usage.as_ref()) {
+        let origin = oldest.and_then(|waiter| waiter.run.as_ref()).map(RunLink::origin);
+        // A run that has inherited this tenant's turn knows only the usage of its own.
+        match origin
+            .filter(|it| it.standing.tenant == standing.tenant)
+            .and_then(|it| it.usage.as_ref())
+        {
             Some(usage) => self.usages.insert(priority, tenant, usage),
             None => self.usages.remove(priority, tenant),
         }

@@ -3,7 +3,7 @@
 use std::task::Waker;
 
 use crate::context::{RunLink, Status};
-use crate::pace::rank::{Rank, Standing};
+use crate::pace::rank::{Offer, Rank, Standing};
 
 /// A request's claim on a place. It is the same in the lines of all its keys.
 #[derive(Clone, Copy)]
@@ -14,10 +14,12 @@ pub(crate) struct Seat {
 }
 
 impl Seat {
-    /// Whether an add or a loan has raised its run's priority. The request then leaves its lines and enters
-    /// them anew, unless it is overdue and so comes before any priority.
-    pub(crate) fn is_below(&self, standing: Standing) -> bool {
-        self.standing.priority < standing.priority && !self.rank.is_overdue()
+    /// Whether an add or a loan has improved its run's standing, so that the lines' `offer` for that moves it
+    /// up. The request then enters its lines anew, and only then leaves its old seat: a gap that a lone tenant
+    /// leaves would put the new one further back. One that is overdue is ahead already.
+    pub(crate) fn can_move_up(&self, standing: Standing, offer: impl FnOnce() -> Offer) -> bool {
+        standing.is_better_than(self.standing)
+            && offer().rank(standing, self.rank.place) < self.rank
     }
 }
 

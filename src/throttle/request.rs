@@ -152,11 +152,16 @@ impl<'a, K: Hash + Eq + Clone> Charges<'a, K> {
         if let Some((seat, lines)) = &mut self.seat {
             lines.iter().for_each(|line| line.lock().update(seat));
         }
-        if let Some((seat, lines)) = self.seat.take_if(|it| it.0.is_below(attempt.standing)) {
+        let standing = attempt.standing;
+        let can_move_up = |(seat, lines): &mut (Seat, Vec<_>)| {
+            seat.can_move_up(standing, || offer(lines, standing))
+        };
+        let old = self.seat.take_if(can_move_up);
+        let (seat, lines) =
+            self.seat.get_or_insert_with(|| locked.enter(&parts, standing, self.shards));
+        if let Some((seat, lines)) = old {
             lines.iter().for_each(|line| line.lock().leave(&seat, &mut leftovers));
         }
-        let (seat, lines) =
-            self.seat.get_or_insert_with(|| locked.enter(&parts, attempt.standing, self.shards));
 
         // How many lines it has reached, and its stance in the last of them.
         let holdup = parts.iter().zip(&*lines).zip(1..).find_map(|((part, line), reached)| {
@@ -235,6 +240,10 @@ impl<K> Drop for Charges<'_, K> {
     }
 }
 
+fn offer(lines: &[Line], standing: Standing) -> Offer {
+    lines.iter().map(|line| line.lock().offer(standing)).max().unwrap_or(Offer::Alone(0))
+}
+
 /// Adds the weight of each repeated key to its first mention.
 fn merge_repeats<K: Eq>(parts: impl Iterator<Item = Part<K>>) -> Vec<Part<K>> {
     let mut merged: Vec<Part<K>> = Vec::with_capacity(parts.size_hint().0);
@@ -293,8 +302,7 @@ impl<K: Eq + Clone> LockedShards<'_, K> {
     ) -> (Seat, Vec<Line>) {
         let lines =
             Vec::from_iter(parts.iter().map(|part| self.budget(part).0.open_line().clone()));
-        let offers = lines.iter().map(|line| line.lock().offer(standing));
-        let rank = offers.max().unwrap_or(Offer::Alone(0)).rank(standing, shards.next_place());
+        let rank = offer(&lines, standing).rank(standing, shards.next_place());
         let seat = Seat { standing, rank, has_several_keys: parts.len() > 1 };
         lines.iter().for_each(|line| line.lock().enter(&seat));
         (seat, lines)

@@ -10,7 +10,7 @@ use super::series::{Figures, Gauges};
 use super::status::BackendStatus;
 use crate::collections::addressed_map::{Address, AddressedMap};
 use crate::collections::wait_list::{WaiterId, Wakeups};
-use crate::context::{Inheritance, RunLink};
+use crate::context::{Heirs, RunLink};
 use crate::pace::adaptive::{Adaptive, Answer, Call, Tuner};
 use crate::ranked_line::{self, Attempt, Gate, Line, Seat, Stance, Step};
 use crate::time::Tick;
@@ -29,7 +29,7 @@ struct Backend {
     /// There is one only while somebody is in it.
     line: Option<Line>,
     /// The runs that hold a permit, by the serials of their calls.
-    heirs: Inheritance,
+    heirs: Heirs,
     overdue_drops: u8,
     reported: Figures,
     leaves_at: Option<Tick>,
@@ -42,9 +42,9 @@ impl Backend {
     }
 }
 
-fn begin(tuner: &mut Tuner, heirs: &mut Inheritance, run: Option<&RunLink>, now: Tick) -> Call {
+fn begin(tuner: &mut Tuner, heirs: &mut Heirs, run: Option<&RunLink>, now: Tick) -> Call {
     let call = tuner.begin(now);
-    run.into_iter().for_each(|run| heirs.add_holder(call.serial(), run.clone()));
+    run.into_iter().for_each(|run| heirs.insert(call.serial(), run.clone()));
     call
 }
 
@@ -127,7 +127,7 @@ impl<K> Backends<K> {
             tuner,
             waiters: 0,
             line: None,
-            heirs: Inheritance::default(),
+            heirs: Heirs::default(),
             overdue_drops: 0,
             reported,
             leaves_at: None,
@@ -143,14 +143,16 @@ impl<K> Backends<K> {
         now: Tick,
     ) -> Option<Call> {
         let backend = &mut *self.by_key[address];
-        let is_free = backend.ready_at() <= now
-            && backend.line.as_ref().is_none_or(|line| line.lock().backlog().is_none());
-        let call = is_free.then(|| begin(&mut backend.tuner, &mut backend.heirs, run, now));
-        if let Some(mut line) = backend.line.as_ref().filter(|_| is_free).map(Line::lock) {
+        let line = backend.line.as_ref().map(Line::lock);
+        if now < backend.ready_at() || line.as_ref().is_some_and(|line| line.backlog().is_some()) {
+            return None;
+        }
+        let call = begin(&mut backend.tuner, &mut backend.heirs, run, now);
+        if let Some(mut line) = line {
             line.overtake(None);
             line.set_full(!backend.tuner.has_room());
         }
-        call
+        Some(call)
     }
 
     /// Keeps the backend for a caller, until that is served or cancels.
@@ -171,11 +173,10 @@ impl<K> Backends<K> {
         let ready_at = backend.ready_at();
         let mut line = backend.line.get_or_insert_default().lock();
         seat.iter_mut().for_each(|seat| line.update(seat));
-        if let Some(seat) = seat.take_if(|seat| seat.is_below(attempt.standing)) {
-            line.leave(&seat, &mut leftovers.line);
-        }
+        let standing = attempt.standing;
+        let old = seat.take_if(|it| it.can_move_up(standing, || line.offer(standing)));
         let own = seat.get_or_insert_with(|| {
-            let (standing, place) = (attempt.standing, self.next_place);
+            let place = self.next_place;
             self.next_place = place.next();
             let seat = Seat {
                 standing,
@@ -185,6 +186,7 @@ impl<K> Backends<K> {
             line.enter(&seat);
             seat
         });
+        old.iter().for_each(|old| line.leave(old, &mut leftovers.line));
         let (stance, step) = if !line.is_next(own, attempt.run) {
             (Stance::Behind, Step::WaitUntil { due: Tick::NEVER, keeps_worker: false })
         } else if ready_at > now {
@@ -245,7 +247,7 @@ impl<K> Backends<K> {
             if is_timeout { Answer::Overloaded } else { Answer::Failed }
         });
         backend.tuner.end(call, answer, now);
-        backend.heirs.remove_holder(call.serial());
+        backend.heirs.remove(call.serial());
         if let Some(mut line) = backend.line.as_ref().map(Line::lock) {
             // In an outage the leader may then find that it has to wait for a probe, and sets its alarm.
             line.set_full(!backend.tuner.has_room());
@@ -267,8 +269,10 @@ impl<K> Backends<K> {
             self.idle.remove(&(time, address));
         }
         backend.line.take_if(|line| !line.lock().is_in_use());
-        let waits_at = backend.line.as_ref().and_then(|line| line.lock().highest_priority());
-        backend.heirs.lend(waits_at, &mut leftovers.raised);
+        match backend.line.as_ref().filter(|_| !backend.heirs.is_empty()) {
+            Some(line) => backend.heirs.lend(line.lock().lenders(), &mut leftovers.raised),
+            None => backend.heirs.end_loan(),
+        }
         if backend.tuner.in_flight() > 0 || backend.waiters > 0 {
             return;
         }

@@ -68,7 +68,7 @@ impl KeyState {
         match self {
             Self::Holding { grant, runs, .. } => {
                 scheduler.give_back(grant);
-                runs.iter().for_each(|runs| runs.release(scheduler, wakeups));
+                runs.iter().for_each(|runs| runs.release(scheduler));
                 true
             }
             Self::Waiting { place, .. } => scheduler.dismiss(*place, wakeups),

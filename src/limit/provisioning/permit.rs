@@ -61,10 +61,10 @@ fn ask(slots: &SharedSlots, waits: bool, wakeups: &mut Wakeups) -> Answer {
 impl Drop for Permit {
     #[inline]
     fn drop(&mut self) {
-        self.slots.change(&mut Wakeups::default(), |scheduler, wakeups| {
+        self.slots.change_and_wake(|scheduler| {
             scheduler.give_back_permit();
             if let Some(heir) = self.heir {
-                scheduler.remove_heir(heir, wakeups);
+                scheduler.remove_heir(heir);
             }
         });
     }
@@ -122,7 +122,7 @@ impl<S: Borrow<Arc<SharedSlots>>> WaitForPermit<S> {
     fn stay(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         let Progress::InLine(place, mut handle) = self.progress else { return Poll::Ready(()) };
         let (slots, progress) = (self.slots.borrow(), &mut self.progress);
-        slots.follow_priority(place);
+        slots.follow_standing(place);
         // A run that is told that it needs no other run is woken if that stops being so.
         let is_hopeful = Cell::new(false);
         let blocker = || {

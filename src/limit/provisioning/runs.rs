@@ -50,9 +50,7 @@ impl RunEnd {
             let now = self.timeline.latest_listing.lock().later(self.timeline.clock.now());
             self.at.lock().get_or_insert(now);
             if let Some(slots) = self.slots.upgrade() {
-                slots.change(wakeups, |scheduler, wakeups| {
-                    scheduler.remove_heir(self.heir, wakeups)
-                });
+                slots.change(wakeups, |scheduler, _| scheduler.remove_heir(self.heir));
             }
         }
     }
@@ -86,8 +84,8 @@ impl Runs {
 
     /// For a slot that is given up, perhaps while its runs go on.
     #[inline(never)]
-    pub(super) fn release(&self, scheduler: &mut Scheduler, wakeups: &mut Wakeups) {
-        self.asked.iter().for_each(|(end, _)| scheduler.remove_heir(end.heir, wakeups));
+    pub(super) fn release(&self, scheduler: &mut Scheduler) {
+        self.asked.iter().for_each(|(end, _)| scheduler.remove_heir(end.heir));
     }
 
     /// Notes that a run has found the slot held. That is no asking, and the run may be another key's, so

@@ -68,11 +68,11 @@ impl SharedSlots {
         scheduler.link(place, run, on_change);
     }
 
-    /// For a future that waits at `place`, and may be polled because an add has raised its run's priority.
-    pub(super) fn follow_priority(&self, place: WaiterId) {
+    /// For a future that waits at `place`, and may be polled because its run's standing has improved.
+    pub(super) fn follow_standing(&self, place: WaiterId) {
         if let Some(run) = context::run_link().filter(|run| run.standing() != run.origin().standing)
         {
-            self.change_and_wake(|scheduler| scheduler.follow_priority(place, &run));
+            self.change_and_wake(|scheduler| scheduler.follow_standing(place, &run));
         }
     }
 

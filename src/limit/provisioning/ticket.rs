@@ -63,7 +63,7 @@ impl<K> Future for Ticket<K> {
         if let Some(run) = (*handle == Handle::Pending(None)).then(context::run_link).flatten() {
             slots.change_and_wake(|scheduler| slots.link(scheduler, place, &run));
         }
-        slots.follow_priority(place);
+        slots.follow_standing(place);
         ready!(context::poll_wait(
             cx,
             || slots.blocker(place, true),

@@ -49,7 +49,7 @@ use super::store::{
 };
 use crate::Rate;
 use crate::collections::wait_list::Wakeups;
-use crate::context::Inheritance;
+use crate::context::Heirs;
 use crate::pace::adaptive::Tuner;
 use crate::pace::rate::Meter;
 use crate::time::Tick;
@@ -65,7 +65,7 @@ pub(super) struct State<K> {
     /// By the ids of their runs.
     links: IdMap<Linked>,
     /// Each group's runs that have been blocked or suspended, if it has any.
-    heirs: BTreeMap<GroupId, Inheritance>,
+    heirs: BTreeMap<GroupId, Heirs>,
     /// How many runs have lent their worker, and how many keep it while they wait on this crate.
     suspended: usize,
     blocked: usize,

@@ -51,7 +51,9 @@ impl<K: Clone> State<K> {
         if let Some((rate, meter)) = &mut self.meter {
             meter.charge(rate, 1, now.get());
         }
-        contest.into_iter().for_each(|contest| self.order.settle_contest(contest, false));
+        if let Some(contest) = contest {
+            self.order.settle_contest(contest, false, self.last_place + 1);
+        }
         self.order.hand_out(&mut self.keys, choice);
         let (labels, failures) = (self.keys.labels(id), self.keys.extra(id).failures);
         let in_backoff = !now.has_reached(failures.backoff_ends);

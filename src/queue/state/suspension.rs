@@ -45,16 +45,23 @@ impl<K> State<K> {
     pub(super) fn new_link(&self, run_id: RunId, queue: Option<Weak<dyn Queue>>) -> RunLink {
         let (id, &Run { priority, group, tenant, .. }) = self.keys.run(run_id);
         let asked = self.keys[id].location().is_due().then_some(self.keys[id].priority);
-        let standing = Standing {
-            priority: asked.map_or(priority, |asked| asked.max(priority)),
-            tenant: (tenant != NO_LABEL).then_some(TenantKey { queue: self.serial, id: tenant }),
-            weight: self.order.rotation.tenants[tenant].weight,
-        };
+        let standing = self.standing(asked.map_or(priority, |asked| asked.max(priority)), tenant);
         let is_woken_by_wait = self.keys.extra(id).wait.is_some_and(|it| self.waits[it].has_ended);
         let cohort = Cohort { queue: self.serial, group };
         let usage = standing.tenant.map(|_| self.order.rotation.tenants[tenant].usage.clone());
         let origin = Origin { queue, run: run_id, cohort, standing, usage, is_woken_by_wait };
         RunLink::new(origin, self.hold_of(id).unwrap_or_default())
+    }
+
+    pub(super) fn standing(&self, priority: Priority, id: TenantId) -> Standing {
+        let tenant = &self.order.rotation.tenants[id];
+        match id {
+            NO_LABEL => Standing::new(priority, None, tenant.weight, self.links.len()),
+            _ => {
+                let key = TenantKey { queue: self.serial, id };
+                Standing::new(priority, Some(key), tenant.weight, tenant.backlog())
+            }
+        }
     }
 
     /// The link's run, unless that has ended. Its id may be another's by then.
@@ -86,19 +93,40 @@ impl<K> State<K> {
     /// Something that the run waits for has happened.
     pub(crate) fn wake(&mut self, link: &RunLink, now: &mut Now<'_>) {
         let Some(run) = self.run_of(link) else { return };
-        let Worker::Suspended { woken, .. } = &mut self.links[run.get()].worker else {
+        let Worker::Suspended { since, woken } = self.links[run.get()].worker else {
             return self.resume(run, now);
         };
-        let (Run { level, tenant, .. }, priority) =
-            (self.keys.run_mut(run), link.standing().priority);
-        if let Some(place) = woken.take_if(|_| *level < priority) {
-            self.order.rotation.remove_woken(*level, *tenant, place);
+        let (&Run { level, tenant, .. }, standing) = (self.keys.run(run).1, link.standing());
+        let rotation = &mut self.order.rotation;
+        let is_ours = |it: &TenantKey| it.queue == self.serial && rotation.tenants.contains(it.id);
+        let payer = standing.tenant.filter(is_ours).map_or(tenant, |it| it.id);
+        if let Some(place) = woken {
+            let moves_up = level < standing.priority
+                || rotation.woken_of(level, payer) + 1 < rotation.woken_of(level, tenant);
+            if !moves_up {
+                return;
+            }
+            rotation.remove_woken(level, tenant, place);
         }
-        if woken.is_none() {
-            // It is charged at no level now, so it can move to that of an add or a loan.
-            *level = priority;
-            *woken = Some(self.order.rotation.add_woken(priority, *tenant, run));
+        // It is charged to nobody now, so it can move to the priority and the tenant of an add or a loan.
+        self.keys.run_mut(run).level = standing.priority;
+        if payer != tenant {
+            self.charge_run_to(run, payer);
         }
+        let woken = Some(self.order.rotation.add_woken(standing.priority, payer, run));
+        self.links[run.get()].worker = Worker::Suspended { since, woken };
+    }
+
+    /// For a suspended run that is not among the woken.
+    fn charge_run_to(&mut self, run: RunId, payer: TenantId) {
+        let rotation = &mut self.order.rotation;
+        let before = replace(&mut self.keys.run_mut(run).tenant, payer);
+        rotation.tenants.join(payer);
+        if self.links[run.get()].is_at_budget {
+            rotation.count_at_budget(before, false);
+            rotation.count_at_budget(payer, true);
+        }
+        self.discards.extend(rotation.tenants.leave(before));
     }
 
     /// For an add that has to wait for the end of a linked run. The run takes on the add's priority.
@@ -152,7 +180,7 @@ impl<K> State<K> {
                 return;
             }
             let is_repeat = replace(&mut self.links[run.get()].has_resumed, true);
-            self.order.settle_contest(contest, is_repeat);
+            self.order.settle_contest(contest, is_repeat, self.last_place + 1);
             self.resume(run, now);
             self.note_overflow(run, is_full);
         }

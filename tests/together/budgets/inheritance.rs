@@ -98,6 +98,82 @@ async fn the_holder_that_a_high_key_waits_for_is_next() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn the_holder_that_a_quiet_tenant_waits_for_goes_in_its_turn() {
+    use Shared::*;
+    for shared in [Mutex, PlainMutex, TriedMutex, SeveralKeys, Map, RwLock, Call, Group] {
+        for budget in Budget::both() {
+            let group = move |key: &Key| (shared == Group).then_some(key.1);
+            let (queue, calls) = serve_work(
+                fair().group_by(group, 1),
+                (Locks::default(), budget.clone()),
+                move |key, it| async move { take_turn_holding(shared, &it.0, key, &it.1).await },
+            );
+            add(&queue, 'l', 1000, Priority::Normal);
+            line_up().await;
+            queue.add(('q', 900));
+            // A round for the holder, and one for the key.
+            turns(4).await;
+            assert_eq!(calls.of('q'), 1, "{shared:?}, {budget:?}: {:?}", keys(&calls));
+            queue.check_invariants();
+            queue.abort().await;
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_quiet_tenants_turn_passes_along_a_line_of_busy_ones() {
+    for budget in Budget::both() {
+        let state = (KeyedMutex::new(), budget.clone());
+        let (queue, calls) = serve_work(fair(), state, |key, it| async move {
+            let _host = step_aside(it.0.lock(key.1)).await;
+            step_aside(it.1.turn()).await;
+        });
+        "abc".chars().for_each(|tenant| add(&queue, tenant, 1000, Priority::Normal));
+        line_up().await;
+        queue.add(('q', 900));
+        // A round of four tenants for each of the three before it, and one for the key.
+        turns(16).await;
+        assert_eq!(calls.of('q'), 1, "{budget:?}: {:?}", keys(&calls));
+        queue.abort().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_holder_keeps_a_place_that_is_better_than_its_lenders() {
+    for budget in Budget::both() {
+        let state = (KeyedMutex::new(), budget.clone());
+        let (queue, calls) = serve_work(fair(), state, |key, it| async move {
+            let _host = step_aside(it.0.lock(key.1)).await;
+            step_aside(it.1.turn()).await;
+        });
+        add(&queue, 'l', 1000, Priority::Normal);
+        queue.add(('m', 5000));
+        line_up().await;
+        (5001..5100).chain([3]).for_each(|host| queue.add(('m', host)));
+        turns(8).await;
+        assert!(keys(&calls).contains(&('l', 3)), "{budget:?}: {:?}", keys(&calls));
+        queue.abort().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_run_in_a_quiet_tenants_way_gets_a_worker_in_its_turn() {
+    let queue = fair().concurrency(1).group_by(|key: &Key| Some(key.1), 1);
+    let (queue, calls) = serve_work(queue, (), |key, _| async move {
+        if key.0 == 'l' {
+            step_aside(sleep(TURN / 4)).await;
+        }
+        sleep(TURN).await;
+    });
+    add(&queue, 'l', 100, Priority::Normal);
+    line_up().await;
+    queue.add(('q', 90));
+    turns(5).await;
+    assert_eq!(calls.of('q'), 1, "{:?}", keys(&calls));
+    queue.check_invariants();
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_priority_passes_along_a_line_and_through_a_second_lock() {
     for budget in Budget::both() {
         let state = (KeyedMutex::new(), budget.clone());

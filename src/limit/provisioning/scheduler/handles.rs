@@ -100,7 +100,7 @@ impl Scheduler {
         let Some(at) = self.find(place) else { return };
         if !self.waiters[at].link.as_ref().is_some_and(|link| link.run().is(run)) {
             self.set_status(at, Status::Running);
-            self.follow_priority(place, run);
+            self.follow_standing(place, run);
             let link = &mut self.waiters[at].link;
             let parked_before = link.as_ref().is_some_and(Link::keeps_place);
             let subscription = run.watch_for_place(on_change());
@@ -110,7 +110,7 @@ impl Scheduler {
     }
 
     /// Gives a place the rank that this run now has.
-    pub(crate) fn follow_priority(&mut self, place: WaiterId, run: &RunLink) {
+    pub(crate) fn follow_standing(&mut self, place: WaiterId, run: &RunLink) {
         if let Some(at) = self.find(place) {
             self.set_claim(at, self.waiters[at].claim.with_run(run));
         }

@@ -1,4 +1,4 @@
-//! The runs that hold a slot inherit the priority of those who wait for one.
+//! The runs that hold a slot inherit the standing of those who wait for one.
 
 use std::num::NonZeroU64;
 
@@ -13,24 +13,23 @@ pub(crate) struct HeirId(NonZeroU64);
 impl Scheduler {
     pub(crate) fn add_heir(&mut self, run: RunLink) -> HeirId {
         self.last_heir = self.last_heir.saturating_add(1);
-        self.heirs.add_holder(self.last_heir.get(), run);
+        self.heirs.insert(self.last_heir.get(), run);
         HeirId(self.last_heir)
     }
 
     /// It may have been removed before.
     #[inline(never)]
-    pub(crate) fn remove_heir(&mut self, heir: HeirId, wakeups: &mut Wakeups) {
-        self.heirs.remove_holder(heir.0.get());
-        self.lend_to_heir(wakeups);
+    pub(crate) fn remove_heir(&mut self, heir: HeirId) {
+        self.heirs.remove(heir.0.get());
     }
 
     #[inline]
     pub(crate) fn has_heirs(&self) -> bool {
-        self.heirs.has_holders()
+        !self.heirs.is_empty()
     }
 
     #[inline(never)]
     pub(crate) fn lend_to_heir(&mut self, wakeups: &mut Wakeups) {
-        self.heirs.lend(self.roll.highest_priority(), wakeups);
+        self.heirs.lend(self.roll.lenders(), wakeups);
     }
 }

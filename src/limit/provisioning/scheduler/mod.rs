@@ -44,7 +44,7 @@ use self::waiter::{Claim, Stage, Waiter};
 pub(super) use self::waiter::{Handle, Request};
 use crate::collections::hashed_map::{HashedMap, Position};
 use crate::collections::wait_list::{WaitList, WaiterId, Wakeups};
-use crate::context::{Inheritance, Status};
+use crate::context::{Heirs, Status};
 use crate::pace::rank::{Rank, Ranks, Standing};
 
 pub(super) struct Scheduler {
@@ -64,7 +64,7 @@ pub(super) struct Scheduler {
     permits: usize,
     /// The permits that wait in a run, and have told it that they do not depend on another run.
     hopeful: BTreeSet<WaiterId>,
-    heirs: Inheritance,
+    heirs: Heirs,
     last_heir: NonZeroU64,
     /// Whether this step has to look for offers that no longer fit.
     may_be_exceeded: bool,
@@ -102,7 +102,7 @@ impl Scheduler {
             failure_budget: UNLIMITED,
             permits: 0,
             hopeful,
-            heirs: Inheritance::default(),
+            heirs: Heirs::default(),
             last_heir: NonZeroU64::MIN,
             may_be_exceeded: false,
             advanced,
@@ -313,7 +313,7 @@ impl Scheduler {
                 return self.classes.count_use(&waiter.needs, false);
             }
         }
-        self.roll.remove(waiter.claim.standing().tenant, waiter.rank);
+        self.roll.remove(waiter.claim.standing(), waiter.rank);
         if waiter.key_hash.is_none() {
             self.hopeful.remove(&waiter.rank.place);
         }
@@ -323,7 +323,7 @@ impl Scheduler {
     fn step_in(&mut self, at: Position) {
         let waiter = &mut self.waiters[at];
         let traits = waiter.traits();
-        waiter.rank = self.roll.insert(traits.tenant, waiter.rank);
+        waiter.rank = self.roll.insert(waiter.claim.standing(), waiter.rank);
         waiter.stage = if waiter.status() == Status::BackingOff {
             Stage::Inactive
         } else {

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use crate::Priority;
-use crate::pace::rank::{Rank, Standing, TenantKey};
+use crate::pace::rank::{Lenders, Rank, Standing, TenantKey};
 
 /// The most ranks in a block. Counting takes a step for each block, and a change moves half of one.
 const BLOCK: usize = 256;
@@ -14,8 +14,7 @@ const BLOCK: usize = 256;
 #[derive(Default)]
 pub(super) struct Roll {
     backlogs: BTreeMap<(Option<TenantKey>, Priority), Backlog>,
-    /// By priority.
-    lens: [usize; 3],
+    lenders: Lenders,
 }
 
 /// A sorted list in blocks, none of which is empty.
@@ -43,11 +42,11 @@ impl Backlog {
 impl Roll {
     #[inline]
     pub(super) fn len(&self) -> usize {
-        self.lens.iter().sum()
+        self.lenders.len()
     }
 
-    pub(super) fn highest_priority(&self) -> Option<Priority> {
-        Priority::highest(self.lens.map(|len| len > 0))
+    pub(super) fn lenders(&self) -> &Lenders {
+        &self.lenders
     }
 
     /// Without a tenant, every line goes by priority and age, whatever the tags are.
@@ -64,9 +63,9 @@ impl Roll {
     }
 
     /// Returns the rank that the waiter has from now on.
-    pub(super) fn insert(&mut self, tenant: Option<TenantKey>, rank: Rank) -> Rank {
-        self.lens[rank.priority as usize] += 1;
-        let backlog = self.backlogs.entry((tenant, rank.priority)).or_default();
+    pub(super) fn insert(&mut self, standing: Standing, rank: Rank) -> Rank {
+        self.lenders.insert(standing);
+        let backlog = self.backlogs.entry((standing.tenant, rank.priority)).or_default();
         if backlog.0.is_empty() {
             backlog.0.push_back([rank].into());
             return rank;
@@ -87,8 +86,9 @@ impl Roll {
         rank
     }
 
-    pub(super) fn remove(&mut self, tenant: Option<TenantKey>, rank: Rank) {
-        self.lens[rank.priority as usize] -= 1;
+    pub(super) fn remove(&mut self, standing: Standing, rank: Rank) {
+        let tenant = standing.tenant;
+        self.lenders.remove(standing);
         let backlog = self.backlogs.get_mut(&(tenant, rank.priority)).expect("it is on the roll");
         let (block, index) = backlog.locate(|other| other.place < rank.place);
         let blocks = &mut backlog.0;

@@ -89,7 +89,9 @@ impl Claim {
         let standing = run.standing();
         let raised = if run.origin().is_woken_by_wait { Priority::Low } else { standing.priority };
         let priority = self.of_runs.priority.max(raised);
-        Self { of_runs: Standing { priority, ..standing }, ..self }
+        // A tenant's backlog differs from run to run, which must not cost the place its rank.
+        let since = if standing.tenant == self.of_runs.tenant { self.of_runs } else { standing };
+        Self { of_runs: Standing { priority, backlog: since.backlog, ..standing }, ..self }
     }
 
     pub(super) fn standing(self) -> Standing {

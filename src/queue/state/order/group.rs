@@ -1,6 +1,7 @@
 //! A group's lines, and the keys that it serves out of turn so that none starves.
 
 use std::collections::BTreeSet;
+use std::iter::successors;
 
 use super::front_map::FrontMap;
 use super::rotation::Turn;
@@ -36,6 +37,17 @@ pub(in crate::queue::state) struct Group {
 impl Group {
     pub(in crate::queue::state) fn waiting(&self) -> [bool; 3] {
         self.lines_by_level.map(|lines| lines > 0)
+    }
+
+    /// The tenants that have keys in line at this priority.
+    pub(in crate::queue::state) fn tenants(
+        &self,
+        level: Priority,
+    ) -> impl Iterator<Item = TenantId> {
+        let from =
+            move |tenant| self.lines.first_from((level, tenant)).filter(|it| it.0.0 == level);
+        successors(from(NO_LABEL), move |((_, last), _)| from(last + 1))
+            .map(|((_, tenant), _)| tenant)
     }
 
     pub(super) fn owes_visit(&self, level: Priority) -> bool {

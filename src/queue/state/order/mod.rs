@@ -19,7 +19,7 @@ use super::labels::{Labelled, Labels};
 use crate::Priority;
 use crate::pace::priority::PassedOver;
 use crate::queue::store::{
-    GroupId, Id, LabelIds, LineId, Location, NO_LABEL, NO_PLACE, RunId, Store, TenantId,
+    GroupId, Id, LabelIds, LineId, Location, NO_LABEL, Place, RunId, Store, TenantId,
 };
 
 /// A run's first return is owed to it, since it began before any key that is still in line. Later ones could
@@ -167,7 +167,10 @@ impl Order {
     }
 
     /// Counts the hand-out that a contest has decided. `is_repeat` if its run has come back before.
-    pub(super) fn settle_contest(&mut self, contest: Contest, is_repeat: bool) {
+    ///
+    /// A woken run counts as a key with the `next_place`: its tenant's keys in full groups are overtaken by it,
+    /// or they would get no visit while it keeps coming back.
+    pub(super) fn settle_contest(&mut self, contest: Contest, is_repeat: bool, next_place: Place) {
         let Contest { woken, level, tenant, waiting, has_new_key, is_rescue } = contest;
         let rescue = &mut self.rescues[level as usize];
         *rescue = if is_rescue { (tenant, 0) } else { (rescue.0, rescue.1.saturating_add(1)) };
@@ -182,7 +185,7 @@ impl Order {
             let repeats = self.rotation.repeated_returns(level, tenant);
             let repeats = repeats.saturating_add((is_repeat && has_new_key).into());
             self.rotation.set_repeated_returns(level, tenant, repeats);
-            self.rotation.spend_turn(level, tenant, NO_PLACE);
+            self.rotation.spend_turn(level, tenant, next_place);
         }
     }
 
@@ -240,6 +243,9 @@ impl Order {
         if (group_id, tenant) == (NO_LABEL, NO_LABEL) {
             return keys.join_line(LineId::plain(level), id);
         }
+        if tenant != NO_LABEL {
+            self.rotation.tenants[tenant].keys_in_line += 1;
+        }
         let group = &mut self.groups[group_id];
         let (line, closed) = match group.lines.get_mut((level, tenant)) {
             Some(line) => {
@@ -280,6 +286,9 @@ impl Order {
         keys.relocate(id, Location::Nowhere);
         if (group_id, tenant) == (NO_LABEL, NO_LABEL) {
             return;
+        }
+        if tenant != NO_LABEL {
+            self.rotation.tenants[tenant].keys_in_line -= 1;
         }
         let group = &mut self.groups[group_id];
         let line = group.lines.get_mut((level, tenant)).expect("a key in line has a line");
@@ -381,5 +390,12 @@ impl Order {
             assert_eq!(self.rotation.check_invariants(level), (open, count));
         }
         assert!(lines.is_empty(), "a line belongs to nobody");
+        let in_line =
+            keys.iter().filter(|(_, entry)| Location::IN_LINE.contains(&entry.location()));
+        let in_line = in_line.filter(|&(id, _)| keys.labels(id).tenant != NO_LABEL).count();
+        assert_eq!(
+            self.rotation.tenants.iter().map(|it| it.1.keys_in_line).sum::<usize>(),
+            in_line
+        );
     }
 }

@@ -41,8 +41,16 @@ pub(in crate::queue::state) struct Tenant {
     pub(in crate::queue::state) usage: SharedUsage,
     /// Its runs that are suspended at a throttle or an adaptive limit.
     runs_at_budgets: usize,
+    pub(super) keys_in_line: usize,
     /// Boxed, since the table of tenants moves its records when it grows.
     shares: Box<[Share; 3]>,
+}
+
+impl Tenant {
+    /// Its keys that wait for a worker, a primitive or a future.
+    pub(in crate::queue::state) fn backlog(&self) -> usize {
+        self.keys_in_line + self.usage.links()
+    }
 }
 
 /// A tenant at one priority.
@@ -173,7 +181,8 @@ impl Rotation {
         tenant: TenantId,
         change: impl FnOnce(&mut Share) -> R,
     ) -> R {
-        let Tenant { weight, shares, usage: shared, runs_at_budgets } = &mut self.tenants[tenant];
+        let Tenant { weight, shares, usage: shared, runs_at_budgets, .. } =
+            &mut self.tenants[tenant];
         let (priority, share, level) =
             (level, &mut shares[level as usize], &mut self.levels[level as usize]);
         let needs = |share: &Share| [!share.open.is_empty(), !share.woken.is_empty()];
@@ -265,6 +274,10 @@ impl Rotation {
 
     pub(in crate::queue::state) fn count_woken(&self) -> usize {
         self.woken
+    }
+
+    pub(in crate::queue::state) fn woken_of(&self, level: Priority, tenant: TenantId) -> usize {
+        self.share(level, tenant).woken.len()
     }
 
     pub(in crate::queue::state) fn add_woken(
