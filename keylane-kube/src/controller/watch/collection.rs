@@ -5,16 +5,17 @@
 
 use std::time::Duration;
 
+use http::header::ACCEPT;
 use kube::api::{ListParams, ObjectMeta, WatchParams};
 use kube::core::Request;
 use kube::runtime::watcher;
 use kube::{Api, Client, Resource};
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
-use super::parse::{Metadata, Page, Parsed, RawObject};
-use super::reply::{self, Lines, malformed, no_reply};
+use super::parse::{Metadata, Parsed, WithMetadata};
+use super::reader::read_page;
+use super::reply::{self, Lines, no_reply};
 use crate::ObjectKey;
 use crate::retry_after::sending_once;
 use crate::selector::name_selector;
@@ -58,11 +59,6 @@ pub struct Listing {
     /// The revision that the server answered from, if that is a number.
     pub revision: Option<u64>,
     pub objects: Vec<Stamp>,
-}
-
-#[derive(Deserialize)]
-struct Item {
-    metadata: Metadata,
 }
 
 impl Collection {
@@ -121,10 +117,13 @@ impl Collection {
         let (path, params) =
             (self.path_for(key), ListParams::default().fields(&name_selector(key.name())));
         let text = self.list_text(&path, &params, T::metadata_api(), deadline).await?;
-        let page: Page<RawObject<'_>> = serde_json::from_str(&text).map_err(|it| malformed(&it))?;
-        let mut objects = page.items.iter().flatten();
-        let found = objects.find(|it| ObjectKey::of_metadata(&it.meta()) == *key);
-        Ok(found.map(|object| object.parse(&text)))
+        let mut found = None;
+        read_page(&text, |parsed, text| {
+            if ObjectKey::of_metadata(&text.meta()) == *key {
+                found = Some(parsed);
+            }
+        })?;
+        Ok(found)
     }
 
     /// The text of one page of its objects.
@@ -183,6 +182,12 @@ impl Collection {
         verb: &'static str,
     ) -> kube::Result<http::Request<Vec<u8>>> {
         let mut request = request.map_err(kube::Error::BuildRequest)?;
+        // An aggregated server may be unable to send metadata alone, and would refuse with a 406.
+        if let Some(accept) = request.headers_mut().get_mut(ACCEPT)
+            && let Ok(or_whole) = [accept.as_bytes(), b",application/json"].concat().try_into()
+        {
+            *accept = or_whole;
+        }
         request.extensions_mut().insert(verb);
         request.extensions_mut().insert(self.route.clone());
         Ok(request)
@@ -211,14 +216,15 @@ impl Collection {
         let mut listing = Listing::default();
         loop {
             let text = self.list_text(path, &params, true, deadline).await?;
-            let Page { metadata, items } =
-                serde_json::from_str(&text).map_err(|it| malformed(&it))?;
-            listing.objects.extend(items.into_iter().flatten().map(|Item { metadata: it }| {
-                Stamp {
-                    key: ObjectKey::new(it.namespace.as_deref(), &it.name, &it.uid),
-                    version: it.resource_version,
-                }
-            }));
+            let metadata = read_page(&text, |parsed, _| {
+                listing.objects.push(match parsed {
+                    Ok(WithMetadata::<Metadata> { metadata: it }) => Stamp {
+                        key: ObjectKey::new(it.namespace.as_deref(), &it.name, &it.uid),
+                        version: it.resource_version,
+                    },
+                    Err(unreadable) => Stamp::of_metadata(&unreadable.meta),
+                });
+            })?;
             listing.revision = metadata.resource_version.and_then(|it| it.parse().ok());
             params.continue_token = metadata.r#continue.filter(|token| !token.is_empty());
             if params.continue_token.is_none() {

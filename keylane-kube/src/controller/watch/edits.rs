@@ -54,6 +54,11 @@ impl Fingerprints {
         Some(std::mem::replace(stored, now) == now && now.is_some())
     }
 
+    /// Forgets what a list has read before it failed. No event would tell if those objects go.
+    pub fn forget_unstored(&self) {
+        self.0.lock().retain(|_, entry| entry.stored.is_some());
+    }
+
     pub fn forget(&self, meta: &ObjectMeta) {
         let mut entries = self.0.lock();
         entries.remove(&name_of(meta));

@@ -10,8 +10,9 @@ use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
 use super::collection::Collection;
-use super::parse::{Line, Parsed};
-use super::reply::{malformed, no_reply};
+use super::parse::Parsed;
+use super::reader::{Line, read_line};
+use super::reply::no_reply;
 
 /// Gives `visit` each event after `revision`, and whether it is a delete, as far as the server has them.
 pub async fn history<T: Resource + DeserializeOwned>(
@@ -25,15 +26,12 @@ pub async fn history<T: Resource + DeserializeOwned>(
         let (params, after) = (WatchParams::default().timeout(1), revision.to_string());
         let mut lines = collection.watch::<T>(params, Some(&after), deadline).await?;
         while let Some(text) = lines.try_next().await.map_err(kube::Error::ReadEvents)? {
-            let Line { r#type, object } =
-                serde_json::from_str(&text).map_err(|error| malformed(&error))?;
-            let is_delete = match &*r#type {
-                "ADDED" | "MODIFIED" => false,
-                "DELETED" => true,
-                "ERROR" => return Err(kube::Error::Api(object.status(&text))),
-                _ => continue,
+            let flow = match read_line(&text)? {
+                Line::Change { object, is_delete, .. } => visit(object, is_delete),
+                Line::Error(object) => return Err(kube::Error::Api(object.status())),
+                Line::Bookmark(_) | Line::Nothing => continue,
             };
-            if visit(object.parse(&text), is_delete).is_break() {
+            if flow.is_break() {
                 break;
             }
         }

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `reflector`, `history` | List and watch, now or in the past |
 //! | `retry` | Spaces the tries, and judges a failure |
-//! | `collection`, `reply`, `parse` | Make a request, take its reply, and read its objects one by one |
+//! | `collection`, `reply`, `reader`, `parse` | Make a request, take its reply, and read its objects one by one |
 //! | `state`, `progress`, `edits` | What others want to know: how it is doing, how far it has got, and what an event changed |
 
 mod collection;
@@ -12,6 +12,7 @@ mod edits;
 mod history;
 mod parse;
 mod progress;
+mod reader;
 mod reflector;
 mod reply;
 mod retry;

@@ -1,17 +1,14 @@
-//! Reads the objects of a list or a watch one by one, so that one which does not parse spoils no other.
+//! The text of one object, and what can be known of one that does not parse.
 //!
-//! A reply is first split into raw objects, which cannot fail on any object's account. No error here
-//! quotes a reply, since that would put other objects' content in the log.
+//! No error here quotes a reply, since that would put other objects' content in the log.
 
-use std::borrow::Cow;
-use std::fmt;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use kube::api::ObjectMeta;
 use kube::core::Status;
 use kube::runtime::watcher;
-use serde::de::{DeserializeOwned, MapAccess, Visitor};
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
 use crate::ObjectKey;
@@ -51,23 +48,6 @@ impl Unreadable {
 
 pub type Parsed<T> = Result<T, Box<Unreadable>>;
 
-/// One page of a list.
-#[derive(Deserialize)]
-pub struct Page<T> {
-    #[serde(default)]
-    pub metadata: Metadata,
-    pub items: Option<Vec<T>>,
-}
-
-/// One line of a watch.
-#[derive(Deserialize)]
-pub struct Line<'a> {
-    #[serde(borrow)]
-    pub r#type: Cow<'a, str>,
-    #[serde(borrow)]
-    pub object: RawObject<'a>,
-}
-
 /// Not `ObjectMeta`, whose annotations and managed fields can be most of an object.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -79,76 +59,82 @@ pub struct Metadata {
     pub r#continue: Option<String>,
 }
 
-/// The names and values of an object's fields, as slices of the reply.
-pub struct RawObject<'a>(Vec<(&'a RawValue, &'a RawValue)>);
+/// The text of one object, which is valid JSON.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(from = "&'a RawValue", bound(deserialize = "'de: 'a"))]
+pub struct RawObject<'a>(pub(super) &'a str);
 
-impl<'de: 'a, 'a> Deserialize<'de> for RawObject<'a> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Fields;
-
-        impl<'de> Visitor<'de> for Fields {
-            type Value = RawObject<'de>;
-
-            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("an object")
-            }
-
-            fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-                let fields = std::iter::from_fn(|| map.next_entry().transpose());
-                fields.collect::<Result<_, _>>().map(RawObject)
-            }
-        }
-
-        deserializer.deserialize_map(Fields)
+impl<'a> From<&'a RawValue> for RawObject<'a> {
+    fn from(value: &'a RawValue) -> Self {
+        Self(value.get())
     }
 }
 
-impl RawObject<'_> {
-    /// Its whole text, within the `reply` that it was read from. Finding that from its fields spares a
-    /// third pass over the reply.
-    fn text<'r>(&self, reply: &'r str) -> &'r str {
-        let (Some((first, _)), Some((_, last))) = (self.0.first(), self.0.last()) else {
-            return "{}";
-        };
-        let offset = |part: &RawValue| part.get().as_ptr().addr() - reply.as_ptr().addr();
-        let (start, end) = (offset(first), offset(last) + last.get().len());
-        let (before, after) = (reply[..start].trim_end(), reply[end..].trim_start());
-        &reply[before.len() - 1..reply.len() - after.len() + 1]
-    }
+/// An object of which only the metadata is read.
+#[derive(Deserialize)]
+pub struct WithMetadata<M> {
+    pub metadata: M,
+}
 
-    pub fn parse<T: DeserializeOwned>(&self, reply: &str) -> Parsed<T> {
-        let text = self.text(reply);
-        let parse = || serde_json::from_str(text).map_err(|error| locate::<T>(text, &error));
+impl RawObject<'_> {
+    pub fn parse<T: DeserializeOwned>(self) -> Parsed<T> {
+        let parse = || serde_json::from_str(self.0).map_err(|error| locate::<T>(self.0, &error));
         catch("parsing it", parse).flatten().map_err(|cause| Unreadable::new(self.meta(), cause))
     }
 
     /// For the object of an error event.
-    pub fn status(&self, reply: &str) -> Box<Status> {
-        serde_json::from_str(self.text(reply)).unwrap_or_default()
+    pub fn status(self) -> Box<Status> {
+        serde_json::from_str(self.0).unwrap_or_default()
     }
 
     /// As much of its metadata as can be read.
-    pub fn meta(&self) -> ObjectMeta {
-        let field = self.0.iter().find(|(name, _)| name.get() == "\"metadata\"");
-        let text = field.map_or("{}", |(_, value)| value.get());
-        serde_json::from_str(text).unwrap_or_else(|_| {
+    pub fn meta(self) -> ObjectMeta {
+        self.metadata().unwrap_or_else(|| {
             let Metadata { namespace, name, uid, resource_version, .. } =
-                serde_json::from_str(text).unwrap_or_default();
+                self.metadata().unwrap_or_default();
             let (name, uid) = (Some(name), Some(uid));
             ObjectMeta { namespace, name, uid, resource_version, ..ObjectMeta::default() }
         })
     }
 
+    fn metadata<M: DeserializeOwned>(self) -> Option<M> {
+        serde_json::from_str(self.0).ok().map(|it: WithMetadata<M>| it.metadata)
+    }
+
     /// A hash of all its fields but the metadata and the status. The items of a list may lack the two
     /// that name their kind.
-    pub fn content(&self) -> u64 {
+    pub fn content(self) -> u64 {
+        const LEFT_OUT: [&str; 4] = ["\"apiVersion\"", "\"kind\"", "\"metadata\"", "\"status\""];
         let mut hasher = DefaultHasher::new();
-        for (name, value) in self.0.iter().map(|(name, value)| (name.get(), value.get())) {
-            if !matches!(name, "\"apiVersion\"" | "\"kind\"" | "\"metadata\"" | "\"status\"") {
-                (name, value).hash(&mut hasher);
+        self.for_each_field(|field| {
+            if !LEFT_OUT.iter().any(|name| field.starts_with(name)) {
+                field.hash(&mut hasher);
+            }
+        });
+        hasher.finish()
+    }
+
+    /// Gives `visit` the text of each field, name and value. serde would check the text once more, which
+    /// makes a list a third slower.
+    fn for_each_field(self, mut visit: impl FnMut(&str)) {
+        let (mut bytes, mut depth, mut start) = (self.0.as_bytes().iter(), 0, 1);
+        while let Some(&byte) = bytes.next() {
+            match byte {
+                b'"' => {
+                    while bytes.find(|it| matches!(it, b'"' | b'\\')) == Some(&b'\\') {
+                        bytes.next();
+                    }
+                }
+                b'{' | b'[' => depth += 1,
+                b',' | b'}' if depth == 1 => {
+                    let end = self.0.len() - bytes.len();
+                    visit(self.0[start..end - 1].trim());
+                    start = end;
+                }
+                b'}' | b']' => depth -= 1,
+                _ => {}
             }
         }
-        hasher.finish()
     }
 }
 
@@ -162,5 +148,19 @@ fn locate<T: DeserializeOwned>(text: &str, error: &serde_json::Error) -> String 
             format!("{} does not parse: {message}", one_line(&located.path().to_string()))
         }
         _ => format!("it does not parse: {message}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fields_end_only_at_the_outermost_commas() {
+        let fields = [r#""a":{"b":[1,{"c":"},\""}],"d":2}"#, r#""e,\\" : "é]""#, r#""f":[]"#];
+        let mut found = Vec::new();
+        RawObject(&format!("{{ {} }}", fields.join(" ,\n")))
+            .for_each_field(|it| found.push(it.to_owned()));
+        assert_eq!(found, fields);
     }
 }

@@ -15,6 +15,7 @@
 //! A watch that ends after it has worked is reopened at once.
 
 use std::collections::VecDeque;
+use std::ops::RangeInclusive;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -28,8 +29,9 @@ use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout};
 
 use super::collection::Collection;
-use super::parse::{Line, Page, Parsed, RawObject};
-use super::reply::{Lines, malformed, no_reply};
+use super::parse::{Parsed, RawObject};
+use super::reader::{Line, read_line, read_page};
+use super::reply::{Lines, no_reply};
 use super::retry::{OUT_OF_REACH_AFTER, Retry, found_no_server, status_of};
 use super::state::{Success, WatchState};
 use crate::moment::Moment;
@@ -40,8 +42,11 @@ const OPEN_LONG_ENOUGH: Duration = Duration::from_secs(1);
 /// After so many failures in a row at one version, that version may be the cause.
 const MOST_TRIES: u32 = 3;
 
-/// kube's default for `timeoutSeconds`, and how long after that a watch counts as dead.
-const WATCH_SECONDS: u32 = 290;
+/// The `timeoutSeconds` of a watch, up to kube's default. It is drawn anew for each, so that the watches
+/// of many namespaces do not reopen together for ever.
+const WATCH_SECONDS: RangeInclusive<u32> = 230..=290;
+
+/// How long after its timeout a silent watch counts as dead.
 const SILENCE_MARGIN: Duration = Duration::from_secs(5);
 
 enum Phase {
@@ -117,6 +122,7 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
     }
 
     fn begin_list(&mut self) -> Phase {
+        self.state.fingerprints.forget_unstored();
         self.ready.push_back(Ok(Event::Init));
         self.began = (Moment::now(), Instant::now());
         // A streaming list does not show its revision, which a hand-over needs.
@@ -150,16 +156,14 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
     }
 
     fn take_page(&mut self, text: &str) -> kube::Result<Phase> {
-        let Page::<RawObject<'_>> { metadata, items } =
-            serde_json::from_str(text).map_err(|error| malformed(&error))?;
+        let metadata = read_page(text, |parsed, text| {
+            self.note_read(&parsed, text);
+            self.ready.push_back(parsed.map(Event::InitApply).map_err(|it| it.into_error()));
+        })?;
         let token = metadata.r#continue.filter(|token| !token.is_empty());
         self.version = metadata.resource_version.unwrap_or_default();
         if token.is_none() && self.version.is_empty() {
             return Err(kube::Error::Service(Error::NoResourceVersion.into()));
-        }
-        for object in items.iter().flatten() {
-            let parsed = self.parse(object, text);
-            self.ready.push_back(parsed.map(Event::InitApply).map_err(|it| it.into_error()));
         }
         self.state.succeed(Success::Page);
         if token.is_some() {
@@ -206,6 +210,7 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
 
     fn params(&self) -> WatchParams {
         let Config { timeout, bookmarks, .. } = self.config;
+        let timeout = timeout.or_else(|| Some(fastrand::u32(WATCH_SECONDS)));
         WatchParams { timeout, bookmarks, ..WatchParams::default() }
     }
 
@@ -233,7 +238,7 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
     }
 
     async fn read_watch(&mut self, mut lines: Lines, has_worked: bool) -> Phase {
-        let patience = match self.config.timeout.unwrap_or(WATCH_SECONDS) {
+        let patience = match self.config.timeout.unwrap_or(*WATCH_SECONDS.end()) {
             _ if !has_worked => OPEN_LONG_ENOUGH,
             0 => Duration::MAX,
             seconds => Duration::from_secs(seconds.into()) + SILENCE_MARGIN,
@@ -270,31 +275,31 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
 
     /// Returns whether the line ends a streaming list.
     fn take_line(&mut self, text: &str, is_listing: bool) -> watcher::Result<bool> {
-        let Line { r#type, object } = match serde_json::from_str(text) {
-            Ok(line) => line,
-            // A connection that breaks leaves half a line, which the next watch brings again.
-            Err(error) if error.is_eof() => return Ok(false),
-            Err(error) => return Err(Error::WatchFailed(malformed(&error))),
-        };
-        let event = match &*r#type {
-            "ADDED" | "MODIFIED" if is_listing => Event::InitApply,
-            "ADDED" | "MODIFIED" => Event::Apply,
-            "DELETED" if is_listing => return Err(broken("a streaming list has a delete in it")),
-            "DELETED" => Event::Delete,
-            "BOOKMARK" => {
+        let (parsed, text, is_delete) = match read_line(text).map_err(Error::WatchFailed)? {
+            Line::Change { object, text, is_delete } => (object, text, is_delete),
+            Line::Bookmark(object) => {
                 let meta = object.meta();
                 self.resume_after(meta.resource_version)?;
                 let annotations = meta.annotations.unwrap_or_default();
-                return Ok(annotations.contains_key("k8s.io/initial-events-end"));
+                return Ok(annotations
+                    .get("k8s.io/initial-events-end")
+                    .is_some_and(|it| it == "true"));
             }
-            "ERROR" => return Err(Error::WatchError(object.status(text))),
-            _ => return Ok(false),
+            Line::Error(object) => return Err(Error::WatchError(object.status())),
+            // The next watch brings the whole of a line that was cut off.
+            Line::Nothing => return Ok(false),
         };
-        let parsed = self.parse(&object, text);
+        let event = match (is_listing, is_delete) {
+            (true, true) => return Err(broken("a streaming list has a delete in it")),
+            (true, false) => Event::InitApply,
+            (false, true) => Event::Delete,
+            (false, false) => Event::Apply,
+        };
+        self.note_read(&parsed, text);
         let meta = parsed.as_ref().map_or_else(|unreadable| &unreadable.meta, T::meta);
         self.resume_after(meta.resource_version.clone())?;
         self.ready.push_back(parsed.map(event).map_err(|mut unreadable| {
-            unreadable.is_deleted = r#type == "DELETED";
+            unreadable.is_deleted = is_delete;
             unreadable.into_error()
         }));
         Ok(false)
@@ -305,13 +310,11 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
         Ok(())
     }
 
-    fn parse(&self, object: &RawObject<'_>, reply: &str) -> Parsed<T> {
-        let parsed: T = object.parse(reply)?;
-        if !self.state.route.is_tracked() {
-            let content = (!T::metadata_api()).then(|| object.content());
-            self.state.fingerprints.note_read(parsed.meta(), content);
+    fn note_read(&self, parsed: &Parsed<T>, text: RawObject<'_>) {
+        if let (Ok(object), false) = (parsed, self.state.route.is_tracked()) {
+            let content = (!T::metadata_api()).then(|| text.content());
+            self.state.fingerprints.note_read(object.meta(), content);
         }
-        Ok(parsed)
     }
 
     fn fail_at_version(&mut self, error: Error) -> Phase {

@@ -66,9 +66,3 @@ pub fn wait_asked_by(status: &Status) -> Duration {
 pub fn no_reply(waited: Duration) -> kube::Error {
     kube::Error::Service(format!("no reply in {waited:?}").into())
 }
-
-/// serde's message may quote the reply, so this gives only the place.
-pub fn malformed(error: &serde_json::Error) -> kube::Error {
-    let (line, column) = (error.line(), error.column());
-    kube::Error::Service(format!("the reply is malformed at line {line}, column {column}").into())
-}
