@@ -56,9 +56,7 @@ impl<K: Resource + Send + 'static> Wrappers<K> {
             let latest = input.lock().latest.take();
             if let Some((meta, is_deleted)) = latest {
                 has_panicked = true;
-                let mut unreadable = Unreadable::new(meta, cause);
-                unreadable.is_deleted = is_deleted;
-                return Poll::Ready(Some(Err(unreadable.into_error())));
+                return Poll::Ready(Some(Err(Unreadable::new(meta, cause).into_error(is_deleted))));
             }
             assert!(std::mem::take(&mut has_panicked), "{cause}");
             output = wrappers.around(&input);

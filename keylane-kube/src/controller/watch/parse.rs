@@ -32,7 +32,8 @@ impl Unreadable {
 
     /// kube's events have no room for it. As an error it keeps its place among them, also on its way
     /// through a wrapper of the user's.
-    pub fn into_error(self: Box<Self>) -> watcher::Error {
+    pub fn into_error(mut self: Box<Self>, is_deleted: bool) -> watcher::Error {
+        self.is_deleted = is_deleted;
         watcher::Error::WatchFailed(kube::Error::Service(self))
     }
 

@@ -14,15 +14,21 @@ pub fn read_page<T: DeserializeOwned>(
     page: &str,
     mut visit: impl FnMut(Parsed<T>, RawObject<'_>),
 ) -> kube::Result<Metadata> {
-    let mut metadata = Metadata::default();
-    read_fields(page, |name, reader| match name {
-        "metadata" => reader.value().map(|value| metadata = value),
-        "items" if reader.peek() == Some('[') => reader
-            .sequence('[', ']', |reader| reader.object().map(|(parsed, text)| visit(parsed, text))),
-        "items" => reader.value::<()>(),
-        _ => reader.value::<IgnoredAny>().map(drop),
+    let (mut metadata, mut is_list) = (Metadata::default(), false);
+    read_fields(page, |name, reader| {
+        is_list |= name == "items";
+        match name {
+            "kind" => reader.value().map(|kind: String| is_list |= kind.ends_with("List")),
+            "metadata" => reader.value().map(|value| metadata = value),
+            "items" if reader.peek() == Some('[') => reader.sequence('[', ']', |reader| {
+                reader.object().map(|(parsed, text)| visit(parsed, text))
+            }),
+            "items" => reader.value::<()>(),
+            _ => reader.value::<IgnoredAny>().map(drop),
+        }
     })?;
-    Ok(metadata)
+    // To take a `Table` or a `Status` for an empty list would make every object look deleted.
+    is_list.then_some(metadata).ok_or_else(|| kube::Error::Service("the reply is no list".into()))
 }
 
 /// One line of a watch.
@@ -156,12 +162,12 @@ mod tests {
         assert_eq!(read.unwrap().r#continue.as_deref(), Some("c"));
 
         let parts = (0..page.len()).map(|end| &page[..end]);
-        for page in
-            parts.chain(["{}{}", r#"{"items":[{},]}"#, r#"{"items":[1]}"#, r#"{"items":1}"#])
-        {
+        let malformed = ["{}{}", r#"{"items":[{},]}"#, r#"{"items":[1]}"#, r#"{"items":1}"#];
+        let no_lists = ["{}", r#"{"kind":"Table","metadata":{"resourceVersion":"1"},"rows":[]}"#];
+        for page in parts.chain(malformed).chain(no_lists) {
             assert!(read_page::<Numbers>(page, |_, _| {}).is_err(), "{page}");
         }
-        for empty in [r#"{"items":null}"#, r#"{"items":[ ]}"#] {
+        for empty in [r#"{"items":null}"#, r#"{"items":[ ]}"#, r#"{"kind":"PodList"}"#] {
             read_page::<Numbers>(empty, |_, _| panic!("{empty} has no object")).unwrap();
         }
     }

@@ -8,6 +8,7 @@
 //! | A page fails | The same page after a 429, and otherwise a new list: in one piece if its token expired |
 //! | A streaming list fails | A plain list |
 //! | A watch finds no server, or gets a 429 | The same watch |
+//! | A watch gets no reply | The same watch, with a timeout that is shorter than our patience |
 //! | A watch's version is too old, too new or invalid, or its kind is gone | A new list |
 //! | An error event, or a line that makes no sense | A new list |
 //! | A watch is refused otherwise, or closes at once | The same watch, and a new list after three in a row |
@@ -46,6 +47,10 @@ const MOST_TRIES: u32 = 3;
 /// of many namespaces do not reopen together for ever.
 const WATCH_SECONDS: RangeInclusive<u32> = 230..=290;
 
+/// How many watches are short after one got no reply. Some proxies hold the headers back until there is
+/// an event, and then only the end of a quiet watch shows that it works.
+const SHORT_WATCHES: u32 = 3;
+
 /// How long after its timeout a silent watch counts as dead.
 const SILENCE_MARGIN: Duration = Duration::from_secs(5);
 
@@ -76,6 +81,8 @@ pub struct Reflector<T> {
     version: String,
     /// When the latest list or watch was asked for.
     began: (Moment, Instant),
+    /// Counts down with each watch, which is short while it stays above zero.
+    short_watches: u32,
     /// These three count from when a watch last worked.
     failed_watches: u32,
     avoids_streaming: bool,
@@ -99,6 +106,7 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
             ready: VecDeque::new(),
             version: String::new(),
             began: (Moment::now(), Instant::now()),
+            short_watches: 0,
             failed_watches: 0,
             avoids_streaming: false,
             avoids_pages: false,
@@ -158,7 +166,7 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
     fn take_page(&mut self, text: &str) -> kube::Result<Phase> {
         let metadata = read_page(text, |parsed, text| {
             self.note_read(&parsed, text);
-            self.ready.push_back(parsed.map(Event::InitApply).map_err(|it| it.into_error()));
+            self.ready.push_back(parsed.map(Event::InitApply).map_err(|it| it.into_error(false)));
         })?;
         let token = metadata.r#continue.filter(|token| !token.is_empty());
         self.version = metadata.resource_version.unwrap_or_default();
@@ -224,12 +232,19 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
             }
         }
         let (began, deadline) = (Moment::now(), self.state.open_deadline());
-        let opened = self.collection.watch::<T>(self.params(), Some(&self.version), deadline).await;
+        let mut params = self.params();
+        self.short_watches = self.short_watches.saturating_sub(1);
+        if self.short_watches > 0 {
+            params.timeout = Some((deadline.as_secs() / 2).clamp(1, 30) as u32);
+        }
         self.began = (began, Instant::now());
-        let error = match opened {
+        let error = match self.collection.watch::<T>(params, Some(&self.version), deadline).await {
             Ok(lines) => return Phase::Watch { lines, has_worked: false },
             Err(error) => Error::WatchStartFailed(error),
         };
+        if self.began.1.elapsed() >= deadline {
+            self.short_watches = SHORT_WATCHES + 1;
+        }
         match status_of(&error) {
             Some(status) if rules_out_version(status) => self.fail(error, Phase::BeforeList),
             _ if is_passing(&error) => self.fail(error, Phase::BeforeWatch),
@@ -245,8 +260,17 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
         };
         let line = match timeout(patience, lines.next()).await {
             Ok(Some(Ok(line))) => line,
-            Err(_) if !has_worked => return self.note_working(lines),
+            Err(_) if !has_worked => {
+                self.note_working();
+                return Phase::Watch { lines, has_worked: true };
+            }
             _ if has_worked => return Phase::BeforeWatch,
+            // Its headers came only with its end.
+            Ok(None) if self.short_watches > 0 && self.began.1.elapsed() >= OPEN_LONG_ENOUGH => {
+                self.short_watches = SHORT_WATCHES + 1;
+                self.note_working();
+                return Phase::BeforeWatch;
+            }
             // One such end is routine, as when a server shuts down.
             _ if self.failed_watches == 0 => {
                 self.failed_watches = 1;
@@ -257,7 +281,8 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
         let before = (!has_worked).then(|| self.version.clone());
         match self.take_line(&line, false) {
             Ok(_) if before.is_some_and(|before| before != self.version) => {
-                self.note_working(lines)
+                self.note_working();
+                Phase::Watch { lines, has_worked: true }
             }
             Ok(_) => Phase::Watch { lines, has_worked },
             Err(error) if status_of(&error).is_some_and(|status| status.code == 429) => {
@@ -267,10 +292,9 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
         }
     }
 
-    fn note_working(&mut self, lines: Lines) -> Phase {
+    fn note_working(&mut self) {
         (self.failed_watches, self.avoids_streaming, self.avoids_pages) = (0, false, false);
         self.retry.recover();
-        Phase::Watch { lines, has_worked: true }
     }
 
     /// Returns whether the line ends a streaming list.
@@ -298,10 +322,7 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
         self.note_read(&parsed, text);
         let meta = parsed.as_ref().map_or_else(|unreadable| &unreadable.meta, T::meta);
         self.resume_after(meta.resource_version.clone())?;
-        self.ready.push_back(parsed.map(event).map_err(|mut unreadable| {
-            unreadable.is_deleted = is_delete;
-            unreadable.into_error()
-        }));
+        self.ready.push_back(parsed.map(event).map_err(|it| it.into_error(is_delete)));
         Ok(false)
     }
 
@@ -351,8 +372,11 @@ fn is_passing(error: &Error) -> bool {
 
 /// A version that is too new, as after etcd was restored, is refused with a timeout.
 fn rules_out_version(status: &Status) -> bool {
+    const TOO_LARGE: &str = "Too large resource version";
+    let mut causes = status.details.iter().flat_map(|details| &details.causes);
     matches!(status.code, 400 | 404 | 410 | 422)
-        || status.message.contains("Too large resource version")
+        || status.message.contains(TOO_LARGE)
+        || causes.any(|it| it.reason == "ResourceVersionTooLarge" || it.message == TOO_LARGE)
 }
 
 fn broken(how: &'static str) -> Error {

@@ -45,7 +45,8 @@ async fn send(client: &Client, request: Request<Vec<u8>>) -> kube::Result<Respon
     status.code = code.as_u16();
     if let Some(wait) = wait {
         // `StatusDetails` has no constructor.
-        let details = serde_json::json!({"retryAfterSeconds": wait.as_secs()});
+        let causes = status.details.map(|details| details.causes).unwrap_or_default();
+        let details = serde_json::json!({"retryAfterSeconds": wait.as_secs(), "causes": causes});
         status.details = serde_json::from_value(details).ok();
     }
     Err(kube::Error::Api(status.boxed()))

@@ -1,9 +1,13 @@
 //! Replies to lists and watches that the server in memory never gives by itself.
 
+use futures::StreamExt;
 use http::Response;
-use kube::Client;
+use http::header::RETRY_AFTER;
+use http_body_util::{BodyExt, BodyStream, StreamBody};
+use k8s_openapi::api::core::v1::ConfigMap;
 use kube::client::Body;
 use kube::client::retry::RetryPolicy;
+use kube::{Client, Resource};
 use tower::ServiceBuilder;
 
 use super::*;
@@ -47,8 +51,11 @@ fn event(kind: &str, object: &str) -> String {
 
 #[tokio::test(start_paused = true)]
 async fn a_version_that_cannot_be_watched_is_left_for_a_new_list() {
+    let timeout = |cause| json!({"message": "Timeout", "details": {"causes": [cause]}}).to_string();
     let replies = [
         (410, status(410, "too old resource version")),
+        (504, timeout(json!({"reason": "ResourceVersionTooLarge"}))),
+        (504, timeout(json!({"message": "Too large resource version"}))),
         (410, "<html>gone</html>".to_owned()),
         (400, status(400, "invalid resource version")),
         (504, status(504, "Timeout: Too large resource version: 9, current: 1")),
@@ -65,7 +72,11 @@ async fn a_version_that_cannot_be_watched_is_left_for_a_new_list() {
     for (code, body) in replies {
         let (lab, log, what) = (Lab::with_hosts(1).await, Log::default(), format!("{code} {body}"));
         let stuck = format!("resourceVersion={}", lab.server.revision());
-        let answer = move |query: &str| query.ends_with(&stuck).then(|| reply(code, &body));
+        let answer = move |query: &str| {
+            let mut reply = reply(code, &body);
+            reply.headers_mut().extend((code == 504).then(|| (RETRY_AFTER, 1.into())));
+            query.ends_with(&stuck).then_some(reply)
+        };
         let (builder, _) = behind(&lab.link("a"), Default::default(), answer);
         let running = log.run(builder, succeed);
         sleep(SECOND / 2).await;
@@ -98,7 +109,7 @@ async fn a_retry_after_is_obeyed_with_or_without_a_lease() {
         let link = Lab::with_hosts(1).await.link("a");
         let answer = move |query: &str| {
             let mut refusal = reply(429, "Too many requests, please try again later.");
-            refusal.headers_mut().insert("retry-after", 30.into());
+            refusal.headers_mut().insert(RETRY_AFTER, 30.into());
             (query.contains("watch=true") == (verb == "watch")).then_some(refusal)
         };
         let (builder, requests) = behind(&link, Default::default(), answer);
@@ -180,4 +191,82 @@ async fn a_list_is_read_whatever_its_layout_and_one_that_is_malformed_is_not_quo
         assert_eq!(health.set_aside.contains_key("Host lab/bad"), !runs.is_empty(), "{health}");
         assert!(leaks.len() == 0 && !health.to_string().contains("not-for-the-log"));
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn watches_that_began_together_do_not_reopen_together() {
+    let lab = Lab::with_hosts(0).await;
+    let source =
+        Source::in_namespaces(hosts(&lab.link("a")), Default::default(), (0..50).map(name));
+    let _running = Log::default().run(Controller::for_source(source.unwrap()), succeed);
+    sleep(300 * SECOND).await;
+    let watches = lab.server.requests().into_iter().filter(|it| it.request.verb == Verb::Watch);
+    let times = Vec::from_iter(watches.map(|it| it.at));
+    assert_eq!(times.len(), 100);
+    assert!(times[99] - times[50] > 20 * SECOND);
+}
+
+#[tokio::test(start_paused = true)]
+async fn children_trigger_on_a_server_that_cannot_send_metadata_alone() {
+    let (lab, log) = (Lab::with_hosts(1).await, Log::default());
+    let client = lab.link("a").client();
+    let serve = tower::service_fn(move |mut request: http::Request<Body>| {
+        let (client, accept) = (client.clone(), request.headers_mut().remove("accept").unwrap());
+        async move {
+            match accept.to_str().unwrap().split(',').any(|it| it == "application/json") {
+                true => client.send(request).await,
+                false => Ok(reply(406, &status(406, "not acceptable"))),
+            }
+        }
+    });
+    let maps = Api::<ConfigMap>::all(Client::new(serve, "lab"));
+    let _running = log.run(alone(&lab.link("a")).owns(maps, Default::default()), succeed);
+    sleep(SECOND).await;
+    let mut child = config_map("child");
+    child.owner_references_mut().extend(lab.hosts.get(&name(0)).await.unwrap().owner_ref(&()));
+    let maps = Api::namespaced(lab.server.client(), "lab");
+    maps.create(&PostParams::default(), &child).await.unwrap();
+    within(SECOND, "its owner runs", || log.len() == 2).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_quiet_watch_works_behind_a_proxy_that_holds_its_headers_back() {
+    let (lab, log) = (Lab::with_hosts(1).await, Log::default());
+    let link = lab.link("a");
+    let client = link.client();
+    let serve = tower::service_fn(move |request| {
+        let client = client.clone();
+        async move {
+            let (head, body) = client.send(request).await?.into_parts();
+            let (first, rest) = BodyStream::new(body).into_future().await;
+            let frames = futures::stream::iter(first).chain(rest);
+            let body = StreamBody::new(frames).boxed_unsync();
+            Ok::<_, kube::Error>(Response::from_parts(head, body))
+        }
+    });
+    let hosts = Api::namespaced(Client::new(serve, "lab"), "lab");
+    let builder = Role::Election.on(Controller::builder(hosts, Default::default()), &link);
+    let running = log.run(builder, succeed);
+    sleep(LEASE).await;
+    for number in 1..4 {
+        for _ in 0..100 {
+            let health = running.handle.health();
+            assert!(health.leading && health.is_ready(), "{health}");
+            sleep(SECOND).await;
+        }
+        lab.create(&name(number)).await;
+        within(SECOND, "a new host runs", || log.count(&name(number)) == 1).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn watches_are_long_again_soon_after_one_that_got_no_reply() {
+    let lab = Lab::with_hosts(1).await;
+    let link = lab.link("a");
+    fail_next(&link, Verb::Watch, Fault::HangReply);
+    let _running = Log::default().run(Role::Election.builder(&link), succeed);
+    sleep(200 * SECOND).await;
+    let requests = lab.server.requests().into_iter().map(|it| it.request);
+    let watches = requests.filter(|it| it.verb == Verb::Watch && it.resource == "hosts");
+    assert_eq!(watches.count(), 5, "the first, three short ones and a long one");
 }
