@@ -41,7 +41,7 @@ pub struct Health {
     pub caches_behind: BTreeMap<String, Duration>,
     /// How many runs have been at work for over 30 s.
     pub long_runs: usize,
-    /// If such runs hold every worker while objects wait, how long the shortest of them has been at work.
+    /// If such runs keep objects waiting for a worker, for how long no run has ended.
     pub stalled_for: Option<Duration>,
     /// The paths that are refused while the work goes on, and whether that is as it should be. It is not
     /// for a whole kind that is forbidden, whose triggers are lost.

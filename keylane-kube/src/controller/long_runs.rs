@@ -4,6 +4,11 @@
 //! ceases to count against it: the queue gets one more worker for as long as that run keeps its own.
 //! Nothing is cancelled.
 //!
+//! That alone would take [`LONG`] for every eight objects of a backend that is dead. So each run that
+//! seems to *hang* makes room for [`GROWTH`] others for a while, and the wait is logarithmic. Runs that are
+//! only slow must not grow the concurrency without bound, so once a long run has succeeded, one seems to
+//! hang only after twice that time.
+//!
 //! Time aside does not count. The queue tells only whether a run is aside now, so that is sampled.
 
 use std::collections::HashMap;
@@ -13,7 +18,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use keylane::{Cause, ConfigError, WorkQueue};
+use keylane::{Action, Cause, ConfigError, Outcome, WorkQueue};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
@@ -22,6 +27,7 @@ use crate::ObjectKey;
 use crate::shrink::smaller_capacity;
 
 const LONG: Duration = Duration::from_secs(30);
+const GROWTH: usize = 4;
 const SAMPLE_EVERY: Duration = Duration::from_secs(1);
 
 pub(super) struct LongRuns {
@@ -31,12 +37,19 @@ pub(super) struct LongRuns {
     began_first_run: Notify,
 }
 
+#[derive(Default)]
 struct Inner {
     /// The concurrency that long runs do not count against. `None` once the user has chosen one.
     default_concurrency: Option<usize>,
     runs: HashMap<ObjectKey, Run>,
     /// How many of them are long, and hold a worker.
     long: usize,
+    /// How many have begun to hang within the last [`LONG`].
+    newly_hung: usize,
+    /// The time at work of the latest long run that succeeded.
+    slow_success: Duration,
+    /// Since when objects have been waiting for a worker, with no run ending.
+    blocked_since: Option<Instant>,
     stalled_for: Option<Duration>,
 }
 
@@ -57,7 +70,7 @@ impl Run {
 impl LongRuns {
     pub fn new(kind: Arc<str>, queue: WorkQueue<ObjectKey>, is_default: bool) -> Self {
         let default_concurrency = is_default.then(|| queue.stats().concurrency);
-        let inner = Inner { default_concurrency, runs: HashMap::new(), long: 0, stalled_for: None };
+        let inner = Inner { default_concurrency, ..Inner::default() };
         Self { kind, queue, inner: Mutex::new(inner), began_first_run: Notify::new() }
     }
 
@@ -69,28 +82,44 @@ impl LongRuns {
         Ok(())
     }
 
-    /// How many runs are long, and for how long they have held every worker while others wait.
+    /// How many runs are long, and for how long the controller has been stalled.
     pub fn report(&self) -> (usize, Option<Duration>) {
         let inner = self.inner.lock();
         (inner.long, inner.stalled_for)
     }
 
     /// Does `work`, which is the whole of a run of `key`.
-    pub async fn time<F: Future>(&self, key: &ObjectKey, mut work: Pin<&mut F>) -> F::Output {
-        struct End<'a>(&'a LongRuns, &'a ObjectKey);
+    pub async fn time<F>(&self, key: &ObjectKey, mut work: Pin<&mut F>) -> F::Output
+    where
+        F: Future<Output = Result<Action, String>>,
+    {
+        struct End<'a> {
+            runs: &'a LongRuns,
+            key: &'a ObjectKey,
+            has_succeeded: bool,
+        }
 
         impl Drop for End<'_> {
             fn drop(&mut self) {
-                self.0.end(self.1);
+                self.runs.end(self.key, self.has_succeeded);
             }
         }
 
-        let (was_polled, _end) = (self.begin(key), End(self, key));
-        poll_fn(|cx| {
+        let was_polled = self.begin(key);
+        let mut end = End { runs: self, key, has_succeeded: false };
+        let outcome = poll_fn(|cx| {
             was_polled.store(true, Ordering::Relaxed);
             work.as_mut().poll(cx)
         })
-        .await
+        .await;
+        let is_success = |it: &Action| {
+            matches!(
+                it.outcome(),
+                Outcome::Done | Outcome::Requeue | Outcome::Advance | Outcome::Wait
+            )
+        };
+        end.has_succeeded = outcome.as_ref().is_ok_and(is_success);
+        outcome
     }
 
     fn begin(&self, key: &ObjectKey) -> Arc<AtomicBool> {
@@ -105,21 +134,22 @@ impl LongRuns {
         was_polled
     }
 
-    fn end(&self, key: &ObjectKey) {
+    fn end(&self, key: &ObjectKey, has_succeeded: bool) {
         let mut inner = self.inner.lock();
-        inner.stalled_for = None;
-        if inner.runs.remove(key).is_some_and(|run| run.is_long()) {
-            let long = inner.long - 1;
-            self.set_long(&mut inner, long);
+        (inner.blocked_since, inner.stalled_for) = (None, None);
+        if let Some(run) = inner.runs.remove(key).filter(Run::is_long) {
+            inner.long -= 1;
+            if has_succeeded {
+                (inner.slow_success, inner.newly_hung) = (run.worked, 0);
+            }
+            self.adjust_concurrency(&inner);
         }
     }
 
-    fn set_long(&self, inner: &mut Inner, long: usize) {
-        if std::mem::replace(&mut inner.long, long) != long
-            && let Some(concurrency) = inner.default_concurrency
-        {
-            self.queue.set_concurrency(concurrency + long).expect("it is not zero");
-        }
+    fn adjust_concurrency(&self, inner: &Inner) {
+        let Some(default) = inner.default_concurrency else { return };
+        let others = default.max(GROWTH * inner.newly_hung);
+        self.queue.set_concurrency(inner.long + others).expect("it is not zero");
     }
 
     pub async fn watch(&self) {
@@ -136,8 +166,8 @@ impl LongRuns {
             if begins_stall {
                 tracing::warn!(
                     kind,
-                    "the controller is stalled: every worker has been busy with one run for {LONG:?}, \
-                     and objects wait; give the queue a timeout, or a higher concurrency"
+                    "the controller is stalled: objects wait for a worker, and no run has ended for \
+                     {LONG:?}; give the queue a timeout, or a higher concurrency"
                 );
             }
         }
@@ -160,16 +190,33 @@ impl LongRuns {
             }
         }
         newly_long.sort_unstable();
-        let long = inner.runs.values().filter(|run| run.is_long()).count();
-        self.set_long(inner, long);
+        // Before the concurrency grows, so that the new workers do not pass for free ones.
+        let stats = self.queue.stats();
+        let is_full = stats.running >= stats.aside + stats.concurrency;
+        let is_blocked = is_full && stats.ready > 0 && !stats.paused;
+        inner.blocked_since = is_blocked.then(|| inner.blocked_since.unwrap_or(now));
+
+        let times = || inner.runs.values().filter(|it| it.is_long()).map(|it| it.worked);
+        let hangs_after = LONG.max(2 * inner.slow_success);
+        let newly_hung = times().filter(|it| (hangs_after..hangs_after + LONG).contains(it));
+        let (long, newly_hung, shortest) = (times().count(), newly_hung.count(), times().min());
+        if (inner.long, inner.newly_hung) != (long, newly_hung) {
+            (inner.long, inner.newly_hung) = (long, newly_hung);
+            self.adjust_concurrency(inner);
+        }
         if let Some(capacity) = smaller_capacity(inner.runs.len(), inner.runs.capacity()) {
             inner.runs.shrink_to(capacity);
         }
 
-        let stats = self.queue.stats();
-        let is_stalled = long >= stats.concurrency && stats.ready > 0 && !stats.paused;
-        let shortest = inner.runs.values().filter(|it| it.is_long()).map(|it| it.worked).min();
-        let earlier = std::mem::replace(&mut inner.stalled_for, shortest.filter(|_| is_stalled));
-        (newly_long, is_stalled && earlier.is_none())
+        let stalled_for = match (inner.blocked_since, inner.default_concurrency) {
+            (None, _) => None,
+            (Some(_), None) => shortest.filter(|_| long >= stats.concurrency),
+            // The first workers that were added have had their chance.
+            (Some(since), Some(_)) => {
+                Some(now - since).filter(|time| long > 0 && *time > LONG + SAMPLE_EVERY)
+            }
+        };
+        let earlier = std::mem::replace(&mut inner.stalled_for, stalled_for);
+        (newly_long, stalled_for.is_some() && earlier.is_none())
     }
 }

@@ -35,6 +35,62 @@ async fn reconciles_that_hang_are_named_and_cease_to_count_against_the_default_c
     assert_eq!((stats.concurrency, stats.running, log.len()), (8, 0, 21));
 }
 
+/// Hosts that hang, and behind them `well` that do not.
+async fn behind_hung(hung: usize, well: usize) -> (Lab, Log, Running) {
+    let (lab, served) = (Lab::with_hosts(hung).await, Log::default());
+    for number in 0..well {
+        lab.create(&format!("well-{number}")).await;
+    }
+    let log = served.clone();
+    let running = Log::default().run(alone(&lab.link("a")), move |host| {
+        let log = log.clone();
+        async move {
+            if !host.name_any().starts_with("well") {
+                pending::<()>().await;
+            }
+            log.push("");
+            Ok(Action::done())
+        }
+    });
+    (lab, served, running)
+}
+
+#[tokio::test(start_paused = true)]
+async fn four_times_as_many_reconciles_that_hang_delay_the_rest_by_one_more_round() {
+    for (hung, well, rounds) in [(16, 500, 1), (39, 9, 1), (160, 9, 2), (640, 9, 3)] {
+        let (_lab, served, running) = behind_hung(hung, well).await;
+        within(rounds * 31 * SECOND, "the rest are served", || served.len() == well).await;
+        sleep(62 * SECOND).await;
+        assert_eq!(running.handle.stats().concurrency, hung + 8);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stall_that_outlasts_the_first_added_workers_shows_until_a_run_ends() {
+    let (_lab, served, running) = behind_hung(200, 1).await;
+    let health = || running.handle.health();
+    within(35 * SECOND, "the stall shows", || health().stalled_for.is_some()).await;
+    within(31 * SECOND, "it is not ready", || !health().is_ready()).await;
+    within(31 * SECOND, "the last one is served", || served.len() == 1).await;
+    assert!(health().is_ready() && health().stalled_for.is_none());
+}
+
+#[tokio::test(start_paused = true)]
+async fn reconciles_that_are_slow_and_succeed_do_not_keep_raising_the_concurrency() {
+    let lab = Lab::with_hosts(400).await;
+    let running = Log::default().run(alone(&lab.link("a")), async |_| {
+        sleep(50 * SECOND).await;
+        Ok(Action::done())
+    });
+    sleep(100 * SECOND).await;
+    for _ in 0..500 {
+        sleep(SECOND).await;
+        let stats = running.handle.stats();
+        assert!(stats.ready > 0 && stats.running <= 16, "{stats:?}");
+        assert!(running.handle.health().is_ready());
+    }
+}
+
 #[tokio::test(start_paused = true)]
 async fn last_runs_that_hang_do_not_stop_the_rest_either() {
     let (lab, log) = (Lab::with_hosts(8).await, Log::default());
