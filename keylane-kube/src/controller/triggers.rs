@@ -7,7 +7,6 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 use futures::stream::{self, BoxStream};
 use futures::{FutureExt, Stream, StreamExt};
-use kube::api::ObjectMeta;
 use kube::runtime::reflector::ObjectRef;
 use kube::runtime::watcher::{self, Event};
 use tokio::task::coop::consume_budget;
@@ -25,6 +24,8 @@ use crate::panics::catch;
 /// What a stream of the user's asks for.
 pub(super) enum Request<K: Object> {
     One(ObjectRef<K>),
+    /// A list names it. That may hide a fix, which the trigger at the list's end would not try at once.
+    IfFailing(ObjectRef<K>),
     All(Trigger),
 }
 
@@ -37,9 +38,7 @@ pub(super) type Mapper<From, K> = Box<dyn Fn(&From) -> Vec<ObjectRef<K>> + Send 
 pub(super) struct Relation<K: Object, Other: Object> {
     pub closures: Arc<Closures<Other>>,
     pub filter: Filter<Other>,
-    pub mapper: Mapper<Other, K>,
-    /// For a version of which only the metadata can be read.
-    pub metadata_mapper: Mapper<ObjectMeta, K>,
+    pub mapper: Mapper<States<Other>, K>,
 }
 
 impl<K: Object, Other: Object> Relation<K, Other> {
@@ -62,17 +61,18 @@ struct Relative<K: Object, Other: Object> {
 /// The mapper is called only once the store has the batch, because it may read that store.
 struct Changes<'a, K: Object, Other: Object> {
     relative: &'a Relative<K, Other>,
-    changes: Vec<RelatedChange<Other>>,
+    changes: Vec<(Trigger, States<Other>)>,
     gone: Vec<ObjectKey>,
     /// A relist does not show what came and went before it.
     may_hide_others: bool,
 }
 
-struct RelatedChange<Other> {
-    trigger: Trigger,
-    /// A change may take an object from one owner to another, so both its states count.
-    states: [Option<Arc<Other>>; 2],
-    unreadable: Option<Arc<Unreadable>>,
+/// A change may take an object from one owner to another, so both its states count.
+pub(super) struct States<Other> {
+    pub before: Option<Arc<Other>>,
+    /// `None` if it is gone, or if only its metadata can be read.
+    pub now: Option<Arc<Other>>,
+    pub unreadable: Option<Arc<Unreadable>>,
 }
 
 impl<K: Object, Other: Object> Listener<Other> for Relative<K, Other> {
@@ -84,8 +84,8 @@ impl<K: Object, Other: Object> Listener<Other> for Relative<K, Other> {
         if cause == Cause::List(ListKind::First) {
             return Box::new(staged);
         }
-        let mut add = |trigger, states, unreadable| {
-            staged.changes.push(RelatedChange { trigger, states, unreadable });
+        let mut add = |trigger, [before, now]: [_; 2], unreadable| {
+            staged.changes.push((trigger, States { before, now, unreadable }));
         };
         let trigger = |meta, is_delete| Trigger::of_metadata(kind, meta, cause, is_delete);
         for object in &batch.gone {
@@ -116,10 +116,8 @@ impl<K: Object, Other: Object> Staged for Changes<'_, K, Other> {
         // The states before and after mostly name the same object. A second add could come after the
         // first has started its run, and cause another.
         let mut seen = HashSet::new();
-        for RelatedChange { trigger, states, unreadable } in &self.changes {
-            let mapped = states.iter().flatten().flat_map(|state| (relation.mapper)(state));
-            let by_metadata = unreadable.iter().flat_map(|it| (relation.metadata_mapper)(&it.meta));
-            for reference in mapped.chain(by_metadata) {
+        for (trigger, states) in &self.changes {
+            for reference in (relation.mapper)(states) {
                 if seen.insert((reference.clone(), trigger.cuts_backoff())) {
                     dispatcher.trigger(&reference, trigger);
                 }
@@ -138,16 +136,18 @@ pub(super) fn from_stream<K: Object, Other, I: IntoIterator<Item = ObjectRef<K>>
     events: impl Stream<Item = watcher::Result<Event<Other>>> + Send + 'static,
     mut mapper: impl FnMut(Other) -> I + Send + 'static,
 ) -> BoxStream<'static, Request<K>> {
+    let mut map = move |other, request: fn(_) -> _| {
+        let map = || mapper(other).into_iter().map(request).collect();
+        catch("a mapper", map).unwrap_or_else(|cause| {
+            tracing::warn!(cause, "an event of a stream triggers nothing");
+            Vec::new()
+        })
+    };
     let requests = events.map(move |event| match event {
-        Ok(Event::Apply(other) | Event::Delete(other)) => {
-            let map = || mapper(other).into_iter().map(Request::One).collect();
-            catch("a mapper", map).unwrap_or_else(|cause| {
-                tracing::warn!(cause, "an event of a stream triggers nothing");
-                Vec::new()
-            })
-        }
+        Ok(Event::Apply(other) | Event::Delete(other)) => map(other, Request::One),
+        Ok(Event::Init) => Vec::new(),
+        Ok(Event::InitApply(other)) => map(other, Request::IfFailing),
         Ok(Event::InitDone) => vec![Request::All(Trigger::RelatedList)],
-        Ok(Event::Init | Event::InitApply(_)) => Vec::new(),
         Err(error) => {
             errors.report(&error, None);
             Vec::new()
@@ -164,6 +164,13 @@ pub(super) async fn follow<K: Object>(
     while let Some(request) = requests.next().await {
         match request {
             Request::One(reference) => dispatcher.trigger(&reference, &Trigger::Stream),
+            Request::IfFailing(reference) => {
+                let object = dispatcher.objects().store().get(&reference);
+                let status = object.and_then(|it| dispatcher.queue.status(&ObjectKey::of(&*it)));
+                if status.is_some_and(|status| status.failures > 0) {
+                    dispatcher.trigger(&reference, &Trigger::Stream);
+                }
+            }
             Request::All(trigger) => dispatcher.trigger_all(trigger),
         }
         // A stream that is always ready must not starve the rest of the task.

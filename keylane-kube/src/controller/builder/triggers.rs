@@ -1,25 +1,24 @@
 //! The settings for what else triggers a reconcile.
 
-use std::fmt::Debug;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{Stream, StreamExt};
 use kube::api::{DynamicObject, ObjectMeta};
 use kube::core::PartialObjectMeta;
-use kube::runtime::WatchStreamExt;
 use kube::runtime::reflector::ObjectRef;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Resource};
-use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 
 use super::ControllerBuilder;
 use crate::controller::causes::{Trigger, TriggerLimit};
 use crate::controller::closures::Closures;
 use crate::controller::object::Object;
-use crate::controller::source::{AnyKind, Source};
-use crate::controller::triggers::{self, Mapper, Relation, Request};
-use crate::controller::watch::WatchErrors;
+use crate::controller::source::mapped::{self, Mapped, Name};
+use crate::controller::source::{Feed, Filter, Source};
+use crate::controller::triggers::{self, Mapper, Relation, Request, States};
+use crate::controller::watch::{Collection, WatchErrors};
 
 /// # Triggers
 ///
@@ -28,24 +27,22 @@ use crate::controller::watch::WatchErrors;
 ///
 /// | Related objects come from | A change triggers for | A list of them triggers |
 /// |---|---|---|
-/// | An `Api` or a [`Source`], which caches them | the state before it and the state after | nothing at first. A relist triggers for what it shows changed, and every object at low priority |
-/// | A stream of your own: `owns_stream`, `watches_stream` | the state after it | every object, at low priority |
+/// | An `Api` or a [`Source`] | the state before it and the state after | nothing at first. A relist triggers for what it shows changed, and every object at low priority |
+/// | A stream of your own: `owns_stream`, `watches_stream` | the state after it | the failing objects that it names, and every object at low priority |
 ///
 /// A relist does not show a child that came and went, so any object may have missed one.
 impl<K: Object> ControllerBuilder<K> {
     /// Reconciles an object when a child changes that names it in its owner references, or did before the
     /// change. The group and the kind of a reference count, and not its version.
     ///
-    /// This is [`owns_source`](Self::owns_source), for a source of the children's metadata alone.
+    /// This is [`watches`](Self::watches) with that mapper, and it fetches only the children's metadata.
     pub fn owns<Child>(self, api: Api<Child>, config: watcher::Config) -> Self
     where
-        Child: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
+        Child: Resource + Clone + DeserializeOwned + Send + 'static,
     {
-        // Nothing reads the store, so it need not have the parts that can be most of an object.
-        let trim = |child: &mut AnyKind<PartialObjectMeta<DynamicObject>>| {
-            (child.0.metadata.managed_fields, child.0.metadata.annotations) = (None, None);
-        };
-        self.owns_source(Source::of_any_kind(&api, config).wrap(move |it| it.modify(trim)))
+        let owners = self.owners();
+        let map = move |child: PartialObjectMeta<DynamicObject>| owners(&child.metadata);
+        self.relate_collection(Collection::new(&api, &config), config, map)
     }
 
     /// [`owns`](Self::owns), for a watch of your own.
@@ -61,7 +58,7 @@ impl<K: Object> ControllerBuilder<K> {
     /// children's metadata.
     pub fn owns_source<Child: Object>(self, source: Source<Child>) -> Self {
         let (owners, of_metadata) = (self.owners(), self.owners());
-        self.relate(source, move |child| owners(child.meta()), of_metadata)
+        self.relate_source(source, move |child| owners(child.meta()), of_metadata)
     }
 
     fn owners(&self) -> Mapper<ObjectMeta, K> {
@@ -71,32 +68,30 @@ impl<K: Object> ControllerBuilder<K> {
                 let group = owner.api_version.rsplit_once('/').map_or("", |(group, _)| group);
                 owner.kind == K::kind(&dyntype) && group == K::group(&dyntype)
             });
-            let reference = |name| {
-                let mut reference = ObjectRef::new_with(name, dyntype.clone());
-                reference.namespace.clone_from(&child.namespace);
-                reference
-            };
-            owners.map(|owner| reference(&owner.name)).collect()
+            owners.map(|owner| reference(&child.namespace, &owner.name, &dyntype)).collect()
         })
     }
 
     /// Reconciles the objects that `mapper` names when an object of another kind changes.
     ///
-    /// This is [`watches_source`](Self::watches_source), for a source of its own. If the mapper reads only
-    /// metadata, give it an `Api<PartialObjectMeta<Other>>`, and only that is fetched and cached.
+    /// This is [`watches_source`](Self::watches_source) without a cache. Of each object it keeps only the
+    /// name, the labels and the answer of `mapper`, which stands for the state before the next change. If that
+    /// changes the labels, `mapper` also gets the new state with the old labels, for the selectors that matched
+    /// them. It is not called before the controller's [`store`](Self::store) has filled.
+    ///
+    /// If it reads only metadata, give it an `Api<PartialObjectMeta<Other>>`, and only that is fetched.
     pub fn watches<Other, I>(
         self,
         api: Api<Other>,
         config: watcher::Config,
-        mapper: impl FnMut(Other) -> I + Send + 'static,
+        mut mapper: impl FnMut(Other) -> I + Send + 'static,
     ) -> Self
     where
-        Other: Resource + Clone + DeserializeOwned + Debug + Send + Sync + 'static,
+        Other: Resource + Clone + DeserializeOwned + Send + 'static,
         I: IntoIterator<Item = ObjectRef<K>>,
     {
-        let mapper = Mutex::new(mapper);
-        let map = move |other: &AnyKind<Other>| Vec::from_iter(mapper.lock()(other.0.clone()));
-        self.watches_source(Source::of_any_kind(&api, config), map)
+        let map = move |other| Vec::from_iter(mapper(other));
+        self.relate_collection(Collection::new(&api, &config), config, map)
     }
 
     /// [`watches`](Self::watches), for a [`Source`]. `mapper` gets an object's state before a change and
@@ -115,21 +110,56 @@ impl<K: Object> ControllerBuilder<K> {
     where
         I: IntoIterator<Item = ObjectRef<K>>,
     {
-        self.relate(source, move |other| Vec::from_iter(mapper(other)), Box::new(|_| Vec::new()))
+        self.relate_source(
+            source,
+            move |other| Vec::from_iter(mapper(other)),
+            Box::new(|_| Vec::new()),
+        )
     }
 
-    fn relate<Other: Object>(
-        mut self,
+    fn relate_collection<Other: Resource + Clone + DeserializeOwned + Send + 'static>(
+        self,
+        collection: Collection,
+        config: watcher::Config,
+        mut mapper: impl FnMut(Other) -> Vec<ObjectRef<K>> + Send + 'static,
+    ) -> Self {
+        let map =
+            move |other| mapper(other).into_iter().map(|it| (it.namespace, it.name)).collect();
+        let feed = Arc::new(mapped::feed(collection, config, self.plan.feed.status.clone(), map));
+        let dyntype = self.objects.dyntype().clone();
+        let mapper = Box::new(move |States { before, now, .. }: &States<Mapped>| {
+            let names = before.iter().chain(now).flat_map(|it| it.names.iter().map(|it| &**it));
+            let names = names.chain(now.iter().flat_map(|it| &it.names_by_old_labels));
+            let to_reference = |(namespace, name): &Name| reference(namespace, name, &dyntype);
+            names.map(to_reference).collect()
+        });
+        let closures = Closures::new(feed.contents.clone());
+        self.relate(feed, Relation { closures, filter: Filter(None), mapper })
+    }
+
+    /// `metadata_mapper` is for a version of which only the metadata can be read.
+    fn relate_source<Other: Object>(
+        self,
         Source { feed, filter, .. }: Source<Other>,
         mapper: impl Fn(&Other) -> Vec<ObjectRef<K>> + Send + Sync + 'static,
         metadata_mapper: Mapper<ObjectMeta, K>,
     ) -> Self {
         let closures = Closures::new(feed.contents.clone());
-        self.watched.add(feed.status.clone(), closures.clone());
-        self.views.extend(feed.views());
         let (filter, mapper) = (closures.guard_filter(filter), closures.guard("a mapper", mapper));
-        let mapper = Box::new(move |other: &Other| mapper(other).unwrap_or_default());
-        let relation = Relation { closures, filter, mapper, metadata_mapper };
+        let mapper = Box::new(move |States { before, now, unreadable }: &States<Other>| {
+            let mapped = before.iter().chain(now).filter_map(|state| mapper(state));
+            mapped.chain(unreadable.iter().map(|it| metadata_mapper(&it.meta))).flatten().collect()
+        });
+        self.relate(feed, Relation { closures, filter, mapper })
+    }
+
+    fn relate<Other: Object>(
+        mut self,
+        feed: Arc<Feed<Other>>,
+        relation: Relation<K, Other>,
+    ) -> Self {
+        self.watched.add(feed.status.clone(), relation.closures.clone());
+        self.views.extend(feed.views());
         self.plan.related.push(relation.with(feed, self.related_errors()));
         self
     }
@@ -179,4 +209,14 @@ impl<K: Object> ControllerBuilder<K> {
         self.trigger_limit = TriggerLimit { burst, period };
         self
     }
+}
+
+fn reference<K: Object>(
+    namespace: &Option<String>,
+    name: &str,
+    dyntype: &K::DynamicType,
+) -> ObjectRef<K> {
+    let mut reference = ObjectRef::new_with(name, dyntype.clone());
+    reference.namespace.clone_from(namespace);
+    reference
 }

@@ -23,11 +23,15 @@ use crate::controller::watch::{
 };
 use crate::writes::Route;
 
+/// Starts a watch, with the arguments of [`Watch::events`].
+type Open<K> = Arc<dyn Fn(&Watch, watcher::Config, bool) -> Events<K> + Send + Sync>;
+
 pub struct Feed<K: Object> {
     pub contents: Arc<Contents<K>>,
     /// One for each namespace, in the order of their names, or none for a stream of the user's.
     pub watches: Vec<Watch>,
     pub status: Arc<FeedStatus>,
+    pub(super) open: Open<K>,
     pub(super) wrappers: Arc<Wrappers<K>>,
     /// The state of each watch, or one for the stream.
     states: Vec<Arc<WatchState>>,
@@ -75,6 +79,7 @@ impl<K: Object> Feed<K> {
             contents,
             watches,
             status,
+            open: Arc::new(Watch::events),
             wrappers: Arc::new(Wrappers::new()),
             states,
             config,
@@ -161,8 +166,8 @@ impl<K: Object> Feed<K> {
         let follow = |watch: &Watch| {
             let (watch, config, wrappers) =
                 (watch.clone(), self.config.clone(), self.wrappers.clone());
-            let state = watch.state.clone();
-            let open = move || watch.events(config.clone(), feeds_store);
+            let (state, open) = (watch.state.clone(), self.open.clone());
+            let open = move || open(&watch, config.clone(), feeds_store);
             follow(state, open, move |events| wrappers.wrap(events))
         };
         let stream = self.stream.lock().take().map(|events| undated(self.wrappers.wrap(events)));

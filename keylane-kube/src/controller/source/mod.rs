@@ -1,10 +1,10 @@
 //! Where objects come from: a watch with its store, which controllers can share.
 
-mod any_kind;
 mod change;
 mod contents;
 mod feed;
 mod follower;
+pub(super) mod mapped;
 mod outlet;
 mod status;
 mod steps;
@@ -16,14 +16,12 @@ use std::sync::Arc;
 
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt};
+use kube::Api;
 use kube::core::NamespaceScope;
 use kube::runtime::Predicate;
 use kube::runtime::reflector::Store;
 use kube::runtime::watcher::{self, Event};
-use kube::{Api, Resource};
 
-pub(super) use self::any_kind::AnyKind;
-use self::any_kind::KindPath;
 pub(super) use self::change::{Batch, Cause, Change, Filter, ListKind, Spoiled};
 pub(super) use self::contents::Contents;
 pub(super) use self::feed::Feed;
@@ -222,17 +220,6 @@ impl<K: Object> Source<K> {
     /// For related objects, the source's client has to be from [`track_writes`](crate::track_writes).
     pub fn store(&self) -> Store<K> {
         self.feed.share_store()
-    }
-}
-
-impl<K> Source<AnyKind<K>>
-where
-    AnyKind<K>: Object<DynamicType = KindPath>,
-{
-    /// The objects that `api` and `config` select, each read as a `K`.
-    pub(super) fn of_any_kind(api: &Api<impl Resource + Clone>, config: watcher::Config) -> Self {
-        let (collection, kind) = (Collection::new(api, &config), KindPath::new(api.resource_url()));
-        Self::of(Feed::watching(vec![collection], config, kind))
     }
 }
 

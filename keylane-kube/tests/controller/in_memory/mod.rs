@@ -8,6 +8,7 @@ mod last_runs;
 mod limits;
 mod long_runs;
 mod making_way;
+mod mappers;
 mod news;
 mod out_of_reach;
 mod own_writes;

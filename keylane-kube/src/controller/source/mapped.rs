@@ -1,0 +1,192 @@
+//! What `owns` and `watches` keep of a related object: its identity, and whom it names.
+//!
+//! A change triggers for the state before it too. Nothing can read these stores, so an object is mapped
+//! as it arrives and then dropped, and the answer stands for that state.
+//!
+//! A mapper that reads the controller's store may have another answer for the same state later. So
+//! nothing is mapped before that store has filled, and after a change of labels the mapper is asked about
+//! the old ones again, since a selector that is newer than them may have matched them.
+
+use std::borrow::Cow;
+use std::collections::HashSet;
+use std::hash::Hash;
+use std::sync::Arc;
+
+use futures::StreamExt;
+use kube::Resource;
+use kube::api::ObjectMeta;
+use kube::core::DynamicResourceScope;
+use kube::runtime::watcher::{self, Event};
+use parking_lot::Mutex;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use super::contents::Contents;
+use super::feed::Feed;
+use super::status::FeedStatus;
+use crate::controller::watch::{Collection, Unreadable};
+use crate::panics::catch;
+use crate::path::ResourcePath;
+
+/// A namespace and a name.
+pub type Name = (Option<String>, String);
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Mapped {
+    metadata: ObjectMeta,
+    #[serde(skip)]
+    pub names: Arc<[Arc<Name>]>,
+    /// Whom it would name with the labels of the state before, if those differ.
+    #[serde(skip)]
+    pub names_by_old_labels: Box<[Name]>,
+}
+
+/// Watches `collection`, and has each object mapped. `mapper` may read the store of `own`.
+pub fn feed<T>(
+    collection: Collection,
+    config: watcher::Config,
+    own: Arc<FeedStatus>,
+    mapper: impl FnMut(T) -> Vec<Name> + Send + 'static,
+) -> Feed<Mapped>
+where
+    T: Resource + Clone + DeserializeOwned + Send + 'static,
+{
+    let kind = KindPath::new(&collection.path);
+    let mut feed = Feed::watching(vec![collection], config, kind);
+    let (contents, mapper) = (feed.contents.clone(), Box::new(mapper));
+    let mapping = Mapping { contents, mapper, names: Interner::new(), lists: Interner::new() };
+    let shared = Arc::new((own, Mutex::new(mapping)));
+    feed.open = Arc::new(move |watch, config, feeds_store| {
+        let shared = shared.clone();
+        let map = move |event| {
+            let shared = shared.clone();
+            async move {
+                let (own, mapping) = &*shared;
+                if matches!(event, Ok(Event::InitApply(_))) {
+                    own.until(|own| own.has_listed() || !own.is_readable()).await;
+                }
+                mapping.lock().map_event(event?)
+            }
+        };
+        watch.events::<T>(config, feeds_store).then(map).boxed()
+    });
+    feed
+}
+
+struct Mapping<T> {
+    contents: Arc<Contents<Mapped>>,
+    mapper: Box<dyn FnMut(T) -> Vec<Name> + Send>,
+    /// A mapper may name every object for each related one, so equal answers are kept once.
+    names: Interner<Name>,
+    lists: Interner<[Arc<Name>]>,
+}
+
+impl<T: Resource + Clone> Mapping<T> {
+    fn map_event(&mut self, event: Event<T>) -> watcher::Result<Event<Mapped>> {
+        let (object, event, is_deleted): (_, fn(_) -> _, _) = match event {
+            Event::Init => return Ok(Event::Init),
+            Event::InitDone => return Ok(Event::InitDone),
+            Event::InitApply(object) => (object, Event::InitApply, false),
+            Event::Apply(object) => (object, Event::Apply, false),
+            Event::Delete(object) => (object, Event::Delete, true),
+        };
+        self.map(object).map(event).map_err(|it| it.into_error(is_deleted))
+    }
+
+    fn map(&mut self, object: T) -> Result<Mapped, Box<Unreadable>> {
+        let meta = object.meta();
+        let metadata = ObjectMeta {
+            namespace: meta.namespace.clone(),
+            name: meta.name.clone(),
+            uid: meta.uid.clone(),
+            resource_version: meta.resource_version.clone(),
+            generation: meta.generation,
+            deletion_timestamp: meta.deletion_timestamp.clone(),
+            labels: meta.labels.clone(),
+            ..ObjectMeta::default()
+        };
+        let before = self.contents.entry_like(meta).readable;
+        let with_old_labels = before.filter(|it| it.metadata.labels != meta.labels).map(|before| {
+            let mut object = object.clone();
+            object.meta_mut().labels.clone_from(&before.metadata.labels);
+            object
+        });
+        let mut call = |object| catch("a mapper", || (self.mapper)(object));
+        let names_by_old_labels = with_old_labels.and_then(|it| call(it).ok()).unwrap_or_default();
+        let names = match call(object) {
+            Ok(names) => Vec::from_iter(names.into_iter().map(|it| self.names.intern(it.into()))),
+            Err(cause) => return Err(Unreadable::new(metadata, cause)),
+        };
+        let names = self.lists.intern(names.into());
+        Ok(Mapped { metadata, names, names_by_old_labels: names_by_old_labels.into() })
+    }
+}
+
+/// Gives out one copy of equal values.
+struct Interner<T: ?Sized> {
+    values: HashSet<Arc<T>>,
+    /// Those that are no longer used are dropped when it has this many.
+    sweep_at: usize,
+}
+
+impl<T: Eq + Hash + ?Sized> Interner<T> {
+    fn new() -> Self {
+        Self { values: HashSet::new(), sweep_at: 0 }
+    }
+
+    fn intern(&mut self, value: Arc<T>) -> Arc<T> {
+        if let Some(known) = self.values.get(&value) {
+            return known.clone();
+        }
+        if self.values.len() >= self.sweep_at {
+            self.values.retain(|it| Arc::strong_count(it) > 1);
+            self.sweep_at = 2 * self.values.len();
+            self.values.shrink_to(self.sweep_at);
+        }
+        self.values.insert(value.clone());
+        value
+    }
+}
+
+/// The group and the plural, which is all that an `Api` tells of its kind. The store has a clone of this
+/// with each key.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct KindPath(Arc<(String, String)>);
+
+impl KindPath {
+    fn new(path: &str) -> Self {
+        let (group, plural) =
+            ResourcePath::parse(path).map_or(("", path), |it| (it.group, it.plural));
+        Self(Arc::new((group.to_owned(), plural.to_owned())))
+    }
+}
+
+impl Resource for Mapped {
+    type DynamicType = KindPath;
+    type Scope = DynamicResourceScope;
+
+    /// Only for messages.
+    fn kind(path: &KindPath) -> Cow<'_, str> {
+        Self::plural(path)
+    }
+
+    fn group(path: &KindPath) -> Cow<'_, str> {
+        Cow::Borrowed(&path.0.0)
+    }
+
+    fn version(_: &KindPath) -> Cow<'_, str> {
+        "".into()
+    }
+
+    fn plural(path: &KindPath) -> Cow<'_, str> {
+        Cow::Borrowed(&path.0.1)
+    }
+
+    fn meta(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+
+    fn meta_mut(&mut self) -> &mut ObjectMeta {
+        &mut self.metadata
+    }
+}
