@@ -10,6 +10,7 @@ use kube::api::ObjectMeta;
 use kube::client::Body;
 use serde::Deserialize;
 
+use super::intent::Intent;
 use super::report::{Cached, Effect, Observer, Route, TrackedClient, Write, present_run};
 use crate::moment::Moment;
 use crate::path::ResourcePath;
@@ -72,6 +73,7 @@ async fn send(
     let mut write = PendingWrite {
         client: &identity,
         audience: audience.into_iter().map(|it| (it.cached(&path), it)).collect(),
+        intent: is_followed.then(|| Intent::of(&head, &path, &body)),
         path,
         method: head.method.clone(),
         has_tests: head.headers.get(CONTENT_TYPE).is_some_and(|it| it == JSON_PATCH),
@@ -145,6 +147,7 @@ struct PendingWrite<'a> {
     client: &'a Arc<TrackedClient>,
     audience: Vec<(Cached, Arc<dyn Observer>)>,
     path: ResourcePath<'a>,
+    intent: Option<Intent>,
     method: Method,
     /// A JSON patch, whose failed precondition is a 422 and not a 409.
     has_tests: bool,
@@ -207,7 +210,7 @@ impl PendingWrite<'_> {
         let is_update = reply.is_some() && self.code != Some(StatusCode::CREATED);
         let may_remove =
             is_update || self.method == Method::DELETE || subresource == Some("eviction");
-        let (sent, is_of_status) = (self.sent, subresource == Some("status"));
+        let (sent, intent) = (self.sent, self.intent.as_ref());
         for (cached, observer) in &self.audience {
             let (client, cached_before) = (Some(self.client), may_remove.then_some(cached));
             let write = Write {
@@ -220,7 +223,7 @@ impl PendingWrite<'_> {
                 reply,
                 cached_before,
                 sent,
-                is_of_status,
+                intent,
             };
             observer.observe(&write);
         }

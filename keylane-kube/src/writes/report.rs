@@ -6,6 +6,7 @@ use kube::Resource;
 use kube::api::ObjectMeta;
 use parking_lot::Mutex;
 
+use super::intent::Intent;
 use crate::ObjectKey;
 use crate::moment::Moment;
 use crate::path::ResourcePath;
@@ -61,7 +62,7 @@ pub(crate) fn report(group: &str, plural: &str, written: &ObjectMeta) {
         reply,
         cached_before,
         sent: Moment::default(),
-        is_of_status: false,
+        intent: None,
     };
     _ = RUN.try_with(|run| run.observe(&write));
 }
@@ -98,8 +99,8 @@ pub(crate) struct Write<'a> {
     pub cached_before: Option<&'a Cached>,
     /// A moment before the request was sent.
     pub sent: Moment,
-    /// It went to the subresource `status`.
-    pub is_of_status: bool,
+    /// `None` for a write that the user reported, or whose reply is not read.
+    pub intent: Option<&'a Intent>,
 }
 
 #[derive(Clone, Copy)]

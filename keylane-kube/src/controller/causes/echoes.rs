@@ -3,24 +3,30 @@
 //! An event and the reply to its write come by different ways, in either order. So a write is remembered
 //! for the events that follow it, and an event that comes during a run stays in doubt until the run ends.
 //!
-//! A write that changes nothing returns the version that somebody else has made. So a write explains no
-//! event that came before it was sent, and one to a status explains no change of anything else.
+//! A write that changes nothing returns the version that somebody else has made, and nothing in its reply
+//! says so. To take that edit for an echo costs a whole backoff, and the opposite mistake one run. So a
+//! write explains no event that came before it was sent, none that is beyond its [`Reach`], and none at
+//! all if it only repeats what its reconciler has written before.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
+
+use kube::api::ObjectMeta;
 
 use super::trigger::Event;
 use crate::ObjectKey;
 use crate::controller::watch::hash_of;
 use crate::moment::Moment;
-use crate::writes::{Effect, Write};
+use crate::writes::{Effect, Intent, Reach, Write};
 
 /// Past this, an event counts as news at once.
 const MOST_IN_DOUBT: usize = 256;
 
+/// How many requests are remembered for one written object.
+const MOST_REQUESTS: usize = 8;
+
 #[derive(Hash)]
 enum Shows {
-    Version(u64),
-    StatusVersion(u64),
+    Version(u64, Reach),
     Delete,
 }
 
@@ -30,11 +36,13 @@ fn mark(key: &ObjectKey, uid: &str, shows: Shows) -> u64 {
 }
 
 /// The marks of the writes of which `event` would be an echo.
-fn marks_of(key: &ObjectKey, event: &Event) -> [Option<u64>; 3] {
-    let Event { object, version, is_delete, is_edit, .. } = event;
+fn marks_of(key: &ObjectKey, event: &Event) -> [Option<u64>; 4] {
+    let Event { object, version, is_delete, reach, .. } = event;
+    let by = |write: Reach| (write >= *reach).then_some(Shows::Version(*version, write));
     let writes = [
-        Some(Shows::Version(*version)),
-        (!is_edit).then_some(Shows::StatusVersion(*version)),
+        by(Reach::Status),
+        by(Reach::Metadata),
+        by(Reach::Anything),
         is_delete.then_some(Shows::Delete),
     ];
     writes.map(|shows| Some(mark(key, object.uid(), shows.filter(|_| !event.is_listed)?)))
@@ -57,8 +65,8 @@ impl Written {
     pub fn add(&mut self, key: &ObjectKey, write: &Write<'_>, in_doubt: &mut InDoubt) {
         let (object, shows) = match write.effect {
             Effect::Stored(object) => {
-                let shows = if write.is_of_status { Shows::StatusVersion } else { Shows::Version };
-                (object, shows(hash_of(&object.resource_version)))
+                let reach = write.intent.map_or(Reach::Anything, |it| it.reach);
+                (object, Shows::Version(hash_of(&object.resource_version), reach))
             }
             Effect::Deleted(object) | Effect::Superseded(object) => (object, Shows::Delete),
             _ => return,
@@ -73,6 +81,42 @@ impl Written {
     /// Forgets the writes from before the last call.
     pub fn age(&mut self) {
         self.older = std::mem::take(&mut self.newer);
+    }
+}
+
+/// What one run has asked of the objects that it wrote, by the hash of their UID.
+#[derive(Default)]
+pub struct Requests(HashMap<u64, Asked>);
+
+#[derive(Default)]
+struct Asked {
+    /// The hash of the version in the latest reply.
+    version: u64,
+    /// The requests that no later one can have undone, and whether each went to the status.
+    in_force: Vec<(u64, bool)>,
+}
+
+impl Requests {
+    /// Takes in a request that returned `object`. Returns whether it has changed nothing, unless somebody
+    /// else had changed the object first. `earlier` is from the run before.
+    pub fn add(&mut self, earlier: &mut Self, intent: &Intent, object: &ObjectMeta) -> bool {
+        let (uid, version) = (hash_of(&object.uid), hash_of(&object.resource_version));
+        let asked = self.0.entry(uid).or_insert_with(|| earlier.0.remove(&uid).unwrap_or_default());
+        let is_unchanged = std::mem::replace(&mut asked.version, version) == version
+            || intent.version.is_some() && intent.version == object.resource_version;
+        let is_of_status = intent.reach == Reach::Status;
+        let request = intent.fingerprint.map(|it| (it, is_of_status));
+        if request.is_some_and(|it| asked.in_force.contains(&it)) {
+            return true;
+        }
+        asked.in_force.retain(|other| is_unchanged || other.1 != is_of_status);
+        asked.in_force.splice(..0, request);
+        asked.in_force.truncate(MOST_REQUESTS);
+        is_unchanged
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 }
 

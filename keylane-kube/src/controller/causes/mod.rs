@@ -16,12 +16,12 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
-use self::echoes::{InDoubt, Written};
+use self::echoes::{InDoubt, Requests, Written};
 pub(super) use self::trigger::Trigger;
 use crate::ObjectKey;
 use crate::path::ResourcePath;
 use crate::shrink::smaller_capacity;
-use crate::writes::{Cached, Observer, Write};
+use crate::writes::{Cached, Effect, Observer, Write};
 
 /// A write is remembered for one to two of these. An echo that comes later is taken for news.
 const TIDY_EVERY: Duration = Duration::from_secs(60);
@@ -60,6 +60,8 @@ struct Record {
     /// What has asked for its next run.
     next: Option<Trigger>,
     run: Option<Box<Run>>,
+    /// Those of its last run.
+    requests: Requests,
     /// When it will have its whole burst again.
     rested_at: Duration,
     /// When the `advance` that its last run returned is due.
@@ -68,8 +70,17 @@ struct Record {
     is_slowed: bool,
 }
 
+impl Record {
+    /// Whether it has something that the next run needs.
+    fn is_for_next_run(&self) -> bool {
+        self.next.is_some() || self.advances_at.is_some() || !self.requests.is_empty()
+    }
+}
+
+#[derive(Default)]
 struct Run {
     trigger: Option<Trigger>,
+    requests: Requests,
     in_doubt: InDoubt,
 }
 
@@ -136,7 +147,7 @@ impl Causes {
             let latest = now.saturating_add(period.saturating_mul(burst));
             record.rested_at = record.rested_at.max(now).saturating_add(period).min(latest);
         }
-        record.run = Some(Box::new(Run { trigger: trigger.clone(), in_doubt: InDoubt::default() }));
+        record.run = Some(Box::new(Run { trigger: trigger.clone(), ..Run::default() }));
         trigger
     }
 
@@ -146,11 +157,13 @@ impl Causes {
         let (mut inner, now) = (self.inner.lock(), self.epoch.elapsed());
         let record = inner.objects.get_mut(key)?;
         record.advances_at = advance.map(|delay| now.saturating_add(delay));
-        if let Some(event) = record.run.take()?.in_doubt.into_news() {
+        let Run { requests, in_doubt, .. } = *record.run.take()?;
+        record.requests = requests;
+        if let Some(event) = in_doubt.into_news() {
             record.next = Some(Trigger::News(event));
             return Some(self.delay(record));
         }
-        if record.next.is_none() && advance.is_none() && record.rested_at <= now {
+        if !record.is_for_next_run() && record.rested_at <= now {
             inner.objects.remove(key);
         }
         None
@@ -180,9 +193,10 @@ impl Causes {
             let (Inner { objects, written }, now) = (&mut *self.inner.lock(), self.epoch.elapsed());
             written.age();
             objects.retain(|key, record| {
-                let is_asked_for = record.next.is_some() || record.advances_at.is_some();
                 record.is_slowed &= now < record.rested_at;
-                record.run.is_some() || now < record.rested_at || is_asked_for && is_queued(key)
+                record.run.is_some()
+                    || now < record.rested_at
+                    || record.is_for_next_run() && is_queued(key)
             });
             if let Some(capacity) = smaller_capacity(objects.len(), objects.capacity()) {
                 objects.shrink_to(capacity);
@@ -205,8 +219,12 @@ impl Observer for RunObserver {
     fn observe(&self, write: &Write<'_>) {
         let Self(causes, key) = self;
         let Inner { objects, written } = &mut *causes.inner.lock();
-        if let Some(run) = objects.get_mut(key).and_then(|record| record.run.as_mut()) {
-            written.add(key, write, &mut run.in_doubt);
+        let Some(Record { run: Some(run), requests, .. }) = objects.get_mut(key) else { return };
+        if let (Effect::Stored(object), Some(intent)) = (write.effect, write.intent)
+            && run.requests.add(requests, intent, object)
+        {
+            return;
         }
+        written.add(key, write, &mut run.in_doubt);
     }
 }

@@ -9,6 +9,7 @@ use kube::api::ObjectMeta;
 use crate::ObjectKey;
 use crate::controller::source::{Cause, Change};
 use crate::controller::watch::hash_of;
+use crate::writes::Reach;
 
 #[derive(Clone)]
 pub enum Trigger {
@@ -37,8 +38,8 @@ pub struct Event {
     pub(super) is_delete: bool,
     /// A list shows only the last of several writes.
     pub(super) is_listed: bool,
-    /// No write to its status alone can have made it.
-    pub(super) is_edit: bool,
+    /// No write that reaches less can have made it.
+    pub(super) reach: Reach,
 }
 
 impl Trigger {
@@ -48,8 +49,12 @@ impl Trigger {
     }
 
     pub fn of_change(kind: &Arc<str>, change: &Change<impl Resource>, cause: Cause) -> Self {
-        let is_edit = change.is_edit_for_sure();
-        let event = Event { is_edit, ..Event::new(kind, change.now.meta(), cause) };
+        let reach = match &change.before {
+            Some(it) if it.meta().generation != change.now.meta().generation => Reach::Anything,
+            _ if change.is_edit_for_sure() => Reach::Metadata,
+            _ => Reach::Status,
+        };
+        let event = Event { reach, ..Event::new(kind, change.now.meta(), cause) };
         if change.looks_like_echo { Self::Echo(event) } else { Self::News(event) }
     }
 
@@ -71,7 +76,7 @@ impl Event {
             version: hash_of(&meta.resource_version),
             is_delete: false,
             is_listed: cause.is_list(),
-            is_edit: false,
+            reach: Reach::Status,
         }
     }
 }

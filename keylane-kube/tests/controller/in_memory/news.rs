@@ -161,9 +161,12 @@ async fn no_write_of_a_failing_reconcile_cuts_its_backoff_short_whichever_comes_
 async fn a_fix_during_a_run_is_news_although_a_write_that_changes_nothing_returns_its_version() {
     let unchanged = [json!({"status": {}}), json!({"metadata": {"labels": {"watched": "yes"}}})];
     let [status, label] = unchanged;
-    for (write, lag) in
-        [(status.clone(), Duration::ZERO), (status, 2 * LEASE), (label, Duration::ZERO)]
-    {
+    for (write, lag) in [
+        (status.clone(), Duration::ZERO),
+        (status, 2 * LEASE),
+        (label.clone(), Duration::ZERO),
+        (label, 2 * LEASE),
+    ] {
         let (lab, log) = (Lab::with_hosts(1).await, Log::default());
         set_phase(&lab.hosts, &name(0), Phase::New).await.unwrap();
         let link = lab.link("a");
@@ -181,6 +184,122 @@ async fn a_fix_during_a_run_is_news_although_a_write_that_changes_nothing_return
         lab.patch(&name(0), json!({"spec": {"image": "mended"}})).await;
         within(LEASE + lag, "the fix is tried", || log.len() == 2).await;
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_edit_that_the_watch_has_yet_to_show_is_not_hidden_by_a_write_that_changes_nothing() {
+    for (way, edits_child) in [("patch", false), ("apply", true), ("two", true), ("replace", true)]
+    {
+        let (lab, log) = (Lab::with_hosts(1).await, Log::default());
+        let (link, mut child) = (lab.link("a"), config_map("child"));
+        link.set_watch_lag(5 * SECOND);
+        child.owner_references_mut().extend(lab.hosts.get(&name(0)).await.unwrap().owner_ref(&()));
+        let users_maps = Api::<ConfigMap>::namespaced(lab.server.client(), "lab");
+        users_maps.create(&PostParams::default(), &child).await.unwrap();
+        child.data = Some([("ours".into(), "a".into())].into());
+        let client = client(&link, true);
+        let (hosts, maps) =
+            (Api::namespaced(client.clone(), "lab"), Api::namespaced(client, "lab"));
+        let builder = slow_to_retry(hosts.clone()).owns(maps.clone(), Default::default());
+        let runs = log.clone();
+        let running = log.run(builder, move |host| {
+            let (hosts, maps, child, run) =
+                (hosts.clone(), maps.clone(), child.clone(), runs.len());
+            async move {
+                sleep(2 * SECOND).await;
+                match way {
+                    "patch" => merge(&hosts, &name(0), json!({"spec": {"node": "ours"}})).await,
+                    "apply" => {
+                        maps.patch("child", &PatchParams::apply("us"), &Patch::Apply(child))
+                            .await?;
+                    }
+                    "two" => {
+                        merge(&maps, "child", json!({"data": {"one": "a"}})).await;
+                        merge(&maps, "child", json!({"data": {"two": "a"}})).await;
+                    }
+                    _ => {
+                        let same: ConfigMap = maps.get("child").await?;
+                        maps.replace("child", &PostParams::default(), &same).await?;
+                    }
+                }
+                merge(&hosts, &name(0), json!({"status": {"failures": run}})).await;
+                fail(host).await
+            }
+        });
+        sleep(4 * LEASE).await;
+        let key = running.handle.find(Some("lab"), &name(0)).unwrap();
+        running.handle.reconcile_now(&key).await.unwrap();
+        sleep(4 * LEASE).await;
+        assert_eq!(log.take().len(), 2, "{way}");
+        for edit in ["first", "second"] {
+            drop(running.handle.reconcile_now(&key));
+            sleep(SECOND).await;
+            match edits_child {
+                true => merge(&users_maps, "child", json!({"data": {"theirs": edit}})).await,
+                false => lab.patch(&name(0), json!({"spec": {"image": edit}})).await,
+            }
+            sleep(8 * LEASE).await;
+            assert_eq!(log.take().len(), 2, "{way}, {edit}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn writes_that_undo_each_other_in_every_run_stay_echoes() {
+    let (lab, log) = (Lab::with_hosts(1).await, Log::default());
+    let hosts = Api::namespaced(client(&lab.link("a"), true), "lab");
+    let builder = Controller::builder(hosts.clone(), Default::default());
+    let builder = builder.queue(|it| it.backoff(Backoff::exponential(HOUR / 4, HOUR / 4)));
+    let _running = log.run(builder, move |host| {
+        let hosts = hosts.clone();
+        async move {
+            for phase in [Phase::Provisioning, Phase::New] {
+                set_phase(&hosts, &name(0), phase).await?;
+                merge(&hosts, &name(0), json!({"metadata": {"labels": {"phase": phase}}})).await;
+            }
+            fail(host).await
+        }
+    });
+    sleep(HOUR).await;
+    assert!((4..=9).contains(&log.len()), "{}", log.len());
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_same_patch_stays_an_echo_if_it_appends_in_every_run() {
+    let (lab, log) = (Lab::with_hosts(1).await, Log::default());
+    lab.patch(&name(0), json!({"metadata": {"finalizers": ["lab.example/first"]}})).await;
+    let hosts = Api::<Host>::namespaced(client(&lab.link("a"), true), "lab");
+    let builder = Controller::builder(hosts.clone(), Default::default());
+    let builder = builder.queue(|it| it.backoff(Backoff::exponential(HOUR / 4, HOUR / 4)));
+    let _running = log.run(builder, move |host| {
+        let hosts = hosts.clone();
+        async move {
+            let append = json!([{"op": "add", "path": "/metadata/finalizers/-", "value": "a.b/c"}]);
+            let append = Patch::<()>::Json(serde_json::from_value(append).unwrap());
+            hosts.patch(&name(0), &PatchParams::default(), &append).await?;
+            fail(host).await
+        }
+    });
+    sleep(HOUR).await;
+    assert!((4..=9).contains(&log.len()), "{}", log.len());
+    assert_eq!(lab.hosts.get(&name(0)).await.unwrap().finalizers().len(), log.len() + 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_fix_that_only_the_relist_of_a_stream_shows_is_tried_at_once() {
+    let (lab, log) = (Lab::with_hosts(2).await, Log::default());
+    let (sender, events) = futures::channel::mpsc::unbounded();
+    let namesake = |map: ConfigMap| Some(ObjectRef::new(&map.name_any()).within("lab"));
+    let builder = slow_to_retry(hosts(&lab.link("a"))).watches_stream(events, namesake);
+    let _running = log.run(builder, fail);
+    sleep(LEASE).await;
+    log.take();
+    let listed = watcher::Event::InitApply(config_map(&name(1)));
+    for event in [watcher::Event::Init, listed, watcher::Event::InitDone] {
+        sender.unbounded_send(Ok(event)).unwrap();
+    }
+    sleep(SECOND).await;
+    assert_eq!(log.take(), [name(1)]);
 }
 
 /// A reconciler that writes a new status in each run, and returns what `action` gives.
