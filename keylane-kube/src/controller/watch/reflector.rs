@@ -8,6 +8,7 @@
 //! | A page fails | The same page after a 429, and otherwise a new list: in one piece if its token expired |
 //! | A streaming list fails | A plain list |
 //! | A watch finds no server, or gets a 429 | The same watch |
+//! | A watch gets no reply | The same watch, with a timeout that is shorter than our patience |
 //! | A watch's version is too old, too new or invalid, or its kind is gone | A new list |
 //! | An error event, or a line that makes no sense | A new list |
 //! | A watch is refused otherwise, or closes at once | The same watch, and a new list after three in a row |
@@ -15,6 +16,7 @@
 //! A watch that ends after it has worked is reopened at once.
 
 use std::collections::VecDeque;
+use std::ops::RangeInclusive;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -28,8 +30,9 @@ use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout};
 
 use super::collection::Collection;
-use super::parse::{Line, Page, Parsed, RawObject};
-use super::reply::{Lines, malformed, no_reply};
+use super::parse::{Parsed, RawObject};
+use super::reader::{Line, read_line, read_page};
+use super::reply::{Lines, no_reply};
 use super::retry::{OUT_OF_REACH_AFTER, Retry, found_no_server, status_of};
 use super::state::{Success, WatchState};
 use crate::moment::Moment;
@@ -40,8 +43,15 @@ const OPEN_LONG_ENOUGH: Duration = Duration::from_secs(1);
 /// After so many failures in a row at one version, that version may be the cause.
 const MOST_TRIES: u32 = 3;
 
-/// kube's default for `timeoutSeconds`, and how long after that a watch counts as dead.
-const WATCH_SECONDS: u32 = 290;
+/// The `timeoutSeconds` of a watch, up to kube's default. It is drawn anew for each, so that the watches
+/// of many namespaces do not reopen together for ever.
+const WATCH_SECONDS: RangeInclusive<u32> = 230..=290;
+
+/// How many watches are short after one got no reply. Some proxies hold the headers back until there is
+/// an event, and then only the end of a quiet watch shows that it works.
+const SHORT_WATCHES: u32 = 3;
+
+/// How long after its timeout a silent watch counts as dead.
 const SILENCE_MARGIN: Duration = Duration::from_secs(5);
 
 enum Phase {
@@ -71,6 +81,8 @@ pub struct Reflector<T> {
     version: String,
     /// When the latest list or watch was asked for.
     began: (Moment, Instant),
+    /// Counts down with each watch, which is short while it stays above zero.
+    short_watches: u32,
     /// These three count from when a watch last worked.
     failed_watches: u32,
     avoids_streaming: bool,
@@ -94,6 +106,7 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
             ready: VecDeque::new(),
             version: String::new(),
             began: (Moment::now(), Instant::now()),
+            short_watches: 0,
             failed_watches: 0,
             avoids_streaming: false,
             avoids_pages: false,
@@ -117,6 +130,7 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
     }
 
     fn begin_list(&mut self) -> Phase {
+        self.state.fingerprints.forget_unstored();
         self.ready.push_back(Ok(Event::Init));
         self.began = (Moment::now(), Instant::now());
         // A streaming list does not show its revision, which a hand-over needs.
@@ -150,16 +164,14 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
     }
 
     fn take_page(&mut self, text: &str) -> kube::Result<Phase> {
-        let Page::<RawObject<'_>> { metadata, items } =
-            serde_json::from_str(text).map_err(|error| malformed(&error))?;
+        let metadata = read_page(text, |parsed, text| {
+            self.note_read(&parsed, text);
+            self.ready.push_back(parsed.map(Event::InitApply).map_err(|it| it.into_error(false)));
+        })?;
         let token = metadata.r#continue.filter(|token| !token.is_empty());
         self.version = metadata.resource_version.unwrap_or_default();
         if token.is_none() && self.version.is_empty() {
             return Err(kube::Error::Service(Error::NoResourceVersion.into()));
-        }
-        for object in items.iter().flatten() {
-            let parsed = self.parse(object, text);
-            self.ready.push_back(parsed.map(Event::InitApply).map_err(|it| it.into_error()));
         }
         self.state.succeed(Success::Page);
         if token.is_some() {
@@ -206,6 +218,7 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
 
     fn params(&self) -> WatchParams {
         let Config { timeout, bookmarks, .. } = self.config;
+        let timeout = timeout.or_else(|| Some(fastrand::u32(WATCH_SECONDS)));
         WatchParams { timeout, bookmarks, ..WatchParams::default() }
     }
 
@@ -219,12 +232,19 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
             }
         }
         let (began, deadline) = (Moment::now(), self.state.open_deadline());
-        let opened = self.collection.watch::<T>(self.params(), Some(&self.version), deadline).await;
+        let mut params = self.params();
+        self.short_watches = self.short_watches.saturating_sub(1);
+        if self.short_watches > 0 {
+            params.timeout = Some((deadline.as_secs() / 2).clamp(1, 30) as u32);
+        }
         self.began = (began, Instant::now());
-        let error = match opened {
+        let error = match self.collection.watch::<T>(params, Some(&self.version), deadline).await {
             Ok(lines) => return Phase::Watch { lines, has_worked: false },
             Err(error) => Error::WatchStartFailed(error),
         };
+        if self.began.1.elapsed() >= deadline {
+            self.short_watches = SHORT_WATCHES + 1;
+        }
         match status_of(&error) {
             Some(status) if rules_out_version(status) => self.fail(error, Phase::BeforeList),
             _ if is_passing(&error) => self.fail(error, Phase::BeforeWatch),
@@ -233,15 +253,24 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
     }
 
     async fn read_watch(&mut self, mut lines: Lines, has_worked: bool) -> Phase {
-        let patience = match self.config.timeout.unwrap_or(WATCH_SECONDS) {
+        let patience = match self.config.timeout.unwrap_or(*WATCH_SECONDS.end()) {
             _ if !has_worked => OPEN_LONG_ENOUGH,
             0 => Duration::MAX,
             seconds => Duration::from_secs(seconds.into()) + SILENCE_MARGIN,
         };
         let line = match timeout(patience, lines.next()).await {
             Ok(Some(Ok(line))) => line,
-            Err(_) if !has_worked => return self.note_working(lines),
+            Err(_) if !has_worked => {
+                self.note_working();
+                return Phase::Watch { lines, has_worked: true };
+            }
             _ if has_worked => return Phase::BeforeWatch,
+            // Its headers came only with its end.
+            Ok(None) if self.short_watches > 0 && self.began.1.elapsed() >= OPEN_LONG_ENOUGH => {
+                self.short_watches = SHORT_WATCHES + 1;
+                self.note_working();
+                return Phase::BeforeWatch;
+            }
             // One such end is routine, as when a server shuts down.
             _ if self.failed_watches == 0 => {
                 self.failed_watches = 1;
@@ -252,7 +281,8 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
         let before = (!has_worked).then(|| self.version.clone());
         match self.take_line(&line, false) {
             Ok(_) if before.is_some_and(|before| before != self.version) => {
-                self.note_working(lines)
+                self.note_working();
+                Phase::Watch { lines, has_worked: true }
             }
             Ok(_) => Phase::Watch { lines, has_worked },
             Err(error) if status_of(&error).is_some_and(|status| status.code == 429) => {
@@ -262,41 +292,37 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
         }
     }
 
-    fn note_working(&mut self, lines: Lines) -> Phase {
+    fn note_working(&mut self) {
         (self.failed_watches, self.avoids_streaming, self.avoids_pages) = (0, false, false);
         self.retry.recover();
-        Phase::Watch { lines, has_worked: true }
     }
 
     /// Returns whether the line ends a streaming list.
     fn take_line(&mut self, text: &str, is_listing: bool) -> watcher::Result<bool> {
-        let Line { r#type, object } = match serde_json::from_str(text) {
-            Ok(line) => line,
-            // A connection that breaks leaves half a line, which the next watch brings again.
-            Err(error) if error.is_eof() => return Ok(false),
-            Err(error) => return Err(Error::WatchFailed(malformed(&error))),
-        };
-        let event = match &*r#type {
-            "ADDED" | "MODIFIED" if is_listing => Event::InitApply,
-            "ADDED" | "MODIFIED" => Event::Apply,
-            "DELETED" if is_listing => return Err(broken("a streaming list has a delete in it")),
-            "DELETED" => Event::Delete,
-            "BOOKMARK" => {
+        let (parsed, text, is_delete) = match read_line(text).map_err(Error::WatchFailed)? {
+            Line::Change { object, text, is_delete } => (object, text, is_delete),
+            Line::Bookmark(object) => {
                 let meta = object.meta();
                 self.resume_after(meta.resource_version)?;
                 let annotations = meta.annotations.unwrap_or_default();
-                return Ok(annotations.contains_key("k8s.io/initial-events-end"));
+                return Ok(annotations
+                    .get("k8s.io/initial-events-end")
+                    .is_some_and(|it| it == "true"));
             }
-            "ERROR" => return Err(Error::WatchError(object.status(text))),
-            _ => return Ok(false),
+            Line::Error(object) => return Err(Error::WatchError(object.status())),
+            // The next watch brings the whole of a line that was cut off.
+            Line::Nothing => return Ok(false),
         };
-        let parsed = self.parse(&object, text);
+        let event = match (is_listing, is_delete) {
+            (true, true) => return Err(broken("a streaming list has a delete in it")),
+            (true, false) => Event::InitApply,
+            (false, true) => Event::Delete,
+            (false, false) => Event::Apply,
+        };
+        self.note_read(&parsed, text);
         let meta = parsed.as_ref().map_or_else(|unreadable| &unreadable.meta, T::meta);
         self.resume_after(meta.resource_version.clone())?;
-        self.ready.push_back(parsed.map(event).map_err(|mut unreadable| {
-            unreadable.is_deleted = r#type == "DELETED";
-            unreadable.into_error()
-        }));
+        self.ready.push_back(parsed.map(event).map_err(|it| it.into_error(is_delete)));
         Ok(false)
     }
 
@@ -305,13 +331,11 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
         Ok(())
     }
 
-    fn parse(&self, object: &RawObject<'_>, reply: &str) -> Parsed<T> {
-        let parsed: T = object.parse(reply)?;
-        if !self.state.route.is_tracked() {
-            let content = (!T::metadata_api()).then(|| object.content());
-            self.state.fingerprints.note_read(parsed.meta(), content);
+    fn note_read(&self, parsed: &Parsed<T>, text: RawObject<'_>) {
+        if let (Ok(object), false) = (parsed, self.state.route.is_tracked()) {
+            let content = (!T::metadata_api()).then(|| text.content());
+            self.state.fingerprints.note_read(object.meta(), content);
         }
-        Ok(parsed)
     }
 
     fn fail_at_version(&mut self, error: Error) -> Phase {
@@ -348,8 +372,11 @@ fn is_passing(error: &Error) -> bool {
 
 /// A version that is too new, as after etcd was restored, is refused with a timeout.
 fn rules_out_version(status: &Status) -> bool {
+    const TOO_LARGE: &str = "Too large resource version";
+    let mut causes = status.details.iter().flat_map(|details| &details.causes);
     matches!(status.code, 400 | 404 | 410 | 422)
-        || status.message.contains("Too large resource version")
+        || status.message.contains(TOO_LARGE)
+        || causes.any(|it| it.reason == "ResourceVersionTooLarge" || it.message == TOO_LARGE)
 }
 
 fn broken(how: &'static str) -> Error {

@@ -45,7 +45,8 @@ async fn send(client: &Client, request: Request<Vec<u8>>) -> kube::Result<Respon
     status.code = code.as_u16();
     if let Some(wait) = wait {
         // `StatusDetails` has no constructor.
-        let details = serde_json::json!({"retryAfterSeconds": wait.as_secs()});
+        let causes = status.details.map(|details| details.causes).unwrap_or_default();
+        let details = serde_json::json!({"retryAfterSeconds": wait.as_secs(), "causes": causes});
         status.details = serde_json::from_value(details).ok();
     }
     Err(kube::Error::Api(status.boxed()))
@@ -65,10 +66,4 @@ pub fn wait_asked_by(status: &Status) -> Duration {
 
 pub fn no_reply(waited: Duration) -> kube::Error {
     kube::Error::Service(format!("no reply in {waited:?}").into())
-}
-
-/// serde's message may quote the reply, so this gives only the place.
-pub fn malformed(error: &serde_json::Error) -> kube::Error {
-    let (line, column) = (error.line(), error.column());
-    kube::Error::Service(format!("the reply is malformed at line {line}, column {column}").into())
 }
