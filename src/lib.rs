@@ -7,6 +7,7 @@
 //! | Readers or a writer for each key, or `n` at a time | [`KeyedRwLock`], [`KeyedSemaphore`] | |
 //! | A value for each key, locked across an `.await` | [`KeyedMap`] | |
 //! | One call for all who ask about a key at once | [`SingleFlight`] | |
+//! | To wait for another key's state, or to run again when it changes | [`KeyedNotify`] | |
 //! | Many requests for one key in one backend call | [`Batcher`] | `batch` |
 //! | To reconcile objects, with merging, priorities and backoff | [`WorkQueue`] | `queue` |
 //! | At most `n` long operations, in all and in each zone, also across a restart | [`ProvisioningLimit`] | `limit` |
@@ -64,6 +65,7 @@ mod hash;
 #[cfg(feature = "limit")]
 pub mod limit;
 pub mod lock;
+pub mod notify;
 #[cfg(any(feature = "queue", feature = "limit"))]
 pub mod pace;
 #[cfg(feature = "queue")]
@@ -83,6 +85,7 @@ pub use hash::{DefaultHashBuilder, DefaultHasher};
 #[cfg(feature = "limit")]
 pub use limit::*;
 pub use lock::*;
+pub use notify::*;
 #[cfg(any(feature = "queue", feature = "limit"))]
 pub use pace::*;
 #[cfg(feature = "queue")]

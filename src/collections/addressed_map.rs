@@ -63,7 +63,18 @@ impl<K, V> AddressedMap<K, V> {
         hash: u64,
         is_key: impl Fn(&K) -> bool,
     ) -> Option<(Address, &mut V)> {
-        let wanted = |entry: &Entry<K, Numbered<V>>| entry.hash == hash && is_key(&entry.key);
+        self.find_entry(hash, |key, _| is_key(key))
+    }
+
+    /// For a map that can have a key more than once.
+    #[inline(always)]
+    pub(crate) fn find_entry(
+        &mut self,
+        hash: u64,
+        is_wanted: impl Fn(&K, &V) -> bool,
+    ) -> Option<(Address, &mut V)> {
+        let wanted =
+            |it: &Entry<K, Numbered<V>>| it.hash == hash && is_wanted(&it.key, &it.value.1);
         let (serial, value) = self.find_by::<true>(hash, wanted)?;
         Some((Address { hash, serial: *serial }, value))
     }
@@ -95,7 +106,7 @@ impl<K, V> AddressedMap<K, V> {
         }
     }
 
-    /// The key must not be in the map.
+    /// It does not look whether the key is in the map.
     #[inline(always)]
     pub(crate) fn insert(&mut self, hash: u64, key: K, value: V) -> Address {
         let serial = self.next_serial;

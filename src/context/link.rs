@@ -4,7 +4,7 @@
 //! run while the key has a place in a limit's line, and then says whether the key could use a slot.
 //!
 //! A link's mutex is the innermost of all. Under it a waker is at most cloned, so every method but
-//! [`RunLink::wake`] may be called under any other mutex.
+//! [`RunLink::wake`] and [`RunLink::dependent`] may be called under any other mutex.
 
 use std::mem::replace;
 use std::num::NonZeroU32;
@@ -13,11 +13,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::task::{Wake, Waker};
 
+use super::dependent::{Dependent, Epoch};
 use crate::collections::wait_list::{WaitList, WaiterId, Wakeups};
 use crate::explain::blocker::Blocker;
 use crate::pace::priority::Priority;
 use crate::pace::rank::Standing;
-use crate::sync::signal::Listener;
+use crate::sync::signal::{Listener, Signal};
 use crate::sync::{Mutex, MutexGuard};
 
 /// A queue, without the type of its keys.
@@ -26,6 +27,8 @@ pub(crate) trait Queue: Send + Sync {
     fn link(self: Arc<Self>, run: NonZeroU32) -> RunLink;
     /// Something that a blocked or suspended run waits for has happened.
     fn wake(&self, link: &RunLink);
+    /// That of the run's key. `None` once the run has ended, or the key has been removed.
+    fn dependent(self: Arc<Self>, link: &RunLink) -> Option<Arc<Dependent>>;
     /// Whether it is paused or in an outage. This takes no mutex.
     fn holds_calls_back(&self) -> bool;
     /// Lets the run make a call, or says when to ask again.
@@ -126,6 +129,7 @@ pub(crate) struct Origin {
     /// `None` for a link that was made only to park its key.
     pub(crate) queue: Option<Weak<dyn Queue>>,
     pub(crate) run: NonZeroU32,
+    pub(crate) began: Epoch,
     pub(crate) cohort: Cohort,
     pub(crate) standing: Standing,
     /// That of its tenant, if it has one.
@@ -160,6 +164,7 @@ struct State {
     /// Whether the run has been woken since its last poll began.
     is_woken: bool,
     task: Option<Waker>,
+    superseded: Option<Arc<Signal>>,
 }
 
 impl State {
@@ -215,6 +220,16 @@ impl RunLink {
         let mut state = self.0.1.lock();
         state.places += usize::from(is_place);
         Subscription { link: self.clone(), id: state.subscribers.push_back((waker, is_place)) }
+    }
+
+    /// Fires when a new intent has made the run out of date.
+    pub(crate) fn superseded(&self) -> Arc<Signal> {
+        self.0.1.lock().superseded.get_or_insert_default().clone()
+    }
+
+    /// It takes the queue's mutex, so call it under no mutex.
+    pub(crate) fn dependent(&self) -> Option<Arc<Dependent>> {
+        self.origin().queue.as_ref()?.upgrade()?.dependent(self)
     }
 
     /// Says that the key holds a slot. It takes effect only if the run has not ended.
@@ -328,6 +343,7 @@ impl RunLink {
             worker: WorkerState::AtWork,
             is_woken: false,
             task: None,
+            superseded: None,
         };
         Self(Arc::new((origin, Mutex::new(state))))
     }

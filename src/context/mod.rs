@@ -11,9 +11,11 @@
 //! | `current` | The thread's context, and how a queue polls in it |
 //! | `waits` | What a primitive calls when it has to wait |
 //! | `gate` | How a budget obeys a queue's pause and outage |
+//! | `dependent` | What a key depends on, and how a notification reaches it |
 //! | `inheritance` | How a run that is in somebody's way gets that one's priority and turn |
 
 mod current;
+mod dependent;
 mod gate;
 mod inheritance;
 mod link;
@@ -23,6 +25,7 @@ mod waits;
 #[cfg_attr(not(all(feature = "queue", feature = "limit")), allow(unused_imports))]
 pub(crate) use {
     current::{RunContext, Waits, is_set, note_work, run_link},
+    dependent::{Dependency, Dependent, Dependents, Epoch},
     gate::CallGate,
     inheritance::{Heirs, LockClaims},
     link::{

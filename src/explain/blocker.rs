@@ -11,6 +11,8 @@ use {
 pub(crate) enum Blocker {
     /// Such as `"a lock"`.
     Primitive(&'static str),
+    /// A `KeyedNotify`, which may be waiting for another key's run as a limit can.
+    Notification,
     /// A throttle or an adaptive limit, with what it is, such as `"throttle"`, and its name.
     #[cfg(any(feature = "queue", feature = "limit"))]
     Budget(&'static str, Option<Arc<str>>),
@@ -28,7 +30,7 @@ pub(crate) enum Blocker {
 #[cfg(any(feature = "queue", feature = "limit"))]
 impl Blocker {
     pub(crate) fn needs_a_run(&self) -> bool {
-        matches!(self, Self::Line { needs_a_run: true, .. })
+        matches!(self, Self::Notification | Self::Line { needs_a_run: true, .. })
     }
 }
 

@@ -48,6 +48,8 @@ pub enum Cause {
     Aside,
     /// It is parked for a future other than a limit's.
     Future,
+    /// It is owed no run until something that it [depends on](crate::KeyedNotify::depend_on) changes.
+    Dependency,
 }
 
 impl fmt::Display for Cause {
@@ -71,6 +73,7 @@ impl fmt::Display for Cause {
             Self::CannotRun => "cannot_run",
             Self::Aside => "aside",
             Self::Future => "future",
+            Self::Dependency => "dependency",
         })
     }
 }

@@ -16,7 +16,7 @@ pub(crate) fn cut(text: &str) -> String {
 }
 
 /// Escapes what a terminal would act on. Quotes stay, since the text may be a key's `Debug`.
-fn on_one_line(text: &str) -> String {
+pub(crate) fn on_one_line(text: &str) -> String {
     let mut line = String::new();
     for character in cut(text).chars() {
         match character {

@@ -185,6 +185,11 @@ impl<V> Lane<V> {
         self.claims = NonZeroUsize::new(self.claims.get() - 1).expect("another claim stays");
     }
 
+    /// Has the waiters polled again. They stay in line.
+    pub(super) fn wake_waiters(&mut self, wakeups: &mut Wakeups) {
+        self.extra().line.iter().for_each(|waiter| wakeups.push(waiter.waker.clone()));
+    }
+
     /// Ends the lane, with all who wait in it.
     pub(super) fn dismiss(self, wakeups: &mut Wakeups) {
         if let Some(extra) = self.extra {
@@ -195,6 +200,11 @@ impl<V> Lane<V> {
     #[inline]
     pub(super) fn parcel(&mut self) -> &mut Option<V> {
         &mut self.extra().parcel
+    }
+
+    #[inline]
+    pub(super) fn peek_parcel(&self) -> Option<&V> {
+        self.extra.as_ref()?.parcel.as_ref()
     }
 
     #[inline]

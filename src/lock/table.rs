@@ -37,7 +37,7 @@ pub(super) enum Slot<V> {
 
 impl<V> Slot<V> {
     #[inline(always)]
-    fn as_lane(&self) -> Option<&Lane<V>> {
+    pub(super) fn as_lane(&self) -> Option<&Lane<V>> {
         match self {
             Self::Idle(_) => None,
             Self::Busy(lane) => Some(lane),
@@ -262,11 +262,20 @@ impl<K, S, V> LaneTable<K, S, V> {
     where
         K: Eq,
     {
+        self.check_invariants_with(|_| true);
+    }
+
+    /// A key has at most one slot that `is_current`.
+    pub(super) fn check_invariants_with(&self, is_current: impl Fn(&Slot<V>) -> bool)
+    where
+        K: Eq,
+    {
         for shard in self.shards.lock_each() {
             for (position, (key, slot)) in shard.iter().enumerate() {
                 slot.as_lane().inspect(|lane| lane.check_invariants(self.permits_per_key));
                 let mut earlier = shard.iter().take(position);
-                assert!(earlier.all(|(other, _)| other != key), "a key has two lanes");
+                let is_repeat = earlier.any(|(other, slot)| other == key && is_current(slot));
+                assert!(!(is_repeat && is_current(slot)), "a key has two lanes");
             }
         }
     }

@@ -19,7 +19,8 @@ use crate::context::{Aside, poll_passive};
 /// - **A run lends its worker only while it waits for nothing else.** Beside a pending call it keeps the
 ///   worker, and its [`timeout`](crate::WorkQueueBuilder::timeout) runs. A timer, a `FuturesUnordered` and a
 ///   channel count as something else, so write `step_aside(timeout(..))` and not
-///   `timeout(step_aside(..))`. [`closed`](crate::WorkQueue::closed) and an [`interruption`] do not count.
+///   `timeout(step_aside(..))`. [`closed`](crate::WorkQueue::closed), [`superseded`](crate::superseded) and an
+///   [`interruption`] do not count.
 /// - The key still counts as running, and keeps its room in its group. A future that is ready at
 ///   once gives nothing up. Nor does a run that is first at a throttle or an adaptive limit, and has
 ///   lost its last turn there for want of a worker.
@@ -45,7 +46,7 @@ use crate::context::{Aside, poll_passive};
 ///
 /// A run that awaits one of this crate's primitives without stepping aside keeps its worker. If all
 /// workers are held that way, the queue lets one more run go on: one that has been woken, or the next key
-/// if a run waits for a named slot. So nothing deadlocks for want of a worker.
+/// if a run waits for a named slot or a notification. So nothing deadlocks for want of a worker.
 ///
 /// # Examples
 ///

@@ -2,12 +2,13 @@
 
 use std::fmt;
 use std::hash::{BuildHasher, Hash};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use tracing::Span;
 
 use super::handle::WorkQueue;
+use super::options::AddOptions;
 use super::run_end::RunEnd;
 use super::runtime::{Hooks, Series, Shared};
 use super::settings::{Debounce, Settings};
@@ -71,7 +72,8 @@ impl<K> Default for WorkQueueBuilder<K> {
                 span_of: None,
                 show_key: None,
                 on_run_end: Vec::new(),
-                clone_key: None,
+                on_notify: None,
+                clone_key: OnceLock::new(),
             },
             seed: None,
             is_concurrency_chosen: false,
@@ -292,7 +294,7 @@ impl<K> WorkQueueBuilder<K> {
         F: Fn(&K) -> String + Send + Sync + 'static,
     {
         self.hooks.show_key = Some(Box::new(show));
-        self.hooks.clone_key = Some(K::clone);
+        self.hooks.clone_key.get_or_init(|| K::clone);
         self
     }
 
@@ -332,8 +334,32 @@ impl<K> WorkQueueBuilder<K> {
         F: Fn(&RunEnd<'_, K>) + Send + Sync + 'static,
     {
         self.hooks.on_run_end.push(Box::new(hook));
-        self.hooks.clone_key = Some(K::clone);
+        self.hooks.clone_key.get_or_init(|| K::clone);
         self.keep_times()
+    }
+
+    /// Chooses how a key is added when something that it [depends on](crate::KeyedNotify::depend_on) is
+    /// notified. The default is a plain [`add`](WorkQueue::add). With `None` it is not added.
+    ///
+    /// `hook` is called on the notifier's thread, within `notify` or `depend_on`, and under no mutex.
+    ///
+    /// ```
+    /// use keylane::{AddOptions, Priority, WorkQueue};
+    ///
+    /// // A change that thousands of keys depend on must not hold up events.
+    /// let background = AddOptions::new().priority(Priority::Low);
+    /// let queue = WorkQueue::<u32>::builder().on_notify(move |_vm| Some(background)).build()?;
+    /// # Ok::<(), keylane::ConfigError>(())
+    /// ```
+    pub fn on_notify<F>(mut self, hook: F) -> Self
+    where
+        K: Clone,
+        F: Fn(&K) -> Option<AddOptions> + Send + Sync + 'static,
+    {
+        self.refuse_repeat("on_notify", self.hooks.on_notify.is_some());
+        self.hooks.on_notify = Some(Box::new(hook));
+        self.hooks.clone_key.get_or_init(|| K::clone);
+        self
     }
 
     /// Makes the queue.
@@ -342,7 +368,7 @@ impl<K> WorkQueueBuilder<K> {
     ///
     /// If the concurrency, the group limit, `max_keys`, the timeout or the quiet period is zero, if
     /// `max_wait` is shorter than the quiet period, or if the [`Adaptive`], [`Backoff`], [`Jitter`] or [`Rate`] is
-    /// invalid. Also if `group_by`, `fair_by` or `rate` was called twice.
+    /// invalid. Also if `group_by`, `fair_by`, `rate` or `on_notify` was called twice.
     pub fn build(self) -> Result<WorkQueue<K>, ConfigError> {
         if let Some(setting) = self.repeated {
             let requirement = "be set once, since a second would replace the first";

@@ -17,6 +17,7 @@ use crate::explain::{Cause, Holdup};
 /// waiting for 1h 58m: number 14 of 980 in line for the limit "ironic", whose zone "eu-1" has 3 of 3 in use
 /// delayed, due in 12m: failed 24 times, last with "quota exceeded"
 /// ready: its group is full
+/// waiting: depends on "net-1" (notified 2 times)
 /// running for 4m 10s: standing aside at src/hosts.rs:88:20, for a lock
 /// ```
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -43,6 +44,8 @@ pub struct Explanation {
     pub holdup: Option<Holdup>,
     /// Its last run, unless it has had none since it entered the queue.
     pub last_run: Option<LastRun>,
+    /// The first 10 of the keys that it [depends on](crate::KeyedNotify::depend_on), in words.
+    pub depends_on: Vec<String>,
     /// The cause and the last run in words: what is displayed after the colon.
     pub detail: String,
 }

@@ -20,6 +20,7 @@ mod snapshot;
 mod state;
 mod status;
 mod store;
+mod superseded;
 
 pub use action::{Action, IntoAction};
 pub use aside::{interruption, step_aside};
@@ -33,6 +34,7 @@ pub use run_end::RunEnd;
 pub use runtime::Item;
 pub use snapshot::{ExplainedKey, QueueSnapshot};
 pub use status::{KeyState, KeyStatus, QueueStats};
+pub use superseded::superseded;
 
 pub use crate::context::name_wait;
 pub use crate::explain::{Cause, Holdup, ScopeUsage};

@@ -22,6 +22,7 @@ pub struct AddOptions {
     pub(super) priority: Priority,
     pub(super) respects_backoff: bool,
     pub(super) is_resync: bool,
+    pub(super) supersedes: bool,
 }
 
 impl AddOptions {
@@ -35,6 +36,7 @@ impl AddOptions {
             priority: Priority::Normal,
             respects_backoff: false,
             is_resync: false,
+            supersedes: false,
         }
     }
 
@@ -72,6 +74,17 @@ impl AddOptions {
     /// have run out, or until it is added in another way.
     pub const fn resync(mut self) -> Self {
         (self.priority, self.is_resync) = (Priority::Low, true);
+        self
+    }
+
+    /// Says that the key's wanted state has changed, such as by a new spec or a deletion.
+    ///
+    /// A run that is under way hears of it through [`superseded`](crate::superseded), at once even if the
+    /// add is delayed. The key's failures are forgotten, with that run's, so its backoff starts anew. Only a
+    /// [`retry_after`](crate::Action::retry_after) stays, since the backend has asked for it, and the
+    /// spacing of a key that fails again after each add.
+    pub const fn supersede(mut self) -> Self {
+        self.supersedes = true;
         self
     }
 

@@ -51,12 +51,16 @@ pub struct ExplainedKey<K> {
 
 impl<K: fmt::Debug> fmt::Display for QueueSnapshot<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let QueueStats { ready, delayed, waiting, running, aside, concurrency, paused, closed } =
-            self.stats;
+        let QueueStats {
+            ready, delayed, waiting, running, aside, concurrency, paused, closed, ..
+        } = self.stats;
         f.write_str("queue")?;
         self.name.iter().try_for_each(|name| write!(f, " {name:?}"))?;
         write!(f, ": {ready} ready, {delayed} delayed, {waiting} waiting, {running} running")?;
         write!(f, " ({aside} aside), concurrency {concurrency}")?;
+        if self.stats.dependents > 0 {
+            write!(f, ", {} with dependencies", self.stats.dependents)?;
+        }
         f.write_str(if paused { ", paused" } else { "" })?;
         f.write_str(if closed { ", shut down" } else { "" })?;
 

@@ -13,7 +13,8 @@ pub enum KeyState {
     Ready,
     /// Due later: after a delay, a backoff or a debounce.
     Delayed,
-    /// Parked by [`Action::wait_for`](crate::Action::wait_for). It may have a timer as well.
+    /// Parked by [`Action::wait_for`](crate::Action::wait_for). It may have a timer as well. In an
+    /// [`Explanation`](crate::Explanation), also a key that only depends on something.
     Waiting,
     /// Handed out, and not finished. It may be [standing aside](crate::step_aside).
     Running,
@@ -55,6 +56,8 @@ pub struct QueueStats {
     pub running: usize,
     /// Those of the running keys that [stand aside](crate::step_aside), and hold no worker.
     pub aside: usize,
+    /// Keys that [depend on](crate::KeyedNotify::depend_on) something, whether they are owed a run or not.
+    pub dependents: usize,
     /// The most keys that may hold a worker at once.
     pub concurrency: usize,
     /// Whether the queue is [paused](crate::WorkQueue::pause).

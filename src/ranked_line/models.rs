@@ -31,6 +31,10 @@ struct Run {
 }
 
 impl Queue for Run {
+    fn dependent(self: Arc<Self>, _: &RunLink) -> Option<Arc<crate::context::Dependent>> {
+        None
+    }
+
     fn link(self: Arc<Self>, _: NonZeroU32) -> RunLink {
         self.link.clone()
     }
@@ -51,6 +55,7 @@ impl Run {
     fn new(queue: u64, priority: Priority) -> Arc<Self> {
         Arc::new_cyclic(|this: &Weak<Self>| {
             let origin = Origin {
+                began: Default::default(),
                 usage: None,
                 queue: Some(this.clone()),
                 run: NonZeroU32::MIN,

@@ -9,20 +9,19 @@ mod brief;
 mod model;
 #[cfg_attr(test, allow(dead_code, reason = "the models have a stand-in"))]
 mod patience;
-#[cfg(any(feature = "queue", feature = "limit"))]
 pub(crate) mod signal;
 
 #[cfg(not(test))]
 pub(crate) use brief::{BriefMutex, BriefMutexGuard};
 #[cfg(test)]
 pub(crate) use model::*;
-#[cfg(all(not(test), any(feature = "queue", feature = "limit", feature = "batch")))]
+#[cfg(not(test))]
 pub(crate) use parking_lot::Mutex;
 #[cfg(all(not(test), any(feature = "queue", feature = "limit")))]
 pub(crate) use parking_lot::MutexGuard;
 #[cfg(not(test))]
 pub(crate) use patience::Patience;
-#[cfg(all(not(test), any(feature = "queue", feature = "limit")))]
+#[cfg(not(test))]
 pub(crate) use std::sync::atomic::AtomicUsize;
 #[cfg(all(not(test), feature = "queue"))]
 pub(crate) use tokio::{spawn, task::JoinHandle};

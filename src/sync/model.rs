@@ -81,7 +81,7 @@ fn check(preemption_bound: Option<usize>, scenario: impl Fn() + Send + Sync + 's
 }
 
 /// Polls once with a waker that does nothing, which puts a future in line.
-pub(crate) fn poll_once<F: Future>(future: Pin<&mut F>) -> Poll<F::Output> {
+pub(crate) fn poll_once<F: Future + ?Sized>(future: Pin<&mut F>) -> Poll<F::Output> {
     future.poll(&mut Context::from_waker(Waker::noop()))
 }
 

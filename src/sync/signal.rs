@@ -3,7 +3,7 @@
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll, Wake, Waker};
 
 use crate::collections::wait_list::{WaitList, WaiterId, Wakeups};
 use crate::sync::{AtomicUsize, Mutex};
@@ -25,8 +25,13 @@ impl Signal {
     }
 
     #[inline]
+    pub(crate) fn firings(&self) -> usize {
+        self.firings.load(Ordering::Acquire)
+    }
+
+    #[inline]
     pub(crate) fn has_fired(&self) -> bool {
-        self.firings.load(Ordering::Acquire) != 0
+        self.firings() != 0
     }
 
     /// Ends once the signal has ever fired.
@@ -36,8 +41,13 @@ impl Signal {
 
     /// Ends once the signal fires after this call.
     pub(crate) fn next_firing(self: &Arc<Self>) -> Listener {
-        let firings = self.firings.load(Ordering::Acquire);
-        Listener { signal: self.clone(), firings, place: None }
+        Listener { signal: self.clone(), firings: self.firings(), place: None }
+    }
+}
+
+impl Wake for Signal {
+    fn wake(self: Arc<Self>) {
+        self.fire(&mut Wakeups::default());
     }
 }
 
@@ -50,7 +60,7 @@ pub(crate) struct Listener {
 
 impl Listener {
     fn has_fired(&self) -> bool {
-        self.signal.firings.load(Ordering::Acquire) != self.firings
+        self.signal.firings() != self.firings
     }
 
     fn leave(&mut self) {

@@ -11,6 +11,8 @@ mod labels;
 mod map;
 mod memory;
 mod mutex;
+mod notify;
+mod owned_flight;
 mod reference;
 mod runtime;
 mod rwlock;

@@ -40,6 +40,7 @@ fn locks_and_guards_are_send_sync_and_debug() {
     shareable::<KeyedMapGuard<'_, String, u8>>();
     shareable::<OwnedKeyedMapGuard<String, u8>>();
     shareable::<SingleFlight<String, u8>>();
+    shareable::<KeyedNotify<String>>();
     shareable::<LaneInfo<String>>();
     shareable::<HolderLabel>();
     error::<TooManyPermits>();
@@ -85,6 +86,8 @@ fn a_task_that_shares_calls_is_send_and_may_lend_them_its_locals() {
         let _ = flights.run(name.clone(), async { Ok(name.len()) }).await;
         let _ = flights.run_ref(name.as_str(), async { Ok(name.len()) }).await;
         let _ = flights.run_fallible(name.clone(), async { Ok(name.len()) }).await;
+        let _ = flights.run_owned(name.clone(), async { Ok(0) }).await;
+        KeyedNotify::new().wait_until(0, || name.is_empty()).await;
     });
 }
 

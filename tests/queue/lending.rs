@@ -208,6 +208,22 @@ async fn a_shared_call_is_made_on_a_worker() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_owned_call_is_made_on_a_worker_also_once_its_first_caller_has_left() {
+    for patience in [secs(3600), millis(300)] {
+        let peak = peak_of(8, 1000, move |key, backend| async move {
+            let own = backend.clone();
+            let call = async move { own.call(secs(1)).await };
+            let shared = backend.flights.run_owned(key / 2, call);
+            match key % 2 {
+                0 if key < 8 => _ = step_aside(timeout(patience, shared)).await,
+                _ => step_aside(shared).await,
+            }
+        });
+        assert_eq!(peak.await, 8, "{patience:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_shared_call_is_not_slowed_by_a_backlog() {
     let mut queue = builder().concurrency(2).build().unwrap();
     let (backend, start) = (Arc::<Backend>::default(), Instant::now());

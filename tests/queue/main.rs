@@ -9,6 +9,7 @@ mod adaptive;
 mod aside;
 mod awaiting;
 mod backoff;
+mod dependencies;
 mod explaining;
 mod failures;
 mod fairness;
@@ -32,6 +33,7 @@ mod send_sync;
 mod settings;
 mod shutdown;
 mod snapshot;
+mod superseding;
 mod traces;
 mod wait_for;
 

@@ -24,6 +24,7 @@ fn handles_values_and_futures_are_send() {
     sendable(queue.run(|_| async { Ok::<_, Box<dyn Error>>(Action::done()) }));
     detached(queue.add_and_wait(String::new()));
     detached(queue.run_owned(|_| async { Action::done() }));
+    detached(superseded());
     detached(queue.drain());
     detached(queue.abort());
 }

@@ -150,6 +150,7 @@ async fn a_snapshot_serializes() {
                 "priority": "normal",
                 "failures": 1,
                 "holdup": null,
+        "depends_on": [],
                 "last_run": { "outcome": "retry", "reason": "quota\nexceeded", "ago": null },
                 "detail": r#"failed once, with "quota\nexceeded""#,
             },

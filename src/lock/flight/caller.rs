@@ -4,12 +4,18 @@
 //! share the cell in its parcel. A leader that is dropped hands the lane on to one of them. One
 //! that has a result fills the cell and removes the lane in one step. So a follower finds its lane
 //! gone exactly if its cell is full, and a later caller never sees an old result.
+//!
+//! A leader may hand its call to the lane, and join the line itself. That owned call then is the holder.
+//! Whichever follower polls it to its end acts for it, and so does the last one to leave.
 
 use std::hash::BuildHasher;
+use std::panic::resume_unwind;
 use std::pin::Pin;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
+use super::owned::{BoxedCall, OwnedCall, Sharer};
+use super::parcel::{Cell, Flight, Flights};
 use crate::collections::addressed_map::Address;
 use crate::collections::key_arg::KeyArg;
 use crate::collections::wait_list::{WaiterId, Wakeups};
@@ -17,9 +23,7 @@ use crate::context;
 use crate::coop::Yield;
 use crate::explain::blocker::Blocker;
 use crate::lock::lane::{Lane, refresh};
-use crate::lock::table::{LaneTable, Slot};
-
-pub(super) type Flights<K, V, S> = LaneTable<K, S, Arc<OnceLock<V>>>;
+use crate::lock::table::Slot;
 
 pub(super) struct Caller<'a, K, V, S> {
     flights: &'a Flights<K, V, S>,
@@ -28,7 +32,9 @@ pub(super) struct Caller<'a, K, V, S> {
     /// It has one if it has followed, or is a run's.
     place: Option<WaiterId>,
     /// The cell, until it has seen that it leads.
-    following: Option<Arc<OnceLock<V>>>,
+    following: Option<Arc<Cell<V>>>,
+    /// The owned call that it follows.
+    sharer: Option<Box<Sharer<V>>>,
     /// It leads because it had waited longest.
     was_oldest: bool,
 }
@@ -59,16 +65,15 @@ impl<'a, K, V, S: BuildHasher, P: KeyArg<K>> Future for Join<'a, K, V, S, P> {
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let Self { flights, key, caller, budget } = self.get_mut();
         if let Some(key) = key.take() {
-            let follows = caller.insert(Caller::join(flights, key, cx.waker())).following.is_some();
+            let joined = caller.insert(Caller::join(flights, key, cx.waker()));
             // In a run the wait needs a waker of its own, which the poll below gives it.
-            if follows && !context::is_set() {
+            if joined.following.is_some() && joined.sharer.is_none() && !context::is_set() {
                 return Poll::Pending;
             }
         }
         let joined = caller.as_mut().expect("polled after completion");
         if joined.following.is_some() {
-            let blocker = || Blocker::Primitive("a shared call");
-            ready!(context::poll_wait(cx, blocker, |cx| joined.poll(cx.waker())));
+            ready!(joined.poll_follower(cx));
         }
         ready!(budget.spend(cx));
         Poll::Ready(caller.take().expect("the caller was just polled"))
@@ -83,26 +88,56 @@ impl<'a, K, V, S> Caller<'a, K, V, S> {
     {
         let hash = flights.hasher.hash_one(&key);
         let mut shard = flights.shard(hash);
-        let Some((address, slot)) = shard.find(hash, |other| key.matches(other)) else {
+        let Some((address, slot)) =
+            shard.find_entry(hash, |it, slot| key.matches(it) && Flight::is_open(slot))
+        else {
             let address = shard.insert(hash, key.into_key(), Slot::Busy(Lane::held(0)));
             drop(shard);
-            let (lane, place) = (Some(address), flights.note_holder(address));
-            return Self { flights, lane, place, following: None, was_oldest: false };
+            return Self::holder(flights, address, flights.note_holder(address));
         };
         let place = slot.lane().enqueue(1, waker.clone());
-        let cell = Arc::clone(slot.lane().parcel().get_or_insert_default());
+        let flight = Flight::of(slot.lane());
+        let (cell, owned) = (flight.cell.clone(), flight.owned.clone());
         drop(shard);
         // It has to exist before the key's `Drop` can panic, so that its place is given up.
-        let (place, following) = (Some(place), Some(cell));
-        let caller = Self { flights, lane: Some(address), place, following, was_oldest: false };
+        let (following, sharer) = (Some(cell), owned.map(|call| Sharer::new(call, place, false)));
+        let (lane, place) = (Some(address), Some(place));
+        let caller = Self { flights, lane, place, following, sharer, was_oldest: false };
         drop(key);
         caller
+    }
+
+    /// Dropping it hands the lane on.
+    #[inline(always)]
+    fn holder(flights: &'a Flights<K, V, S>, address: Address, place: Option<WaiterId>) -> Self {
+        Self {
+            flights,
+            lane: Some(address),
+            place,
+            following: None,
+            sharer: None,
+            was_oldest: false,
+        }
+    }
+
+    /// Makes a leader's call the lane's own, and the leader one of its followers.
+    pub(super) fn hand_over(&mut self, call: BoxedCall<V>) {
+        let address = self.lane.expect("a leader has its lane");
+        let (call, mut wakeups) = (OwnedCall::new(call, self.place), Wakeups::default());
+        let mut shard = self.flights.shard(address.hash);
+        let lane = shard[address].lane();
+        // Those who are in line have yet to hear that there is a call for them to poll.
+        lane.wake_waiters(&mut wakeups);
+        let (place, flight) = (lane.enqueue(1, Waker::noop().clone()), Flight::of(lane));
+        flight.owned = Some(call.clone());
+        (self.place, self.following) = (Some(place), Some(flight.cell.clone()));
+        (self.sharer, self.was_oldest) = (Some(Sharer::new(call, place, true)), false);
     }
 
     /// The result of another caller's call.
     #[inline(always)]
     pub(super) fn shared(&self) -> Option<&V> {
-        self.following.as_ref()?.get()
+        self.following.as_ref()?.result.get()
     }
 
     /// The lane, unless it is known to be gone.
@@ -112,7 +147,35 @@ impl<'a, K, V, S> Caller<'a, K, V, S> {
     }
 
     /// Ready once it leads, or has a result to share.
-    fn poll(&mut self, waker: &Waker) -> Poll<()> {
+    pub(super) fn poll_follower(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        loop {
+            let (mut sharer, mut owned) = (self.sharer.take(), None);
+            let mut poll_lane = |cx: &mut Context<'_>| self.poll_lane(cx.waker(), &mut owned);
+            let polled = match &mut sharer {
+                None => context::poll_wait(cx, blocker, poll_lane),
+                Some(sharer) => match sharer.poll(cx, blocker, &mut poll_lane) {
+                    (polled, Poll::Pending) => polled,
+                    (_, Poll::Ready(result)) => self.end_owned_call(&sharer.call, result),
+                },
+            };
+            let known = sharer.as_ref().map(|sharer| Arc::as_ptr(&sharer.call));
+            let is_same = known == owned.as_ref().map(Arc::as_ptr);
+            if let Some(panic) = sharer.as_ref().and_then(|sharer| sharer.own_panic()) {
+                resume_unwind(panic);
+            }
+            if polled.is_pending() && is_same {
+                self.sharer = sharer;
+            } else if polled.is_pending() {
+                self.sharer =
+                    owned.zip(self.place).map(|(call, place)| Sharer::new(call, place, false));
+                continue;
+            }
+            return polled;
+        }
+    }
+
+    /// As `poll_follower`, but only for what its lane says. It sets `owned` to the lane's owned call.
+    fn poll_lane(&mut self, waker: &Waker, owned: &mut Option<Arc<OwnedCall<V>>>) -> Poll<()> {
         let Some((address, place)) = self.live_lane().zip(self.place) else {
             return Poll::Ready(());
         };
@@ -122,6 +185,7 @@ impl<'a, K, V, S> Caller<'a, K, V, S> {
         if let Some(run) = run {
             slot.lane().note_run(place, run, &mut wakeups);
         }
+        *owned = Flight::of(slot.lane()).owned.clone();
         let Some(stored) = slot.lane().waker_mut(place) else {
             self.was_oldest = !slot.lane().has_waiter_before(place);
             drop(shard);
@@ -131,6 +195,22 @@ impl<'a, K, V, S> Caller<'a, K, V, S> {
         let _stale_waker = refresh(stored, waker);
         drop(shard);
         Poll::Pending
+    }
+
+    /// For the follower whose poll has ended the call. With no result, which means a panic, it takes the call's
+    /// place as the holder, since those ahead of it in line may no longer be polled.
+    fn end_owned_call(&mut self, call: &OwnedCall<V>, result: Option<V>) -> Poll<()> {
+        let address = self.lane.expect("an owned call has its lane");
+        if let Some(result) = result {
+            self.share(address, result);
+            return Poll::Ready(());
+        }
+        let holder = Self::holder(self.flights, address, call.holder);
+        let _call = Flight::of(self.flights.shard(address.hash)[address].lane()).owned.take();
+        drop(std::mem::replace(self, holder));
+        // The caller that began it has to raise the panic.
+        call.wake_all();
+        Poll::Ready(())
     }
 
     /// Gives a leader's result to all its followers. It is cloned only if there are some.
@@ -153,10 +233,10 @@ impl<'a, K, V, S> Caller<'a, K, V, S> {
         let mut shard = self.flights.shard(address.hash);
         let removed = shard.remove_if(address, |_| true);
         let Some((_key, (_, Slot::Busy(mut lane)))) = removed else {
-            unreachable!("only its leader removes a lane")
+            unreachable!("only its holder removes a lane")
         };
-        let cell = lane.take_parcel().expect("the first follower made the cell");
-        cell.get_or_init(|| result);
+        let flight = lane.take_parcel().expect("the first follower made the cell");
+        flight.cell.result.get_or_init(|| result);
         drop(shard);
         self.lane = None;
         lane.dismiss(&mut wakeups);
@@ -179,8 +259,19 @@ impl<'a, K, V, S> Caller<'a, K, V, S> {
         } else {
             slot.lane().leave(1, self.place, &mut wakeups)
         };
+        let is_deserted = slot.has_one_claim();
+        let orphan = Flight::of(slot.lane()).owned.take_if(|_| is_deserted);
         drop(shard);
+        if let Some(call) = orphan {
+            // It keeps the lane until it has been dropped, so a key never has two calls at once.
+            let _holder = Self::holder(self.flights, address, call.holder);
+            drop(call.cancel());
+        }
     }
+}
+
+fn blocker() -> Blocker {
+    Blocker::Primitive("a shared call")
 }
 
 impl<K, V, S> Drop for Caller<'_, K, V, S> {

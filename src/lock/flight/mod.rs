@@ -1,6 +1,8 @@
 //! One call for each key, shared by the callers that overlap.
 
 mod caller;
+mod owned;
+mod parcel;
 
 use std::borrow::Borrow;
 use std::convert::identity;
@@ -10,7 +12,8 @@ use std::hash::{BuildHasher, Hash};
 use std::pin::pin;
 use std::sync::Arc;
 
-use self::caller::{Flights, Join};
+use self::caller::Join;
+use self::parcel::{Flight, Flights};
 use super::lane::LaneInfo;
 use crate::DefaultHashBuilder;
 use crate::collections::key_arg::{ByValue, KeyArg};
@@ -24,7 +27,7 @@ use crate::context::Call;
 /// memory only during a call. To share it among threads, `V` has to be `Send` and `Sync`.
 ///
 /// **A shared result may be older than your request**, by as much as the call takes. Where a read
-/// has to see your own write, make the call yourself, or put a version in the key.
+/// has to see your own write, [`forget`](Self::forget) the key after the write.
 ///
 /// # Cancel safety
 ///
@@ -34,11 +37,10 @@ use crate::context::Call;
 /// are about to time out nor a stream of impatient ones can keep a key from ever getting a result.
 ///
 /// **Put a timeout inside the call**, where it ends the call for all who share it. Callers whose own
-/// timeouts are all shorter than the call never get a result. For those, spawn the whole `run`, and
-/// put the timeout around that task's handle.
+/// timeouts are all shorter than the call never get a result, and a caller that is kept but no longer
+/// polled stalls its key. [`run_owned`](Self::run_owned) has neither fault, for a call that borrows nothing.
 ///
-/// A caller that is kept but no longer polled stalls its key, once the call is its to make. A call
-/// that asks for its own key waits for ever.
+/// A call that asks for its own key waits for ever.
 ///
 /// # Panics
 ///
@@ -86,7 +88,7 @@ impl<K, V, S> SingleFlight<K, V, S> {
         Self { flights: Flights::new(1, hasher) }
     }
 
-    /// How many keys have a call. While other threads are at work, this is an estimate.
+    /// How many calls there are. While other threads are at work, this is an estimate.
     pub fn len(&self) -> usize {
         self.flights.len()
     }
@@ -110,7 +112,7 @@ impl<K, V, S> SingleFlight<K, V, S> {
     where
         K: Eq,
     {
-        self.flights.check_invariants();
+        self.flights.check_invariants_with(Flight::is_open);
     }
 }
 
@@ -131,6 +133,58 @@ impl<K: Hash + Eq, V: Clone, S: BuildHasher> SingleFlight<K, V, S> {
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
         self.share_or_call(key, call, identity)
+    }
+
+    /// As [`run`](Self::run), but the call belongs to the key, and not to the caller that began it.
+    ///
+    /// It goes on while anybody waits for it, even if that caller has been dropped or is no longer polled,
+    /// and is dropped when the last has left. Nothing is spawned: those who wait poll it, so each of its
+    /// wake-ups wakes them all. In a queue's handlers one of them keeps its worker, until the call ends.
+    ///
+    /// # Panics
+    ///
+    /// If this caller's own `call` does, whoever was polling it. The others then go on with one of theirs.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use keylane::SingleFlight;
+    /// use tokio::time::{Instant, sleep, timeout};
+    ///
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// # async fn main() {
+    /// let (images, start) = (SingleFlight::new(), Instant::now());
+    /// let pull = || images.run_owned("debian", sleep(Duration::from_secs(60)));
+    ///
+    /// // The first caller gives up after 50 s, and the pull does not start again.
+    /// let (first, ()) = tokio::join!(timeout(Duration::from_secs(50), pull()), pull());
+    /// assert!(first.is_err());
+    /// assert_eq!(start.elapsed(), Duration::from_secs(60));
+    /// # }
+    /// ```
+    pub async fn run_owned(&self, key: K, call: impl Future<Output = V> + Send + 'static) -> V {
+        let mut caller = Join::new(&self.flights, ByValue(key)).await;
+        if caller.shared().is_none() {
+            caller.hand_over(Box::pin(call));
+            poll_fn(|cx| caller.poll_follower(cx)).await;
+        }
+        caller.shared().expect("a caller's own call ends in a result or in a panic").clone()
+    }
+
+    /// Lets the next caller for `key` make a new call, such as after a write that the present one may have missed.
+    /// Those who already share the present call keep it, so the key can have several calls at once.
+    pub fn forget<Q>(&self, key: &Q)
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ?Sized,
+    {
+        let hash = self.flights.hasher.hash_one(key);
+        let mut shard = self.flights.shard(hash);
+        let found = shard.find_entry(hash, |it, slot| it.borrow() == key && Flight::is_open(slot));
+        if let Some((_, slot)) = found {
+            Flight::of(slot.lane()).forget();
+        }
     }
 
     /// Its callers are no `async fn`s, since each of those would make room for `call` once more.

@@ -57,19 +57,43 @@ pub use guard::{KeyedMapGuard, OwnedKeyedMapGuard};
 /// # }
 /// ```
 ///
-/// A value that is made once, by an async call that may fail, while other keys go on:
+/// A value that is made once, by an async call that may fail, while other keys go on. Under the lock alone,
+/// each waiter would try in its turn, and fail after the one before. A [`SingleFlight`](crate::SingleFlight) gives them
+/// all the first failure, and the next caller tries again:
 ///
 /// ```
-/// # use keylane::KeyedMap;
+/// # use std::{io, sync::Arc, time::Duration};
+/// # use keylane::{KeyedMap, SingleFlight};
 /// # #[derive(Clone)] struct Client;
-/// # async fn connect(_host: &str) -> std::io::Result<Client> { Ok(Client) }
-/// async fn client(clients: &KeyedMap<String, Client>, host: &str) -> std::io::Result<Client> {
-///     let mut client = clients.lock_ref(host).await;
-///     match &*client {
-///         Some(known) => Ok(known.clone()),
-///         None => Ok(client.insert(connect(host).await?).clone()),
+/// # async fn connect(_host: &str) -> io::Result<Client> {
+/// #     tokio::time::sleep(Duration::from_secs(30)).await;
+/// #     Err(io::ErrorKind::TimedOut.into())
+/// # }
+/// #[derive(Default)]
+/// struct Clients {
+///     known: KeyedMap<String, Client>,
+///     connects: SingleFlight<String, Result<Client, Arc<io::Error>>>,
+/// }
+///
+/// impl Clients {
+///     async fn get(&self, host: &str) -> Result<Client, Arc<io::Error>> {
+///         let known_or_new = async {
+///             let mut client = self.known.lock_ref(host).await;
+///             match &*client {
+///                 Some(known) => Ok(known.clone()),
+///                 None => Ok(client.insert(connect(host).await?).clone()),
+///             }
+///         };
+///         self.connects.run_fallible_ref(host, known_or_new).await
 ///     }
 /// }
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() {
+/// # let (clients, start) = (Clients::default(), tokio::time::Instant::now());
+/// # let all = futures::future::join_all((0..20).map(|_| clients.get("host-1"))).await;
+/// # assert!(all.iter().all(Result::is_err));
+/// # assert_eq!(start.elapsed(), Duration::from_secs(30));
+/// # }
 /// ```
 pub struct KeyedMap<K, V, S = DefaultHashBuilder> {
     table: LaneTable<K, S, V>,

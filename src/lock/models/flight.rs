@@ -1,13 +1,14 @@
 use std::future::{pending, poll_fn, ready};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::Poll;
+use std::task::{Poll, Waker};
 
 use loom::future::block_on;
 use loom::thread;
 
 use super::{Resource, beside, guarded, in_line};
 use crate::SingleFlight;
+use crate::sync::signal::Signal;
 use crate::sync::{bounded_model, model, poll_once};
 
 type Flights = Arc<SingleFlight<u8, u32>>;
@@ -108,6 +109,67 @@ fn a_hand_over_to_the_newest_that_races_its_cancel_strands_nobody() {
         for cancel in cancels {
             cancel.join().unwrap();
         }
+        assert!(flights.is_empty());
+    });
+}
+
+/// A caller of an owned call that ends with 1 once `end` has been woken.
+fn began_owned(flights: &Flights) -> (Pin<Box<dyn Future<Output = u32>>>, Waker) {
+    let (flights, end) = (flights.clone(), Arc::<Signal>::default());
+    let ended = end.first_firing();
+    let call = async {
+        ended.await;
+        1
+    };
+    (in_line(async move { flights.run_owned(0, call).await }), end.into())
+}
+
+#[test]
+fn an_owned_call_ends_for_a_follower_whenever_its_first_caller_leaves() {
+    bounded_model(2, || {
+        let flights = Flights::default();
+        let ((first, end), follower) = (began_owned(&flights), joined(&flights, pending()));
+        let others = [thread::spawn(|| drop(first)), thread::spawn(|| end.wake())];
+        assert_eq!(block_on(follower), 1);
+        others.into_iter().for_each(|other| other.join().unwrap());
+        assert!(flights.is_empty());
+    });
+}
+
+#[test]
+fn an_owned_call_that_is_woken_while_one_caller_polls_it_ends_for_the_other() {
+    bounded_model(2, || {
+        let flights = Flights::default();
+        let ((mut first, end), follower) = (began_owned(&flights), joined(&flights, pending()));
+        let polls_once = thread::spawn(|| (poll_once(first.as_mut()), first).1);
+        let ender = thread::spawn(|| end.wake());
+        assert_eq!(block_on(follower), 1);
+        ender.join().unwrap();
+        drop(polls_once.join().unwrap());
+    });
+}
+
+#[test]
+fn a_caller_that_comes_as_the_last_one_leaves_gets_one_call_or_the_other() {
+    bounded_model(3, || {
+        let flights = Flights::default();
+        let (first, end) = began_owned(&flights);
+        end.wake();
+        let leaver = thread::spawn(|| drop(first));
+        assert!(matches!(block_on(flights.run_owned(0, ready(2))), 1 | 2));
+        leaver.join().unwrap();
+        assert!(flights.is_empty());
+    });
+}
+
+#[test]
+fn a_caller_after_forget_never_gets_the_earlier_call() {
+    model(|| {
+        let flights = Flights::default();
+        let leader = joined(&flights, slow(1));
+        let leader = thread::spawn(|| block_on(leader));
+        flights.forget(&0);
+        assert_eq!((block_on(flights.run(0, ready(2))), leader.join().unwrap()), (2, 1));
         assert!(flights.is_empty());
     });
 }

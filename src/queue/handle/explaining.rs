@@ -14,10 +14,13 @@ use crate::queue::outcome::Outcome;
 use crate::queue::state::{KeyDetail, KeySummary};
 use crate::queue::status::{KeyState, KeyStatus};
 
+/// How many of a key's dependencies are named.
+const LISTED: usize = 10;
+
 /// # Explaining
 impl<K> WorkQueue<K> {
     /// Why `key` is not running, or what its run waits for. It is `None` for a key that is owed
-    /// nothing, unless it is among the latest 100 that gave up.
+    /// nothing, unless it depends on something, or is among the latest 100 that gave up.
     ///
     /// Asking changes nothing. [`snapshot`](Self::snapshot) finds the keys to ask about.
     ///
@@ -70,12 +73,29 @@ impl Explanation {
             _ => None,
         };
         let cause = key.summary.given(holdup.as_ref().map(|holdup| holdup.cause));
-        let parts = [what_blocks(cause, holdup.as_ref(), &key), history(&key)];
+        let (depends_on, count) =
+            key.dependent.as_ref().map(|it| it.describe(LISTED)).unwrap_or_default();
+        let parts = [
+            what_blocks(cause, holdup.as_ref(), &key),
+            history(&key),
+            dependencies(&depends_on, count),
+        ];
         let detail = Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join("; ");
 
         let KeyDetail { status, summary, last_run, .. } = key;
         let (KeyStatus { state, priority, failures, due_in }, elapsed) = (status, summary.elapsed);
-        Self { state, cause, elapsed, due_in, priority, failures, holdup, last_run, detail }
+        Self {
+            state,
+            cause,
+            elapsed,
+            due_in,
+            priority,
+            failures,
+            holdup,
+            last_run,
+            depends_on,
+            detail,
+        }
     }
 }
 
@@ -90,6 +110,7 @@ fn what_blocks(cause: Cause, holdup: Option<&Holdup>, key: &KeyDetail) -> String
     };
     let awaited = match &summary.blocker {
         Some(Blocker::Primitive(name)) => *name,
+        Some(Blocker::Notification) => "a notification",
         Some(Blocker::Budget(kind, Some(name))) => &format!("the {kind} {:?}", cut(name)),
         Some(Blocker::Budget(kind, None)) if kind.starts_with('a') => &format!("an {kind}"),
         Some(Blocker::Budget(kind, None)) => &format!("a {kind}"),
@@ -135,6 +156,14 @@ fn what_blocks(cause: Cause, holdup: Option<&Holdup>, key: &KeyDetail) -> String
         (None, Some(holdup)) if in_queue.is_empty() => holdup.to_string(),
         (None, Some(holdup)) => format!("{in_queue}; {holdup}"),
         (None, None) => in_queue.to_owned(),
+    }
+}
+
+fn dependencies(listed: &[String], count: usize) -> String {
+    match count - listed.len() {
+        _ if listed.is_empty() => String::new(),
+        0 => format!("depends on {}", listed.join(", ")),
+        more => format!("depends on {}, and {more} more", listed.join(", ")),
     }
 }
 

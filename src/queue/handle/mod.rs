@@ -13,9 +13,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::options::{AddOptions, Refused};
-use super::runtime::{Get, Hooks, Item, Shared};
+use super::runtime::{Get, Item, Shared};
 use super::settings::require_some;
-use super::state::{Arrival, Labels, Timing};
+use super::state::{Arrival, Timing};
 use super::status::{KeyStatus, QueueStats};
 use crate::ConfigError;
 
@@ -187,7 +187,7 @@ impl<K: Hash + Eq + Clone> WorkQueue<K> {
         self.request(key, Timing::Reschedule(delay));
     }
 
-    /// Forgets `key` with its timer, future and failures, and says whether there was anything to
+    /// Forgets `key` with its timer, future, failures and dependencies, and says whether there was anything to
     /// forget. A key that gave up leaves that list, and does not count.
     ///
     /// A running key finishes, and its action is ignored. An add after the `remove` gives one fresh
@@ -274,8 +274,7 @@ impl<K: Hash + Eq + Clone> WorkQueue<K> {
     /// Calls `enter` with a key on its way in. What the state has not taken is dropped afterwards.
     #[inline(always)]
     fn arrive<R>(&self, key: K, enter: impl FnOnce(&mut Arrival<'_, K>) -> R) -> R {
-        let Hooks { group_of, tenant_of, .. } = &self.shared.hooks;
-        if group_of.is_some() | tenant_of.is_some() {
+        if self.shared.hooks.has_labels() {
             return self.arrive_labelled(key, enter);
         }
         enter(&mut Arrival { hash: self.shared.hash(&key), key: Some(key), labels: None })
@@ -283,10 +282,8 @@ impl<K: Hash + Eq + Clone> WorkQueue<K> {
 
     #[inline(never)]
     fn arrive_labelled<R>(&self, key: K, enter: impl FnOnce(&mut Arrival<'_, K>) -> R) -> R {
-        let Hooks { group_of, tenant_of, .. } = &self.shared.hooks;
-        let group = group_of.as_ref().and_then(|group_of| group_of(&key));
-        let (tenant, weight) = tenant_of.as_ref().map(|tenant_of| tenant_of(&key)).unzip();
-        let labels = &mut Labels { group, tenant, weight: weight.unwrap_or(1) };
+        self.shared.hooks.clone_key.get_or_init(|| K::clone);
+        let labels = &mut self.shared.hooks.labels_of(&key);
         enter(&mut Arrival { hash: self.shared.hash(&key), key: Some(key), labels: Some(labels) })
     }
 

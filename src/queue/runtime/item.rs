@@ -1,14 +1,18 @@
 //! A key that has been handed out.
 
 use std::fmt;
+use std::hash::Hash;
 use std::panic::Location;
 use std::sync::Arc;
 
 use super::driver::step_item_aside;
 use super::guard::RunGuard;
 use super::shared::Shared;
+use crate::KeyedNotify;
+use crate::context::{Queue, RunLink};
 use crate::queue::action::Action;
 use crate::queue::state::Started;
+use crate::queue::superseded;
 
 /// A key that is being worked on, from [`WorkQueue::get`](crate::WorkQueue::get).
 ///
@@ -71,6 +75,23 @@ impl<K: Send + 'static> Item<K> {
     pub fn step_aside<F: IntoFuture>(&mut self, future: F) -> impl Future<Output = F::Output> {
         let at = Location::caller();
         step_item_aside(&self.guard.shared, self.guard.run(), at, future.into_future())
+    }
+
+    /// Has this item's key added again whenever `key` is notified. See [`KeyedNotify::depend_on`].
+    pub fn depend_on<D>(&self, changes: &KeyedNotify<D>, key: D)
+    where
+        D: Hash + Eq + Clone + fmt::Debug + Send + 'static,
+    {
+        changes.add_dependent(&self.link(), key);
+    }
+
+    /// Ends once a new intent has made this item out of date. See [`superseded`](crate::superseded).
+    pub fn superseded(&self) -> impl Future<Output = ()> + Send + Unpin + 'static + use<K> {
+        superseded::of_run(Some(self.link()))
+    }
+
+    fn link(&self) -> RunLink {
+        self.guard.shared.clone().link(self.guard.run())
     }
 
     /// Ends the run, and says what happens to the key next.

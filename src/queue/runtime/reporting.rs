@@ -28,7 +28,8 @@ impl<K> Shared<K> {
         let (hooks, outcome) = (&self.hooks, action.outcome());
         // Set outside the step, so that the key is not dropped if the step's follow-up panics.
         let mut ended = None;
-        if let Some(clone) = hooks.clone_key {
+        let needs_key = hooks.show_key.is_some() || !hooks.on_run_end.is_empty();
+        if let Some(clone) = hooks.clone_key.get().filter(|_| needs_key) {
             self.shielded("the key's `Clone`", || {
                 self.step(|inner, now| {
                     let (key, duration) = inner.state.run_so_far(run, now);

@@ -10,7 +10,8 @@ use super::hooks::Hooks;
 use super::metrics::Series;
 use crate::DefaultHashBuilder;
 use crate::collections::wait_list::{WaitList, Wakeups};
-use crate::context::{Queue, RunLink};
+use crate::context::{Dependent, Dependents, Queue, RunLink};
+use crate::queue::options::AddOptions;
 use crate::queue::state::{Now, State};
 use crate::queue::store::RunId;
 use crate::sync::signal::{Listener, Signal};
@@ -191,6 +192,10 @@ impl<K: Send + 'static> Queue for Shared<K> {
         });
     }
 
+    fn dependent(self: Arc<Self>, link: &RunLink) -> Option<Arc<Dependent>> {
+        self.inner.lock().state.dependent_of_run(link, Arc::<Self>::downgrade(&self))
+    }
+
     fn holds_calls_back(&self) -> bool {
         self.holds_calls_back.load(Ordering::Relaxed)
     }
@@ -201,6 +206,31 @@ impl<K: Send + 'static> Queue for Shared<K> {
             let is_allowed = inner.state.allow_call(link, inner.has_taker(), now);
             if is_allowed { Ok(()) } else { Err(self.calls_allowed.next_firing()) }
         })
+    }
+}
+
+impl<K: Send + 'static> Dependents for Shared<K> {
+    fn add(&self, dependent: &Dependent) {
+        let (hooks, mut labels, mut options) = (&self.hooks, None, Some(AddOptions::new()));
+        let needs_key = hooks.has_labels() || hooks.on_notify.is_some();
+        if let Some(clone_key) = hooks.clone_key.get().filter(|_| needs_key) {
+            let Some(key) = self.step(|inner, _| inner.state.key_of(dependent).map(clone_key))
+            else {
+                return;
+            };
+            options = hooks.on_notify.as_ref().map_or(options, |hook| hook(&key));
+            labels = options.filter(|_| hooks.has_labels()).map(|_| hooks.labels_of(&key));
+        }
+        // The dependent is looked up again, so a key that has been removed meanwhile does not come back.
+        if let Some(options) = options {
+            self.step(|inner, now| {
+                inner.state.add_dependent(dependent, labels.as_mut(), options, now)
+            });
+        }
+    }
+
+    fn release(&self, dependent: &Dependent) {
+        self.step(|inner, _| inner.state.release_dependent(dependent));
     }
 }
 

@@ -52,7 +52,8 @@ impl<K> State<K> {
 
         let (mut advances, mut future) = (0, None);
         // When the next run is due, and the highest priority that it inherits.
-        let request = match next {
+        let is_retry = matches!(next, Next::Retry(_));
+        let mut request = match next {
             Next::Nothing => None,
             Next::Requeue(delay) => Some((self.after_jitter(delay, now), Priority::Normal)),
             Next::Advance(delay) => {
@@ -73,16 +74,26 @@ impl<K> State<K> {
                 None
             }
         };
-        let failed_until = request.map(|(due, _)| due).filter(|_| verdict == Verdict::Failure);
-        failures.backoff_ends = failed_until.unwrap_or(failures.backoff_ends);
-
+        let mut failed_until = request.map(|(due, _)| due).filter(|_| verdict == Verdict::Failure);
         if verdict == Verdict::Failure || outcome == Outcome::GiveUp {
+            // A backoff that a superseding add has reset says nothing of how long the key has failed.
+            let is_reset = is_retry && before.failures.is_reset();
+            let spacing =
+                self.widen_spacing(before.failures, failed_until.filter(|_| !is_reset), now);
+            if let Some((due, _)) = request.as_mut().filter(|_| is_reset) {
+                *due = spacing.until.max(*due);
+                failed_until = Some(*due);
+            }
             let is_hurried = match failed_until {
                 Some(due) => run.forced_due < due && !now.has_reached(due),
                 None => self.keys[id].location() != Location::Nowhere,
             };
-            let spacing = self.widen_spacing(before.failures.spacing, failed_until, now);
             failures.spacing = Spacing { is_hurried, ..spacing };
+        }
+        failures.backoff_ends = failed_until.unwrap_or(failures.backoff_ends);
+        if run.is_superseded {
+            let Failures { not_before, spacing, .. } = failures;
+            failures = Failures { not_before, spacing, ..Failures::NONE };
         }
 
         let (wait, parked) = match (future, before.wait) {
@@ -141,16 +152,21 @@ impl<K> State<K> {
     /// The spacing after a run that has failed until `backoff_ends`, or has given up.
     fn widen_spacing(
         &self,
-        before: Spacing,
+        failures: Failures,
         backoff_ends: Option<Tick>,
         now: &mut Now<'_>,
     ) -> Spacing {
+        let before = failures.spacing;
         if !before.is_hurried {
-            return Spacing::NONE;
+            // Until the backoff has caught up, only the streak keeps late events from starting it anew for ever.
+            return Spacing {
+                streak: before.streak * u8::from(failures.is_reset()),
+                ..Spacing::NONE
+            };
         }
         let doubled = SHORTEST_SPACING.saturating_mul(1 << before.streak.min(16));
         let streak = before.streak.saturating_add(1);
-        // A key that gives up has no backoff, so it gets the one that so many failures would have earned.
+        // A give-up or a superseding add resets the backoff, so use the one that the streak would have earned.
         let backoff_ends = backoff_ends
             .unwrap_or_else(|| now.after(self.settings.backoff.delay(u32::from(streak) + 1)));
         let until = now.after(doubled.min(LONGEST_SPACING)).min(backoff_ends);

@@ -3,10 +3,11 @@
 use std::borrow::Borrow;
 
 use super::State;
-use super::departed::{DepartureId, GiveUp};
+use super::departed::{DepartureId, Memory};
 use super::messages::{KeyDetail, KeySummary};
 use super::now::Now;
 use super::records::Worker;
+use crate::Priority;
 use crate::context::{RunLink, WaitSite};
 use crate::explain::Cause;
 use crate::explain::shortlist::KEYS_PER_LOCK;
@@ -23,9 +24,7 @@ impl<K> State<K> {
         Q: Eq + ?Sized,
     {
         let Some(id) = self.keys.find(hash, key) else {
-            let (_, departure) =
-                self.departed.find(hash, key).filter(|it| self.departed.is_listed(it.0))?;
-            return Some(self.detail_of_give_up(departure.give_up.as_ref()?, now.get()));
+            return self.detail_of_departure(&self.departed.find(hash, key)?.1.memory, now.get());
         };
         Some(KeyDetail {
             summary: self.summary(id, now.get()),
@@ -34,14 +33,22 @@ impl<K> State<K> {
             last_run: self.last_run(id, now.get()),
             concurrency: self.settings.concurrency,
             is_worker_kept: self.order.rotation.keeps_worker(),
+            dependent: self.dependent_of(id).map(|name| self.dependent(name)),
         })
     }
 
-    fn detail_of_give_up(&self, give_up: &GiveUp, now: Tick) -> KeyDetail {
-        let &GiveUp { at, priority, failures, ref reason, .. } = give_up;
-        let (state, cause, elapsed) = (KeyState::GivenUp, Cause::GivenUp, Some(now.since(at)));
+    fn detail_of_departure(&self, memory: &Memory, now: Tick) -> Option<KeyDetail> {
+        let give_up = memory.give_up.as_ref().filter(|give_up| give_up.is_listed);
+        let (state, cause) = match give_up {
+            Some(_) => (KeyState::GivenUp, Cause::GivenUp),
+            None => memory.dependent.and(Some((KeyState::Waiting, Cause::Dependency)))?,
+        };
+        let (priority, failures) =
+            give_up.map_or((Priority::Normal, 0), |it| (it.priority, it.failures));
+        let elapsed = give_up.map(|give_up| now.since(give_up.at));
         let (blocker, if_passed_over, worked, place) = (None, cause, None, NO_PLACE);
-        KeyDetail {
+        let last_run = |reason| LastRun { outcome: Outcome::GiveUp, reason, ago: elapsed };
+        Some(KeyDetail {
             summary: KeySummary {
                 state,
                 cause,
@@ -54,14 +61,11 @@ impl<K> State<K> {
             },
             status: KeyStatus { state, priority, failures, due_in: None },
             site: WaitSite::default(),
-            last_run: Some(LastRun {
-                outcome: Outcome::GiveUp,
-                reason: reason.clone(),
-                ago: elapsed,
-            }),
+            last_run: give_up.map(|give_up| last_run(give_up.reason.clone())),
             concurrency: self.settings.concurrency,
             is_worker_kept: false,
-        }
+            dependent: memory.dependent.map(|name| self.dependent(name)),
+        })
     }
 
     pub(crate) fn given_up(&self) -> impl Iterator<Item = (DepartureId, &K)> {

@@ -1,7 +1,8 @@
 //! The keys that have left the queue and are still remembered.
 //!
 //! A key is kept while it is among the latest that gave up, for `explain`; for a short time after any
-//! give-up, so that adds cannot make it spin; and while it holds a slot, so that its next run goes first.
+//! give-up, so that adds cannot make it spin; while it holds a slot, so that its next run goes first; and while
+//! it depends on something.
 
 use std::borrow::Borrow;
 use std::collections::VecDeque;
@@ -9,7 +10,7 @@ use std::sync::Weak;
 use std::time::Duration;
 
 use crate::Priority;
-use crate::queue::store::{LONGEST_SPACING, Spacing, SplitTable, widen};
+use crate::queue::store::{DependentId, LONGEST_SPACING, Spacing, SplitTable, widen};
 use crate::time::Tick;
 
 const LISTED: usize = 100;
@@ -19,8 +20,14 @@ const MEMORY: Duration = LONGEST_SPACING.saturating_mul(2);
 pub(super) struct Departure<K> {
     pub(super) key: K,
     pub(super) hash: u32,
+    pub(super) memory: Memory,
+}
+
+/// The reasons to remember a key.
+pub(super) struct Memory {
     pub(super) give_up: Option<GiveUp>,
     pub(super) hold: Option<Weak<()>>,
+    pub(super) dependent: Option<DependentId>,
 }
 
 pub(super) struct GiveUp {
@@ -29,6 +36,8 @@ pub(super) struct GiveUp {
     pub(super) failures: u32,
     pub(super) reason: Option<String>,
     pub(super) spacing: Spacing,
+    /// It is among the latest give-ups.
+    pub(super) is_listed: bool,
 }
 
 impl GiveUp {
@@ -71,22 +80,55 @@ impl<K> Departed<K> {
         Self { table, listed, reviews, box_key: None, last_serial: 0, give_ups: 0 }
     }
 
-    /// Returns a key that has made room.
-    pub(super) fn insert(&mut self, departure: Departure<K>, now: Tick) -> Option<K> {
+    /// Returns its name, and a key that has made room.
+    pub(super) fn insert(
+        &mut self,
+        departure: Departure<K>,
+        now: Tick,
+    ) -> (DepartureId, Option<K>) {
         self.last_serial += 1;
         let id = DepartureId { serial: self.last_serial, hash: departure.hash };
-        if departure.give_up.is_some() {
+        let Memory { give_up, hold, .. } = &departure.memory;
+        if give_up.is_some() {
             self.give_ups += 1;
             self.listed.push_back(id);
         }
-        self.reviews.push_back((now.after(MEMORY), id));
-        let make = || Record { id, departure, awaits_review: true };
+        let awaits_review = give_up.is_some() || hold.is_some();
+        self.reviews.extend(awaits_review.then(|| (now.after(MEMORY), id)));
+        let make = || Record { id, departure, awaits_review };
         self.table.find_or_insert(widen(id.hash), |_| false, make, |it| widen(it.id.hash));
+        (id, (self.listed.len() > LISTED).then(|| self.unlist_oldest()).flatten())
+    }
 
-        let unlisted = (self.listed.len() > LISTED).then(|| self.listed.pop_front())??;
-        let record = self.table.find_mut(widen(unlisted.hash), |it| it.id == unlisted)?;
-        record.departure.give_up.iter_mut().for_each(|give_up| give_up.reason = None);
-        (!record.awaits_review).then(|| self.remove(unlisted))?.map(|departure| departure.key)
+    fn unlist_oldest(&mut self) -> Option<K> {
+        let id = self.listed.pop_front()?;
+        let give_up = self.record_mut(id)?.departure.memory.give_up.as_mut()?;
+        (give_up.reason, give_up.is_listed) = (None, false);
+        self.remove_unless_needed(id)
+    }
+
+    fn record_mut(&mut self, id: DepartureId) -> Option<&mut Record<K>> {
+        self.table.find_mut(widen(id.hash), |it| it.id == id)
+    }
+
+    fn remove_unless_needed(&mut self, id: DepartureId) -> Option<K> {
+        let record = self.record_mut(id)?;
+        let Memory { give_up, dependent, .. } = &record.departure.memory;
+        let is_listed = give_up.as_ref().is_some_and(|give_up| give_up.is_listed);
+        let is_needed = record.awaits_review || is_listed || dependent.is_some();
+        if is_needed { None } else { Some(self.remove(id)?.key) }
+    }
+
+    fn discard_unless_needed(&mut self, id: DepartureId, discards: &mut Vec<Box<dyn Send>>) {
+        let box_key = self.box_key.expect("a key departs only from a finished run");
+        discards.extend(self.remove_unless_needed(id).map(box_key));
+    }
+
+    pub(super) fn end_dependence(&mut self, id: DepartureId, discards: &mut Vec<Box<dyn Send>>) {
+        if let Some(record) = self.record_mut(id) {
+            record.departure.memory.dependent = None;
+            self.discard_unless_needed(id, discards);
+        }
     }
 
     pub(super) fn has_reviews(&self) -> bool {
@@ -97,15 +139,12 @@ impl<K> Departed<K> {
     pub(super) fn review(&mut self, now: Tick, discards: &mut Vec<Box<dyn Send>>) {
         while let Some(&(_, id)) = self.reviews.front().filter(|&&(at, _)| at <= now) {
             self.reviews.pop_front();
-            let Some(record) = self.table.find_mut(widen(id.hash), |it| it.id == id) else {
-                continue;
-            };
-            record.awaits_review = record.departure.hold.as_ref().is_some_and(is_alive);
+            let Some(record) = self.record_mut(id) else { continue };
+            record.awaits_review = record.departure.memory.hold.as_ref().is_some_and(is_alive);
             if record.awaits_review {
                 self.reviews.push_back((now.after(MEMORY), id));
-            } else if !self.is_listed(id) {
-                let box_key = self.box_key.expect("a key departs only from a finished run");
-                discards.extend(self.remove(id).map(|departure| box_key(departure.key)));
+            } else {
+                self.discard_unless_needed(id, discards);
             }
         }
         if self.reviews.len() < self.reviews.capacity() / 4 {
@@ -132,6 +171,10 @@ impl<K> Departed<K> {
         self.table.find(widen(hash), is_wanted).map(|record| (record.id, &record.departure))
     }
 
+    pub(super) fn get(&self, id: DepartureId) -> Option<&Departure<K>> {
+        Some(&self.table.find(widen(id.hash), |it| it.id == id)?.departure)
+    }
+
     pub(super) fn remove(&mut self, id: DepartureId) -> Option<Departure<K>> {
         if let Ok(at) = self.listed.binary_search(&id) {
             self.listed.remove(at);
@@ -139,14 +182,8 @@ impl<K> Departed<K> {
         Some(self.table.remove(widen(id.hash), |it| it.id == id, |it| widen(it.id.hash))?.departure)
     }
 
-    /// Whether it is among the latest give-ups.
-    pub(super) fn is_listed(&self, id: DepartureId) -> bool {
-        self.listed.binary_search(&id).is_ok()
-    }
-
     pub(super) fn listed(&self) -> impl Iterator<Item = (DepartureId, &K)> {
-        let find = |&id: &DepartureId| self.table.find(widen(id.hash), move |it| it.id == id);
-        self.listed.iter().filter_map(find).map(|record| (record.id, &record.departure.key))
+        self.listed.iter().filter_map(|&id| Some((id, &self.get(id)?.key)))
     }
 
     /// How many there have been, those that are forgotten too.

@@ -43,6 +43,7 @@ impl<K> State<K> {
             waiting: self.keys.count(Activity::Parked, &[Location::Nowhere, Location::Timer]),
             running: self.keys.running(),
             aside: self.suspended,
+            dependents: self.dependents.len(),
             concurrency: self.settings.concurrency,
             paused: self.is_paused,
             closed: !self.is_open(),
@@ -111,6 +112,7 @@ impl<K> State<K> {
         self.check_offers();
         self.check_notes();
         self.check_links();
+        self.check_dependents();
 
         let mut places = BTreeSet::new();
         for (id, entry) in self.keys.iter() {

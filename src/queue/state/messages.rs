@@ -1,9 +1,10 @@
 //! What goes into the state machine, and what comes out of it.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::labels::Labels;
-use crate::context::{RunLink, WaitSite};
+use crate::context::{Dependent, RunLink, WaitSite};
 use crate::explain::Cause;
 use crate::explain::blocker::Blocker;
 use crate::queue::explanation::LastRun;
@@ -93,4 +94,5 @@ pub(crate) struct KeyDetail {
     pub(crate) concurrency: usize,
     /// The last free worker is being kept for a tenant that is expected back.
     pub(crate) is_worker_kept: bool,
+    pub(crate) dependent: Option<Arc<Dependent>>,
 }

@@ -7,6 +7,7 @@
 mod actions;
 mod causes;
 mod departed;
+mod dependents;
 mod event;
 mod inheritance;
 mod inspect;
@@ -31,6 +32,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use fastrand::Rng;
 
 use self::departed::Departed;
+use self::dependents::DependentKey;
 use self::event::Event;
 pub(super) use self::labels::{Label, Labels};
 pub(super) use self::messages::*;
@@ -94,6 +96,7 @@ pub(super) struct State<K> {
     notes: IdMap<Note>,
     replies_of_runs: IdMap<Reply>,
     departed: Departed<K>,
+    dependents: IdMap<DependentKey>,
     last_place: Place,
     /// The running keys whose next run a drain still has to hand out.
     owed_to_drain: usize,
@@ -143,6 +146,7 @@ impl<K> State<K> {
             notes: IdMap::default(),
             replies_of_runs: IdMap::default(),
             departed: Departed::new(),
+            dependents: IdMap::default(),
             last_place: NO_PLACE,
             owed_to_drain: 0,
             meter: settings.rate.map(|rate| (rate, Meter::new(&rate))),

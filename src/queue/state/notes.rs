@@ -1,4 +1,5 @@
-//! What is kept about a key's last run, who awaits its next, and whether it holds a slot.
+//! What is kept about a key's last run, who awaits its next, whether it holds a slot, and
+//! what it depends on.
 
 use std::num::NonZeroU32;
 use std::sync::Weak;
@@ -14,7 +15,7 @@ use crate::queue::explanation::LastRun;
 use crate::queue::options::AddOptions;
 use crate::queue::outcome::Outcome;
 use crate::queue::reply::{Answer, NotRun, Reply};
-use crate::queue::store::{Id, Location, RunId};
+use crate::queue::store::{DependentId, Id, Location, RunId};
 use crate::time::Tick;
 
 impl<K: Eq> State<K> {
@@ -69,6 +70,24 @@ impl<K> State<K> {
         if hold.is_some() || self.note_of(id).is_some_and(|note| note.hold.is_some()) {
             self.edit_note(id, |note| note.hold = hold);
         }
+    }
+
+    #[inline]
+    pub(super) fn dependent_of(&self, id: Id) -> Option<DependentId> {
+        self.note_of(id)?.dependent
+    }
+
+    /// Returns the one that it had.
+    pub(super) fn set_dependent(
+        &mut self,
+        id: Id,
+        new: Option<DependentId>,
+    ) -> Option<DependentId> {
+        let old = self.dependent_of(id);
+        if old != new {
+            self.edit_note(id, |note| note.dependent = new);
+        }
+        old
     }
 
     /// For the end of a run, which may have taken or released a slot. Says whether the key holds one.
@@ -133,7 +152,8 @@ impl<K> State<K> {
 
     /// For a key that is being forgotten. If that one is still awaited, it was removed.
     pub(super) fn discard_note(&mut self, note: NonZeroU32) {
-        let reply = self.notes.remove(note.get()).and_then(|note| note.reply);
+        let Some(Note { reply, dependent, .. }) = self.notes.remove(note.get()) else { return };
+        dependent.into_iter().for_each(|dependent| self.discard_dependent(dependent));
         self.discards.extend(reply.map(|reply| reply.send(Err(NotRun::Removed))));
     }
 
@@ -151,8 +171,8 @@ impl<K> State<K> {
     fn edit_note<T>(&mut self, id: Id, edit: impl FnOnce(&mut Note) -> T) -> T {
         let before = self.keys.extra(id).note;
         let note_id = before.map(NonZeroU32::get).unwrap_or_else(|| {
-            self.notes
-                .add(1, Note { key: self.keys.handle(id), reason: None, reply: None, hold: None })
+            let key = self.keys.handle(id);
+            self.notes.add(1, Note { key, reason: None, reply: None, hold: None, dependent: None })
         });
         let note = &mut self.notes[note_id];
         let result = edit(note);

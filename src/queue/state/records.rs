@@ -5,9 +5,11 @@ use std::time::Duration;
 
 use crate::Priority;
 use crate::collections::wait_list::{WaiterId, Wakeups};
-use crate::context::{RunLink, Status};
+use crate::context::{Epoch, RunLink, Status};
 use crate::queue::reply::Reply;
-use crate::queue::store::{GroupId, Handle, LabelIds, Place, PromotionId, TenantId, WaitId};
+use crate::queue::store::{
+    DependentId, GroupId, Handle, LabelIds, Place, PromotionId, TenantId, WaitId,
+};
 use crate::time::Tick;
 
 #[derive(Clone, Copy)]
@@ -29,9 +31,12 @@ pub(super) struct Run {
     pub(super) is_linked: bool,
     pub(super) is_suspended: bool,
     pub(super) removed: bool,
+    pub(super) is_superseded: bool,
     pub(super) owed_to_drain: bool,
     /// It has a reply in `State::replies_of_runs`.
     pub(super) is_awaited: bool,
+    /// The run sees every change that was notified up to this.
+    pub(super) epoch: Epoch,
     /// Both are set only if runs are timed.
     pub(super) began: Tick,
     /// The start time, plus the time spent suspended.
@@ -58,8 +63,10 @@ impl Run {
             is_linked: false,
             is_suspended: false,
             removed: false,
+            is_superseded: false,
             owed_to_drain: false,
             is_awaited: false,
+            epoch: Epoch::current(),
             began: Tick::START,
             work_began: Tick::START,
         }
@@ -141,18 +148,22 @@ pub(super) enum Offer {
     Paused,
 }
 
-/// Kept only while it has a reason, a reply or a slot.
+/// Kept only while it has a reason, a reply, a slot or a dependent.
 pub(super) struct Note {
     pub(super) key: Handle,
     pub(super) reason: Option<String>,
     pub(super) reply: Option<Reply>,
     /// Alive while the key holds a slot of a limit.
     pub(super) hold: Option<Weak<()>>,
+    pub(super) dependent: Option<DependentId>,
 }
 
 impl Note {
     pub(super) fn is_empty(&self) -> bool {
-        self.reason.is_none() && self.reply.is_none() && self.hold.is_none()
+        self.reason.is_none()
+            && self.reply.is_none()
+            && self.hold.is_none()
+            && self.dependent.is_none()
     }
 }
 

@@ -4,7 +4,7 @@ use std::borrow::Borrow;
 use std::time::Duration;
 
 use super::State;
-use super::departed::{Departure, DepartureId, is_alive};
+use super::departed::{Departure, DepartureId, Memory, is_alive};
 use super::event::Event;
 use super::messages::{Arrival, Timing};
 use super::now::Now;
@@ -62,8 +62,11 @@ impl<K: Eq> State<K> {
         if known.is_none() {
             self.restart_clock(id, now);
         }
-        if let Some(departure) = departure {
-            arrival.key = self.recall(departure, id, now);
+        if let Some(Departure { key, memory, .. }) =
+            departure.and_then(|it| self.departed.remove(it))
+        {
+            arrival.key = Some(key);
+            self.recall(id, memory, now);
         }
         match timing {
             Timing::Add(options) | Timing::Awaited(options) => {
@@ -74,26 +77,6 @@ impl<K: Eq> State<K> {
         self.update_link(id, now);
         self.review_reply(id);
         id
-    }
-
-    /// Gives a new entry what is remembered of its key. Returns the old copy of the key.
-    #[cold]
-    fn recall(&mut self, departure: DepartureId, id: Id, now: &mut Now<'_>) -> Option<K> {
-        let is_listed = self.departed.is_listed(departure);
-        let Departure { key, give_up, hold, .. } = self.departed.remove(departure)?;
-        self.set_hold(id, hold.filter(is_alive));
-        let Some(give_up) = give_up else { return Some(key) };
-        if give_up.is_recent(now.get()) {
-            let spacing = Spacing { is_hurried: true, ..give_up.spacing };
-            self.keys.edit_extra(id, |extra| extra.failures.spacing = spacing);
-        }
-        if is_listed {
-            self.note_last_run(id, Outcome::GiveUp, give_up.reason);
-            if let Some(stamps) = self.keys.stamps_mut(id) {
-                stamps.last_run_ended = give_up.at;
-            }
-        }
-        Some(key)
     }
 
     /// Whether `max_keys` keeps this key out.
@@ -109,7 +92,11 @@ impl<K: Eq> State<K> {
     {
         let Some(id) = self.keys.find(hash, key) else {
             let departure = self.departed.find(hash, key).map(|(id, _)| id);
-            return (false, departure.and_then(|id| self.departed.remove(id)).map(|it| it.key));
+            let Some(departure) = departure.and_then(|id| self.departed.remove(id)) else {
+                return (false, None);
+            };
+            let dependent = departure.memory.dependent.inspect(|&it| self.discard_dependent(it));
+            return (dependent.is_some(), Some(departure.key));
         };
         let was_requested = self.keys[id].location() != Location::Nowhere;
         self.withdraw(id, now);
@@ -150,8 +137,26 @@ impl<K: Eq> State<K> {
 }
 
 impl<K> State<K> {
+    /// Gives a new entry what is remembered of its key.
+    #[cold]
+    pub(super) fn recall(&mut self, id: Id, memory: Memory, now: &mut Now<'_>) {
+        self.set_hold(id, memory.hold.filter(is_alive));
+        memory.dependent.into_iter().for_each(|dependent| self.house_in_entry(dependent, id));
+        let Some(give_up) = memory.give_up else { return };
+        if give_up.is_recent(now.get()) {
+            let spacing = Spacing { is_hurried: true, ..give_up.spacing };
+            self.keys.edit_extra(id, |extra| extra.failures.spacing = spacing);
+        }
+        if give_up.is_listed {
+            self.note_last_run(id, Outcome::GiveUp, give_up.reason);
+            if let Some(stamps) = self.keys.stamps_mut(id) {
+                stamps.last_run_ended = give_up.at;
+            }
+        }
+    }
+
     /// The key has been enrolled under its `new` labels.
-    fn relabel(&mut self, id: Id, new: LabelIds) {
+    pub(super) fn relabel(&mut self, id: Id, new: LabelIds) {
         let old = self.keys.labels(id);
         if new != old {
             self.out_of_line(id, |state| _ = state.keys.labels_mut(id).map(|it| *it = new));
@@ -159,7 +164,10 @@ impl<K> State<K> {
         self.leave_labels(old);
     }
 
-    fn add(&mut self, id: Id, options: AddOptions, is_awaited: bool, now: &mut Now<'_>) {
+    pub(super) fn add(&mut self, id: Id, options: AddOptions, is_awaited: bool, now: &mut Now<'_>) {
+        if options.supersedes {
+            self.supersede(id);
+        }
         let is_delayed = options.is_delayed();
         let debounce = self.settings.debounce.filter(|_| !is_delayed);
         let delay = match debounce {
@@ -205,6 +213,24 @@ impl<K> State<K> {
         match debounce {
             Some(debounce) if earliest <= due => self.debounce(id, debounce, now),
             _ => self.bring_forward(id, due.max(earliest), now),
+        }
+    }
+
+    /// The key's failures are those of an old intent. What a backend has asked for with `retry_after` is not.
+    #[inline(never)]
+    fn supersede(&mut self, id: Id) {
+        let (run, failures) = (self.keys[id].run(), self.keys.extra(id).failures);
+        if failures != Failures::NONE {
+            // The add may be the key's own doing, so it stays spaced, and cannot spin.
+            let is_hurried = failures.spacing.is_hurried || (run.is_none() && failures.count > 0);
+            let spacing = Spacing { is_hurried, ..failures.spacing };
+            let kept = Failures { not_before: failures.not_before, spacing, ..Failures::NONE };
+            self.keys.edit_extra(id, |extra| extra.failures = kept);
+        }
+        let Some(run) = run else { return };
+        self.keys.run_mut(run).is_superseded = true;
+        if let Some(signal) = self.links.get(run.get()).map(|linked| linked.link.superseded()) {
+            self.wake_later(|wakeups| signal.fire(wakeups));
         }
     }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::State;
-use super::departed::{Departure, GiveUp};
+use super::departed::{Departure, GiveUp, Memory};
 use super::event::Event;
 use super::messages::{Finished, Started};
 use super::now::Now;
@@ -120,6 +120,9 @@ impl<K> State<K> {
         let mut link = run.is_linked.then(|| self.links[run_id.get()].link.clone());
         let may_hold = (run.is_linked || self.keys[id].has_extra()) && !run.removed;
         let is_holder = may_hold && self.update_hold(id, link.as_ref());
+        if may_hold {
+            self.settle_dependencies(id, terms);
+        }
         // The action is applied while the key still counts as running, which keeps it out of line.
         let mut wait = None;
         match next {
@@ -152,6 +155,7 @@ impl<K> State<K> {
                 failures: failures.saturating_add(u32::from(terms.has_error)),
                 reason,
                 spacing: self.keys.extra(id).failures.spacing,
+                is_listed: true,
             });
             return Finished { wait: None, key: self.let_go(id, give_up, now) };
         }
@@ -169,12 +173,16 @@ impl<K> State<K> {
     /// Takes a key that is owed nothing out of the queue. Returns a key to drop, unless it is remembered.
     fn let_go(&mut self, id: Id, give_up: Option<GiveUp>, now: &mut Now<'_>) -> Option<K> {
         let (hash, hold) = (self.keys[id].hash, self.hold_of(id));
-        let key = self.forget(id);
-        if give_up.is_none() && hold.is_none() {
+        let (dependent, key) = (self.set_dependent(id, None), self.forget(id));
+        if give_up.is_none() && hold.is_none() && dependent.is_none() {
             return Some(key);
         }
         self.has_chores = true;
-        self.departed.insert(Departure { key, hash, give_up, hold }, now.get())
+        let memory = Memory { give_up, hold, dependent };
+        let (departure, unlisted) =
+            self.departed.insert(Departure { key, hash, memory }, now.get());
+        dependent.into_iter().for_each(|dependent| self.house_in_departure(dependent, departure));
+        unlisted
     }
 
     /// Frees the run's worker and its room in its group. Says whether a drain owes its key a run.

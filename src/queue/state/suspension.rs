@@ -17,6 +17,7 @@ use super::messages::Phase;
 use super::now::Now;
 use super::records::{Linked, Run, Worker};
 use crate::Priority;
+use crate::collections::wait_list::Wakeups;
 use crate::context::{Cohort, Origin, Queue, RunLink, Status, Waits, WorkerState};
 use crate::explain::blocker::Blocker;
 use crate::pace::rank::{Standing, TenantKey};
@@ -43,14 +44,20 @@ impl<K> State<K> {
 
     /// Only a link that is to be woken needs its queue.
     pub(super) fn new_link(&self, run_id: RunId, queue: Option<Weak<dyn Queue>>) -> RunLink {
-        let (id, &Run { priority, group, tenant, .. }) = self.keys.run(run_id);
+        let (id, &Run { priority, group, tenant, epoch, is_superseded, .. }) =
+            self.keys.run(run_id);
         let asked = self.keys[id].location().is_due().then_some(self.keys[id].priority);
         let standing = self.standing(asked.map_or(priority, |asked| asked.max(priority)), tenant);
         let is_woken_by_wait = self.keys.extra(id).wait.is_some_and(|it| self.waits[it].has_ended);
         let cohort = Cohort { queue: self.serial, group };
         let usage = standing.tenant.map(|_| self.order.rotation.tenants[tenant].usage.clone());
-        let origin = Origin { queue, run: run_id, cohort, standing, usage, is_woken_by_wait };
-        RunLink::new(origin, self.hold_of(id).unwrap_or_default())
+        let origin =
+            Origin { queue, run: run_id, began: epoch, cohort, standing, usage, is_woken_by_wait };
+        let link = RunLink::new(origin, self.hold_of(id).unwrap_or_default());
+        if is_superseded {
+            link.superseded().fire(&mut Wakeups::default());
+        }
+        link
     }
 
     pub(super) fn standing(&self, priority: Priority, id: TenantId) -> Standing {
@@ -65,7 +72,7 @@ impl<K> State<K> {
     }
 
     /// The link's run, unless that has ended. Its id may be another's by then.
-    fn run_of(&self, link: &RunLink) -> Option<RunId> {
+    pub(super) fn run_of(&self, link: &RunLink) -> Option<RunId> {
         let run = link.origin().run;
         self.links.get(run.get()).filter(|linked| linked.link.is(link)).map(|_| run)
     }

@@ -16,6 +16,7 @@ pub(crate) type Handle = u32;
 pub(crate) type RunId = SlabId;
 pub(crate) type WaitId = u32;
 pub(crate) type PromotionId = u32;
+pub(crate) type DependentId = NonZeroU32;
 
 pub(crate) type LabelId = u32;
 pub(crate) type GroupId = LabelId;
@@ -208,4 +209,9 @@ impl Failures {
         not_before: Tick::START,
         spacing: Spacing::NONE,
     };
+
+    /// Whether a superseding add or a give-up may have left fewer of them than the key has really had.
+    pub(crate) fn is_reset(&self) -> bool {
+        self.count < u32::from(self.spacing.streak).max(1)
+    }
 }

@@ -31,15 +31,19 @@ impl<V> IdMap<V> {
         self.len() == 0
     }
 
-    /// Stores `value` under a free id from `lowest` to 2^31 - 1. An id is used again only after all
-    /// the others have been.
+    /// Stores `value` under an `unused_id`.
     pub(crate) fn add(&mut self, lowest: u32, value: V) -> u32 {
+        let id = self.unused_id(lowest);
+        self.get_or_insert(id, || value);
+        id
+    }
+
+    /// A free id from `lowest` to 2^31 - 1. An id is used again only after all the others have been.
+    pub(crate) fn unused_id(&mut self, lowest: u32) -> u32 {
         loop {
             self.last_id = ((self.last_id + 1) & (u32::MAX >> 1)).max(lowest);
-            let id = self.last_id;
-            if self.get(id).is_none() {
-                self.get_or_insert(id, || value);
-                return id;
+            if self.get(self.last_id).is_none() {
+                return self.last_id;
             }
         }
     }

@@ -64,9 +64,13 @@ impl Accounts {
         for key in (0..KEYS).map(Key) {
             let gave_up = self.last_runs.get(&key).is_some_and(|it| it.0 == Outcome::GiveUp);
             let state = model.status(key).map(|it| it.0).or(gave_up.then_some(KeyState::GivenUp));
+            let dependencies = model.dependencies.count_of(key);
+            let only_depends = state.is_none() && dependencies > 0;
+            let state = state.or(only_depends.then_some(KeyState::Waiting));
             let why = queue.explain(&key);
             assert_eq!(why.as_ref().map(|why| why.state), state, "{key:?}");
-            let Some(why) = why else {
+            assert_eq!(why.as_ref().map_or(0, |why| why.depends_on.len()), dependencies, "{key:?}");
+            let Some(why) = why.filter(|_| !only_depends) else {
                 self.last_runs.remove(&key);
                 continue;
             };

@@ -1,6 +1,7 @@
 //! Runs a real queue beside the reference model, and compares them after every operation.
 
 mod accounts;
+mod dependencies;
 mod model;
 mod ops;
 mod order;
@@ -15,13 +16,14 @@ use std::task::{Context, Poll, Wake};
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 use keylane::{
-    Action, AddOptions, Backoff, Item, Jitter, KeyState, Outcome, Rate, Refused, WorkQueue,
+    Action, AddOptions, Backoff, Item, Jitter, KeyState, KeyedNotify, Outcome, Rate, Refused,
+    WorkQueue,
 };
 use tokio::sync::oneshot;
 
 use self::accounts::Accounts;
 use self::model::{BACKOFF, DEBOUNCE, MAX_ADVANCES, MAX_KEYS, Model, WINDOW};
-use self::ops::{Add, Delay, End, Failures, KEYS, Key, Level, duration};
+use self::ops::{Add, Delay, End, Failures, KEYS, Key, Level, Subject, duration};
 pub use self::ops::{Op, Setup};
 
 pub fn check(setup: Setup, ops: Vec<Op>) {
@@ -31,6 +33,9 @@ pub fn check(setup: Setup, ops: Vec<Op>) {
         let mut pair = Pair::new(setup);
         for op in ops.into_iter().chain([Op::Settle]) {
             pair.apply(op).await;
+            if pair.model.may_have_lent_a_turn {
+                return pair.queue.check_invariants();
+            }
             pair.compare();
         }
     }));
@@ -76,6 +81,7 @@ struct Pair {
     model: Model,
     accounts: Accounts,
     queue: WorkQueue<Key>,
+    changes: KeyedNotify<Subject>,
     /// What the queue's group closure sees.
     group: Arc<AtomicU8>,
     #[cfg(feature = "metrics")]
@@ -141,6 +147,7 @@ impl Pair {
             model: Model::new(setup),
             accounts: Accounts::default(),
             queue,
+            changes: KeyedNotify::new(),
             group,
             items: Vec::new(),
             asides: Vec::new(),
@@ -183,6 +190,9 @@ impl Pair {
                     self.accept(queue.try_get());
                     self.resume_runs();
                     self.finish(0, end, priority);
+                    if self.model.may_have_lent_a_turn {
+                        return;
+                    }
                     self.compare();
                 }
             }
@@ -234,6 +244,30 @@ impl Pair {
                 queue.set_concurrency(usize::from(concurrency % 5 + 1)).unwrap();
             }
             Op::AwaitIdle => self.await_idle(async move { queue.idle().await }),
+            Op::DependOn(choice, subject) => {
+                let Some(item) = pick(&mut self.items, choice) else { return };
+                item.depend_on(&self.changes, subject);
+                self.model.link(*item.key());
+                if self.model.dependencies.depend_on(*item.key(), subject) {
+                    self.expect_add(*item.key());
+                }
+                self.items.push(item);
+            }
+            Op::Notify(subject) => {
+                self.changes.notify(&subject);
+                self.model
+                    .dependencies
+                    .notify(subject)
+                    .into_iter()
+                    .for_each(|key| self.expect_add(key));
+            }
+            Op::AskIfSuperseded(choice) => {
+                let Some(item) = pick(&mut self.items, choice) else { return };
+                self.model.link(*item.key());
+                let has_heard = item.superseded().now_or_never().is_some();
+                assert_eq!(has_heard, self.model.is_superseded(*item.key()));
+                self.items.push(item);
+            }
             Op::ShutDown(way @ 216..) => {
                 self.model.shut_down(way >= 248);
                 match way {
@@ -250,10 +284,17 @@ impl Pair {
         let options =
             AddOptions::new().after(duration(add.delay.get())).priority(add.priority.get());
         let options = if add.is_resync { options.resync() } else { options };
+        let options = if add.supersedes() { options.supersede() } else { options };
         self.group.store(add.group, Ordering::Relaxed);
         self.queue
             .add_with(key, if add.respects_backoff { options.respect_backoff() } else { options });
         self.model.add(key, add, false);
+        self.resume_runs();
+    }
+
+    /// For an add that a notification has made.
+    fn expect_add(&mut self, key: Key) {
+        self.model.add(key, Add::plain(self.group.load(Ordering::Relaxed)), false);
         self.resume_runs();
     }
 
@@ -408,6 +449,7 @@ impl Pair {
         let counts = [KeyState::Ready, KeyState::Delayed, KeyState::Waiting, KeyState::Running]
             .map(|state| states.iter().filter(|&&other| other == state).count());
         assert_eq!([stats.ready, stats.delayed, stats.waiting, stats.running], counts);
+        assert_eq!((stats.dependents, self.changes.len()), self.model.dependencies.sizes());
         let aside = self.asides.iter().filter(|aside| self.model.is_aside(aside.key)).count();
         assert_eq!((stats.aside, stats.paused), (aside, self.model.paused));
         assert_eq!((self.queue.len(), stats.closed), (states.len(), self.model.shut_down));

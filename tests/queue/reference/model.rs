@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use keylane::{KeyState, Priority};
 
+use super::dependencies::Dependencies;
 use super::ops::{self, Add, End, Key, Setup};
 use super::order::{Candidate, Contests, Order};
 
@@ -38,11 +39,13 @@ struct Run {
     began_in_backoff: bool,
     removed: bool,
     is_resynced: bool,
+    is_superseded: bool,
     is_aside: bool,
+    has_stood_aside: bool,
     has_returned: bool,
     /// What it started with.
     level: Priority,
-    /// The highest priority that it has or was added at, once it has stood aside.
+    /// The highest priority that it has or was added at, once it is linked.
     raised: Option<Priority>,
     /// What it inherits from the keys that wait for room in its group.
     loan: Option<Priority>,
@@ -50,7 +53,7 @@ struct Run {
 }
 
 impl Run {
-    /// `None` until it has stood aside.
+    /// `None` until it is linked.
     fn standing(&self) -> Option<Priority> {
         self.raised.max(self.loan)
     }
@@ -63,6 +66,12 @@ struct Failures {
     backoff_ends: Time,
     not_before: Time,
     spacing: Spacing,
+}
+
+impl Failures {
+    fn forgotten(self) -> Self {
+        Self { not_before: self.not_before, spacing: self.spacing, ..Self::default() }
+    }
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -115,6 +124,10 @@ pub struct Model {
     contests: Contests,
     /// The keys that have left by giving up. No test plays enough time for one to be forgotten.
     given_up: BTreeMap<Key, Spacing>,
+    pub dependencies: Dependencies,
+    /// A key waits for the group of another tenant's run. Whether that run inherits its turn depends on the
+    /// tenants' backlogs and shares of time, which this does not predict.
+    pub may_have_lent_a_turn: bool,
     has_stepped_aside: bool,
     pub paused: bool,
     hand_outs: Vec<Time>,
@@ -203,8 +216,22 @@ impl Model {
     pub fn add(&mut self, key: Key, add: Add, is_awaited: bool) {
         self.label(key, add.group);
         self.entry(key).is_awaited |= is_awaited;
+        if add.supersedes() {
+            self.supersede(key);
+        }
         self.merge_add(key, add, is_awaited);
         self.refresh();
+    }
+
+    fn supersede(&mut self, key: Key) {
+        let Entry { run, failures, .. } = self.entry(key);
+        failures.spacing.is_hurried |= run.is_none() && failures.count > 0;
+        *failures = failures.forgotten();
+        run.iter_mut().for_each(|run| run.is_superseded = true);
+    }
+
+    pub fn is_superseded(&self, key: Key) -> bool {
+        self.entries[&key].run.unwrap().is_superseded
     }
 
     fn merge_add(&mut self, key: Key, add: Add, is_awaited: bool) {
@@ -275,7 +302,8 @@ impl Model {
 
     pub fn remove(&mut self, key: Key) -> bool {
         self.given_up.remove(&key);
-        let Some(entry) = self.entries.remove(&key) else { return false };
+        let had_dependencies = self.dependencies.remove(key);
+        let Some(entry) = self.entries.remove(&key) else { return had_dependencies };
         if let Some(run) = entry.run {
             self.entry(key).run =
                 Some(Run { removed: true, forced_due: NEVER, is_resynced: false, ..run });
@@ -355,7 +383,7 @@ impl Model {
     /// The runs of a group that have stood aside, oldest first.
     fn heirs(&self, group: Option<u8>) -> Vec<Key> {
         let runs = self.entries.iter().filter_map(|(&key, entry)| Some((key, entry.run?)));
-        let is_heir = |run: &Run| group.is_some() && run.group == group && run.raised.is_some();
+        let is_heir = |run: &Run| group.is_some() && run.group == group && run.has_stood_aside;
         let mut heirs = Vec::from_iter(runs.filter(|(_, run)| is_heir(run)));
         heirs.sort_by_key(|(_, run)| run.place);
         heirs.into_iter().map(|(key, _)| key).collect()
@@ -369,8 +397,13 @@ impl Model {
 
     /// Lends the highest priority that waits for room in the group.
     fn renew_loan(&mut self, group: Option<u8>) {
-        let blocked = self.line().into_iter().filter(|it| it.group == group && !it.has_room);
-        self.lend(group, blocked.map(|it| PRIORITIES[it.level]).max());
+        let mut blocked = self.line();
+        blocked.retain(|it| it.group == group && !it.has_room);
+        if let Some(heir) = self.heirs(group).first() {
+            let own = self.entries[heir].run.unwrap().tenant;
+            self.may_have_lent_a_turn |= blocked.iter().any(|it| it.tenant != own);
+        }
+        self.lend(group, blocked.iter().map(|it| PRIORITIES[it.level]).max());
     }
 
     pub fn has_risen_runs(&self) -> bool {
@@ -452,12 +485,18 @@ impl Model {
         self.refresh();
     }
 
-    pub fn step_aside(&mut self, key: Key) {
+    /// From here on the run takes on the priority of an add.
+    pub fn link(&mut self, key: Key) {
         let entry = self.entry(key);
         let asked = entry.request.filter(|_| entry.is_due()).map(|request| request.priority);
         let run = entry.run.as_mut().unwrap();
-        run.is_aside = true;
         run.raised.get_or_insert(run.priority.max(asked.unwrap_or(Priority::Low)));
+    }
+
+    pub fn step_aside(&mut self, key: Key) {
+        self.link(key);
+        let run = self.entry(key).run.as_mut().unwrap();
+        (run.is_aside, run.has_stood_aside) = (true, true);
         let group = run.group;
         self.has_stepped_aside = true;
         self.renew_loan(group);
@@ -501,6 +540,7 @@ impl Model {
         let key = self.order.hand_out(&line, choice, |tenant| setup.weight(tenant))?;
         let priority = self.entries[&key].request?.priority;
         self.hand_outs.push(now);
+        self.dependencies.start(key);
         let entry = self.entry(key);
         (entry.parked, entry.is_awaited) = (None, false);
         entry.run = Some(Run {
@@ -511,7 +551,9 @@ impl Model {
             began_in_backoff: now < entry.failures.backoff_ends,
             removed: false,
             is_resynced: false,
+            is_superseded: false,
             is_aside: false,
+            has_stood_aside: false,
             has_returned: false,
             level: priority,
             raised: None,
@@ -547,7 +589,7 @@ impl Model {
         (entry.advances, entry.holds_future) = (0, false);
         let steps = before.backoff_steps + u32::from(!run.began_in_backoff);
         let (mut not_before, mut how) = (0, ops::Failures::AsUsual);
-        let next = match end {
+        let mut next = match end {
             End::Done | End::GiveUp => None,
             End::Requeue(delay, failures) => {
                 how = failures;
@@ -569,6 +611,8 @@ impl Model {
                 None
             }
         };
+        self.dependencies.finish(key, how == ops::Failures::Count);
+        let entry = self.entry(key);
         entry.failures = match how {
             ops::Failures::AsUsual => Failures::default(),
             ops::Failures::Keep => before,
@@ -585,19 +629,31 @@ impl Model {
         };
 
         if how == ops::Failures::Count || matches!(end, End::GiveUp) {
-            let streak = if before.spacing.is_hurried { before.spacing.streak + 1 } else { 0 };
+            let Spacing { streak, is_hurried, .. } = before.spacing;
+            let was_reset = before.count == 0 || before.count < streak;
+            let is_reset_retry = was_reset && matches!(end, End::Retry(_));
+            let (until, streak) = if is_hurried {
+                let own = next.map(|(due, _)| due).filter(|_| !is_reset_retry);
+                let spaced = now + (10 << streak.min(9));
+                (spaced.min(own.unwrap_or(now + backoff(streak + 2))), streak + 1)
+            } else {
+                (0, if was_reset { streak } else { 0 })
+            };
+            if let Some((due, _)) = next.as_mut().filter(|_| is_reset_retry) {
+                *due = until.max(*due);
+                entry.failures.backoff_ends = *due;
+            }
             let due = next.map(|(due, _)| due);
-            let spaced = now + (10 << streak.saturating_sub(1).min(9));
             entry.failures.spacing = Spacing {
-                until: if streak == 0 {
-                    0
-                } else {
-                    spaced.min(due.unwrap_or(now + backoff(streak + 1)))
-                },
+                until,
                 streak,
                 is_hurried: due
                     .map_or(entry.request.is_some(), |due| run.forced_due.max(now) < due),
             };
+        }
+
+        if run.is_superseded {
+            entry.failures = entry.failures.forgotten();
         }
 
         let Entry { failures, advances, request, is_awaited, .. } = *entry;

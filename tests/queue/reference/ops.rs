@@ -18,6 +18,13 @@ impl Arbitrary<'_> for Key {
     }
 }
 
+/// What a key can depend on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Arbitrary)]
+pub enum Subject {
+    Network,
+    Image,
+}
+
 #[derive(Debug, Clone, Copy, Default, Arbitrary)]
 pub struct Setup {
     concurrency: u8,
@@ -88,6 +95,7 @@ pub struct Add {
     /// Then the priority is `Low`.
     pub is_resync: bool,
     pub group: u8,
+    intent: u8,
 }
 
 impl Add {
@@ -98,7 +106,12 @@ impl Add {
             respects_backoff: false,
             is_resync: false,
             group,
+            intent: 0,
         }
+    }
+
+    pub fn supersedes(&self) -> bool {
+        self.intent >= 224
     }
 }
 
@@ -150,6 +163,9 @@ pub enum Op {
     PassTime(u8),
     SetConcurrency(u8),
     AwaitIdle,
+    DependOn(u8, Subject),
+    Notify(Subject),
+    AskIfSuperseded(u8),
     /// Mostly does nothing, or few sequences would get far.
     ShutDown(u8),
 }

@@ -20,6 +20,8 @@ pub enum Resource {
     AdaptiveCalls,
     SharedCall,
     Batch,
+    /// The end of another key's work.
+    Dependency,
 }
 
 /// What a handler has begun to await, and not finished.
@@ -116,9 +118,10 @@ pub struct Progress {
     /// The calls, waits and timers that its runs have begun.
     pub awaits: u32,
     pub failed: u32,
-    /// Runs that an outage, a timeout or a parked timer cost it.
+    /// Runs that an outage, a timeout, a parked timer, a dependency or a wrong spec cost it.
     pub runs_lost: u32,
     pub has_timed_out: bool,
+    pub is_corrected: bool,
     pub times_parked: u32,
     /// Whether it has asked for a slot, and has not been admitted since.
     pub is_in_line: bool,

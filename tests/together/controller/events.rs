@@ -38,6 +38,10 @@ fn send_event(world: &Arc<World>, key: usize, tick: u32) {
     if object.arrival == tick {
         world.queue_of(key).add_with(key, AddOptions::new().priority(object.priority));
     }
+    if object.corrected_at == Some(tick) {
+        world.books().keys[key].is_corrected = true;
+        world.queue_of(key).add_with(key, AddOptions::new().priority(object.priority).supersede());
+    }
     if object.role == Role::RemovedAt(tick) {
         world.queue_of(key).remove(&key);
         drop(world.finish(key));

@@ -9,7 +9,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::books::{Pending, Resource};
-use super::object::{Failure, FanOut, Role, Shape, Slot, SlotWait};
+use super::object::{Failure, FanOut, Need, Role, Shape, Slot, SlotWait};
 use super::run::{Run, SHORT_TIMER, beside, fan_out, token};
 use super::setup::{ADAPTIVE_CALLS, BUDGET, Runner, Shutdown, TICK};
 use super::world::{NEVER_FREE, World};
@@ -77,6 +77,15 @@ async fn reconcile(run: &Run) -> Outcome {
         _ => {}
     }
 
+    if object.corrected_at.is_some() && !progress.is_corrected {
+        world.books().keys[*key].runs_lost += 1;
+        run.wait_until_superseded().await;
+        return Ok(Action::done());
+    }
+    if let Err(action) = await_need(run).await {
+        return Ok(action);
+    }
+
     let fails_now = progress.failed == 0 || progress.times_parked > 0 || object.slot.is_none();
     if progress.failed < object.failures && fails_now {
         world.books().keys[*key].failed += 1;
@@ -91,11 +100,31 @@ async fn reconcile(run: &Run) -> Outcome {
     if let Err(action) = work(run).await {
         return Ok(action);
     }
-    world.books().keys[*key].is_done |= !object.role.is_endless();
-    Ok(match object.role.is_endless() {
-        true => Action::requeue().priority(object.priority),
-        false => Action::done(),
-    })
+    if object.role.is_endless() {
+        return Ok(Action::requeue().priority(object.priority));
+    }
+    world.books().keys[*key].is_done = true;
+    world.done.notify(key);
+    Ok(Action::done())
+}
+
+/// If the key that this one needs is not done, gives the action with which the run ends.
+async fn await_need(run: &Run) -> Result<(), Action> {
+    let Run { world, key, object, .. } = run;
+    let is_done = |needed: usize| world.books().keys[needed].is_done;
+    let Some(needed) = world.needed_by(*key).filter(|&needed| !is_done(needed)) else {
+        return Ok(());
+    };
+    if object.need == Some(Need::InRun) {
+        let wait = || world.done.wait_until(needed, move || is_done(needed));
+        return wait_for_a_run(run, Resource::Dependency, wait).await;
+    }
+    if object.need == Some(Need::DependOnLate) {
+        run.call(sleep(TICK)).await;
+    }
+    world.books().keys[*key].runs_lost += 1;
+    run.depend_on(needed);
+    Err(Action::done())
 }
 
 async fn fail(run: &Run) -> Outcome {
@@ -147,7 +176,7 @@ async fn ask_for_slot(run: &Run, wait: SlotWait) -> Result<(), Action> {
     let Run { world, key, object, .. } = run;
     if wait == SlotWait::InRun {
         let slot = || world.slots.wait_for_slot_with(*key, object.demand());
-        return wait_at_limit(run, Resource::Slots, slot).await;
+        return wait_for_a_run(run, Resource::Slots, slot).await;
     }
 
     let admit = async { world.slots.admit_with(*key, object.demand()) };
@@ -171,7 +200,7 @@ async fn ask_for_slot(run: &Run, wait: SlotWait) -> Result<(), Action> {
 }
 
 /// No shutdown cancels an item, so its holder has to give up a wait that only another run can end.
-async fn wait_at_limit<F>(
+async fn wait_for_a_run<F>(
     run: &Run,
     resource: Resource,
     wait: impl Fn() -> F + Sync,
@@ -219,7 +248,7 @@ async fn branch(run: &Run) -> bool {
     let mut _permit = None;
     if object.takes_permit {
         let (resource, cap) = world.permit_cap();
-        let Ok(permit) = wait_at_limit(run, resource, || world.permits.acquire()).await else {
+        let Ok(permit) = wait_for_a_run(run, resource, || world.permits.acquire()).await else {
             return false;
         };
         _permit = Some((world.enter(resource, cap), permit));

@@ -17,6 +17,10 @@ pub struct Object {
     pub tenant: u8,
     pub priority: Priority,
     pub arrival: u32,
+    /// How it waits until the key before it is done, if it has to.
+    pub need: Option<Need>,
+    /// Until this tick, its runs wait for what a wrong spec never gets.
+    pub corrected_at: Option<u32>,
     /// Runs that fail before they do anything else. All but the first come after it has parked, if it does.
     pub failures: u32,
     pub failure: Failure,
@@ -68,6 +72,15 @@ pub enum Failure {
     Hang,
     /// The same, while another branch stands aside.
     HangBesideWait,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Need {
+    DependOn,
+    /// The same, with a call between the look at the state and `depend_on`.
+    DependOnLate,
+    /// `wait_until`, in the object's shape.
+    InRun,
 }
 
 /// An operation that holds a named slot.
@@ -172,6 +185,8 @@ pub struct Seed {
     failure: Failure,
     shape: Shape,
     slot_wait: SlotWait,
+    need: u8,
+    correction: u8,
 }
 
 impl Seed {
@@ -204,8 +219,12 @@ impl Seed {
         });
         // A holder that waits for a second slot of the same limit may wait for itself.
         let takes_permit = self.lock >= 192 && !(setup.shares_limit && slot.is_some());
-        // A run keeps its room in its group while it waits, and a slot's holder may need that room.
+        let needs = [Need::DependOn, Need::DependOnLate, Need::InRun];
+        let need = needs.get(usize::from(self.need % 16)).copied().filter(|_| !role.is_endless());
+        let is_corrected = self.correction % 8 == 0 && role == Role::Finite;
+        // A run keeps its room in its group while it waits, and the key that it waits for may need that room.
         let keeps_room = role == Role::PollsForEver
+            || need == Some(Need::InRun)
             || (takes_permit && setup.shares_limit)
             || slot.is_some_and(|slot| slot.wait == SlotWait::InRun);
         let has_group = self.group % 4 < 3 && settings.group_limit().is_some() && !keeps_room;
@@ -224,6 +243,8 @@ impl Seed {
             priority: [Priority::Low, Priority::Normal, Priority::High]
                 [usize::from(self.priority % 3)],
             arrival,
+            need,
+            corrected_at: is_corrected.then_some(arrival + u32::from(self.correction / 16)),
             failures: u32::from(self.failures % 8).saturating_sub(4),
             failure: self.failure,
             slot,

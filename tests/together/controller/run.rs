@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use futures::future::{BoxFuture, join_all};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
-use keylane::{Item, interruption, step_aside};
+use keylane::{Item, interruption, step_aside, superseded};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
@@ -141,11 +141,12 @@ impl Run {
         let (run, times_out) = (books.run(key), self.world.settings_of(key).times_out());
         let (least, most) = run.time_at_work;
         let has_timed_out = is_cancelled && times_out && most >= TIMEOUT * TICK;
-        let awaits_slot = run.has(Pending::For(Resource::Slots)) && !run.has(Pending::Call);
+        let awaits = |resource| run.has(Pending::For(resource)) && !run.has(Pending::Call);
+        let awaits_a_run = awaits(Resource::Slots) || awaits(Resource::Dependency);
         let may_be_cut = match shutdown {
             None => false,
-            Some(Shutdown::Drain) => awaits_slot,
-            Some(Shutdown::Close) => awaits_slot || !run.has_worked,
+            Some(Shutdown::Drain) => awaits_a_run,
+            Some(Shutdown::Close) => awaits_a_run || !run.has_worked,
             Some(Shutdown::Abort) => true,
         };
         let run = format!("key {key}, {run:?}");
@@ -211,6 +212,22 @@ impl Run {
         match &mut borrowed.1 {
             Some(item) => item.step_aside(future).await,
             None => step_aside(future).await,
+        }
+    }
+
+    /// Stands aside for a lock that is never free, until a new intent comes.
+    pub async fn wait_until_superseded(&self) {
+        let of_item = self.item.lock().unwrap().as_ref().map(Item::superseded);
+        match of_item {
+            Some(superseded) => self.aside(superseded).await,
+            None => beside(superseded(), self.aside(self.world.locks.lock(NEVER_FREE))).await,
+        }
+    }
+
+    pub fn depend_on(&self, needed: usize) {
+        match &*self.item.lock().unwrap() {
+            Some(item) => item.depend_on(&self.world.done, needed),
+            None => self.world.done.depend_on(needed),
         }
     }
 

@@ -3,8 +3,8 @@
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use keylane::{
-    Action, Adaptive, AdaptiveLimit, Batcher, KeyedMutex, ProvisioningLimit, Rate, SingleFlight,
-    Throttle, WorkQueue,
+    Action, Adaptive, AdaptiveLimit, Batcher, KeyedMutex, KeyedNotify, ProvisioningLimit, Rate,
+    SingleFlight, Throttle, WorkQueue,
 };
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
@@ -29,6 +29,8 @@ pub struct World {
     pub adaptive: AdaptiveLimit<()>,
     pub flights: SingleFlight<(), ()>,
     pub batcher: Batcher<(), (), ()>,
+    /// Is told of each key that is done.
+    pub done: KeyedNotify<usize>,
     /// For each queue, whether its runs that would never end have been told to.
     pub stop: [watch::Sender<bool>; 2],
     books: Arc<Mutex<Books>>,
@@ -83,6 +85,7 @@ impl World {
             adaptive: AdaptiveLimit::new(Adaptive::between(1, ADAPTIVE_CALLS)).unwrap(),
             flights: SingleFlight::new(),
             batcher: batcher.unwrap(),
+            done: KeyedNotify::new(),
             stop: [(); 2].map(|()| watch::Sender::new(false)),
             books,
             queues,
@@ -151,6 +154,7 @@ impl World {
         let breaks = object.role == Role::Breaks;
         books.broken += usize::from(breaks && operation.is_some());
         drop(books);
+        self.done.notify(&key);
 
         if breaks && operation.is_some() {
             self.slots.fail(key);
@@ -164,6 +168,12 @@ impl World {
             self.slots.release(&key);
         }
         Action::done()
+    }
+
+    /// The key that this one has to wait for, which is one that can finish.
+    pub fn needed_by(&self, key: usize) -> Option<usize> {
+        let earlier = self.objects[key].need.and(key.checked_sub(1));
+        earlier.filter(|&it| !self.objects[it].role.is_endless() && !self.may_be_stuck(it))
     }
 
     /// Whether handlers that hang for good can fill the key's group, or use up its tenant's share of time.

@@ -1,0 +1,163 @@
+//! A call that belongs to its flight, and not to the caller that began it.
+//!
+//! Any of those who wait for it may be the only one that is still polled. So each wake-up of the call wakes
+//! them all, and the first to come polls it. That one is the *carrier* until the next wake-up: in a queue's
+//! handler it keeps its worker, and the others may lend theirs.
+
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, RefUnwindSafe, UnwindSafe, catch_unwind};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+
+use crate::collections::wait_list::WaiterId;
+use crate::context::{self, Call};
+use crate::explain::blocker::Blocker;
+use crate::sync::Mutex;
+use crate::sync::signal::{Listener, Signal};
+
+pub(super) type BoxedCall<V> = Pin<Box<dyn Future<Output = V> + Send>>;
+pub(super) type Panic = Box<dyn Any + Send>;
+
+pub(super) struct OwnedCall<V> {
+    /// The call's waker.
+    woken: Arc<Signal>,
+    /// The place under which it holds its lane, if that has one.
+    pub(super) holder: Option<WaiterId>,
+    state: Mutex<State<V>>,
+}
+
+// A call that has panicked is never polled again.
+impl<V> UnwindSafe for OwnedCall<V> {}
+impl<V> RefUnwindSafe for OwnedCall<V> {}
+
+struct State<V> {
+    /// `None` while it is being polled, and once it has ended.
+    call: Option<BoxedCall<V>>,
+    carrier: Option<WaiterId>,
+    /// How often it had been woken when its last poll began.
+    polled_at: usize,
+    /// For the caller that began it.
+    panic: Option<Panic>,
+}
+
+impl<V> OwnedCall<V> {
+    pub(super) fn new(call: BoxedCall<V>, holder: Option<WaiterId>) -> Arc<Self> {
+        let state = State { call: Some(call), carrier: None, polled_at: 0, panic: None };
+        Arc::new(Self { woken: Arc::default(), holder, state: Mutex::new(state) })
+    }
+
+    /// Make it before `take`, so that a wake-up after that is not missed.
+    fn next_wake_up(&self) -> Listener {
+        self.woken.next_firing()
+    }
+
+    /// Makes the caller at `place` the carrier, unless another is and the call has not been woken since.
+    fn take(&self, place: WaiterId) -> Option<BoxedCall<V>> {
+        let (mut state, firings) = (self.state.lock(), self.woken.firings());
+        let is_due = state.polled_at != firings || state.carrier.is_none_or(|it| it == place);
+        let call = state.call.take_if(|_| is_due)?;
+        (state.carrier, state.polled_at) = (Some(place), firings);
+        Some(call)
+    }
+
+    /// For the carrier. It is ready with `None` if the call has panicked. By then the call has been dropped.
+    fn poll(&self, mut call: BoxedCall<V>) -> Poll<Option<V>> {
+        let waker = Waker::from(self.woken.clone());
+        let poll = || match call.as_mut().poll(&mut Context::from_waker(&waker)) {
+            Poll::Ready(result) => {
+                drop(call);
+                Ok(result)
+            }
+            Poll::Pending => Err(call),
+        };
+        match catch_unwind(AssertUnwindSafe(poll)) {
+            Ok(Ok(result)) => Poll::Ready(Some(result)),
+            Ok(Err(call)) => {
+                let mut state = self.state.lock();
+                state.call = Some(call);
+                let was_woken = state.polled_at != self.woken.firings();
+                drop(state);
+                // Those whom that woke may have come while the call was out, and gone back to sleep.
+                if was_woken {
+                    waker.wake();
+                }
+                Poll::Pending
+            }
+            Err(panic) => {
+                self.state.lock().panic = Some(panic);
+                Poll::Ready(None)
+            }
+        }
+    }
+
+    pub(super) fn wake_all(&self) {
+        Waker::from(self.woken.clone()).wake();
+    }
+
+    /// For the last caller to leave, which then drops the call.
+    pub(super) fn cancel(&self) -> Option<BoxedCall<V>> {
+        self.state.lock().call.take()
+    }
+}
+
+/// One follower's part in an owned call.
+pub(super) struct Sharer<V> {
+    pub(super) call: Arc<OwnedCall<V>>,
+    place: WaiterId,
+    has_begun_it: bool,
+    wake_up: Option<Listener>,
+    work: Call,
+}
+
+// As for the call.
+impl<V> UnwindSafe for Sharer<V> {}
+impl<V> RefUnwindSafe for Sharer<V> {}
+
+impl<V> Sharer<V> {
+    pub(super) fn new(call: Arc<OwnedCall<V>>, place: WaiterId, has_begun_it: bool) -> Box<Self> {
+        Box::new(Self { call, place, has_begun_it, wake_up: None, work: Call::default() })
+    }
+
+    /// Polls the call if it is due, and otherwise waits until it is. Returns what `poll_lane` and the call
+    /// have said. They get the same waker, so that a run counts either as at work or as waiting.
+    pub(super) fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+        blocker: fn() -> Blocker,
+        poll_lane: &mut impl FnMut(&mut Context<'_>) -> Poll<()>,
+    ) -> (Poll<()>, Poll<Option<V>>) {
+        let wake_up = self.wake_up.insert(self.call.next_wake_up());
+        let mut listen = |cx: &mut Context<'_>| {
+            if Pin::new(&mut *wake_up).poll(cx).is_ready() {
+                cx.waker().wake_by_ref();
+            }
+            poll_lane(cx)
+        };
+        let Some(call) = self.call.take(self.place) else {
+            self.work = Call::default();
+            return (context::poll_wait(cx, blocker, listen), Poll::Pending);
+        };
+        let carry = |cx: &mut Context<'_>| {
+            // The call holds the lane, which therefore has nothing to say.
+            let _ = listen(cx);
+            self.call.poll(call)
+        };
+        (Poll::Pending, self.work.poll(cx, carry))
+    }
+
+    /// The call's panic, if this is the caller that began it.
+    pub(super) fn own_panic(&self) -> Option<Panic> {
+        self.has_begun_it.then(|| self.call.state.lock().panic.take())?
+    }
+}
+
+/// If it was the carrier, another has to take over.
+impl<V> Drop for Sharer<V> {
+    fn drop(&mut self) {
+        self.wake_up = None;
+        if self.call.state.lock().carrier.take_if(|it| *it == self.place).is_some() {
+            self.call.wake_all();
+        }
+    }
+}
