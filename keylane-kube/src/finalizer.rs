@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use keylane::{Action, Outcome};
+use futures::FutureExt;
+use keylane::{Action, Outcome, superseded};
 use kube::api::{ListParams, Patch, PatchParams};
 use kube::runtime::finalizer::{Error, Event};
 use kube::{Api, Resource, ResourceExt};
@@ -133,6 +134,10 @@ where
     }
     if action.outcome() != Outcome::Done {
         return Ok(action);
+    }
+    // It may have stopped early for that reason. The add that has superseded it brings the next run.
+    if superseded().now_or_never().is_some() {
+        return Ok(action.because("the cleanup was superseded, and is repeated"));
     }
     // No version here, because the cleanup may have written the object. The tests keep us from
     // removing another's finalizer, or that of a successor.

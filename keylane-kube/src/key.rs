@@ -46,6 +46,22 @@ pub(crate) struct FullName {
     name: Box<str>,
 }
 
+impl FullName {
+    pub fn new(namespace: Option<&str>, name: &str) -> Self {
+        Self { namespace: namespace.map(Box::from), name: name.into() }
+    }
+}
+
+/// `namespace/name`, or the name alone.
+impl fmt::Debug for FullName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.namespace {
+            Some(namespace) => write!(f, "{namespace}/{}", self.name),
+            None => f.write_str(&self.name),
+        }
+    }
+}
+
 /// A key that equals any other of its name, for a map by name that allocates nothing for its keys.
 #[derive(Clone, Eq)]
 pub(crate) struct ByName(pub ObjectKey);
@@ -82,8 +98,7 @@ impl ObjectKey {
     }
 
     pub(crate) fn new(namespace: Option<&str>, name: &str, uid: &str) -> Self {
-        let name = FullName { namespace: namespace.map(Box::from), name: name.into() };
-        Self(Arc::new(Identity { name, uid: uid.into() }))
+        Self(Arc::new(Identity { name: FullName::new(namespace, name), uid: uid.into() }))
     }
 
     /// The object's namespace, or `None` if it belongs to the whole cluster.
@@ -126,10 +141,7 @@ impl SlotName for ObjectKey {
 /// `namespace/name`, or the name alone.
 impl fmt::Display for ObjectKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.namespace() {
-            Some(namespace) => write!(f, "{namespace}/{}", self.name()),
-            None => f.write_str(self.name()),
-        }
+        fmt::Debug::fmt(self.full_name(), f)
     }
 }
 

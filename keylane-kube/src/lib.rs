@@ -17,6 +17,8 @@ mod shrink;
 pub mod testing;
 mod writes;
 
+#[doc = include_str!("../docs/dependencies.md")]
+pub mod dependencies {}
 #[doc = include_str!("../docs/faults.md")]
 pub mod faults {}
 #[doc = include_str!("../docs/fresh-caches.md")]
@@ -29,7 +31,7 @@ pub mod migration {}
 pub mod triggers {}
 
 pub use controller::{
-    Controller, ControllerBuilder, FailingRequest, Handle, Health, LimitRules, Manager,
+    Controller, ControllerBuilder, FailingRequest, Handle, Health, Index, LimitRules, Manager,
     NotReconciled, Object, Source, with_error_policy,
 };
 pub use error::Error;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use keylane_kube::replicas::{Election, Replica};
 use keylane_kube::{
-    Action, Controller, Manager, ProvisioningLimit, Source, finalizer, track_writes,
+    Action, Controller, Index, Manager, ProvisioningLimit, Source, finalizer, track_writes,
     with_error_policy,
 };
 use kube::runtime::events::{Event, EventType, Recorder, Reporter};
@@ -33,7 +33,8 @@ pub struct Settings {
 /// What both reconcilers work with.
 pub struct App {
     pub provisioning: Arc<Context>,
-    pub hosts: Store<Host>,
+    /// By the UID of their pool.
+    pub hosts: Index<Host, String>,
     pub pools: Api<HostPool>,
     recorder: Recorder,
 }
@@ -62,14 +63,15 @@ pub fn build(
     let pool_source =
         Source::new(pools.clone(), Config::default()).predicate(predicates::generation);
     let pool_controller = Controller::for_source(pool_source)
-        .owns_source(host_source.clone())
+        .reads(host_source.clone())
         .queue(|queue| queue.name("pools").timeout(Duration::from_secs(30)))
         .elected_by(&election)
         .build()?;
 
     let app = Arc::new(App {
         provisioning,
-        hosts: host_source.store(),
+        hosts: host_source
+            .index(|host| Vec::from_iter(host.owner_references().iter().map(|it| it.uid.clone()))),
         pools,
         recorder: Recorder::new(
             client,

@@ -1,11 +1,11 @@
 //! The `HostPool` custom resource, and the controller that keeps its hosts in being.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use keylane_kube::Action;
 use kube::api::{DeleteParams, Patch, PatchParams, PostParams};
 use kube::runtime::events::EventType;
-use kube::runtime::reflector::ObjectRef;
 use kube::{CustomResource, Resource, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -35,30 +35,29 @@ pub struct HostPoolStatus {
     pub ready: usize,
 }
 
-/// It reads only the cache. That shows all that the last reconcile wrote, on this replica or the last
-/// leader, so no host is created or deleted twice.
+/// It reads only the index, and so runs again when one of its hosts changes. The index shows all that the
+/// last reconcile wrote, on this replica or the last leader, so no host is created or deleted twice.
 pub async fn reconcile(pool: Arc<HostPool>, app: Arc<App>) -> kube::Result<Action> {
     if pool.metadata.deletion_timestamp.is_some() {
         return Ok(Action::done());
     }
     let (hosts, HostPoolSpec { size, image }) = (&app.provisioning.backend.hosts, &pool.spec);
     let name_of = |number: usize| format!("{}-{number:04}", pool.name_any());
-    let namespace = pool.namespace().unwrap_or_default();
-    let cached = |number| app.hosts.get(&ObjectRef::new(&name_of(number)).within(&namespace));
+    let own = app.hosts.get(&pool.uid().unwrap_or_default());
+    let number_of = |host: &Host| host.name_any().rsplit('-').next()?.parse::<usize>().ok();
+    let numbers: HashSet<_> = own.iter().filter_map(|host| number_of(host)).collect();
+    let (wanted, mut surplus): (Vec<_>, Vec<_>) =
+        own.iter().partition(|host| number_of(host) < Some(*size));
+    surplus.retain(|host| host.metadata.deletion_timestamp.is_none());
 
     let missing: Vec<_> =
-        (0..*size).filter(|it| cached(*it).is_none()).take(WRITES_PER_RUN).collect();
+        (0..*size).filter(|it| !numbers.contains(it)).take(WRITES_PER_RUN).collect();
     for &number in &missing {
         let spec = HostSpec { node: format!("node-{}", number % 10), image: image.clone() };
         let mut host = Host::new(&name_of(number), spec);
         host.owner_references_mut().extend(pool.controller_owner_ref(&()));
         hosts.create(&PostParams::default(), &host).await?;
     }
-    let surplus = app.hosts.state_filter(|host| {
-        let is_ours = host.owner_references().iter().any(|it| pool.uid().as_ref() == Some(&it.uid));
-        let number = host.name_any().rsplit('-').next().and_then(|it| it.parse::<usize>().ok());
-        is_ours && number >= Some(*size) && host.metadata.deletion_timestamp.is_none()
-    });
     for host in surplus.iter().take(WRITES_PER_RUN) {
         hosts.delete(&host.name_any(), &DeleteParams::default()).await?;
     }
@@ -66,7 +65,7 @@ pub async fn reconcile(pool: Arc<HostPool>, app: Arc<App>) -> kube::Result<Actio
         return Ok(Action::advance().because("resizing"));
     }
 
-    let ready = (0..*size).filter_map(cached).filter(|host| host.phase() == Phase::Ready).count();
+    let ready = wanted.iter().filter(|host| host.phase() == Phase::Ready).count();
     if pool.status.as_ref().map(|status| status.ready) != Some(ready) {
         let status = Patch::Merge(json!({"status": HostPoolStatus { ready }}));
         app.pools.patch_status(&pool.name_any(), &PatchParams::default(), &status).await?;

@@ -18,6 +18,7 @@ use super::long_runs::LongRuns;
 use super::object::{Object, revision_of};
 use super::objects::Objects;
 use super::ownership::{Ownership, Partition};
+use super::source::Notice;
 use crate::ObjectKey;
 
 /// How many of the latest writes may be edits from before this replica began to watch.
@@ -87,8 +88,7 @@ impl<K: Object> Dispatcher<K> {
         let options = if is_list { AddOptions::new().resync() } else { AddOptions::new() };
         if self.add_if_ours(key, options, trigger) {
             if *begins_deletion && !self.freshness.is_waiting(key) {
-                self.drop_delay(key);
-                self.add(key, options);
+                self.add_for_deletion(key, options);
             }
         } else if *is_edit {
             self.edited_elsewhere.lock().insert(key.clone(), Instant::now());
@@ -97,8 +97,7 @@ impl<K: Object> Dispatcher<K> {
 
     pub fn add_deleted(&self, key: &ObjectKey) {
         if !self.freshness.is_waiting(key) {
-            self.drop_delay(key);
-            self.add(key, AddOptions::new());
+            self.add_for_deletion(key, AddOptions::new());
         }
     }
 
@@ -111,14 +110,14 @@ impl<K: Object> Dispatcher<K> {
     }
 
     /// No add cuts a `retry_after` short, so this forgets the one that `key` has or is about to get.
-    fn drop_delay(&self, key: &ObjectKey) {
-        let may_be_delayed = self.queue.status(key).is_some_and(|status| match status.state {
-            KeyState::Running => true,
-            KeyState::Ready => false,
-            _ => status.failures > 0,
-        });
-        if may_be_delayed {
-            self.queue.remove(key);
+    fn add_for_deletion(&self, key: &ObjectKey, options: AddOptions) {
+        let remove_if = |state| {
+            self.queue.status(key).is_some_and(|it| it.state == state) && self.queue.remove(key)
+        };
+        remove_if(KeyState::Running);
+        self.add(key, options.supersede());
+        if remove_if(KeyState::Delayed) {
+            self.add(key, options);
         }
     }
 
@@ -134,21 +133,41 @@ impl<K: Object> Dispatcher<K> {
         if !self.ownership.may_reconcile(key) {
             return false;
         }
-        let Terms { cuts_backoff, delay } = self.causes.note(key, trigger);
-        // A resync does not start now, so the run that is waiting cannot stand for it.
-        if !self.freshness.is_waiting(key) || matches!(trigger, Trigger::Resync) {
-            let options = if cuts_backoff { options } else { options.respect_backoff() };
-            self.add(key, options.after(delay));
+        if let Some(terms) = self.note(key, trigger) {
+            self.add(key, on_terms(options, terms));
         }
         true
     }
 
+    /// `None` if a run that has yet to read the stores stands for the trigger.
+    fn note(&self, key: &ObjectKey, trigger: &Trigger) -> Option<Terms> {
+        let terms = self.causes.note(key, trigger);
+        // A resync does not start now, so no run can stand for it.
+        (!self.freshness.is_waiting(key) || matches!(trigger, Trigger::Resync)).then_some(terms)
+    }
+
+    /// How the queue is to add `key`, if at all, now that something which it depends on is notified.
+    pub fn on_notify(&self, key: &ObjectKey) -> Option<AddOptions> {
+        let trigger = match Notice::present() {
+            Some(Notice::Change(event)) => Trigger::of_event(event),
+            Some(Notice::EarlierChange) => return None,
+            None => Trigger::Notification,
+        };
+        let terms = self.ownership.may_reconcile(key).then(|| self.note(key, &trigger))??;
+        Some(on_terms(AddOptions::new(), terms))
+    }
+
+    /// For a trigger that came during a reconcile of `key`, and has turned out to be news.
+    pub fn add_news(&self, key: &ObjectKey, terms: Terms) {
+        if self.ownership.may_reconcile(key) {
+            self.add(key, on_terms(AddOptions::new(), terms));
+        }
+    }
+
     /// Ends a reconcile of `key`, and lets what has turned out to be news cut its backoff short.
     pub fn end_reconcile(&self, key: &ObjectKey, advance: Option<Duration>) {
-        if let Some(delay) = self.causes.end_run(key, advance)
-            && self.ownership.may_reconcile(key)
-        {
-            self.add(key, AddOptions::new().after(delay));
+        if let Some(terms) = self.causes.end_run(key, advance) {
+            self.add_news(key, terms);
         }
     }
 
@@ -279,4 +298,9 @@ impl<K: Object> Dispatcher<K> {
     pub fn ownership(&self) -> &Ownership {
         &self.ownership
     }
+}
+
+fn on_terms(options: AddOptions, Terms { cuts_backoff, supersedes, delay }: Terms) -> AddOptions {
+    let options = if cuts_backoff { options } else { options.respect_backoff() };
+    if supersedes { options.supersede() } else { options }.after(delay)
 }

@@ -49,4 +49,4 @@ pub use limits::LimitRules;
 pub use manager::Manager;
 pub use object::Object;
 pub use run::Controller;
-pub use source::Source;
+pub use source::{Index, Source};

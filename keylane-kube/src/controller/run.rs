@@ -172,6 +172,7 @@ impl<K: Object> Controller<K> {
             on_delete: plan.on_delete,
             time_to_stop: plan.role.iter().map(Role::grace).chain(plan.shutdown_timeout).min(),
             dispatcher: dispatcher.clone(),
+            sources: handle.watched.sources(),
             freshness: freshness.clone(),
             ingest: ingest.clone(),
             last_runs: last_runs.clone(),

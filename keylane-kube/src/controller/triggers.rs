@@ -46,10 +46,38 @@ impl<K: Object, Other: Object> Relation<K, Other> {
         Box::new(move |dispatcher| {
             let kind = feed.status.kind.as_str().into();
             let listener = Arc::new(Relative { relation: self, kind, dispatcher });
-            let subscription = feed.subscribe(listener, errors);
-            async move { subscription.drive().await }.boxed()
+            subscribe(&feed, listener, errors)
         })
     }
+}
+
+/// For a source that is only read. It tells its readers by itself.
+pub(super) fn without_triggers<K: Object, Other: Object>(
+    feed: Arc<Feed<Other>>,
+    errors: WatchErrors,
+) -> Related<K> {
+    Box::new(move |_| subscribe(&feed, Arc::new(NoTriggers), errors))
+}
+
+fn subscribe<Other: Object>(
+    feed: &Arc<Feed<Other>>,
+    listener: Arc<dyn Listener<Other>>,
+    errors: WatchErrors,
+) -> BoxFuture<'static, ()> {
+    let subscription = feed.subscribe(listener, errors);
+    async move { subscription.drive().await }.boxed()
+}
+
+struct NoTriggers;
+
+impl<Other> Listener<Other> for NoTriggers {
+    fn stage(&self, _: &Batch<Other>) -> Box<dyn Staged + '_> {
+        Box::new(Self)
+    }
+}
+
+impl Staged for NoTriggers {
+    fn enqueue(&self) {}
 }
 
 struct Relative<K: Object, Other: Object> {

@@ -51,7 +51,12 @@ impl Watching {
 
 impl Watched {
     pub fn add(&mut self, status: Arc<FeedStatus>, closures: Arc<dyn AnyClosures>) {
+        status.note_given();
         self.sources.push(Watching { status, closures, is_own: self.sources.is_empty() });
+    }
+
+    pub fn sources(&self) -> Arc<[Arc<FeedStatus>]> {
+        self.sources.iter().map(|source| source.status.clone()).collect()
     }
 
     /// Only a watch with a lease can stall.
@@ -101,10 +106,8 @@ impl Watched {
     pub fn report(&self, health: &mut Health) {
         health.synced = self.is_synced();
         for source in &self.sources {
-            let FeedStatus { kind, watches, unreadables, .. } = &*source.status;
-            let unreadable =
-                unreadables.all().into_iter().map(|it| (it.key.clone(), it.cause.clone()));
-            let objects = unreadable.chain(source.closures.set_aside());
+            let FeedStatus { kind, watches, .. } = &*source.status;
+            let objects = source.status.set_aside().into_iter().chain(source.closures.set_aside());
             health.set_aside.extend(objects.map(|(key, cause)| (format!("{kind} {key}"), cause)));
             watches.iter().for_each(|watch| report_watch(source, watch, health));
         }

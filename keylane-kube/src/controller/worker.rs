@@ -20,6 +20,7 @@ use super::last_runs::LastRuns;
 use super::object::Object;
 use super::objects::{Turn, Work};
 use super::ownership::{Duty, Hold, unless_cancelled};
+use super::source::{FeedStatus, Reader};
 use crate::{ObjectKey, finalizer};
 
 /// The reason of a run that called nothing of the user's, or was cut off with its ownership.
@@ -44,6 +45,7 @@ pub(super) struct Worker<K: Object, R> {
     /// The least time that runs get, once this replica lets go, before they are cancelled.
     pub time_to_stop: Option<Duration>,
     pub dispatcher: Arc<Dispatcher<K>>,
+    pub sources: Arc<[Arc<FeedStatus>]>,
     pub freshness: Arc<Freshness>,
     pub ingest: Arc<Ingest<K>>,
     pub last_runs: Arc<LastRuns<K>>,
@@ -147,6 +149,10 @@ where
         }
     }
 
+    fn reader(&self, is_last_run: bool) -> Reader {
+        Reader { sources: self.sources.clone(), is_last_run }
+    }
+
     async fn reconcile(
         &self,
         key: &ObjectKey,
@@ -160,12 +166,13 @@ where
                 (None, span) => _ = span.record("trigger", display("its last run")),
             }
             let mut end = EndReconcile { dispatcher: &self.dispatcher, key, advance: None };
-            let outcome = (self.reconcile)(object).await;
+            let outcome = self.reader(false).scope(async { (self.reconcile)(object).await }).await;
             let advance = outcome.as_ref().ok().filter(|it| it.outcome() == Outcome::Advance);
             end.advance = advance.and_then(Action::delay);
             outcome
         });
-        let echoes = Some(causes.observer(key));
+        let dispatcher = self.dispatcher.clone();
+        let echoes = Some(causes.observer(key, move |key, terms| dispatcher.add_news(key, terms)));
         let run = pin!(hold.run(self.freshness.run(key, echoes, self.keep(&hold), reconcile)));
         let outcome = match self.on_delete {
             Some(_) => unless_cancelled(&self.cancel_reconciles, run).await.flatten(),
@@ -199,11 +206,8 @@ where
                 if !is_due {
                     return Ok(skipped());
                 }
-                self.freshness
-                    .run(key, None, self.keep(&owed.hold), async {
-                        on_delete(object.clone()).await
-                    })
-                    .await?;
+                let run = self.reader(true).scope(async { on_delete(object.clone()).await });
+                self.freshness.run(key, None, self.keep(&owed.hold), run).await?;
                 self.last_runs.note_made(key);
                 Ok::<_, String>(Action::done().because(DELETED))
             };

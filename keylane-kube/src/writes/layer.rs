@@ -81,6 +81,7 @@ async fn send(
         code: None,
         sent: Moment::now(),
     };
+    write.note_in_flight(true);
     let response = client.send(Request::from_parts(head, body.clone().into())).await?;
     let code = response.status();
     if !code.is_success() {
@@ -158,6 +159,10 @@ struct PendingWrite<'a> {
 }
 
 impl PendingWrite<'_> {
+    fn note_in_flight(&self, is_in_flight: bool) {
+        self.audience.iter().for_each(|(_, it)| it.note_in_flight(&self.path, is_in_flight));
+    }
+
     fn accepted(&mut self, code: StatusCode, reply: &[u8]) {
         self.code = Some(code);
         let is_delete = self.method == Method::DELETE;
@@ -235,5 +240,6 @@ impl Drop for PendingWrite<'_> {
         if self.code.is_none() {
             self.tell_of_request(Effect::Unanswered);
         }
+        self.note_in_flight(false);
     }
 }

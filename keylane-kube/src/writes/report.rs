@@ -136,6 +136,8 @@ pub(crate) trait Observer: Send + Sync {
     /// it is [`Effect::Unanswered`].
     fn follows(&self, group: &str, plural: &str) -> bool;
     fn cached(&self, path: &ResourcePath<'_>) -> Cached;
+    /// Hears that a request is about to be sent, and again once all of it has been observed.
+    fn note_in_flight(&self, _: &ResourcePath<'_>, _is_in_flight: bool) {}
     fn observe(&self, write: &Write<'_>);
 }
 

@@ -9,6 +9,9 @@
 //! | A loop of triggers | The gadget called `looping` |
 //! | A namespace that is forbidden | `closed` |
 //! | A related kind that is not installed | Services |
+//!
+//! Each gadget has a follower, which copies its version and runs only because it depends on it. The gadget
+//! called `gadget-slow` waits for ever at an odd version, until a new spec supersedes that run.
 
 use std::future::pending;
 use std::sync::Arc;
@@ -16,9 +19,11 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use k8s_openapi::api::core::v1::Service;
+use keylane::{step_aside, superseded};
 use keylane_kube::{Action, Controller, ControllerBuilder, Source};
 use kube::api::{ApiResource, DeleteParams, DynamicObject, Patch, PatchParams, PostParams};
 use kube::client::Body;
+use kube::runtime::reflector::ObjectRef;
 use kube::runtime::watcher;
 use kube::{Api, Client, CustomResource, ResourceExt};
 use serde::{Deserialize, Serialize};
@@ -36,11 +41,18 @@ pub const PLANNED_PANIC: &str = "a closure meets a gadget that it cannot handle"
 pub const HANG_BOUND: Duration = Duration::from_secs(31);
 
 /// What the default seeds have to cover.
-pub const NAMES: [&str; 4] =
-    ["unparsable gadget", "panicking closure", "hung reconcile", "looping gadget"];
+pub const NAMES: [&str; 5] = [
+    "unparsable gadget",
+    "panicking closure",
+    "hung reconcile",
+    "looping gadget",
+    "superseded run",
+];
 
 const TOO_LARGE: u64 = 1 << 40;
 const PANICS: u32 = 0;
+const GADGETS: u8 = 6;
+const SLOW: &str = "gadget-slow";
 
 #[derive(CustomResource, Clone, Debug, Deserialize, Serialize)]
 #[kube(group = "keylane.example", version = "v1", kind = "Gadget", namespaced)]
@@ -58,6 +70,7 @@ pub struct GadgetStatus {
 
 pub struct Context {
     gadgets: Api<Gadget>,
+    source: Source<Gadget>,
     deadline: Duration,
     referee: Referee,
 }
@@ -95,18 +108,26 @@ pub fn controller(
     let client = restricted(client);
     let gadgets = Api::namespaced(client.clone(), NAMESPACE);
     let source = Source::in_namespaces(gadgets.clone(), config.clone(), [NAMESPACE, "closed"]);
-    let builder = Controller::for_source(source.unwrap())
+    let source = source.unwrap();
+    let builder = Controller::for_source(source.clone())
         .group_by(check::<u8>, 1)
         .watches(gadgets.clone(), config.clone(), |gadget| check(&gadget))
         .owns(Api::<Service>::all(client), config)
         .queue(|queue| queue.backoff(scenario.backoff()).seed(seed))
         .trigger_limit(5, scenario.lease / 3)
         .shutdown_timeout(scenario.lease);
-    (builder, Arc::new(Context { gadgets, deadline: scenario.lease / 3, referee }))
+    (builder, Arc::new(Context { gadgets, source, deadline: scenario.lease / 3, referee }))
 }
 
 pub async fn reconcile(gadget: Arc<Gadget>, context: Arc<Context>) -> anyhow::Result<Action> {
     let (name, status) = (gadget.name_any(), gadget.status.clone().unwrap_or_default());
+    let wanted = match name.strip_prefix("follows-") {
+        Some(other) => {
+            let other = context.source.get(&ObjectRef::new(other).within(NAMESPACE));
+            other.map_or(0, |other| other.spec.version)
+        }
+        None => gadget.spec.version,
+    };
     if gadget.spec.version == PANICS {
         context.referee.violation(format!("{name} was reconciled with no group"));
     } else if name.starts_with("hung") {
@@ -114,11 +135,17 @@ pub async fn reconcile(gadget: Arc<Gadget>, context: Arc<Context>) -> anyhow::Re
         pending::<()>().await;
     } else if name == "looping" {
         context.referee.note("looping gadget", "");
-    } else if status.done == gadget.spec.version {
+    } else if name == SLOW && wanted % 2 == 1 {
+        tokio::select! {
+            biased;
+            () = superseded() => context.referee.note("superseded run", ""),
+            () = step_aside(pending()) => {}
+        }
+        return Ok(Action::done());
+    } else if status.done == wanted {
         return Ok(Action::done());
     }
-    let status =
-        Patch::Merge(json!({"status": {"done": gadget.spec.version, "runs": status.runs + 1}}));
+    let status = Patch::Merge(json!({"status": {"done": wanted, "runs": status.runs + 1}}));
     let params = PatchParams::default();
     // The reply is not read as a gadget, since the user may have spoilt it meanwhile.
     let request = kube::core::Request::new(context.gadgets.resource_url());
@@ -147,9 +174,13 @@ pub async fn use_gadgets(client: Client, scenario: Scenario, referee: Referee, m
     }
     set("looping", 1).await;
     set("never-read", TOO_LARGE).await;
+    for number in 0..GADGETS {
+        set(&format!("follows-gadget-{number}"), 1).await;
+    }
+    set(SLOW, 1).await;
     for version in (1..).take_while(|_| Instant::now() < end) {
-        let name = format!("gadget-{}", rng.u8(..6));
-        match rng.u8(..6) {
+        let name = format!("gadget-{}", rng.u8(..GADGETS));
+        match rng.u8(..7) {
             0 => {
                 referee.note("unparsable gadget", &name);
                 set(&name, TOO_LARGE + version).await;
@@ -159,10 +190,12 @@ pub async fn use_gadgets(client: Client, scenario: Scenario, referee: Referee, m
                 set(&name, PANICS.into()).await;
             }
             2 => _ = gadgets.delete(&name, &DeleteParams::default()).await,
+            3 => set(SLOW, version).await,
             _ => set(&name, version).await,
         }
         sleep(up_to(scenario.lease / 4, &mut rng)).await;
     }
+    set(SLOW, 2).await;
     set("gadget-last", 1).await;
 }
 
@@ -170,6 +203,12 @@ pub async fn use_gadgets(client: Client, scenario: Scenario, referee: Referee, m
 pub async fn unfinished(client: Client) -> Vec<String> {
     let all = untyped(client).list(&Default::default()).await.unwrap();
     let is_owed = |gadget: &&DynamicObject| {
+        if let Some(other) = gadget.name_any().strip_prefix("follows-") {
+            let other = all.iter().find(|it| it.name_any() == other);
+            let version = other.map_or(0, |it| it.data["spec"]["version"].as_u64().unwrap());
+            return version < TOO_LARGE
+                && gadget.data["status"]["done"].as_u64().unwrap_or(0) != version;
+        }
         let version = &gadget.data["spec"]["version"];
         gadget.name_any().starts_with("gadget")
             && version.as_u64().is_some_and(|it| it != u64::from(PANICS) && it < TOO_LARGE)

@@ -10,10 +10,9 @@ use std::sync::Arc;
 use fastrand::Rng;
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
-use keylane_kube::{Action, Controller, ControllerBuilder, Source, finalizer, wrote};
+use keylane_kube::{Action, Controller, ControllerBuilder, Index, Source, finalizer, wrote};
 use kube::api::{DeleteParams, ListParams, ObjectMeta, Patch, PatchParams, PostParams};
 use kube::runtime::finalizer::{Error, Event};
-use kube::runtime::reflector::Store;
 use kube::runtime::watcher;
 use kube::{Api, Client, Resource, ResourceExt};
 use serde_json::json;
@@ -31,7 +30,7 @@ pub struct Context {
     tenants: Api<ConfigMap>,
     secrets: Api<Secret>,
     /// Only a reconciler on a tracked client may read a related store.
-    cached_secrets: Option<Store<Secret>>,
+    cached_secrets: Option<Index<Secret, String>>,
     backend: Backend,
     referee: Referee,
 }
@@ -62,8 +61,10 @@ pub fn controller(
                 event
             })
         });
-        let store = source.store();
-        (builder.owns_source(source), Some(store))
+        let index = source.index(|secret| [tenant_of(secret).to_owned()]);
+        let builder =
+            if seed % 2 == 0 { builder.owns_source(source) } else { builder.reads(source) };
+        (builder, Some(index))
     } else {
         (builder.owns(secrets.clone(), config), None)
     };
@@ -84,10 +85,10 @@ pub async fn reconcile(
     context: Arc<Context>,
 ) -> Result<Action, Error<kube::Error>> {
     let uid = tenant.uid().unwrap();
-    let cached = context.cached_secrets.as_ref().map(|store| {
-        let own = store.state_filter(|secret| tenant_of(secret) == uid);
-        BTreeSet::from_iter(own.iter().map(|secret| secret.name_any()))
-    });
+    let cached = context
+        .cached_secrets
+        .as_ref()
+        .map(|index| BTreeSet::from_iter(index.get(&uid).iter().map(|secret| secret.name_any())));
     let run = context.referee.tenant(&tenant, cached.clone());
     finalizer(&context.tenants, FINALIZER, tenant, async |event| {
         let secrets = match cached {

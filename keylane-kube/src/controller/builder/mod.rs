@@ -5,7 +5,7 @@ mod triggers;
 
 use std::fmt::{self, Debug};
 use std::hash::Hash;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use futures::FutureExt;
@@ -276,6 +276,11 @@ impl<K: Object> ControllerBuilder<K> {
         }
         #[cfg(feature = "metrics")]
         let queue = plan.metrics.hook(queue);
+        let notified = Arc::new(OnceLock::<Weak<Dispatcher<K>>>::new());
+        let queue = queue.on_notify({
+            let dispatcher = notified.clone();
+            move |key| dispatcher.get()?.upgrade()?.on_notify(key)
+        });
         let has_default_concurrency = queue.has_default_concurrency();
         let (queue, shutdown) = (queue.build()?, CancellationToken::new());
         #[cfg(feature = "metrics")]
@@ -318,6 +323,7 @@ impl<K: Object> ControllerBuilder<K> {
             causes,
             long_runs,
         ));
+        notified.get_or_init(|| Arc::downgrade(&dispatcher));
         let ingest = Arc::new(Ingest::new(
             filter,
             limits.clone(),

@@ -17,7 +17,7 @@ use crate::controller::closures::Closures;
 use crate::controller::object::Object;
 use crate::controller::source::mapped::{self, Mapped, Name};
 use crate::controller::source::{Feed, Filter, Source};
-use crate::controller::triggers::{self, Mapper, Relation, Request, States};
+use crate::controller::triggers::{self, Mapper, Related, Relation, Request, States};
 use crate::controller::watch::{Collection, WatchErrors};
 
 /// # Triggers
@@ -32,6 +32,17 @@ use crate::controller::watch::{Collection, WatchErrors};
 ///
 /// A relist does not show a child that came and went, so any object may have missed one.
 impl<K: Object> ControllerBuilder<K> {
+    /// Lets the reconciler read `source`, with [`Source::get`] or an [`Index`](crate::Index). A change then
+    /// triggers only the objects that have read it. See [`dependencies`](crate::dependencies).
+    ///
+    /// No reconcile starts until its store has filled, [unless it cannot](crate::faults#namespaces-and-kinds).
+    /// The store is [kept fresh](crate::fresh_caches), which takes a client from
+    /// [`track_writes`](crate::track_writes).
+    pub fn reads<Other: Object>(self, Source { feed, .. }: Source<Other>) -> Self {
+        let closures = Closures::new(feed.contents.clone());
+        self.follow(&feed, closures, |errors| triggers::without_triggers(feed.clone(), errors))
+    }
+
     /// Reconciles an object when a child changes that names it in its owner references, or did before the
     /// change. The group and the kind of a reference count, and not its version.
     ///
@@ -95,8 +106,7 @@ impl<K: Object> ControllerBuilder<K> {
     }
 
     /// [`watches`](Self::watches), for a [`Source`]. `mapper` gets an object's state before a change and
-    /// after it. For a store that the reconciler reads and whose changes should trigger nothing, pass
-    /// `|_| None`.
+    /// after it. To run only the objects that have read one, use [`reads`](Self::reads).
     ///
     /// No reconcile starts until the store has filled, [unless it cannot](crate::faults#namespaces-and-kinds).
     /// A store that your code can read is [kept fresh](crate::fresh_caches), which takes a client from
@@ -153,14 +163,19 @@ impl<K: Object> ControllerBuilder<K> {
         self.relate(feed, Relation { closures, filter, mapper })
     }
 
-    fn relate<Other: Object>(
+    fn relate<Other: Object>(self, feed: Arc<Feed<Other>>, relation: Relation<K, Other>) -> Self {
+        self.follow(&feed, relation.closures.clone(), |errors| relation.with(feed.clone(), errors))
+    }
+
+    fn follow<Other: Object>(
         mut self,
-        feed: Arc<Feed<Other>>,
-        relation: Relation<K, Other>,
+        feed: &Arc<Feed<Other>>,
+        closures: Arc<Closures<Other>>,
+        subscribe: impl FnOnce(WatchErrors) -> Related<K>,
     ) -> Self {
-        self.watched.add(feed.status.clone(), relation.closures.clone());
+        self.watched.add(feed.status.clone(), closures);
         self.views.extend(feed.views());
-        self.plan.related.push(relation.with(feed, self.related_errors()));
+        self.plan.related.push(subscribe(self.related_errors()));
         self
     }
 

@@ -12,8 +12,8 @@ use std::collections::{HashMap, HashSet};
 
 use kube::api::ObjectMeta;
 
-use super::trigger::Event;
 use crate::ObjectKey;
+use crate::controller::source::ObjectEvent;
 use crate::controller::watch::hash_of;
 use crate::moment::Moment;
 use crate::writes::{Effect, Intent, Reach, Write};
@@ -36,8 +36,8 @@ fn mark(key: &ObjectKey, uid: &str, shows: Shows) -> u64 {
 }
 
 /// The marks of the writes of which `event` would be an echo.
-fn marks_of(key: &ObjectKey, event: &Event) -> [Option<u64>; 4] {
-    let Event { object, version, is_delete, reach, .. } = event;
+fn marks_of(key: &ObjectKey, event: &ObjectEvent) -> [Option<u64>; 4] {
+    let ObjectEvent { object, version, is_delete, reach, .. } = event;
     let by = |write: Reach| (write >= *reach).then_some(Shows::Version(*version, write));
     let writes = [
         by(Reach::Status),
@@ -56,7 +56,7 @@ pub struct Written {
 }
 
 impl Written {
-    pub fn explain(&self, key: &ObjectKey, event: &Event) -> bool {
+    pub fn explain(&self, key: &ObjectKey, event: &ObjectEvent) -> bool {
         let mut marks = marks_of(key, event).into_iter().flatten();
         marks.any(|mark| self.newer.contains(&mark) || self.older.contains(&mark))
     }
@@ -122,17 +122,22 @@ impl Requests {
 
 /// The events during one run that no write has explained yet, and when each came.
 #[derive(Default)]
-pub struct InDoubt(Vec<(Moment, Event)>);
+pub struct InDoubt(Vec<(Moment, ObjectEvent)>);
 
 impl InDoubt {
     /// Returns whether there was room for it.
-    pub fn add(&mut self, event: &Event) -> bool {
+    pub fn add(&mut self, event: &ObjectEvent) -> bool {
         let has_room = self.0.len() < MOST_IN_DOUBT;
         self.0.extend(has_room.then(|| (Moment::now(), event.clone())));
         has_room
     }
 
-    pub fn into_news(mut self) -> Option<Event> {
-        self.0.pop().map(|(_, event)| event)
+    /// Takes out the new specs of `key`, and returns the last.
+    pub fn take_new_intent(&mut self, key: &ObjectKey) -> Option<ObjectEvent> {
+        self.0.extract_if(.., |(_, event)| event.supersedes(key)).last().map(|(_, event)| event)
+    }
+
+    pub fn into_news(mut self, key: &ObjectKey) -> Option<ObjectEvent> {
+        self.take_new_intent(key).or_else(|| self.0.pop().map(|(_, event)| event))
     }
 }

@@ -2,6 +2,8 @@
 //!
 //! - An event is news unless it is an *echo*, which the object's own reconcile has caused. News cuts a
 //!   backoff short. `echoes` tells the two apart.
+//! - News of an object's spec supersedes its run. That cannot wait for the run's end, so it is in doubt only
+//!   while the run has a write to the object in flight.
 //! - An object whose runs keep being triggered is in a loop, and its triggers are delayed. They are never
 //!   dropped, since nothing tells the last real change from the loop's.
 //! - The trigger shows in the run's span and in `explain`.
@@ -18,6 +20,7 @@ use tokio::time::{Instant, sleep};
 
 use self::echoes::{InDoubt, Requests, Written};
 pub(super) use self::trigger::Trigger;
+use super::source::ObjectEvent;
 use crate::ObjectKey;
 use crate::path::ResourcePath;
 use crate::shrink::smaller_capacity;
@@ -82,12 +85,22 @@ struct Run {
     trigger: Option<Trigger>,
     requests: Requests,
     in_doubt: InDoubt,
+    /// Of those to the name of its own object.
+    writes_in_flight: usize,
 }
 
 /// How a trigger goes into the queue.
 pub(super) struct Terms {
     pub cuts_backoff: bool,
+    pub supersedes: bool,
     pub delay: Duration,
+}
+
+impl Terms {
+    fn new(key: &ObjectKey, trigger: &Trigger, delay: Duration) -> Self {
+        let supersedes = matches!(trigger, Trigger::News(event) if event.supersedes(key));
+        Self { cuts_backoff: trigger.cuts_backoff(), supersedes, delay }
+    }
 }
 
 impl Causes {
@@ -104,7 +117,9 @@ impl Causes {
             (Trigger::News(event), _) if written.explain(key, event) => {
                 Trigger::Echo(event.clone())
             }
-            (Trigger::News(event), Some(run)) if !event.is_listed => {
+            (Trigger::News(event), Some(run))
+                if !event.is_listed && (run.writes_in_flight > 0 || !event.supersedes(key)) =>
+            {
                 match run.in_doubt.add(event) {
                     true => Trigger::Echo(event.clone()),
                     false => trigger.clone(),
@@ -113,7 +128,7 @@ impl Causes {
             _ => trigger.clone(),
         };
         let delay = if trigger.may_loop() { self.delay(record) } else { Duration::ZERO };
-        let terms = Terms { cuts_backoff: trigger.cuts_backoff(), delay };
+        let terms = Terms::new(key, &trigger, delay);
         let begins_loop = !delay.is_zero() && !std::mem::replace(&mut record.is_slowed, true);
         let to_log = begins_loop.then(|| record.next.as_ref().unwrap_or(&trigger).to_string());
         let rank = |it: &Trigger| (it.cuts_backoff(), it.may_loop());
@@ -127,6 +142,12 @@ impl Causes {
             tracing::warn!(kind, object = %key, trigger, "{message} {period:?}");
         }
         terms
+    }
+
+    /// For an event that was in doubt.
+    fn note_news(&self, key: &ObjectKey, record: &mut Record, event: ObjectEvent) -> Terms {
+        let delay = self.delay(record);
+        Terms::new(key, record.next.insert(Trigger::News(event)), delay)
     }
 
     fn delay(&self, record: &Record) -> Duration {
@@ -152,16 +173,15 @@ impl Causes {
     }
 
     /// Notes that it has ended, perhaps with an `advance` after some delay. If a trigger from during the
-    /// run has turned out to be news, returns how long that has to wait.
-    pub fn end_run(&self, key: &ObjectKey, advance: Option<Duration>) -> Option<Duration> {
+    /// run has turned out to be news, returns its terms.
+    pub fn end_run(&self, key: &ObjectKey, advance: Option<Duration>) -> Option<Terms> {
         let (mut inner, now) = (self.inner.lock(), self.epoch.elapsed());
         let record = inner.objects.get_mut(key)?;
         record.advances_at = advance.map(|delay| now.saturating_add(delay));
         let Run { requests, in_doubt, .. } = *record.run.take()?;
         record.requests = requests;
-        if let Some(event) = in_doubt.into_news() {
-            record.next = Some(Trigger::News(event));
-            return Some(self.delay(record));
+        if let Some(event) = in_doubt.into_news(key) {
+            return Some(self.note_news(key, record, event));
         }
         if !record.is_for_next_run() && record.rested_at <= now {
             inner.objects.remove(key);
@@ -181,9 +201,13 @@ impl Causes {
         Some(text)
     }
 
-    /// Hears of the writes of one reconcile of `key`.
-    pub fn observer(self: &Arc<Self>, key: &ObjectKey) -> Arc<dyn Observer> {
-        Arc::new(RunObserver(self.clone(), key.clone()))
+    /// Hears of the writes of one reconcile of `key`. It calls `add` if they turn out not to explain a new spec.
+    pub fn observer(
+        self: &Arc<Self>,
+        key: &ObjectKey,
+        add: impl Fn(&ObjectKey, Terms) + Send + Sync + 'static,
+    ) -> Arc<dyn Observer> {
+        Arc::new(RunObserver { causes: self.clone(), key: key.clone(), add })
     }
 
     /// Forgets old writes, and the objects that are at rest and not `is_queued`.
@@ -205,19 +229,43 @@ impl Causes {
     }
 }
 
-struct RunObserver(Arc<Causes>, ObjectKey);
+struct RunObserver<F> {
+    causes: Arc<Causes>,
+    key: ObjectKey,
+    add: F,
+}
 
-impl Observer for RunObserver {
+impl<F: Fn(&ObjectKey, Terms) + Send + Sync> Observer for RunObserver<F> {
     fn follows(&self, group: &str, plural: &str) -> bool {
-        self.0.watched.iter().any(|watched| (&*watched.0, &*watched.1) == (group, plural))
+        self.causes.watched.iter().any(|watched| (&*watched.0, &*watched.1) == (group, plural))
     }
 
     fn cached(&self, _: &ResourcePath<'_>) -> Cached {
         Cached::new()
     }
 
+    fn note_in_flight(&self, path: &ResourcePath<'_>, is_in_flight: bool) {
+        let Self { causes, key, add } = self;
+        if path.name != Some(key.name()) {
+            return;
+        }
+        let mut inner = causes.inner.lock();
+        let Some(record) = inner.objects.get_mut(key) else { return };
+        let Some(run) = &mut record.run else { return };
+        // A write may have been moved out of an earlier run.
+        run.writes_in_flight =
+            run.writes_in_flight.saturating_add_signed(if is_in_flight { 1 } else { -1 });
+        if run.writes_in_flight == 0
+            && let Some(event) = run.in_doubt.take_new_intent(key)
+        {
+            let terms = causes.note_news(key, record, event);
+            drop(inner);
+            add(key, terms);
+        }
+    }
+
     fn observe(&self, write: &Write<'_>) {
-        let Self(causes, key) = self;
+        let Self { causes, key, .. } = self;
         let Inner { objects, written } = &mut *causes.inner.lock();
         let Some(Record { run: Some(run), requests, .. }) = objects.get_mut(key) else { return };
         if let (Effect::Stored(object), Some(intent)) = (write.effect, write.intent)

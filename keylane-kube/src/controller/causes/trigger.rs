@@ -6,21 +6,20 @@ use std::sync::Arc;
 use kube::Resource;
 use kube::api::ObjectMeta;
 
-use crate::ObjectKey;
-use crate::controller::source::{Cause, Change};
-use crate::controller::watch::hash_of;
-use crate::writes::Reach;
+use crate::controller::source::{Cause, Change, ObjectEvent};
 
 #[derive(Clone)]
 pub enum Trigger {
     /// A change of the object or of a related one, by somebody else as far as is known.
-    News(Event),
+    News(ObjectEvent),
     /// One that the object's own reconcile has made, or seems to have.
-    Echo(Event),
+    Echo(ObjectEvent),
     /// `reconcile_on`, or a related stream.
     Stream,
     /// `reconcile_all_on`.
     Signal,
+    /// A `KeyedNotify` of the user's.
+    Notification,
     Handle,
     List,
     RelatedList,
@@ -28,71 +27,51 @@ pub enum Trigger {
     TakeOver,
 }
 
-/// One change of one object.
-#[derive(Clone)]
-pub struct Event {
-    kind: Arc<str>,
-    pub(super) object: ObjectKey,
-    /// The hash of its new `resourceVersion`.
-    pub(super) version: u64,
-    pub(super) is_delete: bool,
-    /// A list shows only the last of several writes.
-    pub(super) is_listed: bool,
-    /// No write that reaches less can have made it.
-    pub(super) reach: Reach,
-}
-
 impl Trigger {
     /// An object has changed in a way that cannot be compared, or is gone.
     pub fn of_metadata(kind: &Arc<str>, meta: &ObjectMeta, cause: Cause, is_delete: bool) -> Self {
-        Self::News(Event { is_delete, ..Event::new(kind, meta, cause) })
+        Self::News(ObjectEvent::of_metadata(kind, meta, cause, is_delete))
     }
 
     pub fn of_change(kind: &Arc<str>, change: &Change<impl Resource>, cause: Cause) -> Self {
-        let reach = match &change.before {
-            Some(it) if it.meta().generation != change.now.meta().generation => Reach::Anything,
-            _ if change.is_edit_for_sure() => Reach::Metadata,
-            _ => Reach::Status,
-        };
-        let event = Event { reach, ..Event::new(kind, change.now.meta(), cause) };
-        if change.looks_like_echo { Self::Echo(event) } else { Self::News(event) }
+        Self::of_event(ObjectEvent::of_change(kind, change, cause))
+    }
+
+    pub fn of_event(event: ObjectEvent) -> Self {
+        if event.looks_like_echo { Self::Echo(event) } else { Self::News(event) }
     }
 
     pub fn cuts_backoff(&self) -> bool {
-        matches!(self, Self::News(_) | Self::Stream | Self::Signal | Self::Handle)
+        matches!(
+            self,
+            Self::News(_) | Self::Stream | Self::Signal | Self::Notification | Self::Handle
+        )
     }
 
     /// Whether a run can cause it, so that it can be part of a loop.
     pub fn may_loop(&self) -> bool {
-        matches!(self, Self::News(_) | Self::Echo(_) | Self::Stream | Self::Signal)
-    }
-}
-
-impl Event {
-    fn new(kind: &Arc<str>, meta: &ObjectMeta, cause: Cause) -> Self {
-        Self {
-            kind: kind.clone(),
-            object: ObjectKey::of_metadata(meta),
-            version: hash_of(&meta.resource_version),
-            is_delete: false,
-            is_listed: cause.is_list(),
-            reach: Reach::Status,
-        }
+        matches!(
+            self,
+            Self::News(_) | Self::Echo(_) | Self::Stream | Self::Signal | Self::Notification
+        )
     }
 }
 
 impl fmt::Display for Trigger {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::News(Event { kind, object, is_delete: true, .. }) => {
+            Self::News(ObjectEvent { kind, object, is_delete: true, .. }) => {
                 write!(f, "the delete of {kind} {object}")
             }
-            Self::News(Event { kind, object, .. }) => write!(f, "a change of {kind} {object}"),
-            Self::Echo(Event { kind, object, .. }) => {
+            Self::News(ObjectEvent { kind, object, .. }) => {
+                write!(f, "a change of {kind} {object}")
+            }
+            Self::Echo(ObjectEvent { kind, object, .. }) => {
                 write!(f, "the echo of a write to {kind} {object}")
             }
             Self::Stream => f.write_str("a stream"),
             Self::Signal => f.write_str("reconcile_all_on"),
+            Self::Notification => f.write_str("a notification"),
             Self::Handle => f.write_str("reconcile_now"),
             Self::List => f.write_str("a list"),
             Self::RelatedList => f.write_str("a list of a related kind"),

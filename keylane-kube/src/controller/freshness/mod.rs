@@ -395,6 +395,10 @@ impl Observer for Run {
         self.freshness.cached(path)
     }
 
+    fn note_in_flight(&self, path: &ResourcePath<'_>, is_in_flight: bool) {
+        self.observer.iter().for_each(|observer| observer.note_in_flight(path, is_in_flight));
+    }
+
     fn observe(&self, write: &Write<'_>) {
         let Self { freshness, key, observer } = self;
         observer.iter().for_each(|observer| observer.observe(write));

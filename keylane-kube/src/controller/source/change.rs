@@ -9,7 +9,7 @@ use kube::{Resource, ResourceExt};
 use super::contents::{Contents, Entry};
 use crate::ObjectKey;
 use crate::controller::object::{Object, revision_in};
-use crate::controller::watch::{Unreadable, WatchState, fingerprint};
+use crate::controller::watch::{Edit, Fingerprint, Unreadable, WatchState};
 
 /// One version of an object, as a watch brings it.
 pub type Item<K> = Result<Arc<K>, Arc<Unreadable>>;
@@ -60,6 +60,8 @@ pub struct Change<K> {
     pub was_unreadable: bool,
     /// Only its status has changed, on a client that does not tell whose write that was.
     pub looks_like_echo: bool,
+    /// Something has changed that is neither metadata nor status.
+    pub has_new_spec: bool,
 }
 
 /// A change to a version that cannot be read.
@@ -137,6 +139,7 @@ impl<K: Object> Batch<K> {
                     now,
                     was_unreadable: false,
                     looks_like_echo: false,
+                    has_new_spec: false,
                 })),
             }
         }
@@ -158,12 +161,13 @@ impl<K: Object> Batch<K> {
         match now {
             Ok(now) => {
                 let was_unreadable = before.unreadable.is_some();
-                let looks_like_echo = !watch.route.is_tracked()
-                    && changes_only_status(watch, before.meta(), now.meta())
-                    && !was_unreadable
-                    && before.readable.is_some();
                 let before = before.readable;
-                self.present.push(Change { before, now, was_unreadable, looks_like_echo });
+                let edit = edit_of(watch, before.as_ref().map(|it| it.meta()), now.meta());
+                let looks_like_echo =
+                    edit == Edit::Status && !was_unreadable && !watch.route.is_tracked();
+                let has_new_spec = edit == Edit::Spec;
+                let change = Change { before, now, was_unreadable, looks_like_echo, has_new_spec };
+                self.present.push(change);
             }
             Err(now) => self.unreadable.push(Spoiled { before, now }),
         }
@@ -197,12 +201,11 @@ fn split<K: Object>(contents: &Contents<K>, meta: &ObjectMeta) -> (Entry<K>, Opt
     }
 }
 
-fn changes_only_status(watch: &WatchState, before: Option<&ObjectMeta>, now: &ObjectMeta) -> bool {
-    // Of a stream of the user's, no text has been seen.
-    watch.fingerprints.note_stored(now).unwrap_or_else(|| {
-        now.generation.is_some()
-            && before.is_some_and(|before| fingerprint(before, None) == fingerprint(now, None))
-    })
+fn edit_of(watch: &WatchState, before: Option<&ObjectMeta>, now: &ObjectMeta) -> Edit {
+    let by_text = watch.fingerprints.note_stored(now);
+    let by_generation =
+        |before| Fingerprint::new(before, None).edit_to(Fingerprint::new(now, None));
+    before.map_or(Edit::Other, |before| by_text.unwrap_or_else(|| by_generation(before)))
 }
 
 pub fn is_same_version(one: &ObjectMeta, other: &ObjectMeta) -> bool {

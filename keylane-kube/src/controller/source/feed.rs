@@ -1,7 +1,7 @@
 //! What the clones of a source share: one watch, which any of their controllers drives.
 
 use std::future::pending;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use kube::runtime::reflector::Store;
 use kube::runtime::reflector::store::Writer;
@@ -13,6 +13,7 @@ use super::change::{Batch, Cause, Item, ListKind, is_same_version, meta_of};
 use super::contents::Contents;
 use super::follower::{follow, undated};
 use super::outlet::{Listener, Outlet, Subscriber};
+use super::readers::Readers;
 use super::status::FeedStatus;
 use super::steps::{List, Step, Steps};
 use super::view::{AnyStore, View};
@@ -21,6 +22,7 @@ use crate::controller::object::{Object, revision_in};
 use crate::controller::watch::{
     Awaited, Collection, Events, Moment, Refusal, Stamp, Watch, WatchErrors, WatchState,
 };
+use crate::key::FullName;
 use crate::writes::Route;
 
 /// Starts a watch, with the arguments of [`Watch::events`].
@@ -31,6 +33,7 @@ pub struct Feed<K: Object> {
     /// One for each namespace, in the order of their names, or none for a stream of the user's.
     pub watches: Vec<Watch>,
     pub status: Arc<FeedStatus>,
+    pub(super) readers: Arc<Readers<FullName>>,
     pub(super) open: Open<K>,
     pub(super) wrappers: Arc<Wrappers<K>>,
     /// The state of each watch, or one for the stream.
@@ -75,8 +78,11 @@ impl<K: Object> Feed<K> {
         if stream.is_some() {
             states.push(Arc::new(WatchState::new("", None, Route::default(), changed)));
         }
+        let readers = Arc::new(Readers::new(status.clone(), &status.kind));
+        let outlet = Mutex::new(Outlet::new(writer, Arc::<Readers<_>>::downgrade(&readers)));
         Self {
             contents,
+            readers,
             watches,
             status,
             open: Arc::new(Watch::events),
@@ -84,7 +90,7 @@ impl<K: Object> Feed<K> {
             states,
             config,
             stream: Mutex::new(stream),
-            outlet: Mutex::new(Outlet::new(writer)),
+            outlet,
             running: tokio::sync::Mutex::new(None),
         }
     }
@@ -137,6 +143,13 @@ impl<K: Object> Feed<K> {
         let subscriber = Arc::new(Subscriber { listener, errors });
         self.outlet.lock().add(subscriber.clone(), &self.contents);
         Subscription { feed: self.clone(), subscriber }
+    }
+
+    /// `follower` hears of each change after `catch_up`, during which the store does not change.
+    pub(super) fn add_follower(&self, follower: Weak<dyn Listener<K>>, catch_up: impl FnOnce()) {
+        let mut outlet = self.outlet.lock();
+        catch_up();
+        outlet.followers.push(follower);
     }
 
     async fn drive(&self) {

@@ -2,41 +2,50 @@
 
 mod change;
 mod contents;
+mod event;
 mod feed;
 mod follower;
+mod index;
 pub(super) mod mapped;
 mod outlet;
+mod readers;
 mod status;
 mod steps;
 mod view;
 mod wrappers;
 
+use std::any::TypeId;
 use std::fmt::{self, Debug};
+use std::hash::Hash;
 use std::sync::Arc;
 
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt};
 use kube::Api;
-use kube::core::NamespaceScope;
+use kube::core::{ClusterResourceScope, NamespaceResourceScope, NamespaceScope};
 use kube::runtime::Predicate;
-use kube::runtime::reflector::Store;
+use kube::runtime::reflector::{ObjectRef, Store};
 use kube::runtime::watcher::{self, Event};
 
 pub(super) use self::change::{Batch, Cause, Change, Filter, ListKind, Spoiled};
 pub(super) use self::contents::Contents;
+pub(super) use self::event::ObjectEvent;
 pub(super) use self::feed::Feed;
+pub use self::index::Index;
 pub(super) use self::outlet::{Listener, Staged};
+pub(super) use self::readers::{Notice, Reader};
 pub(super) use self::status::FeedStatus;
 pub(super) use self::view::View;
 use super::object::Object;
 use super::watch::Collection;
 use crate::Error;
+use crate::key::FullName;
 use crate::replicas::is_dns_label;
 
 /// A watch of one kind, its store, and which of its changes trigger a reconcile.
 ///
 /// Give it to [`Controller::for_source`](crate::Controller::for_source) for the objects to
-/// reconcile, or to [`owns_source`](crate::ControllerBuilder::owns_source) and
+/// reconcile, or to [`reads`](crate::ControllerBuilder::reads), [`owns_source`](crate::ControllerBuilder::owns_source) and
 /// [`watches_source`](crate::ControllerBuilder::watches_source) for related ones.
 ///
 /// ```no_run
@@ -205,7 +214,7 @@ impl<K: Object> Source<K> {
     }
 
     /// Lets a change trigger only if it changes the value of `predicate`, or that has none. The
-    /// store and the limits still see every change.
+    /// store, the limits and those who [`get`](Self::get) the object still see every change.
     ///
     /// It takes [kube's predicates](kube::runtime::predicates), their combinations, and any
     /// `Fn(&K) -> Option<u64>`, and replaces an earlier one. An object that is new, is gone, begins
@@ -220,6 +229,48 @@ impl<K: Object> Source<K> {
     /// For related objects, the source's client has to be from [`track_writes`](crate::track_writes).
     pub fn store(&self) -> Store<K> {
         self.feed.share_store()
+    }
+
+    /// The cached object of this name.
+    ///
+    /// In a reconcile it also depends on that object, present or absent: the reconciled object runs again when
+    /// it comes, changes or goes. [`dependencies`](crate::dependencies) has the rules and an example.
+    ///
+    /// # Panics
+    ///
+    /// In a reconcile of a controller that was not given this source, and anywhere if no controller was. The
+    /// store would be empty or stale, and an object would seem to be missing.
+    #[track_caller]
+    pub fn get(&self, object: &ObjectRef<K>) -> Option<Arc<K>> {
+        self.feed.readers.add(|| {
+            // kube's store finds an object of the whole cluster under any namespace.
+            let (scope, namespace) = (TypeId::of::<K::Scope>(), object.namespace.as_deref());
+            let own = namespace.filter(|_| scope != TypeId::of::<ClusterResourceScope>());
+            let may_have_none = own.is_some() && scope != TypeId::of::<NamespaceResourceScope>();
+            let namespaces = [own].into_iter().chain(may_have_none.then_some(None));
+            namespaces.map(|namespace| FullName::new(namespace, &object.name))
+        });
+        self.feed.contents.store.get(object)
+    }
+
+    /// Indexes the objects by the values that `values_of` gives for each: none, one or many, such as in an
+    /// `Option` or a `Vec`. Make it once, and keep it in the reconciler's context.
+    ///
+    /// ```
+    /// # use k8s_openapi::api::core::v1::Pod;
+    /// # use keylane_kube::Source;
+    /// # use kube::ResourceExt;
+    /// # fn count(pods: Source<Pod>) {
+    /// let by_team = pods.index(|pod| pod.labels().get("team").cloned());
+    /// println!("storage has {} Pods", by_team.get("storage").len());
+    /// # }
+    /// ```
+    pub fn index<V, I>(&self, values_of: impl Fn(&K) -> I + Send + Sync + 'static) -> Index<K, V>
+    where
+        I: IntoIterator<Item = V>,
+        V: Hash + Eq + Clone + Debug + Send + Sync + 'static,
+    {
+        Index::new(&self.feed, Box::new(move |object| Vec::from_iter(values_of(object))))
     }
 }
 

@@ -1,7 +1,7 @@
 //! Writes a source's store, and tells the controllers that have it.
 
 use std::collections::HashSet;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use kube::runtime::reflector::store::Writer;
 use kube::runtime::watcher::{self, Event};
@@ -18,7 +18,7 @@ pub struct Subscriber<K> {
     pub errors: WatchErrors,
 }
 
-/// A controller that reconciles a source's objects, or others which their changes trigger.
+/// Whoever follows a source's changes: a controller, an index, or the readers of its objects.
 pub trait Listener<K>: Send + Sync {
     /// Works out what `batch` means, before the store has it.
     fn stage(&self, batch: &Batch<K>) -> Box<dyn Staged + '_>;
@@ -39,11 +39,13 @@ pub struct Outlet<K: Object> {
     writer: Writer<K>,
     has_filled: bool,
     pub subscribers: Vec<Arc<Subscriber<K>>>,
+    /// The indexes and the readers, which do not keep the watch going.
+    pub followers: Vec<Weak<dyn Listener<K>>>,
 }
 
 impl<K: Object> Outlet<K> {
-    pub fn new(writer: Writer<K>) -> Self {
-        Self { writer, has_filled: false, subscribers: Vec::new() }
+    pub fn new(writer: Writer<K>, readers: Weak<dyn Listener<K>>) -> Self {
+        Self { writer, has_filled: false, subscribers: Vec::new(), followers: vec![readers] }
     }
 
     /// A controller that comes late is given what the source has as its first list.
@@ -65,10 +67,12 @@ impl<K: Object> Outlet<K> {
         self.subscribers.iter().for_each(|subscriber| subscriber.listener.date_list(revision));
     }
 
-    /// Changes the limits, then the store, and then the queues.
+    /// Changes the limits, then the indexes and the store, and then the queues.
     pub fn publish(&mut self, contents: &Contents<K>, mut batch: Batch<K>) {
-        let mut staged: Vec<_> =
-            self.subscribers.iter().map(|it| it.listener.stage(&batch)).collect();
+        self.followers.retain(|follower| follower.strong_count() > 0);
+        let followers = Vec::from_iter(self.followers.iter().filter_map(Weak::upgrade));
+        let listeners = self.subscribers.iter().map(|it| &it.listener).chain(&followers);
+        let mut staged = Vec::from_iter(listeners.map(|listener| listener.stage(&batch)));
 
         let mended = batch.present.iter().filter(|it| it.was_unreadable).map(|it| &it.now);
         let no_longer_unreadable: Vec<_> = (mended.chain(&batch.gone))

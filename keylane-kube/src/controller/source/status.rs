@@ -1,12 +1,18 @@
 //! Whether a source has listed and its watches work, for those who do not know its kind.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::contents::Unreadables;
+use crate::ObjectKey;
 use crate::controller::watch::{Moment, WatchState};
+
+/// The objects on whose present version the closure of one index has panicked, with the cause.
+pub type Unindexed = Mutex<BTreeMap<ObjectKey, String>>;
 
 pub struct FeedStatus {
     pub kind: String,
@@ -18,8 +24,11 @@ pub struct FeedStatus {
     /// Told of each change of that, and of the watches' state.
     changed: Arc<Notify>,
     is_store_shared: AtomicBool,
-    /// Each `Source` has a clone of this. A controller keeps no `Source`, so those are the user's.
+    /// Some controller has this source.
+    is_given: AtomicBool,
+    /// Each `Source` and `Index` has a clone of this. A controller keeps neither, so those are the user's.
     pub(super) handles: Arc<()>,
+    indexes: Mutex<Vec<Weak<Unindexed>>>,
 }
 
 impl FeedStatus {
@@ -29,8 +38,46 @@ impl FeedStatus {
         unreadables: Arc<Unreadables>,
         changed: Arc<Notify>,
     ) -> Self {
-        let (listed, is_store_shared, handles) = Default::default();
-        Self { kind, watches, unreadables, listed, changed, is_store_shared, handles }
+        let (listed, is_store_shared, is_given, handles, indexes) = Default::default();
+        Self {
+            kind,
+            watches,
+            unreadables,
+            listed,
+            changed,
+            is_store_shared,
+            is_given,
+            handles,
+            indexes,
+        }
+    }
+
+    pub fn note_given(&self) {
+        self.is_given.store(true, Ordering::SeqCst);
+    }
+
+    pub(super) fn is_given(&self) -> bool {
+        self.is_given.load(Ordering::SeqCst)
+    }
+
+    pub(super) fn has_handles(&self) -> bool {
+        Arc::strong_count(&self.handles) > 1
+    }
+
+    pub(super) fn add_index(&self) -> Arc<Unindexed> {
+        let (mut indexes, unindexed) = (self.indexes.lock(), Arc::default());
+        indexes.retain(|other| other.strong_count() > 0);
+        indexes.push(Arc::downgrade(&unindexed));
+        unindexed
+    }
+
+    /// The objects that do not parse or cannot be indexed, with the cause.
+    pub fn set_aside(&self) -> Vec<(ObjectKey, String)> {
+        let unreadable = self.unreadables.all();
+        let unreadable = unreadable.iter().map(|it| (it.key.clone(), it.cause.clone()));
+        let indexes = self.indexes.lock();
+        let unindexed = indexes.iter().filter_map(Weak::upgrade).flat_map(|it| it.lock().clone());
+        unreadable.chain(unindexed).collect()
     }
 
     pub(super) fn note_store_shared(&self) {
@@ -40,7 +87,7 @@ impl FeedStatus {
     /// Whether code of the user's has the store, or can still get it.
     pub fn is_readable(&self) -> bool {
         // In this order, because a `Source` may give out its store and then be dropped.
-        Arc::strong_count(&self.handles) > 1 || self.is_store_shared.load(Ordering::SeqCst)
+        self.has_handles() || self.is_store_shared.load(Ordering::SeqCst)
     }
 
     pub(super) fn set_listed(&self, listed: bool) {

@@ -28,7 +28,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 
 pub(super) use self::collection::{Collection, Listing, Stamp};
-pub(super) use self::edits::{fingerprint, hash_of};
+pub(super) use self::edits::{Edit, Fingerprint, hash_of};
 pub(super) use self::history::history;
 pub(super) use self::parse::{Parsed, Unreadable};
 pub(super) use self::progress::{Awaited, Progress};

@@ -332,7 +332,7 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
     }
 
     fn note_read(&self, parsed: &Parsed<T>, text: RawObject<'_>) {
-        if let (Ok(object), false) = (parsed, self.state.route.is_tracked()) {
+        if let Ok(object) = parsed {
             let content = (!T::metadata_api()).then(|| text.content());
             self.state.fingerprints.note_read(object.meta(), content);
         }

@@ -1,6 +1,7 @@
 //! On the API server in memory and a paused clock, with faults that each test sets up.
 
 mod bad_objects;
+mod dependencies;
 mod failures;
 mod finalizers;
 mod health;
@@ -16,6 +17,7 @@ mod replies;
 mod rollout;
 mod sources;
 mod stale_caches;
+mod superseding;
 mod taking_over;
 mod together;
 mod watches;

@@ -1,0 +1,159 @@
+//! Which objects have read what of a source, and so run again when that changes.
+//!
+//! No change is missed: a read depends first and looks second, and a change is stored first and notified
+//! second. The dependencies themselves are the queue's, so each run replaces those of the last.
+
+use std::borrow::Borrow;
+use std::fmt::{self, Debug};
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use keylane::KeyedNotify;
+
+use super::change::{Batch, Cause, ListKind};
+use super::event::ObjectEvent;
+use super::outlet::{Listener, Staged};
+use super::status::FeedStatus;
+use crate::controller::object::Object;
+use crate::key::FullName;
+use crate::panics::catch;
+
+tokio::task_local! {
+    static READER: Reader;
+    static NOTICE: Notice;
+}
+
+/// A controller's run, as the sources that it reads see it.
+#[derive(Clone)]
+pub struct Reader {
+    /// Those that the controller was given, beginning with its own.
+    pub sources: Arc<[Arc<FeedStatus>]>,
+    /// No change brings a deleted object back, so its last run depends on nothing.
+    pub is_last_run: bool,
+}
+
+impl Reader {
+    pub fn scope<F: Future>(self, run: F) -> impl Future<Output = F::Output> {
+        READER.scope(self, run)
+    }
+}
+
+/// Why a source asks a queue to add a reader.
+#[derive(Clone)]
+pub enum Notice {
+    Change(ObjectEvent),
+    /// There was a change earlier in the reader's run. It has yet to look, so it will see that.
+    EarlierChange,
+}
+
+impl Notice {
+    /// For the queue's hook. `None` if the notification is not a source's.
+    pub fn present() -> Option<Self> {
+        NOTICE.try_with(Self::clone).ok()
+    }
+}
+
+/// Those who have read a source by one kind of value: a name, or that of an index.
+pub struct Readers<V> {
+    pub(super) source: Arc<FeedStatus>,
+    pub(super) kind: Arc<str>,
+    /// What `explain` puts before a value.
+    label: Arc<str>,
+    notify: KeyedNotify<Subject<V>>,
+}
+
+impl<V: Hash + Eq + Clone + Debug + Send + 'static> Readers<V> {
+    pub(super) fn new(source: Arc<FeedStatus>, label: &str) -> Self {
+        let (kind, label) = (source.kind.as_str().into(), label.into());
+        Self { source, kind, label, notify: KeyedNotify::new() }
+    }
+
+    /// Has the reconcile that calls this, if any, run again when one of `values` changes.
+    #[track_caller]
+    pub(super) fn add<I: IntoIterator<Item = V>>(&self, values: impl FnOnce() -> I) {
+        let kind = &self.kind;
+        let Ok(Reader { sources, is_last_run }) = READER.try_with(Reader::clone) else {
+            let advice = "give it to one, such as with `.reads(source.clone())`";
+            assert!(self.source.is_given(), "no controller fills this Source of {kind}: {advice}");
+            return;
+        };
+        assert!(
+            sources.iter().any(|given| Arc::ptr_eq(given, &self.source)),
+            "the controller of {} reads a Source of {kind} that it was not given: add \
+             `.reads(source.clone())` to its builder",
+            sources[0].kind
+        );
+        if !is_last_run {
+            for value in values() {
+                let subject = Subject { label: self.label.clone(), value };
+                NOTICE.sync_scope(Notice::EarlierChange, || self.notify.depend_on(subject));
+            }
+        }
+    }
+
+    /// Call it once the change can be read.
+    pub(super) fn notify(&self, value: &V, event: &ObjectEvent) {
+        if self.notify.is_empty() {
+            return;
+        }
+        let notify =
+            || NOTICE.sync_scope(Notice::Change(event.clone()), || self.notify.notify(value));
+        if let Err(cause) = catch("a closure of the queue", notify) {
+            tracing::warn!(kind = &*self.kind, object = %event.object, cause, "a reader misses a change");
+        }
+    }
+}
+
+impl<K: Object> Listener<K> for Readers<FullName> {
+    fn stage(&self, batch: &Batch<K>) -> Box<dyn Staged + '_> {
+        // No reconcile comes before the first list.
+        let may_be_read = self.source.has_handles() && batch.cause != Cause::List(ListKind::First);
+        let events =
+            may_be_read.then(|| ObjectEvent::all_of(&self.kind, batch).map(|(event, _)| event));
+        Box::new(Changes { readers: self, events: events.into_iter().flatten().collect() })
+    }
+}
+
+struct Changes<'a> {
+    readers: &'a Readers<FullName>,
+    events: Vec<ObjectEvent>,
+}
+
+impl Staged for Changes<'_> {
+    fn enqueue(&self) {
+        self.events.iter().for_each(|event| self.readers.notify(event.object.full_name(), event));
+    }
+}
+
+/// A value that prints with its kind. It compares and hashes as the value alone.
+#[derive(Clone)]
+struct Subject<V> {
+    label: Arc<str>,
+    value: V,
+}
+
+impl<V> Borrow<V> for Subject<V> {
+    fn borrow(&self) -> &V {
+        &self.value
+    }
+}
+
+impl<V: PartialEq> PartialEq for Subject<V> {
+    fn eq(&self, other: &Self) -> bool {
+        self.value == other.value
+    }
+}
+
+impl<V: Eq> Eq for Subject<V> {}
+
+impl<V: Hash> Hash for Subject<V> {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.value.hash(state);
+    }
+}
+
+impl<V: Debug> Debug for Subject<V> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {:?}", self.label, self.value)
+    }
+}
