@@ -1,6 +1,5 @@
 //! Who holds a key and since when, for the holders that say so.
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
@@ -126,8 +125,11 @@ impl Labels {
             text: text.clone(),
             held_for: since.now().since(Tick::START),
         };
-        let mut labels = Vec::from_iter(self.0.values().map(report));
-        labels.sort_by_key(|label| Reverse(label.held_for));
-        labels
+        let mut labels = Vec::from_iter(self.0.values());
+        labels.sort_by_key(|label| label.since.start());
+        // Each reads the clock. The oldest does so last, so that a delay cannot make it seem the newer.
+        let mut reports = Vec::from_iter(labels.into_iter().rev().map(report));
+        reports.reverse();
+        reports
     }
 }

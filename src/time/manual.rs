@@ -39,6 +39,8 @@ impl Clock {
         Self
     }
 
+    pub(crate) fn start(&self) -> impl Ord + use<> {}
+
     pub(crate) fn now(&self) -> Tick {
         NOW.get()
     }

@@ -21,6 +21,11 @@ impl Clock {
         Self { start: Instant::now() }
     }
 
+    /// Orders clocks by their age, with no reading.
+    pub(crate) fn start(&self) -> impl Ord + use<> {
+        self.start
+    }
+
     #[inline]
     pub(crate) fn now(&self) -> Tick {
         Tick::START.after(Instant::now().saturating_duration_since(self.start))
