@@ -12,6 +12,7 @@ use std::time::Duration;
 use keylane::{Action, AddOptions, KeyedNotify, WorkQueue, step_aside, superseded};
 use tokio::time::{Instant, sleep};
 
+const CALL_TIME: Duration = Duration::from_millis(10);
 const BUILD_TIME: Duration = Duration::from_millis(400);
 const DESTROY_TIME: Duration = Duration::from_millis(100);
 const VMS_IN_A_NETWORK: u32 = 2;
@@ -74,8 +75,10 @@ impl Manager {
             self.changes.depend_on(other);
             return Action::done();
         }
+        // The call counts against the concurrency, and the wait for its operation does not.
+        let operation = self.cloud.start(resource, wanted).await;
         tokio::select! {
-            () = step_aside(self.cloud.change(resource, wanted)) => self.changes.notify(&resource),
+            () = step_aside(self.cloud.finish(operation)) => self.changes.notify(&resource),
             () = superseded() => self.cloud.log(format!("{resource:?} is abandoned for a new spec")),
         }
         Action::done()
@@ -122,12 +125,22 @@ struct Cloud {
     events: Mutex<Vec<(Duration, String)>>,
 }
 
+struct Operation {
+    resource: Resource,
+    size: Option<Size>,
+}
+
 impl Cloud {
     fn size_of(&self, resource: Resource) -> Option<Size> {
         self.sizes.lock().unwrap().get(&resource).copied()
     }
 
-    async fn change(&self, resource: Resource, size: Option<Size>) {
+    async fn start(&self, resource: Resource, size: Option<Size>) -> Operation {
+        sleep(CALL_TIME).await;
+        Operation { resource, size }
+    }
+
+    async fn finish(&self, Operation { resource, size }: Operation) {
         if let Some(size) = size {
             sleep(BUILD_TIME).await;
             self.sizes.lock().unwrap().insert(resource, size);
@@ -146,7 +159,7 @@ impl Cloud {
 
 #[tokio::test(start_paused = true)]
 async fn each_step_begins_as_the_one_before_it_ends() {
-    let manager = build_and_tear_down(1000).await;
+    let manager = build_and_tear_down(4).await;
     let events = manager.cloud.events.lock().unwrap();
     let times = |kind: &str, what: &str| {
         let matching = events.iter().filter(|(_, it)| it.starts_with(kind) && it.contains(what));
@@ -154,10 +167,10 @@ async fn each_step_begins_as_the_one_before_it_ends() {
         times.dedup();
         times
     };
-    assert_eq!(times("Network", "ready"), [400]);
-    assert_eq!(times("Vm", "size 1"), [800]);
-    assert_eq!((times("Vm(0)", "abandoned"), times("Vm(0)", "ready")), (vec![600], vec![1000]));
-    assert_eq!(times("Disk", "ready"), [1200, 1400]);
-    assert_eq!(["Disk", "Vm", "Network"].map(|it| times(it, "gone")), [[1500], [1600], [1700]]);
+    assert_eq!(times("Network", "ready"), [410]);
+    assert_eq!(times("Vm", "size 1"), [820]);
+    assert_eq!((times("Vm(0)", "abandoned"), times("Vm(0)", "ready")), (vec![600], vec![1010]));
+    assert_eq!(times("Disk", "ready"), [1230, 1420]);
+    assert_eq!(["Disk", "Vm", "Network"].map(|it| times(it, "gone")), [[1530], [1640], [1750]]);
     assert!(manager.cloud.sizes.lock().unwrap().is_empty() && manager.changes.is_empty());
 }

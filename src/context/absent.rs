@@ -1,12 +1,19 @@
 //! The run context in a build that has only locks and batches, where there can be no run.
 
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 
 use crate::collections::wait_list::{WaiterId, Wakeups};
 use crate::explain::blocker::Blocker;
 
 pub(crate) fn is_set() -> bool {
     false
+}
+
+pub(crate) fn poll_passive<T>(
+    cx: &mut Context<'_>,
+    poll: impl FnOnce(&mut Context<'_>) -> Poll<T>,
+) -> Poll<T> {
+    poll(cx)
 }
 
 pub(crate) enum RunLink {}
@@ -44,6 +51,18 @@ pub(crate) fn poll_wait<T>(
 pub(crate) struct Call(());
 
 impl Call {
+    pub(crate) fn poll_with<T>(
+        &mut self,
+        waker: &Waker,
+        poll: impl FnOnce(&mut Context<'_>) -> Poll<T>,
+    ) -> Poll<T> {
+        poll(&mut Context::from_waker(waker))
+    }
+
+    pub(crate) fn has_timed_out(&self) -> bool {
+        false
+    }
+
     pub(crate) fn poll<T>(
         &mut self,
         cx: &mut Context<'_>,

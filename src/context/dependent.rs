@@ -37,8 +37,8 @@ impl Epoch {
 
 /// A queue, as its dependents see it.
 pub(crate) trait Dependents: Send + Sync {
-    /// Adds the dependent's key, unless that has been removed.
-    fn add(&self, dependent: &Dependent);
+    /// Adds the dependent's key, unless that has been removed. It asks for the key's group and tenant only if it `relabels`.
+    fn add(&self, dependent: &Dependent, relabels: bool);
     /// Forgets the dependent if it depends on nothing.
     fn release(&self, dependent: &Dependent);
 }
@@ -95,8 +95,9 @@ impl Dependent {
         Arc::new(Edge(Arc::downgrade(self), subject)).into()
     }
 
-    pub(crate) fn add_key(&self) {
-        self.queue.upgrade().inspect(|queue| queue.add(self));
+    /// For the key's own run, which may hold a mutex that the closures of `group_by` and `fair_by` take.
+    pub(crate) fn add_running_key(&self) {
+        self.queue.upgrade().inspect(|queue| queue.add(self, false));
     }
 }
 
@@ -143,7 +144,9 @@ struct Edge(Weak<Dependent>, Subject);
 
 impl Wake for Edge {
     fn wake(self: Arc<Self>) {
-        self.0.upgrade().inspect(|dependent| dependent.add_key());
+        if let Some(dependent) = self.0.upgrade() {
+            dependent.queue.upgrade().inspect(|queue| queue.add(&dependent, true));
+        }
     }
 }
 

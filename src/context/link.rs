@@ -149,6 +149,7 @@ pub(crate) struct RunLink(Arc<(Origin, Mutex<State>)>);
 struct State {
     status: Status,
     has_parked: bool,
+    has_timed_out: bool,
     priority: Priority,
     /// One at most for each thing that the run holds.
     loans: WaitList<Standing>,
@@ -220,6 +221,15 @@ impl RunLink {
         let mut state = self.0.1.lock();
         state.places += usize::from(is_place);
         Subscription { link: self.clone(), id: state.subscribers.push_back((waker, is_place)) }
+    }
+
+    pub(crate) fn has_timed_out(&self) -> bool {
+        self.0.1.lock().has_timed_out
+    }
+
+    /// Before its handler is dropped.
+    pub(crate) fn note_timeout(&self) {
+        self.0.1.lock().has_timed_out = true;
     }
 
     /// Fires when a new intent has made the run out of date.
@@ -332,6 +342,7 @@ impl RunLink {
         let state = State {
             status: Status::Running,
             has_parked: false,
+            has_timed_out: false,
             priority: origin.standing.priority,
             loans: WaitList::default(),
             combinators: WaitList::default(),

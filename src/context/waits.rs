@@ -3,7 +3,7 @@
 use std::mem;
 use std::panic::Location;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 
 use super::current::{Route, is_set, note_work, with_current};
 use super::relay::{OwnedRelay, Relay, Role};
@@ -148,6 +148,20 @@ impl Call {
         poll: impl FnOnce(&mut Context<'_>) -> Poll<T>,
     ) -> Poll<T> {
         if self.0.is_none() && !is_aside() { poll(cx) } else { self.poll_aside(cx, poll) }
+    }
+
+    /// For a call that has a waker of its own. The present run counts it, and the waits inside it, as its own.
+    pub(crate) fn poll_with<T>(
+        &mut self,
+        waker: &Waker,
+        poll: impl FnOnce(&mut Context<'_>) -> Poll<T>,
+    ) -> Poll<T> {
+        self.poll_aside(&mut Context::from_waker(waker), poll)
+    }
+
+    /// Whether its run has timed out while it was pending.
+    pub(crate) fn has_timed_out(&self) -> bool {
+        self.0.as_ref().is_some_and(|relay| relay.0.link.has_timed_out())
     }
 
     #[cold]

@@ -19,9 +19,12 @@ impl<K: Hash + Eq + Clone + Debug + Send + 'static> KeyedNotify<K> {
     ///
     /// - It may come long after the handler has read the state. If `key` may have been notified since the run
     ///   began, a dependency that is new costs one more run.
+    /// - The look must be the run's own. If runs share it through a [`SingleFlight`](crate::SingleFlight), which can
+    ///   give an older answer, [`forget`](crate::SingleFlight::forget) the key before you notify.
     /// - A run's dependencies replace those of the last, so state them on every run. A failed run's add to them.
     /// - They outlast [`Action::done`](crate::Action::done) and [`give_up`](crate::Action::give_up). Such a key
     ///   holds no task, and counts for neither [`len`](crate::WorkQueue::len) nor [`idle`](crate::WorkQueue::idle).
+    ///   It is among the [`unfinished`](crate::WorkQueue::unfinished).
     /// - They end with [`remove`](crate::WorkQueue::remove), or with the last handle to this notifier.
     /// - [`explain`](crate::WorkQueue::explain) lists them, and says how often each has been notified.
     ///
@@ -53,7 +56,7 @@ impl<K: Hash + Eq + Clone + Debug + Send + 'static> KeyedNotify<K> {
     ///
     /// vms.add("vm-1");
     /// vms.idle().await;
-    /// assert_eq!(vms.explain("vm-1").unwrap().to_string(), r#"waiting: depends on "net-1""#);
+    /// assert_eq!(vms.explain("vm-1").unwrap().detail, r#"depends on "net-1""#);
     ///
     /// up.lock().unwrap().insert("net-1");
     /// networks.notify("net-1");
@@ -90,7 +93,7 @@ impl<K: Hash + Eq + Clone + Debug + Send + 'static> KeyedNotify<K> {
         let may_have_missed = table.recent.may_include(hash, run.origin().began);
         drop(table);
         if may_have_missed {
-            dependent.add_key();
+            dependent.add_running_key();
         }
     }
 }

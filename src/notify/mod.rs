@@ -84,7 +84,8 @@ impl<K: Hash + Eq> KeyedNotify<K> {
     /// Says that the state of `key` has changed. Call it after the change, and only if there was one: keys
     /// that depend on each other and notify on every run never come to rest.
     ///
-    /// It takes time in proportion to those who depend on `key`, however many depend on others.
+    /// It takes time in proportion to those who depend on `key`, however many depend on others. Like an `add`,
+    /// it calls their queues' closures, such as that of `group_by`, so hold no mutex that those take.
     pub fn notify<Q>(&self, key: &Q)
     where
         K: Borrow<Q>,

@@ -30,6 +30,9 @@ pub struct QueueSnapshot<K> {
     pub longest_aside: Vec<ExplainedKey<K>>,
     /// The keys that have been ready or waiting the longest. Delayed keys are not among them.
     pub longest_waiting: Vec<ExplainedKey<K>>,
+    /// The keys that have waited the longest for a [dependency](crate::KeyedNotify::depend_on). Those whose last run
+    /// gave a [reason](crate::Action::because) come first.
+    pub longest_dependent: Vec<ExplainedKey<K>>,
     /// The keys with the most failures in a row.
     pub most_failed: Vec<ExplainedKey<K>>,
     /// The keys that gave up last, and have not been added or removed since.
@@ -69,6 +72,7 @@ impl<K: fmt::Debug> fmt::Display for QueueSnapshot<K> {
             ("longest running", &self.longest_running),
             ("longest aside", &self.longest_aside),
             ("longest waiting", &self.longest_waiting),
+            ("longest dependent", &self.longest_dependent),
             ("most failed", &self.most_failed),
             (&format!("given up, {} in all", self.give_ups), &self.given_up),
         ] {

@@ -140,9 +140,10 @@ async fn a_cycle_rests_and_explain_shows_it() {
 
     assert_eq!(runs.all().len(), 3);
     let [a, b] = ["a", "b"].map(|key| queue.explain(key).unwrap());
-    assert_eq!((a.cause, a.to_string()), (Cause::Dependency, r#"waiting: depends on "b""#.into()));
-    assert_eq!(b.to_string(), r#"waiting: depends on "a" (notified once)"#);
-    assert!(queue.snapshot().to_string().contains("2 with dependencies"));
+    assert_eq!((a.cause, a.detail), (Cause::Dependency, r#"depends on "b""#.into()));
+    assert_eq!(b.detail, r#"depends on "a" (notified once)"#);
+    let snapshot = queue.snapshot();
+    assert_eq!((snapshot.causes[&Cause::Dependency], snapshot.longest_dependent.len()), (2, 2));
 }
 
 #[test]
@@ -281,4 +282,33 @@ fn a_hook_that_panics_for_one_dependent_keeps_no_other_from_being_added() {
     catch_unwind(AssertUnwindSafe(|| changes.notify(&()))).unwrap_err();
     assert_eq!(finish_all(&queue), [0, 2]);
     assert!(queue.idle().now_or_never().is_some());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_key_that_only_depends_keeps_its_reason_and_is_left_to_a_successor() {
+    let (queue, changes) = (WorkQueue::new(), KeyedNotify::new());
+    (0..1000).for_each(|reader| run_once(&queue, reader, &changes, ["settings"], Action::done()));
+    sleep(secs(10)).await;
+    run_once(&queue, 1000, &changes, ["net"], Action::done().because("its network is down"));
+    sleep(secs(30)).await;
+
+    let first = &queue.snapshot().longest_dependent[0];
+    assert_eq!((first.key, first.explanation.elapsed), (1000, Some(secs(30))));
+    assert!(first.explanation.detail.contains("its network is down"));
+    queue.close();
+    assert_eq!(queue.unfinished().len(), 1001);
+}
+
+#[test]
+fn depend_on_calls_no_closure_that_may_take_the_handlers_mutex() {
+    let (state, changes) = (Arc::new(Mutex::new(0)), KeyedNotify::new());
+    let own = state.clone();
+    let queue =
+        WorkQueue::builder().group_by(move |_| Some(*own.try_lock().unwrap()), 1).build().unwrap();
+    queue.add("vm");
+    let (item, _held) = (queue.try_get().unwrap(), state.lock().unwrap());
+    changes.notify("net");
+    item.depend_on(&changes, "net");
+    item.finish(Action::done());
+    assert_eq!(queue.stats().ready, 1);
 }

@@ -224,6 +224,40 @@ async fn an_owned_call_is_made_on_a_worker_also_once_its_first_caller_has_left()
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_owned_call_that_steps_aside_lends_its_carriers_worker() {
+    let (mut queue, backend) =
+        (builder().concurrency(2).build().unwrap(), Arc::<Backend>::default());
+    let (own, _held) = (backend.clone(), backend.locks.lock(0).await);
+    serve(&queue, move |key: u32, _| {
+        let (backend, for_call) = (own.clone(), own.clone());
+        async move {
+            let call = async move { for_call.call_locked(key / 100).await };
+            step_aside(backend.flights.run_owned(key / 2, call)).await;
+            Action::done()
+        }
+    });
+    queue.extend(0..100);
+    let start = Instant::now();
+    queue.add_and_wait(100).await.unwrap();
+    assert_eq!((start.elapsed(), queue.stats().aside), (secs(1), 100));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_queues_timeout_ends_an_owned_call_that_hangs() {
+    let mut queue = builder().timeout(secs(30)).build().unwrap();
+    let (flights, calls) = (Arc::new(SingleFlight::new()), Arc::new(AtomicUsize::new(0)));
+    serve(&queue, move |_: u32, _| {
+        let (flights, calls) = (flights.clone(), calls.clone());
+        let call = async move {
+            sleep(secs(if calls.fetch_add(1, Relaxed) == 0 { 1_000_000 } else { 1 })).await
+        };
+        async move { step_aside(flights.run_owned((), call)).map(|()| Action::done()).await }
+    });
+    queue.extend(0..100);
+    timeout(secs(35), queue.idle()).await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_shared_call_is_not_slowed_by_a_backlog() {
     let mut queue = builder().concurrency(2).build().unwrap();
     let (backend, start) = (Arc::<Backend>::default(), Instant::now());

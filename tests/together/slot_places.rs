@@ -143,3 +143,21 @@ fn parked_keys_that_are_removed_give_their_memory_back_with_no_further_call() {
         assert!(heap.bytes_current < 16 * 30_000, "{wait:?}: {} bytes", heap.bytes_current);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_run_that_is_superseded_before_it_asks_again_keeps_the_keys_place() {
+    let (queue, limit) = (WorkQueue::new(), ProvisioningLimit::new(0));
+    for key in 0..3 {
+        queue.add(key);
+        queue.try_get().unwrap().finish(Action::wait_for(limit.admit(key).unwrap_err()));
+    }
+    sleep(secs(1)).await;
+    queue.add(0);
+    let out_of_date = queue.try_get().unwrap();
+    queue.add_with(0, keylane::AddOptions::new().supersede());
+    out_of_date.finish(Action::done());
+    sleep(secs(1)).await;
+    queue.try_get().unwrap().finish(Action::wait_for(limit.admit(0).unwrap_err()));
+    limit.set_limit(1);
+    assert_eq!(*queue.get().await.unwrap().key(), 0);
+}

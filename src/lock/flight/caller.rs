@@ -244,6 +244,7 @@ impl<'a, K, V, S> Caller<'a, K, V, S> {
 
     #[inline(never)]
     fn give_up(&self, address: Address) {
+        let timed_out = self.sharer.as_ref().and_then(|sharer| sharer.take_if_timed_out());
         let mut shard = self.flights.shard(address.hash);
         if let Some(_key_and_lane) = shard.remove_if(address, Slot::has_one_claim) {
             drop(shard);
@@ -259,13 +260,13 @@ impl<'a, K, V, S> Caller<'a, K, V, S> {
         } else {
             slot.lane().leave(1, self.place, &mut wakeups)
         };
-        let is_deserted = slot.has_one_claim();
-        let orphan = Flight::of(slot.lane()).owned.take_if(|_| is_deserted);
+        let ends_call = slot.has_one_claim() || timed_out.is_some();
+        let orphan = Flight::of(slot.lane()).owned.take_if(|_| ends_call);
         drop(shard);
         if let Some(call) = orphan {
             // It keeps the lane until it has been dropped, so a key never has two calls at once.
             let _holder = Self::holder(self.flights, address, call.holder);
-            drop(call.cancel());
+            drop(timed_out.or_else(|| call.cancel()));
         }
     }
 }

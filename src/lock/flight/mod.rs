@@ -38,7 +38,7 @@ use crate::context::Call;
 ///
 /// **Put a timeout inside the call**, where it ends the call for all who share it. Callers whose own
 /// timeouts are all shorter than the call never get a result, and a caller that is kept but no longer
-/// polled stalls its key. [`run_owned`](Self::run_owned) has neither fault, for a call that borrows nothing.
+/// polled stalls its key. A call that borrows nothing can outlive such callers: see [`run_owned`](Self::run_owned).
 ///
 /// A call that asks for its own key waits for ever.
 ///
@@ -139,7 +139,10 @@ impl<K: Hash + Eq, V: Clone, S: BuildHasher> SingleFlight<K, V, S> {
     ///
     /// It goes on while anybody waits for it, even if that caller has been dropped or is no longer polled,
     /// and is dropped when the last has left. Nothing is spawned: those who wait poll it, so each of its
-    /// wake-ups wakes them all. In a queue's handlers one of them keeps its worker, until the call ends.
+    /// wake-ups wakes them all. In a queue's handlers it is the work of one of them, who keeps its worker for it.
+    ///
+    /// Callers that keep coming keep a call alive, so put a timeout inside it. A queue's
+    /// [`timeout`](crate::WorkQueueBuilder::timeout) ends it too, and another caller then makes its own.
     ///
     /// # Panics
     ///

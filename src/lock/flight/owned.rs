@@ -37,13 +37,16 @@ struct State<V> {
     carrier: Option<WaiterId>,
     /// How often it had been woken when its last poll began.
     polled_at: usize,
+    /// The caller that began it still waits. It has no other call to make.
+    has_owner: bool,
     /// For the caller that began it.
     panic: Option<Panic>,
 }
 
 impl<V> OwnedCall<V> {
     pub(super) fn new(call: BoxedCall<V>, holder: Option<WaiterId>) -> Arc<Self> {
-        let state = State { call: Some(call), carrier: None, polled_at: 0, panic: None };
+        let state =
+            State { call: Some(call), carrier: None, polled_at: 0, has_owner: true, panic: None };
         Arc::new(Self { woken: Arc::default(), holder, state: Mutex::new(state) })
     }
 
@@ -62,9 +65,9 @@ impl<V> OwnedCall<V> {
     }
 
     /// For the carrier. It is ready with `None` if the call has panicked. By then the call has been dropped.
-    fn poll(&self, mut call: BoxedCall<V>) -> Poll<Option<V>> {
+    fn poll(&self, mut call: BoxedCall<V>, work: &mut Call) -> Poll<Option<V>> {
         let waker = Waker::from(self.woken.clone());
-        let poll = || match call.as_mut().poll(&mut Context::from_waker(&waker)) {
+        let poll = || match work.poll_with(&waker, |cx| call.as_mut().poll(cx)) {
             Poll::Ready(result) => {
                 drop(call);
                 Ok(result)
@@ -120,7 +123,7 @@ impl<V> Sharer<V> {
     }
 
     /// Polls the call if it is due, and otherwise waits until it is. Returns what `poll_lane` and the call
-    /// have said. They get the same waker, so that a run counts either as at work or as waiting.
+    /// have said.
     pub(super) fn poll(
         &mut self,
         cx: &mut Context<'_>,
@@ -128,7 +131,7 @@ impl<V> Sharer<V> {
         poll_lane: &mut impl FnMut(&mut Context<'_>) -> Poll<()>,
     ) -> (Poll<()>, Poll<Option<V>>) {
         let wake_up = self.wake_up.insert(self.call.next_wake_up());
-        let mut listen = |cx: &mut Context<'_>| {
+        let listen = |cx: &mut Context<'_>| {
             if Pin::new(&mut *wake_up).poll(cx).is_ready() {
                 cx.waker().wake_by_ref();
             }
@@ -138,12 +141,20 @@ impl<V> Sharer<V> {
             self.work = Call::default();
             return (context::poll_wait(cx, blocker, listen), Poll::Pending);
         };
-        let carry = |cx: &mut Context<'_>| {
-            // The call holds the lane, which therefore has nothing to say.
-            let _ = listen(cx);
-            self.call.poll(call)
-        };
-        (Poll::Pending, self.work.poll(cx, carry))
+        let polled = self.call.poll(call, &mut self.work);
+        // The call alone says whether the run is at work. It holds the lane, which therefore has nothing to say.
+        let _ = context::poll_passive(cx, listen);
+        (Poll::Pending, polled)
+    }
+
+    /// The call, if this carrier's run has timed out on it. Callers that retry would otherwise keep a call that
+    /// hangs alive for ever.
+    pub(super) fn take_if_timed_out(&self) -> Option<BoxedCall<V>> {
+        let has_timed_out = self.work.has_timed_out();
+        let State { call, carrier, has_owner, .. } = &mut *self.call.state.lock();
+        call.take_if(|_| {
+            has_timed_out && *carrier == Some(self.place) && (self.has_begun_it || !*has_owner)
+        })
     }
 
     /// The call's panic, if this is the caller that began it.
@@ -156,7 +167,10 @@ impl<V> Sharer<V> {
 impl<V> Drop for Sharer<V> {
     fn drop(&mut self) {
         self.wake_up = None;
-        if self.call.state.lock().carrier.take_if(|it| *it == self.place).is_some() {
+        let mut state = self.call.state.lock();
+        state.has_owner &= !self.has_begun_it;
+        if state.carrier.take_if(|it| *it == self.place).is_some() {
+            drop(state);
             self.call.wake_all();
         }
     }

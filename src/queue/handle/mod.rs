@@ -263,7 +263,8 @@ impl<K: Hash + Eq + Clone> WorkQueue<K> {
     /// The keys that are still owed a run, in no particular order.
     ///
     /// After a shutdown these are what a successor has to pick up: the backlog, timers, parked
-    /// keys, cancelled runs, and whatever was added or requeued later.
+    /// keys, cancelled runs, whatever was added or requeued later, and the keys that
+    /// [depend](crate::KeyedNotify::depend_on) on something.
     pub fn unfinished(&self) -> Vec<K> {
         // Kept outside the step, so that a panicking `Clone` drops no key under the mutex.
         let mut keys = Vec::new();

@@ -13,8 +13,8 @@ impl<K> WorkQueue<K> {
     /// or submitted to a batch finishes, also in a pause. A handler that has done nothing but
     /// [stand aside](crate::step_aside) is cancelled.
     ///
-    /// Every way of shutting down cancels a handler that waits for a named slot, since the slot's holder
-    /// may never run again.
+    /// Every way of shutting down cancels a handler that waits for a named slot or a notification, since the key that
+    /// it needs may never run again.
     ///
     /// No way of shutting down discards a key: see [`unfinished`](Self::unfinished).
     pub fn close(&self) {

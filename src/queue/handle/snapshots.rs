@@ -6,7 +6,7 @@ use std::hash::Hash;
 
 use super::WorkQueue;
 use crate::explain::Cause;
-use crate::explain::shortlist::Shortlist;
+use crate::explain::shortlist::{KEYS_PER_LOCK, Shortlist};
 use crate::explain::text::cut;
 use crate::queue::explanation::Explanation;
 use crate::queue::snapshot::{ExplainedKey, QueueSnapshot};
@@ -67,6 +67,21 @@ impl<K: Hash + Eq + Clone> WorkQueue<K> {
             failed.trim();
         }
 
+        let mut dependent = Shortlist::new();
+        let departed =
+            self.shared.step(|inner, _| Vec::from_iter(inner.state.departed_dependents()));
+        for part in departed.chunks(KEYS_PER_LOCK) {
+            self.shared.step(|inner, _| {
+                for (key, rank) in
+                    part.iter().filter_map(|id| inner.state.resting_dependent(*id, start))
+                {
+                    dependent.offer(rank, key);
+                    *causes.entry(Cause::Dependency).or_default() += 1;
+                }
+            });
+            dependent.trim();
+        }
+
         QueueSnapshot {
             name: self.shared.hooks.name.as_deref().map(cut),
             stats,
@@ -76,6 +91,7 @@ impl<K: Hash + Eq + Clone> WorkQueue<K> {
             longest_aside: self.rows(aside, |it| it.state == KeyState::Running),
             longest_waiting: self
                 .rows(waiting, |it| matches!(it.state, KeyState::Ready | KeyState::Waiting)),
+            longest_dependent: self.rows(dependent, |it| it.cause == Cause::Dependency),
             most_failed: self.rows(failed, |it| it.failures > 0),
             given_up: self.rows(given_up, |it| it.state == KeyState::GivenUp),
         }

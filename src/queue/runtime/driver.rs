@@ -70,6 +70,10 @@ impl Driver {
         self.context.enter(code)
     }
 
+    pub(super) fn note_timeout(&self) {
+        self.context.link().inspect(|link| link.note_timeout());
+    }
+
     /// Whether the run is blocked or suspended, so that `poll_worker` has to come before its next `poll`.
     #[inline]
     pub(super) fn is_resting(&self) -> bool {

@@ -210,16 +210,17 @@ impl<K: Send + 'static> Queue for Shared<K> {
 }
 
 impl<K: Send + 'static> Dependents for Shared<K> {
-    fn add(&self, dependent: &Dependent) {
+    fn add(&self, dependent: &Dependent, relabels: bool) {
         let (hooks, mut labels, mut options) = (&self.hooks, None, Some(AddOptions::new()));
-        let needs_key = hooks.has_labels() || hooks.on_notify.is_some();
+        let relabels = relabels && hooks.has_labels();
+        let needs_key = relabels || hooks.on_notify.is_some();
         if let Some(clone_key) = hooks.clone_key.get().filter(|_| needs_key) {
             let Some(key) = self.step(|inner, _| inner.state.key_of(dependent).map(clone_key))
             else {
                 return;
             };
             options = hooks.on_notify.as_ref().map_or(options, |hook| hook(&key));
-            labels = options.filter(|_| hooks.has_labels()).map(|_| hooks.labels_of(&key));
+            labels = options.filter(|_| relabels).map(|_| hooks.labels_of(&key));
         }
         // The dependent is looked up again, so a key that has been removed meanwhile does not come back.
         if let Some(options) = options {

@@ -151,6 +151,7 @@ impl<K, Fut: Future<Output: IntoAction>> Task<K, Fut> {
             return CANCELLED;
         }
         if this.alarm.poll_until(&shared.clock, *this.deadline, cx).is_ready() {
+            this.driver.note_timeout();
             return Poll::Ready(Action::failure(Outcome::Timeout));
         }
         if this.driver.note_pending(shared, waits, cx) {

@@ -98,7 +98,11 @@ impl<K> State<K> {
 
         let (wait, parked) = match (future, before.wait) {
             (None, None) => (None, None),
-            (future, _) => self.replace_wait(run_id, future, link, failed_until.is_some(), now),
+            (future, _) => {
+                // Neither a failure nor a run that is out of date says that the key needs no slot.
+                let keeps_places = failed_until.is_some() || run.is_superseded;
+                self.replace_wait(run_id, future, link, keeps_places, now)
+            }
         };
         self.set_history(id, failures, advances, wait);
 
@@ -130,7 +134,7 @@ impl<K> State<K> {
         run: RunId,
         future: Option<(Box<dyn Send>, Priority)>,
         link: &mut Option<RunLink>,
-        has_failed: bool,
+        keeps_places: bool,
         now: &mut Now<'_>,
     ) -> (Option<WaitId>, Option<(WaitId, RunLink)>) {
         let id = self.keys.run(run).0;
@@ -141,7 +145,7 @@ impl<K> State<K> {
         });
         let wait = match &parked {
             Some((wait, _)) => Some(*wait),
-            None => old.filter(|&old| self.keep_places(old, link, has_failed)),
+            None => old.filter(|&old| self.keep_places(old, link, keeps_places)),
         };
         if let Some(old) = old.filter(|&old| Some(old) != wait) {
             self.discard_wait(old);

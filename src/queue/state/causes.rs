@@ -1,6 +1,7 @@
 //! What keeps each key where it is, as far as the queue knows. Asking changes nothing.
 
 use std::borrow::Borrow;
+use std::time::Duration;
 
 use super::State;
 use super::departed::{DepartureId, Memory};
@@ -45,9 +46,15 @@ impl<K> State<K> {
         };
         let (priority, failures) =
             give_up.map_or((Priority::Normal, 0), |it| (it.priority, it.failures));
-        let elapsed = give_up.map(|give_up| now.since(give_up.at));
+        let ended = (memory.give_up.as_ref().map(|it| (Outcome::GiveUp, it.at, &it.reason)))
+            .or(memory.done.as_ref().map(|(at, reason)| (Outcome::Done, *at, reason)));
+        let elapsed = ended.map(|(_, at, _)| now.since(at));
         let (blocker, if_passed_over, worked, place) = (None, cause, None, NO_PLACE);
-        let last_run = |reason| LastRun { outcome: Outcome::GiveUp, reason, ago: elapsed };
+        let last_run = ended.map(|(outcome, _, reason)| LastRun {
+            outcome,
+            reason: reason.clone(),
+            ago: elapsed,
+        });
         Some(KeyDetail {
             summary: KeySummary {
                 state,
@@ -61,7 +68,7 @@ impl<K> State<K> {
             },
             status: KeyStatus { state, priority, failures, due_in: None },
             site: WaitSite::default(),
-            last_run: give_up.map(|give_up| last_run(give_up.reason.clone())),
+            last_run,
             concurrency: self.settings.concurrency,
             is_worker_kept: false,
             dependent: memory.dependent.map(|name| self.dependent(name)),
@@ -70,6 +77,20 @@ impl<K> State<K> {
 
     pub(crate) fn given_up(&self) -> impl Iterator<Item = (DepartureId, &K)> {
         self.departed.listed()
+    }
+
+    /// A key that is owed no run until a notification. With it come whether its last run gave a reason, and
+    /// how long ago that ended.
+    pub(crate) fn resting_dependent(
+        &self,
+        id: DepartureId,
+        now: Tick,
+    ) -> Option<(&K, (bool, Option<Duration>))> {
+        let departure = self.departed.get(id)?;
+        let KeyDetail { summary, last_run, .. } =
+            self.detail_of_departure(&departure.memory, now)?;
+        let rank = (last_run.is_some_and(|it| it.reason.is_some()), summary.elapsed);
+        (summary.cause == Cause::Dependency).then_some((&departure.key, rank))
     }
 
     pub(crate) fn give_ups(&self) -> u64 {

@@ -28,6 +28,8 @@ pub(super) struct Memory {
     pub(super) give_up: Option<GiveUp>,
     pub(super) hold: Option<Weak<()>>,
     pub(super) dependent: Option<DependentId>,
+    /// When a dependent's last run ended, and why, unless that gave up.
+    pub(super) done: Option<(Tick, Option<String>)>,
 }
 
 pub(super) struct GiveUp {

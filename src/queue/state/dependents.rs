@@ -53,6 +53,14 @@ impl<K> State<K> {
         self.dependents[name.get()].dependent.clone()
     }
 
+    /// The dependents that have no entry.
+    pub(crate) fn departed_dependents(&self) -> impl Iterator<Item = DepartureId> {
+        self.dependents.iter().filter_map(|(_, known)| match known.home {
+            Home::Departure(departure) => Some(departure),
+            Home::Entry(_) => None,
+        })
+    }
+
     /// Its name may be another's by now.
     fn home_of(&self, dependent: &Dependent) -> Option<Home> {
         let known = self.dependents.get(dependent.id.get())?;

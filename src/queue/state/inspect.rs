@@ -98,6 +98,7 @@ impl<K> State<K> {
         entries
             .filter(|e| e.location() != Location::Nowhere || e.activity() == Activity::Parked)
             .map(|e| &e.key)
+            .chain(self.departed_dependents().filter_map(|id| Some(&self.departed.get(id)?.key)))
     }
 
     /// Counts the keys in these locations that are not running.

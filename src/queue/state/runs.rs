@@ -149,15 +149,16 @@ impl<K> State<K> {
         }
 
         if location == Location::Nowhere && wait.is_none() {
+            let mut reason = reason;
             let give_up = gives_up.then(|| GiveUp {
                 at: now.get(),
                 priority: run.priority,
                 failures: failures.saturating_add(u32::from(terms.has_error)),
-                reason,
+                reason: reason.take(),
                 spacing: self.keys.extra(id).failures.spacing,
                 is_listed: true,
             });
-            return Finished { wait: None, key: self.let_go(id, give_up, now) };
+            return Finished { wait: None, key: self.let_go(id, give_up, reason, now) };
         }
         self.update_link(id, now);
         if !run.removed {
@@ -171,14 +172,21 @@ impl<K> State<K> {
     }
 
     /// Takes a key that is owed nothing out of the queue. Returns a key to drop, unless it is remembered.
-    fn let_go(&mut self, id: Id, give_up: Option<GiveUp>, now: &mut Now<'_>) -> Option<K> {
+    fn let_go(
+        &mut self,
+        id: Id,
+        give_up: Option<GiveUp>,
+        reason: Option<String>,
+        now: &mut Now<'_>,
+    ) -> Option<K> {
         let (hash, hold) = (self.keys[id].hash, self.hold_of(id));
         let (dependent, key) = (self.set_dependent(id, None), self.forget(id));
         if give_up.is_none() && hold.is_none() && dependent.is_none() {
             return Some(key);
         }
         self.has_chores = true;
-        let memory = Memory { give_up, hold, dependent };
+        let done = (dependent.is_some() && give_up.is_none()).then(|| (now.get(), reason));
+        let memory = Memory { give_up, hold, dependent, done };
         let (departure, unlisted) =
             self.departed.insert(Departure { key, hash, memory }, now.get());
         dependent.into_iter().for_each(|dependent| self.house_in_departure(dependent, departure));

@@ -67,18 +67,18 @@ impl<K> State<K> {
     }
 
     /// For a run that has not parked its key again. Drops the future, and says whether the wait stays for
-    /// the key's places in line: those that the run has asked for, and after a failure all.
+    /// the key's places in line: those that the run has asked for, or all if it `keeps_old`.
     pub(super) fn keep_places(
         &mut self,
         wait: WaitId,
         link: &mut Option<RunLink>,
-        has_failed: bool,
+        keeps_old: bool,
     ) -> bool {
         self.settle_offer(wait);
         let (is_open, wait) = (self.is_open(), &mut self.waits[wait]);
         self.discards.extend(wait.future.take());
         let old = std::mem::take(&mut wait.links.0).into_iter();
-        let (mut kept, gone): (Vec<_>, _) = old.partition(|it| has_failed && it.has_places());
+        let (mut kept, gone): (Vec<_>, _) = old.partition(|it| keeps_old && it.has_places());
         self.discards.push(Box::new(Links(gone)));
         kept.extend(link.take_if(|link| is_open && link.has_places()));
         (wait.links.0, wait.offer, wait.has_ended) = (kept, Offer::Settled, false);

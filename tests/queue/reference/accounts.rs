@@ -70,7 +70,7 @@ impl Accounts {
             let why = queue.explain(&key);
             assert_eq!(why.as_ref().map(|why| why.state), state, "{key:?}");
             assert_eq!(why.as_ref().map_or(0, |why| why.depends_on.len()), dependencies, "{key:?}");
-            let Some(why) = why.filter(|_| !only_depends) else {
+            let Some(why) = why else {
                 self.last_runs.remove(&key);
                 continue;
             };

@@ -698,7 +698,11 @@ impl Model {
 
     pub fn unfinished(&self) -> Vec<Key> {
         let owed = self.entries.iter().filter(|(_, e)| e.request.is_some() || e.parked.is_some());
-        owed.map(|(&key, _)| key).collect()
+        let dependents = (0..ops::KEYS).map(Key).filter(|key| self.dependencies.count_of(*key) > 0);
+        let resting = dependents.filter(|key| !self.entries.contains_key(key));
+        let mut keys = Vec::from_iter(owed.map(|(&key, _)| key).chain(resting));
+        keys.sort();
+        keys
     }
 
     /// The state, the priority, the failures and the time until due.
