@@ -134,9 +134,10 @@ impl<K: Object> Dispatcher<K> {
         if !self.ownership.may_reconcile(key) {
             return false;
         }
-        let Terms { cuts_backoff, delay } = self.causes.note(key, trigger);
+        let Terms { cuts_backoff, delay, is_low } = self.causes.note(key, trigger);
         // A resync does not start now, so the run that is waiting cannot stand for it.
         if !self.freshness.is_waiting(key) || matches!(trigger, Trigger::Resync) {
+            let options = if is_low { options.resync() } else { options };
             let options = if cuts_backoff { options } else { options.respect_backoff() };
             self.add(key, options.after(delay));
         }

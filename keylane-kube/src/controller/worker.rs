@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, Either, select};
-use keylane::{Action, AddOptions, Outcome, name_wait, step_aside};
+use keylane::{Action, AddOptions, Outcome, Priority, name_wait, step_aside};
 use tokio_util::sync::CancellationToken;
 use tracing::Span;
 use tracing::field::display;
@@ -153,9 +153,10 @@ where
         object: Arc<K>,
         hold: Hold,
     ) -> Result<Action, String> {
-        let Dispatcher { causes, .. } = &*self.dispatcher;
+        let Dispatcher { causes, queue, .. } = &*self.dispatcher;
         let reconcile = finalizer::USED.scope(self.last_runs.finalizers.clone(), async {
-            match (causes.begin_run(key), Span::current()) {
+            let is_low = queue.status(key).is_some_and(|it| it.priority == Priority::Low);
+            match (causes.begin_run(key, is_low), Span::current()) {
                 (Some(trigger), span) => _ = span.record("trigger", display(trigger)),
                 (None, span) => _ = span.record("trigger", display("its last run")),
             }

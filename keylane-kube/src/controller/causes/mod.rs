@@ -2,6 +2,8 @@
 //!
 //! - An event is news unless it is an *echo*, which the object's own reconcile has caused. News cuts a
 //!   backoff short. `echoes` tells the two apart.
+//! - The echo of a run at low priority is low too. Otherwise the first objects of a list would run again
+//!   and again, ahead of those that have never run.
 //! - An object whose runs keep being triggered is in a loop, and its triggers are delayed. They are never
 //!   dropped, since nothing tells the last real change from the loop's.
 //! - The trigger shows in the run's span and in `explain`.
@@ -68,6 +70,8 @@ struct Record {
     advances_at: Option<Duration>,
     /// Its loop has been logged.
     is_slowed: bool,
+    /// Its latest run had low priority.
+    ran_low: bool,
 }
 
 impl Record {
@@ -88,6 +92,7 @@ struct Run {
 pub(super) struct Terms {
     pub cuts_backoff: bool,
     pub delay: Duration,
+    pub is_low: bool,
 }
 
 impl Causes {
@@ -100,6 +105,8 @@ impl Causes {
         let mut inner = self.inner.lock();
         let Inner { objects, written } = &mut *inner;
         let record = objects.entry(key.clone()).or_default();
+        // What only looks like an echo may be somebody else's change of a status.
+        let is_guess = matches!(trigger, Trigger::Echo(_));
         let trigger = match (trigger, &mut record.run) {
             (Trigger::News(event), _) if written.explain(key, event) => {
                 Trigger::Echo(event.clone())
@@ -113,7 +120,8 @@ impl Causes {
             _ => trigger.clone(),
         };
         let delay = if trigger.may_loop() { self.delay(record) } else { Duration::ZERO };
-        let terms = Terms { cuts_backoff: trigger.cuts_backoff(), delay };
+        let is_low = record.ran_low && matches!(trigger, Trigger::Echo(_)) && !is_guess;
+        let terms = Terms { cuts_backoff: trigger.cuts_backoff(), delay, is_low };
         let begins_loop = !delay.is_zero() && !std::mem::replace(&mut record.is_slowed, true);
         let to_log = begins_loop.then(|| record.next.as_ref().unwrap_or(&trigger).to_string());
         let rank = |it: &Trigger| (it.cuts_backoff(), it.may_loop());
@@ -136,9 +144,10 @@ impl Causes {
     }
 
     /// Notes that a reconcile of `key` begins. Returns its trigger, unless its last action asked for it.
-    pub fn begin_run(&self, key: &ObjectKey) -> Option<Trigger> {
+    pub fn begin_run(&self, key: &ObjectKey, is_low: bool) -> Option<Trigger> {
         let (mut inner, now) = (self.inner.lock(), self.epoch.elapsed());
         let record = inner.objects.entry(key.clone()).or_default();
+        record.ran_low = is_low;
         let is_advance = record.advances_at.take().is_some_and(|due| due <= now);
         let trigger = record.next.take().filter(|_| !is_advance);
         if trigger.as_ref().is_some_and(Trigger::may_loop) {

@@ -302,6 +302,30 @@ async fn a_fix_that_only_the_relist_of_a_stream_shows_is_tried_at_once() {
     assert_eq!(log.take(), [name(1)]);
 }
 
+#[tokio::test(start_paused = true)]
+async fn the_echoes_of_listed_objects_wait_behind_the_rest_of_the_list_and_news_does_not() {
+    for lag in [Duration::ZERO, SECOND / 2] {
+        let (lab, log) = (Lab::with_hosts(40).await, Log::default());
+        let link = lab.link("a");
+        link.set_watch_lag(lag);
+        let (hosts, runs) = (Api::namespaced(client(&link, true), "lab"), log.clone());
+        let builder = Controller::builder(hosts.clone(), Default::default());
+        let _running = log.run(builder, move |host| {
+            let (hosts, run) = (hosts.clone(), runs.len());
+            async move {
+                sleep(SECOND).await;
+                merge(&hosts, &host.name_any(), json!({"status": {"failures": run}})).await;
+                Ok(Action::done())
+            }
+        });
+        sleep(4 * SECOND + SECOND / 4).await;
+        let all = log.entries();
+        assert!((0..40).all(|it| all.contains(&name(it))), "{all:?}");
+        lab.patch(&name(39), json!({"spec": {"image": "new"}})).await;
+        within(3 * SECOND, "an edit goes first", || log.count(&name(39)) == 2).await;
+    }
+}
+
 /// A reconciler that writes a new status in each run, and returns what `action` gives.
 fn writing(link: &Link, is_tracked: bool, action: fn(usize) -> Action) -> (Log, Running) {
     let (log, hosts) = (Log::default(), Api::namespaced(client(link, is_tracked), "lab"));
