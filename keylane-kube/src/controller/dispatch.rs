@@ -300,7 +300,9 @@ impl<K: Object> Dispatcher<K> {
     }
 }
 
-fn on_terms(options: AddOptions, Terms { cuts_backoff, supersedes, delay }: Terms) -> AddOptions {
+fn on_terms(options: AddOptions, terms: Terms) -> AddOptions {
+    let Terms { cuts_backoff, supersedes, delay, is_low } = terms;
+    let options = if is_low { options.resync() } else { options };
     let options = if cuts_backoff { options } else { options.respect_backoff() };
     if supersedes { options.supersede() } else { options }.after(delay)
 }
