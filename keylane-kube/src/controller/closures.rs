@@ -11,7 +11,7 @@ use kube::api::ObjectMeta;
 use parking_lot::Mutex;
 
 use super::object::Object;
-use super::source::{Change, Contents, Filter};
+use super::source::{Change, Contents, Filter, Reader};
 use super::watch::hash_of;
 use crate::ObjectKey;
 use crate::panics::catch;
@@ -60,7 +60,7 @@ impl<K: Object> Closures<K> {
                 return None;
             }
             let note = |cause| closures.note(number, meta, cause);
-            catch(what, || closure(object)).map_err(note).ok()
+            catch(what, || Reader::outside(|| closure(object))).map_err(note).ok()
         }
     }
 
@@ -74,7 +74,7 @@ impl<K: Object> Closures<K> {
 
     /// Calls `code`, which may call a closure of the user's on `key` alone.
     pub fn guard_key(&self, what: &str, key: &ObjectKey, code: impl FnOnce()) {
-        if let Err(cause) = catch(what, code)
+        if let Err(cause) = catch(what, || Reader::outside(code))
             && let Some(meta) = self.contents.entry(key.namespace(), key.name()).meta()
         {
             self.note(usize::MAX, meta, cause);

@@ -264,6 +264,19 @@ impl<K: Object> Dispatcher<K> {
         edited.shrink_to_fit();
     }
 
+    /// A run that finds its object another replica's calls nothing, and so ends its dependencies.
+    pub fn forget_others_dependencies(&self) {
+        let is_left =
+            |key: &ObjectKey| !self.ownership.owns(key) && self.queue.status(key).is_none();
+        if self.queue.stats().dependents > 0 {
+            self.queue
+                .unfinished()
+                .into_iter()
+                .filter(is_left)
+                .for_each(|key| self.add(&key, AddOptions::new().resync()));
+        }
+    }
+
     /// Drops the reconciles that will not start here, and makes each last run due at once.
     pub fn keep_only_last_runs(&self) {
         let is_waiting = |key: &ObjectKey, _: &K| {

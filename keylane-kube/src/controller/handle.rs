@@ -194,7 +194,7 @@ impl Handle {
     }
 
     /// Why an object is not running, or what its run waits for, with its last error and its trigger.
-    /// `None` if it is owed no run on this replica, unless it gave up lately.
+    /// `None` if it is owed no run on this replica, unless it gave up lately or depends on something.
     pub fn explain(&self, key: &ObjectKey) -> Option<Explanation> {
         let mut explanation = self.queue.explain(key)?;
         self.add_details(key, &mut explanation);
@@ -216,10 +216,17 @@ impl Handle {
     /// table, and serializes. See [`WorkQueue::snapshot`] for its cost.
     pub fn snapshot(&self) -> QueueSnapshot<ObjectKey> {
         let mut snapshot = self.queue.snapshot();
-        let QueueSnapshot { longest_running, longest_aside, longest_waiting, most_failed, .. } =
-            &mut snapshot;
-        for row in
-            [longest_running, longest_aside, longest_waiting, most_failed].into_iter().flatten()
+        let QueueSnapshot {
+            longest_running,
+            longest_aside,
+            longest_waiting,
+            longest_dependent,
+            most_failed,
+            ..
+        } = &mut snapshot;
+        for row in [longest_running, longest_aside, longest_waiting, longest_dependent, most_failed]
+            .into_iter()
+            .flatten()
         {
             self.add_details(&row.key, &mut row.explanation);
         }

@@ -6,8 +6,8 @@
 //!
 //! That alone would take [`LONG`] for every eight objects of a backend that is dead. So each run that
 //! seems to *hang* makes room for [`GROWTH`] others for a while, and the wait is logarithmic. Runs that are
-//! only slow must not grow the concurrency without bound, so once a long run has succeeded, one seems to
-//! hang only after twice that time.
+//! only slow must not grow the concurrency without bound, so for a while after a long run has succeeded, one
+//! seems to hang only after twice that time.
 //!
 //! Time aside does not count. The queue tells only whether a run is aside now, so that is sampled.
 
@@ -46,8 +46,8 @@ struct Inner {
     long: usize,
     /// How many have begun to hang within the last [`LONG`].
     newly_hung: usize,
-    /// The time at work of the latest long run that succeeded.
-    slow_success: Duration,
+    /// The time at work of the latest long run that succeeded, and when that was.
+    slow_success: Option<(Duration, Instant)>,
     /// Since when objects have been waiting for a worker, with no run ending.
     blocked_since: Option<Instant>,
     stalled_for: Option<Duration>,
@@ -140,7 +140,7 @@ impl LongRuns {
         if let Some(run) = inner.runs.remove(key).filter(Run::is_long) {
             inner.long -= 1;
             if has_succeeded {
-                (inner.slow_success, inner.newly_hung) = (run.worked, 0);
+                (inner.slow_success, inner.newly_hung) = (Some((run.worked, Instant::now())), 0);
             }
             self.adjust_concurrency(&inner);
         }
@@ -197,7 +197,9 @@ impl LongRuns {
         inner.blocked_since = is_blocked.then(|| inner.blocked_since.unwrap_or(now));
 
         let times = || inner.runs.values().filter(|it| it.is_long()).map(|it| it.worked);
-        let hangs_after = LONG.max(2 * inner.slow_success);
+        // By then a run that began beside it has ended or seems to hang, so it says nothing of later ones.
+        let recent = inner.slow_success.filter(|&(worked, at)| now - at < 2 * worked);
+        let hangs_after = recent.map_or(LONG, |(worked, _)| 2 * worked);
         let newly_hung = times().filter(|it| (hangs_after..hangs_after + LONG).contains(it));
         let (long, newly_hung, shortest) = (times().count(), newly_hung.count(), times().min());
         if (inner.long, inner.newly_hung) != (long, newly_hung) {

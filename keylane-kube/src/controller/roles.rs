@@ -128,6 +128,7 @@ impl<K: Object> Participant<'_, K> {
             loop {
                 sleep(TIDY_EVERY).await;
                 self.last_runs.forget_old();
+                self.dispatcher.forget_others_dependencies();
                 self.dispatcher.forget_edits_older_than(self.role.failover_window());
             }
         };

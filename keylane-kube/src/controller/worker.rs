@@ -93,6 +93,9 @@ where
         match self.last_runs.work_for(key) {
             // If it has become due since the look above, it has been added again.
             Some((Work::Reconcile(object), Some(hold))) if may_run => {
+                if object.meta().deletion_timestamp.is_none() {
+                    self.check_children(key)?;
+                }
                 self.reconcile(key, object, hold).await
             }
             Some((Work::LastRun { object, duty, is_last_try }, _)) => {
@@ -147,6 +150,16 @@ where
                 hold.keep_until(until);
             }
         }
+    }
+
+    /// A reconciler that missed a child in a store would make another, and that would not parse either.
+    fn check_children(&self, key: &ObjectKey) -> Result<(), String> {
+        for source in self.sources.iter().filter(|source| source.is_readable()) {
+            if let Some(child) = source.unreadables.missing_child_of(key) {
+                return Err(format!("its {} {child}", source.kind));
+            }
+        }
+        Ok(())
     }
 
     fn reader(&self, is_last_run: bool) -> Reader {

@@ -69,9 +69,18 @@ impl Intent {
                 // A Deployment's generation rises with its annotations.
                 && (path.plural != "deployments" || metadata.annotations.is_none())
         };
+        let is_in_metadata = |Operation { op, path: field }: &Operation| {
+            op == "test"
+                || op != "move"
+                    && field.starts_with("/metadata/")
+                    && !(path.plural == "deployments" && field.starts_with("/metadata/annotations"))
+        };
         let reach = match path.subresource {
             Some("status") => Reach::Status,
             None if metadata.as_ref().is_some_and(patches_metadata) => Reach::Metadata,
+            None if !operations.is_empty() && operations.iter().all(is_in_metadata) => {
+                Reach::Metadata
+            }
             _ => Reach::Anything,
         };
         let version = metadata.and_then(|it| it.resource_version);

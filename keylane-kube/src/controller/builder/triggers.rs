@@ -85,10 +85,10 @@ impl<K: Object> ControllerBuilder<K> {
 
     /// Reconciles the objects that `mapper` names when an object of another kind changes.
     ///
-    /// This is [`watches_source`](Self::watches_source) without a cache. Of each object it keeps only the
-    /// name, the labels and the answer of `mapper`, which stands for the state before the next change. If that
-    /// changes the labels, `mapper` also gets the new state with the old labels, for the selectors that matched
-    /// them. It is not called before the controller's [`store`](Self::store) has filled.
+    /// This is [`watches_source`](Self::watches_source) with a cache that nothing can read. Of each object it
+    /// keeps the name, the labels and the answer of `mapper`. If your code has the controller's
+    /// [`store`](Self::store), that answer may change, so it keeps the whole object, and calls `mapper` only once
+    /// that store has filled.
     ///
     /// If it reads only metadata, give it an `Api<PartialObjectMeta<Other>>`, and only that is fetched.
     pub fn watches<Other, I>(
@@ -139,7 +139,7 @@ impl<K: Object> ControllerBuilder<K> {
         let dyntype = self.objects.dyntype().clone();
         let mapper = Box::new(move |States { before, now, .. }: &States<Mapped>| {
             let names = before.iter().chain(now).flat_map(|it| it.names.iter().map(|it| &**it));
-            let names = names.chain(now.iter().flat_map(|it| &it.names_by_old_labels));
+            let names = names.chain(now.iter().flat_map(|it| &it.names_before));
             let to_reference = |(namespace, name): &Name| reference(namespace, name, &dyntype);
             names.map(to_reference).collect()
         });

@@ -21,6 +21,8 @@ pub fn meta_of<K: Resource>(item: &Item<K>) -> &ObjectMeta {
 /// One step of a watch, compared with the store before it is written there.
 pub struct Batch<K> {
     pub cause: Cause,
+    /// It is a list that goes into an empty store, in one write.
+    pub fills_store: bool,
     pub present: Vec<Change<K>>,
     pub unreadable: Vec<Spoiled<K>>,
     /// As they were last read, with their newest metadata. That includes one whose name another object
@@ -74,7 +76,7 @@ pub struct Spoiled<K> {
 impl<K: Object> Batch<K> {
     pub fn new(cause: Cause) -> Self {
         let (present, unreadable, gone, gone_unread) = Default::default();
-        Self { cause, present, unreadable, gone, gone_unread }
+        Self { cause, fills_store: false, present, unreadable, gone, gone_unread }
     }
 
     pub fn applied(contents: &Contents<K>, watch: &WatchState, now: Item<K>) -> Self {

@@ -17,7 +17,13 @@ use crate::shrink::smaller_capacity;
 
 /// If the store has an object under one of these names, it has the same UID.
 #[derive(Default)]
-pub struct Unreadables(Mutex<BTreeMap<FullName, Arc<Unreadable>>>);
+pub struct Unreadables(Mutex<BTreeMap<FullName, Record>>);
+
+struct Record {
+    object: Arc<Unreadable>,
+    /// The store has an older version of it.
+    is_stored: bool,
+}
 
 impl Unreadables {
     pub fn named(&self, namespace: Option<&str>, name: &str) -> Option<Arc<Unreadable>> {
@@ -25,25 +31,34 @@ impl Unreadables {
         if all.is_empty() {
             return None;
         }
-        all.get(ObjectKey::new(namespace, name, "").full_name()).cloned()
+        all.get(ObjectKey::new(namespace, name, "").full_name()).map(|it| it.object.clone())
     }
 
     pub fn get(&self, key: &ObjectKey) -> Option<Arc<Unreadable>> {
-        self.0.lock().get(key.full_name()).filter(|it| it.key == *key).cloned()
+        self.0.lock().get(key.full_name()).map(|it| it.object.clone()).filter(|it| it.key == *key)
     }
 
     /// In the order of their names.
     pub fn all(&self) -> Vec<Arc<Unreadable>> {
-        self.0.lock().values().cloned().collect()
+        self.0.lock().values().map(|it| it.object.clone()).collect()
     }
 
-    pub(super) fn insert(&self, object: Arc<Unreadable>) {
-        self.0.lock().insert(object.key.full_name().clone(), object);
+    /// One that `owner` owns, and of which the store has no version.
+    pub fn missing_child_of(&self, owner: &ObjectKey) -> Option<Arc<Unreadable>> {
+        let all = self.0.lock();
+        let mut missing = all.values().filter(|it| !it.is_stored).map(|it| &it.object);
+        missing
+            .find(|it| it.meta.owner_references.iter().flatten().any(|it| it.uid == owner.uid()))
+            .cloned()
+    }
+
+    pub(super) fn insert(&self, object: Arc<Unreadable>, is_stored: bool) {
+        self.0.lock().insert(object.key.full_name().clone(), Record { object, is_stored });
     }
 
     pub(super) fn remove(&self, key: &ObjectKey) {
         let mut all = self.0.lock();
-        if all.get(key.full_name()).is_some_and(|it| it.key == *key) {
+        if all.get(key.full_name()).is_some_and(|it| it.object.key == *key) {
             all.remove(key.full_name());
         }
     }

@@ -45,6 +45,7 @@ impl ObjectEvent {
     pub fn of_change(kind: &Arc<str>, change: &Change<impl Resource>, cause: Cause) -> Self {
         let now = change.now.meta();
         let reach = match &change.before {
+            _ if change.has_new_spec => Reach::Anything,
             Some(before) if before.meta().generation != now.generation => Reach::Anything,
             _ if change.is_edit_for_sure() => Reach::Metadata,
             _ => Reach::Status,

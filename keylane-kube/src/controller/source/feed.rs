@@ -1,10 +1,12 @@
 //! What the clones of a source share: one watch, which any of their controllers drives.
 
+use std::any::TypeId;
 use std::future::pending;
 use std::sync::{Arc, Weak};
 
-use kube::runtime::reflector::Store;
+use kube::core::NamespaceResourceScope;
 use kube::runtime::reflector::store::Writer;
+use kube::runtime::reflector::{ObjectRef, Store};
 use kube::runtime::watcher::{self, InitialListStrategy};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -120,6 +122,26 @@ impl<K: Object> Feed<K> {
     pub fn share_store(&self) -> Store<K> {
         self.status.note_store_shared();
         self.contents.store.clone()
+    }
+
+    /// Why the store's answer for `object` says nothing of the server, if so.
+    pub(super) fn why_unknown(&self, object: &ObjectRef<K>, is_stored: bool) -> Option<String> {
+        let namespace = object.namespace.as_deref();
+        if self.watches.len() > 1
+            && self.status.index_of(namespace).is_some()
+            && self.status.left_behind(namespace).next().is_some()
+        {
+            return Some("its namespace cannot be listed".into());
+        }
+        if is_stored {
+            return None;
+        }
+        if namespace.is_none() && TypeId::of::<K::Scope>() == TypeId::of::<NamespaceResourceScope>()
+        {
+            return Some("the reference has no namespace; add `.within(namespace)`".into());
+        }
+        let unreadable = |namespace| self.contents.unreadables.named(namespace, &object.name);
+        unreadable(namespace).or_else(|| unreadable(None)).map(|it| it.cause.clone())
     }
 
     pub fn views(self: &Arc<Self>) -> Vec<View> {

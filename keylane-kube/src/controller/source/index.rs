@@ -70,7 +70,7 @@ impl<K: Object, V: Hash + Eq + Clone + Debug + Send + Sync + 'static> Index<K, V
     ///
     /// # Panics
     ///
-    /// As [`Source::get`](crate::Source::get) does.
+    /// In a reconcile of a controller that was not given the source, and anywhere if no controller was.
     #[track_caller]
     pub fn get<Q>(&self, value: &Q) -> Vec<Arc<K>>
     where
@@ -120,7 +120,7 @@ impl<K: Object, V> Shared<K, V> {
 
 impl<K: Object, V: Hash + Eq + Clone + Debug + Send + Sync + 'static> Listener<K> for Shared<K, V> {
     fn stage(&self, batch: &Batch<K>) -> Box<dyn Staged + '_> {
-        let fills_store = self.contents.store.is_empty();
+        let fills_store = batch.fills_store;
         let edit = |(event, now): (ObjectEvent, Option<&Arc<K>>)| {
             let values = match now {
                 Some(now) => self.values_of(&event.object, now),
@@ -161,7 +161,7 @@ impl<K: Object, V: Hash + Eq + Clone + Debug + Send + Sync + 'static> Staged for
     /// A closure of the store's `find` may read the index, so the store is not written under the index's
     /// lock. The index goes first, and afterwards swaps its copies for the store's.
     ///
-    /// An empty store calls no closure. There the store goes first, so that a list is in memory only once.
+    /// An empty store calls no closure. A list that fills one goes there first, so that it is in memory only once.
     fn commit(&mut self, write_store: &mut dyn FnMut()) {
         let mut table = self.index.table.write();
         if self.fills_store {
@@ -185,9 +185,13 @@ impl<K: Object, V: Hash + Eq + Clone + Debug + Send + Sync + 'static> Staged for
     }
 
     fn enqueue(&self) {
+        // A relist may change every object of a value, and each may be its reader too.
+        let mut seen = HashSet::new();
         for Edit { event, values, old, .. } in &self.edits {
-            let mut seen = HashSet::new();
-            let touched = old.iter().chain(values.iter().flatten()).filter(|it| seen.insert(*it));
+            let touched = old
+                .iter()
+                .chain(values.iter().flatten())
+                .filter(|it| seen.insert((*it, event.is_delete, event.looks_like_echo)));
             touched.for_each(|value| self.index.readers.notify(value, event));
         }
     }

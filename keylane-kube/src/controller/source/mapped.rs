@@ -3,10 +3,10 @@
 //! A change triggers for the state before it too. Nothing can read these stores, so an object is mapped
 //! as it arrives and then dropped, and the answer stands for that state.
 //!
-//! A mapper that reads the controller's store may have another answer for the same state later. So
-//! nothing is mapped before that store has filled, and after a change of labels the mapper is asked about
-//! the old ones again, since a selector that is newer than them may have matched them.
+//! A mapper that reads the controller's store may have another answer for the same state later. So where
+//! that store can be read, nothing is mapped before it has filled, and the object is kept to be asked about again.
 
+use std::any::Any;
 use std::borrow::Cow;
 use std::collections::HashSet;
 use std::hash::Hash;
@@ -21,6 +21,7 @@ use parking_lot::Mutex;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use super::change::is_same_version;
 use super::contents::Contents;
 use super::feed::Feed;
 use super::status::FeedStatus;
@@ -36,9 +37,12 @@ pub struct Mapped {
     metadata: ObjectMeta,
     #[serde(skip)]
     pub names: Arc<[Arc<Name>]>,
-    /// Whom it would name with the labels of the state before, if those differ.
+    /// Whom the state before it named when this one came, if that was kept.
     #[serde(skip)]
-    pub names_by_old_labels: Box<[Name]>,
+    pub names_before: Box<[Name]>,
+    /// The mutex spares it from being `Sync`.
+    #[serde(skip)]
+    object: Option<Arc<Mutex<dyn Any + Send>>>,
 }
 
 /// Watches `collection`, and has each object mapped. `mapper` may read the store of `own`.
@@ -62,10 +66,10 @@ where
             let shared = shared.clone();
             async move {
                 let (own, mapping) = &*shared;
-                if matches!(event, Ok(Event::InitApply(_))) {
+                if matches!(event, Ok(Event::InitApply(_) | Event::Apply(_) | Event::Delete(_))) {
                     own.until(|own| own.has_listed() || !own.is_readable()).await;
                 }
-                mapping.lock().map_event(event?)
+                mapping.lock().map_event(event?, own.is_readable())
             }
         };
         watch.events::<T>(config, feeds_store).then(map).boxed()
@@ -81,8 +85,8 @@ struct Mapping<T> {
     lists: Interner<[Arc<Name>]>,
 }
 
-impl<T: Resource + Clone> Mapping<T> {
-    fn map_event(&mut self, event: Event<T>) -> watcher::Result<Event<Mapped>> {
+impl<T: Resource + Clone + Send + 'static> Mapping<T> {
+    fn map_event(&mut self, event: Event<T>, keeps_object: bool) -> watcher::Result<Event<Mapped>> {
         let (object, event, is_deleted): (_, fn(_) -> _, _) = match event {
             Event::Init => return Ok(Event::Init),
             Event::InitDone => return Ok(Event::InitDone),
@@ -90,10 +94,10 @@ impl<T: Resource + Clone> Mapping<T> {
             Event::Apply(object) => (object, Event::Apply, false),
             Event::Delete(object) => (object, Event::Delete, true),
         };
-        self.map(object).map(event).map_err(|it| it.into_error(is_deleted))
+        self.map(object, keeps_object).map(event).map_err(|it| it.into_error(is_deleted))
     }
 
-    fn map(&mut self, object: T) -> Result<Mapped, Box<Unreadable>> {
+    fn map(&mut self, object: T, keeps_object: bool) -> Result<Mapped, Box<Unreadable>> {
         let meta = object.meta();
         let metadata = ObjectMeta {
             namespace: meta.namespace.clone(),
@@ -106,19 +110,17 @@ impl<T: Resource + Clone> Mapping<T> {
             ..ObjectMeta::default()
         };
         let before = self.contents.entry_like(meta).readable;
-        let with_old_labels = before.filter(|it| it.metadata.labels != meta.labels).map(|before| {
-            let mut object = object.clone();
-            object.meta_mut().labels.clone_from(&before.metadata.labels);
-            object
-        });
+        let before = before.filter(|it| !is_same_version(&it.metadata, meta));
+        let before = before.and_then(|it| it.object.as_ref()?.lock().downcast_ref::<T>().cloned());
+        let kept = keeps_object.then(|| Arc::new(Mutex::new(object.clone())) as _);
         let mut call = |object| catch("a mapper", || (self.mapper)(object));
-        let names_by_old_labels = with_old_labels.and_then(|it| call(it).ok()).unwrap_or_default();
+        let names_before = before.and_then(|it| call(it).ok()).unwrap_or_default();
         let names = match call(object) {
             Ok(names) => Vec::from_iter(names.into_iter().map(|it| self.names.intern(it.into()))),
             Err(cause) => return Err(Unreadable::new(metadata, cause)),
         };
         let names = self.lists.intern(names.into());
-        Ok(Mapped { metadata, names, names_by_old_labels: names_by_old_labels.into() })
+        Ok(Mapped { metadata, names, names_before: names_before.into(), object: kept })
     }
 }
 

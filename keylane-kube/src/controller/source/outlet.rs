@@ -69,6 +69,8 @@ impl<K: Object> Outlet<K> {
 
     /// Changes the limits, then the indexes and the store, and then the queues.
     pub fn publish(&mut self, contents: &Contents<K>, mut batch: Batch<K>) {
+        let fills = batch.cause.is_list() && !self.has_filled;
+        batch.fills_store = fills && contents.store.is_empty();
         self.followers.retain(|follower| follower.strong_count() > 0);
         let followers = Vec::from_iter(self.followers.iter().filter_map(Weak::upgrade));
         let listeners = self.subscribers.iter().map(|it| &it.listener).chain(&followers);
@@ -83,13 +85,14 @@ impl<K: Object> Outlet<K> {
         batch.gone.iter().for_each(|object| contents.note_stored(object.meta(), false));
         batch.present.iter().for_each(|change| contents.note_stored(change.now.meta(), true));
 
-        let fills = batch.cause.is_list() && !self.has_filled;
         self.has_filled |= fills;
         let writer = &mut self.writer;
         let mut events = if fills { buffer(batch, writer) } else { edits(batch) };
         commit(&mut staged, &mut || {
             // Marked first and cleared last, so that nobody takes an old version for the present one.
-            unreadable.iter().for_each(|it| contents.unreadables.insert(it.now.clone()));
+            unreadable.iter().for_each(|it| {
+                contents.unreadables.insert(it.now.clone(), it.before.readable.is_some())
+            });
             events.drain(..).for_each(|it| writer.apply_watcher_event(&it));
             no_longer_unreadable.iter().for_each(|key| contents.unreadables.remove(key));
         });

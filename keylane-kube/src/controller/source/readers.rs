@@ -15,11 +15,12 @@ use super::event::ObjectEvent;
 use super::outlet::{Listener, Staged};
 use super::status::FeedStatus;
 use crate::controller::object::Object;
+use crate::controller::watch::Unreadable;
 use crate::key::FullName;
 use crate::panics::catch;
 
 tokio::task_local! {
-    static READER: Reader;
+    static READER: Option<Reader>;
     static NOTICE: Notice;
 }
 
@@ -34,7 +35,16 @@ pub struct Reader {
 
 impl Reader {
     pub fn scope<F: Future>(self, run: F) -> impl Future<Output = F::Output> {
-        READER.scope(self, run)
+        READER.scope(Some(self), run)
+    }
+
+    /// For a closure of a controller's, which another controller's reconcile may have set off.
+    pub fn outside<T>(closure: impl FnOnce() -> T) -> T {
+        READER.sync_scope(None, closure)
+    }
+
+    pub(super) fn is_present() -> bool {
+        READER.try_with(Option::is_some).unwrap_or(false)
     }
 }
 
@@ -72,7 +82,7 @@ impl<V: Hash + Eq + Clone + Debug + Send + 'static> Readers<V> {
     #[track_caller]
     pub(super) fn add<I: IntoIterator<Item = V>>(&self, values: impl FnOnce() -> I) {
         let kind = &self.kind;
-        let Ok(Reader { sources, is_last_run }) = READER.try_with(Reader::clone) else {
+        let Ok(Some(Reader { sources, is_last_run })) = READER.try_with(Option::clone) else {
             let advice = "give it to one, such as with `.reads(source.clone())`";
             assert!(self.source.is_given(), "no controller fills this Source of {kind}: {advice}");
             return;
@@ -108,9 +118,16 @@ impl<K: Object> Listener<K> for Readers<FullName> {
     fn stage(&self, batch: &Batch<K>) -> Box<dyn Staged + '_> {
         // No reconcile comes before the first list.
         let may_be_read = self.source.has_handles() && batch.cause != Cause::List(ListKind::First);
-        let events =
-            may_be_read.then(|| ObjectEvent::all_of(&self.kind, batch).map(|(event, _)| event));
-        Box::new(Changes { readers: self, events: events.into_iter().flatten().collect() })
+        let mut events = Vec::new();
+        if may_be_read {
+            // A read of one that could never be parsed has failed, and now would not.
+            let gone = |it: &Arc<Unreadable>| {
+                ObjectEvent::of_metadata(&self.kind, &it.meta, batch.cause, true)
+            };
+            events.extend(batch.gone_unread.iter().map(gone));
+            events.extend(ObjectEvent::all_of(&self.kind, batch).map(|(event, _)| event));
+        }
+        Box::new(Changes { readers: self, events })
     }
 }
 

@@ -204,8 +204,10 @@ async fn a_new_owner_depends_anew_and_the_old_one_runs_nothing() {
         };
         let first = start(0);
         sleep(2 * LEASE).await;
-        let _second = start(1);
+        let second = start(1);
+        let handles = [first.handle.clone(), second.handle.clone()];
         for leaves in [None, Some(first)] {
+            let has_left = leaves.is_some();
             if let Some(first) = leaves {
                 shut_down(first).await;
             }
@@ -215,6 +217,10 @@ async fn a_new_owner_depends_anew_and_the_old_one_runs_nothing() {
             let mut runs = [next_runs(&logs[0]).await, logs[1].take()].concat();
             runs.sort();
             assert_eq!(runs, Vec::from_iter((0..20).map(name)), "{role:?}");
+            sleep(HOUR / 6).await;
+            let dependents =
+                handles[usize::from(has_left)..].iter().map(|it| it.stats().dependents);
+            assert_eq!(dependents.sum::<usize>(), 20, "{role:?}");
         }
     }
 }
@@ -394,4 +400,65 @@ async fn an_object_on_which_an_index_panics_keeps_its_values_and_stops_no_other(
     sleep(SECOND).await;
     assert_eq!(names(index.get("red")), "other");
     assert!(running.handle.health().set_aside.is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_read_in_a_namespace_that_cannot_be_listed_fails_until_it_can() {
+    let (lab, found) = (Lab::with_hosts(1).await, Log::default());
+    let elsewhere = Api::<ConfigMap>::namespaced(lab.server.client(), "other");
+    elsewhere.create(&PostParams::default(), &config_map("wanted")).await.unwrap();
+    let link = lab.link("a");
+    link.intercept(|it| (it.namespace.as_deref() == Some("other")).then_some(Fault::Refuse(403)));
+    let api = Api::<ConfigMap>::all(track_writes(link.client()));
+    let (maps, log) =
+        (Source::in_namespaces(api, Default::default(), ["lab", "other"]).unwrap(), found.clone());
+    let running = Log::default().run(alone(&link).reads(maps.clone()), move |host| {
+        log.push(maps.get(&ObjectRef::new("wanted").within("other")).is_some().to_string());
+        succeed(host)
+    });
+    sleep(HOUR).await;
+    let text = explain(&running, 0).unwrap().detail;
+    assert!(text.contains("cannot read ConfigMap other/wanted: its namespace"), "{text}");
+    link.intercept(|_| None);
+    sleep(8 * LEASE).await;
+    assert_eq!(found.entries(), ["true"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_child_that_has_never_parsed_is_not_taken_for_missing() {
+    let (lab, log) = (Lab::with_hosts(2).await, Log::default());
+    let Reading { builder, hosts, .. } = reading(&lab.link("a"));
+    let owner = kube::Resource::owner_ref(&lab.hosts.get(&name(0)).await.unwrap(), &());
+    lab.create("child").await;
+    let spoilt = json!({"metadata": {"ownerReferences": [owner]}, "spec": {"image": 7}});
+    lab.hosts.patch("child", &PatchParams::default(), &Patch::Merge(spoilt)).await.unwrap_err();
+    let found = log.clone();
+    let running = Log::default().run(builder, move |host| {
+        found.push(format!("{} {}", host.name_any(), hosts.get(&named("child")).is_some()));
+        succeed(host)
+    });
+    assert_eq!(next_runs(&log).await, [""; 0]);
+    for host in [0, 1] {
+        let text = explain(&running, host).unwrap().detail;
+        assert!(text.contains("lab/child") && text.contains("does not parse"), "{text}");
+    }
+    lab.patch("child", json!({"spec": {"image": "v1"}})).await;
+    sleep(LEASE).await;
+    assert_eq!(next_runs(&log).await, ["child true", "host-000 true", "host-001 true"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_closure_that_reads_may_be_set_off_by_another_controllers_reconcile() {
+    let (lab, log) = (Lab::with_hosts(1).await, Log::default());
+    let link = lab.link("a");
+    let Reading { builder, maps, .. } = reading(&link);
+    let first =
+        log.run(builder.group_by(move |_| Some(maps.get(&named("groups")).is_some()), 1), succeed);
+    next_runs(&log).await;
+    let handle = first.handle.clone();
+    let _second = Log::default().run(alone(&link), move |host| {
+        drop(handle.reconcile_now(&keylane_kube::ObjectKey::of(&*host)));
+        succeed(host)
+    });
+    assert_eq!((next_runs(&log).await.len(), first.handle.health().set_aside.len()), (1, 0));
 }

@@ -43,7 +43,14 @@ async fn a_mapper_that_scans_the_store_reaches_those_whom_the_old_state_would_na
         lab.patch(&name(2), json!({"spec": {"image": "green"}})).await;
         sleep(SECOND).await;
         log.take();
-        for (app, triggered) in [("green", vec![0, 1, 2]), ("red", vec![2]), ("grey", vec![])] {
+        // Host 2 was not there to be named when the map last came.
+        lab.patch(&name(2), json!({"spec": {"node": "left"}})).await;
+        sleep(SECOND).await;
+        log.take();
+        set_map(&lab, "settings", "blue", "middle").await;
+        sleep(SECOND).await;
+        assert_eq!(log.take().len(), 3, "{is_short_form}");
+        for (app, triggered) in [("green", vec![1, 2]), ("red", vec![2]), ("grey", vec![])] {
             set_map(&lab, "settings", app, "right").await;
             sleep(SECOND).await;
             let mut runs = log.take();
@@ -76,11 +83,13 @@ fn a_plain_watches_keeps_neither_the_objects_nor_an_answer_for_each() {
             let link = lab.link("a");
             let maps = Api::<ConfigMap>::all(link.client());
             let builder = alone(&link).watches(maps, Default::default(), everybody);
-            running = Some(Log::default().run(builder, succeed));
+            let controller = builder.build().unwrap();
+            running = Some(controller.handle());
+            tokio::spawn(controller.run(|host, _| succeed(host), Arc::new(())));
             sleep(LEASE).await;
         });
     });
-    assert!(running.unwrap().handle.health().synced && mapped.len() == MAPS);
+    assert!(running.unwrap().health().synced && mapped.len() == MAPS);
     let each = allocated.bytes_current as usize / MAPS;
     assert!(each < 3000, "{each} bytes for each object");
 }

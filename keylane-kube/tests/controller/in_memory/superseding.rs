@@ -161,3 +161,37 @@ async fn a_cleanup_that_was_superseded_keeps_the_finalizer() {
     }
     assert_eq!(lab.hosts.get(&name(0)).await.unwrap().finalizers(), [FINALIZER]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_write_that_changes_nothing_hides_no_new_spec_of_a_kind_without_a_generation() {
+    let label = json!([{"op": "add", "path": "/metadata/labels", "value": {"a": "b"}}]);
+    let labelled = json!({"metadata": {"name": "a", "labels": {"a": "b"}}});
+    for patch in
+        [Patch::Merge(labelled.clone()), Patch::Json(serde_json::from_value(label).unwrap())]
+    {
+        let (lab, log) = (Lab::with_hosts(0).await, Log::default());
+        let (maps, link) =
+            (Api::<ConfigMap>::namespaced(lab.server.client(), "lab"), lab.link("a"));
+        maps.create(&PostParams::default(), &serde_json::from_value(labelled.clone()).unwrap())
+            .await
+            .unwrap();
+        link.set_watch_lag(2 * SECOND);
+        let own = Api::<ConfigMap>::namespaced(track_writes(link.client()), "lab");
+        let controller = Controller::builder(own.clone(), Default::default()).build().unwrap();
+        let reconcile = move |_, log: Arc<Log>| {
+            let (own, patch) = (own.clone(), patch.clone());
+            async move {
+                sleep(SECOND).await;
+                own.patch("a", &PatchParams::default(), &patch).await?;
+                Ok::<_, kube::Error>(wait(&log).await)
+            }
+        };
+        tokio::spawn(controller.run(reconcile, Arc::new(log.clone())));
+        sleep(SECOND / 2).await;
+        maps.patch("a", &PatchParams::default(), &Patch::Merge(json!({"data": {"a": "b"}})))
+            .await
+            .unwrap();
+        sleep(5 * SECOND).await;
+        assert_eq!(log.len(), 1);
+    }
+}
