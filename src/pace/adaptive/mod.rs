@@ -173,6 +173,7 @@ impl Tuner {
         self.calls.last_serial += 1;
         if self.calls.in_flight >= self.limit() {
             self.calls.last_to_fill = self.calls.last_serial;
+            self.ceiling.note_full(self.calls.last_serial);
         }
         Call { serial: self.calls.last_serial, started: now.before(so_far) }
     }
@@ -189,7 +190,7 @@ impl Tuner {
         let (time, mut latency) = (now.since(call.started), None);
         self.evidence.note_end(answer, time);
         match answer {
-            Answer::Overloaded => self.note_overload(limit),
+            Answer::Overloaded => self.note_overload(call, limit),
             Answer::Served | Answer::Undecided | Answer::Failed if !self.seems_away() => {
                 if self.outage.take().is_some() {
                     self.ceiling.hurry();
@@ -217,8 +218,13 @@ impl Tuner {
 
     /// Each that is not forgiven lowers the limit by one, so a round in which a share is refused
     /// lowers it by that share.
-    fn note_overload(&mut self, limit: usize) {
+    fn note_overload(&mut self, call: Call, limit: usize) {
         let min = self.bounds.min;
+        // Against a background, one refusal does not show that the backend is full.
+        let is_telling = !self.tolerance.has_background() && !self.seems_away();
+        if is_telling && self.ceiling.take_back(call.serial, min) {
+            return;
+        }
         let at_least_load = limit == min && self.calls.in_flight < min;
         let is_forgiven = self.tolerance.forgives(limit, at_least_load);
         if self.seems_away() {

@@ -16,7 +16,9 @@ const SPAN: usize = 100;
 /// A limit is much lower at this share of the last at which there were no more overloads than usual.
 const MUCH_LOWER: f64 = 0.75;
 /// The overloads for each call accepted that come of trying for more, at the most.
-const COST_OF_RISES: f64 = 0.02;
+const COST_OF_RISES: f64 = 0.01;
+/// A background of less seldom hits the call that a rise lets in.
+const LEAST_BACKGROUND: f64 = 0.1;
 /// Where most calls are overloaded, the backend is short of something, and has no broken few.
 const MOST_BACKGROUND: f64 = 1.0;
 /// A background could hide refusals for the load. So it fades with each call, and has to show again.
@@ -49,6 +51,10 @@ impl Tolerance {
         (BURST + CALLS_IN_A_BURST * self.background).min(MOST_AT_ONCE)
     }
 
+    pub(super) fn has_background(&self) -> bool {
+        self.background > LEAST_BACKGROUND
+    }
+
     /// Counts an overload, which came `at_least_load` if no lower limit could have spared it.
     pub(super) fn forgives(&mut self, limit: usize, at_least_load: bool) -> bool {
         self.span.overloads += 1;
@@ -76,11 +82,8 @@ impl Tolerance {
         let is_lower =
             overloaded_at_least_load || highest_limit as f64 <= MUCH_LOWER * self.peak as f64;
         // A span can be usual by luck, so one alone must not make a slow fall look like none.
-        self.peak = if is_usual {
-            limit.max(self.peak.midpoint(limit))
-        } else {
-            self.peak.max(highest_limit)
-        };
+        // A rise that overshot within the span is no peak: three quarters of it may still be too much.
+        self.peak = limit.max(if is_usual { self.peak.midpoint(limit) } else { self.peak });
 
         // One span could hold a fall of the capacity, so it takes two. While a background lasts, the
         // span that last showed it is the first of them, which spares a long stay at a low limit.
