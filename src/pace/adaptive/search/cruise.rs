@@ -5,23 +5,25 @@ use super::window::{Latency, Measurement};
 
 /// Under this share of the target, the backend has room. A ramp goes on to the second, and so
 /// does a limit that cannot rise.
-const ROOM: f64 = 0.35;
+const ROOM: f64 = 0.42;
 const ROOM_WHILE_RAMPING: f64 = 0.9;
-/// A queue under this many standard errors may be noise.
+/// A queue under this many standard errors may be noise. A ramp asks for more, since one that ends
+/// early takes long to make up for.
 const ERRORS_IN_A_QUEUE: f64 = 2.0;
+const ERRORS_WHILE_RAMPING: f64 = 3.0;
 /// While there is room, each step up is twice the last. They are measured in target queues.
-const FIRST_PACE: f64 = 0.25;
+const FIRST_PACE: f64 = 0.3;
 const RAMPING_PACE: f64 = 1.0;
 const FASTEST_PACE: f64 = 20.0;
 const LARGEST_FACTOR: f64 = 2.0;
 /// Without room, a step is this share of the way to the target. The way is bounded, so that a stale
 /// floor does little harm before the next drain.
 const GAIN: f64 = 0.15;
-const LONGEST_WAY: f64 = 0.15;
+const LONGEST_WAY: f64 = 0.13;
 /// The latency has moved if it is this many standard errors from the usual one.
-const ERRORS_IN_A_MOVE: f64 = 1.6;
+const ERRORS_IN_A_MOVE: f64 = 1.8;
 /// A rise calls for a drain only if it ends at more than this many target queues.
-const LONG_QUEUE: f64 = 1.4;
+const LONG_QUEUE: f64 = 1.45;
 /// The weight of the last window in the usual latency.
 const SMOOTHING: f64 = 0.25;
 /// How long the latency must hold still after a drain, for a higher floor to be believed.
@@ -49,14 +51,17 @@ impl Cruise {
         Self { pace: FASTEST_PACE, ..Self::default() }
     }
 
-    /// If it `may_ramp` and finds room at once, the last ramp ended in noise, and goes on.
-    pub(super) fn after_drain(higher_floor: Option<Latency>, may_ramp: bool) -> Self {
-        let pace = if may_ramp { RAMPING_PACE } else { 0.0 };
-        Self { pace, higher_floor: higher_floor.map(|floor| (floor, 0)), ..Self::default() }
+    pub(super) fn after_drain(higher_floor: Option<Latency>) -> Self {
+        Self { higher_floor: higher_floor.map(|floor| (floor, 0)), ..Self::default() }
     }
 
     pub(super) fn is_ramping(&self) -> bool {
         self.pace > RAMPING_PACE
+    }
+
+    /// Those in which a drain had little to find count for less.
+    pub(super) fn windows(&self) -> f64 {
+        self.windows
     }
 
     pub(super) fn usual_latency(&self, measured: Measurement) -> f64 {
@@ -75,32 +80,37 @@ impl Cruise {
         let error = latency.error.hypot(floor.latency.error);
         let (queue, target) = (floor.queue(latency), target_queue(limit as f64, error));
         let room = if self.is_ramping() || is_capped { ROOM_WHILE_RAMPING } else { ROOM };
+        let noise =
+            error * if self.is_ramping() { ERRORS_WHILE_RAMPING } else { ERRORS_IN_A_QUEUE };
         // A queue that may be an error in the floor must not keep a lone client from rising.
-        let has_room =
-            queue < room * target || (queue < ERRORS_IN_A_QUEUE * error && !floor.is_shared());
+        let has_room = queue < room * target || (queue < noise && !floor.is_shared());
 
         // A ramp has to refine the floor, which began as one window. After that only a lower latency
         // does, or the floor would creep after a queue that grows slowly.
-        if queue < if self.is_ramping() { ERRORS_IN_A_QUEUE * error } else { 0.0 } {
+        let is_the_floor = self.is_ramping() && self.usual.is_none();
+        if !is_the_floor && queue < if self.is_ramping() { noise } else { 0.0 } {
             floor.latency = floor.latency.merge(latency);
         }
 
         let usual = self.usual_latency(measured);
         let (rise, threshold) = (latency.log - usual, floor.threshold(ERRORS_IN_A_MOVE * error));
-        let has_risen = rise > threshold && queue > LONG_QUEUE * floor.sensitivity() * target;
-        // Among small limits, one call less is enough to lower the latency. That is no news.
+        // Among small limits, one call more or less is enough to move the latency. That is no news.
         let log_limit = (limit as f64).ln();
         let own_fall = self.usual_limit.unwrap_or(log_limit) - log_limit;
+        let has_risen = rise > threshold + (-own_fall).max(0.0)
+            && queue > LONG_QUEUE * floor.sensitivity() * target;
         let has_moved = has_risen || -rise > threshold + own_fall.max(0.0);
-        // A ramp ends where its queue begins, or in noise. Only a drain can tell which.
-        let has_ramp_ended = self.is_ramping() && !has_room;
+        // A ramp ends where its queue begins, or in noise. Only a drain can tell which. Until then its
+        // latency is near the floor, and a move is no news.
+        let is_doubling = self.is_ramping() && !is_capped;
+        let has_news = (has_moved && !is_doubling) || (self.is_ramping() && !has_room);
         self.windows += match (has_room, is_capped) {
             (true, true) => IDLE_WINDOW,
             (true, false) if self.is_ramping() => 0.0,
             _ if floor.is_shared() && queue < target => IDLE_WINDOW,
             _ => 1.0,
         };
-        if has_moved || has_ramp_ended || self.windows >= floor.windows_between_drains() {
+        if has_news || self.windows >= floor.windows_between_drains() {
             return None;
         }
         self.usual = Some(usual + SMOOTHING * rise);

@@ -7,28 +7,37 @@ use crate::pace::adaptive::Adaptive;
 
 /// A step takes away the queue and this much more, on the same scale, but at most half of the limit.
 /// On a shared backend it has to make up for clients that do not join.
-const DEPTH: f64 = 0.2;
-const DEPTH_IF_SHARED: f64 = 0.45;
+const DEPTH: f64 = 0.25;
+const DEPTH_IF_SHARED: f64 = 0.38;
 const SMALLEST_FACTOR: f64 = 0.5;
 /// Above the floor it takes this many steps even if the latency does not fall, so that others can join.
 const FEWEST_STEPS: u32 = 2;
-const FEWEST_STEPS_IF_SHARED: u32 = 3;
 /// Those steps go no lower than this share of the level. Windows get longer as the limit falls, and a
 /// client with a small share would spend its life in them.
 const DEEPEST_WAIT: f64 = 0.3;
+/// A lone client takes a latency within this many standard errors for the floor, since each further step
+/// costs throughput. Among others that would let the floor creep.
+const ERRORS_AT_THE_FLOOR: f64 = 1.6;
+/// After a cruise of so many windows, it goes on past the floor while the latency falls. Clients that all
+/// have the same queue in their floors would otherwise confirm it to each other for ever. That takes
+/// large limits, whose windows are short, so it spares windows of over so many rounds.
+const LONG_CRUISE: f64 = 24.0;
+const SHORT_WINDOW: u32 = 6;
 /// The latency has held still if all its windows lie within this many standard errors.
-const ERRORS_IN_STILLNESS: f64 = 3.5;
-/// A latency that stops falling this near the floor is no sign of other clients.
-const NEAR_MISS: f64 = 0.12;
+const ERRORS_IN_STILLNESS: f64 = 2.0;
+/// A latency that stops falling this near the floor is no sign of other clients. It may miss by the second
+/// share of its fall as well.
+const NEAR_MISS: f64 = 0.11;
+const NEAR_MISS_OF_FALL: f64 = 0.1;
 /// A client that others kept from the floor returns to its level times `(SMALL_LIMIT / level)` to the
 /// power of `YIELDING`. So the largest give up the most, whatever they take the floor to be.
-const SMALL_LIMIT: f64 = 1.5;
-const YIELDING: f64 = 0.12;
+const SMALL_LIMIT: f64 = 4.0;
+const YIELDING: f64 = 0.08;
 const SMALLEST_YIELD_FACTOR: f64 = 0.7;
 /// It does so only from this many target queues on, which spares a client with a small share.
-const TOLERATED_QUEUE: f64 = 1.3;
+const TOLERATED_QUEUE: f64 = 1.5;
 /// The most by which a drain raises the level, as a logarithm.
-const LARGEST_RISE: f64 = 0.2;
+const LARGEST_RISE: f64 = 0.16;
 /// The share of a drain's error that is added to the target, since merging has reduced it.
 const ERROR_IN_TARGET: f64 = 0.7;
 
@@ -43,8 +52,7 @@ pub(super) struct Drain {
     lowest: f64,
     highest: f64,
     steps: u32,
-    /// It began where a ramp ended.
-    pub(super) follows_ramp: bool,
+    is_thorough: bool,
 }
 
 pub(super) enum Outcome {
@@ -60,15 +68,16 @@ impl Drain {
         last: Measurement,
         floor: &Floor,
     ) -> (Self, f64) {
-        let (log, follows_ramp) = (last.latency.log, cruise.is_ramping());
+        let log = last.latency.log;
         let before = log.max(cruise.usual_latency(last));
-        let drain = Self { home, before, lowest: log, highest: log, steps: 0, follows_ramp };
+        let is_thorough = cruise.windows() >= LONG_CRUISE;
+        let drain = Self { home, before, lowest: log, highest: log, steps: 0, is_thorough };
         (drain, step_down(last.limit, floor.queue(last.latency).max(0.0), floor))
     }
 
     pub(super) fn step(
         &mut self,
-        Measurement { latency, limit, .. }: Measurement,
+        Measurement { latency, limit, rounds }: Measurement,
         bounds: Adaptive,
         floor: &mut Floor,
     ) -> Outcome {
@@ -78,15 +87,16 @@ impl Drain {
         self.highest = self.highest.max(latency.log);
         self.steps += 1;
 
-        if queue.abs() < threshold {
+        let errors = if floor.is_shared() { 1.0 } else { ERRORS_AT_THE_FLOOR };
+        let is_at_floor = queue.abs() < floor.threshold(errors * latency.error);
+        if is_at_floor && !(self.is_thorough && is_falling && rounds <= SHORT_WINDOW) {
             floor.confirm(latency);
             return self.return_to_target(floor.latency.log, latency.error, LARGEST_RISE, None);
         }
-        let fewest_steps = if floor.is_shared() { FEWEST_STEPS_IF_SHARED } else { FEWEST_STEPS };
         let next = step_down(limit, queue.abs(), floor);
         if is_falling {
             return Outcome::Deeper(next);
-        } else if queue > 0.0 && self.steps < fewest_steps {
+        } else if queue > 0.0 && self.steps < FEWEST_STEPS {
             return Outcome::Deeper(next.max(DEEPEST_WAIT * self.home).min(limit as f64));
         }
 
@@ -94,7 +104,8 @@ impl Drain {
         let found = Latency { log: latency.log.min(self.lowest + latency.error), ..latency };
         let stillness = floor.threshold(ERRORS_IN_STILLNESS * latency.error);
         // The client's own queue has gone, and the floor that it had was a little too low.
-        let is_near_miss = floor.queue(found) < NEAR_MISS && !floor.is_shared();
+        let near = NEAR_MISS + NEAR_MISS_OF_FALL * (self.before - found.log);
+        let is_near_miss = floor.queue(found) < near;
         if floor.queue(found) < 0.0 {
             floor.doubt();
             floor.latency = found;
@@ -103,7 +114,7 @@ impl Drain {
             floor.doubt();
             self.return_to_target(found.log, found.error, 0.0, Some(found))
         } else {
-            floor.note_sharing();
+            floor.note_sharing(found);
             let (queue, target) =
                 (self.before - floor.latency.log, target_queue(self.home, latency.error));
             let factor = if queue > TOLERATED_QUEUE * target {

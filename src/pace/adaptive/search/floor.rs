@@ -4,14 +4,21 @@ use super::window::Latency;
 
 /// The target queue at a limit of 1. It falls with this power of the limit, so of two clients that see
 /// the same queue, the one with the smaller share rises or the other falls.
-const TARGET_AT_ONE: f64 = 0.55;
-const TARGET_EXPONENT: f64 = -0.35;
+const TARGET_AT_ONE: f64 = 0.52;
+const TARGET_EXPONENT: f64 = -0.37;
 /// A change under this is ignored, however precisely it was measured.
-const LEAST_CHANGE: f64 = 0.045;
+const LEAST_CHANGE: f64 = 0.033;
+/// The first window's error counts so many times. If it has missed the long calls, it has missed their
+/// variance too, and no earlier window tells it so.
+const DOUBT_AT_FIRST: f64 = 1.5;
 /// The backend counts as shared for this many drains after one that showed other clients.
 const DRAINS_OF_SHARING: u32 = 20;
+/// The lowest of many noisy windows is too low, and no drain would ever reach it. So one that ends above
+/// the floor raises it by this share of the way, and by at most the second.
+const LEAK: f64 = 0.2;
+const LARGEST_LEAK: f64 = 0.025;
 /// On a shared backend, thresholds shrink to this share, since one client's drain moves little.
-const SENSITIVITY_IF_SHARED: f64 = 0.6;
+const SENSITIVITY_IF_SHARED: f64 = 0.75;
 /// The windows between two drains. Each drain that confirms the floor doubles them.
 const SHORTEST_INTERVAL: f64 = 3.0;
 const LONGEST_INTERVAL: f64 = 50.0;
@@ -31,6 +38,7 @@ pub(super) struct Floor {
 
 impl Floor {
     pub(super) fn new(latency: Latency) -> Self {
+        let latency = Latency { error: DOUBT_AT_FIRST * latency.error, ..latency };
         Self { latency, sharing: 0, interval: SHORTEST_INTERVAL }
     }
 
@@ -69,7 +77,8 @@ impl Floor {
     }
 
     /// For a drain during which others moved the latency, and kept it above the floor.
-    pub(super) fn note_sharing(&mut self) {
+    pub(super) fn note_sharing(&mut self, found: Latency) {
+        self.latency.log += (LEAK * self.queue(found)).min(LARGEST_LEAK);
         (self.interval, self.sharing) = (SHORTEST_INTERVAL, DRAINS_OF_SHARING);
     }
 }

@@ -25,12 +25,10 @@ use self::window::{Measurement, Window};
 use super::{Adaptive, Calls};
 
 /// A window ends once its standard error is down to this. Doubling needs less precision.
-const ERROR: f64 = 0.05;
+const ERROR: f64 = 0.06;
 const ERROR_WHILE_RAMPING: f64 = 0.07;
-/// A drain costs throughput. So after this many rounds it accepts more error, up to twice as much.
-const ROUNDS_OF_A_PRECISE_DRAIN: f64 = 6.0;
 /// Levels are rounded down more often than up, since among small limits one more is a long queue.
-const ROUNDING: f64 = 0.2;
+const ROUNDING: f64 = 0.33;
 
 #[derive(Debug)]
 pub(super) struct Search {
@@ -74,11 +72,13 @@ impl Search {
             self.window.restart(limit, calls);
         }
         self.window.note_end(serial, latency, calls);
-        let Some(measured) = self.window.measurement().filter(|it| self.is_precise(it)) else {
+        let is_ramping = matches!(&self.phase, Phase::Cruising(cruise) if cruise.is_ramping());
+        let error = if is_ramping { ERROR_WHILE_RAMPING } else { ERROR };
+        let Some(measured) = self.window.measurement().filter(|it| it.latency.error <= error)
+        else {
             return;
         };
         // No-ops end first. So the first floor may be theirs, and then the ramp so far is void.
-        let is_ramping = matches!(&self.phase, Phase::Cruising(cruise) if cruise.is_ramping());
         if self.floor.take_if(|floor| is_ramping && self.window.is_no_op(floor.latency)).is_some() {
             (self.level, self.exact_level) = (self.start, self.start as f64);
             self.phase = Phase::Cruising(Cruise::ramp());
@@ -89,17 +89,6 @@ impl Search {
         let level = bounds.clamp((self.exact_level + ROUNDING) as usize);
         self.window.restart(if level == self.level { limit } else { level }, calls);
         self.level = level;
-    }
-
-    fn is_precise(&self, measured: &Measurement) -> bool {
-        let wanted = match &self.phase {
-            Phase::Cruising(cruise) if cruise.is_ramping() => ERROR_WHILE_RAMPING,
-            Phase::Cruising(_) => ERROR,
-            Phase::Draining(_) => {
-                ERROR * (f64::from(measured.rounds) / ROUNDS_OF_A_PRECISE_DRAIN).clamp(1.0, 2.0)
-            }
-        };
-        measured.latency.error <= wanted
     }
 
     fn next_level(&mut self, measured: Measurement, bounds: Adaptive) -> f64 {
@@ -123,8 +112,7 @@ impl Search {
             Phase::Draining(drain) => match drain.step(measured, bounds, floor) {
                 Outcome::Deeper(level) => level,
                 Outcome::Over { level, higher_floor } => {
-                    let may_ramp = drain.follows_ramp && !floor.is_shared();
-                    self.phase = Phase::Cruising(Cruise::after_drain(higher_floor, may_ramp));
+                    self.phase = Phase::Cruising(Cruise::after_drain(higher_floor));
                     level
                 }
             },

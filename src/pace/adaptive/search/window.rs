@@ -1,5 +1,7 @@
 //! Measuring the latency at one limit.
 
+use std::array::from_fn;
+
 use crate::pace::adaptive::Calls;
 
 /// Latencies are averaged as this power of themselves. A plain mean would be at the mercy of a few
@@ -50,18 +52,20 @@ pub(super) struct Window {
     limit: usize,
     rounds: u32,
     round: Round,
-    samples: WeightedMean,
-    /// Calls up to this serial began under the last limit, and so at another rate. Those that end here
-    /// are the long ones, so they are weighed as if they had begun at the present rate.
+    /// Of the calls that began in this window, and of those up to `last_earlier_call`.
+    fresh: WeightedMean,
+    earlier: WeightedMean,
     last_earlier_call: u64,
-    earlier_weight: f64,
+    /// The limit against the last window's.
+    growth: f64,
     usual: UsualLatency,
-    last_variance: f64,
+    /// The logarithm of the last window's latency, and the variance of its samples.
+    last: Option<(f64, f64)>,
 }
 
 impl Window {
     pub(super) fn new(limit: usize) -> Self {
-        Self { limit, earlier_weight: 1.0, ..Self::default() }
+        Self { limit, growth: 1.0, ..Self::default() }
     }
 
     pub(super) fn limit(&self) -> usize {
@@ -73,16 +77,12 @@ impl Window {
     }
 
     pub(super) fn restart(&mut self, limit: usize, calls: Calls) {
-        let has_variance = self.samples.weight() >= FEWEST_SAMPLES as f64;
+        let samples = Some(self.samples()).filter(|it| it.weight() >= FEWEST_SAMPLES as f64);
         *self = Self {
             last_earlier_call: calls.last_serial,
-            earlier_weight: limit as f64 / self.limit as f64,
+            growth: limit as f64 / self.limit as f64,
             usual: UsualLatency(self.usual.0.map(|sum| sum * USUAL_MEMORY)),
-            last_variance: if has_variance {
-                self.log_and_variance().1
-            } else {
-                self.last_variance
-            },
+            last: samples.map(|samples| samples.log_and_variance()).or(self.last),
             ..Self::new(limit)
         };
     }
@@ -94,8 +94,9 @@ impl Window {
         let Some(latency) = latency.map(|latency| latency.max(1e-6)) else { return };
         let weight = self.usual.weigh(latency);
         if self.rounds > SETTLING_ROUNDS {
-            let rate = if serial <= self.last_earlier_call { self.earlier_weight } else { 1.0 };
-            self.samples.add(latency.powf(POWER), weight * rate);
+            let is_earlier = serial <= self.last_earlier_call;
+            let samples = if is_earlier { &mut self.earlier } else { &mut self.fresh };
+            samples.add(latency.powf(POWER), weight);
         }
         if self.round.is_over() {
             self.round = Round::of(calls);
@@ -105,12 +106,14 @@ impl Window {
 
     /// Once it has a whole round after the settling, and enough samples to judge their variance.
     pub(super) fn measurement(&self) -> Option<Measurement> {
-        let (limit, rounds, count) = (self.limit, self.rounds, self.samples.weight());
+        let (limit, rounds, count) =
+            (self.limit, self.rounds, self.fresh.weight() + self.earlier.weight());
         if rounds < SETTLING_ROUNDS + 2 || count < FEWEST_SAMPLES.max(limit / 2) as f64 {
             return None;
         }
-        let (log, variance) = self.log_and_variance();
-        let variance = variance.max(VARIANCE_MEMORY * self.last_variance).max(LEAST_VARIANCE);
+        let (log, variance) = self.samples().log_and_variance();
+        let last_variance = self.last.map_or(0.0, |(_, variance)| variance);
+        let variance = variance.max(VARIANCE_MEMORY * last_variance).max(LEAST_VARIANCE);
         Some(Measurement {
             limit,
             latency: Latency { log, error: (variance / count).sqrt() },
@@ -118,10 +121,18 @@ impl Window {
         })
     }
 
-    /// The variance is that of one sample, on the scale of the logarithm.
-    fn log_and_variance(&self) -> (f64, f64) {
-        let (mean, variance) = self.samples.mean_and_variance();
-        (mean.ln() / POWER, variance / (mean * POWER).powi(2))
+    /// The earlier calls that end here are the long ones, so they are weighed as if they had begun at the
+    /// present rate. The rate follows the limit only as far as the latency does not.
+    fn samples(&self) -> WeightedMean {
+        let samples = self.fresh.with(self.earlier, self.growth);
+        match self.last {
+            Some((last, _)) if self.growth != 1.0 && samples.weight() > 0.0 => {
+                let rate = self.growth * (last - samples.log_and_variance().0).exp();
+                self.fresh
+                    .with(self.earlier, rate.clamp(self.growth.min(1.0), self.growth.max(1.0)))
+            }
+            _ => samples,
+        }
     }
 }
 
@@ -146,7 +157,8 @@ impl UsualLatency {
     }
 }
 
-#[derive(Debug, Default)]
+/// Of latencies to the `POWER`.
+#[derive(Debug, Clone, Copy, Default)]
 struct WeightedMean {
     /// The sums of weight times 1 and x.
     sums: [f64; 2],
@@ -167,9 +179,19 @@ impl WeightedMean {
         self.sums[0]
     }
 
-    fn mean_and_variance(&self) -> (f64, f64) {
+    /// Both together, with the other's weights times `factor`.
+    fn with(self, other: Self, factor: f64) -> Self {
+        Self {
+            sums: from_fn(|at| self.sums[at] + factor * other.sums[at]),
+            squares: from_fn(|at| self.squares[at] + factor * factor * other.squares[at]),
+        }
+    }
+
+    /// The variance is that of one sample, on the scale of the logarithm.
+    fn log_and_variance(&self) -> (f64, f64) {
         let (mean, [one, x, xx]) = (self.sums[1] / self.sums[0], self.squares);
-        (mean, (xx - 2.0 * mean * x + mean * mean * one).max(0.0) / one)
+        let variance = (xx - 2.0 * mean * x + mean * mean * one).max(0.0) / one;
+        (mean.ln() / POWER, variance / (mean * POWER).powi(2))
     }
 }
 

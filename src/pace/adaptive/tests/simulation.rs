@@ -91,7 +91,9 @@ pub struct Simulation {
     now: Tick,
     flights: Vec<Flight>,
     unused: Vec<usize>,
-    ends: BinaryHeap<Reverse<(Tick, usize)>>,
+    ends: BinaryHeap<Reverse<(Tick, u64, usize)>>,
+    /// Calls that end at one moment do so in the order in which they were served.
+    last_served: u64,
     serving: usize,
     queued: VecDeque<usize>,
 }
@@ -99,9 +101,21 @@ pub struct Simulation {
 impl Simulation {
     pub fn new(backend: Backend, clients: usize, rng: Rng) -> Self {
         let clients = (0..clients).map(|_| Tuner::new(BOUNDS, START)).collect();
-        let (demand, (now, flights, unused, ends, serving, queued)) =
+        let (demand, (now, flights, unused, ends, last_served, serving, queued)) =
             (usize::MAX, Default::default());
-        Self { backend, demand, clients, rng, now, flights, unused, ends, serving, queued }
+        Self {
+            backend,
+            demand,
+            clients,
+            rng,
+            now,
+            flights,
+            unused,
+            ends,
+            last_served,
+            serving,
+            queued,
+        }
     }
 
     pub fn add_client(&mut self) {
@@ -126,7 +140,7 @@ impl Simulation {
         let (mut served, mut refused, mut time_served, mut time_queued) = (0, 0, 0.0, 0.0);
         while !is_over(served, self.now) {
             let next_probe = self.begin_calls();
-            let next_end = self.ends.peek().map_or(Tick::NEVER, |&Reverse((end, _))| end);
+            let next_end = self.ends.peek().map_or(Tick::NEVER, |&Reverse((end, ..))| end);
             let elapsed = next_end.min(next_probe).since(self.now).as_secs_f64();
             time_served += self.serving as f64 * elapsed;
             time_queued += self.queued.len() as f64 * elapsed;
@@ -194,11 +208,12 @@ impl Simulation {
     }
 
     fn end_after(&mut self, time: Duration, index: usize) {
-        self.ends.push(Reverse((self.now.after(time), index)));
+        self.last_served += 1;
+        self.ends.push(Reverse((self.now.after(time), self.last_served, index)));
     }
 
     fn end_call(&mut self) -> Flight {
-        let Reverse((_, index)) = self.ends.pop().unwrap();
+        let Reverse((.., index)) = self.ends.pop().unwrap();
         let flight = self.flights[index];
         self.unused.push(index);
         self.serving -= usize::from(flight.fate == Fate::Served);
