@@ -244,7 +244,7 @@ async fn an_owned_call_that_steps_aside_lends_its_carriers_worker() {
 
 #[tokio::test(start_paused = true)]
 async fn the_queues_timeout_ends_an_owned_call_that_hangs() {
-    let mut queue = builder().timeout(secs(30)).build().unwrap();
+    let mut queue = builder().concurrency(8).timeout(secs(30)).build().unwrap();
     let (flights, calls) = (Arc::new(SingleFlight::new()), Arc::new(AtomicUsize::new(0)));
     serve(&queue, move |_: u32, _| {
         let (flights, calls) = (flights.clone(), calls.clone());

@@ -128,7 +128,7 @@ impl<K> Departed<K> {
 
     pub(super) fn end_dependence(&mut self, id: DepartureId, discards: &mut Vec<Box<dyn Send>>) {
         if let Some(record) = self.record_mut(id) {
-            record.departure.memory.dependent = None;
+            (record.departure.memory.dependent, record.departure.memory.done) = (None, None);
             self.discard_unless_needed(id, discards);
         }
     }

@@ -142,15 +142,18 @@ impl<K> State<K> {
     pub(super) fn recall(&mut self, id: Id, memory: Memory, now: &mut Now<'_>) {
         self.set_hold(id, memory.hold.filter(is_alive));
         memory.dependent.into_iter().for_each(|dependent| self.house_in_entry(dependent, id));
-        let Some(give_up) = memory.give_up else { return };
-        if give_up.is_recent(now.get()) {
-            let spacing = Spacing { is_hurried: true, ..give_up.spacing };
-            self.keys.edit_extra(id, |extra| extra.failures.spacing = spacing);
+        let mut last_run = memory.done.map(|(at, reason)| (Outcome::Done, at, reason));
+        if let Some(give_up) = memory.give_up {
+            if give_up.is_recent(now.get()) {
+                let spacing = Spacing { is_hurried: true, ..give_up.spacing };
+                self.keys.edit_extra(id, |extra| extra.failures.spacing = spacing);
+            }
+            last_run = give_up.is_listed.then_some((Outcome::GiveUp, give_up.at, give_up.reason));
         }
-        if give_up.is_listed {
-            self.note_last_run(id, Outcome::GiveUp, give_up.reason);
+        if let Some((outcome, at, reason)) = last_run {
+            self.note_last_run(id, outcome, reason);
             if let Some(stamps) = self.keys.stamps_mut(id) {
-                stamps.last_run_ended = give_up.at;
+                stamps.last_run_ended = at;
             }
         }
     }
