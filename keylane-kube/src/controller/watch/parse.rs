@@ -2,8 +2,6 @@
 //!
 //! No error here quotes a reply, since that would put other objects' content in the log.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
-
 use kube::api::ObjectMeta;
 use kube::core::Status;
 use kube::runtime::watcher;
@@ -101,42 +99,6 @@ impl RawObject<'_> {
     fn metadata<M: DeserializeOwned>(self) -> Option<M> {
         serde_json::from_str(self.0).ok().map(|it: WithMetadata<M>| it.metadata)
     }
-
-    /// A hash of all its fields but the metadata and the status. The items of a list may lack the two
-    /// that name their kind.
-    pub fn content(self) -> u64 {
-        const LEFT_OUT: [&str; 4] = ["\"apiVersion\"", "\"kind\"", "\"metadata\"", "\"status\""];
-        let mut hasher = DefaultHasher::new();
-        self.for_each_field(|field| {
-            if !LEFT_OUT.iter().any(|name| field.starts_with(name)) {
-                field.hash(&mut hasher);
-            }
-        });
-        hasher.finish()
-    }
-
-    /// Gives `visit` the text of each field, name and value. serde would check the text once more, which
-    /// makes a list a third slower.
-    fn for_each_field(self, mut visit: impl FnMut(&str)) {
-        let (mut bytes, mut depth, mut start) = (self.0.as_bytes().iter(), 0, 1);
-        while let Some(&byte) = bytes.next() {
-            match byte {
-                b'"' => {
-                    while bytes.find(|it| matches!(it, b'"' | b'\\')) == Some(&b'\\') {
-                        bytes.next();
-                    }
-                }
-                b'{' | b'[' => depth += 1,
-                b',' | b'}' if depth == 1 => {
-                    let end = self.0.len() - bytes.len();
-                    visit(self.0[start..end - 1].trim());
-                    start = end;
-                }
-                b'}' | b']' => depth -= 1,
-                _ => {}
-            }
-        }
-    }
 }
 
 /// Parses `text` again, to name the field that `error` is about. A line and a column would be of no use.
@@ -149,19 +111,5 @@ fn locate<T: DeserializeOwned>(text: &str, error: &serde_json::Error) -> String 
             format!("{} does not parse: {message}", one_line(&located.path().to_string()))
         }
         _ => format!("it does not parse: {message}"),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn fields_end_only_at_the_outermost_commas() {
-        let fields = [r#""a":{"b":[1,{"c":"},\""}],"d":2}"#, r#""e,\\" : "é]""#, r#""f":[]"#];
-        let mut found = Vec::new();
-        RawObject(&format!("{{ {} }}", fields.join(" ,\n")))
-            .for_each_field(|it| found.push(it.to_owned()));
-        assert_eq!(found, fields);
     }
 }

@@ -3,16 +3,23 @@
 //! serde cannot go on after an error, and to split a reply into raw objects first makes a list a third
 //! slower. So this steps from value to value, and has serde read each from where it begins.
 
-use serde::Deserialize;
-use serde::de::{DeserializeOwned, IgnoredAny};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::marker::PhantomData;
+
+use serde::de::{DeserializeOwned, DeserializeSeed, Error as _, IgnoredAny, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer, forward_to_deserialize_any};
+use serde_json::Error;
 
 use super::parse::{Metadata, Parsed, RawObject};
 use crate::panics::catch;
 
-/// Gives `visit` each object of `page` and its text, and returns the metadata of the list.
+/// A hash of the text of an object's fields other than its metadata and its status, if that is known.
+pub type Content = Option<u64>;
+
+/// Gives `visit` each object of `page`, and returns the metadata of the list.
 pub fn read_page<T: DeserializeOwned>(
     page: &str,
-    mut visit: impl FnMut(Parsed<T>, RawObject<'_>),
+    mut visit: impl FnMut(Parsed<T>, Content),
 ) -> kube::Result<Metadata> {
     let (mut metadata, mut is_list) = (Metadata::default(), false);
     read_fields(page, |name, reader| {
@@ -21,7 +28,7 @@ pub fn read_page<T: DeserializeOwned>(
             "kind" => reader.value().map(|kind: String| is_list |= kind.ends_with("List")),
             "metadata" => reader.value().map(|value| metadata = value),
             "items" if reader.peek() == Some('[') => reader.sequence('[', ']', |reader| {
-                reader.object().map(|(parsed, text)| visit(parsed, text))
+                reader.object().map(|(parsed, content)| visit(parsed, content))
             }),
             "items" => reader.value::<()>(),
             _ => reader.value::<IgnoredAny>().map(drop),
@@ -35,7 +42,7 @@ pub fn read_page<T: DeserializeOwned>(
 pub enum Line<'a, T> {
     Change {
         object: Parsed<T>,
-        text: RawObject<'a>,
+        content: Content,
         is_delete: bool,
     },
     Bookmark(RawObject<'a>),
@@ -51,7 +58,7 @@ pub fn read_line<T: DeserializeOwned>(line: &str) -> kube::Result<Line<'_, T>> {
         "type" => reader.value().map(|value| r#type = value),
         // The type comes first, unless a proxy has sorted the fields.
         "object" if r#type.as_deref().is_some_and(is_change) => {
-            reader.object().map(|object| (parsed, text) = (Some(object.0), Some(object.1)))
+            reader.object().map(|object| parsed = Some(object))
         }
         "object" => reader.raw_object().map(|object| text = Some(object)),
         _ => reader.value::<IgnoredAny>().map(drop),
@@ -60,16 +67,16 @@ pub fn read_line<T: DeserializeOwned>(line: &str) -> kube::Result<Line<'_, T>> {
         return Ok(Line::Nothing);
     }
     read?;
-    let (r#type, text) = r#type.zip(text).ok_or_else(|| malformed_at(line.len()))?;
-    Ok(match &*r#type {
-        "BOOKMARK" => Line::Bookmark(text),
-        "ERROR" => Line::Error(text),
+    let line_of = |r#type: String| match &*r#type {
+        "BOOKMARK" => text.map(Line::Bookmark),
+        "ERROR" => text.map(Line::Error),
         other if is_change(other) => {
-            let object = parsed.unwrap_or_else(|| text.parse());
-            Line::Change { object, text, is_delete: other == "DELETED" }
+            let (object, content) = parsed.or_else(|| Reader(text?.0).object())?;
+            Some(Line::Change { object, content, is_delete: other == "DELETED" })
         }
-        _ => Line::Nothing,
-    })
+        _ => text.map(|_| Line::Nothing),
+    };
+    r#type.and_then(line_of).ok_or_else(|| malformed_at(line.len()))
 }
 
 /// Has `read_value` read the value of each field of `text`, which is one JSON object.
@@ -107,10 +114,18 @@ impl<'a> Reader<'a> {
     }
 
     fn value<T: Deserialize<'a>>(&mut self) -> Option<T> {
-        let mut values = serde_json::Deserializer::from_str(self.0).into_iter();
-        let value = values.next()?.ok()?;
-        self.0 = &self.0[values.byte_offset()..];
-        Some(value)
+        Some(self.value_and_text(PhantomData).ok()?.0)
+    }
+
+    fn value_and_text<S: DeserializeSeed<'a>>(
+        &mut self,
+        seed: S,
+    ) -> Result<(S::Value, &'a str), Error> {
+        let mut deserializer = serde_json::Deserializer::from_str(self.0);
+        let value = seed.deserialize(&mut deserializer)?;
+        let (text, rest) = self.0.split_at(deserializer.into_iter::<IgnoredAny>().byte_offset());
+        self.0 = rest;
+        Ok((value, text.trim_ascii()))
     }
 
     fn sequence(
@@ -134,14 +149,79 @@ impl<'a> Reader<'a> {
         self.value()
     }
 
-    fn object<T: DeserializeOwned>(&mut self) -> Option<(Parsed<T>, RawObject<'a>)> {
-        self.peek().filter(|next| *next == '{')?;
-        let start = self.0;
-        if let Ok(Some(object)) = catch("parsing it", || self.value()) {
-            return Some((Ok(object), RawObject(&start[..start.len() - self.0.len()])));
+    fn object<T: DeserializeOwned>(&mut self) -> Option<(Parsed<T>, Content)> {
+        let mut reader = Reader(self.0);
+        reader.skip('{')?;
+        let mut fields = Fields { reader, name: None, content: DefaultHasher::new() };
+        if let Ok(Ok(object)) = catch("parsing it", || T::deserialize(&mut fields))
+            && fields.reader.skip('}').is_some()
+        {
+            *self = fields.reader;
+            return Some((Ok(object), Some(fields.content.finish())));
         }
         // It is parsed once more by itself, for the cause.
-        self.raw_object().map(|text| (text.parse(), text))
+        self.raw_object().map(|text| (text.parse(), None))
+    }
+}
+
+/// Hands serde the fields of one object, and so learns where the text of each begins and ends. A second
+/// pass over the text would make a list a third slower.
+struct Fields<'a> {
+    reader: Reader<'a>,
+    /// The latest, in its quotes.
+    name: Option<&'a str>,
+    content: DefaultHasher,
+}
+
+impl<'a> MapAccess<'a> for Fields<'a> {
+    type Error = Error;
+
+    fn next_key_seed<S: DeserializeSeed<'a>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, Error> {
+        if self.reader.peek() == Some('}') {
+            return Ok(None);
+        }
+        if self.name.is_some() {
+            self.reader.skip(',').ok_or_else(|| Error::custom("no comma"))?;
+        }
+        let (key, name) = self.reader.value_and_text(seed)?;
+        self.name = Some(name);
+        Ok(Some(key))
+    }
+
+    fn next_value_seed<S: DeserializeSeed<'a>>(&mut self, seed: S) -> Result<S::Value, Error> {
+        // The items of a list may lack the two that name their kind.
+        const LEFT_OUT: [&str; 4] = ["\"apiVersion\"", "\"kind\"", "\"metadata\"", "\"status\""];
+        self.reader.skip(':').ok_or_else(|| Error::custom("no colon"))?;
+        let (value, text) = self.reader.value_and_text(seed)?;
+        if let Some(name) = self.name.filter(|name| !LEFT_OUT.contains(name)) {
+            (name, text).hash(&mut self.content);
+        }
+        Ok(value)
+    }
+}
+
+impl<'a> Deserializer<'a> for &mut Fields<'a> {
+    type Error = Error;
+
+    fn deserialize_any<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value, Error> {
+        visitor.visit_map(self)
+    }
+
+    fn deserialize_newtype_struct<V: Visitor<'a>>(
+        self,
+        _: &str,
+        visitor: V,
+    ) -> Result<V::Value, Error> {
+        visitor.visit_newtype_struct(self)
+    }
+
+    forward_to_deserialize_any! {
+        <V: Visitor<'a>>
+        bool i8 i16 i32 i64 u8 u16 u32 u64 f32 f64 char str string bytes byte_buf option unit unit_struct
+        seq tuple tuple_struct map struct enum identifier ignored_any
     }
 }
 
@@ -157,8 +237,8 @@ mod tests {
     fn a_page_is_read_past_a_bad_object_and_no_part_of_one_passes_for_the_whole() {
         let page = r#" {"kind":"}","items":[{"a":1}, {"a":[{"b":"]"}]} ,{}],"n":1,"metadata":{"continue":"c"}}"#;
         let mut objects = Vec::new();
-        let read = read_page::<Numbers>(page, |it, text| objects.push((it.is_ok(), text.0.len())));
-        assert_eq!(objects, [(true, 7), (false, 17), (true, 2)]);
+        let read = read_page::<Numbers>(page, |it, _| objects.push(it.is_ok()));
+        assert_eq!(objects, [true, false, true]);
         assert_eq!(read.unwrap().r#continue.as_deref(), Some("c"));
 
         let parts = (0..page.len()).map(|end| &page[..end]);
@@ -169,6 +249,22 @@ mod tests {
         }
         for empty in [r#"{"items":null}"#, r#"{"items":[ ]}"#, r#"{"kind":"PodList"}"#] {
             read_page::<Numbers>(empty, |_, _| panic!("{empty} has no object")).unwrap();
+        }
+    }
+
+    #[test]
+    fn the_content_is_all_but_the_kind_the_metadata_and_the_status() {
+        let content = |text: &str| Reader(text).object::<serde_json::Value>().unwrap().1.unwrap();
+        let listed = content(r#"{"metadata":{"a":1},"spec":{"b":"},"},"n":1}"#);
+        let watched =
+            r#"{ "kind":"K", "apiVersion":"v1", "spec" : {"b":"},"} , "n":1, "status":[] }"#;
+        assert_eq!(listed, content(watched));
+        for edited in [
+            r#"{"spec":{"b":"}"},"n":1}"#,
+            r#"{"spec":{"b":"},"},"n":12}"#,
+            r#"{"spec":{"b":"},"},"m":1}"#,
+        ] {
+            assert_ne!(listed, content(edited));
         }
     }
 

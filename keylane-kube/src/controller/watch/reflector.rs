@@ -30,8 +30,8 @@ use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout};
 
 use super::collection::Collection;
-use super::parse::{Parsed, RawObject};
-use super::reader::{Line, read_line, read_page};
+use super::parse::Parsed;
+use super::reader::{Content, Line, read_line, read_page};
 use super::reply::{Lines, no_reply};
 use super::retry::{OUT_OF_REACH_AFTER, Retry, found_no_server, status_of};
 use super::state::{Success, WatchState};
@@ -164,8 +164,8 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
     }
 
     fn take_page(&mut self, text: &str) -> kube::Result<Phase> {
-        let metadata = read_page(text, |parsed, text| {
-            self.note_read(&parsed, text);
+        let metadata = read_page(text, |parsed, content| {
+            self.note_read(&parsed, content);
             self.ready.push_back(parsed.map(Event::InitApply).map_err(|it| it.into_error(false)));
         })?;
         let token = metadata.r#continue.filter(|token| !token.is_empty());
@@ -299,8 +299,8 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
 
     /// Returns whether the line ends a streaming list.
     fn take_line(&mut self, text: &str, is_listing: bool) -> watcher::Result<bool> {
-        let (parsed, text, is_delete) = match read_line(text).map_err(Error::WatchFailed)? {
-            Line::Change { object, text, is_delete } => (object, text, is_delete),
+        let (parsed, content, is_delete) = match read_line(text).map_err(Error::WatchFailed)? {
+            Line::Change { object, content, is_delete } => (object, content, is_delete),
             Line::Bookmark(object) => {
                 let meta = object.meta();
                 self.resume_after(meta.resource_version)?;
@@ -319,7 +319,7 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
             (false, true) => Event::Delete,
             (false, false) => Event::Apply,
         };
-        self.note_read(&parsed, text);
+        self.note_read(&parsed, content);
         let meta = parsed.as_ref().map_or_else(|unreadable| &unreadable.meta, T::meta);
         self.resume_after(meta.resource_version.clone())?;
         self.ready.push_back(parsed.map(event).map_err(|it| it.into_error(is_delete)));
@@ -331,9 +331,9 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
         Ok(())
     }
 
-    fn note_read(&self, parsed: &Parsed<T>, text: RawObject<'_>) {
+    fn note_read(&self, parsed: &Parsed<T>, content: Content) {
         if let Ok(object) = parsed {
-            let content = (!T::metadata_api()).then(|| text.content());
+            let content = content.filter(|_| !T::metadata_api());
             self.state.fingerprints.note_read(object.meta(), content);
         }
     }
