@@ -1,5 +1,6 @@
 //! Turns a panic in code of the user's into a cause that can be reported.
 
+use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 /// A cause may quote a value of any size.
@@ -7,13 +8,15 @@ const LONGEST_CAUSE: usize = 300;
 
 /// Calls `code`. If that panics, the error says so, and calls it `what`.
 pub(crate) fn catch<T>(what: &str, code: impl FnOnce() -> T) -> Result<T, String> {
-    catch_unwind(AssertUnwindSafe(code)).map_err(|panic| {
-        let message = panic.downcast_ref::<String>().map(String::as_str);
-        match message.or_else(|| panic.downcast_ref::<&str>().copied()) {
-            Some(message) => format!("{what} panicked: {}", one_line(message)),
-            None => format!("{what} panicked"),
-        }
+    catch_unwind(AssertUnwindSafe(code)).map_err(|panic| match message_of(&*panic) {
+        Some(message) => format!("{what} panicked: {message}"),
+        None => format!("{what} panicked"),
     })
+}
+
+pub(crate) fn message_of(panic: &(dyn Any + Send)) -> Option<String> {
+    let message = panic.downcast_ref::<String>().map(String::as_str);
+    message.or_else(|| panic.downcast_ref::<&str>().copied()).map(one_line)
 }
 
 /// The start of `text`, fit for a log line.

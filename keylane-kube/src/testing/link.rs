@@ -67,6 +67,10 @@ struct Conditions {
     one_way: Duration,
     watch_lag: Duration,
     cut: bool,
+    /// The resource whose watches stall.
+    held: Option<String>,
+    /// A list that accepts any version is answered from the state of this time, and its watch stalls.
+    stale_since: Option<Instant>,
     /// Ends the watches that are open now.
     watches: CancellationToken,
 }
@@ -124,6 +128,18 @@ impl Link {
         *self.0.hook.lock() = Some(Box::new(hook));
     }
 
+    /// Stalls the watches of one resource, until this is called with `None`.
+    pub(super) fn hold_watches(&self, resource: Option<&str>) {
+        self.0.conditions.lock().held = resource.map(str::to_owned);
+        self.0.healed.notify_waiters();
+    }
+
+    /// Imitates a replica of the server whose cache has stood still since `time`.
+    pub(super) fn set_stale_since(&self, time: Option<Instant>) {
+        self.0.conditions.lock().stale_since = time;
+        self.0.healed.notify_waiters();
+    }
+
     async fn send(&self, head: &http::request::Parts, body: Bytes) -> Reply {
         let request = match Request::parse(head) {
             Ok(request) => Arc::new(request),
@@ -150,7 +166,8 @@ impl Link {
         reply: oneshot::Sender<Reply>,
     ) {
         let [mut there, mut back] = [self.0.conditions.lock().one_way; 2];
-        let mut lag = Duration::ZERO;
+        let mut lag =
+            self.0.conditions.lock().stale_since.map_or(Duration::ZERO, |it| it.elapsed());
         match fault {
             Some(Fault::Delay(delay)) => there += delay,
             Some(Fault::DelayReply(delay)) => back += delay,
@@ -160,6 +177,7 @@ impl Link {
         wait_until(Instant::now() + there).await;
 
         let (server, mut watch) = (&self.0.server, None);
+        let before = server.state.lock().storage.revision;
         let execute = || server.state.lock().answer(&self.0.name, &request, &body, lag);
         let outcome = match fault {
             Some(Fault::Reset) => return drop(reply.send(None)),
@@ -175,7 +193,14 @@ impl Link {
         };
         let (code, text) = outcome.unwrap_or_else(|refusal| (refusal.code, refusal.status()));
         let (link, at) = (self.0.name.clone(), Instant::now());
-        server.answered.lock().push(Answered { request: request.clone(), link, code, at });
+        let revisions = before..server.state.lock().storage.revision;
+        server.answered.lock().push(Answered {
+            request: request.clone(),
+            link,
+            code,
+            at,
+            revisions,
+        });
         let broken = self.0.conditions.lock().watches.clone();
 
         wait_until(at + back).await;
@@ -187,12 +212,17 @@ impl Link {
             (_, Some(watch)) => {
                 let (lines, body) = mpsc::unbounded();
                 _ = reply.send(Some((code, body)));
-                broken.run_until_cancelled(self.stream(watch, lines)).await;
+                broken.run_until_cancelled(self.stream(&request, watch, lines)).await;
             }
         }
     }
 
-    async fn stream(&self, mut watch: Watch<'_>, lines: mpsc::UnboundedSender<String>) {
+    async fn stream(
+        &self,
+        request: &Request,
+        mut watch: Watch<'_>,
+        lines: mpsc::UnboundedSender<String>,
+    ) {
         while let Some((line, sent)) = watch.next().await {
             let delay = {
                 let conditions = self.0.conditions.lock();
@@ -201,7 +231,7 @@ impl Link {
             wait_until(sent + delay).await;
             loop {
                 let healed = self.0.healed.notified();
-                if !self.is_cut() {
+                if !self.is_stalled(request, sent) {
                     break;
                 }
                 healed.await;
@@ -210,6 +240,13 @@ impl Link {
                 return;
             }
         }
+    }
+
+    /// Whether a watch keeps back an event that the server `sent` then.
+    fn is_stalled(&self, watch: &Request, sent: Instant) -> bool {
+        let Conditions { cut, held, stale_since, .. } = &*self.0.conditions.lock();
+        *cut || held.as_ref() == Some(&watch.resource)
+            || stale_since.is_some_and(|it| it < sent) && watch.resource != "leases"
     }
 
     fn is_cut(&self) -> bool {

@@ -1,9 +1,10 @@
-//! A Kubernetes API server in memory, for tests.
+//! Finds an operator's crash and staleness bugs, on a Kubernetes API server in memory.
 //!
 #![doc = include_str!("../../docs/testing.md")]
 
 mod definitions;
 mod discovery;
+mod explore;
 mod fields;
 mod garbage;
 mod json;
@@ -26,6 +27,7 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::runtime::Handle;
 
+pub use self::explore::{Failure, Report, Trial, explore};
 use self::kinds::KindId;
 pub use self::link::{Fault, Link};
 pub use self::request::{Request, Verb};

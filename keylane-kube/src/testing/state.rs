@@ -9,6 +9,7 @@
 //! | `storage`, `fields` | The revisions, and who owns which field |
 //! | `kinds` | All that differs from one kind to the next |
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -42,6 +43,8 @@ pub struct Answered {
     pub code: u16,
     /// When it took effect.
     pub at: Instant,
+    /// The server's revision before it and after it.
+    pub(super) revisions: Range<u64>,
 }
 
 pub(super) struct State {

@@ -39,6 +39,7 @@ mod upgrade;
 mod both;
 mod child;
 mod example;
+mod explored;
 mod in_memory;
 mod log;
 mod scripted;

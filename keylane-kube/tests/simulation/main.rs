@@ -11,6 +11,9 @@ mod job;
 mod log;
 mod operator;
 mod process;
+#[path = "../../src/testing/explore/process.rs"]
+#[expect(dead_code, reason = "the explorer uses more of it")]
+mod program;
 mod referee;
 mod scenario;
 #[path = "../support/seeds.rs"]

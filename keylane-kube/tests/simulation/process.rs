@@ -1,6 +1,6 @@
-//! One run of a replica's program. It has a runtime of its own, so it has its own clock, and a kill
-//! or a pause stops all of its tasks.
+//! One run of a replica's program, with its link and a clock that drifts.
 
+use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,11 +8,11 @@ use fastrand::Rng;
 use keylane_kube::Health;
 use keylane_kube::testing::{ApiServer, Link};
 use tokio::runtime::{Builder, Runtime};
-use tokio::task::JoinHandle;
 
 use crate::backend::Backend;
 use crate::faults;
 use crate::operator::{self, Controls};
+use crate::program;
 use crate::referee::Referee;
 use crate::scenario::{Scenario, up_to};
 
@@ -32,8 +32,7 @@ pub struct Process {
     /// What its clock counts for one tick: up to a tenth more or less.
     tick: Duration,
     missed_ticks: u32,
-    main: JoinHandle<anyhow::Result<()>>,
-    runtime: Runtime,
+    program: program::Process<'static, anyhow::Result<()>>,
 }
 
 impl Process {
@@ -50,6 +49,8 @@ impl Process {
         let controls = Arc::<Controls>::default();
         let client = runtime.block_on(async { link.client() });
         let main = operator::main(scenario, client, backend, referee, controls.clone(), rng.fork());
+        // As a task, so that it is polled only when it is woken.
+        let main = runtime.spawn(main);
         let process = Self {
             number,
             link,
@@ -59,8 +60,7 @@ impl Process {
             steady_lag: up_to(scenario.steady_lag, rng),
             tick: scenario.tick() * 9 / 10 + up_to(scenario.tick() / 5, rng),
             missed_ticks: 0,
-            main: runtime.spawn(main),
-            runtime,
+            program: program::Process::new(runtime, async { main.await? }),
         };
         process.heal(scenario.lease);
         process
@@ -76,22 +76,13 @@ impl Process {
             self.missed_ticks += 1;
             return None;
         }
-        let missed = self.tick * std::mem::take(&mut self.missed_ticks);
-        self.runtime.block_on(async {
-            if !missed.is_zero() {
-                tokio::time::advance(missed).await;
-            }
-            tokio::time::sleep(self.tick).await;
-            match self.main.is_finished() {
-                true => Some((&mut self.main).await.unwrap_or_else(|panic| Err(panic.into()))),
-                false => None,
-            }
-        })
+        self.program.skip(self.tick * std::mem::take(&mut self.missed_ticks));
+        Some(self.program.run(self.tick, pending::<()>())?.expect("only its task can panic"))
     }
 
     /// That of each of its controllers, by its own clock.
     pub fn health(&self) -> Vec<Health> {
-        let _clock = self.runtime.enter();
+        let _clock = self.program.runtime.enter();
         self.controls.operator.get().iter().flat_map(|operator| operator.health()).collect()
     }
 

@@ -1,0 +1,336 @@
+//! Plays one trial: the scenario with the server, and each process, in turns.
+//!
+//! Each has a clock of its own, and tokio does not tell when its next timer is due. So a turn lasts 1 ms after
+//! a request, and ever longer while there is none. A process ends its turn at a request, which also ends the
+//! round at that time.
+
+use std::collections::HashMap;
+use std::pin::pin;
+use std::time::Duration;
+
+use tokio::runtime::{Builder, Runtime};
+use tokio::sync::oneshot;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::outcome::{Outcome, course_of, writes_after};
+use super::point::{OUTAGE, Point, Strike, full_name, is_ignored};
+use super::process::Process;
+use super::snapshot::{Snapshot, is_significant};
+use super::trial::{Program, Script, Struck, Trial};
+use crate::panics::message_of;
+
+const TICK: Duration = Duration::from_millis(1);
+const RESTART_AFTER_CRASH: Duration = Duration::from_secs(1);
+const RESTART_AFTER_EXIT: Duration = Duration::from_secs(10);
+
+/// More writes than this to one object between two rests are taken for a loop.
+const MOST_WRITES: usize = 2000;
+/// A scenario may go for this many quiet times without a rest.
+const MOST_QUIET_TIMES: u32 = 200;
+
+fn paused_runtime() -> Runtime {
+    let mut builder = Builder::new_current_thread();
+    builder.enable_all().start_paused(true).build().expect("a runtime for a trial")
+}
+
+/// `watchdog` ends a trial in which some task never waits, so that no clock moves.
+pub fn play<Fut: Future<Output = ()>>(
+    scenario: impl FnOnce(Trial) -> Fut,
+    point: Option<Point>,
+    watchdog: &CancellationToken,
+) -> Outcome {
+    let runtime = paused_runtime();
+    let trial = runtime.block_on(async { Trial::new(point) });
+    let for_scenario = trial.clone();
+    let world = Process::new(runtime, async { scenario(for_scenario).await });
+    let mut driver = Driver {
+        epoch: world.now(),
+        replicas: Vec::new(),
+        world,
+        trial,
+        watchdog,
+        now: Duration::ZERO,
+        last_request: Duration::ZERO,
+        last_change: Duration::ZERO,
+        last_rest: (Duration::ZERO, None),
+        seen_revision: 0,
+        writes: HashMap::new(),
+        heals_at: None,
+        has_struck: false,
+        stale_since: None,
+        outcome: Outcome::default(),
+    };
+    driver.outcome.error = driver.play().err();
+    driver.finish()
+}
+
+struct Driver<'a> {
+    replicas: Vec<Replica>,
+    /// The scenario and the server.
+    world: Process<'a, ()>,
+    trial: Trial,
+    watchdog: &'a CancellationToken,
+    /// Times are counted from this reading of the world's clock.
+    epoch: Instant,
+    now: Duration,
+    last_request: Duration,
+    /// Or the start or the end of a fault, or of a wait for a rest.
+    last_change: Duration,
+    /// With the server's revision then, unless a process has started since.
+    last_rest: (Duration, Option<u64>),
+    seen_revision: u64,
+    /// Since the last rest, for each object.
+    writes: HashMap<String, usize>,
+    heals_at: Option<Duration>,
+    has_struck: bool,
+    /// A new process gets lists from this time, if it allows that.
+    stale_since: Option<Instant>,
+    outcome: Outcome,
+}
+
+struct Replica {
+    program: Program,
+    /// With the time that its clock has reached.
+    process: Option<(Process<'static, ()>, Duration)>,
+    starts_at: Duration,
+}
+
+impl Driver<'_> {
+    fn play(&mut self) -> Result<(), String> {
+        while !self.round()? {}
+        if self.last_rest.1 != Some(self.trial.server().revision()) {
+            self.settle()?;
+        }
+        let struck = self.trial.0.script.lock().struck.clone();
+        if let Some(Struck { strike: Strike::StaleRestart, revision }) = struck {
+            let writes = writes_after(&self.trial.server().0.state.lock().storage, revision);
+            self.stale_since = writes.first().map(|(_, write)| write.at);
+            self.heals_at = Some(self.now + OUTAGE);
+            (0..self.replicas.len()).for_each(|it| self.kill(it, RESTART_AFTER_CRASH));
+            self.outcome.rests.pop();
+            self.settle()?;
+        }
+        Ok(())
+    }
+
+    fn settle(&mut self) -> Result<(), String> {
+        let (settler, mut settled) = oneshot::channel();
+        self.trial.0.script.lock().settlers.push(settler);
+        self.last_change = self.now;
+        while settled.try_recv().is_err() {
+            self.round()?;
+        }
+        Ok(())
+    }
+
+    /// Returns whether the scenario has ended in it.
+    fn round(&mut self) -> Result<bool, String> {
+        self.start_processes();
+        let was_settling = !self.trial.0.script.lock().settlers.is_empty();
+        let mut end = self.end_of_round(was_settling);
+        let mut has_requested = false;
+        for number in 0..self.replicas.len() {
+            if let Some(at) = self.run_process(number, end)? {
+                (end, has_requested) = (end.min(at).max(self.now + TICK), true);
+            }
+        }
+        // A request that is waiting must not be served before its time.
+        let length = end - self.now;
+        let skipped = if has_requested { length - TICK } else { Duration::ZERO };
+        self.world.skip(skipped);
+        let ended = self.world.run(length - skipped, self.watchdog.cancelled());
+        self.now = self.world.now() - self.epoch;
+        if let Some(Err(panic)) = ended {
+            return Err(format!(
+                "the scenario panicked: {}",
+                message_of(&*panic).unwrap_or_default()
+            ));
+        }
+        if self.watchdog.is_cancelled() {
+            return Err(
+                "it never settles: some task is always busy, so the clock stands still".into()
+            );
+        }
+        if std::mem::take(&mut self.trial.0.script.lock().has_requested) {
+            self.last_request = self.now;
+        }
+        self.follow_fault();
+        self.note_writes()?;
+        if !was_settling {
+            self.last_change = self.now;
+        }
+        self.rest_if_quiet()?;
+        Ok(ended.is_some())
+    }
+
+    /// The scenario's own timers are met more closely than those of a wait for a rest.
+    fn end_of_round(&self, is_settling: bool) -> Duration {
+        let idle = self.now - self.last_request;
+        let starts = self.replicas.iter().filter(|it| it.process.is_none()).map(|it| it.starts_at);
+        let rest = self.last_change + self.trial.0.script.lock().settings.quiet_time;
+        let deadlines = starts.chain(self.heals_at).chain(is_settling.then_some(rest));
+        let length =
+            Duration::from_millis(idle.as_millis() as u64 / if is_settling { 1 } else { 8 });
+        deadlines.fold(self.now + length, Duration::min).max(self.now + TICK)
+    }
+
+    fn start_processes(&mut self) {
+        let programs = std::mem::take(&mut self.trial.0.script.lock().programs);
+        let starts_at = self.now;
+        self.replicas.extend(programs.into_iter().map(|program| Replica {
+            program,
+            process: None,
+            starts_at,
+        }));
+        for (number, replica) in self.replicas.iter_mut().enumerate() {
+            if replica.process.is_some() || replica.starts_at > self.now {
+                continue;
+            }
+            let link = self.trial.server().link(&format!("process {}", number + 1));
+            self.trial.intercept(&link, Some(number));
+            link.set_stale_since(self.stale_since);
+            let Script { links, struck, .. } = &mut *self.trial.0.script.lock();
+            let held = struck.as_ref().and_then(|it| it.strike.held_resource());
+            link.hold_watches(held.filter(|_| self.heals_at.is_some()));
+            links.resize(links.len().max(number + 1), None);
+            links[number] = Some(link.clone());
+            let program = replica.program.clone();
+            let process =
+                Process::new(paused_runtime(), async move { program(link.client()).await });
+            // In whole ticks, so that its timers fall the same way in every run.
+            let behind = (self.epoch + self.now).saturating_duration_since(process.now());
+            process.skip(Duration::from_millis(behind.as_millis() as u64));
+            replica.process = Some((process, self.now));
+            (self.last_request, self.last_change, self.last_rest.1) = (self.now, self.now, None);
+        }
+    }
+
+    /// Runs it until `end`. Returns the time at which it has made a request, if it has.
+    fn run_process(&mut self, number: usize, end: Duration) -> Result<Option<Duration>, String> {
+        let Some((process, reached)) = &mut self.replicas[number].process else { return Ok(None) };
+        let (shared, began) = (self.trial.0.clone(), process.now());
+        shared.script.lock().running = Some(number);
+        let mut interrupt = pin!(shared.interrupt.notified());
+        let stop = self.watchdog.run_until_cancelled(&mut interrupt);
+        let mut ended = process.run(end.saturating_sub(*reached).max(TICK), stop);
+        let has_requested = interrupt.enable();
+        // Its other tasks do what is due now, so that a turn does not end at an arbitrary one.
+        if has_requested && ended.is_none() && !shared.script.lock().killed.contains(&number) {
+            ended = process.run(TICK, self.watchdog.cancelled());
+        }
+        shared.script.lock().running = None;
+        *reached += process.now() - began;
+        let reached = *reached;
+        if let Some(ended) = ended {
+            let how = ended.map_or_else(
+                |panic| format!("panicked: {}", message_of(&*panic).unwrap_or_default()),
+                |()| "returned".to_owned(),
+            );
+            if !self.has_struck && shared.script.lock().struck.is_none() {
+                return Err(format!("the operator {how}. It has to run until it is killed"));
+            }
+            self.outcome.exit.get_or_insert(format!("the operator {how}, and was restarted"));
+            self.kill(number, RESTART_AFTER_EXIT);
+        }
+        Ok(has_requested.then_some(reached))
+    }
+
+    /// What it has sent still arrives. Its destructors send nothing.
+    fn kill(&mut self, number: usize, downtime: Duration) {
+        let link = self.trial.0.script.lock().links.get_mut(number).and_then(Option::take);
+        link.iter().for_each(|link| {
+            link.set_cut(true);
+            link.break_watches();
+        });
+        let replica = &mut self.replicas[number];
+        (replica.process, replica.starts_at) = (None, self.now + downtime);
+    }
+
+    fn follow_fault(&mut self) {
+        let (struck, killed) = {
+            let mut script = self.trial.0.script.lock();
+            (script.struck.clone(), std::mem::take(&mut script.killed))
+        };
+        let Some(Struck { strike, .. }) = struck else { return };
+        let downtime = if strike == Strike::Down { OUTAGE } else { RESTART_AFTER_CRASH };
+        killed.into_iter().for_each(|number| self.kill(number, downtime));
+        if !std::mem::replace(&mut self.has_struck, true) {
+            let lasts = strike.held_resource().is_some();
+            (self.heals_at, self.last_change) = (lasts.then_some(self.now + OUTAGE), self.now);
+        }
+        if self.heals_at.take_if(|at| *at <= self.now).is_some() {
+            for link in self.trial.0.script.lock().links.iter().flatten() {
+                if matches!(strike, Strike::LoseEvents(_)) {
+                    self.trial.server().compact();
+                    link.break_watches();
+                }
+                link.hold_watches(None);
+                link.set_stale_since(None);
+            }
+            (self.stale_since, self.last_change, self.last_request) = (None, self.now, self.now);
+        }
+    }
+
+    fn note_writes(&mut self) -> Result<(), String> {
+        if self.trial.server().revision() == self.seen_revision {
+            return Ok(());
+        }
+        let masks = &self.trial.0.script.lock().settings.masks;
+        let storage = &self.trial.server().0.state.lock().storage;
+        let seen = std::mem::replace(&mut self.seen_revision, storage.revision);
+        for (resource, write) in
+            writes_after(storage, seen).into_iter().filter(|it| !is_ignored(&it.0))
+        {
+            if is_significant(&resource, &write, masks) {
+                self.last_change = self.now;
+            }
+            let prefix = write.after.value["metadata"]["generateName"].as_str();
+            let name =
+                prefix.map_or_else(|| write.key.1.clone(), |prefix| format!("{prefix}*****"));
+            let object = format!("{resource} {}", full_name(Some(&write.key.0), &name));
+            let count = self.writes.entry(object.clone()).or_default();
+            *count += 1;
+            if *count > MOST_WRITES {
+                return Err(format!("it never settles: {object} was written {MOST_WRITES} times"));
+            }
+        }
+        Ok(())
+    }
+
+    fn rest_if_quiet(&mut self) -> Result<(), String> {
+        let script = &mut *self.trial.0.script.lock();
+        let (quiet_time, is_settling) = (script.settings.quiet_time, !script.settlers.is_empty());
+        let is_faulty =
+            self.heals_at.is_some() || self.replicas.iter().any(|it| it.process.is_none());
+        if is_settling && !is_faulty && self.now >= self.last_change + quiet_time {
+            let storage = &self.trial.server().0.state.lock().storage;
+            self.outcome.rests.push(Snapshot::take(storage, &script.settings.masks));
+            (self.last_rest, self.last_request) = ((self.now, Some(storage.revision)), self.now);
+            self.writes.clear();
+            script.settlers.drain(..).for_each(|settler| _ = settler.send(()));
+        }
+        let restless = self.now - self.last_rest.0;
+        match restless > (quiet_time + OUTAGE) * MOST_QUIET_TIMES {
+            true if is_settling => {
+                Err(format!("it never settles: it is still at work after {restless:.0?}"))
+            }
+            true => {
+                Err(format!("the scenario hangs: it has not settled or ended in {restless:.0?}"))
+            }
+            false => Ok(()),
+        }
+    }
+
+    fn finish(mut self) -> Outcome {
+        (0..self.replicas.len()).for_each(|number| self.kill(number, Duration::ZERO));
+        // A program may hold the trial, which would then never be freed.
+        let script = std::mem::take(&mut *self.trial.0.script.lock());
+        let (server, mut outcome) = (self.trial.server(), std::mem::take(&mut self.outcome));
+        outcome.course = course_of(server, script.started_at, script.sites, script.crash_points);
+        (outcome.settings, outcome.struck_at) =
+            (script.settings, script.struck.map(|it| it.revision));
+        outcome.server = Some((server.clone(), self.epoch));
+        outcome
+    }
+}

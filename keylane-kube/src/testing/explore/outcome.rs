@@ -1,0 +1,129 @@
+//! How one trial went, and how that differs from another.
+
+use tokio::time::Instant;
+
+use super::point::{Change, Course, Site, Sites, USER, describe, full_name, is_ignored};
+use super::snapshot::Snapshot;
+use super::trial::Settings;
+use crate::testing::storage::{Storage, Write};
+use crate::testing::{Answered, ApiServer, Verb};
+
+#[derive(Default)]
+pub struct Outcome {
+    /// Why it did not reach its end.
+    pub error: Option<String>,
+    /// The state each time that it had settled.
+    pub rests: Vec<Snapshot>,
+    pub course: Course,
+    pub settings: Settings,
+    /// The server's revision when the fault struck, if it did.
+    pub struck_at: Option<u64>,
+    /// How a process ended by itself.
+    pub exit: Option<String>,
+    /// With the time at which it began.
+    pub server: Option<(ApiServer, Instant)>,
+}
+
+/// The first moment at which a trial has gone wrong.
+pub struct Difference {
+    pub when: String,
+    pub lines: Vec<String>,
+    revision: u64,
+}
+
+impl Outcome {
+    /// What is wrong with it, given a run without faults.
+    pub fn difference(&self, clean: &Self) -> Option<Difference> {
+        // A scenario may settle as often as it takes, and then only the ends can be paired.
+        let is_paired = self.error.is_some() || self.rests.len() == clean.rests.len();
+        let mut pairs = Vec::from_iter(self.rests.iter().zip(&clean.rests).filter(|_| is_paired));
+        pairs.extend(self.rests.last().zip(clean.rests.last()).filter(|_| !is_paired));
+        let difference = pairs.iter().enumerate().find_map(|(index, (own, clean_rest))| {
+            let lines = Some(own.differences(clean_rest)).filter(|it| !it.is_empty())?;
+            let when = match is_paired && index + 1 < clean.rests.len() {
+                true => format!("After `settle` number {}", index + 1),
+                false => "At the end".to_owned(),
+            };
+            Some(Difference { when, lines, revision: own.revision })
+        });
+        difference.or_else(|| {
+            Some(Difference {
+                when: "Then".into(),
+                lines: vec![self.error.clone()?],
+                revision: u64::MAX,
+            })
+        })
+    }
+
+    /// A line for each write from the fault up to `difference`.
+    pub fn writes_leading_to(&self, difference: &Difference) -> Vec<String> {
+        let Some(((server, epoch), revision)) = self.server.as_ref().zip(self.struck_at) else {
+            return Vec::new();
+        };
+        let writes = writes_after(&server.0.state.lock().storage, revision);
+        let line = |(resource, write): &(String, Write)| {
+            let verb = match write {
+                Write { deleted: true, .. } => "deletes",
+                Write { before: None, .. } => "creates",
+                _ => "changes",
+            };
+            let who = if &*write.link == "server" { "the server" } else { &write.link };
+            let object = full_name(Some(&write.key.0), &write.key.1);
+            format!(
+                "{:>8.3} s  {who} {verb} {resource} {object}",
+                (write.at - *epoch).as_secs_f64()
+            )
+        };
+        let writes = writes.iter().take_while(|it| it.1.after.revision <= difference.revision);
+        writes.filter(|it| !is_ignored(&it.0)).map(line).collect()
+    }
+
+    /// A line for each request, or for each that the server could not serve.
+    pub fn requests(&self, is_wanted: impl Fn(&Answered) -> bool) -> Vec<String> {
+        let Some((server, epoch)) = &self.server else { return Vec::new() };
+        let line = |Answered { request, link, code, at, .. }: Answered| {
+            let what = describe(&request, request.name.as_deref());
+            format!("{:>8.3} s  {link}: {what}: {code}", (at - *epoch).as_secs_f64())
+        };
+        server.requests().into_iter().filter(is_wanted).map(line).collect()
+    }
+}
+
+/// With their resources, in the order of commit.
+pub fn writes_after(storage: &Storage, revision: u64) -> Vec<(String, Write)> {
+    let mut writes = Vec::new();
+    for (kind, collection) in &storage.collections {
+        writes.extend(
+            collection.writes_after(revision).iter().map(|it| (kind.plural.clone(), it.clone())),
+        );
+    }
+    writes.sort_by_key(|(_, write)| write.after.revision);
+    writes
+}
+
+/// `started_at` is the server's revision when the first process was started.
+pub fn course_of(
+    server: &ApiServer,
+    started_at: Option<u64>,
+    sites: Sites,
+    crash_points: Vec<Site>,
+) -> Course {
+    let mut course = Course { sites, crash_points, ..Course::default() };
+    let (mut sites, writes) = (Sites::default(), writes_after(&server.0.state.lock().storage, 0));
+    for Answered { request, link, revisions, .. } in server.requests() {
+        let is_users = &*link == USER;
+        if !is_users && !request.is_write() && !is_ignored(&request.resource) {
+            let is_list = request.verb == Verb::List || request.flag("sendInitialEvents");
+            course.accepts_stale_lists |= is_list && request.param("resourceVersion") == Some("0");
+            course.watched.extend((request.verb == Verb::Watch).then(|| request.resource.clone()));
+        }
+        let Some(sites) = sites.visit_write(&link, &request) else { continue };
+        if !revisions.is_empty() && started_at.is_some_and(|it| it <= revisions.start) {
+            let position = |revision| writes.partition_point(|it| it.1.after.revision <= revision);
+            let caused = &writes[position(revisions.start)..position(revisions.end)];
+            let resources = caused.iter().map(|(resource, _)| resource.clone()).collect();
+            course.writes.push(Change { sites, is_users, resources });
+        }
+    }
+    course
+}

@@ -1,0 +1,311 @@
+//! `explore` finds each kind of fault, blames none that is not to blame, and says what it has covered.
+
+mod tenants;
+
+use std::future::pending;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use futures::StreamExt;
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use keylane_kube::replicas::Replica;
+use keylane_kube::testing::{Trial, explore};
+use keylane_kube::{Action, Controller};
+use kube::runtime::{self, WatchStreamExt, controller, watcher};
+use kube::{Client, ResourceExt};
+use serde_json::json;
+use tokio::time::{Instant, sleep};
+
+use self::tenants::{api, create_and_delete, named, operator, provide, set_data};
+
+const SECOND: Duration = Duration::from_secs(1);
+
+async fn create(trial: &Trial, name: &str) {
+    api::<ConfigMap>(&trial.client()).create(&Default::default(), &named(name)).await.unwrap();
+}
+
+/// Runs `reconcile` on plain kube-runtime.
+async fn on_kube_runtime<F>(client: Client, reconcile: impl Fn(Arc<ConfigMap>, Client) -> F)
+where
+    F: Future<Output = kube::Result<controller::Action>> + Send + 'static,
+{
+    let retry = |_, _: &_, _| controller::Action::requeue(5 * SECOND);
+    runtime::Controller::new(api(&client), Default::default())
+        .run(|map, _| reconcile(map, client.clone()), retry, Arc::new(()))
+        .count()
+        .await;
+}
+
+#[test]
+fn a_crash_between_two_writes_is_told_as_a_story_and_the_mended_operator_passes() {
+    let explore_with = |is_careful| {
+        explore(|trial| async move {
+            trial.start(move |client| operator(client, is_careful));
+            create_and_delete(&trial, 1).await;
+        })
+    };
+    let failure = explore_with(false).unwrap_err();
+    let story = failure.to_string();
+    println!("{story}");
+    assert!(story.starts_with("The fault: a crash just after the operator's create of secrets."));
+    assert!(
+        story.contains("secrets lab/shop-0-*****: 2 created and 0 deleted, in place of 1 created")
+    );
+    assert!(story.contains(failure.trial().unwrap()) && story.lines().count() <= 10);
+
+    let report = explore_with(true).unwrap();
+    assert_eq!((report.trials, report.not_reached), (report.points, 0), "{report}");
+}
+
+#[test]
+fn the_value_from_the_story_replays_that_trial_alone() {
+    let name = "a_crash_between_two_writes_is_told_as_a_story_and_the_mended_operator_passes";
+    let run = |trial: &str| {
+        let mut test = std::process::Command::new(std::env::current_exe().unwrap());
+        let output =
+            test.args([name, "--exact", "--nocapture"]).env("KEYLANE_TRIAL", trial).output();
+        String::from_utf8(output.unwrap().stdout).unwrap()
+    };
+    let story = run("");
+    let trial = &story.split_once("KEYLANE_TRIAL=").unwrap().1[..8];
+    let replay = run(trial);
+    let (before, _) = replay.split_once("The fault: a crash just after").unwrap();
+    assert_eq!(before.matches("process 1: create of secrets: 201").count(), 2, "{replay}");
+}
+
+#[test]
+fn a_rerun_on_a_stale_cache_is_found_in_an_operator_on_kube_runtime() {
+    let failure = explore(|trial| async move {
+        // It names the Secret first, so no crash can make two. A stale cache can.
+        trial.start(|client| {
+            on_kube_runtime(client, async |map, client| {
+                if map.data.is_none() {
+                    let count =
+                        api::<ConfigMap>(&client).get("shop").await?.data.map_or(0, |it| it.len());
+                    set_data(&client, "shop", json!({count.to_string(): "made"})).await?;
+                }
+                Ok(controller::Action::requeue(30 * SECOND))
+            })
+        });
+        create(&trial, "shop").await;
+    });
+    let story = failure.unwrap_err().to_string();
+    assert!(
+        story.contains("the watch of configmaps is held back") && story.contains("/data/1"),
+        "{story}"
+    );
+}
+
+/// Deletes the Secret of each map whose delete it sees.
+async fn by_events(client: Client, config: watcher::Config) {
+    let mut events = watcher(api::<ConfigMap>(&client), config).default_backoff().boxed();
+    while let Some(event) = events.next().await {
+        let secrets = api::<Secret>(&client);
+        match event {
+            Ok(watcher::Event::Apply(map) | watcher::Event::InitApply(map)) => {
+                _ = secrets.create(&Default::default(), &named(&map.name_any())).await;
+            }
+            Ok(watcher::Event::Delete(map)) => {
+                _ = secrets.delete(&map.name_any(), &Default::default()).await
+            }
+            _ => {}
+        }
+    }
+}
+
+#[test]
+fn a_missed_delete_is_found() {
+    let failure = explore(|trial| async move {
+        trial.start(|client| by_events(client, Default::default()));
+        create_and_delete(&trial, 1).await;
+    });
+    let story = failure.unwrap_err().to_string();
+    assert!(story.contains("is down for 60s, from just before the user's delete"), "{story}");
+    assert!(
+        story.contains("1 created and 0 deleted, in place of 1 created and 1 deleted"),
+        "{story}"
+    );
+}
+
+#[test]
+fn a_restart_on_a_stale_list_is_tried_only_if_the_operator_accepts_one() {
+    let explore_with = |config: watcher::Config| {
+        explore(|trial| {
+            let config = config.clone();
+            async move {
+                trial.start(move |client| by_events(client, config.clone()));
+                trial.settle().await;
+                let tenants = api::<ConfigMap>(&trial.client());
+                create(&trial, "shop").await;
+                trial.settle().await;
+                // The user cleans up, so no missed delete matters.
+                let done = json!({"metadata": {"labels": {"done": "yes"}}});
+                tenants
+                    .patch("shop", &Default::default(), &kube::api::Patch::Merge(done))
+                    .await
+                    .unwrap();
+                trial.settle().await;
+                _ = api::<Secret>(&trial.client()).delete("shop", &Default::default()).await;
+            }
+        })
+    };
+    // kube sends `resourceVersion=0` only with a list that has no pages.
+    let config = watcher::Config { page_size: None, ..Default::default() }.labels("!done");
+    assert!(!explore_with(config.clone()).unwrap().to_string().contains("stale"));
+    let story = explore_with(config.any_semantic()).unwrap_err().to_string();
+    assert!(story.contains("on a stale list"), "{story}");
+}
+
+#[test]
+fn a_crash_stops_spawned_tasks_and_keeps_destructors_from_the_server() {
+    struct Farewell(Client);
+
+    impl Drop for Farewell {
+        fn drop(&mut self) {
+            let client = self.0.clone();
+            tokio::spawn(async move {
+                api::<Secret>(&client).create(&Default::default(), &named("bye")).await
+            });
+        }
+    }
+
+    let crashes = AtomicUsize::new(0);
+    let report = explore(|trial| async {
+        let (trial, starts, beats) =
+            (trial, Arc::new(AtomicUsize::new(0)), Arc::new(AtomicUsize::new(0)));
+        let (own, own_starts, own_beats) = (trial.clone(), starts.clone(), beats.clone());
+        trial.start(move |client| {
+            let (trial, beats) = (own.clone(), own_beats.clone());
+            own_starts.fetch_add(1, Relaxed);
+            async move {
+                let _farewell = Farewell(client);
+                tokio::spawn(async move {
+                    loop {
+                        sleep(SECOND).await;
+                        beats.fetch_add(1, Relaxed);
+                    }
+                });
+                trial.crash_point().await;
+                pending::<()>().await;
+            }
+        });
+        let start = Instant::now();
+        trial.settle().await;
+        assert!(start.elapsed().as_secs().abs_diff(beats.load(Relaxed) as u64) <= 2);
+        assert!(trial.server().history::<Secret>().is_empty());
+        crashes.fetch_add(starts.load(Relaxed) - 1, Relaxed);
+    });
+    assert_eq!((report.unwrap().trials, crashes.into_inner()), (1, 1));
+}
+
+#[test]
+fn a_leak_in_a_mock_backend_is_found_at_its_crash_point() {
+    let failure = explore(|trial| async move {
+        let (own, machines) = (trial.clone(), Arc::new(AtomicUsize::new(0)));
+        let backend = machines.clone();
+        trial.start(move |_| {
+            let (trial, machines) = (own.clone(), backend.clone());
+            async move {
+                machines.fetch_add(1, Relaxed);
+                trial.crash_point().await;
+                pending::<()>().await;
+            }
+        });
+        trial.settle().await;
+        assert_eq!(machines.load(Relaxed), 1, "a machine has leaked");
+    });
+    let story = failure.unwrap_err().to_string();
+    assert!(
+        story.contains("the crash point at") && story.contains("a machine has leaked"),
+        "{story}"
+    );
+}
+
+#[test]
+fn runs_that_differ_without_a_fault_say_where_until_that_is_masked() {
+    let explore_with = |mask: &str| {
+        explore(|trial| async move {
+            trial.mask("configmaps", mask);
+            trial.start(|client| {
+                on_kube_runtime(client, async |map, client| {
+                    if map.data.is_none() {
+                        set_data(&client, "shop", json!({"token": fastrand::u64(..).to_string()}))
+                            .await?;
+                    }
+                    Ok(controller::Action::await_change())
+                })
+            });
+            create(&trial, "shop").await;
+        })
+    };
+    let failure = explore_with("/data/other").unwrap_err();
+    let story = failure.to_string();
+    assert!(story.starts_with("Two runs without faults differ") && failure.trial().is_none());
+    assert!(story.contains("configmaps lab/shop: /data/token is"), "{story}");
+    explore_with("/data/*").unwrap();
+}
+
+#[test]
+fn an_operator_that_requeues_and_stamps_the_time_settles_and_one_that_counts_does_not() {
+    let explore_with = |value: fn(usize) -> String| {
+        explore(|trial| async move {
+            trial.set_quiet_time(60 * SECOND);
+            trial.set_budget(3, 0);
+            trial.start(move |client| async move {
+                for run in 0.. {
+                    _ = set_data(&client, "shop", json!({"last": value(run)})).await;
+                    sleep(SECOND).await;
+                }
+            });
+            create(&trial, "shop").await;
+        })
+    };
+    explore_with(|run| format!("seen at 2026-01-01T00:00:00.{run}Z")).unwrap();
+    let story = explore_with(|run| run.to_string()).unwrap_err().to_string();
+    assert!(story.contains("never settles: configmaps lab/shop was written"), "{story}");
+}
+
+#[test]
+fn a_large_scenario_is_sampled_and_the_report_says_so() {
+    let report = explore(|trial| async move {
+        trial.set_budget(10, 7);
+        trial.start(|client| operator(client, true));
+        create_and_delete(&trial, 10).await;
+    });
+    let report = report.unwrap();
+    assert!(report.trials == 10 && report.points > 100 && report.to_string().contains("seed 7"));
+}
+
+#[test]
+fn a_second_replica_takes_over_from_one_that_crashes() {
+    let report = explore(|trial| async move {
+        trial.set_quiet_time(60 * SECOND);
+        for _ in 0..2 {
+            trial.start(async |client| {
+                let reconcile = async |tenant: Arc<ConfigMap>, client: Arc<Client>| {
+                    provide(&tenant, &client, true).await.map(|()| Action::done())
+                };
+                let builder = Controller::builder(api(&client), Default::default());
+                let controller =
+                    builder.leader_election(&Replica::new(client.clone(), "lab"), "tenants");
+                controller.build()?.run(reconcile, Arc::new(client)).await
+            });
+        }
+        create(&trial, "shop").await;
+    });
+    assert_eq!(report.unwrap().not_reached, 0);
+}
+
+#[tokio::test]
+async fn a_scenario_that_proves_nothing_fails_and_says_why() {
+    let story = |scenario: fn(&Trial)| {
+        let failure = explore(|trial| async move { scenario(&trial) }).unwrap_err();
+        assert!(failure.trial().is_none());
+        failure.to_string()
+    };
+    assert!(story(|trial| trial.start(|_| pending::<()>())).contains("nothing to explore"));
+    assert!(story(|trial| trial.start(async |_| ())).contains("the operator returned"));
+    assert!(story(|trial| trial.set_budget(0, 0)).contains("invalid budget 0"));
+    assert!(explore(|_| pending()).unwrap_err().to_string().contains("the scenario hangs"));
+}
