@@ -1,4 +1,5 @@
-//! The garbage collector, which deletes objects by their owner references.
+//! The garbage collector, which deletes objects by their owner references, and lets go of a deleted claim that
+//! no Pod uses.
 //!
 //! It keeps an index from each owner to its dependents. A write makes suspects of the object, of its
 //! owners, and of its dependents if it is going, so the work grows with the writes and not with the
@@ -15,6 +16,9 @@ use super::storage::{Storage, Write};
 use super::verbs::{DeleteOptions, Propagation, Target, has_finalizer, is_terminating};
 
 type Address = (KindId, Key);
+
+const CLAIMS: &str = "persistentvolumeclaims";
+const CLAIM_PROTECTION: &str = "kubernetes.io/pvc-protection";
 
 #[derive(Default)]
 pub(super) struct Collector {
@@ -54,6 +58,11 @@ impl Collector {
         }
         if write.deleted || is_terminating(object) {
             self.suspects.extend(self.dependents_of(object));
+        }
+        if write.deleted && kind.plural == "pods" {
+            let claim =
+                |name: &str| (KindId::new("", CLAIMS), (write.key.0.clone(), name.to_owned()));
+            self.suspects.extend(claims_of(object).map(claim));
         }
         if write.deleted {
             self.addresses.remove(uid(object));
@@ -103,6 +112,8 @@ impl Collector {
             && !self.dependents.get(uid(owner)).into_iter().flatten().any(blocks)
         {
             Propagation::FOREGROUND
+        } else if has_finalizer(owner, CLAIM_PROTECTION) && !is_claim_in_use(storage, &address.1) {
+            CLAIM_PROTECTION
         } else {
             return;
         };
@@ -194,6 +205,17 @@ fn remove_references(
         let kept = items(&metadata["ownerReferences"]).iter().filter(|it| !is_unwanted(it));
         metadata["ownerReferences"] = kept.cloned().collect();
     });
+}
+
+fn claims_of(pod: &Value) -> impl Iterator<Item = &str> {
+    items(&pod["spec"]["volumes"])
+        .iter()
+        .filter_map(|it| it["persistentVolumeClaim"]["claimName"].as_str())
+}
+
+fn is_claim_in_use(storage: &mut Storage, (namespace, name): &Key) -> bool {
+    let mut pods = storage.of(&KindId::new("", "pods")).objects.iter();
+    pods.any(|(key, pod)| key.0 == *namespace && claims_of(&pod.value).any(|it| it == name))
 }
 
 fn is_waiting(object: &Value) -> bool {

@@ -1,5 +1,6 @@
 //! One client's connection to the server, with latency and faults.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::fmt;
 use std::future::pending;
@@ -71,8 +72,8 @@ struct Conditions {
     held: Option<String>,
     /// A list that accepts any version is answered from the state of this time, and its watch stalls.
     stale_since: Option<Instant>,
-    /// Ends the watches that are open now.
-    watches: CancellationToken,
+    /// Ends the watches that are open now, by their resource.
+    watches: BTreeMap<String, CancellationToken>,
 }
 
 /// The status code, and the body as it comes. `None` if the connection broke.
@@ -120,7 +121,12 @@ impl Link {
 
     /// Ends the open watches. What they had not delivered is lost.
     pub fn break_watches(&self) {
-        std::mem::take(&mut self.0.conditions.lock().watches).cancel();
+        let watches = std::mem::take(&mut self.0.conditions.lock().watches);
+        watches.values().for_each(CancellationToken::cancel);
+    }
+
+    pub(super) fn break_watches_of(&self, resource: &str) {
+        self.0.conditions.lock().watches.remove(resource).inspect(|it| it.cancel());
     }
 
     /// Asks `hook` about each request from now on, in place of any earlier hook.
@@ -201,7 +207,8 @@ impl Link {
             at,
             revisions,
         });
-        let broken = self.0.conditions.lock().watches.clone();
+        let broken =
+            self.0.conditions.lock().watches.entry(request.resource.clone()).or_default().clone();
 
         wait_until(at + back).await;
         match (fault, watch) {
@@ -212,7 +219,12 @@ impl Link {
             (_, Some(watch)) => {
                 let (lines, body) = mpsc::unbounded();
                 _ = reply.send(Some((code, body)));
-                broken.run_until_cancelled(self.stream(&request, watch, lines)).await;
+                // In this order, so that what is due at the same moment is lost.
+                tokio::select! {
+                    biased;
+                    () = broken.cancelled() => {}
+                    () = self.stream(&request, watch, lines) => {}
+                }
             }
         }
     }

@@ -2,12 +2,12 @@
 
 mod tenants;
 
-use std::future::pending;
+use std::future::{pending, ready};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use futures::StreamExt;
+use futures::{FutureExt, StreamExt};
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use keylane_kube::replicas::Replica;
 use keylane_kube::testing::{Trial, explore};
@@ -97,6 +97,10 @@ fn a_rerun_on_a_stale_cache_is_found_in_an_operator_on_kube_runtime() {
     );
 }
 
+fn is_500<T>(reply: kube::Result<T>) -> bool {
+    matches!(reply, Err(kube::Error::Api(status)) if status.code == 500)
+}
+
 /// Deletes the Secret of each map whose delete it sees.
 async fn by_events(client: Client, config: watcher::Config) {
     let mut events = watcher(api::<ConfigMap>(&client), config).default_backoff().boxed();
@@ -104,10 +108,11 @@ async fn by_events(client: Client, config: watcher::Config) {
         let secrets = api::<Secret>(&client);
         match event {
             Ok(watcher::Event::Apply(map) | watcher::Event::InitApply(map)) => {
-                _ = secrets.create(&Default::default(), &named(&map.name_any())).await;
+                let secret = named(&map.name_any());
+                while is_500(secrets.create(&Default::default(), &secret).await) {}
             }
             Ok(watcher::Event::Delete(map)) => {
-                _ = secrets.delete(&map.name_any(), &Default::default()).await
+                while is_500(secrets.delete(&map.name_any(), &Default::default()).await) {}
             }
             _ => {}
         }
@@ -261,7 +266,8 @@ fn an_operator_that_requeues_and_stamps_the_time_settles_and_one_that_counts_doe
             create(&trial, "shop").await;
         })
     };
-    explore_with(|run| format!("seen at 2026-01-01T00:00:00.{run}Z")).unwrap();
+    explore_with(|run| format!("seen at 2026-01-01T00:00:00.{run}Z, in version 990990{run:06}"))
+        .unwrap();
     let story = explore_with(|run| run.to_string()).unwrap_err().to_string();
     assert!(story.contains("never settles: configmaps lab/shop was written"), "{story}");
 }
@@ -308,4 +314,127 @@ async fn a_scenario_that_proves_nothing_fails_and_says_why() {
     assert!(story(|trial| trial.start(async |_| ())).contains("the operator returned"));
     assert!(story(|trial| trial.set_budget(0, 0)).contains("invalid budget 0"));
     assert!(explore(|_| pending()).unwrap_err().to_string().contains("the scenario hangs"));
+}
+
+/// Keeps a Secret for each map that it lists, once a second. If it `stops_at_errors`, it tries no Secret twice.
+async fn by_polling(client: Client, stops_at_errors: bool) {
+    let (mut tried, all) = (Vec::new(), Default::default());
+    loop {
+        let (maps, secrets) =
+            (api::<ConfigMap>(&client).list(&all).await.unwrap(), api::<Secret>(&client));
+        for name in maps.iter().map(|it| it.name_any()) {
+            if !(stops_at_errors && tried.contains(&name)) {
+                _ = secrets.create(&Default::default(), &named(&name)).await;
+                tried.push(name);
+            }
+        }
+        for name in secrets.list(&all).await.unwrap().iter().map(|it| it.name_any()) {
+            if maps.iter().all(|it| it.name_any() != name) {
+                _ = secrets.delete(&name, &Default::default()).await;
+            }
+        }
+        sleep(SECOND).await;
+    }
+}
+
+#[test]
+fn a_state_that_is_missed_is_no_bug_and_an_error_that_is_ignored_is() {
+    let explore_with = |stops_at_errors| {
+        explore(|trial| async move {
+            trial.set_quiet_time(5 * SECOND);
+            trial.start(move |client| by_polling(client, stops_at_errors));
+            create(&trial, "passing").await;
+            sleep(5 * SECOND).await;
+            api::<ConfigMap>(&trial.client()).delete("passing", &Default::default()).await.unwrap();
+            create(&trial, "staying").await;
+        })
+    };
+    explore_with(false).unwrap();
+    assert!(explore_with(true).unwrap_err().to_string().contains("answers 500"));
+}
+
+#[test]
+fn a_watch_that_breaks_loses_its_events_and_downtime_strikes_before_the_first_start() {
+    let (relists, late_starts) = (Arc::new(AtomicUsize::new(0)), Arc::new(AtomicUsize::new(0)));
+    let report = explore(|trial| {
+        let (relists, late_starts) = (relists.clone(), late_starts.clone());
+        async move {
+            let (own, start) = (trial.clone(), Instant::now());
+            trial.start(move |client| {
+                let (trial, relists) = (own.clone(), relists.clone());
+                late_starts.fetch_add(
+                    usize::from(start.elapsed() > 50 * SECOND && start.elapsed() < 62 * SECOND),
+                    Relaxed,
+                );
+                async move {
+                    trial.crash_point().await;
+                    let events =
+                        watcher(api::<ConfigMap>(&client), Default::default()).default_backoff();
+                    let lists =
+                        events.filter(|it| ready(matches!(it, Ok(watcher::Event::InitDone))));
+                    lists.skip(1).map(|_| relists.fetch_add(1, Relaxed)).count().await
+                }
+            });
+            create(&trial, "first").await;
+            trial.settle().await;
+            create(&trial, "second").await;
+        }
+    });
+    report.unwrap();
+    assert!(
+        relists.load(Relaxed) >= 1 && late_starts.load(Relaxed) == 1,
+        "{relists:?} {late_starts:?}"
+    );
+}
+
+#[test]
+fn neither_side_waits_for_the_other_after_a_long_sleep() {
+    let report = explore(|trial| async move {
+        let (ask, mut asked) =
+            tokio::sync::mpsc::unbounded_channel::<tokio::sync::oneshot::Sender<()>>();
+        tokio::spawn(async move {
+            while let Some(answer) = asked.recv().await {
+                _ = answer.send(());
+            }
+        });
+        let own = trial.clone();
+        trial.start(move |client| {
+            let (trial, ask) = (own.clone(), ask.clone());
+            async move {
+                trial.crash_point().await;
+                sleep(100 * SECOND).await;
+                let (answer, answered) = tokio::sync::oneshot::channel();
+                ask.send(answer).unwrap();
+                tokio::time::timeout(SECOND / 10, answered).await.unwrap().unwrap();
+                api::<ConfigMap>(&client).list(&Default::default()).await.unwrap();
+                pending::<()>().await;
+            }
+        });
+        sleep(250 * SECOND).await;
+    });
+    assert!(!report.unwrap().to_string().contains("panicked"));
+}
+
+#[test]
+fn a_deleted_claim_goes_once_no_pod_uses_it() {
+    use k8s_openapi::api::core::v1::{PersistentVolumeClaim as Claim, Pod};
+
+    let report = explore(|trial| async move {
+        let (client, own) = (trial.client(), trial.clone());
+        trial.start(move |_| own.crash_point().then(|()| pending::<()>()));
+        let (metadata, post) = (json!({"name": "data"}), Default::default());
+        let spec = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}});
+        let claim = serde_json::from_value(json!({"metadata": metadata, "spec": spec})).unwrap();
+        let volumes = json!([{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]);
+        let spec = json!({"containers": [{"name": "db", "image": "db"}], "volumes": volumes});
+        let pod = serde_json::from_value(json!({"metadata": metadata, "spec": spec})).unwrap();
+        let (claims, pods) = (api::<Claim>(&client), api::<Pod>(&client));
+        claims.create(&post, &claim).await.unwrap();
+        pods.create(&post, &pod).await.unwrap();
+        claims.delete("data", &Default::default()).await.unwrap();
+        claims.get("data").await.unwrap();
+        pods.delete("data", &Default::default()).await.unwrap();
+        assert!(claims.get_opt("data").await.unwrap().is_none());
+    });
+    report.unwrap();
 }

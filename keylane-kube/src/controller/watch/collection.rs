@@ -118,8 +118,8 @@ impl Collection {
             (self.path_for(key), ListParams::default().fields(&name_selector(key.name())));
         let text = self.list_text(&path, &params, T::metadata_api(), deadline).await?;
         let mut found = None;
-        read_page(&text, |parsed, text| {
-            if ObjectKey::of_metadata(&text.meta()) == *key {
+        read_page(&text, |parsed: Parsed<T>, _| {
+            if parsed.as_ref().map_or_else(|it| it.key.clone(), ObjectKey::of) == *key {
                 found = Some(parsed);
             }
         })?;

@@ -1,14 +1,14 @@
 //! Plays one trial: the scenario with the server, and each process, in turns.
 //!
 //! Each has a clock of its own, and tokio does not tell when its next timer is due. So a turn lasts 1 ms after
-//! a request, and ever longer while there is none. A process ends its turn at a request, which also ends the
-//! round at that time.
+//! one of them has woken another, and ever longer while none does. Such a wake-up ends the round at its time.
 
 use std::collections::HashMap;
 use std::pin::pin;
+use std::sync::Arc;
+use std::thread;
 use std::time::Duration;
 
-use tokio::runtime::{Builder, Runtime};
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
@@ -18,6 +18,7 @@ use super::point::{OUTAGE, Point, Strike, full_name, is_ignored};
 use super::process::Process;
 use super::snapshot::{Snapshot, is_significant};
 use super::trial::{Program, Script, Struck, Trial};
+use super::turns::Turns;
 use crate::panics::message_of;
 
 const TICK: Duration = Duration::from_millis(1);
@@ -29,21 +30,18 @@ const MOST_WRITES: usize = 2000;
 /// A scenario may go for this many quiet times without a rest.
 const MOST_QUIET_TIMES: u32 = 200;
 
-fn paused_runtime() -> Runtime {
-    let mut builder = Builder::new_current_thread();
-    builder.enable_all().start_paused(true).build().expect("a runtime for a trial")
-}
-
-/// `watchdog` ends a trial in which some task never waits, so that no clock moves.
+/// With the fault comes how often the scenario is expected to settle. `watchdog` ends a trial in which some task never waits, so that no clock moves.
 pub fn play<Fut: Future<Output = ()>>(
     scenario: impl FnOnce(Trial) -> Fut,
-    point: Option<Point>,
+    fault: Option<(&Point, usize)>,
     watchdog: &CancellationToken,
 ) -> Outcome {
-    let runtime = paused_runtime();
-    let trial = runtime.block_on(async { Trial::new(point) });
+    let (point, rests) = fault.map(|(point, rests)| (point.clone(), rests)).unzip();
+    let turns = Arc::<Turns>::default();
+    let (runtime, main) = turns.add(None);
+    let trial = runtime.block_on(async { Trial::new(point, turns) });
     let for_scenario = trial.clone();
-    let world = Process::new(runtime, async { scenario(for_scenario).await });
+    let world = Process::new(runtime, main.run(async { scenario(for_scenario).await }));
     let mut driver = Driver {
         epoch: world.now(),
         replicas: Vec::new(),
@@ -51,7 +49,7 @@ pub fn play<Fut: Future<Output = ()>>(
         trial,
         watchdog,
         now: Duration::ZERO,
-        last_request: Duration::ZERO,
+        last_wake_up: Duration::ZERO,
         last_change: Duration::ZERO,
         last_rest: (Duration::ZERO, None),
         seen_revision: 0,
@@ -59,6 +57,8 @@ pub fn play<Fut: Future<Output = ()>>(
         heals_at: None,
         has_struck: false,
         stale_since: None,
+        stale_restart_at: rests,
+        down_until: Duration::ZERO,
         outcome: Outcome::default(),
     };
     driver.outcome.error = driver.play().err();
@@ -74,7 +74,7 @@ struct Driver<'a> {
     /// Times are counted from this reading of the world's clock.
     epoch: Instant,
     now: Duration,
-    last_request: Duration,
+    last_wake_up: Duration,
     /// Or the start or the end of a fault, or of a wait for a rest.
     last_change: Duration,
     /// With the server's revision then, unless a process has started since.
@@ -86,6 +86,9 @@ struct Driver<'a> {
     has_struck: bool,
     /// A new process gets lists from this time, if it allows that.
     stale_since: Option<Instant>,
+    /// The number of the rest for which a stale restart waits, so that the scenario's last checks follow it.
+    stale_restart_at: Option<usize>,
+    down_until: Duration,
     outcome: Outcome,
 }
 
@@ -100,15 +103,6 @@ impl Driver<'_> {
     fn play(&mut self) -> Result<(), String> {
         while !self.round()? {}
         if self.last_rest.1 != Some(self.trial.server().revision()) {
-            self.settle()?;
-        }
-        let struck = self.trial.0.script.lock().struck.clone();
-        if let Some(Struck { strike: Strike::StaleRestart, revision }) = struck {
-            let writes = writes_after(&self.trial.server().0.state.lock().storage, revision);
-            self.stale_since = writes.first().map(|(_, write)| write.at);
-            self.heals_at = Some(self.now + OUTAGE);
-            (0..self.replicas.len()).for_each(|it| self.kill(it, RESTART_AFTER_CRASH));
-            self.outcome.rests.pop();
             self.settle()?;
         }
         Ok(())
@@ -129,17 +123,18 @@ impl Driver<'_> {
         self.start_processes();
         let was_settling = !self.trial.0.script.lock().settlers.is_empty();
         let mut end = self.end_of_round(was_settling);
-        let mut has_requested = false;
+        let mut is_active = false;
         for number in 0..self.replicas.len() {
             if let Some(at) = self.run_process(number, end)? {
-                (end, has_requested) = (end.min(at).max(self.now + TICK), true);
+                (end, is_active) = (end.min(at).max(self.now + TICK), true);
             }
         }
         // A request that is waiting must not be served before its time.
         let length = end - self.now;
-        let skipped = if has_requested { length - TICK } else { Duration::ZERO };
+        let skipped = if is_active { length - TICK } else { Duration::ZERO };
         self.world.skip(skipped);
-        let ended = self.world.run(length - skipped, self.watchdog.cancelled());
+        let (ended, has_woken) =
+            take_turn(&mut self.world, length - skipped, &self.trial, self.watchdog, || true);
         self.now = self.world.now() - self.epoch;
         if let Some(Err(panic)) = ended {
             return Err(format!(
@@ -152,8 +147,8 @@ impl Driver<'_> {
                 "it never settles: some task is always busy, so the clock stands still".into()
             );
         }
-        if std::mem::take(&mut self.trial.0.script.lock().has_requested) {
-            self.last_request = self.now;
+        if is_active || has_woken {
+            self.last_wake_up = self.now;
         }
         self.follow_fault();
         self.note_writes()?;
@@ -166,7 +161,7 @@ impl Driver<'_> {
 
     /// The scenario's own timers are met more closely than those of a wait for a rest.
     fn end_of_round(&self, is_settling: bool) -> Duration {
-        let idle = self.now - self.last_request;
+        let idle = self.now - self.last_wake_up;
         let starts = self.replicas.iter().filter(|it| it.process.is_none()).map(|it| it.starts_at);
         let rest = self.last_change + self.trial.0.script.lock().settings.quiet_time;
         let deadlines = starts.chain(self.heals_at).chain(is_settling.then_some(rest));
@@ -177,7 +172,7 @@ impl Driver<'_> {
 
     fn start_processes(&mut self) {
         let programs = std::mem::take(&mut self.trial.0.script.lock().programs);
-        let starts_at = self.now;
+        let starts_at = self.now.max(self.down_until);
         self.replicas.extend(programs.into_iter().map(|program| Replica {
             program,
             process: None,
@@ -195,30 +190,26 @@ impl Driver<'_> {
             link.hold_watches(held.filter(|_| self.heals_at.is_some()));
             links.resize(links.len().max(number + 1), None);
             links[number] = Some(link.clone());
-            let program = replica.program.clone();
+            let (program, (runtime, main)) =
+                (replica.program.clone(), self.trial.0.turns.add(Some(number)));
             let process =
-                Process::new(paused_runtime(), async move { program(link.client()).await });
+                Process::new(runtime, main.run(async move { program(link.client()).await }));
             // In whole ticks, so that its timers fall the same way in every run.
             let behind = (self.epoch + self.now).saturating_duration_since(process.now());
             process.skip(Duration::from_millis(behind.as_millis() as u64));
             replica.process = Some((process, self.now));
-            (self.last_request, self.last_change, self.last_rest.1) = (self.now, self.now, None);
+            (self.last_wake_up, self.last_change, self.last_rest.1) = (self.now, self.now, None);
         }
     }
 
-    /// Runs it until `end`. Returns the time at which it has made a request, if it has.
+    /// Runs it until `end`. Returns the time at which it has woken another, if it has.
     fn run_process(&mut self, number: usize, end: Duration) -> Result<Option<Duration>, String> {
         let Some((process, reached)) = &mut self.replicas[number].process else { return Ok(None) };
         let (shared, began) = (self.trial.0.clone(), process.now());
         shared.script.lock().running = Some(number);
-        let mut interrupt = pin!(shared.interrupt.notified());
-        let stop = self.watchdog.run_until_cancelled(&mut interrupt);
-        let mut ended = process.run(end.saturating_sub(*reached).max(TICK), stop);
-        let has_requested = interrupt.enable();
-        // Its other tasks do what is due now, so that a turn does not end at an arbitrary one.
-        if has_requested && ended.is_none() && !shared.script.lock().killed.contains(&number) {
-            ended = process.run(TICK, self.watchdog.cancelled());
-        }
+        let is_alive = || !shared.script.lock().killed.contains(&number);
+        let length = end.saturating_sub(*reached).max(TICK);
+        let (ended, has_woken) = take_turn(process, length, &self.trial, self.watchdog, is_alive);
         shared.script.lock().running = None;
         *reached += process.now() - began;
         let reached = *reached;
@@ -233,7 +224,7 @@ impl Driver<'_> {
             self.outcome.exit.get_or_insert(format!("the operator {how}, and was restarted"));
             self.kill(number, RESTART_AFTER_EXIT);
         }
-        Ok(has_requested.then_some(reached))
+        Ok(has_woken.then_some(reached))
     }
 
     /// What it has sent still arrives. Its destructors send nothing.
@@ -243,6 +234,7 @@ impl Driver<'_> {
             link.set_cut(true);
             link.break_watches();
         });
+        self.trial.0.turns.remove(Some(number));
         let replica = &mut self.replicas[number];
         (replica.process, replica.starts_at) = (None, self.now + downtime);
     }
@@ -256,19 +248,22 @@ impl Driver<'_> {
         let downtime = if strike == Strike::Down { OUTAGE } else { RESTART_AFTER_CRASH };
         killed.into_iter().for_each(|number| self.kill(number, downtime));
         if !std::mem::replace(&mut self.has_struck, true) {
+            if strike == Strike::Down {
+                self.down_until = self.now + OUTAGE;
+            }
             let lasts = strike.held_resource().is_some();
             (self.heals_at, self.last_change) = (lasts.then_some(self.now + OUTAGE), self.now);
         }
         if self.heals_at.take_if(|at| *at <= self.now).is_some() {
             for link in self.trial.0.script.lock().links.iter().flatten() {
-                if matches!(strike, Strike::LoseEvents(_)) {
+                if let Strike::LoseEvents(resource) = &strike {
                     self.trial.server().compact();
-                    link.break_watches();
+                    link.break_watches_of(resource);
                 }
                 link.hold_watches(None);
                 link.set_stale_since(None);
             }
-            (self.stale_since, self.last_change, self.last_request) = (None, self.now, self.now);
+            (self.stale_since, self.last_change, self.last_wake_up) = (None, self.now, self.now);
         }
     }
 
@@ -285,7 +280,9 @@ impl Driver<'_> {
             if is_significant(&resource, &write, masks) {
                 self.last_change = self.now;
             }
-            let prefix = write.after.value["metadata"]["generateName"].as_str();
+            let prefix = write.after.value["metadata"]["generateName"]
+                .as_str()
+                .filter(|_| write.before.is_none());
             let name =
                 prefix.map_or_else(|| write.key.1.clone(), |prefix| format!("{prefix}*****"));
             let object = format!("{resource} {}", full_name(Some(&write.key.0), &name));
@@ -299,27 +296,43 @@ impl Driver<'_> {
     }
 
     fn rest_if_quiet(&mut self) -> Result<(), String> {
-        let script = &mut *self.trial.0.script.lock();
+        let shared = self.trial.0.clone();
+        let mut script = shared.script.lock();
         let (quiet_time, is_settling) = (script.settings.quiet_time, !script.settlers.is_empty());
         let is_faulty =
             self.heals_at.is_some() || self.replicas.iter().any(|it| it.process.is_none());
         if is_settling && !is_faulty && self.now >= self.last_change + quiet_time {
+            if let Some(Struck { strike: Strike::StaleRestart, revision }) = script.struck
+                && self.stale_restart_at.take_if(|it| *it <= self.outcome.rests.len() + 1).is_some()
+            {
+                drop(script);
+                self.restart_stale(revision);
+                return Ok(());
+            }
             let storage = &self.trial.server().0.state.lock().storage;
             self.outcome.rests.push(Snapshot::take(storage, &script.settings.masks));
-            (self.last_rest, self.last_request) = ((self.now, Some(storage.revision)), self.now);
+            (self.last_rest, self.last_wake_up) = ((self.now, Some(storage.revision)), self.now);
             self.writes.clear();
             script.settlers.drain(..).for_each(|settler| _ = settler.send(()));
         }
         let restless = self.now - self.last_rest.0;
-        match restless > (quiet_time + OUTAGE) * MOST_QUIET_TIMES {
+        match restless > quiet_time.max(OUTAGE) * MOST_QUIET_TIMES {
             true if is_settling => {
                 Err(format!("it never settles: it is still at work after {restless:.0?}"))
             }
-            true => {
-                Err(format!("the scenario hangs: it has not settled or ended in {restless:.0?}"))
-            }
+            true => Err(format!(
+                "the scenario hangs: it has not settled or ended in {restless:.0?}, which is {MOST_QUIET_TIMES} quiet times"
+            )),
             false => Ok(()),
         }
+    }
+
+    /// On lists that show the first write after `revision`, and none later.
+    fn restart_stale(&mut self, revision: u64) {
+        let writes = writes_after(&self.trial.server().0.state.lock().storage, revision);
+        self.stale_since = writes.first().map(|(_, write)| write.at);
+        self.heals_at = Some(self.now + OUTAGE);
+        (0..self.replicas.len()).for_each(|it| self.kill(it, RESTART_AFTER_CRASH));
     }
 
     fn finish(mut self) -> Outcome {
@@ -333,4 +346,22 @@ impl Driver<'_> {
         outcome.server = Some((server.clone(), self.epoch));
         outcome
     }
+}
+
+/// Returns how its program has ended, if it has, and whether the turn was cut short.
+fn take_turn(
+    process: &mut Process<'_, ()>,
+    length: Duration,
+    trial: &Trial,
+    watchdog: &CancellationToken,
+    is_alive: impl Fn() -> bool,
+) -> (Option<thread::Result<()>>, bool) {
+    let (began, mut interrupt) = (process.now(), pin!(trial.0.turns.next_interrupt()));
+    let mut ended = process.run(length, watchdog.run_until_cancelled(&mut interrupt));
+    let is_interrupted = interrupt.enable();
+    // Each turn takes some time, or two that keep waking each other would stop all clocks.
+    if ended.is_none() && process.now() == began && is_alive() {
+        ended = process.run(TICK, watchdog.cancelled());
+    }
+    (ended, is_interrupted)
 }

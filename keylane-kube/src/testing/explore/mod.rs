@@ -3,7 +3,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `workers`, `report` | Spread the trials over the cores, and tell the result |
-//! | `driver`, `process` | Play one trial |
+//! | `driver`, `turns`, `process` | Play one trial |
 //! | `outcome` | How it went |
 //! | `trial` | What the scenario sees of it, and the moment of the fault |
 //! | `snapshot`, `point` | What is compared, and where a fault can strike |
@@ -15,6 +15,7 @@ mod process;
 mod report;
 mod snapshot;
 mod trial;
+mod turns;
 mod workers;
 
 use std::{env, thread};
@@ -37,7 +38,7 @@ const CLEAN: &str = "clean";
 const CONFIRMATIONS: usize = 8;
 
 /// Runs `scenario` without faults, and then once for each point at which one can strike: a crash, a lost
-/// reply, a watch that is held back or loses events, downtime, or a stale list.
+/// reply, a refusal, a watch that is held back or loses events, downtime, or a stale list.
 ///
 /// It needs no runtime, and uses every core. The [module's page](super) has an example, the faults, and what is compared.
 ///
@@ -50,8 +51,8 @@ where
     Fut: Future<Output = ()>,
 {
     // The logs of hundreds of trials would bury the story.
-    let quietly = |point: Option<&Point>, watchdog: &CancellationToken| {
-        with_default(NoSubscriber::new(), || play(&scenario, point.cloned(), watchdog))
+    let quietly = |point: Option<(&Point, usize)>, watchdog: &CancellationToken| {
+        with_default(NoSubscriber::new(), || play(&scenario, point, watchdog))
     };
     let test = thread::current().name().filter(|it| *it != "main").unwrap_or_default().to_owned();
     let hint = |trial: &str| format!("To replay it with logs: {REPLAY}={trial} cargo test {test}");
@@ -70,7 +71,7 @@ where
     agrees(&runs[1], clean)?;
 
     let all = clean.course.points(&runs[1].course);
-    let refused = clean.requests(|it| it.code == 400);
+    let refused = clean.requests(|it| matches!(it.code, 400 | 403 | 415 | 422));
     if clean.course.writes.iter().all(|it| it.is_users) && clean.course.crash_points.is_empty() {
         let failure =
             Failure::new("The operator has changed nothing, so there is nothing to explore.");
@@ -79,18 +80,18 @@ where
     }
     let chosen = choose(&all, clean, wanted.as_deref().filter(|it| *it != CLEAN))?;
     let tried = play_all(chosen.len(), |number, watchdog| {
-        let point = chosen[number];
+        let (point, rests) = (chosen[number], clean.rests.len());
         let outcome = match wanted {
-            Some(_) if chosen.len() == 1 => replay(&scenario, Some(point), watchdog),
-            _ => quietly(Some(point), watchdog),
+            Some(_) if chosen.len() == 1 => replay(&scenario, Some((point, rests)), watchdog),
+            _ => quietly(Some((point, rests)), watchdog),
         };
         match outcome.difference(clean) {
-            None => Ok(outcome.struck_at.is_some()),
+            None => Ok((outcome.struck_at.is_some(), outcome.exit)),
             Some(difference) => Err((point, Box::new(outcome), difference)),
         }
     });
-    let have_struck = match tried {
-        Ok(have_struck) => have_struck,
+    let passed = match tried {
+        Ok(passed) => passed,
         Err((point, outcome, difference)) => {
             if outcome.struck_at.is_none() {
                 return Err(varies(&difference));
@@ -109,10 +110,11 @@ where
     Ok(Report {
         points: all.len(),
         trials: chosen.len(),
-        not_reached: have_struck.iter().filter(|it| !**it).count(),
+        not_reached: passed.iter().filter(|(has_struck, _)| !has_struck).count(),
+        exit: passed.into_iter().find_map(|(_, exit)| exit),
         by_kind: count_by_kind(chosen.into_iter()),
         seed: clean.settings.seed,
-        refused: refused.len(),
+        refused: refused.into_iter().next(),
     })
 }
 
@@ -151,11 +153,11 @@ fn choose<'a>(
 /// Plays one trial with the operator's log, and prints each request.
 fn replay<Fut: Future<Output = ()>>(
     scenario: impl FnOnce(Trial) -> Fut,
-    point: Option<&Point>,
+    point: Option<(&Point, usize)>,
     watchdog: &CancellationToken,
 ) -> Outcome {
     let log = tracing_subscriber::fmt().without_time().with_test_writer().finish();
-    let outcome = with_default(log, || play(scenario, point.cloned(), watchdog));
+    let outcome = with_default(log, || play(scenario, point, watchdog));
     outcome.requests(|_| true).iter().for_each(|line| println!("{line}"));
     outcome
 }

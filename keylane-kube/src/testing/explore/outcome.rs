@@ -3,9 +3,11 @@
 use tokio::time::Instant;
 
 use super::point::{Change, Course, Site, Sites, USER, describe, full_name, is_ignored};
+use super::report::LONGEST_LIST;
 use super::snapshot::Snapshot;
 use super::trial::Settings;
 use crate::testing::storage::{Storage, Write};
+use crate::testing::verbs::is_terminating;
 use crate::testing::{Answered, ApiServer, Verb};
 
 #[derive(Default)]
@@ -55,7 +57,7 @@ impl Outcome {
         })
     }
 
-    /// A line for each write from the fault up to `difference`.
+    /// A line for each write from the fault up to `difference`. Of many, only those to the objects that differ.
     pub fn writes_leading_to(&self, difference: &Difference) -> Vec<String> {
         let Some(((server, epoch), revision)) = self.server.as_ref().zip(self.struck_at) else {
             return Vec::new();
@@ -63,7 +65,15 @@ impl Outcome {
         let writes = writes_after(&server.0.state.lock().storage, revision);
         let line = |(resource, write): &(String, Write)| {
             let verb = match write {
+                Write { deleted: true, before: Some(it), .. } if is_terminating(&it.value) => {
+                    "lets go of"
+                }
                 Write { deleted: true, .. } => "deletes",
+                Write { before: Some(it), after, .. }
+                    if is_terminating(&after.value) && !is_terminating(&it.value) =>
+                {
+                    "asks to delete"
+                }
                 Write { before: None, .. } => "creates",
                 _ => "changes",
             };
@@ -75,7 +85,16 @@ impl Outcome {
             )
         };
         let writes = writes.iter().take_while(|it| it.1.after.revision <= difference.revision);
-        writes.filter(|it| !is_ignored(&it.0)).map(line).collect()
+        let writes = Vec::from_iter(writes.filter(|it| !is_ignored(&it.0)));
+        let differs = |(resource, write): &&(String, Write)| {
+            let name =
+                write.after.value["metadata"]["generateName"].as_str().unwrap_or(&write.key.1);
+            let object = format!("{resource} {}", full_name(Some(&write.key.0), name));
+            let mut rests = difference.lines.iter().filter_map(|it| it.strip_prefix(&object));
+            rests.any(|rest| rest.starts_with([':', '*']))
+        };
+        let is_long = writes.len() > LONGEST_LIST && writes.iter().any(differs);
+        writes.into_iter().filter(|it| !is_long || differs(it)).map(line).collect()
     }
 
     /// A line for each request, or for each that the server could not serve.

@@ -18,13 +18,15 @@ pub enum Strike {
     CrashBefore,
     CrashAfter,
     LoseReply,
+    /// The server answers 500, and does nothing.
+    Refuse,
     /// The watches of this resource show nothing for a while, and then catch up.
     HoldWatch(String),
     /// The same, but then they break, and have to list again.
     LoseEvents(String),
     /// Every process is down for a while.
     Down,
-    /// Once the scenario is over, every process restarts. A list that allows it gets the state after this write.
+    /// At the last rest, every process restarts. A list that allows it gets the state after this write.
     StaleRestart,
 }
 
@@ -118,7 +120,9 @@ impl Course {
         for Change { sites: [named, any], is_users, resources } in &self.writes {
             let mut strikes = match is_users {
                 true => vec![Strike::Down],
-                false => vec![Strike::CrashBefore, Strike::CrashAfter, Strike::LoseReply],
+                false => {
+                    vec![Strike::CrashBefore, Strike::CrashAfter, Strike::LoseReply, Strike::Refuse]
+                }
             };
             for resource in resources.intersection(&self.watched) {
                 strikes
@@ -155,6 +159,7 @@ impl Strike {
         match self {
             Self::CrashBefore | Self::CrashAfter => "crashes",
             Self::LoseReply => "lost replies",
+            Self::Refuse => "refusals",
             Self::HoldWatch(_) => "held watches",
             Self::LoseEvents(_) => "broken watches",
             Self::Down => "downtimes",
@@ -180,6 +185,7 @@ impl fmt::Display for Point {
             Strike::CrashBefore => write!(f, "a crash just before {site}"),
             Strike::CrashAfter => write!(f, "a crash just after {site}"),
             Strike::LoseReply => write!(f, "a lost reply to {site}, which took effect"),
+            Strike::Refuse => write!(f, "the server answers 500 to {site}"),
             Strike::HoldWatch(it) => {
                 write!(f, "the watch of {it} is held back for {OUTAGE:?}, from {site}")
             }
@@ -193,7 +199,10 @@ impl fmt::Display for Point {
                 write!(f, "the operator is down for {OUTAGE:?}, from just before {site}")
             }
             Strike::StaleRestart => {
-                write!(f, "a restart at the end, on a stale list that shows the state after {site}")
+                write!(
+                    f,
+                    "a restart at the last rest, on a stale list that shows the state after {site}"
+                )
             }
         }
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 /// The most lines of one list in a story.
-const LONGEST_LIST: usize = 8;
+pub const LONGEST_LIST: usize = 8;
 
 /// What [`explore`](super::explore()) has covered, without finding a fault. It prints as one line.
 #[derive(Clone, Debug)]
@@ -19,13 +19,15 @@ pub struct Report {
     pub not_reached: usize,
     pub(super) by_kind: BTreeMap<&'static str, usize>,
     pub(super) seed: u64,
-    /// The requests of the run without faults that the server took for bad, or does not imitate.
-    pub(super) refused: usize,
+    /// The first request of the run without faults that the server took for bad, or does not imitate.
+    pub(super) refused: Option<String>,
+    /// How a process ended by itself in some trial.
+    pub(super) exit: Option<String>,
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { points, trials, not_reached, by_kind, seed, refused } = self;
+        let Self { points, trials, not_reached, by_kind, seed, refused, exit } = self;
         let kinds = Vec::from_iter(by_kind.iter().map(|(kind, count)| format!("{kind} {count}")));
         write!(f, "{trials} of {points} trials passed ({})", kinds.join(", "))?;
         if trials < points {
@@ -34,10 +36,10 @@ impl fmt::Display for Report {
         if *not_reached > 0 {
             write!(f, "; in {not_reached} the fault's point did not come")?;
         }
-        if *refused > 0 {
-            write!(f, "; the server refused {refused} requests with a 400 even without faults")?;
-        }
-        Ok(())
+        refused
+            .iter()
+            .try_for_each(|it| write!(f, "; refused even without faults: {}", it.trim()))?;
+        exit.iter().try_for_each(|it| write!(f, "; after a fault {it}"))
     }
 }
 

@@ -35,6 +35,11 @@ static TIME: LazyLock<Regex> = LazyLock::new(|| {
         "[0-9]{4}(-[0-9]{2}){2}[T ]([0-9]{2}:){2}[0-9]{2}(\\.[0-9]+)?(Z| UTC| ?[+-][0-9:]{4,5})?";
     Regex::new(pattern).expect("it is valid")
 });
+/// Versions begin here, so that one is known wherever an operator has copied it.
+pub const FIRST_REVISION: u64 = 990_990_000_000;
+
+static VERSION: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new("990990[0-9]{6}").expect("it is valid"));
 static UID: LazyLock<Regex> =
     LazyLock::new(|| Regex::new("[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}").expect("it is valid"));
 
@@ -80,7 +85,8 @@ impl Snapshot {
         let (none, mut lines) = (Objects::default(), Vec::new());
         for name in BTreeSet::from_iter(self.objects.keys().chain(expected.objects.keys())) {
             let [is, was] = [self, expected].map(|it| it.objects.get(name).unwrap_or(&none));
-            if (is.created, is.deleted) == (was.created, was.deleted) {
+            // An operator that has missed a state of the user's has rightly not built it.
+            if is.created <= was.created && is.live.len() == was.live.len() {
                 for (is, was) in is.live.iter().zip(&was.live) {
                     compare(is, was, &format!("{name}: "), &mut lines);
                 }
@@ -118,7 +124,9 @@ fn masked(
             remove(&mut object, &Vec::from_iter(pointer.split('/').skip(1)));
         }
     }
-    normalize(&mut object, &|text| replace(&TIME.replace_all(text, "<time>")));
+    normalize(&mut object, &|text| {
+        replace(&VERSION.replace_all(&TIME.replace_all(text, "<a time>"), "<a version>"))
+    });
     object
 }
 
@@ -138,7 +146,7 @@ fn remove(value: &mut Value, pointer: &[&str]) {
     }
 }
 
-/// Drops versions, and the fields that are empty, which a writer may as well leave out.
+/// Drops generations, and the fields that are empty, which a writer may as well leave out.
 fn normalize(value: &mut Value, replace: &dyn Fn(&str) -> String) {
     match value {
         Value::String(text) => *text = replace(text),
@@ -149,11 +157,11 @@ fn normalize(value: &mut Value, replace: &dyn Fn(&str) -> String) {
                 if let Some(set) = field.as_array_mut().filter(|_| UNORDERED.contains(&&*key)) {
                     set.sort_by_cached_key(Value::to_string);
                 }
-                let is_version = key.ends_with("esourceVersion") || key == "observedGeneration";
+
                 let is_empty = field.is_null()
                     || field.as_array().is_some_and(Vec::is_empty)
                     || field.as_object().is_some_and(|it| it.is_empty());
-                if !is_version && !is_empty {
+                if key != "observedGeneration" && !is_empty {
                     fields.insert(replace(&key), field);
                 }
             }

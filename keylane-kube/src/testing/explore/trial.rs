@@ -10,10 +10,11 @@ use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 use kube::Client;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::oneshot;
 
 use super::point::{Point, Site, Sites, Strike, USER};
-use super::snapshot::Mask;
+use super::snapshot::{FIRST_REVISION, Mask};
+use super::turns::Turns;
 use crate::testing::{ApiServer, Fault, Link, Request};
 
 /// One run of a scenario, with at most one fault. Clones are handles to the same run.
@@ -26,8 +27,7 @@ pub(super) struct Shared {
     pub server: ApiServer,
     user: Link,
     pub script: Mutex<Script>,
-    /// Ends the turn of the process that is running, so that its request is served at its own time.
-    pub interrupt: Notify,
+    pub turns: Arc<Turns>,
 }
 
 /// Starts one process of an operator.
@@ -57,7 +57,6 @@ pub(super) struct Script {
     pub settlers: Vec<oneshot::Sender<()>>,
     /// The process whose turn it is.
     pub running: Option<usize>,
-    pub has_requested: bool,
     pub sites: Sites,
     pub crash_points: Vec<Site>,
     /// `None` once it has struck.
@@ -78,11 +77,12 @@ pub(super) struct Struck {
 
 impl Trial {
     /// On the runtime that the server and the scenario share.
-    pub(super) fn new(point: Option<Point>) -> Self {
+    pub(super) fn new(point: Option<Point>, turns: Arc<Turns>) -> Self {
         let server = ApiServer::new();
+        server.0.state.lock().storage.revision = FIRST_REVISION;
         server.set_garbage_collection(true);
         let (user, script) = (server.link(USER), Mutex::new(Script { point, ..Script::default() }));
-        let trial = Self(Arc::new(Shared { server, user, script, interrupt: Notify::new() }));
+        let trial = Self(Arc::new(Shared { server, user, script, turns }));
         trial.intercept(&trial.0.user, None);
         trial
     }
@@ -181,12 +181,8 @@ impl Trial {
 
     fn on_request(&self, process: Option<usize>, request: &Request) -> Option<Fault> {
         let script = &mut *self.0.script.lock();
-        script.has_requested = true;
-        if let Some(process) = process {
-            self.0.interrupt.notify_waiters();
-            if script.killed.contains(&process) {
-                return Some(Fault::Hang);
-            }
+        if process.is_some_and(|process| script.killed.contains(&process)) {
+            return Some(Fault::Hang);
         }
         let sites = script.sites.visit_write(process.map_or(USER, |_| ""), request)?;
         let point = script.point.take_if(|point| sites.contains(&point.site))?;
@@ -200,7 +196,6 @@ impl Trial {
         let site = script.sites.visit(format!("the crash point at {}:{}", at.file(), at.line()));
         if let Some(point) = script.point.take_if(|point| point.site == site) {
             self.strike(script, point.strike, Some(process));
-            self.0.interrupt.notify_waiters();
         }
         script.crash_points.push(site);
         script.killed.contains(&process)
@@ -211,6 +206,7 @@ impl Trial {
         match strike {
             Strike::CrashBefore | Strike::CrashAfter => {
                 script.killed.extend(process);
+                self.0.turns.interrupt();
                 return Some(if strike == Strike::CrashAfter {
                     Fault::HangReply
                 } else {
@@ -218,6 +214,7 @@ impl Trial {
                 });
             }
             Strike::LoseReply => return Some(Fault::LoseReply),
+            Strike::Refuse => return Some(Fault::Refuse(500)),
             Strike::HoldWatch(resource) | Strike::LoseEvents(resource) => {
                 script.links.iter().flatten().for_each(|it| it.hold_watches(Some(&resource)));
             }
