@@ -62,8 +62,11 @@ pub fn controller(
             })
         });
         let index = source.index(|secret| [tenant_of(secret).to_owned()]);
-        let builder =
-            if seed % 2 == 0 { builder.owns_source(source) } else { builder.reads(source) };
+        let builder = if seed.is_multiple_of(2) {
+            builder.owns_source(source)
+        } else {
+            builder.reads(source)
+        };
         (builder, Some(index))
     } else {
         (builder.owns(secrets.clone(), config), None)
