@@ -181,7 +181,9 @@ fn main() {
         println!("| {objects} | {look_up:.2} µs | {scan:.0} µs | {ratio:.0}× |");
     }
     println!("\n| Work | Round trips | Runs |\n|---|--:|--:|");
-    for (work, objects) in [("A new spec during a wait of 10 minutes", 1), ("A chain of 10", 10)] {
+    for (work, objects) in
+        [("A new spec during a wait of 10 minutes", 1), ("A chain of 10 objects", 10)]
+    {
         let (round_trips, runs) = round_trips(objects);
         println!("| {work} | {round_trips:.1} | {runs} |");
     }

@@ -18,6 +18,12 @@ pub(crate) fn poll_passive<T>(
 
 pub(crate) enum RunLink {}
 
+impl RunLink {
+    pub(crate) fn has_timed_out(&self) -> bool {
+        match *self {}
+    }
+}
+
 pub(crate) fn run_link() -> Option<RunLink> {
     None
 }
@@ -57,10 +63,6 @@ impl Call {
         poll: impl FnOnce(&mut Context<'_>) -> Poll<T>,
     ) -> Poll<T> {
         poll(&mut Context::from_waker(waker))
-    }
-
-    pub(crate) fn has_timed_out(&self) -> bool {
-        false
     }
 
     pub(crate) fn poll<T>(

@@ -30,7 +30,7 @@ pub(super) type Parent = Option<Arc<Waker>>;
 
 /// Passes a wake-up on to its parent and to its run.
 pub(super) struct Relay {
-    pub(super) link: RunLink,
+    link: RunLink,
     parent: Parent,
     /// Where its link keeps a wait's parent.
     combinator: Option<WaiterId>,

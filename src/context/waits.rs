@@ -159,11 +159,6 @@ impl Call {
         self.poll_aside(&mut Context::from_waker(waker), poll)
     }
 
-    /// Whether its run has timed out while it was pending.
-    pub(crate) fn has_timed_out(&self) -> bool {
-        self.0.as_ref().is_some_and(|relay| relay.0.link.has_timed_out())
-    }
-
     #[cold]
     fn poll_aside<T>(
         &mut self,

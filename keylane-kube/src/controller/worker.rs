@@ -162,8 +162,8 @@ where
         Ok(())
     }
 
-    fn reader(&self, is_last_run: bool) -> Reader {
-        Reader { sources: self.sources.clone(), is_last_run }
+    fn reader(&self, is_last_run: bool) -> Arc<Reader> {
+        Reader::new(self.sources.clone(), is_last_run)
     }
 
     async fn reconcile(
@@ -180,7 +180,7 @@ where
                 (None, span) => _ = span.record("trigger", display("its last run")),
             }
             let mut end = EndReconcile { dispatcher: &self.dispatcher, key, advance: None };
-            let outcome = self.reader(false).scope(async { (self.reconcile)(object).await }).await;
+            let outcome = self.reader(false).run(async { (self.reconcile)(object).await }).await;
             let advance = outcome.as_ref().ok().filter(|it| it.outcome() == Outcome::Advance);
             end.advance = advance.and_then(Action::delay);
             outcome
@@ -220,7 +220,7 @@ where
                 if !is_due {
                     return Ok(skipped());
                 }
-                let run = self.reader(true).scope(async { on_delete(object.clone()).await });
+                let run = self.reader(true).run(async { on_delete(object.clone()).await });
                 self.freshness.run(key, None, self.keep(&owed.hold), run).await?;
                 self.last_runs.note_made(key);
                 Ok::<_, String>(Action::done().because(DELETED))

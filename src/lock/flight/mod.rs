@@ -142,7 +142,8 @@ impl<K: Hash + Eq, V: Clone, S: BuildHasher> SingleFlight<K, V, S> {
     /// wake-ups wakes them all. In a queue's handlers it is the work of one of them, who keeps its worker for it.
     ///
     /// Callers that keep coming keep a call alive, so put a timeout inside it. A queue's
-    /// [`timeout`](crate::WorkQueueBuilder::timeout) ends it too, and another caller then makes its own.
+    /// [`timeout`](crate::WorkQueueBuilder::timeout) ends it too, once the caller that began it has timed out or left.
+    /// The next in line then makes its own.
     ///
     /// # Panics
     ///

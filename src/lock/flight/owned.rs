@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use crate::collections::wait_list::WaiterId;
-use crate::context::{self, Call};
+use crate::context::{self, Call, RunLink};
 use crate::explain::blocker::Blocker;
 use crate::sync::Mutex;
 use crate::sync::signal::{Listener, Signal};
@@ -111,6 +111,8 @@ pub(super) struct Sharer<V> {
     has_begun_it: bool,
     wake_up: Option<Listener>,
     work: Call,
+    /// The run that has last carried the call through this.
+    run: Option<RunLink>,
 }
 
 // As for the call.
@@ -119,7 +121,14 @@ impl<V> RefUnwindSafe for Sharer<V> {}
 
 impl<V> Sharer<V> {
     pub(super) fn new(call: Arc<OwnedCall<V>>, place: WaiterId, has_begun_it: bool) -> Box<Self> {
-        Box::new(Self { call, place, has_begun_it, wake_up: None, work: Call::default() })
+        Box::new(Self {
+            call,
+            place,
+            has_begun_it,
+            wake_up: None,
+            work: Call::default(),
+            run: None,
+        })
     }
 
     /// Polls the call if it is due, and otherwise waits until it is. Returns what `poll_lane` and the call
@@ -141,6 +150,7 @@ impl<V> Sharer<V> {
             self.work = Call::default();
             return (context::poll_wait(cx, blocker, listen), Poll::Pending);
         };
+        self.run = context::run_link();
         let polled = self.call.poll(call, &mut self.work);
         // The call alone says whether the run is at work. It holds the lane, which therefore has nothing to say.
         let _ = context::poll_passive(cx, listen);
@@ -150,7 +160,7 @@ impl<V> Sharer<V> {
     /// The call, if this carrier's run has timed out on it. Callers that retry would otherwise keep a call that
     /// hangs alive for ever.
     pub(super) fn take_if_timed_out(&self) -> Option<BoxedCall<V>> {
-        let has_timed_out = self.work.has_timed_out();
+        let has_timed_out = self.run.as_ref().is_some_and(RunLink::has_timed_out);
         let State { call, carrier, has_owner, .. } = &mut *self.call.state.lock();
         call.take_if(|_| {
             has_timed_out && *carrier == Some(self.place) && (self.has_begun_it || !*has_owner)

@@ -139,7 +139,8 @@ impl<K: Object> ControllerBuilder<K> {
         let dyntype = self.objects.dyntype().clone();
         let mapper = Box::new(move |States { before, now, .. }: &States<Mapped>| {
             let names = before.iter().chain(now).flat_map(|it| it.names.iter().map(|it| &**it));
-            let names = names.chain(now.iter().flat_map(|it| &it.names_before));
+            let names =
+                names.chain(now.iter().flat_map(|it| it.names_before.iter().map(|it| &**it)));
             let to_reference = |(namespace, name): &Name| reference(namespace, name, &dyntype);
             names.map(to_reference).collect()
         });

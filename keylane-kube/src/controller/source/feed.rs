@@ -15,7 +15,7 @@ use super::change::{Batch, Cause, Item, ListKind, is_same_version, meta_of};
 use super::contents::Contents;
 use super::follower::{follow, undated};
 use super::outlet::{Listener, Outlet, Subscriber};
-use super::readers::Readers;
+use super::readers::{Reader, Readers};
 use super::status::FeedStatus;
 use super::steps::{List, Step, Steps};
 use super::view::{AnyStore, View};
@@ -124,24 +124,29 @@ impl<K: Object> Feed<K> {
         self.contents.store.clone()
     }
 
-    /// Why the store's answer for `object` says nothing of the server, if so.
-    pub(super) fn why_unknown(&self, object: &ObjectRef<K>, is_stored: bool) -> Option<String> {
-        let namespace = object.namespace.as_deref();
-        if self.watches.len() > 1
+    /// The store's answer for `object`. Where that says nothing of the server, the present run fails.
+    pub(super) fn read(&self, object: &ObjectRef<K>) -> Option<Arc<K>> {
+        let (namespace, name) = (object.namespace.as_deref(), &object.name);
+        // The store is read last, because it is written before either of these ends.
+        let is_behind = self.watches.len() > 1
             && self.status.index_of(namespace).is_some()
-            && self.status.left_behind(namespace).next().is_some()
-        {
-            return Some("its namespace cannot be listed".into());
-        }
-        if is_stored {
-            return None;
-        }
-        if namespace.is_none() && TypeId::of::<K::Scope>() == TypeId::of::<NamespaceResourceScope>()
-        {
-            return Some("the reference has no namespace; add `.within(namespace)`".into());
-        }
-        let unreadable = |namespace| self.contents.unreadables.named(namespace, &object.name);
-        unreadable(namespace).or_else(|| unreadable(None)).map(|it| it.cause.clone())
+            && self.status.left_behind(namespace).next().is_some();
+        let unreadable =
+            [namespace, None].into_iter().find_map(|it| self.contents.unreadables.named(it, name));
+        let stored = self.contents.store.get(object);
+        let is_namespaced = TypeId::of::<K::Scope>() == TypeId::of::<NamespaceResourceScope>();
+        let cause = match (&stored, &unreadable) {
+            _ if is_behind => "its namespace cannot be listed",
+            (None, Some(unreadable)) => &unreadable.cause,
+            (None, _) if is_namespaced && namespace.is_none() => "it lacks `.within(namespace)`",
+            _ => return stored,
+        };
+        Reader::fail(format!(
+            "cannot read {} {:?}: {cause}",
+            self.status.kind,
+            FullName::new(namespace, name)
+        ));
+        stored
     }
 
     pub fn views(self: &Arc<Self>) -> Vec<View> {

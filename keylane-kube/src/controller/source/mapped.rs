@@ -37,9 +37,9 @@ pub struct Mapped {
     metadata: ObjectMeta,
     #[serde(skip)]
     pub names: Arc<[Arc<Name>]>,
-    /// Whom the state before it named when this one came, if that was kept.
+    /// Whom the state before it named when this one came, as far as that was kept.
     #[serde(skip)]
-    pub names_before: Box<[Name]>,
+    pub names_before: Arc<[Arc<Name>]>,
     /// The mutex spares it from being `Sync`.
     #[serde(skip)]
     object: Option<Arc<Mutex<dyn Any + Send>>>,
@@ -111,16 +111,27 @@ impl<T: Resource + Clone + Send + 'static> Mapping<T> {
         };
         let before = self.contents.entry_like(meta).readable;
         let before = before.filter(|it| !is_same_version(&it.metadata, meta));
-        let before = before.and_then(|it| it.object.as_ref()?.lock().downcast_ref::<T>().cloned());
+        let before = before.and_then(|before| match &before.object {
+            Some(kept) => kept.lock().downcast_ref::<T>().cloned(),
+            // The mapper may read another store, where a newer selector may have matched the old labels.
+            None => (before.metadata.labels != meta.labels).then(|| {
+                let mut relabelled = object.clone();
+                relabelled.meta_mut().labels.clone_from(&before.metadata.labels);
+                relabelled
+            }),
+        });
         let kept = keeps_object.then(|| Arc::new(Mutex::new(object.clone())) as _);
-        let mut call = |object| catch("a mapper", || (self.mapper)(object));
-        let names_before = before.and_then(|it| call(it).ok()).unwrap_or_default();
-        let names = match call(object) {
-            Ok(names) => Vec::from_iter(names.into_iter().map(|it| self.names.intern(it.into()))),
-            Err(cause) => return Err(Unreadable::new(metadata, cause)),
-        };
-        let names = self.lists.intern(names.into());
-        Ok(Mapped { metadata, names, names_before: names_before.into(), object: kept })
+        let names_before = before.and_then(|it| self.names_of(it).ok()).unwrap_or_default();
+        match self.names_of(object) {
+            Ok(names) => Ok(Mapped { metadata, names, names_before, object: kept }),
+            Err(cause) => Err(Unreadable::new(metadata, cause)),
+        }
+    }
+
+    fn names_of(&mut self, object: T) -> Result<Arc<[Arc<Name>]>, String> {
+        let names = catch("a mapper", || (self.mapper)(object))?;
+        let names = names.into_iter().map(|it| self.names.intern(it.into())).collect();
+        Ok(self.lists.intern(names))
     }
 }
 

@@ -17,7 +17,6 @@ mod wrappers;
 use std::any::TypeId;
 use std::fmt::{self, Debug};
 use std::hash::Hash;
-use std::panic::resume_unwind;
 use std::sync::Arc;
 
 use futures::stream::BoxStream;
@@ -237,13 +236,13 @@ impl<K: Object> Source<K> {
     /// In a reconcile it also depends on that object, present or absent: the reconciled object runs again when
     /// it comes, changes or goes. [`dependencies`](crate::dependencies) has the rules and an example.
     ///
+    /// If the object has never parsed, its namespace cannot be listed now, or `object` lacks a namespace, the
+    /// answer may be wrong. The reconcile is then cancelled at its next `.await`, and fails with that cause.
+    ///
     /// # Panics
     ///
     /// In a reconcile of a controller that was not given this source, and anywhere if no controller was. The
     /// store would be empty or stale, and an object would seem to be missing.
-    ///
-    /// For that reason it also fails a reconcile, as a panic does, if the object has never parsed, if its namespace
-    /// cannot be listed now, or if `object` lacks a namespace. That run is retried, and at once when the object comes.
     #[track_caller]
     pub fn get(&self, object: &ObjectRef<K>) -> Option<Arc<K>> {
         self.feed.readers.add(|| {
@@ -254,18 +253,7 @@ impl<K: Object> Source<K> {
             let namespaces = [own].into_iter().chain(may_have_none.then_some(None));
             namespaces.map(|namespace| FullName::new(namespace, &object.name))
         });
-        let stored = self.feed.contents.store.get(object);
-        if Reader::is_present()
-            && let Some(cause) = self.feed.why_unknown(object, stored.is_some())
-        {
-            let name = FullName::new(object.namespace.as_deref(), &object.name);
-            // It is no bug of the program's, so the panic hook stays out of it.
-            resume_unwind(Box::new(format!(
-                "cannot read {} {name:?}: {cause}",
-                self.feed.status.kind
-            )));
-        }
-        stored
+        self.feed.read(object)
     }
 
     /// Indexes the objects by the values that `values_of` gives for each: none, one or many, such as in an

@@ -5,8 +5,11 @@
 
 use std::borrow::Borrow;
 use std::fmt::{self, Debug};
+use std::future::poll_fn;
 use std::hash::{Hash, Hasher};
-use std::sync::Arc;
+use std::pin::pin;
+use std::sync::{Arc, OnceLock};
+use std::task::Poll;
 
 use keylane::KeyedNotify;
 
@@ -20,22 +23,37 @@ use crate::key::FullName;
 use crate::panics::catch;
 
 tokio::task_local! {
-    static READER: Option<Reader>;
+    static READER: Option<Arc<Reader>>;
     static NOTICE: Notice;
 }
 
 /// A controller's run, as the sources that it reads see it.
-#[derive(Clone)]
 pub struct Reader {
     /// Those that the controller was given, beginning with its own.
-    pub sources: Arc<[Arc<FeedStatus>]>,
+    sources: Arc<[Arc<FeedStatus>]>,
     /// No change brings a deleted object back, so its last run depends on nothing.
-    pub is_last_run: bool,
+    is_last_run: bool,
+    /// Why a read has got an answer that may be wrong.
+    fault: OnceLock<String>,
 }
 
 impl Reader {
-    pub fn scope<F: Future>(self, run: F) -> impl Future<Output = F::Output> {
-        READER.scope(Some(self), run)
+    pub fn new(sources: Arc<[Arc<FeedStatus>]>, is_last_run: bool) -> Arc<Self> {
+        Arc::new(Self { sources, is_last_run, fault: OnceLock::new() })
+    }
+
+    /// Polls `run` no more once a read has failed, so that it sends no request on the strength of that one.
+    /// An unwind from the read would stop it sooner, but poisons mutexes, and may abort the process.
+    pub async fn run<T>(
+        self: Arc<Self>,
+        run: impl Future<Output = Result<T, String>>,
+    ) -> Result<T, String> {
+        let mut run = pin!(READER.scope(Some(self.clone()), run));
+        poll_fn(|cx| {
+            let polled = run.as_mut().poll(cx);
+            self.fault.get().map_or(polled, |fault| Poll::Ready(Err(fault.clone())))
+        })
+        .await
     }
 
     /// For a closure of a controller's, which another controller's reconcile may have set off.
@@ -43,8 +61,9 @@ impl Reader {
         READER.sync_scope(None, closure)
     }
 
-    pub(super) fn is_present() -> bool {
-        READER.try_with(Option::is_some).unwrap_or(false)
+    /// Fails the run that calls this, if any.
+    pub(super) fn fail(cause: String) {
+        _ = READER.try_with(|reader| reader.as_ref().map(|it| it.fault.set(cause)));
     }
 }
 
@@ -82,11 +101,12 @@ impl<V: Hash + Eq + Clone + Debug + Send + 'static> Readers<V> {
     #[track_caller]
     pub(super) fn add<I: IntoIterator<Item = V>>(&self, values: impl FnOnce() -> I) {
         let kind = &self.kind;
-        let Ok(Some(Reader { sources, is_last_run })) = READER.try_with(Option::clone) else {
+        let Ok(Some(reader)) = READER.try_with(Option::clone) else {
             let advice = "give it to one, such as with `.reads(source.clone())`";
             assert!(self.source.is_given(), "no controller fills this Source of {kind}: {advice}");
             return;
         };
+        let Reader { sources, is_last_run, .. } = &*reader;
         assert!(
             sources.iter().any(|given| Arc::ptr_eq(given, &self.source)),
             "the controller of {} reads a Source of {kind} that it was not given: add \

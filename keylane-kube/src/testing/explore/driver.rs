@@ -18,7 +18,7 @@ use super::point::{OUTAGE, Point, Strike, full_name, is_ignored};
 use super::process::Process;
 use super::snapshot::{Snapshot, is_significant};
 use super::trial::{Program, Script, Struck, Trial};
-use super::turns::Turns;
+use super::turns::{Player, Turns};
 use crate::panics::message_of;
 
 const TICK: Duration = Duration::from_millis(1);
@@ -80,8 +80,8 @@ struct Driver<'a> {
     /// With the server's revision then, unless a process has started since.
     last_rest: (Duration, Option<u64>),
     seen_revision: u64,
-    /// Since the last rest, for each object.
-    writes: HashMap<String, usize>,
+    /// Since the last rest, for each object, and for each minute if they do not count.
+    writes: HashMap<(String, Option<u64>), usize>,
     heals_at: Option<Duration>,
     has_struck: bool,
     /// A new process gets lists from this time, if it allows that.
@@ -134,7 +134,7 @@ impl Driver<'_> {
         let skipped = if is_active { length - TICK } else { Duration::ZERO };
         self.world.skip(skipped);
         let (ended, has_woken) =
-            take_turn(&mut self.world, length - skipped, &self.trial, self.watchdog, || true);
+            take_turn(&mut self.world, None, length - skipped, &self.trial, self.watchdog, || true);
         self.now = self.world.now() - self.epoch;
         if let Some(Err(panic)) = ended {
             return Err(format!(
@@ -159,14 +159,15 @@ impl Driver<'_> {
         Ok(ended.is_some())
     }
 
-    /// The scenario's own timers are met more closely than those of a wait for a rest.
+    /// Whoever goes first may run ahead of the others' timers by a round, so rounds are shorter if those have any.
     fn end_of_round(&self, is_settling: bool) -> Duration {
         let idle = self.now - self.last_wake_up;
         let starts = self.replicas.iter().filter(|it| it.process.is_none()).map(|it| it.starts_at);
         let rest = self.last_change + self.trial.0.script.lock().settings.quiet_time;
         let deadlines = starts.chain(self.heals_at).chain(is_settling.then_some(rest));
-        let length =
-            Duration::from_millis(idle.as_millis() as u64 / if is_settling { 1 } else { 8 });
+        let length = Duration::from_millis(
+            idle.as_millis() as u64 / if is_settling && self.replicas.len() == 1 { 1 } else { 8 },
+        );
         deadlines.fold(self.now + length, Duration::min).max(self.now + TICK)
     }
 
@@ -209,7 +210,8 @@ impl Driver<'_> {
         shared.script.lock().running = Some(number);
         let is_alive = || !shared.script.lock().killed.contains(&number);
         let length = end.saturating_sub(*reached).max(TICK);
-        let (ended, has_woken) = take_turn(process, length, &self.trial, self.watchdog, is_alive);
+        let (ended, has_woken) =
+            take_turn(process, Some(number), length, &self.trial, self.watchdog, is_alive);
         shared.script.lock().running = None;
         *reached += process.now() - began;
         let reached = *reached;
@@ -277,7 +279,10 @@ impl Driver<'_> {
         for (resource, write) in
             writes_after(storage, seen).into_iter().filter(|it| !is_ignored(&it.0))
         {
-            if is_significant(&resource, &write, masks) {
+            // A heartbeat may go on for ever, so only its rate is limited.
+            let minute =
+                (!is_significant(&resource, &write, masks)).then_some(self.now.as_secs() / 60);
+            if minute.is_none() {
                 self.last_change = self.now;
             }
             let prefix = write.after.value["metadata"]["generateName"]
@@ -286,7 +291,7 @@ impl Driver<'_> {
             let name =
                 prefix.map_or_else(|| write.key.1.clone(), |prefix| format!("{prefix}*****"));
             let object = format!("{resource} {}", full_name(Some(&write.key.0), &name));
-            let count = self.writes.entry(object.clone()).or_default();
+            let count = self.writes.entry((object.clone(), minute)).or_default();
             *count += 1;
             if *count > MOST_WRITES {
                 return Err(format!("it never settles: {object} was written {MOST_WRITES} times"));
@@ -351,12 +356,13 @@ impl Driver<'_> {
 /// Returns how its program has ended, if it has, and whether the turn was cut short.
 fn take_turn(
     process: &mut Process<'_, ()>,
+    player: Player,
     length: Duration,
     trial: &Trial,
     watchdog: &CancellationToken,
     is_alive: impl Fn() -> bool,
 ) -> (Option<thread::Result<()>>, bool) {
-    let (began, mut interrupt) = (process.now(), pin!(trial.0.turns.next_interrupt()));
+    let (began, mut interrupt) = (process.now(), pin!(trial.0.turns.begin(player)));
     let mut ended = process.run(length, watchdog.run_until_cancelled(&mut interrupt));
     let is_interrupted = interrupt.enable();
     // Each turn takes some time, or two that keep waking each other would stop all clocks.

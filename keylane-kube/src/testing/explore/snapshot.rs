@@ -1,4 +1,4 @@
-//! What two runs have to agree on: the objects, and how often each was created and deleted.
+//! What two runs have to agree on: the objects, none of which may have been created more often.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::LazyLock;

@@ -91,7 +91,8 @@ impl Trial {
     /// replica, or for another operator.
     ///
     /// Make all that a crash should lose inside `operator`, and all that it should not, such as a mock
-    /// backend, outside. The process ends when the future does, and is then restarted after 10 s, as a Pod is.
+    /// backend, outside. The process ends when the future does. After a fault it is then restarted, as a Pod is,
+    /// and without one that is a failure.
     pub fn start<Fut: Future + 'static>(
         &self,
         operator: impl Fn(Client) -> Fut + Send + Sync + 'static,

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::task::{Context, Wake, Waker};
 
 use futures::task::AtomicWaker;
@@ -22,6 +22,8 @@ pub type Player = Option<usize>;
 #[derive(Default)]
 pub struct Turns {
     players: Mutex<BTreeMap<Player, (Arc<MainWaker>, RuntimeMetrics)>>,
+    /// How many were waiting for the others when the present turn began.
+    earlier_wake_ups: AtomicUsize,
     interrupt: Notify,
 }
 
@@ -45,16 +47,26 @@ impl Turns {
     }
 
     fn has_woken_other_than(&self, own: Player) -> bool {
-        self.players.lock().iter().filter(|it| *it.0 != own).any(|(_, (main, tasks))| {
-            main.is_woken.load(Ordering::Relaxed) || tasks.global_queue_depth() > 0
-        })
+        self.wake_ups_of_others(own) > self.earlier_wake_ups.load(Ordering::Relaxed)
+    }
+
+    fn wake_ups_of_others(&self, own: Player) -> usize {
+        let players = self.players.lock();
+        let others = players.iter().filter(|it| *it.0 != own).map(|it| it.1);
+        others
+            .map(|(main, tasks)| {
+                usize::from(main.is_woken.load(Ordering::Relaxed)) + tasks.global_queue_depth()
+            })
+            .sum()
     }
 
     pub fn interrupt(&self) {
         self.interrupt.notify_waiters();
     }
 
-    pub fn next_interrupt(&self) -> Notified<'_> {
+    /// Ends when the turn should.
+    pub fn begin(&self, player: Player) -> Notified<'_> {
+        self.earlier_wake_ups.store(self.wake_ups_of_others(player), Ordering::Relaxed);
         self.interrupt.notified()
     }
 }

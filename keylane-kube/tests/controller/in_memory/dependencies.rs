@@ -73,6 +73,20 @@ async fn next_runs(log: &Log) -> Vec<String> {
     runs
 }
 
+/// Logs what a reconcile has found, after as long as a request takes.
+fn act_on(
+    found: String,
+    log: &Log,
+    host: Arc<Host>,
+) -> impl Future<Output = crate::log::Outcome> + use<> {
+    let log = log.clone();
+    async move {
+        tokio::task::yield_now().await;
+        log.push(found);
+        succeed(host).await
+    }
+}
+
 fn explain(running: &Running, host: usize) -> Option<keylane::Explanation> {
     running.handle.explain(&running.handle.find(Some("lab"), &name(host))?)
 }
@@ -413,8 +427,11 @@ async fn a_read_in_a_namespace_that_cannot_be_listed_fails_until_it_can() {
     let (maps, log) =
         (Source::in_namespaces(api, Default::default(), ["lab", "other"]).unwrap(), found.clone());
     let running = Log::default().run(alone(&link).reads(maps.clone()), move |host| {
-        log.push(maps.get(&ObjectRef::new("wanted").within("other")).is_some().to_string());
-        succeed(host)
+        act_on(
+            maps.get(&ObjectRef::new("wanted").within("other")).is_some().to_string(),
+            &log,
+            host,
+        )
     });
     sleep(HOUR).await;
     let text = explain(&running, 0).unwrap().detail;
@@ -434,8 +451,11 @@ async fn a_child_that_has_never_parsed_is_not_taken_for_missing() {
     lab.hosts.patch("child", &PatchParams::default(), &Patch::Merge(spoilt)).await.unwrap_err();
     let found = log.clone();
     let running = Log::default().run(builder, move |host| {
-        found.push(format!("{} {}", host.name_any(), hosts.get(&named("child")).is_some()));
-        succeed(host)
+        act_on(
+            format!("{} {}", host.name_any(), hosts.get(&named("child")).is_some()),
+            &found,
+            host,
+        )
     });
     assert_eq!(next_runs(&log).await, [""; 0]);
     for host in [0, 1] {
