@@ -99,7 +99,7 @@ fn client(pages: Vec<String>) -> Client {
 #[inline(never)]
 fn fill_store(contender: usize, pages: Vec<String>) -> usize {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let pods = runtime.block_on(async {
+    let store = runtime.block_on(async {
         let client = if contender == 1 { track_writes(client(pages)) } else { client(pages) };
         let (pods, config) = (Api::<Pod>::all(client.clone()), watcher::Config::default);
         let store = if contender == 0 {
@@ -116,10 +116,11 @@ fn fill_store(contender: usize, pages: Vec<String>) -> usize {
             store
         };
         store.wait_until_ready().await.unwrap();
-        store.len()
+        store
     });
     // Dropping the store is no part of a list.
-    std::mem::forget(runtime);
+    let pods = store.len();
+    std::mem::forget((runtime, store));
     pods
 }
 

@@ -90,8 +90,15 @@ impl<K: Object> Dispatcher<K> {
             if *begins_deletion && !self.freshness.is_waiting(key) {
                 self.add_for_deletion(key, options);
             }
-        } else if *is_edit {
+            return;
+        }
+        if *is_edit {
             self.edited_elsewhere.lock().insert(key.clone(), Instant::now());
+        }
+        // A hand-over starts no run, but may be called off while one from before it goes on.
+        let is_running = || self.queue.status(key).is_some_and(|it| it.state == KeyState::Running);
+        if (*begins_deletion || trigger.supersedes(key)) && is_running() {
+            self.add(key, AddOptions::new().supersede());
         }
     }
 

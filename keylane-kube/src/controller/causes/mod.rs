@@ -103,7 +103,7 @@ pub(super) struct Terms {
 
 impl Terms {
     fn new(key: &ObjectKey, trigger: &Trigger, delay: Duration) -> Self {
-        let supersedes = matches!(trigger, Trigger::News(event) if event.supersedes(key));
+        let supersedes = trigger.supersedes(key);
         Self { cuts_backoff: trigger.cuts_backoff(), supersedes, delay, is_low: false }
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use kube::Resource;
 use kube::api::ObjectMeta;
 
+use crate::ObjectKey;
 use crate::controller::source::{Cause, Change, ObjectEvent};
 
 #[derive(Clone)]
@@ -39,6 +40,10 @@ impl Trigger {
 
     pub fn of_event(event: ObjectEvent) -> Self {
         if event.looks_like_echo { Self::Echo(event) } else { Self::News(event) }
+    }
+
+    pub fn supersedes(&self, key: &ObjectKey) -> bool {
+        matches!(self, Self::News(event) if event.supersedes(key))
     }
 
     pub fn cuts_backoff(&self) -> bool {

@@ -195,3 +195,21 @@ async fn a_write_that_changes_nothing_hides_no_new_spec_of_a_kind_without_a_gene
         assert_eq!(log.len(), 1);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_run_is_superseded_also_while_its_shard_is_being_handed_over() {
+    let (lab, log) = (Lab::with_hosts(20).await, Log::default());
+    let first = run_waiting(&log, Role::Shards.builder(&lab.link("a")));
+    sleep(2 * LEASE).await;
+    let _second = Log::default().run(Role::Shards.builder(&lab.link("b")), succeed);
+    let is_handed_over = |number| {
+        let key = first.handle.find(Some("lab"), &name(number)).unwrap();
+        futures::FutureExt::now_or_never(first.handle.reconcile_now(&key)).is_some()
+    };
+    within(2 * LEASE, "a hand-over begins", || (0..20).any(is_handed_over)).await;
+    for number in 0..20 {
+        lab.patch(&name(number), image("new")).await;
+    }
+    sleep(SECOND / 10).await;
+    assert_eq!(log.len(), 20);
+}
