@@ -239,7 +239,13 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
         }
         self.began = (began, Instant::now());
         let error = match self.collection.watch::<T>(params, Some(&self.version), deadline).await {
-            Ok(lines) => return Phase::Watch { lines, has_worked: false },
+            Ok(lines) => {
+                // Its headers were held back until an event, a bookmark or its end.
+                if self.short_watches > 0 && self.began.1.elapsed() >= OPEN_LONG_ENOUGH {
+                    self.short_watches = SHORT_WATCHES + 1;
+                }
+                return Phase::Watch { lines, has_worked: false };
+            }
             Err(error) => Error::WatchStartFailed(error),
         };
         if self.began.1.elapsed() >= deadline {
@@ -267,7 +273,6 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
             _ if has_worked => return Phase::BeforeWatch,
             // Its headers came only with its end.
             Ok(None) if self.short_watches > 0 && self.began.1.elapsed() >= OPEN_LONG_ENOUGH => {
-                self.short_watches = SHORT_WATCHES + 1;
                 self.note_working();
                 return Phase::BeforeWatch;
             }

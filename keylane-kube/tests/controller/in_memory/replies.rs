@@ -251,7 +251,7 @@ async fn a_quiet_watch_works_behind_a_proxy_that_holds_its_headers_back() {
     for number in 1..4 {
         for _ in 0..100 {
             let health = running.handle.health();
-            assert!(health.leading && health.is_ready(), "{health}");
+            assert!(health.leading && health.failing_requests.is_empty(), "{health}");
             sleep(SECOND).await;
         }
         lab.create(&name(number)).await;
