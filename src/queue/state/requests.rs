@@ -167,6 +167,7 @@ impl<K> State<K> {
         self.leave_labels(old);
     }
 
+    #[inline(always)]
     pub(super) fn add(&mut self, id: Id, options: AddOptions, is_awaited: bool, now: &mut Now<'_>) {
         if options.supersedes {
             self.supersede(id);
