@@ -192,7 +192,7 @@ impl LongRuns {
         newly_long.sort_unstable();
         // Before the concurrency grows, so that the new workers do not pass for free ones.
         let stats = self.queue.stats();
-        let is_full = stats.running >= stats.aside + stats.concurrency;
+        let is_full = stats.running - stats.aside >= stats.concurrency;
         let is_blocked = is_full && stats.ready > 0 && !stats.paused;
         inner.blocked_since = is_blocked.then(|| inner.blocked_since.unwrap_or(now));
 
