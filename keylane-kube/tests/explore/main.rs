@@ -11,7 +11,7 @@ use futures::{FutureExt, StreamExt};
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use keylane_kube::replicas::Replica;
 use keylane_kube::testing::{Trial, explore};
-use keylane_kube::{Action, Controller};
+use keylane_kube::{Action, Controller, finalizer, track_writes};
 use kube::runtime::{self, WatchStreamExt, controller, watcher};
 use kube::{Client, ResourceExt};
 use serde_json::json;
@@ -435,6 +435,39 @@ fn a_deleted_claim_goes_once_no_pod_uses_it() {
         claims.get("data").await.unwrap();
         pods.delete("data", &Default::default()).await.unwrap();
         assert!(claims.get_opt("data").await.unwrap().is_none());
+    });
+    report.unwrap();
+}
+
+/// The write that adds the finalizer brings a second run. On a stale cache that one would choose a second name.
+#[test]
+fn a_finalizer_makes_no_second_child() {
+    let reconcile = async |tenant: Arc<ConfigMap>, client: Arc<Client>| {
+        finalizer(&api(&client), "example.com/tenant", tenant, async |event| {
+            let (runtime::finalizer::Event::Apply(tenant), secrets) =
+                (event, api::<Secret>(&client))
+            else {
+                return Ok(Action::done());
+            };
+            let name = match &tenant.data {
+                Some(data) => data["secret"].clone(),
+                None => format!("secret-{}", secrets.list(&Default::default()).await?.items.len()),
+            };
+            set_data(&client, "shop", json!({"secret": name})).await?;
+            if secrets.get_opt(&name).await?.is_none() {
+                secrets.create(&Default::default(), &named(&name)).await?;
+            }
+            Ok::<_, kube::Error>(Action::done())
+        })
+        .await
+    };
+    let report = explore(|trial| async move {
+        trial.start(move |client| async move {
+            let client = track_writes(client);
+            let controller = Controller::builder(api(&client), Default::default()).build()?;
+            controller.run(reconcile, Arc::new(client)).await
+        });
+        create(&trial, "shop").await;
     });
     report.unwrap();
 }
