@@ -48,6 +48,8 @@
     not(all(feature = "queue", feature = "limit", feature = "batch")),
     allow(rustdoc::broken_intra_doc_links, dead_code)
 )]
+// Only the test hooks call the checks of invariants. A build with every feature finds dead code.
+#![cfg_attr(not(feature = "test-hooks"), allow(dead_code))]
 
 #[macro_use]
 mod macros;

@@ -117,6 +117,7 @@ impl<K> WorkQueue<K> {
     }
 
     /// Panics if the queue's internal state is inconsistent. For this crate's tests.
+    #[cfg(feature = "test-hooks")]
     #[doc(hidden)]
     pub fn check_invariants(&self) {
         self.shared.step(|inner, _| inner.state.check_invariants());
