@@ -182,7 +182,7 @@ impl<K> WorkQueueBuilder<K> {
     ///
     /// `tenant_of` is called at each add, outside the queue's mutex. Tenants and
     /// [groups](Self::group_by) may overlap in any way. Where a tenant's key is overtaken by its
-    /// newer ones because its group is busy, that group gives every tenth hand-out to such keys.
+    /// newer ones because its group is busy, that group gives every other hand-out to such keys.
     ///
     /// ```
     /// use keylane::{Action, WorkQueue};

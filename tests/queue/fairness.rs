@@ -131,8 +131,24 @@ async fn a_tenant_that_is_busy_elsewhere_gets_its_turn_in_a_slow_group() {
         slow.finish(Action::requeue());
         is_its_turn
     });
-    // The group visits one of its two tenants at every tenth hand-out.
-    assert!(hand_outs_until_its_turn.is_some_and(|hand_outs| hand_outs < 20));
+    // The group visits one of its two tenants at every other hand-out.
+    assert!(hand_outs_until_its_turn.is_some_and(|hand_outs| hand_outs < 4));
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_overtaking_key_earns_its_tenants_backlog_one_hand_out_of_a_group() {
+    let in_group = |job: &Job| (job.1 < 1000).then_some(());
+    let weight = |&tenant: &char| if tenant == 'a' { 1 } else { 50 };
+    let builder = builder().concurrency(2).fair_by_weighted(|job: &Job| job.0, weight);
+    let mut queue = builder.group_by(in_group, 1).build().unwrap();
+    queue.extend(jobs('b', 1000).chain(jobs('a', 1000)));
+    let fills_the_group = take(&queue, ('b', 0));
+    queue.add(('a', 1000));
+    take(&queue, ('a', 1000)).finish(Action::done());
+    fills_the_group.finish(Action::done());
+    let order = tenants_in_order(&queue);
+    // Ten turns of its own, and the one visit.
+    assert!(order[..510].matches('a').count() <= 11, "{order}");
 }
 
 #[tokio::test(start_paused = true)]

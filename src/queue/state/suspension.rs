@@ -129,9 +129,8 @@ impl<K> State<K> {
         let rotation = &mut self.order.rotation;
         let before = replace(&mut self.keys.run_mut(run).tenant, payer);
         rotation.tenants.join(payer);
-        if self.links[run.get()].is_at_budget {
+        if take(&mut self.links[run.get()].is_at_budget) {
             rotation.count_at_budget(before, false);
-            rotation.count_at_budget(payer, true);
         }
         self.discards.extend(rotation.tenants.leave(before));
     }
@@ -187,7 +186,8 @@ impl<K> State<K> {
                 return;
             }
             let is_repeat = replace(&mut self.links[run.get()].has_resumed, true);
-            self.order.settle_contest(contest, is_repeat, self.last_place + 1);
+            let place = self.next_place();
+            self.order.settle_contest(contest, is_repeat, place);
             self.resume(run, now);
             self.note_overflow(run, is_full);
         }
@@ -253,10 +253,13 @@ impl<K> State<K> {
         }
         self.suspended += usize::from(is_suspended);
         if is_suspended && self.settings.has_tenants {
-            let linked = &mut self.links[run.get()];
-            linked.is_at_budget = matches!(linked.link.site().blocker, Some(Blocker::Budget(..)));
+            let (linked, tenant) = (&mut self.links[run.get()], self.keys.run(run).1.tenant);
+            // A tenant that only pays for the run is not expected back, so no worker is kept for it.
+            let is_own = linked.link.origin().standing.tenant.is_some_and(|it| it.id == tenant);
+            linked.is_at_budget =
+                is_own && matches!(linked.link.site().blocker, Some(Blocker::Budget(..)));
             if linked.is_at_budget {
-                self.order.rotation.count_at_budget(self.keys.run(run).1.tenant, true);
+                self.order.rotation.count_at_budget(tenant, true);
             }
         }
         if awaits_slot {

@@ -15,6 +15,14 @@ pub struct Candidate {
     pub has_room: bool,
 }
 
+type Line = (usize, Option<u8>, Option<u8>);
+
+impl Candidate {
+    fn line(&self) -> Line {
+        (self.level, self.tenant, self.group)
+    }
+}
+
 #[derive(Clone, Copy, Default)]
 struct PassedOver([u32; 3]);
 
@@ -76,6 +84,8 @@ pub struct Order {
     tenant_ages: BTreeMap<u8, u64>,
     /// By level and tenant: its turn, the hand-outs that it has had in it, and its newest place served.
     turns: BTreeMap<(usize, Option<u8>), (u64, u32, u64)>,
+    /// The newest place that its tenant had been served when each line last was.
+    served_after: BTreeMap<Line, u64>,
     serial: u64,
 }
 
@@ -90,6 +100,7 @@ impl Order {
     ) {
         self.serial += 1;
         self.groups.retain(|group, _| groups.contains(group));
+        self.served_after.retain(|&served, _| line.iter().any(|it| it.line() == served));
         self.tenant_ages.retain(|tenant, _| tenants.contains(tenant));
         tenants.iter().for_each(|&it| _ = self.tenant_ages.entry(it).or_insert(self.serial));
         let shares =
@@ -123,11 +134,14 @@ impl Order {
         let starved = group.passed_over.overdue(levels(line, |it| it.group == first.group));
         let starved = starved
             .filter(|&low| low != level && (overdue.is_none() || group.passed_over.0[low] > 9));
-        let visited = starved.or((group.visits[level].1 == 9).then_some(level));
+        let visited = starved.or((group.visits[level].1 == 1).then_some(level));
         let visited = line.iter().filter(|it| it.group == first.group && Some(it.level) == visited);
         let visited = visited
             .min_by_key(|it| (self.age(it) <= group.visits[it.level].0, self.age(it), it.place));
-        let is_overtaken = |it: &Candidate| it.place < self.turns[&(it.level, it.tenant)].2;
+        let is_overtaken = |it: &Candidate| {
+            let served_after = self.served_after.get(&it.line()).copied().unwrap_or(0);
+            it.place.max(served_after) < self.turns[&(it.level, it.tenant)].2
+        };
         let rescued =
             visited.filter(|it| starved.is_some() || (it.tenant.is_some() && is_overtaken(it)));
         Some((*rescued.unwrap_or(&first), visited.map(|it| self.age(it))))
@@ -151,15 +165,15 @@ impl Order {
             let visit = &mut visits[next.level];
             *visit = visited.map_or((visit.0, visit.1 + 1), |age| (age, 0));
         }
-        if !spends_turn {
-            return Some(next.key);
-        }
         let turn = self.turns.get_mut(&(next.level, next.tenant))?;
-        (turn.1, turn.2) = (turn.1 + 1, turn.2.max(next.place));
-        if next.tenant.is_some_and(|tenant| turn.1 >= weight(tenant)) {
-            self.serial += 1;
-            (turn.0, turn.1) = (self.serial, 0);
+        if spends_turn {
+            (turn.1, turn.2) = (turn.1 + 1, turn.2.max(next.place));
+            if next.tenant.is_some_and(|tenant| turn.1 >= weight(tenant)) {
+                self.serial += 1;
+                (turn.0, turn.1) = (self.serial, 0);
+            }
         }
+        self.served_after.insert(next.line(), turn.2);
         Some(next.key)
     }
 }

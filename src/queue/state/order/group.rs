@@ -11,12 +11,15 @@ use crate::queue::store::{LineId, NO_LABEL, Place, TenantId};
 
 /// A tenant that is busy elsewhere is never at the front when a slow group has room. So at one in
 /// this many of its hand-outs, a group visits the next of its own tenants.
-const HAND_OUTS_FOR_A_VISIT: u8 = 10;
+const HAND_OUTS_FOR_A_VISIT: u8 = 2;
 
 #[derive(Clone, Copy)]
 pub(super) struct GroupLine {
     pub(super) line: LineId,
     pub(super) oldest: Place,
+    /// The newest key that its tenant had been served when this line last was. A visit serves the line only
+    /// once the tenant has had a newer one, so visits never outrun the tenant's own turns.
+    pub(super) served_after: Place,
     /// The earliest turn that its tenant could have had when it was blocked.
     pub(super) blocked_at: Option<Turn>,
 }
@@ -61,8 +64,16 @@ impl Group {
     }
 
     #[inline]
-    pub(super) fn start_run(&mut self, level: Priority, visited: Option<TenantId>) {
+    pub(super) fn start_run(
+        &mut self,
+        (level, tenant): (Priority, TenantId),
+        visited: Option<TenantId>,
+        newest_served: Place,
+    ) {
         self.running += 1;
+        if let Some(line) = self.lines.get_mut((level, tenant)) {
+            line.served_after = newest_served;
+        }
         self.passed_over.serve(level, self.waiting());
         let visit = &mut self.visits[level as usize];
         *visit = visited.map_or((visit.0, visit.1 + 1), |tenant| (tenant, 0));

@@ -19,7 +19,7 @@ use super::labels::{Labelled, Labels};
 use crate::Priority;
 use crate::pace::priority::PassedOver;
 use crate::queue::store::{
-    GroupId, Id, LabelIds, LineId, Location, NO_LABEL, Place, RunId, Store, TenantId,
+    GroupId, Id, LabelIds, LineId, Location, NO_LABEL, NO_PLACE, Place, RunId, Store, TenantId,
 };
 
 /// A run's first return is owed to it, since it began before any key that is still in line. Later ones could
@@ -120,7 +120,8 @@ impl Order {
         let visit = starved.or(group.owes_visit(level).then_some(level));
         let visit = visit.and_then(|level| group.next_to_visit(level));
         let rescued = visit.filter(|&(tenant, line)| {
-            starved.is_some() || self.rotation.has_overtaken(level, tenant, line.oldest)
+            starved.is_some()
+                || line.oldest.max(line.served_after) < self.rotation.newest_served(level, tenant)
         });
         let id = keys.first_in(rescued.map_or(front.line, |(_, line)| line.line))?;
         Some(Choice { id, waiting, visited: visit.map(|(tenant, _)| tenant) })
@@ -205,7 +206,8 @@ impl Order {
             self.rotation.spend_turn(level, tenant, keys[choice.id].place);
         }
         if group != NO_LABEL {
-            self.groups.join(group).start_run(level, choice.visited);
+            let newest_served = self.rotation.newest_served(level, tenant);
+            self.groups.join(group).start_run((level, tenant), choice.visited, newest_served);
         }
         self.rotation.tenants.join(tenant);
         self.leave_line(keys, choice.id, (level, tenant, group));
@@ -258,9 +260,9 @@ impl Order {
             }
             None => {
                 let line = keys.add_line();
-                group
-                    .lines
-                    .insert((level, tenant), GroupLine { line, oldest: place, blocked_at: None });
+                let new =
+                    GroupLine { line, oldest: place, served_after: NO_PLACE, blocked_at: None };
+                group.lines.insert((level, tenant), new);
                 group.lines_by_level[level as usize] += 1;
                 self.rotation.count_line(level, tenant);
                 (line, None)

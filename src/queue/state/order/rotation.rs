@@ -368,9 +368,9 @@ impl Rotation {
         self.tenants[tenant].shares[level as usize].repeated_returns = times;
     }
 
-    /// Whether the tenant has spent a turn on a newer key than the one with this place.
-    pub(super) fn has_overtaken(&self, level: Priority, tenant: TenantId, place: Place) -> bool {
-        place < self.share(level, tenant).newest_served
+    /// The newest key on which the tenant has spent a turn. That one has overtaken its older keys.
+    pub(super) fn newest_served(&self, level: Priority, tenant: TenantId) -> Place {
+        self.share(level, tenant).newest_served
     }
 
     /// Counts a hand-out, which ends the tenant's turn once it has had as many as its weight.
