@@ -41,13 +41,16 @@ pub fn report() {
 
 pub fn report_timers() {
     println!(
-        "\n| Timers that ran out together | The call that puts them in line | Set for scattered times |"
+        "\n| Timers that ran out at scattered times | Longest hold of the mutex | Until all are in line |"
     );
     println!("|--:|--:|--:|");
     for keys in [1000, 100_000, 1_000_000] {
-        let [at_once, scattered] = [Duration::ZERO, HOUR]
-            .map(|spread| median((0..3).map(|_| avalanche(keys, spread)).collect()));
-        println!("| {keys} | {at_once:.1?} | {scattered:.1?} |");
+        let (longest, in_all) = (0..3).map(|_| avalanche(keys)).unzip();
+        println!(
+            "| {keys} | {:.1?} | {:.1?} |",
+            median::<Duration>(longest),
+            median::<Duration>(in_all)
+        );
     }
 }
 
@@ -118,14 +121,21 @@ fn beside(blocked: u32) -> Duration {
     total / KEYS
 }
 
-fn avalanche(keys: usize, spread: Duration) -> Duration {
+/// An add holds the mutex once, and puts some hundreds of timers in line. Returns the longest, and their sum.
+fn avalanche(keys: usize) -> (Duration, Duration) {
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
     runtime.unwrap().block_on(async {
         let queue = WorkQueue::new();
-        let options = keylane::AddOptions::new().after(HOUR).spread(spread);
+        let options = keylane::AddOptions::new().after(HOUR).spread(HOUR);
         (0..keys).for_each(|key| queue.add_with(key, options));
-        tokio::time::advance(HOUR + spread).await;
-        time(|| assert_eq!(queue.stats().ready, keys))
+        tokio::time::advance(2 * HOUR).await;
+        let mut longest = Some(Duration::ZERO);
+        let in_all = time(|| {
+            (0..keys / 100).for_each(|_| call(&mut longest, || queue.add(0)));
+            // It would wait for any that are left.
+            call(&mut longest, || assert_eq!(queue.stats().ready, keys));
+        });
+        (longest.unwrap(), in_all)
     })
 }

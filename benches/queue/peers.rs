@@ -18,11 +18,11 @@ use kube::runtime::scheduler::{ScheduleRequest, scheduler};
 use kube::runtime::watcher::Event;
 use tokio::runtime::{Builder, Runtime};
 
-use crate::median;
-use crate::recorder::Atomics;
+use crate::events::RESYNC;
+use crate::medians;
+use crate::recorder::{Recording, build};
 
 const KEYS: usize = 100_000;
-const ROUNDS: usize = 11;
 const CONCURRENCY: u16 = 8;
 
 pub fn report() {
@@ -32,27 +32,28 @@ pub fn report() {
 
     let numbers = Vec::from_iter(0..KEYS as u64);
     let names = Vec::from_iter((0..KEYS).map(|n| format!("default/host-{n:06}")));
-    compare("`u64`: add, get, finish; against `scheduler`", || {
-        let ours = timed(&one_thread, queue(plain(), numbers.clone()));
-        [ours, timed(&one_thread, schedule(numbers.clone()))]
-    });
-    for (work, builder) in [("`String`", plain as fn() -> _), ("`String`, with metrics on", named)]
-    {
+    for (work, timer) in [("`u64`", None), ("`u64`, a timer pending", Some(u64::MAX))] {
+        compare(&format!("{work}: add, get, finish"), || {
+            let ours = timed(&one_thread, queue(plain().build().unwrap(), timer, numbers.clone()));
+            [ours, timed(&one_thread, schedule(timer, numbers.clone()))]
+        });
+    }
+    for (work, builder, recording, timer) in [
+        ("`String`, a timer pending", plain as fn() -> _, Recording::Atomics, Some(String::new())),
+        ("`String`, metrics in atomics", named, Recording::Atomics, None),
+        ("`String`, Prometheus metrics", named, Recording::Prometheus, None),
+    ] {
         compare(&format!("{work}: the same"), || {
-            let ours = timed(&one_thread, queue(builder(), names.clone()));
-            [ours, timed(&one_thread, schedule(names.clone()))]
+            let ours = queue(build(builder(), recording), timer.clone(), names.clone());
+            [timed(&one_thread, ours), timed(&one_thread, schedule(timer.clone(), names.clone()))]
         });
     }
 
     let (store, objects) = filled_store();
     for (threads, runtime) in [("one thread", &one_thread), ("two threads", &threads)] {
-        for (form, builder, is_owned) in [
-            ("`run_owned`", plain as fn() -> _, true),
-            ("`run_owned` with metrics on", named, true),
-            ("`run`", plain, false),
-        ] {
+        for (form, is_owned) in [("`run_owned`", true), ("`run`", false)] {
             compare(&format!("{form}, {threads}; against `applier`"), || {
-                let ours = timed(runtime, run(builder(), is_owned, objects.clone(), store.clone()));
+                let ours = timed(runtime, run(is_owned, objects.clone(), store.clone()));
                 [ours, timed(runtime, apply(objects.clone(), store.clone()))]
             });
         }
@@ -67,7 +68,9 @@ pub fn report() {
     for (layout, group_of) in layouts {
         let [grouped, plain] = medians(|| {
             let builders = [plain().group_by(group_of, 1), plain()];
-            builders.map(|builder| timed(&one_thread, queue(builder, numbers.clone())))
+            builders.map(|builder| {
+                timed(&one_thread, queue(builder.build().unwrap(), None, numbers.clone()))
+            })
         })
         .map(|time| time.as_nanos() as f64 / KEYS as f64);
         println!("| {layout} | {grouped:.0} ns | {plain:.0} ns | {:.1}× |", grouped / plain);
@@ -82,15 +85,6 @@ fn plain<K>() -> WorkQueueBuilder<K> {
 
 fn named<K>() -> WorkQueueBuilder<K> {
     plain().name("hosts")
-}
-
-fn build<K>(builder: WorkQueueBuilder<K>) -> WorkQueue<K> {
-    metrics::with_local_recorder(&Atomics, || builder.build().unwrap())
-}
-
-fn medians(round: impl Fn() -> [Duration; 2]) -> [Duration; 2] {
-    let (first, second) = (0..ROUNDS).map(|_| round().into()).unzip();
-    [first, second].map(median)
 }
 
 fn compare(work: &str, round: impl Fn() -> [Duration; 2]) {
@@ -108,21 +102,28 @@ fn timed(runtime: &Runtime, work: impl Future<Output = ()> + Send + 'static) -> 
     runtime.block_on(task).unwrap()
 }
 
-async fn queue<K: Hash + Eq + Clone + Send + 'static>(builder: WorkQueueBuilder<K>, keys: Vec<K>) {
-    let queue = build(builder);
+async fn queue<K: Hash + Eq + Clone + Send + 'static>(
+    queue: WorkQueue<K>,
+    timer: Option<K>,
+    keys: Vec<K>,
+) {
+    let timers = usize::from(timer.is_some());
+    timer.into_iter().for_each(|key| queue.add_after(key, RESYNC));
     keys.into_iter().for_each(|key| queue.add(key));
     for _ in 0..KEYS {
         let item = queue.get().await.unwrap();
         black_box(item.key());
         item.finish(Action::done());
     }
-    assert!(queue.is_empty());
+    assert_eq!(queue.len(), timers);
 }
 
 /// The scheduler's best form: every request is already due, so no timer has to fire.
-async fn schedule<K: Hash + Eq + Clone>(keys: Vec<K>) {
+async fn schedule<K: Hash + Eq + Clone>(timer: Option<K>, keys: Vec<K>) {
     let run_at = tokio::time::Instant::now() - Duration::from_secs(1);
-    let requests = stream::iter(keys).map(|message| ScheduleRequest { message, run_at });
+    let timer = timer.map(|message| ScheduleRequest { message, run_at: run_at + RESYNC });
+    let requests = keys.into_iter().map(|message| ScheduleRequest { message, run_at });
+    let requests = stream::iter(timer.into_iter().chain(requests));
     let mut scheduler = pin!(scheduler(requests.chain(stream::pending())));
     for _ in 0..KEYS {
         black_box(scheduler.next().await.unwrap());
@@ -142,13 +143,8 @@ fn filled_store() -> (Store<ConfigMap>, Vec<ObjectRef<ConfigMap>>) {
 }
 
 /// With `applier`'s keys, and its look-up in the store.
-async fn run(
-    builder: WorkQueueBuilder<ObjectRef<ConfigMap>>,
-    is_owned: bool,
-    objects: Vec<ObjectRef<ConfigMap>>,
-    store: Store<ConfigMap>,
-) {
-    let mut queue = build(builder);
+async fn run(is_owned: bool, objects: Vec<ObjectRef<ConfigMap>>, store: Store<ConfigMap>) {
+    let mut queue = plain().build().unwrap();
     queue.extend(objects);
     drop(queue.drain());
     let handler = move |object| {

@@ -53,6 +53,15 @@ pub(crate) struct Alarm {
 }
 
 impl Alarm {
+    pub(crate) fn poll_lazily(
+        &mut self,
+        clock: &Clock,
+        deadline: Tick,
+        cx: &mut Context<'_>,
+    ) -> Poll<()> {
+        self.poll_until(clock, deadline, cx)
+    }
+
     pub(crate) fn poll_until(
         &mut self,
         clock: &Clock,

@@ -35,6 +35,12 @@ impl Tick {
         Self(self.0.saturating_sub(nanos(time)))
     }
 
+    /// For a metric. Zero if `earlier` is not earlier.
+    #[inline]
+    pub(crate) fn seconds_since(self, earlier: Self) -> f64 {
+        self.0.saturating_sub(earlier.0) as f64 / 1e9
+    }
+
     /// Zero if `earlier` is not earlier, and `Duration::MAX` for a moment that never comes.
     #[inline]
     pub(crate) fn since(self, earlier: Self) -> Duration {

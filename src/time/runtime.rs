@@ -4,6 +4,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use tokio::task::coop;
 use tokio::time::{Instant, Sleep, sleep_until};
 
 use super::Tick;
@@ -35,10 +36,35 @@ impl Clock {
 /// A timer that can be moved. It allocates, and needs a runtime, only once it has to wait.
 #[derive(Debug, Default)]
 pub(crate) struct Alarm {
-    sleep: Option<(Tick, Pin<Box<Sleep>>)>,
+    timer: Option<Timer>,
+}
+
+#[derive(Debug)]
+struct Timer {
+    set_for: Tick,
+    sleep: Pin<Box<Sleep>>,
+    /// Whether tokio has taken the last poll's waker. It does not from a task whose budget is spent.
+    has_waker: bool,
 }
 
 impl Alarm {
+    /// As `poll_until`, for an alarm that is always polled by the same task, and whose deadline keeps moving
+    /// on and is seldom reached. A timer that is set for an earlier time stays, and wakes the task once in vain.
+    #[inline]
+    pub(crate) fn poll_lazily(
+        &mut self,
+        clock: &Clock,
+        deadline: Tick,
+        cx: &mut Context<'_>,
+    ) -> Poll<()> {
+        let will_wake =
+            |it: &Timer| it.has_waker && it.set_for <= deadline && !it.sleep.is_elapsed();
+        if self.timer.as_ref().is_some_and(will_wake) {
+            return Poll::Pending;
+        }
+        self.poll_until(clock, deadline, cx)
+    }
+
     /// Ready once `clock` has reached `deadline`, which replaces the deadline of the last poll.
     pub(crate) fn poll_until(
         &mut self,
@@ -48,7 +74,7 @@ impl Alarm {
     ) -> Poll<()> {
         // Sleeping towards it would make a paused clock race through the centuries.
         if deadline == Tick::NEVER {
-            self.sleep = None;
+            self.timer = None;
             return Poll::Pending;
         }
         loop {
@@ -58,13 +84,17 @@ impl Alarm {
             }
             let step = deadline.min(now.after(LONGEST_SLEEP));
             let instant = clock.start + step.since(Tick::START);
-            let (set_for, sleep) =
-                self.sleep.get_or_insert_with(|| (step, Box::pin(sleep_until(instant))));
-            if *set_for != step {
-                *set_for = step;
-                sleep.as_mut().reset(instant);
+            let timer = self.timer.get_or_insert_with(|| Timer {
+                set_for: step,
+                sleep: Box::pin(sleep_until(instant)),
+                has_waker: false,
+            });
+            if timer.set_for != step {
+                timer.set_for = step;
+                timer.sleep.as_mut().reset(instant);
             }
-            ready!(sleep.as_mut().poll(cx));
+            timer.has_waker = coop::has_budget_remaining();
+            ready!(timer.sleep.as_mut().poll(cx));
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Priorities, starvation and `advance`.
 
-use keylane::{Action, AddOptions, Priority, WorkQueueBuilder};
+use keylane::{Action, AddOptions, Priority, WorkQueue, WorkQueueBuilder};
 use tokio::time::{advance, sleep};
 
 use crate::harness::*;
@@ -226,5 +226,68 @@ async fn timers_that_run_out_together_come_to_the_same_as_a_few_at_a_time() {
             assert!(drains || together.len() == 1001);
             assert_eq!(together, after_timers(builder(), drains, 100).await);
         }
+    }
+}
+
+/// Far more timers than one step fires.
+async fn behind_with_its_timers(builder: WorkQueueBuilder<u32>) -> WorkQueue<u32> {
+    let queue = builder.build().unwrap();
+    (0..10_000).for_each(|key| queue.add_after(key, millis(1 + u64::from(key))));
+    advance(secs(10)).await;
+    queue
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_add_comes_after_a_backlog_of_timers_that_it_has_not_waited_for() {
+    let builders: [fn() -> _; 3] =
+        [builder, || builder().group_by(|key: &u32| Some(key % 7), 1), || builder().name("hosts")];
+    for builder in builders {
+        let queue = behind_with_its_timers(builder()).await;
+        [10_000, 9000, 10_001].into_iter().for_each(|key| queue.add(key));
+        queue.try_get().unwrap().finish(Action::requeue());
+        assert!(finish_all(&queue).into_iter().eq((1..10_002).chain([0])));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_backlog_of_timers_hides_no_high_key_from_any_getter() {
+    for getter in ["try_get", "get", "run", "run_owned"] {
+        let queue = behind_with_its_timers(builder()).await;
+        queue.add_with(9999, at(Priority::High));
+        let done = |_, _| std::future::ready(Action::done());
+        let first = match getter {
+            "try_get" => *queue.try_get().unwrap().key(),
+            "get" => *queue.get().await.unwrap().key(),
+            _ => {
+                let runs =
+                    if getter == "run" { serve(&queue, done) } else { serve_owned(&queue, done) };
+                tokio::time::sleep(secs(1)).await;
+                assert_eq!(runs.all().len(), 10_000);
+                runs.all()[0].0
+            }
+        };
+        assert_eq!(first, 9999, "{getter}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_timer_overtakes_the_line_though_nothing_else_has_read_the_clock() {
+    let set_timers: [fn(&WorkQueue<u32>); 3] = [
+        |queue| queue.add_with(0, at(Priority::High).after(secs(1))),
+        |queue| {
+            queue.add_after(0, secs(1));
+            queue.add_with(0, at(Priority::High).after(secs(60)));
+        },
+        |queue| {
+            queue.add(0);
+            take(queue, 0).finish(Action::advance_after(secs(1)));
+        },
+    ];
+    for set_timer in set_timers {
+        let mut queue = queue();
+        set_timer(&queue);
+        queue.extend([1, 2]);
+        advance(secs(1)).await;
+        assert_eq!(finish_all(&queue), [0, 1, 2]);
     }
 }

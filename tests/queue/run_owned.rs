@@ -39,13 +39,13 @@ async fn a_backlog_is_run_in_order_by_few_tasks() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn one_task_is_left_after_a_burst() {
+async fn nine_idle_tasks_are_left_after_a_burst() {
     let mut queue = builder().concurrency(1000).build().unwrap();
     queue.extend(0..5000);
     serve(&queue, |_, _| work(secs(1), Action::done()));
     sleep(millis(5500)).await;
-    // The other is that of `serve`.
-    assert_eq!((queue.len(), Handle::current().metrics().num_alive_tasks()), (0, 2));
+    // The tenth is that of `serve`.
+    assert_eq!((queue.len(), Handle::current().metrics().num_alive_tasks()), (0, 10));
 }
 
 #[tokio::test]
@@ -177,4 +177,65 @@ async fn handlers_that_never_yield_spread_over_every_thread() {
         queue.drain().await;
         run.await.unwrap();
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn events_that_come_one_at_a_time_are_served_by_the_same_tasks() {
+    let queue = builder().timeout(secs(10)).build().unwrap();
+    let tasks = Arc::new(Mutex::new(HashSet::new()));
+    let seen = tasks.clone();
+    serve(&queue, move |_, _| {
+        seen.lock().unwrap().insert(tokio::task::id());
+        work(secs(7), Action::requeue_after(secs(3600)))
+    });
+    for key in 0..100 {
+        // The alarm of an earlier run rings during most of them.
+        assert_eq!(queue.add_and_wait(key).await.unwrap().outcome, Outcome::Requeue);
+    }
+    assert!(tasks.lock().unwrap().len() <= 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_run_times_out_on_time_after_its_task_has_idled_for_any_while() {
+    for idle in [0, 3, 9, 10, 11, 100] {
+        let queue = builder().timeout(secs(10)).build().unwrap();
+        serve(&queue, |time, _| work(secs(time), Action::done()));
+        for _ in 0..3 {
+            queue.add_and_wait(1).await.unwrap();
+        }
+        sleep(secs(idle)).await;
+        let start = tokio::time::Instant::now();
+        assert_eq!(queue.add_and_wait(60).await.unwrap().outcome, Outcome::Timeout);
+        assert_eq!(start.elapsed(), secs(10));
+    }
+}
+
+#[tokio::test]
+async fn a_handler_that_always_spends_its_budget_times_out() {
+    let queue = builder().timeout(millis(5)).build().unwrap();
+    serve(&queue, |(), _| async {
+        while !std::hint::black_box(false) {
+            tokio::task::coop::consume_budget().await;
+        }
+        Action::done()
+    });
+    assert_eq!(queue.add_and_wait(()).await.unwrap().outcome, Outcome::Timeout);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+async fn idle_tasks_spread_over_every_thread_too() {
+    let queue = builder().concurrency(4).build().unwrap();
+    let all_running = Barrier::new(4);
+    tokio::spawn(queue.run_owned(move |_| {
+        all_running.wait();
+        ready(Action::done())
+    }));
+    for _ in 0..50 {
+        // One step lets all four go, so each task has to wake the next.
+        queue.pause();
+        (&queue).extend(0..4);
+        queue.resume();
+        queue.idle().await;
+    }
+    assert!(queue.is_empty());
 }

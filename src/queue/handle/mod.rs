@@ -7,6 +7,7 @@ mod shutdown;
 mod snapshots;
 
 use std::borrow::Borrow;
+use std::convert::identity;
 use std::fmt;
 use std::hash::Hash;
 use std::sync::Arc;
@@ -122,6 +123,13 @@ impl<K> WorkQueue<K> {
     pub fn check_invariants(&self) {
         self.shared.step(|inner, _| inner.state.check_invariants());
     }
+
+    /// Whether the queue's mutex is held. For benchmarks.
+    #[cfg(all(feature = "test-hooks", not(test)))]
+    #[doc(hidden)]
+    pub fn is_locked(&self) -> bool {
+        self.shared.is_locked()
+    }
 }
 
 impl<K: Hash + Eq + Clone> WorkQueue<K> {
@@ -225,7 +233,13 @@ impl<K: Hash + Eq + Clone> WorkQueue<K> {
     /// Takes the next key if one may run now.
     #[inline]
     pub fn try_get(&self) -> Option<Item<K>> {
-        Item::take(&self.shared)
+        loop {
+            match Item::take(&self.shared) {
+                Ok(item) => return Some(item),
+                Err(is_behind) if is_behind => {}
+                Err(_) => return None,
+            }
+        }
     }
 
     /// What `key` is doing, or `None` if the queue does not hold it. [`explain`](Self::explain) also
@@ -295,9 +309,12 @@ impl<K: Hash + Eq + Clone> WorkQueue<K> {
             key,
             #[inline(always)]
             |arrival| {
-                self.shared.step(
+                self.shared.quick_step(
+                    &mut self.shared.now(),
+                    |_| false,
                     #[inline(always)]
                     |inner, now| inner.state.request(arrival, timing, now),
+                    identity,
                 )
             },
         );

@@ -256,3 +256,20 @@ fn dropping_run_cancels_a_handler_at_any_moment() {
         assert_eq!(block_on(queue.get()).unwrap().failures(), 1);
     });
 }
+
+#[test]
+fn an_add_and_a_getter_that_share_a_backlog_of_timers_keep_its_order() {
+    bounded_model(3, || {
+        let queue = queue_of(1, &[]);
+        (1..=5).for_each(|key| queue.add_after(key, SECOND));
+        advance(SECOND);
+        let adder = on_thread(&queue, |queue| queue.add(6));
+        let counter = on_thread(&queue, |queue| queue.stats().delayed);
+        for key in 1..=6 {
+            assert_eq!(get_and_finish(queue.clone()), Some(key));
+        }
+        adder.join().unwrap();
+        assert_eq!(counter.join().unwrap(), 0);
+        queue.check_invariants();
+    });
+}

@@ -45,7 +45,8 @@ where
     Fut: Future<Output: IntoAction> + Send + 'static,
 {
     let Item { mut guard, key } = item;
-    let (deadline, mut driver) = (deadline(&guard.shared), Driver::new(&guard.shared, guard.run()));
+    let deadline = deadline(&guard.shared, || guard.shared.clock.now());
+    let mut driver = Driver::new(&guard.shared, guard.run());
     let (span, called) = call_in_span(&guard, &mut driver, handler, key);
     match called {
         Ok(future) => {

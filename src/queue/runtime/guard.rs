@@ -1,14 +1,15 @@
 //! Ending a run, by its action or by a drop.
 
+use std::convert::identity;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread;
 
-use super::shared::Shared;
+use super::shared::{Inner, Shared};
 use crate::explain::text::cut;
 use crate::queue::action::Action;
 use crate::queue::outcome::{Next, Outcome};
-use crate::queue::state::{Finished, Now, State};
+use crate::queue::state::{Finished, Now, Started};
 use crate::queue::store::RunId;
 use crate::time::Tick;
 
@@ -24,25 +25,26 @@ impl<K: Send + 'static> RunGuard<K> {
     #[inline(always)]
     #[track_caller]
     pub(super) fn finish(&mut self, action: Action) {
-        self.finish_then(action, |_, _| None);
+        self.finish_then(action, false, |_, _| None);
     }
 
     /// Unless the time has reached `until`, this guards the run of the next key from the same step on,
     /// and puts that key in `next`, where it outlasts a panic. A panic in the key's `Clone` goes there too,
-    /// so that it cannot cut the end of this run short.
+    /// so that it cannot cut the end of this run short. `time` is set to that of the step.
     #[inline]
     pub(super) fn finish_and_take(
         &mut self,
         action: Action,
         until: Tick,
+        time: &mut Tick,
         next: &mut Option<thread::Result<K>>,
     ) where
         K: Clone,
     {
-        self.finish_then(action, |state, now| {
-            let may_start = !now.has_reached(until);
-            let start = AssertUnwindSafe(|| state.start(now));
-            let started = may_start.then(|| catch_unwind(start))?.transpose()?;
+        self.finish_then(action, true, |inner, now| {
+            *time = now.get();
+            let start = AssertUnwindSafe(|| inner.start_for_task(now));
+            let started = (*time < until).then(|| catch_unwind(start))?.transpose()?;
             let run = started.as_ref().ok().map(|started| (started.run, started.failures));
             *next = Some(started.map(|started| started.key));
             run
@@ -51,14 +53,14 @@ impl<K: Send + 'static> RunGuard<K> {
 
     #[inline(always)]
     #[track_caller]
-    fn finish_then(&mut self, action: Action, start_next: impl StartNext<K>) {
+    fn finish_then(&mut self, action: Action, starts_next: bool, start_next: impl StartNext<K>) {
         let Some(run) = self.run else { return };
         let has_no_audience = self.shared.hooks.on_run_end.is_empty();
         match action {
             Action { next: Next::Nothing, terms, reason: None }
                 if terms.outcome == Outcome::Done && has_no_audience =>
             {
-                self.finish_done(run, start_next);
+                self.finish_done(run, starts_next, start_next);
             }
             // Taken apart, so that the short path need not build the action in memory.
             Action { next, terms, reason } => {
@@ -67,18 +69,21 @@ impl<K: Send + 'static> RunGuard<K> {
         }
     }
 
-    fn finish_done(&mut self, run: RunId, start_next: impl StartNext<K>) {
+    fn finish_done(&mut self, run: RunId, starts_next: bool, start_next: impl StartNext<K>) {
         self.run = None;
         // Declared outside the step, so that it is dropped outside the mutex even in a panic.
         let mut _key = None;
-        self.shared.step(
+        self.shared.quick_step(
+            &mut self.shared.now(),
+            |state| !starts_next && state.can_finish_untimed(run),
             #[inline(always)]
             |inner, now| {
                 _key = inner.state.finish_done(run, now);
-                if let Some((run, failures)) = start_next(&mut inner.state, now) {
+                if let Some((run, failures)) = start_next(inner, now) {
                     (self.run, self.failures) = (Some(run), failures);
                 }
             },
+            identity,
         );
     }
 
@@ -89,7 +94,7 @@ impl<K: Send + 'static> RunGuard<K> {
         let (reason, Action { next, terms, .. }) = (action.reason().map(cut), action);
         let (mut awaited, mut _key, mut watcher) = (None, None, None);
         let next = next.map_wait(|future| awaited.insert(future).canceller());
-        self.shared.step(|inner, now| {
+        let step = |inner: &mut Inner<K>, now: &mut Now<'_>| {
             let wait;
             inner.state.learn_to_box_keys();
             Finished { wait, key: _key } = inner.state.finish(run, next, terms, reason, now);
@@ -102,10 +107,11 @@ impl<K: Send + 'static> RunGuard<K> {
                     }
                 }))
             });
-            if let Some((run, failures)) = start_next(&mut inner.state, now) {
+            if let Some((run, failures)) = start_next(inner, now) {
                 (self.run, self.failures) = (Some(run), failures);
             }
-        });
+        };
+        self.shared.quick_step(&mut self.shared.now(), |_| false, step, identity);
         if let Some(watcher) = watcher {
             watcher.start();
         }
@@ -113,14 +119,25 @@ impl<K: Send + 'static> RunGuard<K> {
 }
 
 /// Called in the step that ends a run. It may start another, and returns that with its key's failures.
-trait StartNext<K>: FnOnce(&mut State<K>, &mut Now<'_>) -> Option<(RunId, u32)> {}
+trait StartNext<K>: FnOnce(&mut Inner<K>, &mut Now<'_>) -> Option<(RunId, u32)> {}
 
-impl<K, F: FnOnce(&mut State<K>, &mut Now<'_>) -> Option<(RunId, u32)>> StartNext<K> for F {}
+impl<K, F: FnOnce(&mut Inner<K>, &mut Now<'_>) -> Option<(RunId, u32)>> StartNext<K> for F {}
 
 impl<K> RunGuard<K> {
     #[inline]
     pub(super) fn new(shared: &Arc<Shared<K>>, run: RunId, failures: u32) -> Self {
         Self { shared: shared.clone(), run: Some(run), failures }
+    }
+
+    /// Guards no run until `begin`.
+    pub(super) fn idle(shared: &Arc<Shared<K>>) -> Self {
+        Self { shared: shared.clone(), run: None, failures: 0 }
+    }
+
+    #[inline]
+    pub(super) fn begin(&mut self, started: Started<K>) -> K {
+        (self.run, self.failures) = (Some(started.run), started.failures);
+        started.key
     }
 
     pub(super) fn run(&self) -> RunId {

@@ -11,7 +11,7 @@ use super::shared::Shared;
 use crate::KeyedNotify;
 use crate::context::{Queue, RunLink};
 use crate::queue::action::Action;
-use crate::queue::state::Started;
+use crate::queue::state::{Started, State};
 use crate::queue::superseded;
 
 /// A key that is being worked on, from [`WorkQueue::get`](crate::WorkQueue::get).
@@ -25,11 +25,14 @@ pub struct Item<K> {
 }
 
 impl<K: Clone> Item<K> {
+    /// The error says whether the queue is behind with its timers, so that another try may succeed.
     #[inline(always)]
-    pub(crate) fn take(shared: &Arc<Shared<K>>) -> Option<Self> {
-        shared.step_and_wrap(
+    pub(crate) fn take(shared: &Arc<Shared<K>>) -> Result<Self, bool> {
+        shared.quick_step(
+            &mut shared.now(),
+            State::can_start_untimed,
             #[inline(always)]
-            |inner, now| inner.state.start(now),
+            |inner, now| inner.state.start(now).ok_or(inner.state.is_behind()),
             |started| started.map(|started| Self::new(shared, started)),
         )
     }

@@ -13,6 +13,7 @@ mod runner;
 #[cfg(feature = "metrics")]
 mod series;
 mod shared;
+mod sleeper;
 mod task;
 pub(super) mod workers;
 

@@ -26,15 +26,14 @@ impl<K> Shared<K> {
     #[inline(never)]
     fn tell_of_end(&self, run: RunId, failures: u32, action: &Action, logs: bool) {
         let (hooks, outcome) = (&self.hooks, action.outcome());
-        // Set outside the step, so that the key is not dropped if the step's follow-up panics.
         let mut ended = None;
         let needs_key = hooks.show_key.is_some() || !hooks.on_run_end.is_empty();
         if let Some(clone) = hooks.clone_key.get().filter(|_| needs_key) {
             self.shielded("the key's `Clone`", || {
-                self.step(|inner, now| {
-                    let (key, duration) = inner.state.run_so_far(run, now);
-                    ended = Some((clone(key), duration));
-                });
+                ended = Some(self.look(|state, now| {
+                    let (key, duration) = state.run_so_far(run, now);
+                    (clone(key), duration)
+                }));
             });
         }
         let reason = action.reason();

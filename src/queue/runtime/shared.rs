@@ -12,11 +12,11 @@ use crate::DefaultHashBuilder;
 use crate::collections::wait_list::{WaitList, Wakeups};
 use crate::context::{Dependent, Dependents, Queue, RunLink};
 use crate::queue::options::AddOptions;
-use crate::queue::state::{Now, State};
+use crate::queue::state::{Now, Started, State};
 use crate::queue::store::RunId;
 use crate::sync::signal::{Listener, Signal};
 use crate::sync::{Mutex, MutexGuard};
-use crate::time::Clock;
+use crate::time::{Clock, Tick};
 
 pub(crate) struct Shared<K> {
     inner: Mutex<Inner<K>>,
@@ -25,6 +25,7 @@ pub(crate) struct Shared<K> {
     pub(crate) hooks: Hooks<K>,
     pub(crate) timeout: Option<Duration>,
     series: Option<Series>,
+    is_timed: bool,
     /// Fires when the queue is first told to shut down.
     pub(crate) closed: Arc<Signal>,
     /// Fires at a `close` or an `abort`, which cancel the runs that have done nothing but wait.
@@ -46,6 +47,8 @@ pub(crate) struct Inner<K> {
     /// Whether anybody may wait or observe, so that a step has to be followed up. Whoever begins to
     /// wait sets it.
     pub(crate) is_attended: bool,
+    /// The latest time that a step has had.
+    latest: Tick,
 }
 
 impl<K> Inner<K> {
@@ -58,6 +61,17 @@ impl<K> Inner<K> {
     /// run be made to wait for either.
     fn has_taker(&self) -> bool {
         self.getters.any_is_pending() || !self.runners.is_empty()
+    }
+
+    /// For a task of `run_owned`, which goes on to call the handler.
+    #[inline(always)]
+    pub(super) fn start_for_task(&mut self, now: &mut Now<'_>) -> Option<Started<K>>
+    where
+        K: Clone,
+    {
+        let started = self.state.start(now)?;
+        self.getters.expect_busy_thread();
+        Some(started)
     }
 
     pub(super) fn resume_runs(&mut self, now: &mut Now<'_>) {
@@ -75,12 +89,14 @@ impl<K> Shared<K> {
         Self {
             holds_calls_back: state.holds_calls_back(),
             calls_allowed: Arc::default(),
+            is_timed: state.is_timed(),
             inner: Mutex::new(Inner {
                 state,
                 getters: Getters::default(),
                 runners: WaitList::default(),
                 idle_is_awaited: false,
                 is_attended: series.is_some(),
+                latest: Tick::START,
             }),
             hasher: DefaultHashBuilder::default(),
             clock: Clock::new(),
@@ -98,6 +114,11 @@ impl<K> Shared<K> {
         self.hasher.hash_one(key) as u32
     }
 
+    #[cfg(all(feature = "test-hooks", not(test)))]
+    pub(crate) fn is_locked(&self) -> bool {
+        self.inner.is_locked()
+    }
+
     /// After a shutdown this is the end of the last run, since no later add is handed out.
     pub(crate) fn next_idle(&self) -> Listener {
         self.step(|inner, _| {
@@ -106,32 +127,96 @@ impl<K> Shared<K> {
         })
     }
 
-    /// The only way to the state. Whatever `step` changes, whoever can now go on is woken, and
-    /// wakers, destructors and the metrics recorder run only after the mutex is released.
+    /// The time for a step. Where nearly every step needs it, it is read before the mutex is taken.
     #[inline(always)]
-    pub(crate) fn step<R>(&self, step: impl FnOnce(&mut Inner<K>, &mut Now<'_>) -> R) -> R {
-        self.step_and_wrap(step, |result| result)
+    pub(crate) fn now(&self) -> Now<'_> {
+        if self.is_timed { Now::at(&self.clock, self.clock.now()) } else { Now::new(&self.clock) }
     }
 
-    /// As `step`, for a result that `wrap` turns into a guard. That happens before foreign code
-    /// runs, so a panic there drops the guard. Where none runs it happens after the unlock, which
-    /// lets the compiler keep the result in registers.
+    /// The way to the state, which has fired every timer that has run out. Whatever `step` changes, whoever
+    /// can now go on is woken. Wakers, destructors and the metrics recorder run after the mutex is released.
     #[inline(always)]
-    pub(crate) fn step_and_wrap<T, R>(
+    pub(crate) fn step<R>(&self, step: impl FnOnce(&mut Inner<K>, &mut Now<'_>) -> R) -> R {
+        let now = &mut self.now();
+        let mut inner = self.lock(now, |_| false);
+        if inner.state.is_behind() {
+            inner = self.catch_up_fully(inner, now);
+        }
+        let result = step(&mut inner, now);
+        self.unlock(inner, now, || result)
+    }
+
+    /// As `step`, for an add, a hand-out or the end of a run. Those need not wait for a backlog of timers, and
+    /// `is_untimed` says whether this one can do without the clock.
+    ///
+    /// `wrap` may turn the result into a guard. That happens before user code runs, so a panic there drops
+    /// the guard. Where none runs it happens after the unlock, which keeps the result in registers.
+    #[inline(always)]
+    pub(in crate::queue) fn quick_step<T, R>(
         &self,
+        now: &mut Now<'_>,
+        is_untimed: impl FnOnce(&State<K>) -> bool,
         step: impl FnOnce(&mut Inner<K>, &mut Now<'_>) -> T,
         wrap: impl FnOnce(T) -> R,
     ) -> R {
-        let mut now = Now::new(&self.clock);
+        let mut inner = self.lock(now, is_untimed);
+        if inner.state.is_behind() && !inner.state.may_lag() {
+            inner = self.catch_up_fully(inner, now);
+        }
+        let result = step(&mut inner, now);
+        self.unlock(inner, now, || wrap(result))
+    }
+
+    /// Reads what no timer can change. It is no step, so it fires none and wakes nobody.
+    #[inline]
+    pub(super) fn look<R>(&self, look: impl FnOnce(&State<K>, &mut Now<'_>) -> R) -> R {
+        let now = &mut self.now();
+        look(&self.inner.lock().state, now)
+    }
+
+    #[inline(always)]
+    fn lock(
+        &self,
+        now: &mut Now<'_>,
+        is_untimed: impl FnOnce(&State<K>) -> bool,
+    ) -> MutexGuard<'_, Inner<K>> {
         let mut inner = self.inner.lock();
-        inner.state.catch_up(&mut now);
-        let result = step(&mut inner, &mut now);
+        now.align_with(&mut inner.latest);
+        if inner.state.has_deadlines() && (inner.is_attended || !is_untimed(&inner.state)) {
+            inner.state.catch_up(now);
+        }
+        inner
+    }
+
+    /// Lets other callers in between its parts.
+    #[cold]
+    fn catch_up_fully<'a>(
+        &'a self,
+        mut inner: MutexGuard<'a, Inner<K>>,
+        now: &mut Now<'_>,
+    ) -> MutexGuard<'a, Inner<K>> {
+        while inner.state.is_behind() {
+            now.align_with(&mut inner.latest);
+            drop(inner);
+            inner = self.lock(now, |_| false);
+        }
+        inner
+    }
+
+    #[inline(always)]
+    fn unlock<R>(
+        &self,
+        mut inner: MutexGuard<'_, Inner<K>>,
+        now: &mut Now<'_>,
+        result: impl FnOnce() -> R,
+    ) -> R {
+        now.align_with(&mut inner.latest);
         if !inner.is_attended && inner.state.discards.is_empty() {
             drop(inner);
-            return wrap(result);
+            return result();
         }
-        let result = wrap(result);
-        self.follow_up(inner, &mut now);
+        let result = result();
+        self.follow_up(inner, now);
         result
     }
 
@@ -168,6 +253,7 @@ impl<K> Shared<K> {
         }
         let report = inner.state.take_report(now);
         inner.is_attended = inner.has_waiters() || report.is_some();
+        now.align_with(&mut inner.latest);
         let _discards = std::mem::take(&mut inner.state.discards);
         drop(guard);
 

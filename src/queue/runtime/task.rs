@@ -17,6 +17,7 @@ use super::shared::Shared;
 use crate::context::Waits;
 use crate::queue::action::{Action, IntoAction};
 use crate::queue::outcome::Outcome;
+use crate::queue::store::RunId;
 use crate::sync::signal::Listener;
 use crate::time::{Alarm, Tick};
 
@@ -28,10 +29,10 @@ fn panicked(panic: Box<dyn Any + Send>) -> Action {
     Action { reason: message.ok(), ..Action::failure(Outcome::Panic) }
 }
 
-/// When a run that begins now times out.
+/// When a run times out.
 #[inline]
-pub(super) fn deadline<K>(shared: &Shared<K>) -> Tick {
-    shared.timeout.map_or(Tick::NEVER, |timeout| shared.clock.now().after(timeout))
+pub(super) fn deadline<K>(shared: &Shared<K>, began: impl FnOnce() -> Tick) -> Tick {
+    shared.timeout.map_or(Tick::NEVER, |timeout| began().after(timeout))
 }
 
 /// Makes the run's span, and calls the handler in it. The error is the action for a panic.
@@ -94,12 +95,26 @@ impl<K, Fut: Future<Output: IntoAction>> Task<K, Fut> {
         self: Pin<&mut Self>,
         handler: impl FnOnce(K) -> Fut,
         key: K,
+        began: Tick,
     ) -> (Span, Option<Action>) {
         let mut this = self.project();
-        *this.deadline = deadline(&this.guard.shared);
+        *this.deadline = deadline(&this.guard.shared, || began);
         this.driver.restart(this.guard.run());
         let (span, called) = call_in_span(this.guard, this.driver, handler, key);
         (span, called.map(|future| this.future.set(Some(future))).err())
+    }
+
+    /// Lets go of the last run's context, for a task that now has no run.
+    #[inline]
+    pub(super) fn rest(self: Pin<&mut Self>) {
+        self.project().driver.restart(RunId::MIN);
+    }
+
+    /// Ready once the call of `run` or `run_owned` has been cancelled.
+    #[inline]
+    pub(super) fn poll_cancelled(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        let this = self.project();
+        Pin::new(this.cancelled.get_or_insert_with(|| this.scope.cancel.first_firing())).poll(cx)
     }
 
     /// Ready once the handler has ended and been dropped.
@@ -144,13 +159,12 @@ impl<K, Fut: Future<Output: IntoAction>> Task<K, Fut> {
         waits: Option<Waits>,
         cx: &mut Context<'_>,
     ) -> Poll<Action> {
-        let this = self.as_mut().project();
-        let shared = &this.guard.shared;
-        let cancelled = this.cancelled.get_or_insert_with(|| this.scope.cancel.first_firing());
-        if Pin::new(cancelled).poll(cx).is_ready() {
+        if self.as_mut().poll_cancelled(cx).is_ready() {
             return CANCELLED;
         }
-        if this.alarm.poll_until(&shared.clock, *this.deadline, cx).is_ready() {
+        let this = self.as_mut().project();
+        let shared = &this.guard.shared;
+        if this.alarm.poll_lazily(&shared.clock, *this.deadline, cx).is_ready() {
             this.driver.note_timeout();
             return Poll::Ready(Action::failure(Outcome::Timeout));
         }

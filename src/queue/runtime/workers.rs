@@ -1,36 +1,43 @@
 //! Running a shared handler in tasks that go on from one key to the next.
 //!
-//! A task is *idle* while it has no key. At least one always is, and one waits in `get` if there is
-//! nothing to take. A task takes a key only while it is being polled, so handlers are called in the
-//! queue's order.
+//! A task is *idle* while it has no key. At least one always is, so that somebody takes the next key and
+//! watches the queue's deadlines. A few more stay, with their timers, so that an event costs no spawn. A task
+//! takes a key only while it is being polled, so handlers are called in the queue's order.
 
 use std::any::Any;
 use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::task::{Poll, ready};
+use std::sync::atomic::Ordering;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use tokio::task::{coop, yield_now};
 use tracing::{Instrument, Span};
 
 use super::driver::Driver;
-use super::get::Get;
-use super::item::Item;
+use super::getters::Getter;
+use super::guard::RunGuard;
 use super::runner::{RunScope, Runner};
 use super::shared::Shared;
+use super::sleeper::{Found, Sleeper};
 use super::task::Task;
 use crate::collections::wait_list::Wakeups;
 use crate::queue::action::IntoAction;
+use crate::queue::state::Now;
+use crate::queue::store::RunId;
 use crate::sync::signal::Signal;
-use crate::sync::{self, Mutex};
-use crate::time::{Clock, Tick};
+use crate::sync::{self, AtomicUsize, Mutex};
+use crate::time::Tick;
 
 /// A task lets tokio look at its timers and its other tasks after so many runs, or so much time. A task
 /// that a run has woken waits for that, since tokio keeps it from other threads.
 const RUNS_IN_A_SLICE: u32 = 32;
 const SLICE: Duration = Duration::from_micros(100);
+
+/// So many idle tasks are kept: those of the default concurrency, and their spare.
+const IDLE_TASKS: usize = 9;
 
 type Panic = Box<dyn Any + Send>;
 
@@ -45,7 +52,7 @@ where
     let workers = Workers {
         handler,
         shared: shared.clone(),
-        idle: Mutex::new(Idle { tasks: 1, one_waits: false }),
+        idle: AtomicUsize::new(1),
         threads: sync::runtime_threads(),
         span: Span::current(),
         stopped: stopped.clone(),
@@ -66,7 +73,7 @@ where
 struct Workers<K, F> {
     handler: F,
     shared: Arc<Shared<K>>,
-    idle: Mutex<Idle>,
+    idle: AtomicUsize,
     threads: usize,
     span: Span,
     /// Fires once no task will wait for a key again.
@@ -76,21 +83,17 @@ struct Workers<K, F> {
     scope: Arc<RunScope>,
 }
 
-struct Idle {
-    tasks: usize,
-    /// Only then may another end. One that has not been polled yet can be stuck behind a handler.
-    one_waits: bool,
-}
-
 /// What a task may do before it yields.
 struct Slice {
     runs_left: u32,
     ends: Tick,
+    /// That of the task's last step. No handler has run since, so it also serves the next step or run.
+    time: Tick,
 }
 
 impl Slice {
-    fn new(clock: &Clock) -> Self {
-        Self { runs_left: RUNS_IN_A_SLICE, ends: clock.now().after(SLICE) }
+    fn new(time: Tick) -> Self {
+        Self { runs_left: RUNS_IN_A_SLICE, ends: time.after(SLICE), time }
     }
 
     /// No run begins from then on. Once the slice is used up, that is a moment long past.
@@ -125,77 +128,99 @@ where
     }
 
     async fn work(self: &Arc<Self>) {
-        let clock = &self.shared.clock;
-        let mut slice = Slice::new(clock);
-        while let Some(item) = self.next_item().await {
-            self.run_from(item, &mut slice).await;
-            self.idle.lock().tasks += 1;
-            if slice.deadline() <= clock.now() {
-                yield_now().await;
-                slice = Slice::new(clock);
+        let shared = &self.shared;
+        let (guard, driver) = (RunGuard::idle(shared), Driver::new(shared, RunId::MIN));
+        let mut task = pin!(Task::new(None, guard, driver, &self.scope));
+        let mut sleeper = Sleeper::new(shared, Getter::Task { threads: self.threads });
+        let mut slice = None;
+        loop {
+            let mut key = None;
+            let look = |cx: &mut Context<'_>| {
+                self.poll_key(task.as_mut(), &mut sleeper, &mut slice, &mut key, cx)
+            };
+            match (poll_fn(look).await, key, &mut slice) {
+                (Some(Found::Key), Some(key), Some(slice)) => {
+                    self.leave_idle();
+                    self.run_from(task.as_mut(), key, slice).await;
+                    task.as_mut().rest();
+                    self.idle.fetch_add(1, Ordering::Relaxed);
+                }
+                (Some(Found::MoreToDo), ..) => {
+                    slice = None;
+                    yield_now().await;
+                }
+                // It goes on counting as idle, so that no other task takes its place.
+                (Some(Found::End), ..) => return self.stopped.fire(&mut Wakeups::default()),
+                _ => return,
             }
         }
     }
 
-    /// `None` if this task is to end.
-    async fn next_item(self: &Arc<Self>) -> Option<Item<K>> {
-        let cancel = &self.scope.cancel;
-        if let Some(item) = (!cancel.has_fired()).then(|| Item::take(&self.shared)).flatten() {
-            self.leave_idle(false);
-            return Some(item);
+    /// `None` if this task is one too many. `slice` is `None` if the task has yielded since its last run.
+    fn poll_key(
+        &self,
+        mut task: Pin<&mut Task<K, Fut>>,
+        sleeper: &mut Sleeper<'_, K>,
+        slice: &mut Option<Slice>,
+        key: &mut Option<K>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Found>> {
+        if task.as_mut().poll_cancelled(cx).is_ready() {
+            return Poll::Ready(Some(Found::End));
         }
-        if !self.begin_to_wait() {
-            return None;
-        }
-        let (mut cancelled, mut get) = (cancel.first_firing(), Get::new(&self.shared));
-        let item = poll_fn(|cx| match Pin::new(&mut cancelled).poll(cx) {
-            Poll::Ready(()) => Poll::Ready(None),
-            Poll::Pending => Pin::new(&mut get).poll(cx),
+        let clock = &self.shared.clock;
+        let present = slice.get_or_insert_with(|| Slice::new(clock.now()));
+        let (may_take, guard) = (present.time < present.deadline(), task.guard());
+        let found = sleeper.poll(cx, &mut Now::at(clock, present.time), |inner, now| {
+            present.time = now.get();
+            let started = may_take.then(|| inner.start_for_task(now)).flatten();
+            *key = started.map(|started| guard.begin(started));
+            key.is_some()
         });
-        let item = item.await;
-        match item {
-            Some(_) => self.leave_idle(true),
-            // It goes on counting as the one that waits, so that no other task takes its place.
-            None => self.stopped.fire(&mut Wakeups::default()),
+        if found.is_pending() {
+            *slice = None;
+            if self.retire() {
+                return Poll::Ready(None);
+            }
         }
-        item
+        found.map(Some)
     }
 
-    /// If another waits already, this task counts no longer, and has to end.
-    fn begin_to_wait(&self) -> bool {
-        let mut idle = self.idle.lock();
-        let another_waits = std::mem::replace(&mut idle.one_waits, true);
-        idle.tasks -= usize::from(another_waits);
-        !another_waits
+    /// Stops counting this task if enough others are idle. That is more than there are threads, since one
+    /// that has been woken can be stuck behind each handler.
+    fn retire(&self) -> bool {
+        let one_less = |idle: usize| (idle > IDLE_TASKS.max(self.threads + 1)).then(|| idle - 1);
+        self.idle.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_less).is_ok()
     }
 
-    fn leave_idle(self: &Arc<Self>, has_waited: bool) {
-        let mut idle = self.idle.lock();
+    fn leave_idle(self: &Arc<Self>) {
+        let others = self.idle.fetch_sub(1, Ordering::Relaxed) - 1;
         // Two, because tokio keeps the task that was spawned last from other threads.
-        let spares = self.threads.saturating_sub(idle.tasks - 1).min(2);
-        *idle = Idle { tasks: idle.tasks - 1 + spares, one_waits: idle.one_waits && !has_waited };
-        drop(idle);
-        (0..spares).for_each(|_| self.clone().spawn());
+        for _ in 0..self.threads.saturating_sub(others).min(2) {
+            self.idle.fetch_add(1, Ordering::Relaxed);
+            self.clone().spawn();
+        }
     }
 
     /// Runs one key after another, until none is to be had or it is time to yield.
-    async fn run_from(&self, Item { guard, key }: Item<K>, slice: &mut Slice) {
-        let driver = Driver::new(&self.shared, guard.run());
-        let (mut task, mut next) =
-            (pin!(Task::new(None, guard, driver, &self.scope)), Some(Ok(key)));
+    async fn run_from(&self, mut task: Pin<&mut Task<K, Fut>>, key: K, slice: &mut Slice) {
+        let mut next = Some(Ok(key));
         while let Some(key) = next.take() {
             let key = key.unwrap_or_else(|panic| resume_unwind(panic));
             slice.runs_left -= 1;
-            let (span, mut failed) = task.as_mut().call(&self.handler, key);
+            let (span, mut failed) = task.as_mut().call(&self.handler, key, slice.time);
             let run = poll_fn(|cx| {
-                let action = match failed.take() {
-                    Some(action) => action,
-                    None => ready!(task.as_mut().poll_action(cx)),
+                let polled =
+                    failed.take().map_or_else(|| task.as_mut().poll_action(cx), Poll::Ready);
+                let Poll::Ready(action) = polled else {
+                    slice.runs_left = RUNS_IN_A_SLICE;
+                    return Poll::Pending;
                 };
                 let until =
                     if self.scope.cancel.has_fired() { Tick::START } else { slice.deadline() };
                 // A panic in the last key's `Drop`, or in a waker, must not fail the next key.
-                let finish = || task.as_mut().guard().finish_and_take(action, until, &mut next);
+                let (guard, time) = (task.as_mut().guard(), &mut slice.time);
+                let finish = || guard.finish_and_take(action, until, time, &mut next);
                 let _ = catch_unwind(AssertUnwindSafe(finish));
                 Poll::Ready(())
             });

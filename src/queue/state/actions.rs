@@ -60,6 +60,7 @@ impl<K> State<K> {
                 if before.advances < self.settings.max_advances {
                     advances = before.advances + 1;
                     self.keys[id].place = run.place;
+                    self.note_if_overtaker(id);
                 }
                 Some((now.after(delay), Priority::High))
             }
@@ -231,7 +232,7 @@ impl<K> State<K> {
             && !now.has_reached(earliest);
         if too_early {
             self.withdraw(id, now);
-            self.keys.set_timer(id, earliest);
+            self.set_timer(id, earliest);
         }
     }
 }

@@ -37,3 +37,10 @@ pub(super) enum Event {
         was_aside: bool,
     },
 }
+
+impl Event {
+    #[inline(always)]
+    pub(super) fn is_of_a_run(self) -> bool {
+        !matches!(self, Self::CameDue | Self::Withdrawn | Self::Delayed)
+    }
+}

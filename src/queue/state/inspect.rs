@@ -111,6 +111,7 @@ impl<K> State<K> {
         let labels = runs.iter().map(|run| LabelIds { group: run.group, tenant: run.tenant });
         self.order.check_invariants(&self.keys, &Vec::from_iter(labels));
         self.check_offers();
+        self.check_overtakers();
         self.check_notes();
         self.check_links();
         self.check_dependents();

@@ -49,6 +49,7 @@ pub(crate) enum Phase {
 /// What a getter should do.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Outlook {
+    /// A key can be handed out, or the queue is behind and needs another step to tell.
     Take,
     /// Nothing changes by itself before then, which may be never.
     SleepUntil(Tick),

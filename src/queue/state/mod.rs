@@ -6,6 +6,7 @@
 
 mod actions;
 mod causes;
+mod deadlines;
 mod departed;
 mod dependents;
 mod event;
@@ -111,6 +112,10 @@ pub(super) struct State<K> {
     is_contested: bool,
     /// Whether a step has to catch up on more than timers.
     has_chores: bool,
+    /// Whether timers have run out that the last step had no time for.
+    is_behind: bool,
+    /// The last timer whose key could go ahead of the plain `Normal` keys is due no later than this.
+    last_overtaker: Tick,
     /// Labels, futures and wake-ups, for the caller to drop once it has released its mutex.
     pub(super) discards: Vec<Box<dyn Send>>,
 }
@@ -154,82 +159,11 @@ impl<K> State<K> {
             is_observed: keeps_times || tuner.is_some() || settings.has_tenants,
             is_contested: settings.rate.is_some() || tuner.is_some(),
             has_chores: settings.has_tenants,
+            is_behind: false,
+            last_overtaker: Tick::START,
             tally: reports.then(Box::default),
             tuning: tuner.map(|tuner| Box::new(Tuning::new(tuner))),
             discards: Vec::new(),
-        }
-    }
-
-    /// Lets the timers that have run out take their places. Every step begins with this, so that
-    /// the order of keys does not depend on whether a getter was there to see them come due.
-    #[inline(always)]
-    pub(super) fn catch_up(&mut self, now: &mut Now<'_>) {
-        // Its report will need the time. Reading a clock waits for all earlier work, so do it first.
-        if self.tally().is_some() {
-            now.get();
-        }
-        if self.has_chores {
-            self.do_chores(now);
-        }
-        if !self.reminders.is_empty() {
-            self.fire_reminders(now);
-        }
-        if self.keys.first_timer().is_some() {
-            self.fire_timers(now.get(), now);
-        }
-    }
-
-    #[inline(never)]
-    fn do_chores(&mut self, now: &mut Now<'_>) {
-        if self.settings.has_tenants {
-            self.order.rotation.advance_to(now.get());
-        }
-        if self.departed.has_reviews() {
-            self.departed.review(now.get(), &mut self.discards);
-        }
-        self.has_chores = self.settings.has_tenants || self.departed.has_reviews();
-    }
-
-    /// Each after the timers that ran out before it.
-    #[cold]
-    fn fire_reminders(&mut self, now: &mut Now<'_>) {
-        while let Some(&(at, reminder)) = self.reminders.first().filter(|it| it.0 <= now.get()) {
-            self.fire_timers(at, now);
-            match reminder {
-                Reminder::Promote(it) => {
-                    self.promote_now(self.keys.resolve(self.promotions[it].key))
-                }
-                Reminder::EndGrace(wait) => self.end_grace(wait, now),
-            }
-        }
-    }
-
-    #[inline]
-    fn fire_timers(&mut self, until: Tick, now: &mut Now<'_>) {
-        if self.keys.first_timer().is_some_and(|(due, _)| due <= until) {
-            self.fire_due_timers(until, now);
-        }
-    }
-
-    #[inline(never)]
-    fn fire_due_timers(&mut self, until: Tick, now: &mut Now<'_>) {
-        let is_plain =
-            self.is_open() && !self.settings.has_labels && self.settings.debounce.is_none();
-        for (due, id) in self.keys.take_timers_if_many(until) {
-            let entry = &self.keys[id];
-            if is_plain && entry.place == NO_PLACE && entry.activity() == Activity::Resting {
-                let place = self.next_place();
-                self.keys.append_expired(id, place);
-                self.observe_due(id, due, now);
-            } else {
-                self.keys.hold_off_timer(id);
-                self.come_due(id, due, now);
-            }
-            self.update_link(id, now);
-        }
-        while let Some((due, id)) = self.keys.first_timer().filter(|&(due, _)| due <= until) {
-            self.come_due(id, due, now);
-            self.update_link(id, now);
         }
     }
 
@@ -238,6 +172,11 @@ impl<K> State<K> {
             return Outlook::Exhausted;
         }
         let has_room = self.keys.running() < self.run_limit;
+        // The metrics count a key when it comes due, even if it cannot be handed out then.
+        let watches_timers = self.tally().is_some() || (self.is_open() && has_room);
+        if self.is_behind && (watches_timers || has_room) {
+            return Outlook::Take;
+        }
         let deadline = if has_room && self.order.has_runnable(&self.keys) {
             let allowed = self.pace_allows_at(now);
             if !now.has_reached(allowed) {
@@ -250,14 +189,17 @@ impl<K> State<K> {
         } else {
             Tick::NEVER
         };
-        // The metrics count a key when it comes due, even if it cannot be handed out then.
-        let watches_timers = self.tally().is_some() || (self.is_open() && has_room);
         let timer = self.keys.first_timer().filter(|_| watches_timers).map_or(Tick::NEVER, |t| t.0);
         let reminder = self.reminders.first().filter(|_| !self.grace_periods.is_empty());
         let reminder = reminder.map_or(Tick::NEVER, |&(at, _)| at);
         let deadline = deadline.min(self.next_probe_for_stalled_runs(now));
         let deadline = deadline.min(self.order.rotation.worker_kept_until());
         Outlook::SleepUntil(deadline.min(timer).min(reminder).min(self.next_refresh(now)))
+    }
+
+    /// Whether nearly every step needs the time.
+    pub(super) fn is_timed(&self) -> bool {
+        self.is_observed
     }
 
     pub(super) fn set_concurrency(&mut self, concurrency: usize) {
@@ -350,10 +292,10 @@ impl<K> State<K> {
         if let Some(tally) = self.tally() {
             tally.hear(event, now);
         }
-        if self.tuning.is_some() {
+        if self.tuning.is_some() && event.is_of_a_run() {
             self.tell_tuning(event, now);
         }
-        if self.settings.has_tenants {
+        if self.settings.has_tenants && event.is_of_a_run() {
             self.charge_tenant(event);
         }
     }
@@ -361,9 +303,12 @@ impl<K> State<K> {
     #[inline(never)]
     fn tell_tuning(&mut self, event: Event, now: Tick) {
         if let Some(tuning) = &mut self.tuning {
+            let was_in_outage = tuning.tuner.is_in_outage();
             tuning.hear(event, now);
-            self.settings.concurrency = tuning.tuner.limit();
-            self.update_run_limit();
+            let before = std::mem::replace(&mut self.settings.concurrency, tuning.tuner.limit());
+            if (before, was_in_outage) != (tuning.tuner.limit(), tuning.tuner.is_in_outage()) {
+                self.update_run_limit();
+            }
         }
     }
 

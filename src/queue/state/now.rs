@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::time::{Clock, Tick};
 
-/// Reading a clock costs as much as an add, so it is read only if needed.
+/// Reading a clock costs as much as an add, so it is read only if needed, and then once.
 pub(crate) struct Now<'a> {
     clock: &'a Clock,
     tick: Option<Tick>,
@@ -16,9 +16,30 @@ impl<'a> Now<'a> {
         Self { clock, tick: None }
     }
 
+    /// For a caller that has read the clock before it takes the mutex.
+    #[inline]
+    pub(crate) fn at(clock: &'a Clock, tick: Tick) -> Self {
+        Self { clock, tick: Some(tick) }
+    }
+
+    /// Keeps time from going backwards. Between a reading and its step, another thread may have taken a
+    /// step with a later one, which is `latest`. If this has been read, both become the later of the two.
+    #[inline(always)]
+    pub(crate) fn align_with(&mut self, latest: &mut Tick) {
+        if let Some(tick) = &mut self.tick {
+            *tick = (*tick).max(*latest);
+            *latest = *tick;
+        }
+    }
+
     #[inline]
     pub(crate) fn get(&mut self) -> Tick {
         *self.tick.get_or_insert_with(|| self.clock.now())
+    }
+
+    /// Has the next `get` read the clock again.
+    pub(crate) fn forget(&mut self) {
+        self.tick = None;
     }
 
     /// [`Tick::START`] stands for "at once".

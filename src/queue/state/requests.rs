@@ -29,6 +29,7 @@ impl<K: Eq> State<K> {
         let is_plain = known.is_none()
             && self.settings.debounce.is_none()
             && self.is_open()
+            && !self.is_behind
             && self.find_departure(arrival).is_none();
         match timing {
             Timing::Add(options) if is_plain && !options.is_delayed() => {
@@ -269,6 +270,7 @@ impl<K> State<K> {
         if let Some(timer) = timer.filter(|_| priority < own) {
             self.promote_later(id, timer, own);
             self.keys[id].priority = priority;
+            self.note_if_overtaker(id);
         }
     }
 
@@ -299,23 +301,27 @@ impl<K> State<K> {
             entry.priority = priority;
         } else if entry.priority < priority {
             self.out_of_line(id, |state| state.keys[id].priority = priority);
+            self.note_if_overtaker(id);
         }
     }
 
     /// The earliest time wins.
     #[inline]
-    pub(super) fn bring_forward(&mut self, id: Id, due: Tick, now: &mut Now<'_>) {
+    pub(super) fn bring_forward(&mut self, id: Id, mut due: Tick, now: &mut Now<'_>) {
         if self.keys[id].location().is_due() {
             return;
         }
         if now.has_reached(due) {
-            return self.come_due(id, Tick::START, now);
+            if !self.is_behind {
+                return self.come_due(id, Tick::START, now);
+            }
+            due = now.get();
         }
         if self.keys.extra(id).debounce_limit.is_some_and(|limit| due < limit) {
             self.keys.edit_extra(id, |extra| extra.debounce_limit = Some(due));
         }
         if self.keys.timer(id).is_none_or(|present| due < present) {
-            self.keys.set_timer(id, due);
+            self.set_timer(id, due);
         }
     }
 
@@ -329,7 +335,7 @@ impl<K> State<K> {
         let limit = self.keys.edit_extra(id, |e| *e.debounce_limit.get_or_insert(first_limit));
         let due = now.after(debounce.quiet).min(limit);
         if self.keys.timer(id) != Some(due) {
-            self.keys.set_timer(id, due);
+            self.set_timer(id, due);
         }
     }
 

@@ -16,7 +16,9 @@ use crate::time::Tick;
 impl<K: Clone> State<K> {
     #[inline(always)]
     pub(crate) fn start(&mut self, now: &mut Now<'_>) -> Option<Started<K>> {
-        if self.keys.running() >= self.run_limit {
+        if self.keys.running() >= self.run_limit
+            || (self.is_behind && !self.no_timer_can_overtake())
+        {
             return None;
         }
         // Most hand-outs have no other level, group, rate or backoff to consider.
@@ -96,14 +98,22 @@ impl<K> State<K> {
         K: Send + 'static,
     {
         const DONE: Terms = Terms::of(Outcome::Done);
-        let (id, run) = self.keys.run(run_id);
-        let is_plain = !(run.is_awaited | run.is_linked | self.keys[id].has_extra());
-        if self.keys[id].location() != Location::Nowhere || !is_plain {
+        if !self.just_leaves(run_id) {
             self.learn_to_box_keys();
             return self.finish(run_id, Next::Nothing, DONE, None, now).key;
         }
+        let id = self.keys.run(run_id).0;
         self.end_run(run_id, DONE, now);
         Some(self.forget(id))
+    }
+
+    /// Whether a `done` has nothing to do but to delete the run's key.
+    #[inline(always)]
+    pub(super) fn just_leaves(&self, run: RunId) -> bool {
+        let (id, run) = self.keys.run(run);
+        let entry = &self.keys[id];
+        entry.location() == Location::Nowhere
+            && !(run.is_awaited | run.is_linked | entry.has_extra())
     }
 
     pub(crate) fn finish(

@@ -53,7 +53,7 @@ impl Tally {
             Event::Delayed => self.report.retries += 1,
             Event::Started { due_since, .. } => {
                 self.report.depth_change -= 1;
-                self.report.queued_for = Some(now.since(due_since).as_secs_f64());
+                self.report.queued_for = Some(now.seconds_since(due_since));
                 self.working += 1;
             }
             Event::SteppedAside { .. } => self.stop_working(now),

@@ -190,31 +190,6 @@ impl<K, R: Copy> Store<K, R> {
         self.timers.first()
     }
 
-    /// The timers that are due by `until`, in order, or none unless they are a good part of all. The
-    /// caller must first pass each key to `append_expired` or `hold_off_timer`.
-    pub(super) fn take_timers_if_many(
-        &mut self,
-        until: Tick,
-    ) -> impl Iterator<Item = (Tick, Id)> + use<K, R> {
-        self.timers.take_if_many(&mut self.entries, until)
-    }
-
-    /// Puts a resting key in the plain line of its priority, with the newest place.
-    #[inline(always)]
-    pub(super) fn append_expired(&mut self, id: Id, place: Place) {
-        self.set_location(id, Location::Listed);
-        let entry = &mut self.entries[id];
-        let priority = entry.priority;
-        entry.place = place;
-        (entry.first_link, entry.second_link) = self.lines.links_at_back(priority);
-        self.lines.append_linked(&mut self.entries, priority, id);
-    }
-
-    #[inline(always)]
-    pub(super) fn hold_off_timer(&mut self, id: Id) {
-        self.set_location(id, Location::Held);
-    }
-
     pub(super) fn timer(&self, id: Id) -> Option<Tick> {
         (self[id].location == Location::Timer).then(|| self.timers.due(&self.entries, id))
     }
@@ -249,6 +224,12 @@ impl<K, R: Copy> Store<K, R> {
     #[inline]
     pub(super) fn plain_lines_in_use(&self) -> [bool; 3] {
         self.lines.plain_in_use()
+    }
+
+    /// Whether some keys are in line, and all of them in the list of the plain `Normal` line.
+    #[inline(always)]
+    pub(super) fn has_uncontested(&self) -> bool {
+        self.lines.uncontested().is_some()
     }
 
     /// Copies the first key of the plain `Normal` line and begins its run, if every key in a line is

@@ -84,6 +84,10 @@ impl<T> SplitTable<T> {
         self.parts.iter().flatten()
     }
 
+    pub(crate) fn into_values(self) -> impl Iterator<Item = T> {
+        self.parts.into_iter().flatten()
+    }
+
     /// From the middle of the hash, because hashbrown reads both of its ends.
     #[inline]
     fn part_of(&self, hash: u64) -> usize {

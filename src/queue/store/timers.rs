@@ -7,9 +7,6 @@ use crate::time::Tick;
 /// Four children fill a cache line, and halve the depth of a binary heap.
 const ARITY: usize = 4;
 
-/// So many timers that run out together are always taken off the heap one by one.
-const FEW: usize = 32;
-
 /// From here on the heap grows by a quarter, since doubling could leave half of it unused.
 const LARGE: usize = 1 << 17;
 
@@ -70,44 +67,6 @@ impl Timers {
         }
     }
 
-    /// Takes out all that are due by `until`, earliest first, if they are so many that sorting them and
-    /// building the heap anew is the faster way.
-    #[inline]
-    pub(super) fn take_if_many<K>(
-        &mut self,
-        entries: &mut Entries<K>,
-        until: Tick,
-    ) -> impl Iterator<Item = (Tick, Id)> + use<K> {
-        let many = FEW + self.heap.len() / 8;
-        let are_many = self.count_due(0, until, many) == many;
-        let due = if are_many { self.take_due(entries, until) } else { Vec::new() };
-        due.into_iter().map(|timer| (timer.due, timer.id))
-    }
-
-    /// Counts up to `most` in the subtree at `position`, in time that follows the count.
-    fn count_due(&self, position: usize, until: Tick, most: usize) -> usize {
-        if most == 0 || self.heap.get(position).is_none_or(|timer| timer.due > until) {
-            return 0;
-        }
-        let children = (1..=ARITY).map(|nth| position * ARITY + nth);
-        children.fold(1, |count, child| count + self.count_due(child, until, most - count))
-    }
-
-    #[cold]
-    fn take_due<K>(&mut self, entries: &mut Entries<K>, until: Tick) -> Vec<Timer> {
-        let mut due = std::mem::take(&mut self.heap);
-        due.retain(|&timer| {
-            self.heap.extend((timer.due > until).then_some(timer));
-            timer.due <= until
-        });
-        due.sort_unstable_by_key(Timer::order);
-        self.heap.shrink_to_fit();
-        for position in (0..self.heap.len()).rev() {
-            self.sift_down(entries, position, self.heap[position]);
-        }
-        due
-    }
-
     /// Points the timer of an entry that has moved at its new `id`.
     pub(super) fn renumber<K>(&mut self, entries: &Entries<K>, id: Id) {
         self.heap[entries[id].first_link as usize].id = id;
@@ -128,11 +87,11 @@ impl Timers {
     fn sift_down<K>(&mut self, entries: &mut Entries<K>, mut position: usize, timer: Timer) {
         loop {
             let first_child = position * ARITY + 1;
-            let children = first_child..self.heap.len().min(first_child + ARITY);
-            match children.min_by_key(|&child| self.heap[child].order()) {
-                Some(child) if self.heap[child].order() < timer.order() => {
-                    self.put(entries, position, self.heap[child]);
-                    position = child;
+            let children = self.heap.get(first_child..).unwrap_or_default().iter().take(ARITY);
+            match children.zip(first_child..).min_by_key(|(child, _)| child.order()) {
+                Some((&child, at)) if child.order() < timer.order() => {
+                    self.put(entries, position, child);
+                    position = at;
                 }
                 _ => break,
             }

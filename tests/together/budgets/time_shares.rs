@@ -149,3 +149,30 @@ async fn a_thousand_tenants_make_no_herd() {
     // To join, to become first, to pass, after a stall, and for two invitations. Each may take two polls.
     assert!(polls.load(Relaxed) <= 3000 * 12, "{polls:?} polls");
 }
+
+#[tokio::test(start_paused = true)]
+async fn no_worker_is_kept_for_a_tenant_that_only_waits_for_anothers_run() {
+    let throttle = Throttle::new(Rate::bucket(1, secs(500), 1)).unwrap();
+    throttle.try_acquire(()).unwrap();
+    let in_group = |key: &Key| (key.1 == 0).then_some(());
+    let queue = serve(fair().concurrency(1).group_by(in_group, 1), move |key| {
+        let throttle = throttle.clone();
+        async move {
+            match key.1 {
+                0 => loop {
+                    step_aside(throttle.acquire(())).await;
+                },
+                _ => sleep(secs(60)).await,
+            }
+            Action::done()
+        }
+    });
+    add(&queue, 's', 100, Priority::Normal);
+    sleep(secs(1)).await;
+    queue.add(('q', 0));
+    for _ in 0..3000 {
+        sleep(secs(1)).await;
+        let stats = queue.stats();
+        assert_eq!(stats.running - stats.aside, 1, "{:?}", queue.explain(&('s', 99)));
+    }
+}

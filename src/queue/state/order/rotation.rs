@@ -15,7 +15,7 @@ use crate::collections::wait_list::{WaitList, WaiterId};
 use crate::context::SharedUsage;
 use crate::queue::state::labels::Labelled;
 use crate::queue::store::{GroupId, LineId, NO_LABEL, Place, RunId, TenantId};
-use crate::time::Tick;
+use crate::time::{Tick, nanos};
 
 /// A tenant's place among the tenants, the least first.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -86,8 +86,22 @@ struct Level {
     /// What the tenant that was last at the front had spent. A tenant that comes back is moved up
     /// towards it, so it saves nothing up while it cannot use a worker.
     floor: u64,
-    /// The longest of the recent runs. Shorter ones wear it down by their own time.
-    longest_run: Duration,
+    /// The nanoseconds of the longest recent run. Shorter ones wear it down by their own time.
+    longest_run: u64,
+}
+
+impl Level {
+    /// Moves a tenant whose turn or needs have changed.
+    fn requeue(&mut self, tenant: TenantId, old: (Turn, [bool; 2]), new: (Turn, [bool; 2])) {
+        for (need, turns) in self.turns.iter_mut().enumerate() {
+            if old.1[need] {
+                turns.remove(old.0);
+            }
+            if new.1[need] {
+                turns.insert(new.0, tenant);
+            }
+        }
+    }
 }
 
 /// A queue without `fair_by` has the one tenant `NO_LABEL`, which is never charged.
@@ -141,20 +155,19 @@ impl Rotation {
 
     #[inline(always)]
     fn first(&mut self, level: Priority, need: Need) -> Option<(Turn, TenantId)> {
-        if self.clock > 0 {
-            self.refresh_first(level, need);
+        loop {
+            let (turn, tenant) = self.levels[level as usize].turns[need as usize].first()?;
+            let Tenant { weight, shares, .. } = &self.tenants[tenant];
+            if tenant == NO_LABEL || !shares[level as usize].usage.is_stale(self.clock, *weight) {
+                return Some((turn, tenant));
+            }
+            self.charge(level, tenant);
         }
-        self.levels[level as usize].turns[need as usize].first()
     }
 
     #[inline(never)]
-    fn refresh_first(&mut self, level: Priority, need: Need) {
-        while let Some((_, tenant)) = self.levels[level as usize].turns[need as usize].first() {
-            if !self.share(level, tenant).usage.is_stale(self.clock) {
-                return;
-            }
-            self.update(level, tenant, |_| ());
-        }
+    fn charge(&mut self, level: Priority, tenant: TenantId) {
+        self.update(level, tenant, |_| ());
     }
 
     /// It may be a tenant whose turn has passed since the last hand-out.
@@ -204,13 +217,8 @@ impl Rotation {
             share.turn.usage = share.usage.committed(*weight);
             shared.set(priority, share.turn.usage);
         }
-        for ((turns, had), has) in level.turns.iter_mut().zip(had).zip(has) {
-            if had && (!has || share.turn != before) {
-                turns.remove(before);
-            }
-            if has && (!had || share.turn != before) {
-                turns.insert(share.turn, tenant);
-            }
+        if (before, had) != (share.turn, has) {
+            level.requeue(tenant, (before, had), (share.turn, has));
         }
         result
     }
@@ -227,8 +235,11 @@ impl Rotation {
     }
 
     fn raise_floor(&mut self, level: Priority) {
-        let firsts = [Need::NewKey, Need::WokenRun].map(|need| self.first(level, need));
-        if let Some((_, tenant)) = firsts.into_iter().flatten().min() {
+        let first = match (self.first(level, Need::NewKey), self.first(level, Need::WokenRun)) {
+            (Some(new), Some(woken)) => Some(new.min(woken)),
+            (new, woken) => new.or(woken),
+        };
+        if let Some((_, tenant)) = first {
             let spent = self.share(level, tenant).usage.spent();
             let floor = &mut self.levels[level as usize].floor;
             *floor = spent.max(*floor);
@@ -256,12 +267,13 @@ impl Rotation {
         opened: Option<(Place, (LineId, GroupId))>,
     ) {
         let exchange = |share: &mut Share| {
-            closed.and_then(|place| share.open.remove(place));
+            closed.into_iter().for_each(|place| share.open.remove(place));
             opened.into_iter().for_each(|(place, line)| share.open.insert(place, line));
         };
-        // A line that stays open changes nothing about its tenant's turn.
-        if closed.is_some() && opened.is_some() {
-            exchange(&mut self.tenants[tenant].shares[level as usize]);
+        // A tenant that has an open line before and after keeps its turn.
+        let share = &mut self.tenants[tenant].shares[level as usize];
+        if share.open.len() > usize::from(opened.is_none()) {
+            exchange(share);
         } else {
             self.update(level, tenant, exchange);
         }
@@ -310,12 +322,15 @@ impl Rotation {
         took: Option<Duration>,
     ) {
         self.workers = if is_taken { self.workers + 1 } else { self.workers - 1 };
+        let took = took.map(nanos);
         self.update(level, tenant, |share| share.usage.count_worker(is_taken, took));
         if let Some(took) = took {
             let longest = &mut self.levels[level as usize].longest_run;
             *longest = longest.saturating_sub(took).max(took);
         }
-        self.charge_for_idle_worker();
+        if self.anticipates() {
+            self.charge_for_idle_worker();
+        }
         if !is_taken && self.tenants[tenant].runs_at_budgets > 0 {
             let (estimate, since) = (self.share(level, tenant).usage.estimate(), self.now);
             if self

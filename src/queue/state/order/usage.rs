@@ -41,9 +41,9 @@ fn unit(weight: u32) -> u64 {
     1_000_000 * u64::from(weight.max(1))
 }
 
-/// What this much of a worker's time adds at a weight of 1.
-pub(super) fn of(time: Duration) -> u64 {
-    nanos(time) / unit(1)
+/// What so many nanoseconds of a worker's time add at a weight of 1.
+pub(super) fn of(nanos: u64) -> u64 {
+    nanos / unit(1)
 }
 
 impl Usage {
@@ -61,13 +61,19 @@ impl Usage {
         Duration::from_nanos(self.estimate)
     }
 
-    pub(super) fn is_stale(&self, clock: u64) -> bool {
-        self.workers > 0 && self.as_of < clock
+    /// Whether a charge until now would make another whole unit.
+    #[inline]
+    pub(super) fn is_stale(&self, clock: u64, weight: u32) -> bool {
+        self.uncharged(clock).saturating_add(self.remainder) >= unit(weight)
+    }
+
+    #[inline]
+    fn uncharged(&self, clock: u64) -> u64 {
+        (clock - self.as_of).saturating_mul(self.workers.saturating_sub(self.exempt))
     }
 
     pub(super) fn charge_until(&mut self, clock: u64, weight: u32) {
-        let workers = self.workers.saturating_sub(self.exempt);
-        self.charge((clock - self.as_of).saturating_mul(workers), weight);
+        self.charge(self.uncharged(clock), weight);
         self.as_of = clock;
     }
 
@@ -90,11 +96,11 @@ impl Usage {
         self.work_seen = Some(work);
     }
 
-    /// It must have been charged until now. `took` is the time of a run that has ended.
-    pub(super) fn count_worker(&mut self, is_taken: bool, took: Option<Duration>) {
+    /// It must have been charged until now. `took` is the nanoseconds of a run that has ended.
+    pub(super) fn count_worker(&mut self, is_taken: bool, took: Option<u64>) {
         self.workers = if is_taken { self.workers + 1 } else { self.workers - 1 };
         if let Some(took) = took {
-            self.estimate = self.estimate / 2 + nanos(took) / 2;
+            self.estimate = self.estimate / 2 + took / 2;
         }
     }
 }
