@@ -3,7 +3,8 @@
 use std::hint::black_box;
 use std::num::NonZeroU64;
 
-use super::hashed_map::{Entry, HashedMap};
+use super::hashed_map::{Entry, HashedMap, Position};
+use super::key_arg::{KeyArg, is_recyclable_type};
 
 /// Identifies one entry, and is never reused. A guard keeps this in place of a copy of its key.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -23,19 +24,27 @@ type Numbered<V> = (NonZeroU64, V);
 
 pub(crate) struct AddressedMap<K, V> {
     /// A lock's shard seldom has two entries at once. One lives here, next to the shard's mutex,
-    /// where it needs no allocation and no probing.
-    inline: Option<Entry<K, Numbered<V>>>,
+    /// where it needs no allocation and no probing. With no value it is not an entry but a *spare key*,
+    /// whose buffer the next key reuses.
+    inline: Option<Entry<K, Option<Numbered<V>>>>,
+    /// Whether the key in `inline` may become the spare key.
+    is_inline_recyclable: bool,
     overflow: HashedMap<K, Numbered<V>>,
     next_serial: NonZeroU64,
 }
 
 impl<K, V> AddressedMap<K, V> {
     pub(crate) fn new() -> Self {
-        Self { inline: None, overflow: HashedMap::default(), next_serial: NonZeroU64::MIN }
+        Self {
+            inline: None,
+            is_inline_recyclable: false,
+            overflow: HashedMap::default(),
+            next_serial: NonZeroU64::MIN,
+        }
     }
 
     pub(crate) fn len(&self) -> usize {
-        usize::from(self.inline.is_some()) + self.overflow.len()
+        usize::from(self.inline_entry().is_some()) + self.overflow.len()
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = (&K, &V)> {
@@ -43,18 +52,41 @@ impl<K, V> AddressedMap<K, V> {
     }
 
     pub(crate) fn entries(&self) -> impl Iterator<Item = (Address, &K, &V)> {
-        self.inline.iter().chain(self.overflow.entries()).map(|entry| {
-            (Address { hash: entry.hash, serial: entry.value.0 }, &entry.key, &entry.value.1)
-        })
+        let overflow =
+            self.overflow.entries().map(|Entry { hash, key, value: (serial, value) }| {
+                (Address { hash: *hash, serial: *serial }, key, value)
+            });
+        self.inline_entry().into_iter().chain(overflow)
+    }
+
+    #[inline(always)]
+    fn inline_entry(&self) -> Option<(Address, &K, &V)> {
+        let Some(Entry { hash, key, value: Some((serial, value)) }) = &self.inline else {
+            return None;
+        };
+        Some((Address { hash: *hash, serial: *serial }, key, value))
+    }
+
+    #[inline(always)]
+    fn is_inline(&self, address: Address) -> bool {
+        self.inline_entry().is_some_and(|(inline, ..)| inline.serial == address.serial)
+    }
+
+    /// Where in `overflow` the entry is.
+    #[inline(always)]
+    fn position(&self, address: Address) -> Option<Position> {
+        self.overflow.find_by(address.hash, |entry| entry.value.0 == address.serial)
     }
 
     /// The entry must not have been removed.
     pub(crate) fn entry(&self, address: Address) -> (&K, &V) {
-        let wanted = |entry: &Entry<K, Numbered<V>>| entry.value.0 == address.serial;
-        let entry = self.inline.as_ref().filter(|entry| wanted(entry)).unwrap_or_else(|| {
-            self.overflow.entry(self.overflow.find_by(address.hash, wanted).expect(REMOVED))
-        });
-        (&entry.key, &entry.value.1)
+        match self.inline_entry() {
+            Some((inline, key, value)) if inline.serial == address.serial => (key, value),
+            _ => {
+                let entry = self.overflow.entry(self.position(address).expect(REMOVED));
+                (&entry.key, &entry.value.1)
+            }
+        }
     }
 
     #[inline(always)]
@@ -73,49 +105,90 @@ impl<K, V> AddressedMap<K, V> {
         hash: u64,
         is_wanted: impl Fn(&K, &V) -> bool,
     ) -> Option<(Address, &mut V)> {
-        let wanted =
-            |it: &Entry<K, Numbered<V>>| it.hash == hash && is_wanted(&it.key, &it.value.1);
-        let (serial, value) = self.find_by::<true>(hash, wanted)?;
+        let (serial, value) = match &mut self.inline {
+            Some(Entry { hash: stored, key, value: Some(found) })
+                if *stored == hash && is_wanted(key, &found.1) =>
+            {
+                found
+            }
+            _ if self.overflow.len() == 0 => return None,
+            _ => {
+                // A look-up reads a control byte, and only then knows which entry to read. In a large
+                // table both miss the cache, and reading the likely entry first lets the misses overlap.
+                // It reads two fields, since an entry often spans two cache lines.
+                if let Some(likely) = self.overflow.likely_entry(hash) {
+                    black_box(likely.hash ^ likely.value.0.get());
+                }
+                self.overflow
+                    .value_by(hash, |it| it.hash == hash && is_wanted(&it.key, &it.value.1))?
+            }
+        };
         Some((Address { hash, serial: *serial }, value))
     }
 
     /// `None` once the entry has been removed.
     #[inline(always)]
     pub(crate) fn get(&mut self, address: Address) -> Option<&mut V> {
-        Some(&mut self.find_by::<false>(address.hash, |entry| entry.value.0 == address.serial)?.1)
+        if self.is_inline(address) {
+            return Some(&mut self.inline.as_mut()?.value.as_mut()?.1);
+        }
+        let at = self.position(address)?;
+        Some(&mut self.overflow[at].1)
     }
 
-    /// A look-up reads a control byte, and only then knows which entry to read. If both may be
-    /// `UNCACHED`, reading the likely entry first lets the two misses overlap. It reads two fields,
-    /// since an entry often spans two cache lines.
     #[inline(always)]
-    fn find_by<const UNCACHED: bool>(
-        &mut self,
-        hash: u64,
-        wanted: impl Fn(&Entry<K, Numbered<V>>) -> bool,
-    ) -> Option<&mut Numbered<V>> {
-        match &mut self.inline {
-            Some(entry) if wanted(entry) => Some(&mut entry.value),
-            _ if self.overflow.len() == 0 => None,
-            _ => {
-                if let Some(likely) = self.overflow.likely_entry(hash).filter(|_| UNCACHED) {
-                    black_box(likely.hash ^ likely.value.0.get());
-                }
-                self.overflow.value_by(hash, wanted)
-            }
-        }
+    fn new_address(&mut self, hash: u64) -> Address {
+        let serial = self.next_serial;
+        self.next_serial = serial.saturating_add(1);
+        Address { hash, serial }
     }
 
     /// It does not look whether the key is in the map.
     #[inline(always)]
     pub(crate) fn insert(&mut self, hash: u64, key: K, value: V) -> Address {
-        let serial = self.next_serial;
-        self.next_serial = serial.saturating_add(1);
+        self.insert_owned(hash, key, false, value)
+    }
+
+    /// As `insert`, for a map whose entries leave through `recycle_if`. A key that `is_recyclable` is
+    /// copied into the spare key if there is one, and so costs no allocation.
+    #[inline(always)]
+    pub(crate) fn insert_recycling(
+        &mut self,
+        hash: u64,
+        key: impl KeyArg<K>,
+        is_recyclable: bool,
+        value: V,
+    ) -> Address {
         match &mut self.inline {
-            vacant @ None => *vacant = Some(Entry { hash, key, value: (serial, value) }),
-            Some(_) => self.insert_overflow(hash, key, (serial, value)),
+            Some(Entry { hash: stored, key: spare, value: vacant @ None }) if is_recyclable => {
+                key.overwrite(spare);
+                let serial = self.next_serial;
+                (*stored, *vacant) = (hash, Some((serial, value)));
+                self.new_address(hash)
+            }
+            _ => self.insert_owned(hash, key.into_key(), is_recyclable, value),
         }
-        Address { hash, serial }
+    }
+
+    #[inline(always)]
+    fn insert_owned(&mut self, hash: u64, key: K, is_recyclable: bool, value: V) -> Address {
+        let address = self.new_address(hash);
+        let value = (address.serial, value);
+        match &mut self.inline {
+            vacant @ None => *vacant = Some(Entry { hash, key, value: Some(value) }),
+            // This drops the spare key under the caller's mutex. It is a `String`, so no user code runs.
+            Some(spare @ Entry { value: None, .. }) if is_recyclable_type::<K>() => {
+                *spare = Entry { hash, key, value: Some(value) };
+            }
+            Some(_) => {
+                self.insert_overflow(hash, key, value);
+                return address;
+            }
+        }
+        if is_recyclable_type::<K>() {
+            self.is_inline_recyclable = is_recyclable;
+        }
+        address
     }
 
     #[inline(never)]
@@ -130,12 +203,27 @@ impl<K, V> AddressedMap<K, V> {
         address: Address,
         unwanted: impl FnOnce(&V) -> bool,
     ) -> Option<(K, Numbered<V>)> {
-        if self.inline.as_ref().is_some_and(|entry| entry.value.0 == address.serial) {
-            let entry = self.inline.take_if(|entry| unwanted(&entry.value.1))?;
-            return Some((entry.key, entry.value));
+        if self.is_inline(address) {
+            let entry =
+                self.inline.take_if(|it| it.value.as_ref().is_some_and(|it| unwanted(&it.1)))?;
+            return Some((entry.key, entry.value?));
         }
-        let at = self.overflow.find_by(address.hash, |entry| entry.value.0 == address.serial)?;
+        let at = self.position(address)?;
         unwanted(&self.overflow[at].1).then(|| self.overflow.remove(at))
+    }
+
+    /// As `remove_if`, but only for an entry whose key can stay as the spare key. It leaves any other alone.
+    #[inline(always)]
+    pub(crate) fn recycle_if(
+        &mut self,
+        address: Address,
+        unwanted: impl FnOnce(&V) -> bool,
+    ) -> Option<V> {
+        if !(is_recyclable_type::<K>() && self.is_inline_recyclable) {
+            return None;
+        }
+        let inline = &mut self.inline.as_mut()?.value;
+        Some(inline.take_if(|(serial, value)| *serial == address.serial && unwanted(value))?.1)
     }
 }
 

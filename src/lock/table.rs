@@ -105,12 +105,12 @@ impl<K, S, V> LaneTable<K, S, V> {
     where
         S: BuildHasher,
     {
-        let hash = self.hasher.hash_one(&key);
+        let (hash, is_recyclable) = (self.hasher.hash_one(&key), key.is_recyclable());
         let mut shard = self.shard(hash);
         let new_lane = || Slot::Busy(Lane::held(self.permits_per_key - permits));
         let stake = |lane, place, value| Stake { lane, permits, place, value };
         let Some((address, slot)) = shard.find(hash, |other| key.matches(other)) else {
-            let address = shard.insert(hash, key.into_key(), new_lane());
+            let address = shard.insert_recycling(hash, key, is_recyclable, new_lane());
             return (Some(stake(address, None, None)), None);
         };
         let Slot::Busy(lane) = slot else {
@@ -177,6 +177,10 @@ impl<K, S, V> LaneTable<K, S, V> {
         // A waiter that was handed the key and is dropped before its next poll has no value yet.
         let value = value.or_else(|| place.and_then(|_| shard.get(address)?.lane().take_parcel()));
         if value.is_none() {
+            if let Some(_lane) = shard.recycle_if(address, Slot::has_one_claim) {
+                drop(shard);
+                return;
+            }
             if let Some(_key_and_lane) = shard.remove_if(address, Slot::has_one_claim) {
                 drop(shard);
                 return;

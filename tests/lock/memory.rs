@@ -197,3 +197,43 @@ fn a_single_flight_gives_its_memory_back_after_a_burst_of_calls_and_of_followers
     assert_eq!((flights.len(), stayers.len()), (10, 14));
     assert!(heap.bytes_current < 64_000, "{heap:?}");
 }
+
+#[test]
+fn a_borrowed_string_allocates_nothing_once_its_shard_has_had_one() {
+    let lock = KeyedMutex::<String>::new();
+    let keys = Vec::from_iter((0..5000).map(|key| format!("{key:040}")));
+    let pass = || {
+        for (key, other) in keys.iter().zip(&keys[1..]) {
+            let guard = at_once(lock.lock_ref(key));
+            assert!(lock.is_locked(key) && !lock.is_locked(other));
+            drop(guard);
+            assert!(!lock.is_locked(key) && lock.try_lock_ref(key.as_str()).is_some());
+        }
+    };
+    pass();
+    assert_eq!(measure(pass).count_total, 0);
+    assert!(lock.is_empty() && lock.lanes().is_empty());
+}
+
+#[test]
+fn a_long_string_is_not_kept_and_nor_is_one_that_was_given_by_value() {
+    let (lock, long) = (KeyedMutex::<String, _>::with_hasher(Hashing::Same), "x".repeat(1000));
+    let uses: [&dyn Fn(); 3] =
+        [&|| drop(lock.try_lock_ref(&long)), &|| drop(lock.try_lock_ref(long.as_str())), &|| {
+            drop(lock.try_lock(String::with_capacity(1000) + "x"))
+        }];
+    for use_key in uses {
+        let heap = measure(|| {
+            drop(lock.try_lock_ref("short"));
+            use_key();
+        });
+        assert_eq!(heap.bytes_current, 0);
+    }
+}
+
+#[test]
+fn a_borrowed_key_that_owns_something_is_dropped_at_its_unlock() {
+    let (lock, key) = (KeyedMutex::new(), std::sync::Arc::new(String::from("vm-1")));
+    drop(at_once(lock.lock_ref(&key)));
+    assert_eq!(std::sync::Arc::strong_count(&key), 1);
+}

@@ -13,7 +13,7 @@ use super::label::HolderLabel;
 use super::lane::LaneInfo;
 use super::table::LaneTable;
 use crate::DefaultHashBuilder;
-use crate::collections::key_arg::ByValue;
+use crate::collections::key_arg::{ByRef, ByValue};
 
 pub use guard::{KeyedMapGuard, OwnedKeyedMapGuard};
 
@@ -177,7 +177,7 @@ impl<K: Hash + Eq, V, S: BuildHasher> KeyedMap<K, V, S> {
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
-        KeyedMapGuard(Acquire::new(self, key, 1).await)
+        KeyedMapGuard(Acquire::new(self, ByRef(key), 1).await)
     }
 
     /// As [`lock`](Self::lock), with a guard that borrows nothing and so can move to another task.
@@ -196,7 +196,7 @@ impl<K: Hash + Eq, V, S: BuildHasher> KeyedMap<K, V, S> {
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
-        LaneClaim::try_take(self, key, 1).map(KeyedMapGuard)
+        LaneClaim::try_take(self, ByRef(key), 1).map(KeyedMapGuard)
     }
 
     /// As [`try_lock`](Self::try_lock), with a guard that borrows nothing.
@@ -218,7 +218,7 @@ impl<K: Hash + Eq, V, S: BuildHasher> KeyedMap<K, V, S> {
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
-        KeyedMapGuard(acquire_blocking(self, key, 1))
+        KeyedMapGuard(acquire_blocking(self, ByRef(key), 1))
     }
 
     /// As [`blocking_lock`](Self::blocking_lock), with a guard that borrows nothing.

@@ -13,7 +13,7 @@ use super::label::HolderLabel;
 use super::lane::LaneInfo;
 use super::table::LaneTable;
 use crate::DefaultHashBuilder;
-use crate::collections::key_arg::ByValue;
+use crate::collections::key_arg::{ByRef, ByValue};
 
 pub use guard::{
     KeyedMutexGuard, KeyedMutexMultiGuard, LockAll, OwnedKeyedMutexGuard,
@@ -138,13 +138,15 @@ impl<K: Hash + Eq, S: BuildHasher> KeyedMutex<K, S> {
 
     /// As [`lock`](Self::lock), for a borrowed key, such as a `&str` for `String` keys.
     ///
-    /// The key is copied only if nobody holds it.
+    /// The key is copied only if nobody holds it. A `String` of up to 128 bytes is usually copied into
+    /// the buffer of an earlier key, so it needs no allocation. The lock keeps one such buffer for each
+    /// of its shards. A key of any other type is dropped as soon as it is no longer held or awaited.
     pub async fn lock_ref<Q>(&self, key: &Q) -> KeyedMutexGuard<'_, K, S>
     where
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
-        KeyedMutexGuard { claim: Acquire::new(self, key, 1).await }
+        KeyedMutexGuard { claim: Acquire::new(self, ByRef(key), 1).await }
     }
 
     /// As [`lock`](Self::lock), with a guard that borrows nothing and so can move to another task.
@@ -203,7 +205,7 @@ impl<K: Hash + Eq, S: BuildHasher> KeyedMutex<K, S> {
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
-        Some(KeyedMutexGuard { claim: LaneClaim::try_take(self, key, 1)? })
+        Some(KeyedMutexGuard { claim: LaneClaim::try_take(self, ByRef(key), 1)? })
     }
 
     /// As [`try_lock`](Self::try_lock), with a guard that borrows nothing.
@@ -225,7 +227,7 @@ impl<K: Hash + Eq, S: BuildHasher> KeyedMutex<K, S> {
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
-        KeyedMutexGuard { claim: acquire_blocking(self, key, 1) }
+        KeyedMutexGuard { claim: acquire_blocking(self, ByRef(key), 1) }
     }
 
     /// As [`blocking_lock`](Self::blocking_lock), with a guard that borrows nothing.

@@ -13,7 +13,7 @@ use super::label::HolderLabel;
 use super::lane::LaneInfo;
 use super::table::LaneTable;
 use crate::DefaultHashBuilder;
-use crate::collections::key_arg::ByValue;
+use crate::collections::key_arg::{ByRef, ByValue};
 
 pub use guard::{
     KeyedRwLockMultiGuard, KeyedRwLockReadGuard, KeyedRwLockWriteGuard, OwnedKeyedRwLockMultiGuard,
@@ -114,7 +114,7 @@ impl<K: Hash + Eq, S: BuildHasher> KeyedRwLock<K, S> {
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
-        KeyedRwLockReadGuard { claim: Acquire::new(self, key, READ).await }
+        KeyedRwLockReadGuard { claim: Acquire::new(self, ByRef(key), READ).await }
     }
 
     /// As [`read`](Self::read), with a guard that borrows nothing.
@@ -133,7 +133,7 @@ impl<K: Hash + Eq, S: BuildHasher> KeyedRwLock<K, S> {
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
-        Some(KeyedRwLockReadGuard { claim: LaneClaim::try_take(self, key, READ)? })
+        Some(KeyedRwLockReadGuard { claim: LaneClaim::try_take(self, ByRef(key), READ)? })
     }
 
     /// As [`try_read`](Self::try_read), with a guard that borrows nothing.
@@ -152,7 +152,7 @@ impl<K: Hash + Eq, S: BuildHasher> KeyedRwLock<K, S> {
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
-        KeyedRwLockReadGuard { claim: acquire_blocking(self, key, READ) }
+        KeyedRwLockReadGuard { claim: acquire_blocking(self, ByRef(key), READ) }
     }
 
     /// Waits for everybody who came to `key` earlier, then holds it alone.
@@ -166,7 +166,7 @@ impl<K: Hash + Eq, S: BuildHasher> KeyedRwLock<K, S> {
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
-        KeyedRwLockWriteGuard { claim: Acquire::new(self, key, WRITE).await }
+        KeyedRwLockWriteGuard { claim: Acquire::new(self, ByRef(key), WRITE).await }
     }
 
     /// As [`write`](Self::write), with a guard that borrows nothing.
@@ -185,7 +185,7 @@ impl<K: Hash + Eq, S: BuildHasher> KeyedRwLock<K, S> {
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
-        Some(KeyedRwLockWriteGuard { claim: LaneClaim::try_take(self, key, WRITE)? })
+        Some(KeyedRwLockWriteGuard { claim: LaneClaim::try_take(self, ByRef(key), WRITE)? })
     }
 
     /// As [`try_write`](Self::try_write), with a guard that borrows nothing.
@@ -204,7 +204,7 @@ impl<K: Hash + Eq, S: BuildHasher> KeyedRwLock<K, S> {
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
-        KeyedRwLockWriteGuard { claim: acquire_blocking(self, key, WRITE) }
+        KeyedRwLockWriteGuard { claim: acquire_blocking(self, ByRef(key), WRITE) }
     }
 
     /// Whether a reader or a writer holds `key` at this moment.

@@ -14,7 +14,7 @@ use super::label::HolderLabel;
 use super::lane::LaneInfo;
 use super::table::LaneTable;
 use crate::DefaultHashBuilder;
-use crate::collections::key_arg::ByValue;
+use crate::collections::key_arg::{ByRef, ByValue};
 
 pub use error::TooManyPermits;
 pub use permit::{
@@ -125,7 +125,7 @@ impl<K: Hash + Eq, S: BuildHasher> KeyedSemaphore<K, S> {
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
-        KeyedSemaphorePermit(Acquire::new(self, key, 1).await)
+        KeyedSemaphorePermit(Acquire::new(self, ByRef(key), 1).await)
     }
 
     /// As [`acquire`](Self::acquire), with a permit that borrows nothing.
@@ -144,7 +144,7 @@ impl<K: Hash + Eq, S: BuildHasher> KeyedSemaphore<K, S> {
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
-        LaneClaim::try_take(self, key, 1).map(KeyedSemaphorePermit)
+        LaneClaim::try_take(self, ByRef(key), 1).map(KeyedSemaphorePermit)
     }
 
     /// As [`try_acquire`](Self::try_acquire), with a permit that borrows nothing.
@@ -163,7 +163,7 @@ impl<K: Hash + Eq, S: BuildHasher> KeyedSemaphore<K, S> {
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
-        KeyedSemaphorePermit(acquire_blocking(self, key, 1))
+        KeyedSemaphorePermit(acquire_blocking(self, ByRef(key), 1))
     }
 
     /// Waits for `permits` permits of `key`, and takes them together.
@@ -197,7 +197,7 @@ impl<K: Hash + Eq, S: BuildHasher> KeyedSemaphore<K, S> {
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
         TooManyPermits::check(permits, self.permits_per_key())?;
-        Ok(KeyedSemaphorePermit(Acquire::new(self, key, permits).await))
+        Ok(KeyedSemaphorePermit(Acquire::new(self, ByRef(key), permits).await))
     }
 
     /// As [`acquire_many`](Self::acquire_many), with a permit that borrows nothing.
@@ -243,7 +243,7 @@ impl<K: Hash + Eq, S: BuildHasher> KeyedSemaphore<K, S> {
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
     {
         TooManyPermits::check(permits, self.permits_per_key())?;
-        Ok(LaneClaim::try_take(self, key, permits).map(KeyedSemaphorePermit))
+        Ok(LaneClaim::try_take(self, ByRef(key), permits).map(KeyedSemaphorePermit))
     }
 
     /// As [`try_acquire_many`](Self::try_acquire_many), with a permit that borrows nothing.
