@@ -8,7 +8,8 @@
 //! ```
 //!
 //! Text after `--report` picks the rows whose names contain it, or one part: `KeyedMutex` with the
-//! chart, `KeyedRwLock`, `KeyedSemaphore`, `exactness`, `crowding` or `busy_core`.
+//! chart, `KeyedRwLock`, `KeyedSemaphore`, `exactness`, `crowding` or `busy_core`. The tables compare
+//! keylane with the fastest peer of each kind, and `--every-peer` prints the time of every lock instead.
 
 mod busy_core;
 mod chart;
@@ -35,8 +36,11 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
 
     let mut from_report = std::env::args().skip_while(|argument| argument != "--report");
+    let every_peer = std::env::args().any(|argument| argument == "--every-peer");
     match from_report.next() {
-        Some(_) => report::print(from_report.find(|argument| !argument.starts_with('-')))?,
+        Some(_) => {
+            report::print(from_report.find(|argument| !argument.starts_with('-')), every_peer)?
+        }
         None => run_criterion(),
     }
     Ok(())
