@@ -17,6 +17,7 @@ use crate::DefaultHashBuilder;
 use crate::collections::addressed_map::{Address, AddressedMap};
 use crate::collections::wait_list::{WaiterId, Wakeups};
 use crate::sync::Mutex;
+use crate::sync::reentry::CallId;
 use crate::time::{Clock, Tick};
 
 type CallFuture<R> = Pin<Box<dyn Future<Output = Vec<R>> + Send>>;
@@ -94,6 +95,10 @@ impl<K, T, R> Backlog<K, T, R> {
             self.ensure_driver(address);
         }
         drop((wakeups, spare_key));
+        assert!(
+            !CallId::new(&**self, address).is_entered(),
+            "a `Batcher` call submitted to its own key, and would wait for itself for ever"
+        );
         submission
     }
 

@@ -12,6 +12,7 @@ use super::line::{PendingItem, Step};
 use super::runtime::Runtime;
 use crate::collections::addressed_map::Address;
 use crate::collections::wait_list::WaiterId;
+use crate::sync::reentry::CallId;
 use crate::time::Alarm;
 
 pub(super) fn spawn<K, T, R>(
@@ -70,7 +71,8 @@ impl<K: Clone, T, R> Driver<K, T, R> {
     async fn call(&mut self, items: Vec<T>) -> Result<Vec<R>, BatchError> {
         let count = items.len();
         let mut call = (self.backlog.call)(self.backlog.key(self.address), items);
-        let results = poll_fn(|cx| match call.as_mut().poll(cx) {
+        let id = CallId::new(&*self.backlog, self.address);
+        let results = poll_fn(|cx| match id.enter(|| call.as_mut().poll(cx)) {
             Poll::Ready(results) => Poll::Ready(Ok(results)),
             Poll::Pending => self.poll_deadline(cx).map(|()| Err(BatchError::Aborted)),
         })

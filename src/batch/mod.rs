@@ -71,7 +71,7 @@ where
     /// Creates a batcher that starts a call as soon as a key has an item and no call running.
     ///
     /// `call` gets a key and from 1 to `max_batch` items. It returns one result for each item, in
-    /// the same order. It must not await a `submit` for its own key, which would wait for it.
+    /// the same order. If it awaits a `submit` for its own key, which would wait for it, that panics.
     ///
     /// # Errors
     ///
@@ -125,7 +125,8 @@ where
     ///
     /// # Panics
     ///
-    /// Panics outside a tokio runtime, unless the key has a call running or items waiting.
+    /// Panics outside a tokio runtime, unless the key has a call running or items waiting. Also panics
+    /// inside the key's own call, whose batch then fails with [`BatchError::Panicked`].
     pub async fn submit(&self, key: K, item: T) -> Result<R, BatchError> {
         self.backlog.submit(key, item, Runtime::try_current().ok()).await
     }

@@ -9,6 +9,7 @@ mod brief;
 mod model;
 #[cfg_attr(test, allow(dead_code, reason = "the models have a stand-in"))]
 mod patience;
+pub(crate) mod reentry;
 pub(crate) mod signal;
 
 #[cfg(not(test))]

@@ -7,10 +7,12 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use futures::FutureExt;
 use futures::channel::oneshot;
+use futures::future::BoxFuture;
 use keylane::SingleFlight;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
+use crate::reference::Hashing;
 use crate::support::trap::{self, Site, TrapKey};
 use crate::support::{millis, secs};
 use crate::{assert_still_waits, at_once, sorted, waiting, woken};
@@ -252,4 +254,48 @@ async fn handlers_that_step_aside_share_calls_within_the_concurrency_and_outlast
     assert_eq!((peak, failed), (4, 50));
     // A VM whose first disk takes the last worker has a second call for the others.
     assert!((100..=200).contains(&made), "{made} calls");
+}
+
+#[test]
+fn a_call_that_asks_for_its_own_key_panics_and_the_next_caller_makes_its_own() {
+    type Ask = fn(Arc<SingleFlight<&'static str, u8>>) -> BoxFuture<'static, u8>;
+    let directly: Ask = |flights| async move { flights.run("k", ready(1)).await }.boxed();
+    let through_another_key: Ask = |flights| {
+        async move { flights.run("other", flights.run_owned("k", ready(1))).await }.boxed()
+    };
+    for (ask, is_owned) in
+        [directly, through_another_key].map(|it| [(it, false), (it, true)]).concat()
+    {
+        let flights = Arc::new(SingleFlight::new());
+        let (go_on, pause) = oneshot::channel::<()>();
+        let inner = ask(flights.clone());
+        let call = pause.then(|_| inner);
+        let first = waiting(match is_owned {
+            true => flights.run_owned("k", call).boxed(),
+            false => flights.run("k", call).boxed(),
+        });
+        let next = waiting(flights.run("k", ready(2)));
+
+        drop(go_on);
+        let panic = catch_unwind(AssertUnwindSafe(|| woken(first))).unwrap_err();
+        let message = panic.downcast_ref::<&str>().unwrap_or(&"it waited");
+        assert!(message.contains("asked for its own key"), "{message}");
+        assert_eq!(woken(next), 2);
+        assert!(flights.is_empty());
+    }
+}
+
+#[test]
+fn a_call_may_ask_for_its_key_after_a_forget_or_of_another_single_flight() {
+    let [flights, other] = [(); 2].map(|()| SingleFlight::with_hasher(Hashing::Same));
+    let leader = waiting(other.run("k", pending()));
+    let asks_the_other = waiting(flights.run("k", other.run("k", ready(3))));
+    drop(leader);
+    assert_eq!(woken(asks_the_other), 3);
+
+    let asks_again = flights.run("k", async {
+        flights.forget("k");
+        flights.run("k", ready(1)).await + 1
+    });
+    assert_eq!(at_once(asks_again), 2);
 }

@@ -24,6 +24,7 @@ use crate::coop::Yield;
 use crate::explain::blocker::Blocker;
 use crate::lock::lane::{Lane, refresh};
 use crate::lock::table::Slot;
+use crate::sync::reentry::CallId;
 
 pub(super) struct Caller<'a, K, V, S> {
     flights: &'a Flights<K, V, S>,
@@ -104,7 +105,17 @@ impl<'a, K, V, S> Caller<'a, K, V, S> {
         let (lane, place) = (Some(address), Some(place));
         let caller = Self { flights, lane, place, following, sharer, was_oldest: false };
         drop(key);
+        assert!(
+            !CallId::new(flights, address).is_entered(),
+            "a `SingleFlight` call asked for its own key, and would wait for itself for ever"
+        );
         caller
+    }
+
+    /// For a leader.
+    #[inline(always)]
+    pub(super) fn call_id(&self) -> CallId {
+        CallId::new(self.flights, self.lane.expect("a leader has its lane"))
     }
 
     /// Dropping it hands the lane on.
@@ -123,7 +134,8 @@ impl<'a, K, V, S> Caller<'a, K, V, S> {
     /// Makes a leader's call the lane's own, and the leader one of its followers.
     pub(super) fn hand_over(&mut self, call: BoxedCall<V>) {
         let address = self.lane.expect("a leader has its lane");
-        let (call, mut wakeups) = (OwnedCall::new(call, self.place), Wakeups::default());
+        let (call, mut wakeups) =
+            (OwnedCall::new(call, self.call_id(), self.place), Wakeups::default());
         let mut shard = self.flights.shard(address.hash);
         let lane = shard[address].lane();
         // Those who are in line have yet to hear that there is a call for them to poll.

@@ -40,9 +40,11 @@ use crate::context::Call;
 /// timeouts are all shorter than the call never get a result, and a caller that is kept but no longer
 /// polled stalls its key. A call that borrows nothing can outlive such callers: see [`run_owned`](Self::run_owned).
 ///
-/// A call that asks for its own key waits for ever.
-///
 /// # Panics
+///
+/// A call that asks for its own key, directly or through calls for other keys, panics instead of waiting
+/// for itself. That check does not see into other tasks: calls in two tasks that ask for each other's keys
+/// deadlock, as two locks do that are taken in opposite orders.
 ///
 /// A panic in the call reaches only the caller that made it, and the next makes its own. What
 /// [`KeyedMutex`](crate::KeyedMutex) says of keys that panic holds here. A result's `Clone` and `Drop`
@@ -205,7 +207,8 @@ impl<K: Hash + Eq, V: Clone, S: BuildHasher> SingleFlight<K, V, S> {
         // The call moves here, so a cancel drops it before `caller` lets the next one start.
         let output = {
             let (mut call, mut work) = (pin!(call), Call::default());
-            poll_fn(|cx| work.poll(cx, |cx| call.as_mut().poll(cx))).await
+            poll_fn(|cx| work.poll(cx, |cx| caller.call_id().enter(|| call.as_mut().poll(cx))))
+                .await
         };
         let result = to_result(output);
         caller.finish(&result);

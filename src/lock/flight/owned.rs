@@ -14,12 +14,14 @@ use crate::collections::wait_list::WaiterId;
 use crate::context::{self, Call, RunLink};
 use crate::explain::blocker::Blocker;
 use crate::sync::Mutex;
+use crate::sync::reentry::CallId;
 use crate::sync::signal::{Listener, Signal};
 
 pub(super) type BoxedCall<V> = Pin<Box<dyn Future<Output = V> + Send>>;
 pub(super) type Panic = Box<dyn Any + Send>;
 
 pub(super) struct OwnedCall<V> {
+    id: CallId,
     /// The call's waker.
     woken: Arc<Signal>,
     /// The place under which it holds its lane, if that has one.
@@ -44,10 +46,10 @@ struct State<V> {
 }
 
 impl<V> OwnedCall<V> {
-    pub(super) fn new(call: BoxedCall<V>, holder: Option<WaiterId>) -> Arc<Self> {
+    pub(super) fn new(call: BoxedCall<V>, id: CallId, holder: Option<WaiterId>) -> Arc<Self> {
         let state =
             State { call: Some(call), carrier: None, polled_at: 0, has_owner: true, panic: None };
-        Arc::new(Self { woken: Arc::default(), holder, state: Mutex::new(state) })
+        Arc::new(Self { id, woken: Arc::default(), holder, state: Mutex::new(state) })
     }
 
     /// Make it before `take`, so that a wake-up after that is not missed.
@@ -67,7 +69,7 @@ impl<V> OwnedCall<V> {
     /// For the carrier. It is ready with `None` if the call has panicked. By then the call has been dropped.
     fn poll(&self, mut call: BoxedCall<V>, work: &mut Call) -> Poll<Option<V>> {
         let waker = Waker::from(self.woken.clone());
-        let poll = || match work.poll_with(&waker, |cx| call.as_mut().poll(cx)) {
+        let poll = || match work.poll_with(&waker, |cx| self.id.enter(|| call.as_mut().poll(cx))) {
             Poll::Ready(result) => {
                 drop(call);
                 Ok(result)

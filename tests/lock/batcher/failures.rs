@@ -3,16 +3,18 @@
 use std::future::{Ready, pending};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
+use std::sync::LazyLock;
 use std::task::Context;
 
 use futures::FutureExt;
-use futures::future::join_all;
+use futures::future::{BoxFuture, join_all};
 use keylane::{BatchError, Batcher};
 use tokio::task::yield_now;
+use tokio::time::timeout;
 
 use super::runtime;
 use crate::support::trap::{self, SITES, Site, TrapKey};
-use crate::support::wakers;
+use crate::support::{secs, wakers};
 use crate::{waiting, woken};
 
 /// Submits the items 0 to 3 in batches of two, of which the first goes through `spoil`.
@@ -142,4 +144,23 @@ async fn a_waker_that_calls_back_and_panics_costs_no_other_caller_its_result() {
 
     assert_eq!(tokio::join!(batcher.submit((), 1), batcher.submit((), 2)), (Ok(1), Ok(2)));
     assert_eq!(first.await, Ok(0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_submits_to_its_own_key_fails_and_one_to_another_key_is_served() {
+    static BATCHER: LazyLock<Batcher<u8, u8, Option<u8>>> = LazyLock::new(|| {
+        let call = |_, targets: Vec<u8>| {
+            let target = targets[0];
+            async move { vec![if target == 0 { Some(7) } else { submit(target).await }] }
+        };
+        Batcher::new(1, call).unwrap()
+    });
+    fn submit(key: u8) -> BoxFuture<'static, Option<u8>> {
+        async move { BATCHER.submit(key, 0).await.ok()? }.boxed()
+    }
+
+    assert_eq!(BATCHER.submit(1, 2).await, Ok(Some(7)));
+    let error = timeout(secs(1), BATCHER.submit(1, 1)).await.expect("it hangs").unwrap_err();
+    assert!(error.to_string().contains("submitted to its own key"), "{error}");
+    assert_eq!(BATCHER.submit(1, 0).await, Ok(Some(7)));
 }
