@@ -18,6 +18,14 @@ impl Address {
     /// The ends of a range that takes in every address.
     pub(crate) const MIN: Self = Self { hash: 0, serial: NonZeroU64::MIN };
     pub(crate) const MAX: Self = Self { hash: u64::MAX, serial: NonZeroU64::MAX };
+
+    /// The hash under which the entry is stored once it is hidden. It always differs from `hash`, and it
+    /// differs for each serial, so the hidden entries of one key spread over the table.
+    fn hidden_hash(self) -> u64 {
+        const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
+        let mixed = self.serial.get().wrapping_mul(GOLDEN_RATIO);
+        self.hash ^ mixed ^ (mixed >> 32)
+    }
 }
 
 type Numbered<V> = (NonZeroU64, V);
@@ -51,6 +59,7 @@ impl<K, V> AddressedMap<K, V> {
         self.entries().map(|(_, key, value)| (key, value))
     }
 
+    /// A hidden entry comes with the hash that it is stored under.
     pub(crate) fn entries(&self) -> impl Iterator<Item = (Address, &K, &V)> {
         let overflow =
             self.overflow.entries().map(|Entry { hash, key, value: (serial, value) }| {
@@ -75,7 +84,23 @@ impl<K, V> AddressedMap<K, V> {
     /// Where in `overflow` the entry is.
     #[inline(always)]
     fn position(&self, address: Address) -> Option<Position> {
-        self.overflow.find_by(address.hash, |entry| entry.value.0 == address.serial)
+        let found = self.overflow.find_by(address.hash, |entry| entry.value.0 == address.serial);
+        found.or_else(|| self.hidden_position(address))
+    }
+
+    #[cold]
+    fn hidden_position(&self, address: Address) -> Option<Position> {
+        self.overflow.find_by(address.hidden_hash(), |entry| entry.value.0 == address.serial)
+    }
+
+    /// Hides an entry from `find`, so that its key can be inserted again. Its address stays valid.
+    pub(crate) fn hide(&mut self, address: Address) {
+        if self.is_inline(address) {
+            self.inline.iter_mut().for_each(|entry| entry.hash = address.hidden_hash());
+        } else {
+            let (key, value) = self.overflow.remove(self.position(address).expect(REMOVED));
+            self.overflow.insert(address.hidden_hash(), key, value);
+        }
     }
 
     /// The entry must not have been removed.
@@ -95,19 +120,9 @@ impl<K, V> AddressedMap<K, V> {
         hash: u64,
         is_key: impl Fn(&K) -> bool,
     ) -> Option<(Address, &mut V)> {
-        self.find_entry(hash, |key, _| is_key(key))
-    }
-
-    /// For a map that can have a key more than once.
-    #[inline(always)]
-    pub(crate) fn find_entry(
-        &mut self,
-        hash: u64,
-        is_wanted: impl Fn(&K, &V) -> bool,
-    ) -> Option<(Address, &mut V)> {
         let (serial, value) = match &mut self.inline {
             Some(Entry { hash: stored, key, value: Some(found) })
-                if *stored == hash && is_wanted(key, &found.1) =>
+                if *stored == hash && is_key(key) =>
             {
                 found
             }
@@ -119,8 +134,7 @@ impl<K, V> AddressedMap<K, V> {
                 if let Some(likely) = self.overflow.likely_entry(hash) {
                     black_box(likely.hash ^ likely.value.0.get());
                 }
-                self.overflow
-                    .value_by(hash, |it| it.hash == hash && is_wanted(&it.key, &it.value.1))?
+                self.overflow.value_by(hash, |it| it.hash == hash && is_key(&it.key))?
             }
         };
         Some((Address { hash, serial: *serial }, value))

@@ -203,11 +203,6 @@ impl<V> Lane<V> {
     }
 
     #[inline]
-    pub(super) fn peek_parcel(&self) -> Option<&V> {
-        self.extra.as_ref()?.parcel.as_ref()
-    }
-
-    #[inline]
     pub(super) fn take_parcel(&mut self) -> Option<V> {
         self.extra.as_mut()?.parcel.take()
     }

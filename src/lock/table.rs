@@ -266,20 +266,13 @@ impl<K, S, V> LaneTable<K, S, V> {
     where
         K: Eq,
     {
-        self.check_invariants_with(|_| true);
-    }
-
-    /// A key has at most one slot that `is_current`.
-    pub(super) fn check_invariants_with(&self, is_current: impl Fn(&Slot<V>) -> bool)
-    where
-        K: Eq,
-    {
         for shard in self.shards.lock_each() {
-            for (position, (key, slot)) in shard.iter().enumerate() {
+            for (position, (address, key, slot)) in shard.entries().enumerate() {
                 slot.as_lane().inspect(|lane| lane.check_invariants(self.permits_per_key));
-                let mut earlier = shard.iter().take(position);
-                let is_repeat = earlier.any(|(other, slot)| other == key && is_current(slot));
-                assert!(!(is_repeat && is_current(slot)), "a key has two lanes");
+                // A forgotten call's lane is hidden under another hash, and does not count.
+                let mut earlier = shard.entries().take(position);
+                let is_repeat = earlier.any(|it| it.0.hash == address.hash && it.1 == key);
+                assert!(!is_repeat, "a key has two lanes");
             }
         }
     }

@@ -93,6 +93,21 @@ impl PartialEq for Counted {
     }
 }
 
+#[test]
+fn many_forgotten_calls_for_one_key_take_linear_work() {
+    const CALLS: u64 = 5000;
+    let flights = SingleFlight::<_, ()>::new();
+    let callers = Vec::from_iter((0..CALLS).map(|_| {
+        let caller = waiting(flights.run(Counted(0), pending()));
+        flights.forget(&Counted(0));
+        caller
+    }));
+    assert_eq!(flights.len(), CALLS as usize);
+    assert_eq!(KEY_CALLS.get(), 3 * CALLS, "each round hashes twice, and compares with one call");
+    drop(callers);
+    assert!(flights.is_empty());
+}
+
 /// This and the map's test fix the seed, since the heap that stays depends on how the survivors spread
 /// over the shards.
 #[test]

@@ -11,11 +11,11 @@
 use std::hash::BuildHasher;
 use std::panic::resume_unwind;
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Waker, ready};
 
 use super::owned::{BoxedCall, OwnedCall, Sharer};
-use super::parcel::{Cell, Flight, Flights};
+use super::parcel::{Flight, Flights};
 use crate::collections::addressed_map::Address;
 use crate::collections::key_arg::KeyArg;
 use crate::collections::wait_list::{WaiterId, Wakeups};
@@ -33,7 +33,7 @@ pub(super) struct Caller<'a, K, V, S> {
     /// It has one if it has followed, or is a run's.
     place: Option<WaiterId>,
     /// The cell, until it has seen that it leads.
-    following: Option<Arc<Cell<V>>>,
+    following: Option<Arc<OnceLock<V>>>,
     /// The owned call that it follows.
     sharer: Option<Box<Sharer<V>>>,
     /// It leads because it had waited longest.
@@ -89,9 +89,7 @@ impl<'a, K, V, S> Caller<'a, K, V, S> {
     {
         let hash = flights.hasher.hash_one(&key);
         let mut shard = flights.shard(hash);
-        let Some((address, slot)) =
-            shard.find_entry(hash, |it, slot| key.matches(it) && Flight::is_open(slot))
-        else {
+        let Some((address, slot)) = shard.find(hash, |it| key.matches(it)) else {
             let address = shard.insert(hash, key.into_key(), Slot::Busy(Lane::held(0)));
             drop(shard);
             return Self::holder(flights, address, flights.note_holder(address));
@@ -149,7 +147,7 @@ impl<'a, K, V, S> Caller<'a, K, V, S> {
     /// The result of another caller's call.
     #[inline(always)]
     pub(super) fn shared(&self) -> Option<&V> {
-        self.following.as_ref()?.result.get()
+        self.following.as_ref()?.get()
     }
 
     /// The lane, unless it is known to be gone.
@@ -248,7 +246,7 @@ impl<'a, K, V, S> Caller<'a, K, V, S> {
             unreachable!("only its holder removes a lane")
         };
         let flight = lane.take_parcel().expect("the first follower made the cell");
-        flight.cell.result.get_or_init(|| result);
+        flight.cell.get_or_init(|| result);
         drop(shard);
         self.lane = None;
         lane.dismiss(&mut wakeups);

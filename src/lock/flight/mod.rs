@@ -13,7 +13,7 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use self::caller::Join;
-use self::parcel::{Flight, Flights};
+use self::parcel::Flights;
 use super::lane::LaneInfo;
 use crate::DefaultHashBuilder;
 use crate::collections::key_arg::{ByValue, KeyArg};
@@ -114,7 +114,7 @@ impl<K, V, S> SingleFlight<K, V, S> {
     where
         K: Eq,
     {
-        self.flights.check_invariants_with(Flight::is_open);
+        self.flights.check_invariants();
     }
 }
 
@@ -187,9 +187,8 @@ impl<K: Hash + Eq, V: Clone, S: BuildHasher> SingleFlight<K, V, S> {
     {
         let hash = self.flights.hasher.hash_one(key);
         let mut shard = self.flights.shard(hash);
-        let found = shard.find_entry(hash, |it, slot| it.borrow() == key && Flight::is_open(slot));
-        if let Some((_, slot)) = found {
-            Flight::of(slot.lane()).forget();
+        if let Some((address, _)) = shard.find(hash, |it| it.borrow() == key) {
+            shard.hide(address);
         }
     }
 
