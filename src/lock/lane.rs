@@ -169,13 +169,28 @@ impl<V> Lane<V> {
     /// Ends the claim of a holder that is not the last, and gives its permits to the newest waiter.
     /// Every claim must be for all of the lane's permits.
     pub(super) fn leave_to_newest(&mut self, place: WaiterId, wakeups: &mut Wakeups) {
-        self.end_claim();
-        self.vacate(place);
-        let Extra { line, runs, .. } = self.extra();
-        let (newest, waiter) = line.pop_back().expect("another claim waits");
+        let (newest, waiter) = self.extra().line.pop_back().expect("another claim waits");
         wakeups.push(waiter.waker);
-        if let Some(runs) = runs {
-            runs.grant(newest);
+        self.replace_holder(Some(place), newest, wakeups);
+    }
+
+    /// As `leave_to_newest`, for the waiter at `successor`. It is not woken: its waker is the caller's to drop.
+    pub(super) fn leave_to(
+        &mut self,
+        place: Option<WaiterId>,
+        successor: WaiterId,
+        wakeups: &mut Wakeups,
+    ) -> Waker {
+        let waiter = self.extra().line.remove(successor).expect("the successor waits");
+        self.replace_holder(place, successor, wakeups);
+        waiter.waker
+    }
+
+    fn replace_holder(&mut self, old: Option<WaiterId>, new: WaiterId, wakeups: &mut Wakeups) {
+        self.end_claim();
+        old.and_then(|place| self.vacate(place));
+        if let Some(runs) = &mut self.extra().runs {
+            runs.grant(new);
             runs.pass_on(wakeups);
         }
     }

@@ -102,3 +102,56 @@ async fn callers_whose_timeouts_are_all_shorter_than_the_call_get_its_result() {
     assert_eq!(callers.join_all().await.into_iter().filter(|&is_ok| is_ok).count(), 1);
     assert_eq!(start.elapsed(), secs(60));
 }
+
+#[test]
+fn after_a_panic_a_waiter_that_is_no_longer_polled_holds_up_nobody() {
+    let flights = SingleFlight::new();
+    let (end, call) = oneshot::channel::<()>();
+    let (go_on, earlier) = oneshot::channel::<()>();
+    let leader = waiting(flights.run("k", earlier.map(|_| 0)));
+    let mut first = waiting(flights.run_owned("k", call.map(|_| -> u8 { trap::unwind() })));
+    let neglected = waiting(flights.run_owned("k", ready(1)));
+    let last = waiting(flights.run_owned("k", ready(2)));
+    drop((leader, go_on));
+    assert!(first.poll().is_pending());
+
+    drop(end);
+    catch_unwind(AssertUnwindSafe(|| woken(first))).unwrap_err();
+    assert_eq!((woken(last), woken(neglected)), (2, 2));
+    assert!(flights.is_empty());
+}
+
+#[cfg(feature = "queue")]
+#[tokio::test(start_paused = true)]
+async fn after_a_queue_s_timeout_a_waiter_that_is_no_longer_polled_holds_up_nobody() {
+    let queue = keylane::WorkQueue::builder().timeout(secs(10)).build().unwrap();
+    let (flights, start) = (Arc::new(SingleFlight::new()), Instant::now());
+    let shared = flights.clone();
+    tokio::spawn(queue.run_owned(move |()| {
+        let flights = shared.clone();
+        async move { flights.run_owned("k", pending()).map(|_| keylane::Action::done()).await }
+    }));
+    queue.add(());
+    sleep(secs(1)).await;
+
+    let neglected = waiting(flights.run_owned("k", ready(1)));
+    assert_eq!(timeout(secs(3600), flights.run_owned("k", ready(2))).await, Ok(2));
+    assert_eq!((start.elapsed(), woken(neglected)), (secs(10), 2));
+}
+
+#[tokio::test]
+async fn a_caller_that_is_dropped_while_it_yields_leaves_no_key_to_one_that_is_not_polled() {
+    let flights = SingleFlight::new();
+    let (end, call) = oneshot::channel();
+    while tokio::task::coop::has_budget_remaining() {
+        tokio::task::coop::consume_budget().await;
+    }
+    let first = waiting(flights.run_owned("k", call));
+    let _neglected = waiting(flights.run_owned("k", pending()));
+    let last = waiting(flights.run_owned("k", pending()));
+    tokio::task::yield_now().await;
+
+    drop(first);
+    let _ = end.send(1);
+    assert_eq!(woken(last), Ok(1));
+}

@@ -6,7 +6,8 @@
 //! gone exactly if its cell is full, and a later caller never sees an old result.
 //!
 //! A leader may hand its call to the lane, and join the line itself. That owned call then is the holder.
-//! Whichever follower polls it to its end acts for it, and so does the last one to leave.
+//! Whichever follower polls it to its end acts for it, and so does the last one to leave. If it ends with no
+//! result, the first follower to be polled takes the lane from it.
 
 use std::hash::BuildHasher;
 use std::panic::resume_unwind;
@@ -83,7 +84,7 @@ impl<'a, K, V, S: BuildHasher, P: KeyArg<K>> Future for Join<'a, K, V, S, P> {
 
 impl<'a, K, V, S> Caller<'a, K, V, S> {
     #[inline(always)]
-    fn join(flights: &'a Flights<K, V, S>, key: impl KeyArg<K>, waker: &Waker) -> Self
+    pub(super) fn join(flights: &'a Flights<K, V, S>, key: impl KeyArg<K>, waker: &Waker) -> Self
     where
         S: BuildHasher,
     {
@@ -158,6 +159,9 @@ impl<'a, K, V, S> Caller<'a, K, V, S> {
 
     /// Ready once it leads, or has a result to share.
     pub(super) fn poll_follower(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        if self.following.is_none() {
+            return Poll::Ready(());
+        }
         loop {
             let (mut sharer, mut owned) = (self.sharer.take(), None);
             let mut poll_lane = |cx: &mut Context<'_>| self.poll_lane(cx.waker(), &mut owned);
@@ -165,14 +169,24 @@ impl<'a, K, V, S> Caller<'a, K, V, S> {
                 None => context::poll_wait(cx, blocker, poll_lane),
                 Some(sharer) => match sharer.poll(cx, blocker, &mut poll_lane) {
                     (polled, Poll::Pending) => polled,
-                    (_, Poll::Ready(result)) => self.end_owned_call(&sharer.call, result),
+                    (_, Poll::Ready(result)) => {
+                        self.share(self.lane.expect("an owned call has its lane"), result);
+                        Poll::Ready(())
+                    }
                 },
             };
+            // The sharer listens by now, so a call that is abandoned after this look wakes it.
+            if let Some(sharer) = sharer.as_ref().filter(|sharer| sharer.call.is_abandoned()) {
+                if let Some(panic) = sharer.own_panic() {
+                    resume_unwind(panic);
+                }
+                if polled.is_pending() {
+                    self.take_over(&sharer.call);
+                    continue;
+                }
+            }
             let known = sharer.as_ref().map(|sharer| Arc::as_ptr(&sharer.call));
             let is_same = known == owned.as_ref().map(Arc::as_ptr);
-            if let Some(panic) = sharer.as_ref().and_then(|sharer| sharer.own_panic()) {
-                resume_unwind(panic);
-            }
             if polled.is_pending() && is_same {
                 self.sharer = sharer;
             } else if polled.is_pending() {
@@ -207,20 +221,16 @@ impl<'a, K, V, S> Caller<'a, K, V, S> {
         Poll::Pending
     }
 
-    /// For the follower whose poll has ended the call. With no result, which means a panic, it takes the call's
-    /// place as the holder, since those ahead of it in line may no longer be polled.
-    fn end_owned_call(&mut self, call: &OwnedCall<V>, result: Option<V>) -> Poll<()> {
-        let address = self.lane.expect("an owned call has its lane");
-        if let Some(result) = result {
-            self.share(address, result);
-            return Poll::Ready(());
+    /// Takes the lane from an abandoned call, unless another follower has come first.
+    fn take_over(&self, call: &Arc<OwnedCall<V>>) {
+        let Some((address, place)) = self.live_lane().zip(self.place) else { return };
+        let mut wakeups = Wakeups::default();
+        let mut shard = self.flights.shard(address.hash);
+        let Some(lane) = shard.get(address).map(Slot::lane) else { return };
+        if Flight::of(lane).owned.take_if(|holder| Arc::ptr_eq(holder, call)).is_some() {
+            let _own_waker = lane.leave_to(call.holder, place, &mut wakeups);
+            drop(shard);
         }
-        let holder = Self::holder(self.flights, address, call.holder);
-        let _call = Flight::of(self.flights.shard(address.hash)[address].lane()).owned.take();
-        drop(std::mem::replace(self, holder));
-        // The caller that began it has to raise the panic.
-        call.wake_all();
-        Poll::Ready(())
     }
 
     /// Gives a leader's result to all its followers. It is cloned only if there are some.
@@ -271,12 +281,43 @@ impl<'a, K, V, S> Caller<'a, K, V, S> {
             slot.lane().leave(1, self.place, &mut wakeups)
         };
         let ends_call = slot.has_one_claim() || timed_out.is_some();
-        let orphan = Flight::of(slot.lane()).owned.take_if(|_| ends_call);
+        let orphan = Flight::of(slot.lane()).owned.clone().filter(|_| ends_call);
         drop(shard);
         if let Some(call) = orphan {
-            // It keeps the lane until it has been dropped, so a key never has two calls at once.
-            let _holder = Self::holder(self.flights, address, call.holder);
-            drop(timed_out.or_else(|| call.cancel()));
+            let future = timed_out.or_else(|| call.cancel());
+            let has_future = future.is_some();
+            // The call keeps the lane until its future has been dropped, so a key never has two calls at once.
+            let _end = CancelledCall { flights: self.flights, address, call, has_future };
+            drop(future);
+        }
+    }
+}
+
+/// Ends the cancellation of an owned call when it is dropped, even if the `Drop` of the call's future panics.
+struct CancelledCall<'a, K, V, S> {
+    flights: &'a Flights<K, V, S>,
+    address: Address,
+    call: Arc<OwnedCall<V>>,
+    /// If not, the future is gone already, or another caller has it: a newcomer that polls it, or an earlier
+    /// leaver that is still dropping it.
+    has_future: bool,
+}
+
+impl<K, V, S> Drop for CancelledCall<'_, K, V, S> {
+    fn drop(&mut self) {
+        let mut wakeups = Wakeups::default();
+        if self.has_future {
+            self.call.abandon(&mut wakeups);
+        } else if !self.call.is_abandoned() {
+            // Whoever has the future will look at the lane later, and find that this caller has left.
+            return;
+        }
+        // Callers may have joined meanwhile. One of them takes over, or the last of them to leave comes here.
+        let mut shard = self.flights.shard(self.address.hash);
+        let Some(lane) = shard.get(self.address).map(Slot::lane) else { return };
+        if Flight::of(lane).owned.as_ref().is_some_and(|holder| Arc::ptr_eq(holder, &self.call)) {
+            let _key_and_lane = shard.remove_if(self.address, Slot::has_one_claim);
+            drop(shard);
         }
     }
 }

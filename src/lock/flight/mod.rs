@@ -11,13 +11,15 @@ use std::future::poll_fn;
 use std::hash::{BuildHasher, Hash};
 use std::pin::pin;
 use std::sync::Arc;
+use std::task::Waker;
 
-use self::caller::Join;
+use self::caller::{Caller, Join};
 use self::parcel::Flights;
 use super::lane::LaneInfo;
 use crate::DefaultHashBuilder;
 use crate::collections::key_arg::{ByValue, KeyArg};
 use crate::context::Call;
+use crate::coop::Yield;
 
 /// Lets callers that overlap share one call for each key.
 ///
@@ -145,7 +147,7 @@ impl<K: Hash + Eq, V: Clone, S: BuildHasher> SingleFlight<K, V, S> {
     ///
     /// Callers that keep coming keep a call alive, so put a timeout inside it. A queue's
     /// [`timeout`](crate::WorkQueueBuilder::timeout) ends it too, once the caller that began it has timed out or left.
-    /// The next in line then makes its own.
+    /// The first of the others to be polled then makes its own, so a caller that is no longer polled holds up nobody.
     ///
     /// # Panics
     ///
@@ -170,11 +172,16 @@ impl<K: Hash + Eq, V: Clone, S: BuildHasher> SingleFlight<K, V, S> {
     /// # }
     /// ```
     pub async fn run_owned(&self, key: K, call: impl Future<Output = V> + Send + 'static) -> V {
-        let mut caller = Join::new(&self.flights, ByValue(key)).await;
+        // It yields for tokio's budget only at the end. A leader that yielded could be dropped before its call
+        // belongs to the key, and would pass the lane to a waiter that may no longer be polled.
+        let mut caller = Caller::join(&self.flights, ByValue(key), Waker::noop());
+        poll_fn(|cx| caller.poll_follower(cx)).await;
         if caller.shared().is_none() {
             caller.hand_over(Box::pin(call));
             poll_fn(|cx| caller.poll_follower(cx)).await;
         }
+        let mut budget = Yield::default();
+        poll_fn(|cx| budget.spend(cx)).await;
         caller.shared().expect("a caller's own call ends in a result or in a panic").clone()
     }
 

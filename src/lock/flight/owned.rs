@@ -3,6 +3,9 @@
 //! Any of those who wait for it may be the only one that is still polled. So each wake-up of the call wakes
 //! them all, and the first to come polls it. That one is the *carrier* until the next wake-up: in a queue's
 //! handler it keeps its worker, and the others may lend theirs.
+//!
+//! A call that panics, or that is cancelled while others still wait, is *abandoned*. For the same reason it
+//! does not hand its lane to the first in line. It wakes them all, and the first to come takes over.
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, RefUnwindSafe, UnwindSafe, catch_unwind};
@@ -10,7 +13,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
-use crate::collections::wait_list::WaiterId;
+use crate::collections::wait_list::{WaiterId, Wakeups};
 use crate::context::{self, Call, RunLink};
 use crate::explain::blocker::Blocker;
 use crate::sync::Mutex;
@@ -41,14 +44,22 @@ struct State<V> {
     polled_at: usize,
     /// The caller that began it still waits. It has no other call to make.
     has_owner: bool,
+    /// It has been dropped without a result.
+    is_abandoned: bool,
     /// For the caller that began it.
     panic: Option<Panic>,
 }
 
 impl<V> OwnedCall<V> {
     pub(super) fn new(call: BoxedCall<V>, id: CallId, holder: Option<WaiterId>) -> Arc<Self> {
-        let state =
-            State { call: Some(call), carrier: None, polled_at: 0, has_owner: true, panic: None };
+        let state = State {
+            call: Some(call),
+            carrier: None,
+            polled_at: 0,
+            has_owner: true,
+            is_abandoned: false,
+            panic: None,
+        };
         Arc::new(Self { id, woken: Arc::default(), holder, state: Mutex::new(state) })
     }
 
@@ -66,8 +77,8 @@ impl<V> OwnedCall<V> {
         Some(call)
     }
 
-    /// For the carrier. It is ready with `None` if the call has panicked. By then the call has been dropped.
-    fn poll(&self, mut call: BoxedCall<V>, work: &mut Call) -> Poll<Option<V>> {
+    /// For the carrier. If it is ready, the call has been dropped. A call that panics is abandoned.
+    fn poll(&self, mut call: BoxedCall<V>, work: &mut Call) -> Poll<V> {
         let waker = Waker::from(self.woken.clone());
         let poll = || match work.poll_with(&waker, |cx| self.id.enter(|| call.as_mut().poll(cx))) {
             Poll::Ready(result) => {
@@ -77,7 +88,7 @@ impl<V> OwnedCall<V> {
             Poll::Pending => Err(call),
         };
         match catch_unwind(AssertUnwindSafe(poll)) {
-            Ok(Ok(result)) => Poll::Ready(Some(result)),
+            Ok(Ok(result)) => Poll::Ready(result),
             Ok(Err(call)) => {
                 let mut state = self.state.lock();
                 state.call = Some(call);
@@ -91,12 +102,23 @@ impl<V> OwnedCall<V> {
             }
             Err(panic) => {
                 self.state.lock().panic = Some(panic);
-                Poll::Ready(None)
+                self.abandon(&mut Wakeups::default());
+                Poll::Pending
             }
         }
     }
 
-    pub(super) fn wake_all(&self) {
+    /// The call must have been dropped.
+    pub(super) fn abandon(&self, wakeups: &mut Wakeups) {
+        self.state.lock().is_abandoned = true;
+        self.woken.fire(wakeups);
+    }
+
+    pub(super) fn is_abandoned(&self) -> bool {
+        self.state.lock().is_abandoned
+    }
+
+    fn wake_all(&self) {
         Waker::from(self.woken.clone()).wake();
     }
 
@@ -140,7 +162,7 @@ impl<V> Sharer<V> {
         cx: &mut Context<'_>,
         blocker: fn() -> Blocker,
         poll_lane: &mut impl FnMut(&mut Context<'_>) -> Poll<()>,
-    ) -> (Poll<()>, Poll<Option<V>>) {
+    ) -> (Poll<()>, Poll<V>) {
         let wake_up = self.wake_up.insert(self.call.next_wake_up());
         let listen = |cx: &mut Context<'_>| {
             if Pin::new(&mut *wake_up).poll(cx).is_ready() {

@@ -173,3 +173,28 @@ fn a_caller_after_forget_never_gets_the_earlier_call() {
         assert!(flights.is_empty());
     });
 }
+
+#[test]
+fn callers_that_come_and_go_as_an_owned_call_is_cancelled_leave_no_lane() {
+    bounded_model(3, || {
+        let flights = Flights::default();
+        let (first, _end) = began_owned(&flights);
+        let leaver = thread::spawn(|| drop(first));
+        drop(began_owned(&flights));
+        leaver.join().unwrap();
+        assert!(flights.is_empty());
+    });
+}
+
+#[test]
+fn a_caller_that_is_no_longer_polled_takes_no_lane_from_a_cancelled_call() {
+    bounded_model(2, || {
+        let flights = Flights::default();
+        let (first, end) = began_owned(&flights);
+        let leaver = thread::spawn(|| drop(first));
+        let (_neglected, end_of_next) = began_owned(&flights);
+        [end, end_of_next].into_iter().for_each(Waker::wake);
+        assert!(matches!(block_on(flights.run_owned(0, ready(2))), 1 | 2));
+        leaver.join().unwrap();
+    });
+}
