@@ -9,6 +9,7 @@ mod budgets;
 mod controller;
 mod explaining;
 mod liveness;
+mod long_operation;
 mod overloads;
 mod recipes;
 mod slot_fleet;
