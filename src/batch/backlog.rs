@@ -1,8 +1,12 @@
-//! The items that wait for a batch, in a line for each key.
+//! The items that wait for a batch, in a queue for each key.
 //!
-//! Whoever leaves a line without a driver calls `ensure_driver`, which starts the next one or removes
-//! the empty line. A driver is replaced only before its call or after it. So a key has one call at a
-//! time, and no item is left without anybody to serve it.
+//! # Invariants
+//!
+//! - A key has at most one driver that can make a call. A driver is replaced only before its call or after it.
+//! - No item is left without a driver. Whoever leaves a queue without one calls `ensure_driver`, which starts the
+//!   next driver or removes the empty queue. It finds the queue empty and removes it under one hold of the mutex,
+//!   so an item that is submitted meanwhile is not removed with it.
+//! - A driver is spawned outside the mutex, since a spawn can drop the task, whose `Drop` takes the mutex.
 
 use std::hash::{BuildHasher, Hash};
 use std::pin::Pin;
@@ -10,9 +14,10 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use super::line::{Line, PendingItem, Step};
+use super::error::BatchError;
+use super::key_queue::{KeyQueue, PendingItem, Step};
+use super::reply;
 use super::runtime::Runtime;
-use super::{BatchError, reply};
 use crate::DefaultHashBuilder;
 use crate::collections::addressed_map::{Address, AddressedMap};
 use crate::collections::wait_list::{WaiterId, Wakeups};
@@ -22,13 +27,13 @@ use crate::time::{Clock, Tick};
 
 type CallFuture<R> = Pin<Box<dyn Future<Output = Vec<R>> + Send>>;
 type Call<K, T, R> = Box<dyn Fn(K, Vec<T>) -> CallFuture<R> + Send + Sync>;
-/// Starts the driver for one host. It is stored because a destructor has none of the bounds that a
+/// Starts the driver for one batch. It is stored because a destructor has none of the bounds that a
 /// spawn needs.
 pub(super) type SpawnDriver<K, T, R> = fn(&Runtime, Arc<Backlog<K, T, R>>, Address, WaiterId);
 
 pub(super) struct Backlog<K, T, R> {
     /// One mutex is enough: it is held for far less time than a backend call takes.
-    by_key: Mutex<AddressedMap<K, Line<T, R>>>,
+    by_key: Mutex<AddressedMap<K, KeyQueue<T, R>>>,
     hasher: DefaultHashBuilder,
     max_batch: usize,
     linger: Duration,
@@ -59,7 +64,7 @@ impl<K, T, R> Backlog<K, T, R> {
         }
     }
 
-    /// Puts `item` in line. Panics if the key has no line and the caller no runtime.
+    /// Queues `item`. Panics if the key has no queue and the caller no runtime.
     pub(super) fn submit(
         self: &Arc<Self>,
         key: K,
@@ -71,30 +76,30 @@ impl<K, T, R> Backlog<K, T, R> {
     {
         let hash = self.hasher.hash_one(&key);
         let (sender, reply) = reply::channel();
-        let (due, mut spare_key) = (self.clock.now().after(self.linger), Some(key));
+        let (due, mut unused_key) = (self.clock.now().after(self.linger), Some(key));
 
         let mut wakeups = Wakeups::default();
         let mut by_key = self.by_key.lock();
-        let known = by_key.find(hash, |other| Some(other) == spare_key.as_ref()).map(|it| it.0);
+        let known = by_key.find(hash, |other| Some(other) == unused_key.as_ref()).map(|it| it.0);
         let address = known.unwrap_or_else(|| {
             let runtime = runtime.clone().expect("`Batcher::submit` needs a tokio runtime");
-            let key = spare_key.take().expect("a key is stored once");
-            by_key.insert(hash, key, Line::new(self.max_batch, runtime))
+            let key = unused_key.take().expect("a key is stored once");
+            by_key.insert(hash, key, KeyQueue::new(self.max_batch, runtime))
         });
-        let line = &mut by_key[address];
-        let runtime = runtime.unwrap_or_else(|| line.first_runtime.clone());
-        let place = line.push(PendingItem { item, reply: sender, runtime, due });
-        line.take_due_waker().into_iter().for_each(|driver| wakeups.push(driver));
-        let needs_driver = line.needs_driver();
+        let queue = &mut by_key[address];
+        let runtime = runtime.unwrap_or_else(|| queue.first_runtime.clone());
+        let id = queue.push(PendingItem { item, reply: sender, runtime, due });
+        queue.take_due_waker().into_iter().for_each(|driver| wakeups.push(driver));
+        let needs_driver = queue.needs_driver();
         drop(by_key);
 
         // From here a panic in the key's `Drop` or in a waker withdraws the item.
         let submission =
-            Submission { reply, _withdraw: WithdrawOnDrop { backlog: self, address, place } };
+            Submission { reply, _withdraw: WithdrawOnDrop { backlog: self, address, id } };
         if needs_driver {
             self.ensure_driver(address);
         }
-        drop((wakeups, spare_key));
+        drop((wakeups, unused_key));
         assert!(
             !CallId::new(&**self, address).is_entered(),
             "a `Batcher` call submitted to its own key, and would wait for itself for ever"
@@ -102,52 +107,52 @@ impl<K, T, R> Backlog<K, T, R> {
         submission
     }
 
-    /// Applies `depart` to a line that may be gone. The item that it returns is dropped last, so a
-    /// panic in its `Drop` cannot leave the line without a driver.
-    fn leave_line(
+    /// Applies `depart` to a queue that may be gone. The item that it returns is dropped last, so a
+    /// panic in its `Drop` cannot leave the queue without a driver.
+    fn leave_queue(
         self: &Arc<Self>,
         address: Address,
-        depart: impl FnOnce(&mut Line<T, R>) -> (Option<PendingItem<T, R>>, Option<Waker>),
+        depart: impl FnOnce(&mut KeyQueue<T, R>) -> (Option<PendingItem<T, R>>, Option<Waker>),
     ) {
         let mut wakeups = Wakeups::default();
         let mut by_key = self.by_key.lock();
-        let Some(line) = by_key.get(address) else { return };
-        let (_item, replaced) = depart(line);
-        replaced.into_iter().chain(line.take_due_waker()).for_each(|driver| wakeups.push(driver));
-        let needs_driver = line.needs_driver();
+        let Some(queue) = by_key.get(address) else { return };
+        let (_item, replaced) = depart(queue);
+        replaced.into_iter().chain(queue.take_due_waker()).for_each(|driver| wakeups.push(driver));
+        let needs_driver = queue.needs_driver();
         drop(by_key);
         if needs_driver {
             self.ensure_driver(address);
         }
     }
 
-    pub(super) fn dismiss_driver(self: &Arc<Self>, address: Address, host: WaiterId) {
-        self.leave_line(address, |line| line.dismiss_driver(host));
+    pub(super) fn remove_driver(self: &Arc<Self>, address: Address, head: WaiterId) {
+        self.leave_queue(address, |queue| queue.remove_driver(head));
     }
 
-    /// A runtime that has shut down drops a driver within the spawn, which leaves the line without
-    /// one again. `is_spawning` turns that recursion, as deep as the line is long, into this loop.
+    /// A runtime that has shut down drops a driver within the spawn, which leaves the queue without
+    /// one again. `is_spawning` turns that recursion, as deep as the queue is long, into this loop.
     fn ensure_driver(self: &Arc<Self>, address: Address) {
         let mut flushed = Vec::new();
         let mut by_key = self.by_key.lock();
-        while let Some(line) = by_key.get(address).filter(|line| line.needs_driver()) {
-            let Some((host, runtime)) = line.appoint_driver(&mut flushed) else {
-                let _key_and_line = by_key.remove_if(address, |_| true);
+        while let Some(queue) = by_key.get(address).filter(|queue| queue.needs_driver()) {
+            let Some((head, runtime)) = queue.assign_driver(&mut flushed) else {
+                let _key_and_queue = by_key.remove_if(address, |_| true);
                 drop(by_key);
                 return;
             };
-            line.is_spawning = true;
+            queue.is_spawning = true;
             drop(by_key);
-            (self.spawn_driver)(&runtime, Arc::clone(self), address, host);
+            (self.spawn_driver)(&runtime, Arc::clone(self), address, head);
             by_key = self.by_key.lock();
             by_key[address].is_spawning = false;
         }
     }
 
-    pub(super) fn gather(&self, address: Address, host: WaiterId, driver: &Waker) -> Step<T, R> {
+    pub(super) fn gather(&self, address: Address, head: WaiterId, driver: &Waker) -> Step<T, R> {
         let (now, mut waker) = (self.clock.now(), Some(driver.clone()));
         let mut by_key = self.by_key.lock();
-        by_key.get(address).map_or(Step::End, |line| line.gather(host, now, &mut waker))
+        by_key.get(address).map_or(Step::End, |queue| queue.gather(head, now, &mut waker))
     }
 
     /// For the driver of a running call: when to cancel it. The driver is woken once there is a time.
@@ -171,9 +176,9 @@ impl<K, T, R> Backlog<K, T, R> {
         let mut by_key = self.by_key.lock();
         let addresses = Vec::from_iter(by_key.entries().map(|(address, ..)| address));
         let flush = |address| {
-            let line = &mut by_key[address];
-            let receiver = line.flush();
-            line.take_due_waker().into_iter().for_each(|driver| wakeups.push(driver));
+            let queue = &mut by_key[address];
+            let receiver = queue.flush();
+            queue.take_due_waker().into_iter().for_each(|driver| wakeups.push(driver));
             receiver
         };
         addresses.into_iter().map(flush).collect()
@@ -184,7 +189,7 @@ impl<K, T, R> Backlog<K, T, R> {
     }
 
     pub(super) fn check_invariants(&self) {
-        self.by_key.lock().iter().for_each(|(_, line)| line.check_invariants());
+        self.by_key.lock().iter().for_each(|(_, queue)| queue.check_invariants());
     }
 }
 
@@ -203,16 +208,16 @@ impl<K, T, R> Future for Submission<'_, K, T, R> {
     }
 }
 
-/// Tells the line that its caller has left, which withdraws the item unless a batch has taken it.
+/// Tells the queue that its caller has left, which withdraws the item unless a batch has taken it.
 struct WithdrawOnDrop<'a, K, T, R> {
     backlog: &'a Arc<Backlog<K, T, R>>,
     address: Address,
-    place: WaiterId,
+    id: WaiterId,
 }
 
 impl<K, T, R> Drop for WithdrawOnDrop<'_, K, T, R> {
     fn drop(&mut self) {
-        let Self { backlog, address, place } = *self;
-        backlog.leave_line(address, |line| line.withdraw(place, || backlog.clock.now()));
+        let Self { backlog, address, id } = *self;
+        backlog.leave_queue(address, |queue| queue.withdraw(id, || backlog.clock.now()));
     }
 }

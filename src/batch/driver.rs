@@ -6,9 +6,9 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use super::BatchError;
 use super::backlog::Backlog;
-use super::line::{PendingItem, Step};
+use super::error::BatchError;
+use super::key_queue::{PendingItem, Step};
 use super::runtime::Runtime;
 use crate::collections::addressed_map::Address;
 use crate::collections::wait_list::WaiterId;
@@ -19,21 +19,21 @@ pub(super) fn spawn<K, T, R>(
     runtime: &Runtime,
     backlog: Arc<Backlog<K, T, R>>,
     address: Address,
-    host: WaiterId,
+    head: WaiterId,
 ) where
     K: Clone + Send + 'static,
     T: Send + 'static,
     R: Send + 'static,
 {
-    let driver = Driver { backlog, address, host, alarm: Alarm::default(), has_timer: true };
+    let driver = Driver { backlog, address, head, alarm: Alarm::default(), has_timer: true };
     runtime.spawn(driver.run());
 }
 
-/// However it ends, its destructor passes the line on. By then its call has been dropped.
+/// However it ends, its destructor starts the next driver. By then its call has been dropped.
 struct Driver<K, T, R> {
     backlog: Arc<Backlog<K, T, R>>,
     address: Address,
-    host: WaiterId,
+    head: WaiterId,
     alarm: Alarm,
     /// Until its runtime turns out to have none.
     has_timer: bool,
@@ -58,7 +58,7 @@ impl<K: Clone, T, R> Driver<K, T, R> {
 
     fn poll_batch(&mut self, cx: &mut Context<'_>) -> Poll<Option<Vec<PendingItem<T, R>>>> {
         loop {
-            match self.backlog.gather(self.address, self.host, cx.waker()) {
+            match self.backlog.gather(self.address, self.head, cx.waker()) {
                 Step::Call(batch) => return Poll::Ready(Some(batch)),
                 Step::LingerUntil(due) => {
                     ready!(self.alarm.poll_until(&self.backlog.clock, due, cx))
@@ -99,7 +99,7 @@ impl<K: Clone, T, R> Driver<K, T, R> {
 
 impl<K, T, R> Drop for Driver<K, T, R> {
     fn drop(&mut self) {
-        self.backlog.dismiss_driver(self.address, self.host);
+        self.backlog.remove_driver(self.address, self.head);
     }
 }
 

@@ -1,9 +1,25 @@
-//! [`Batcher`] serves many requests for one key with one call.
+//! [`Batcher`] serves many requests for one key with one backend call.
+//!
+//! ```
+//! use keylane::Batcher;
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let attach = Batcher::new(64, |_vm: &str, disks: Vec<u32>| async move {
+//!     // Update the VM once, and return one result for each disk.
+//!     vec![format!("attached {disks:?}"); disks.len()]
+//! })?;
+//!
+//! let (first, second) = tokio::join!(attach.submit("vm-1", 1), attach.submit("vm-1", 2));
+//! assert_eq!([first?, second?], ["attached [1, 2]"; 2]);
+//! # Ok(())
+//! # }
+//! ```
 
 mod backlog;
 mod driver;
 mod error;
-mod line;
+mod key_queue;
 #[cfg(test)]
 mod models;
 mod reply;
@@ -158,6 +174,7 @@ impl<K, T, R> Batcher<K, T, R> {
         self.len() == 0
     }
 
+    #[cfg(feature = "test-hooks")]
     #[doc(hidden)]
     pub fn check_invariants(&self) {
         self.backlog.check_invariants();

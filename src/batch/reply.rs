@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
-use super::BatchError;
+use super::error::BatchError;
 use crate::context;
 use crate::explain::blocker::Blocker;
 use crate::sync::Mutex;

@@ -1,4 +1,14 @@
 //! A map whose entries can be found again, and removed, without their key.
+//!
+//! Inserting an entry gives its [`Address`]: the key's hash and a serial number. A guard keeps that in place of a
+//! copy of the key, so finding its entry again runs no user code.
+//!
+//! # Invariants
+//!
+//! - A serial number is never reused, so the address of a removed entry finds nothing.
+//! - An entry is either in the inline slot or in the overflow table. It is stored under its address's hash, or
+//!   under `hidden_hash` once it is hidden.
+//! - Only a `String` stays behind as the spare key, and no look-up or count sees it.
 
 use std::hint::black_box;
 use std::num::NonZeroU64;
@@ -6,7 +16,7 @@ use std::num::NonZeroU64;
 use super::hashed_map::{Entry, HashedMap, Position};
 use super::key_arg::{KeyArg, is_recyclable_type};
 
-/// Identifies one entry, and is never reused. A guard keeps this in place of a copy of its key.
+/// Identifies one entry, and is never reused.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Address {
     pub(crate) hash: u64,

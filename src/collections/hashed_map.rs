@@ -9,7 +9,7 @@ use crate::collections::shrink::smaller_capacity;
 /// With this many buckets each, the 64 tables of a lock take more than a megabyte.
 const LARGE: usize = 512;
 
-/// Hashes are stored, so only a look-up by key runs foreign code: its `Eq`. Removed keys are handed
+/// Hashes are stored, so only a look-up by key runs user code: its `Eq`. Removed keys are handed
 /// back, to be dropped once the caller has left its mutex.
 pub(crate) struct HashedMap<K, V> {
     entries: HashTable<Entry<K, V>>,

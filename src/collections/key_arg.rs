@@ -1,4 +1,4 @@
-//! A key that a call was given, by value or by reference.
+//! A key that a call was given, by value or by reference, and which keys may be recycled.
 
 use std::any::type_name;
 use std::borrow::Borrow;

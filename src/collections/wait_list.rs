@@ -6,7 +6,7 @@ use std::task::Waker;
 
 use crate::collections::shrink::smaller_capacity;
 
-/// A waiter's place in one [`WaitList`]. Places are ordered by arrival and never reused.
+/// Identifies a waiter in one [`WaitList`]. Ids are ordered by arrival and never reused.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct WaiterId(NonZeroU64);
 
@@ -24,32 +24,32 @@ impl WaiterId {
     }
 }
 
-/// A first-in, first-out line that a waiter may leave at any time.
+/// A first-in, first-out queue that a waiter may leave at any time.
 ///
 /// A waiter that leaves from the middle leaves a gap, so that nobody has to move. Invariants: ids
 /// rise from front to back, the front is no gap, and gaps never outnumber waiters.
 #[derive(Debug)]
 pub(crate) struct WaitList<T> {
-    places: VecDeque<(WaiterId, Option<T>)>,
+    slots: VecDeque<(WaiterId, Option<T>)>,
     len: usize,
     next_id: WaiterId,
 }
 
 impl<T> Default for WaitList<T> {
     fn default() -> Self {
-        Self { places: VecDeque::new(), len: 0, next_id: WaiterId::MIN }
+        Self { slots: VecDeque::new(), len: 0, next_id: WaiterId::MIN }
     }
 }
 
 impl<T> WaitList<T> {
-    /// A place in the order of arrival for somebody who does not join.
+    /// An id in the order of arrival, for somebody who does not join.
     pub(crate) fn skip_id(&mut self) -> WaiterId {
         let id = self.next_id;
         self.next_id = id.next();
         id
     }
 
-    /// Later than every place that has been given out.
+    /// Later than every id that has been given out.
     pub(crate) fn unused_id(&self) -> WaiterId {
         self.next_id
     }
@@ -64,85 +64,85 @@ impl<T> WaitList<T> {
 
     pub(crate) fn push_back(&mut self, waiter: T) -> WaiterId {
         let id = self.skip_id();
-        self.places.push_back((id, Some(waiter)));
+        self.slots.push_back((id, Some(waiter)));
         self.len += 1;
         id
     }
 
     pub(crate) fn front(&self) -> Option<(WaiterId, &T)> {
-        let (id, waiter) = self.places.front()?;
+        let (id, waiter) = self.slots.front()?;
         Some((*id, waiter.as_ref()?))
     }
 
     #[inline]
     pub(crate) fn pop_front(&mut self) -> Option<T> {
-        let (_, waiter) = self.places.pop_front()?;
-        self.note_departure();
+        let (_, waiter) = self.slots.pop_front()?;
+        self.after_removal();
         waiter
     }
 
     pub(crate) fn pop_back(&mut self) -> Option<(WaiterId, T)> {
-        let mut places = std::iter::from_fn(|| self.places.pop_back());
-        let last = places.find_map(|(id, waiter)| Some((id, waiter?)))?;
-        self.note_departure();
+        let mut slots = std::iter::from_fn(|| self.slots.pop_back());
+        let last = slots.find_map(|(id, waiter)| Some((id, waiter?)))?;
+        self.after_removal();
         Some(last)
     }
 
-    /// `None` once the waiter has left the line.
+    /// `None` once the waiter has left the list.
     pub(crate) fn get_mut(&mut self, id: WaiterId) -> Option<&mut T> {
         let position = self.position(id)?;
-        self.places[position].1.as_mut()
+        self.slots[position].1.as_mut()
     }
 
-    /// `None` if the waiter had already left the line.
+    /// `None` if the waiter had already left the list.
     pub(crate) fn remove(&mut self, id: WaiterId) -> Option<T> {
         let position = self.position(id)?;
-        let waiter = self.places[position].1.take()?;
-        self.note_departure();
+        let waiter = self.slots[position].1.take()?;
+        self.after_removal();
         Some(waiter)
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = &T> {
-        self.places.iter().filter_map(|(_, waiter)| waiter.as_ref())
+        self.slots.iter().filter_map(|(_, waiter)| waiter.as_ref())
     }
 
     pub(crate) fn into_waiters(self) -> impl Iterator<Item = T> {
-        self.places.into_iter().filter_map(|(_, waiter)| waiter)
+        self.slots.into_iter().filter_map(|(_, waiter)| waiter)
     }
 
     fn position(&self, id: WaiterId) -> Option<usize> {
         // Ids are consecutive until gaps are closed, so the first guess is nearly always right.
-        let guess = usize::try_from(id.0.get().checked_sub(self.places.front()?.0.0.get())?).ok();
+        let guess = usize::try_from(id.0.get().checked_sub(self.slots.front()?.0.0.get())?).ok();
         guess
-            .filter(|&guess| self.places.get(guess).is_some_and(|place| place.0 == id))
-            .or_else(|| self.places.binary_search_by_key(&id, |place| place.0).ok())
+            .filter(|&guess| self.slots.get(guess).is_some_and(|slot| slot.0 == id))
+            .or_else(|| self.slots.binary_search_by_key(&id, |slot| slot.0).ok())
     }
 
     /// Restores the invariants after a waiter has left.
     #[inline]
-    fn note_departure(&mut self) {
+    fn after_removal(&mut self) {
         self.len -= 1;
-        if self.places.len() > self.len {
+        if self.slots.len() > self.len {
             self.close_gaps();
         }
-        if let Some(capacity) = smaller_capacity(self.places.len(), self.places.capacity()) {
-            self.places.shrink_to(capacity);
+        if let Some(capacity) = smaller_capacity(self.slots.len(), self.slots.capacity()) {
+            self.slots.shrink_to(capacity);
         }
     }
 
     fn close_gaps(&mut self) {
-        while self.places.front().is_some_and(|place| place.1.is_none()) {
-            self.places.pop_front();
+        while self.slots.front().is_some_and(|slot| slot.1.is_none()) {
+            self.slots.pop_front();
         }
-        if self.places.len() > 2 * self.len {
-            self.places.retain(|place| place.1.is_some());
+        if self.slots.len() > 2 * self.len {
+            self.slots.retain(|slot| slot.1.is_some());
         }
     }
 }
 
 /// Wakers gathered under a mutex, and woken when this is dropped.
 ///
-/// Declare it before the mutex guard, so that it is dropped after it: a waker is foreign code, and
+/// Declare it before the mutex guard, so that it is dropped after it: a waker is user code, and
 /// may call back. If one of them panics, the others are still woken.
 #[derive(Debug, Default)]
 pub(crate) struct Wakeups {

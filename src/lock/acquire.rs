@@ -19,11 +19,11 @@ use crate::collections::wait_list::WaiterId;
 use crate::context;
 use crate::coop::Yield;
 use crate::explain::blocker::Blocker;
-use crate::sync::Patience;
+use crate::sync::SpinWait;
 
 /// Resolves to a claim that holds its permits.
 pub(super) struct Acquire<H: Handle<V>, P, V = NoValue> {
-    /// Until the first poll.
+    /// The lock, the key and the number of permits, until the first poll.
     request: Option<(H, P, usize)>,
     claim: Option<LaneClaim<H, V>>,
     /// Spent once the key is held. A task that yielded before it joined could be overtaken.
@@ -48,13 +48,13 @@ impl<H: Handle<V, Hasher: BuildHasher>, P: KeyArg<H::Key>, V> Future for Acquire
         // A claim that need not wait is never stored, which lets it stay in registers.
         if let Some((lock, key, permits)) = self.request.take() {
             let mut claim = LaneClaim::join(lock, key, permits, cx.waker());
-            let is_waiting = claim.has_place();
+            let is_waiting = claim.has_id();
             if !is_waiting && self.budget.spend(cx).is_ready() {
-                claim.note_holder();
+                claim.register_holder();
                 return Poll::Ready(claim);
             }
             self.claim = Some(claim);
-            // In a run the wait needs a waker of its own, which the poll below gives it.
+            // In a queue's run, the wait has to store the waker that `poll_wait` makes, so it is polled again.
             if !(is_waiting && context::is_set()) {
                 return Poll::Pending;
             }
@@ -67,11 +67,11 @@ impl<H: Handle<V, Hasher: BuildHasher>, P: KeyArg<H::Key>, V> Future for Acquire
 
 #[inline(always)]
 fn poll_in_task<H: Handle<V>, V>(claim: &mut LaneClaim<H, V>, cx: &mut Context<'_>) -> Poll<()> {
-    if !claim.has_place() {
-        claim.note_holder();
+    if !claim.has_id() {
+        claim.register_holder();
         return Poll::Ready(());
     }
-    context::poll_wait(cx, || Blocker::Primitive("a lock"), |cx| claim.poll_turn(cx.waker()))
+    context::poll_wait(cx, || Blocker::Primitive("a lock"), |cx| claim.poll_granted(cx.waker()))
 }
 
 /// Parks the thread in place of a task. Tokio's cooperative budget does not apply to it.
@@ -88,23 +88,19 @@ pub(super) fn acquire_blocking<H: Handle<V, Hasher: BuildHasher>, V>(
 }
 
 #[cold]
-fn block_until_held<K, S, V>(
-    table: &LaneTable<K, S, V>,
-    lane: Address,
-    place: WaiterId,
-) -> Option<V> {
-    // A key that is handed to a parked thread stays held until that wakes. So whoever comes next
-    // would park too, in a convoy that never ends, unless it outlasts one wake-up. On busy
-    // cores it cannot, and a parked thread is the one that the scheduler runs soonest.
-    let (mut patience, may_pause) = (Patience::default(), !Patience::are_cores_busy());
-    while may_pause && patience.pause() {
-        if let Poll::Ready(value) = table.poll_turn(lane, place, Waker::noop(), None) {
+fn block_until_held<K, S, V>(table: &LaneTable<K, S, V>, lane: Address, id: WaiterId) -> Option<V> {
+    // A key that is handed to a parked thread stays held until that thread wakes. If the next caller parked
+    // at once, so would the one after it, in a convoy that never ends. Spinning for as long as one wake-up
+    // takes breaks the convoy. On busy cores that fails, and the scheduler runs a parked thread sooner.
+    let (mut spin, may_pause) = (SpinWait::default(), !SpinWait::are_cores_busy());
+    while may_pause && spin.pause() {
+        if let Poll::Ready(value) = table.poll_granted(lane, id, Waker::noop(), None) {
             return value;
         }
     }
     let waker = Waker::from(Arc::new(Unpark(thread::current())));
     loop {
-        match table.poll_turn(lane, place, &waker, None) {
+        match table.poll_granted(lane, id, &waker, None) {
             Poll::Ready(value) => return value,
             Poll::Pending => thread::park(),
         }

@@ -1,11 +1,11 @@
-//! One caller's place in line or permits, given up on drop.
+//! One caller's wait for a key, or the permits that it holds. Either is given up on drop.
 
 use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::task::{Poll, Waker, ready};
 
 use super::label::{Label, Text};
-use super::table::{LaneTable, NoValue, Stake};
+use super::table::{ClaimState, LaneTable, NoValue};
 use crate::collections::addressed_map::Address;
 use crate::collections::key_arg::KeyArg;
 use crate::collections::wait_list::WaiterId;
@@ -41,13 +41,13 @@ impl<L: Handle<V>, V> Handle<V> for Arc<L> {
     }
 }
 
-/// Starts as a place in line and becomes held permits. Every future and every guard wraps one.
+/// Starts as a waiter and becomes a holder. Every future and every guard wraps one.
 ///
 /// Cancelling and releasing are the same drop, so no moment between the two can lose a permit or a
 /// value.
 pub(super) struct LaneClaim<H: Handle<V>, V = NoValue> {
     lock: H,
-    stake: Stake<V>,
+    state: ClaimState<V>,
 }
 
 impl<H: Handle<V, Hasher: BuildHasher>, V> LaneClaim<H, V> {
@@ -55,11 +55,11 @@ impl<H: Handle<V, Hasher: BuildHasher>, V> LaneClaim<H, V> {
     #[inline(always)]
     pub(super) fn try_take(lock: H, key: impl KeyArg<H::Key>, permits: usize) -> Option<Self> {
         let mut claim = Self::new(lock, key, permits, None)?;
-        claim.note_holder();
+        claim.register_holder();
         Some(claim)
     }
 
-    /// Takes the permits, or else a place in line.
+    /// Takes the permits, or else joins the wait queue.
     #[inline(always)]
     pub(super) fn join(lock: H, key: impl KeyArg<H::Key>, permits: usize, waker: &Waker) -> Self {
         Self::new(lock, key, permits, Some(waker)).expect("a caller with a waker is never refused")
@@ -72,81 +72,81 @@ impl<H: Handle<V, Hasher: BuildHasher>, V> LaneClaim<H, V> {
         permits: usize,
         waker: Option<&Waker>,
     ) -> Option<Self> {
-        let (stake, spare_key) = lock.table().join(key, permits, waker);
-        let claim = stake.map(|stake| Self { lock, stake });
-        drop(spare_key);
+        let (state, unused_key) = lock.table().join(key, permits, waker);
+        let claim = state.map(|state| Self { lock, state });
+        drop(unused_key);
         claim
     }
 }
 
 impl<H: Handle<V>, V> LaneClaim<H, V> {
     pub(super) fn permits(&self) -> usize {
-        self.stake.permits
+        self.state.permits
     }
 
     #[inline(always)]
     pub(super) fn value(&self) -> &Option<V> {
-        &self.stake.value
+        &self.state.value
     }
 
     #[inline(always)]
     pub(super) fn value_mut(&mut self) -> &mut Option<V> {
-        &mut self.stake.value
+        &mut self.state.value
     }
 
-    /// Right after `join`, whether it is in line. Later, only `poll_turn` can tell for a claim that has a place.
+    /// Right after `join`, this says whether the claim waits. Later, only `poll_granted` can tell.
     #[inline(always)]
-    pub(super) fn has_place(&self) -> bool {
-        self.stake.place.is_some()
+    pub(super) fn has_id(&self) -> bool {
+        self.state.id.is_some()
     }
 
-    /// For a claim that has no place. Lets the run that holds it inherit its waiters' priority.
+    /// For a claim that did not wait. Lets the run that holds it inherit the priority of later waiters.
     #[inline(always)]
-    pub(super) fn note_holder(&mut self) {
-        self.stake.place = self.lock.table().note_holder(self.stake.lane);
+    pub(super) fn register_holder(&mut self) {
+        self.state.id = self.lock.table().register_holder(self.state.lane);
     }
 
     /// It may be polled again once it is ready.
     #[inline(always)]
-    pub(super) fn poll_turn(&mut self, waker: &Waker) -> Poll<()> {
-        let Stake { lane, place, ref mut value, .. } = self.stake;
-        if let Some(place) = place {
+    pub(super) fn poll_granted(&mut self, waker: &Waker) -> Poll<()> {
+        let ClaimState { lane, id, ref mut value, .. } = self.state;
+        if let Some(id) = id {
             let handed =
-                ready!(self.lock.table().poll_turn(lane, place, waker, context::run_link()));
+                ready!(self.lock.table().poll_granted(lane, id, waker, context::run_link()));
             *value = value.take().or(handed);
         }
         Poll::Ready(())
     }
 
-    /// If it is in line, calls `wait`, which returns the key's value once the claim holds the key.
-    /// That gets the stake in pieces, so that the claim can stay in registers.
+    /// If the claim waits, this calls `wait`, which returns the key's value once the claim holds the key.
+    /// `wait` gets the state in pieces, so that the claim can stay in registers.
     #[inline(always)]
     pub(super) fn wait_with(
         &mut self,
         wait: impl FnOnce(&LaneTable<H::Key, H::Hasher, V>, Address, WaiterId) -> Option<V>,
     ) {
-        if let Some(place) = self.stake.place {
-            self.stake.value = wait(self.lock.table(), self.stake.lane, place);
-            self.stake.place = None;
+        if let Some(id) = self.state.id {
+            self.state.value = wait(self.lock.table(), self.state.lane, id);
+            self.state.id = None;
         }
     }
 
     pub(super) fn downgrade(mut self, keep: usize) -> Self {
-        self.lock.table().downgrade(&mut self.stake, keep);
+        self.lock.table().downgrade(&mut self.state, keep);
         self
     }
 
     /// The claim must hold its permits.
     pub(super) fn set_label(&mut self, text: Text<'_>) {
-        self.lock.table().set_label(&mut self.stake, Label::new(text));
+        self.lock.table().set_label(&mut self.state, Label::new(text));
     }
 }
 
 impl<H: Handle<V>, V> Drop for LaneClaim<H, V> {
     #[inline(always)]
     fn drop(&mut self) {
-        let Stake { lane, permits, place, ref mut value } = self.stake;
-        self.lock.table().leave(lane, permits, place, value.take());
+        let ClaimState { lane, permits, id, ref mut value } = self.state;
+        self.lock.table().leave(lane, permits, id, value.take());
     }
 }
 

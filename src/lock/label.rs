@@ -103,21 +103,21 @@ impl Label {
     }
 }
 
-/// The labels of one lane, by their holders' places.
+/// The labels of one lane, by their holders' ids.
 #[derive(Default)]
 pub(super) struct Labels(BTreeMap<WaiterId, Label>);
 
 impl Labels {
-    /// Changes the text at `place`, or else adds the label.
-    pub(super) fn set(&mut self, place: WaiterId, label: Label) {
-        match self.0.get_mut(&place) {
+    /// Changes the text at `id`, or else adds the label.
+    pub(super) fn set(&mut self, id: WaiterId, label: Label) {
+        match self.0.get_mut(&id) {
             Some(earlier) => earlier.text = label.text,
-            None => _ = self.0.insert(place, label),
+            None => _ = self.0.insert(id, label),
         }
     }
 
-    pub(super) fn remove(&mut self, place: WaiterId) {
-        self.0.remove(&place);
+    pub(super) fn remove(&mut self, id: WaiterId) {
+        self.0.remove(&id);
     }
 
     pub(super) fn report(&self) -> Vec<HolderLabel> {

@@ -1,8 +1,21 @@
 //! The lanes of one lock, spread over shards that each have a mutex.
 //!
-//! Keys, values and wakers are the user's code. Under a mutex values are only moved, and keys and
-//! wakers only compared and cloned, before anything changes, so a panic leaves the lanes whole.
-//! They are woken and dropped after it, so they may call back.
+//! Every change to a lane is one step under its shard's mutex, which is never held across an `.await`.
+//!
+//! # Invariants
+//!
+//! - A key has at most one lane. `join` looks for it and inserts it under one hold of the mutex, so two first
+//!   callers cannot both become its holder.
+//! - A lane exists exactly while somebody holds or awaits its key. The last claim to leave removes it under
+//!   the same hold in which it finds that it is the last, so a newcomer joins the old lane or makes a new one.
+//! - A claim finds its lane by [`Address`]. So a guard needs no copy of its key, and an unlock runs neither
+//!   `Hash` nor `Eq`.
+//!
+//! # User code
+//!
+//! Under a mutex, values are only moved, and keys and wakers are only compared and cloned. That happens before
+//! anything changes, so a panic leaves the lanes whole. Wakers are woken, and keys and wakers dropped, after the
+//! mutex is released, so they may call back. A binding such as `_own_waker` exists to delay such a drop.
 
 use std::borrow::Borrow;
 use std::hash::{BuildHasher, Hash};
@@ -24,12 +37,12 @@ const LEAST_SHARDS: usize = 64;
 #[cfg(test)]
 const LEAST_SHARDS: usize = 2;
 
-/// The value type of the plain locks. As it has no values, the code and the bytes that would handle
-/// one are compiled away.
+/// The value type of the plain locks. It is uninhabited, so the code and the bytes that would handle
+/// a value are compiled away.
 pub(super) enum NoValue {}
 
 /// What the table has for a key. A value is in one place at a time: here, with the key's holder, or
-/// in the lane's parcel on its way from one holder to the next.
+/// in the lane's hand-off slot on its way from one holder to the next.
 pub(super) enum Slot<V> {
     Idle(V),
     Busy(Lane<V>),
@@ -44,11 +57,11 @@ impl<V> Slot<V> {
         }
     }
 
-    /// For a caller that has a stake in it.
+    /// For a caller that has a claim on it.
     #[inline(always)]
     pub(super) fn lane(&mut self) -> &mut Lane<V> {
         match self {
-            Self::Idle(_) => unreachable!("a lane lives as long as anybody has a stake in it"),
+            Self::Idle(_) => unreachable!("a lane lives as long as anybody has a claim on it"),
             Self::Busy(lane) => lane,
         }
     }
@@ -67,13 +80,13 @@ pub(super) struct LaneTable<K, S, V = NoValue> {
     pub(super) hasher: S,
 }
 
-/// Identifies one holder or waiter to the table. A lane lives while anybody has a stake in it.
-pub(super) struct Stake<V> {
+/// Identifies one holder or waiter to the table. A lane lives while anybody has a claim on it.
+pub(super) struct ClaimState<V> {
     pub(super) lane: Address,
     pub(super) permits: usize,
-    /// It has one if it has waited, has a label, or is a run's.
-    pub(super) place: Option<WaiterId>,
-    /// The key's value, once it has seen that it holds the key.
+    /// Only a claim that has waited, has a label, or was made by a queue's run needs an id.
+    pub(super) id: Option<WaiterId>,
+    /// The key's value, once the claim has seen that it holds the key.
     pub(super) value: Option<V>,
 }
 
@@ -91,9 +104,9 @@ impl<K, S, V> LaneTable<K, S, V> {
         self.shards.lock_for(hash)
     }
 
-    /// Takes `permits` of a key, or else gets in line if there is a `waker`.
+    /// Takes `permits` of a key, or else joins its wait queue if there is a `waker`.
     ///
-    /// A key that was not stored is returned. The caller drops it only once a claim owns the stake,
+    /// A key that was not stored is returned. The caller drops it only once a claim owns the state,
     /// so that a panic in the key's `Drop` cannot leak the permits.
     #[inline(always)]
     pub(super) fn join<P: KeyArg<K>>(
@@ -101,34 +114,34 @@ impl<K, S, V> LaneTable<K, S, V> {
         key: P,
         permits: usize,
         waker: Option<&Waker>,
-    ) -> (Option<Stake<V>>, Option<P>)
+    ) -> (Option<ClaimState<V>>, Option<P>)
     where
         S: BuildHasher,
     {
         let (hash, is_recyclable) = (self.hasher.hash_one(&key), key.is_recyclable());
         let mut shard = self.shard(hash);
         let new_lane = || Slot::Busy(Lane::held(self.permits_per_key - permits));
-        let stake = |lane, place, value| Stake { lane, permits, place, value };
+        let state = |lane, id, value| ClaimState { lane, permits, id, value };
         let Some((address, slot)) = shard.find(hash, |other| key.matches(other)) else {
             let address = shard.insert_recycling(hash, key, is_recyclable, new_lane());
-            return (Some(stake(address, None, None)), None);
+            return (Some(state(address, None, None)), None);
         };
         let Slot::Busy(lane) = slot else {
             let Slot::Idle(value) = mem::replace(slot, new_lane()) else { unreachable!() };
-            return (Some(stake(address, None, Some(value))), Some(key));
+            return (Some(state(address, None, Some(value))), Some(key));
         };
         if lane.try_take(permits) {
-            return (Some(stake(address, None, None)), Some(key));
+            return (Some(state(address, None, None)), Some(key));
         }
-        let place = waker.map(|waker| lane.enqueue(permits, waker.clone()));
-        (place.map(|place| stake(address, Some(place), None)), Some(key))
+        let id = waker.map(|waker| lane.enqueue(permits, waker.clone()));
+        (id.map(|id| state(address, Some(id), None)), Some(key))
     }
 
-    /// Ready with the key's value, once the waiter at `place` has been handed its permits.
-    pub(super) fn poll_turn(
+    /// Ready with the key's value, once the waiter at `id` has been handed its permits.
+    pub(super) fn poll_granted(
         &self,
         address: Address,
-        place: WaiterId,
+        id: WaiterId,
         waker: &Waker,
         run: Option<RunLink>,
     ) -> Poll<Option<V>> {
@@ -136,46 +149,48 @@ impl<K, S, V> LaneTable<K, S, V> {
         let mut shard = self.shard(address.hash);
         let lane = lane_at(&mut shard, address);
         if let Some(run) = run {
-            lane.note_run(place, run, &mut wakeups);
+            lane.register_run(id, run, &mut wakeups);
         }
-        let Some(stored) = lane.waker_mut(place) else {
-            return Poll::Ready(lane.take_parcel());
+        // A release takes the waiter out of the queue and wakes its stored waker, under this mutex. So either
+        // this poll finds the waiter gone, or the release finds the new waker.
+        let Some(stored) = lane.waker_mut(id) else {
+            return Poll::Ready(lane.take_handoff());
         };
         let _stale_waker = refresh(stored, waker);
         drop(shard);
         Poll::Pending
     }
 
-    /// For a holder that has not waited. If a run is polling it, this returns its new place.
+    /// Records the run, if any, that is polling a holder which has not waited. Returns the holder's new id.
     #[inline(always)]
-    pub(super) fn note_holder(&self, address: Address) -> Option<WaiterId> {
-        if context::is_set() { self.note_holders_run(address) } else { None }
+    pub(super) fn register_holder(&self, address: Address) -> Option<WaiterId> {
+        if context::is_set() { self.register_holders_run(address) } else { None }
     }
 
     #[cold]
-    fn note_holders_run(&self, address: Address) -> Option<WaiterId> {
+    fn register_holders_run(&self, address: Address) -> Option<WaiterId> {
         let (run, mut wakeups) = (context::run_link()?, Wakeups::default());
         let mut shard = self.shard(address.hash);
         let lane = lane_at(&mut shard, address);
-        let place = lane.new_place();
-        lane.note_run(place, run, &mut wakeups);
-        Some(place)
+        let id = lane.new_id();
+        lane.register_run(id, run, &mut wakeups);
+        Some(id)
     }
 
-    /// Releases a holder's permits or cancels a waiter, whichever the stake has become.
+    /// Releases a holder's permits or cancels a waiter, whichever the claim has become.
     ///
-    /// It takes a [`Stake`] in pieces and is not inlined, so that a guard can live in registers.
+    /// It takes a [`ClaimState`] in pieces and is not inlined, so that a guard can live in registers.
     #[inline(never)]
     pub(super) fn leave(
         &self,
         address: Address,
         permits: usize,
-        place: Option<WaiterId>,
+        id: Option<WaiterId>,
         value: Option<V>,
     ) {
         let mut shard = self.shard(address.hash);
         // A waiter that was handed the key and is dropped before its next poll has no value yet.
-        let value = value.or_else(|| place.and_then(|_| shard.get(address)?.lane().take_parcel()));
+        let value = value.or_else(|| id.and_then(|_| shard.get(address)?.lane().take_handoff()));
         if value.is_none() {
             if let Some(_lane) = shard.recycle_if(address, Slot::has_one_claim) {
                 drop(shard);
@@ -192,26 +207,26 @@ impl<K, S, V> LaneTable<K, S, V> {
                 *slot = Slot::Idle(value);
                 return;
             }
-            *slot.lane().parcel() = Some(value);
+            *slot.lane().handoff() = Some(value);
         }
         let mut wakeups = Wakeups::default();
-        let _own_waker = slot.lane().leave(permits, place, &mut wakeups);
+        let _own_waker = slot.lane().leave(permits, id, &mut wakeups);
         drop(shard);
     }
 
     /// Lowers a holder's permits to `keep`.
-    pub(super) fn downgrade(&self, stake: &mut Stake<V>, keep: usize) {
+    pub(super) fn downgrade(&self, state: &mut ClaimState<V>, keep: usize) {
         let mut wakeups = Wakeups::default();
-        let mut shard = self.shard(stake.lane.hash);
-        lane_at(&mut shard, stake.lane).give_back(stake.permits - keep, &mut wakeups);
-        stake.permits = keep;
+        let mut shard = self.shard(state.lane.hash);
+        lane_at(&mut shard, state.lane).release_some(state.permits - keep, &mut wakeups);
+        state.permits = keep;
     }
 
-    pub(super) fn set_label(&self, holder: &mut Stake<V>, label: Label) {
+    pub(super) fn set_label(&self, holder: &mut ClaimState<V>, label: Label) {
         let mut shard = self.shard(holder.lane.hash);
         let lane = lane_at(&mut shard, holder.lane);
-        let place = *holder.place.get_or_insert_with(|| lane.new_place());
-        lane.labels_mut().set(place, label);
+        let id = *holder.id.get_or_insert_with(|| lane.new_id());
+        lane.labels_mut().set(id, label);
     }
 
     /// Looks at the lane of `key`, if it has one.
@@ -280,7 +295,7 @@ impl<K, S, V> LaneTable<K, S, V> {
 
 #[inline(always)]
 fn slot_at<K, V>(shard: &mut Shard<K, V>, address: Address) -> &mut Slot<V> {
-    shard.get(address).expect("a lane lives as long as anybody has a stake in it")
+    shard.get(address).expect("a lane lives as long as anybody has a claim on it")
 }
 
 #[inline(always)]

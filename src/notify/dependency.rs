@@ -1,15 +1,17 @@
-//! A queue's key that depends on a notifier's.
+//! Lets a queue's key depend on a notifier's key.
 //!
-//! No wake-up is lost. A run notes the epoch before it reads anything, and a change is notified after it has
-//! been made. So a change that the run has missed is notified at a later epoch. If that is after the
-//! subscription, it wakes the subscriber. If it is before, the subscription finds it among the recent ones.
+//! A handler reads the state first and calls `depend_on` afterwards, so a change can fall in between. It is not
+//! lost. A run records the process-wide epoch before it reads anything, and a change is notified after it has been
+//! made. So a change that the run has missed is notified at a later epoch. If that comes after the subscription, it
+//! wakes the subscriber. If it came before, `add_dependent` finds it among the recent notifications. The
+//! subscription and that check happen under one hold of the notifier's mutex.
 
 use std::fmt::Debug;
 use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
 
 use super::KeyedNotify;
-use super::subjects::Subscription;
+use super::registry::Subscription;
 use crate::context::{self, Dependency, RunLink};
 use crate::explain::text::on_one_line;
 
@@ -19,7 +21,7 @@ impl<K: Hash + Eq + Clone + Debug + Send + 'static> KeyedNotify<K> {
     ///
     /// - It may come long after the handler has read the state. If `key` may have been notified since the run
     ///   began, a dependency that is new costs one more run.
-    /// - The look must be the run's own. If runs share it through a [`SingleFlight`](crate::SingleFlight), which can
+    /// - The run must read the state itself. If runs share a read through a [`SingleFlight`](crate::SingleFlight), which can
     ///   give an older answer, [`forget`](crate::SingleFlight::forget) the key before you notify.
     /// - A run's dependencies replace those of the last, so state them on every run. A failed run's add to them.
     /// - They outlast [`Action::done`](crate::Action::done) and [`give_up`](crate::Action::give_up). Such a key
@@ -76,18 +78,17 @@ impl<K: Hash + Eq + Clone + Debug + Send + 'static> KeyedNotify<K> {
     }
 
     pub(crate) fn add_dependent(&self, run: &RunLink, key: K) {
-        let (hash, mut key) = (self.subjects.hasher.hash_one(&key), Some(key));
+        let (hash, mut key) = (self.registry.hasher.hash_one(&key), Some(key));
         let Some(dependent) = run.dependent() else { return };
-        let mut table = self.subjects.table.lock();
+        let mut table = self.registry.table.lock();
         let address = table.enter(hash, &mut key);
-        let subject = (Arc::as_ptr(&self.subjects).addr(), address);
+        let subject = (Arc::as_ptr(&self.registry).addr(), address);
         if dependent.renew(subject) {
             return;
         }
         let listeners = &mut table.keys[address];
-        let place = listeners.wakers.push_back(dependent.waker(subject));
-        let subscription =
-            Subscription { subjects: Arc::downgrade(&self.subjects), address, place };
+        let id = listeners.wakers.push_back(dependent.waker(subject));
+        let subscription = Subscription { registry: Arc::downgrade(&self.registry), address, id };
         let dependency = KeyDependency { subscription, earlier: listeners.notifications };
         dependent.insert(subject, Arc::new(dependency));
         let may_have_missed = table.recent.may_include(hash, run.origin().began);
@@ -106,8 +107,8 @@ struct KeyDependency<K> {
 
 impl<K: Clone + Debug + Send> Dependency for KeyDependency<K> {
     fn describe(&self) -> Option<String> {
-        let subjects = self.subscription.subjects.upgrade()?;
-        let table = subjects.table.lock();
+        let registry = self.subscription.registry.upgrade()?;
+        let table = registry.table.lock();
         let (key, listeners) = table.keys.entry(self.subscription.address);
         let (key, notifications) = (key.clone(), listeners.notifications - self.earlier);
         drop(table);
@@ -120,6 +121,6 @@ impl<K: Clone + Debug + Send> Dependency for KeyDependency<K> {
     }
 
     fn has_notifier(&self) -> bool {
-        self.subscription.subjects.strong_count() > 0
+        self.subscription.registry.strong_count() > 0
     }
 }

@@ -1,4 +1,24 @@
-//! Waiting for a change of somebody else's state: [`KeyedNotify`].
+//! [`KeyedNotify`] tells whoever depends on a key that its state has changed.
+//!
+//! Any task can wait for a key, as below. A queue's handler can instead have its own key run again, with
+//! [`depend_on`](KeyedNotify::depend_on).
+//!
+//! ```
+//! use std::cell::Cell;
+//! use keylane::KeyedNotify;
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() {
+//! let (networks, state) = (KeyedNotify::new(), Cell::new("down"));
+//!
+//! let boot_vm = networks.wait_until("net-1", || state.get() == "up");
+//! let bring_up = async {
+//!     state.set("up"); // Change first, and notify afterwards.
+//!     networks.notify("net-1");
+//! };
+//! tokio::join!(boot_vm, bring_up);
+//! # }
+//! ```
 
 #[cfg(feature = "queue")]
 mod dependency;
@@ -6,7 +26,7 @@ mod dependency;
 mod models;
 #[cfg(feature = "queue")]
 mod recent;
-mod subjects;
+mod registry;
 
 use std::borrow::Borrow;
 use std::fmt;
@@ -16,7 +36,7 @@ use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 use std::task::Poll;
 
-use self::subjects::{Subjects, Subscription};
+use self::registry::{Registry, Subscription};
 use crate::context;
 use crate::coop::Yield;
 use crate::explain::blocker::Blocker;
@@ -56,7 +76,7 @@ use crate::explain::blocker::Blocker;
 /// # }
 /// ```
 pub struct KeyedNotify<K> {
-    subjects: Arc<Subjects<K>>,
+    registry: Arc<Registry<K>>,
 }
 
 // User code runs under its mutex only before anything changes.
@@ -66,12 +86,12 @@ impl<K> RefUnwindSafe for KeyedNotify<K> {}
 impl<K> KeyedNotify<K> {
     /// Creates one that nobody depends on.
     pub fn new() -> Self {
-        Self { subjects: Arc::new(Subjects::new()) }
+        Self { registry: Arc::new(Registry::new()) }
     }
 
     /// How many keys somebody waits for or depends on.
     pub fn len(&self) -> usize {
-        self.subjects.len()
+        self.registry.len()
     }
 
     /// Whether nobody waits for or depends on any key.
@@ -91,10 +111,10 @@ impl<K: Hash + Eq> KeyedNotify<K> {
         K: Borrow<Q>,
         Q: Hash + Eq + ?Sized,
     {
-        self.subjects.notify(key);
+        self.registry.notify(key);
     }
 
-    /// Waits until `is_so` returns `true`. It is asked at once, after each notification of `key`, and whenever
+    /// Waits until `condition` returns `true`. It is called at once, after each notification of `key`, and whenever
     /// the future is polled. A state that comes and goes between two polls is not seen.
     ///
     /// In a queue's handler, prefer [`depend_on`](Self::depend_on), or put this in
@@ -104,13 +124,13 @@ impl<K: Hash + Eq> KeyedNotify<K> {
     /// # Cancel safety
     ///
     /// Cancelling loses nothing.
-    pub async fn wait_until(&self, key: K, mut is_so: impl FnMut() -> bool) {
-        if !is_so() {
-            let (subscription, _key) = Subscription::new(&self.subjects, key);
+    pub async fn wait_until(&self, key: K, mut condition: impl FnMut() -> bool) {
+        if !condition() {
+            let (subscription, _key) = Subscription::new(&self.registry, key);
             let mut poll = |cx: &mut std::task::Context<'_>| {
-                // The waker comes first, so a change after the look below finds it.
+                // The waker is stored first. A change that the check below misses is notified later, and wakes it.
                 subscription.set_waker(cx.waker());
-                if is_so() { Poll::Ready(()) } else { Poll::Pending }
+                if condition() { Poll::Ready(()) } else { Poll::Pending }
             };
             poll_fn(|cx| context::poll_wait(cx, || Blocker::Notification, &mut poll)).await;
         }
@@ -121,7 +141,7 @@ impl<K: Hash + Eq> KeyedNotify<K> {
 
 impl<K> Clone for KeyedNotify<K> {
     fn clone(&self) -> Self {
-        Self { subjects: self.subjects.clone() }
+        Self { registry: self.registry.clone() }
     }
 }
 

@@ -6,15 +6,15 @@ use std::time::Duration;
 use spin::mutex::SpinMutex;
 pub(crate) use spin::mutex::SpinMutexGuard as BriefMutexGuard;
 
-use super::Patience;
+use super::spin_wait::SpinWait;
 
 /// From this long on, a waiter is served before those who come later.
 const STARVING: Duration = Duration::from_millis(1);
 /// A waiter sleeps for this share of what it has waited, and so oversleeps by no more than that.
-const NAPS_IN_A_WAIT: u32 = 8;
+const SLEEPS_IN_A_WAIT: u32 = 8;
 /// A sleep of no time would return without leaving the core.
-const SHORTEST_NAP: Duration = Duration::from_micros(1);
-const LONGEST_NAP: Duration = Duration::from_millis(1);
+const SHORTEST_SLEEP: Duration = Duration::from_micros(1);
+const LONGEST_SLEEP: Duration = Duration::from_millis(1);
 
 /// Unlocks with a plain store, which saves one of the two atomic operations of an ordinary mutex.
 ///
@@ -40,14 +40,14 @@ impl<T> BriefMutex<T> {
 
     #[cold]
     fn wait(&self) -> BriefMutexGuard<'_, T> {
-        let (mut patience, mut precedence) = (Patience::default(), None);
+        let (mut spin, mut precedence) = (SpinWait::default(), None);
         loop {
-            if !patience.pause() {
-                let waited = patience.waited();
+            if !spin.pause() {
+                let waited = spin.waited();
                 if waited >= STARVING && precedence.is_none() {
                     precedence = Some(self.precedence.lock());
                 } else {
-                    thread::sleep((waited / NAPS_IN_A_WAIT).clamp(SHORTEST_NAP, LONGEST_NAP));
+                    thread::sleep((waited / SLEEPS_IN_A_WAIT).clamp(SHORTEST_SLEEP, LONGEST_SLEEP));
                 }
             }
             // Looking before trying leaves the cache line with the holder.

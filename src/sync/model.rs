@@ -9,7 +9,7 @@ pub(crate) use loom::sync::MutexGuard;
 pub(crate) use loom::sync::atomic::AtomicUsize;
 pub(crate) use loom::thread::JoinHandle;
 
-/// In words.
+/// The stack size of a model's thread, in words.
 const STACK: usize = 0x4000;
 
 #[derive(Debug, Default)]
@@ -30,11 +30,11 @@ pub(crate) type BriefMutexGuard<'a, T> = MutexGuard<'a, T>;
 
 /// One pause shows all that more would, with fewer interleavings.
 #[derive(Default)]
-pub(crate) struct Patience {
+pub(crate) struct SpinWait {
     is_spent: bool,
 }
 
-impl Patience {
+impl SpinWait {
     pub(crate) fn are_cores_busy() -> bool {
         false
     }
@@ -80,7 +80,7 @@ fn check(preemption_bound: Option<usize>, scenario: impl Fn() + Send + Sync + 's
     });
 }
 
-/// Polls once with a waker that does nothing, which puts a future in line.
+/// Polls once with a waker that does nothing, which makes a future join its wait queue.
 pub(crate) fn poll_once<F: Future + ?Sized>(future: Pin<&mut F>) -> Poll<F::Output> {
     future.poll(&mut Context::from_waker(Waker::noop()))
 }

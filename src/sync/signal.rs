@@ -36,12 +36,12 @@ impl Signal {
 
     /// Ends once the signal has ever fired.
     pub(crate) fn first_firing(self: &Arc<Self>) -> Listener {
-        Listener { signal: self.clone(), firings: 0, place: None }
+        Listener { signal: self.clone(), firings: 0, registration: None }
     }
 
     /// Ends once the signal fires after this call.
     pub(crate) fn next_firing(self: &Arc<Self>) -> Listener {
-        Listener { signal: self.clone(), firings: self.firings(), place: None }
+        Listener { signal: self.clone(), firings: self.firings(), registration: None }
     }
 }
 
@@ -55,7 +55,7 @@ pub(crate) struct Listener {
     signal: Arc<Signal>,
     firings: usize,
     /// With a copy of the waker, so that polling again from the same task takes no mutex.
-    place: Option<(WaiterId, Waker)>,
+    registration: Option<(WaiterId, Waker)>,
 }
 
 impl Listener {
@@ -64,7 +64,7 @@ impl Listener {
     }
 
     fn leave(&mut self) {
-        if let Some((id, _)) = self.place.take() {
+        if let Some((id, _)) = self.registration.take() {
             // Bound to a name, so that it is dropped after the guard.
             let _waker = self.signal.listeners.lock().remove(id);
         }
@@ -78,18 +78,19 @@ impl Future for Listener {
         if self.has_fired() {
             return Poll::Ready(());
         }
-        if self.place.as_ref().is_some_and(|(_, waker)| waker.will_wake(cx.waker())) {
+        if self.registration.as_ref().is_some_and(|(_, waker)| waker.will_wake(cx.waker())) {
             return Poll::Pending;
         }
         self.leave();
         let (stored, copy) = (cx.waker().clone(), cx.waker().clone());
         let mut listeners = self.signal.listeners.lock();
+        // A firing since the check above has already emptied the list, and would never wake this waker.
         if self.has_fired() {
             return Poll::Ready(());
         }
         let id = listeners.push_back(stored);
         drop(listeners);
-        self.place = Some((id, copy));
+        self.registration = Some((id, copy));
         Poll::Pending
     }
 }

@@ -1,13 +1,21 @@
 //! One caller's part in a shared call.
 //!
-//! The holder of a key's lane is the leader, who makes the call. Followers wait in its line, and
-//! share the cell in its parcel. A leader that is dropped hands the lane on to one of them. One
-//! that has a result fills the cell and removes the lane in one step. So a follower finds its lane
-//! gone exactly if its cell is full, and a later caller never sees an old result.
+//! The holder of a key's lane is the *leader*, who makes the call. The *followers* are the lane's waiters. They
+//! share one cell for the result, which the lane keeps in its [`Flight`].
 //!
-//! A leader may hand its call to the lane, and join the line itself. That owned call then is the holder.
-//! Whichever follower polls it to its end acts for it, and so does the last one to leave. If it ends with no
-//! result, the first follower to be polled takes the lane from it.
+//! # Invariants
+//!
+//! - A lane has one call at a time. A leader that is dropped drops its call first, and then hands the lane to a
+//!   follower, who makes its own.
+//! - A leader that has a result fills the cell and removes the lane under one hold of the mutex. So a follower
+//!   finds its lane gone exactly if its cell is full, and a later caller never sees an old result.
+//! - `forget` hides a lane from new callers. Those who have joined still reach it by its address.
+//!
+//! # Owned calls
+//!
+//! A leader may detach its call and become a follower itself. The [`OwnedCall`] is then the lane's holder. The
+//! follower that polls it to its end shares the result, and the last follower to leave cancels it. If it ends with
+//! no result, the first follower to be polled takes the lane from it.
 
 use std::hash::BuildHasher;
 use std::panic::resume_unwind;
@@ -15,8 +23,8 @@ use std::pin::Pin;
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Waker, ready};
 
-use super::owned::{BoxedCall, OwnedCall, Sharer};
-use super::parcel::{Flight, Flights};
+use super::owned::{BoxedCall, OwnedCall, Participant};
+use super::shared::{Flight, Flights};
 use crate::collections::addressed_map::Address;
 use crate::collections::key_arg::KeyArg;
 use crate::collections::wait_list::{WaiterId, Wakeups};
@@ -31,12 +39,12 @@ pub(super) struct Caller<'a, K, V, S> {
     flights: &'a Flights<K, V, S>,
     /// `None` once it has removed the lane.
     lane: Option<Address>,
-    /// It has one if it has followed, or is a run's.
-    place: Option<WaiterId>,
-    /// The cell, until it has seen that it leads.
-    following: Option<Arc<OnceLock<V>>>,
-    /// The owned call that it follows.
-    sharer: Option<Box<Sharer<V>>>,
+    /// Only a caller that has followed, or that is in a queue's run, needs an id.
+    id: Option<WaiterId>,
+    /// Where a follower will find the result. It is `None` for a caller that knows that it leads.
+    shared_result: Option<Arc<OnceLock<V>>>,
+    /// Its part in the owned call that it follows, if there is one.
+    participant: Option<Box<Participant<V>>>,
     /// It leads because it had waited longest.
     was_oldest: bool,
 }
@@ -68,13 +76,14 @@ impl<'a, K, V, S: BuildHasher, P: KeyArg<K>> Future for Join<'a, K, V, S, P> {
         let Self { flights, key, caller, budget } = self.get_mut();
         if let Some(key) = key.take() {
             let joined = caller.insert(Caller::join(flights, key, cx.waker()));
-            // In a run the wait needs a waker of its own, which the poll below gives it.
-            if joined.following.is_some() && joined.sharer.is_none() && !context::is_set() {
+            // In a queue's run, the wait has to store the waker that `poll_wait` makes, so it is polled again.
+            if joined.shared_result.is_some() && joined.participant.is_none() && !context::is_set()
+            {
                 return Poll::Pending;
             }
         }
         let joined = caller.as_mut().expect("polled after completion");
-        if joined.following.is_some() {
+        if joined.shared_result.is_some() {
             ready!(joined.poll_follower(cx));
         }
         ready!(budget.spend(cx));
@@ -93,16 +102,17 @@ impl<'a, K, V, S> Caller<'a, K, V, S> {
         let Some((address, slot)) = shard.find(hash, |it| key.matches(it)) else {
             let address = shard.insert(hash, key.into_key(), Slot::Busy(Lane::held(0)));
             drop(shard);
-            return Self::holder(flights, address, flights.note_holder(address));
+            return Self::holder(flights, address, flights.register_holder(address));
         };
-        let place = slot.lane().enqueue(1, waker.clone());
+        let id = slot.lane().enqueue(1, waker.clone());
         let flight = Flight::of(slot.lane());
-        let (cell, owned) = (flight.cell.clone(), flight.owned.clone());
+        let (result, owned) = (flight.result.clone(), flight.owned.clone());
         drop(shard);
-        // It has to exist before the key's `Drop` can panic, so that its place is given up.
-        let (following, sharer) = (Some(cell), owned.map(|call| Sharer::new(call, place, false)));
-        let (lane, place) = (Some(address), Some(place));
-        let caller = Self { flights, lane, place, following, sharer, was_oldest: false };
+        // The caller has to exist before anything below can panic, so that its drop leaves the wait queue.
+        let (shared_result, participant) =
+            (Some(result), owned.map(|call| Participant::new(call, id, false)));
+        let (lane, id) = (Some(address), Some(id));
+        let caller = Self { flights, lane, id, shared_result, participant, was_oldest: false };
         drop(key);
         assert!(
             !CallId::new(flights, address).is_entered(),
@@ -111,44 +121,44 @@ impl<'a, K, V, S> Caller<'a, K, V, S> {
         caller
     }
 
-    /// For a leader.
+    /// Identifies a leader's call.
     #[inline(always)]
     pub(super) fn call_id(&self) -> CallId {
         CallId::new(self.flights, self.lane.expect("a leader has its lane"))
     }
 
-    /// Dropping it hands the lane on.
+    /// A caller that holds the lane, and hands it on when it is dropped.
     #[inline(always)]
-    fn holder(flights: &'a Flights<K, V, S>, address: Address, place: Option<WaiterId>) -> Self {
+    fn holder(flights: &'a Flights<K, V, S>, address: Address, id: Option<WaiterId>) -> Self {
         Self {
             flights,
             lane: Some(address),
-            place,
-            following: None,
-            sharer: None,
+            id,
+            shared_result: None,
+            participant: None,
             was_oldest: false,
         }
     }
 
     /// Makes a leader's call the lane's own, and the leader one of its followers.
-    pub(super) fn hand_over(&mut self, call: BoxedCall<V>) {
+    pub(super) fn detach_call(&mut self, call: BoxedCall<V>) {
         let address = self.lane.expect("a leader has its lane");
         let (call, mut wakeups) =
-            (OwnedCall::new(call, self.call_id(), self.place), Wakeups::default());
+            (OwnedCall::new(call, self.call_id(), self.id), Wakeups::default());
         let mut shard = self.flights.shard(address.hash);
         let lane = shard[address].lane();
-        // Those who are in line have yet to hear that there is a call for them to poll.
+        // The present waiters have to learn that there is a call for them to poll.
         lane.wake_waiters(&mut wakeups);
-        let (place, flight) = (lane.enqueue(1, Waker::noop().clone()), Flight::of(lane));
+        let (id, flight) = (lane.enqueue(1, Waker::noop().clone()), Flight::of(lane));
         flight.owned = Some(call.clone());
-        (self.place, self.following) = (Some(place), Some(flight.cell.clone()));
-        (self.sharer, self.was_oldest) = (Some(Sharer::new(call, place, true)), false);
+        (self.id, self.shared_result) = (Some(id), Some(flight.result.clone()));
+        (self.participant, self.was_oldest) = (Some(Participant::new(call, id, true)), false);
     }
 
     /// The result of another caller's call.
     #[inline(always)]
     pub(super) fn shared(&self) -> Option<&V> {
-        self.following.as_ref()?.get()
+        self.shared_result.as_ref()?.get()
     }
 
     /// The lane, unless it is known to be gone.
@@ -159,15 +169,15 @@ impl<'a, K, V, S> Caller<'a, K, V, S> {
 
     /// Ready once it leads, or has a result to share.
     pub(super) fn poll_follower(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        if self.following.is_none() {
+        if self.shared_result.is_none() {
             return Poll::Ready(());
         }
         loop {
-            let (mut sharer, mut owned) = (self.sharer.take(), None);
+            let (mut participant, mut owned) = (self.participant.take(), None);
             let mut poll_lane = |cx: &mut Context<'_>| self.poll_lane(cx.waker(), &mut owned);
-            let polled = match &mut sharer {
+            let polled = match &mut participant {
                 None => context::poll_wait(cx, blocker, poll_lane),
-                Some(sharer) => match sharer.poll(cx, blocker, &mut poll_lane) {
+                Some(participant) => match participant.poll(cx, blocker, &mut poll_lane) {
                     (polled, Poll::Pending) => polled,
                     (_, Poll::Ready(result)) => {
                         self.share(self.lane.expect("an owned call has its lane"), result);
@@ -175,23 +185,27 @@ impl<'a, K, V, S> Caller<'a, K, V, S> {
                     }
                 },
             };
-            // The sharer listens by now, so a call that is abandoned after this look wakes it.
-            if let Some(sharer) = sharer.as_ref().filter(|sharer| sharer.call.is_abandoned()) {
-                if let Some(panic) = sharer.own_panic() {
+            // The participant listens by now, so a call that is abandoned after this look wakes it.
+            if let Some(participant) =
+                participant.as_ref().filter(|participant| participant.call.is_abandoned())
+            {
+                if let Some(panic) = participant.own_panic() {
                     resume_unwind(panic);
                 }
                 if polled.is_pending() {
-                    self.take_over(&sharer.call);
+                    self.take_over(&participant.call);
                     continue;
                 }
             }
-            let known = sharer.as_ref().map(|sharer| Arc::as_ptr(&sharer.call));
+            // The lane may have got an owned call, or another one, since this follower last looked. Its waker is
+            // then not registered with that call, so it goes round again.
+            let known = participant.as_ref().map(|participant| Arc::as_ptr(&participant.call));
             let is_same = known == owned.as_ref().map(Arc::as_ptr);
             if polled.is_pending() && is_same {
-                self.sharer = sharer;
+                self.participant = participant;
             } else if polled.is_pending() {
-                self.sharer =
-                    owned.zip(self.place).map(|(call, place)| Sharer::new(call, place, false));
+                self.participant =
+                    owned.zip(self.id).map(|(call, id)| Participant::new(call, id, false));
                 continue;
             }
             return polled;
@@ -200,20 +214,20 @@ impl<'a, K, V, S> Caller<'a, K, V, S> {
 
     /// As `poll_follower`, but only for what its lane says. It sets `owned` to the lane's owned call.
     fn poll_lane(&mut self, waker: &Waker, owned: &mut Option<Arc<OwnedCall<V>>>) -> Poll<()> {
-        let Some((address, place)) = self.live_lane().zip(self.place) else {
+        let Some((address, id)) = self.live_lane().zip(self.id) else {
             return Poll::Ready(());
         };
         let (run, mut wakeups) = (context::run_link(), Wakeups::default());
         let mut shard = self.flights.shard(address.hash);
         let Some(slot) = shard.get(address) else { return Poll::Ready(()) };
         if let Some(run) = run {
-            slot.lane().note_run(place, run, &mut wakeups);
+            slot.lane().register_run(id, run, &mut wakeups);
         }
         *owned = Flight::of(slot.lane()).owned.clone();
-        let Some(stored) = slot.lane().waker_mut(place) else {
-            self.was_oldest = !slot.lane().has_waiter_before(place);
+        let Some(stored) = slot.lane().waker_mut(id) else {
+            self.was_oldest = !slot.lane().has_waiter_before(id);
             drop(shard);
-            self.following = None;
+            self.shared_result = None;
             return Poll::Ready(());
         };
         let _stale_waker = refresh(stored, waker);
@@ -223,12 +237,12 @@ impl<'a, K, V, S> Caller<'a, K, V, S> {
 
     /// Takes the lane from an abandoned call, unless another follower has come first.
     fn take_over(&self, call: &Arc<OwnedCall<V>>) {
-        let Some((address, place)) = self.live_lane().zip(self.place) else { return };
+        let Some((address, id)) = self.live_lane().zip(self.id) else { return };
         let mut wakeups = Wakeups::default();
         let mut shard = self.flights.shard(address.hash);
         let Some(lane) = shard.get(address).map(Slot::lane) else { return };
         if Flight::of(lane).owned.take_if(|holder| Arc::ptr_eq(holder, call)).is_some() {
-            let _own_waker = lane.leave_to(call.holder, place, &mut wakeups);
+            let _own_waker = lane.leave_to(call.holder, id, &mut wakeups);
             drop(shard);
         }
     }
@@ -248,6 +262,7 @@ impl<'a, K, V, S> Caller<'a, K, V, S> {
         }
     }
 
+    /// Publishes the result, removes the lane and wakes the followers.
     fn share(&mut self, address: Address, result: V) {
         let mut wakeups = Wakeups::default();
         let mut shard = self.flights.shard(address.hash);
@@ -255,16 +270,18 @@ impl<'a, K, V, S> Caller<'a, K, V, S> {
         let Some((_key, (_, Slot::Busy(mut lane)))) = removed else {
             unreachable!("only its holder removes a lane")
         };
-        let flight = lane.take_parcel().expect("the first follower made the cell");
-        flight.cell.get_or_init(|| result);
+        let flight = lane.take_handoff().expect("the first follower made the cell");
+        flight.result.get_or_init(|| result);
         drop(shard);
         self.lane = None;
-        lane.dismiss(&mut wakeups);
+        lane.wake_all(&mut wakeups);
     }
 
+    /// Leaves the lane without a result, as its leader or as a follower.
     #[inline(never)]
     fn give_up(&self, address: Address) {
-        let timed_out = self.sharer.as_ref().and_then(|sharer| sharer.take_if_timed_out());
+        let timed_out =
+            self.participant.as_ref().and_then(|participant| participant.take_if_timed_out());
         let mut shard = self.flights.shard(address.hash);
         if let Some(_key_and_lane) = shard.remove_if(address, Slot::has_one_claim) {
             drop(shard);
@@ -274,11 +291,11 @@ impl<'a, K, V, S> Caller<'a, K, V, S> {
         let mut wakeups = Wakeups::default();
         // Under equal timeouts the oldest waiter has the least time left, so if it always led, no
         // call might ever end. If the newest always led, impatient callers could starve a patient one.
-        let _own_waker = if let Some(place) = self.place.filter(|_| self.was_oldest) {
-            slot.lane().leave_to_newest(place, &mut wakeups);
+        let _own_waker = if let Some(id) = self.id.filter(|_| self.was_oldest) {
+            slot.lane().leave_to_newest(id, &mut wakeups);
             None
         } else {
-            slot.lane().leave(1, self.place, &mut wakeups)
+            slot.lane().leave(1, self.id, &mut wakeups)
         };
         let ends_call = slot.has_one_claim() || timed_out.is_some();
         let orphan = Flight::of(slot.lane()).owned.clone().filter(|_| ends_call);

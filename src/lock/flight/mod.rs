@@ -2,7 +2,7 @@
 
 mod caller;
 mod owned;
-mod parcel;
+mod shared;
 
 use std::borrow::Borrow;
 use std::convert::identity;
@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use self::caller::{Caller, Join};
-use self::parcel::Flights;
+use self::shared::Flights;
 use super::lane::LaneInfo;
 use crate::DefaultHashBuilder;
 use crate::collections::key_arg::{ByValue, KeyArg};
@@ -111,6 +111,7 @@ impl<K, V, S> SingleFlight<K, V, S> {
         self.flights.lanes()
     }
 
+    #[cfg(feature = "test-hooks")]
     #[doc(hidden)]
     pub fn check_invariants(&self)
     where
@@ -177,7 +178,7 @@ impl<K: Hash + Eq, V: Clone, S: BuildHasher> SingleFlight<K, V, S> {
         let mut caller = Caller::join(&self.flights, ByValue(key), Waker::noop());
         poll_fn(|cx| caller.poll_follower(cx)).await;
         if caller.shared().is_none() {
-            caller.hand_over(Box::pin(call));
+            caller.detach_call(Box::pin(call));
             poll_fn(|cx| caller.poll_follower(cx)).await;
         }
         let mut budget = Yield::default();

@@ -1,11 +1,14 @@
-//! A call that belongs to its flight, and not to the caller that began it.
+//! A call that belongs to its key, and not to the caller that began it, who is its *owner*.
 //!
-//! Any of those who wait for it may be the only one that is still polled. So each wake-up of the call wakes
-//! them all, and the first to come polls it. That one is the *carrier* until the next wake-up: in a queue's
-//! handler it keeps its worker, and the others may lend theirs.
+//! Nothing is spawned, so the callers have to poll it, and any one of them may be the only one that is still polled.
+//! So each wake-up of the call wakes them all, and the first to come polls it. That one is the *poller* until the
+//! next wake-up. In a queue's handler the poller keeps its worker, and the others may lend theirs.
 //!
-//! A call that panics, or that is cancelled while others still wait, is *abandoned*. For the same reason it
-//! does not hand its lane to the first in line. It wakes them all, and the first to come takes over.
+//! A call that panics, or that is cancelled while others still wait, is *abandoned*. For the same reason, it does
+//! not hand its lane to the first waiter. It wakes them all, and the first to come takes over.
+//!
+//! The future is taken out of the mutex to be polled. So one caller polls it at a time, and no user code runs under
+//! the mutex.
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, RefUnwindSafe, UnwindSafe, catch_unwind};
@@ -27,7 +30,7 @@ pub(super) struct OwnedCall<V> {
     id: CallId,
     /// The call's waker.
     woken: Arc<Signal>,
-    /// The place under which it holds its lane, if that has one.
+    /// The id of the claim with which the call holds its lane, if that claim has one.
     pub(super) holder: Option<WaiterId>,
     state: Mutex<State<V>>,
 }
@@ -39,9 +42,9 @@ impl<V> RefUnwindSafe for OwnedCall<V> {}
 struct State<V> {
     /// `None` while it is being polled, and once it has ended.
     call: Option<BoxedCall<V>>,
-    carrier: Option<WaiterId>,
+    poller: Option<WaiterId>,
     /// How often it had been woken when its last poll began.
-    polled_at: usize,
+    wakes_at_last_poll: usize,
     /// The caller that began it still waits. It has no other call to make.
     has_owner: bool,
     /// It has been dropped without a result.
@@ -54,8 +57,8 @@ impl<V> OwnedCall<V> {
     pub(super) fn new(call: BoxedCall<V>, id: CallId, holder: Option<WaiterId>) -> Arc<Self> {
         let state = State {
             call: Some(call),
-            carrier: None,
-            polled_at: 0,
+            poller: None,
+            wakes_at_last_poll: 0,
             has_owner: true,
             is_abandoned: false,
             panic: None,
@@ -68,16 +71,16 @@ impl<V> OwnedCall<V> {
         self.woken.next_firing()
     }
 
-    /// Makes the caller at `place` the carrier, unless another is and the call has not been woken since.
-    fn take(&self, place: WaiterId) -> Option<BoxedCall<V>> {
+    /// Makes the caller at `id` the poller, unless another is and the call has not been woken since.
+    fn take(&self, id: WaiterId) -> Option<BoxedCall<V>> {
         let (mut state, firings) = (self.state.lock(), self.woken.firings());
-        let is_due = state.polled_at != firings || state.carrier.is_none_or(|it| it == place);
+        let is_due = state.wakes_at_last_poll != firings || state.poller.is_none_or(|it| it == id);
         let call = state.call.take_if(|_| is_due)?;
-        (state.carrier, state.polled_at) = (Some(place), firings);
+        (state.poller, state.wakes_at_last_poll) = (Some(id), firings);
         Some(call)
     }
 
-    /// For the carrier. If it is ready, the call has been dropped. A call that panics is abandoned.
+    /// For the poller. If it is ready, the call has been dropped. A call that panics is abandoned.
     fn poll(&self, mut call: BoxedCall<V>, work: &mut Call) -> Poll<V> {
         let waker = Waker::from(self.woken.clone());
         let poll = || match work.poll_with(&waker, |cx| self.id.enter(|| call.as_mut().poll(cx))) {
@@ -92,9 +95,10 @@ impl<V> OwnedCall<V> {
             Ok(Err(call)) => {
                 let mut state = self.state.lock();
                 state.call = Some(call);
-                let was_woken = state.polled_at != self.woken.firings();
+                let was_woken = state.wakes_at_last_poll != self.woken.firings();
                 drop(state);
-                // Those whom that woke may have come while the call was out, and gone back to sleep.
+                // A wake-up came during the poll. Callers that it woke may have found the future taken, and gone back
+                // to sleep, and this caller may never be polled again. So wake them once more.
                 if was_woken {
                     waker.wake();
                 }
@@ -129,34 +133,27 @@ impl<V> OwnedCall<V> {
 }
 
 /// One follower's part in an owned call.
-pub(super) struct Sharer<V> {
+pub(super) struct Participant<V> {
     pub(super) call: Arc<OwnedCall<V>>,
-    place: WaiterId,
-    has_begun_it: bool,
+    id: WaiterId,
+    is_owner: bool,
     wake_up: Option<Listener>,
     work: Call,
-    /// The run that has last carried the call through this.
+    /// The queue's run in which this participant last polled the call.
     run: Option<RunLink>,
 }
 
-// As for the call.
-impl<V> UnwindSafe for Sharer<V> {}
-impl<V> RefUnwindSafe for Sharer<V> {}
+// A call that has panicked is never polled again.
+impl<V> UnwindSafe for Participant<V> {}
+impl<V> RefUnwindSafe for Participant<V> {}
 
-impl<V> Sharer<V> {
-    pub(super) fn new(call: Arc<OwnedCall<V>>, place: WaiterId, has_begun_it: bool) -> Box<Self> {
-        Box::new(Self {
-            call,
-            place,
-            has_begun_it,
-            wake_up: None,
-            work: Call::default(),
-            run: None,
-        })
+impl<V> Participant<V> {
+    pub(super) fn new(call: Arc<OwnedCall<V>>, id: WaiterId, is_owner: bool) -> Box<Self> {
+        Box::new(Self { call, id, is_owner, wake_up: None, work: Call::default(), run: None })
     }
 
-    /// Polls the call if it is due, and otherwise waits until it is. Returns what `poll_lane` and the call
-    /// have said.
+    /// Polls the call if it needs a poll, and otherwise waits until it does. Returns the results of
+    /// `poll_lane` and of the call.
     pub(super) fn poll(
         &mut self,
         cx: &mut Context<'_>,
@@ -170,40 +167,41 @@ impl<V> Sharer<V> {
             }
             poll_lane(cx)
         };
-        let Some(call) = self.call.take(self.place) else {
+        let Some(call) = self.call.take(self.id) else {
             self.work = Call::default();
             return (context::poll_wait(cx, blocker, listen), Poll::Pending);
         };
         self.run = context::run_link();
         let polled = self.call.poll(call, &mut self.work);
-        // The call alone says whether the run is at work. It holds the lane, which therefore has nothing to say.
+        // The poller listens too, but that must not count as a wait of its run, which is at work on the call.
+        // The lane cannot be ready, since the call holds it.
         let _ = context::poll_passive(cx, listen);
         (Poll::Pending, polled)
     }
 
-    /// The call, if this carrier's run has timed out on it. Callers that retry would otherwise keep a call that
+    /// The call, if this poller's run has timed out on it. Callers that retry would otherwise keep a call that
     /// hangs alive for ever.
     pub(super) fn take_if_timed_out(&self) -> Option<BoxedCall<V>> {
         let has_timed_out = self.run.as_ref().is_some_and(RunLink::has_timed_out);
-        let State { call, carrier, has_owner, .. } = &mut *self.call.state.lock();
+        let State { call, poller, has_owner, .. } = &mut *self.call.state.lock();
         call.take_if(|_| {
-            has_timed_out && *carrier == Some(self.place) && (self.has_begun_it || !*has_owner)
+            has_timed_out && *poller == Some(self.id) && (self.is_owner || !*has_owner)
         })
     }
 
     /// The call's panic, if this is the caller that began it.
     pub(super) fn own_panic(&self) -> Option<Panic> {
-        self.has_begun_it.then(|| self.call.state.lock().panic.take())?
+        self.is_owner.then(|| self.call.state.lock().panic.take())?
     }
 }
 
-/// If it was the carrier, another has to take over.
-impl<V> Drop for Sharer<V> {
+/// If it was the poller, another has to take over.
+impl<V> Drop for Participant<V> {
     fn drop(&mut self) {
         self.wake_up = None;
         let mut state = self.call.state.lock();
-        state.has_owner &= !self.has_begun_it;
-        if state.carrier.take_if(|it| *it == self.place).is_some() {
+        state.has_owner &= !self.is_owner;
+        if state.poller.take_if(|it| *it == self.id).is_some() {
             drop(state);
             self.call.wake_all();
         }

@@ -1,24 +1,19 @@
 //! One holder for each key.
 
-mod guard;
-
 use std::borrow::Borrow;
 use std::fmt;
 use std::hash::{BuildHasher, Hash};
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 
 use super::acquire::{Acquire, AcquireSorted, acquire_blocking};
-use super::claim::{Handle, LaneClaim};
-use super::label::HolderLabel;
+use super::claim::{Handle, LaneClaim, LaneClaims};
+use super::label::{HolderLabel, guard};
 use super::lane::LaneInfo;
 use super::table::LaneTable;
 use crate::DefaultHashBuilder;
 use crate::collections::key_arg::{ByRef, ByValue};
-
-pub use guard::{
-    KeyedMutexGuard, KeyedMutexMultiGuard, LockAll, OwnedKeyedMutexGuard,
-    OwnedKeyedMutexMultiGuard, OwnedLockAll,
-};
 
 /// An async mutex for every key: one holder at a time for a key, any number across keys.
 ///
@@ -32,7 +27,7 @@ pub use guard::{
 ///
 /// # Fairness
 ///
-/// Each key has a first-in, first-out line, which a future joins at its first poll. A release hands
+/// Each key has a first-in, first-out wait queue, which a future joins at its first poll. A release hands
 /// the key straight to the first waiter, so nobody can slip in between.
 ///
 /// It follows that a future which is kept but no longer polled, such as one left in a
@@ -116,6 +111,7 @@ impl<K, S> KeyedMutex<K, S> {
         self.table.lanes()
     }
 
+    #[cfg(feature = "test-hooks")]
     #[doc(hidden)]
     pub fn check_invariants(&self)
     where
@@ -130,7 +126,7 @@ impl<K: Hash + Eq, S: BuildHasher> KeyedMutex<K, S> {
     ///
     /// # Cancel safety
     ///
-    /// Dropping the future loses only its place in line. If it had just been handed the key, the
+    /// Dropping the future loses only its place in the wait queue. If it had just been handed the key, the
     /// key passes to the next waiter.
     pub async fn lock(&self, key: K) -> KeyedMutexGuard<'_, K, S> {
         KeyedMutexGuard { claim: Acquire::new(self, ByValue(key), 1).await }
@@ -161,7 +157,7 @@ impl<K: Hash + Eq, S: BuildHasher> KeyedMutex<K, S> {
     ///
     /// # Fairness
     ///
-    /// It joins one line at a time, and **holds the earlier keys while it waits for a later one**.
+    /// It waits for one key at a time, and **holds the earlier keys while it waits for a later one**.
     ///
     /// # Cancel safety
     ///
@@ -213,7 +209,7 @@ impl<K: Hash + Eq, S: BuildHasher> KeyedMutex<K, S> {
         Some(OwnedKeyedMutexGuard { claim: LaneClaim::try_take(self, ByValue(key), 1)? })
     }
 
-    /// As [`lock`](Self::lock), for a plain thread. Threads and tasks wait in the same line.
+    /// As [`lock`](Self::lock), for a plain thread. Threads and tasks wait in the same queue.
     ///
     /// Do not call it from async code. It does not panic there, as tokio's does, but it blocks a
     /// thread that the holder may need, and so can stall the runtime for good.
@@ -275,3 +271,58 @@ impl<K, S> Handle for KeyedMutex<K, S> {
         &self.table
     }
 }
+
+/// Holds one key of a [`KeyedMutex`] until it is dropped.
+#[must_use = "the key is released as soon as this is dropped"]
+#[clippy::has_significant_drop]
+pub struct KeyedMutexGuard<'a, K, S = DefaultHashBuilder> {
+    claim: LaneClaim<&'a KeyedMutex<K, S>>,
+}
+
+/// Holds one key of a [`KeyedMutex`] until it is dropped, and keeps the lock alive.
+#[must_use = "the key is released as soon as this is dropped"]
+#[clippy::has_significant_drop]
+pub struct OwnedKeyedMutexGuard<K, S = DefaultHashBuilder> {
+    claim: LaneClaim<Arc<KeyedMutex<K, S>>>,
+}
+
+/// Holds all the keys of one [`KeyedMutex::lock_all`] until it is dropped.
+#[must_use = "the keys are released as soon as this is dropped"]
+#[clippy::has_significant_drop]
+pub struct KeyedMutexMultiGuard<'a, K, S = DefaultHashBuilder>(LaneClaims<&'a KeyedMutex<K, S>>);
+
+/// The future of [`KeyedMutex::lock_all`].
+#[must_use = "futures do nothing unless polled"]
+pub struct LockAll<'a, K, S = DefaultHashBuilder>(AcquireSorted<&'a KeyedMutex<K, S>, K>);
+
+impl<'a, K: Hash + Ord, S: BuildHasher> Future for LockAll<'a, K, S> {
+    type Output = KeyedMutexMultiGuard<'a, K, S>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        self.0.poll(cx).map(KeyedMutexMultiGuard)
+    }
+}
+
+/// A [`KeyedMutexMultiGuard`] that keeps its lock alive.
+#[must_use = "the keys are released as soon as this is dropped"]
+#[clippy::has_significant_drop]
+pub struct OwnedKeyedMutexMultiGuard<K, S = DefaultHashBuilder>(LaneClaims<Arc<KeyedMutex<K, S>>>);
+
+/// The future of [`KeyedMutex::lock_all_owned`].
+#[must_use = "futures do nothing unless polled"]
+pub struct OwnedLockAll<K, S = DefaultHashBuilder>(AcquireSorted<Arc<KeyedMutex<K, S>>, K>);
+
+impl<K: Hash + Ord, S: BuildHasher> Future for OwnedLockAll<K, S> {
+    type Output = OwnedKeyedMutexMultiGuard<K, S>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        self.0.poll(cx).map(OwnedKeyedMutexMultiGuard)
+    }
+}
+
+guard!(KeyedMutexGuard<'a, K, S>, claim);
+guard!(OwnedKeyedMutexGuard<K, S>, claim);
+guard!(KeyedMutexMultiGuard<'a, K, S>, 0);
+guard!(OwnedKeyedMutexMultiGuard<K, S>, 0);
+debug_as_name!(LockAll<'a, K, S>);
+debug_as_name!(OwnedLockAll<K, S>);

@@ -1,26 +1,19 @@
 //! A fixed number of permits for each key.
 
-mod error;
-mod permit;
-
 use std::borrow::Borrow;
 use std::fmt;
 use std::hash::{BuildHasher, Hash};
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 
 use super::acquire::{Acquire, AcquireSorted, acquire_blocking};
-use super::claim::{Handle, LaneClaim};
-use super::label::HolderLabel;
+use super::claim::{Handle, LaneClaim, LaneClaims};
+use super::label::{HolderLabel, guard};
 use super::lane::LaneInfo;
 use super::table::LaneTable;
 use crate::DefaultHashBuilder;
 use crate::collections::key_arg::{ByRef, ByValue};
-
-pub use error::TooManyPermits;
-pub use permit::{
-    AcquireAll, KeyedSemaphoreMultiPermit, KeyedSemaphorePermit, OwnedAcquireAll,
-    OwnedKeyedSemaphoreMultiPermit, OwnedKeyedSemaphorePermit,
-};
 
 /// An async semaphore for every key, each with the same number of permits.
 ///
@@ -28,12 +21,12 @@ pub use permit::{
 ///
 /// # Fairness
 ///
-/// Each key has a first-in, first-out line. A large request at its front holds back smaller ones
+/// Each key has a first-in, first-out wait queue. A large request at its front holds back smaller ones
 /// that would fit, and so is never starved.
 ///
 /// # Cancel safety
 ///
-/// Dropping a future loses only its place in line. Permits that it had been handed pass on.
+/// Dropping a future loses only its place in the wait queue. Permits that it had been handed pass on.
 ///
 /// # Examples
 ///
@@ -104,6 +97,7 @@ impl<K, S> KeyedSemaphore<K, S> {
         self.table.lanes()
     }
 
+    #[cfg(feature = "test-hooks")]
     #[doc(hidden)]
     pub fn check_invariants(&self)
     where
@@ -328,3 +322,100 @@ impl<K, S> Handle for KeyedSemaphore<K, S> {
         &self.table
     }
 }
+
+/// Holds permits of one key of a [`KeyedSemaphore`] until it is dropped.
+#[must_use = "the permits are released as soon as this is dropped"]
+#[clippy::has_significant_drop]
+pub struct KeyedSemaphorePermit<'a, K, S = DefaultHashBuilder>(LaneClaim<&'a KeyedSemaphore<K, S>>);
+
+impl<K, S> KeyedSemaphorePermit<'_, K, S> {
+    /// How many permits this holds.
+    pub fn num_permits(&self) -> usize {
+        self.0.permits()
+    }
+}
+
+/// A [`KeyedSemaphorePermit`] that keeps its semaphore alive.
+#[must_use = "the permits are released as soon as this is dropped"]
+#[clippy::has_significant_drop]
+pub struct OwnedKeyedSemaphorePermit<K, S = DefaultHashBuilder>(
+    LaneClaim<Arc<KeyedSemaphore<K, S>>>,
+);
+
+impl<K, S> OwnedKeyedSemaphorePermit<K, S> {
+    /// How many permits this holds.
+    pub fn num_permits(&self) -> usize {
+        self.0.permits()
+    }
+}
+
+/// Holds a permit of each key of one [`KeyedSemaphore::acquire_all`] until it is dropped.
+#[must_use = "the permits are released as soon as this is dropped"]
+#[clippy::has_significant_drop]
+pub struct KeyedSemaphoreMultiPermit<'a, K, S = DefaultHashBuilder>(
+    LaneClaims<&'a KeyedSemaphore<K, S>>,
+);
+
+/// The future of [`KeyedSemaphore::acquire_all`].
+#[must_use = "futures do nothing unless polled"]
+pub struct AcquireAll<'a, K, S = DefaultHashBuilder>(AcquireSorted<&'a KeyedSemaphore<K, S>, K>);
+
+impl<'a, K: Hash + Ord, S: BuildHasher> Future for AcquireAll<'a, K, S> {
+    type Output = KeyedSemaphoreMultiPermit<'a, K, S>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        self.0.poll(cx).map(KeyedSemaphoreMultiPermit)
+    }
+}
+
+/// A [`KeyedSemaphoreMultiPermit`] that keeps its semaphore alive.
+#[must_use = "the permits are released as soon as this is dropped"]
+#[clippy::has_significant_drop]
+pub struct OwnedKeyedSemaphoreMultiPermit<K, S = DefaultHashBuilder>(
+    LaneClaims<Arc<KeyedSemaphore<K, S>>>,
+);
+
+/// The future of [`KeyedSemaphore::acquire_all_owned`].
+#[must_use = "futures do nothing unless polled"]
+pub struct OwnedAcquireAll<K, S = DefaultHashBuilder>(AcquireSorted<Arc<KeyedSemaphore<K, S>>, K>);
+
+impl<K: Hash + Ord, S: BuildHasher> Future for OwnedAcquireAll<K, S> {
+    type Output = OwnedKeyedSemaphoreMultiPermit<K, S>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        self.0.poll(cx).map(OwnedKeyedSemaphoreMultiPermit)
+    }
+}
+
+guard!(KeyedSemaphorePermit<'a, K, S>, 0);
+guard!(OwnedKeyedSemaphorePermit<K, S>, 0);
+guard!(KeyedSemaphoreMultiPermit<'a, K, S>, 0);
+guard!(OwnedKeyedSemaphoreMultiPermit<K, S>, 0);
+debug_as_name!(AcquireAll<'a, K, S>);
+debug_as_name!(OwnedAcquireAll<K, S>);
+
+/// A request for more permits than a key of a [`KeyedSemaphore`](crate::KeyedSemaphore) has.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TooManyPermits {
+    /// How many permits were asked for.
+    pub requested: usize,
+    /// How many each key has.
+    pub permits_per_key: usize,
+}
+
+impl TooManyPermits {
+    #[inline]
+    fn check(requested: usize, permits_per_key: usize) -> Result<(), Self> {
+        if requested > permits_per_key { Err(Self { requested, permits_per_key }) } else { Ok(()) }
+    }
+}
+
+impl fmt::Display for TooManyPermits {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { requested, permits_per_key } = self;
+        write!(f, "cannot acquire {requested} permits: permits_per_key is {permits_per_key}")
+    }
+}
+
+impl std::error::Error for TooManyPermits {}

@@ -1,7 +1,8 @@
-//! One key's items, and the task that serves the oldest of them. The caller holds the mutex.
+//! One key's items, and the state of the task that serves the oldest of them. The caller holds the mutex.
 //!
-//! Each batch has a task of its own, its *driver*, which runs on the runtime of the batch's oldest
-//! item, its *host*. So no item depends on the runtime of a caller that has been served or has left.
+//! Each batch has a task of its own, its *driver*. The batch's oldest item is its *head*. The head's id identifies
+//! the driver, and the driver runs on the head's runtime. So no item depends on the runtime of a caller that has
+//! been served or has left.
 
 use std::task::Waker;
 use std::time::Duration;
@@ -23,34 +24,34 @@ pub(super) struct PendingItem<T, R> {
     pub(super) due: Tick,
 }
 
-pub(super) struct Line<T, R> {
+pub(super) struct KeyQueue<T, R> {
     items: WaitList<PendingItem<T, R>>,
     max_batch: usize,
     driver: Option<DriverState>,
-    /// Set while a thread starts a driver, outside the mutex. That thread looks at the line again.
+    /// Set while a thread starts a driver, outside the mutex. That thread looks at the queue again.
     pub(super) is_spawning: bool,
     /// For the items of callers that are outside any runtime.
     pub(super) first_runtime: Runtime,
-    /// Each waits for the items before its place, and is dropped when their calls have ended.
+    /// Each waits for the items before its id, and is dropped when their calls have ended.
     flushes: Vec<(WaiterId, reply::Sender<()>)>,
 }
 
 struct DriverState {
-    /// Names the driver. One that finds another name here has been replaced.
-    host: WaiterId,
+    /// Identifies the driver. One that finds another id here has been replaced.
+    head: WaiterId,
     stage: Stage,
     waker: Option<Waker>,
 }
 
 #[derive(Clone, Copy)]
 enum Stage {
-    /// It has taken no item yet, so its host is the first in line.
+    /// It has taken no item yet, so its head is still the first in the queue.
     Gathering,
     Calling {
         callers: usize,
     },
     /// Its call goes on, and the last of its callers left at this time.
-    Deserted {
+    Abandoned {
         since: Tick,
     },
 }
@@ -62,7 +63,7 @@ pub(super) enum Step<T, R> {
     End,
 }
 
-impl<T, R> Line<T, R> {
+impl<T, R> KeyQueue<T, R> {
     pub(super) fn new(max_batch: usize, first_runtime: Runtime) -> Self {
         let (items, driver, is_spawning, flushes) = Default::default();
         Self { items, max_batch, driver, is_spawning, first_runtime, flushes }
@@ -79,21 +80,21 @@ impl<T, R> Line<T, R> {
     }
 
     /// Records that a caller has left. Returns its item if no batch has taken that, and the waker of
-    /// a driver that has lost its host.
+    /// a driver that has lost its head.
     pub(super) fn withdraw(
         &mut self,
-        place: WaiterId,
+        id: WaiterId,
         now: impl FnOnce() -> Tick,
     ) -> (Option<PendingItem<T, R>>, Option<Waker>) {
-        if let Some(item) = self.items.remove(place) {
-            // The host's runtime may stop, or never be driven again, so its driver is replaced.
-            let replaced = self.driver.take_if(|driver| driver.host == place);
+        if let Some(item) = self.items.remove(id) {
+            // The head's runtime may stop, or never be driven again, so its driver is replaced.
+            let replaced = self.driver.take_if(|driver| driver.head == id);
             return (Some(item), replaced.and_then(|driver| driver.waker));
         }
-        // Places before the host belong to earlier batches.
-        if let Some(driver) = self.driver.as_mut().filter(|driver| driver.host <= place) {
+        // Ids before the head belong to earlier batches.
+        if let Some(driver) = self.driver.as_mut().filter(|driver| driver.head <= id) {
             driver.stage = match driver.stage {
-                Stage::Calling { callers: 1 } => Stage::Deserted { since: now() },
+                Stage::Calling { callers: 1 } => Stage::Abandoned { since: now() },
                 Stage::Calling { callers } => Stage::Calling { callers: callers - 1 },
                 other => other,
             };
@@ -105,40 +106,40 @@ impl<T, R> Line<T, R> {
         self.driver.is_none() && !self.is_spawning
     }
 
-    /// For a line that needs a driver. Names the host of the next, or nothing if no item is left.
-    pub(super) fn appoint_driver(
+    /// For a queue that needs a driver. Returns the next batch's head and runtime, or `None` if no item is left.
+    pub(super) fn assign_driver(
         &mut self,
         flushed: &mut Vec<reply::Sender<()>>,
     ) -> Option<(WaiterId, Runtime)> {
-        let (host, oldest) = self.items.front()?;
-        let finished = self.flushes.partition_point(|&(end, _)| end <= host);
+        let (head, oldest) = self.items.front()?;
+        let finished = self.flushes.partition_point(|&(end, _)| end <= head);
         flushed.extend(self.flushes.drain(..finished).map(|(_, sender)| sender));
-        self.driver = Some(DriverState { host, stage: Stage::Gathering, waker: None });
-        Some((host, oldest.runtime.clone()))
+        self.driver = Some(DriverState { head, stage: Stage::Gathering, waker: None });
+        Some((head, oldest.runtime.clone()))
     }
 
-    /// Records the end of a driver. If that never took its host, the host's runtime cannot serve it,
-    /// and the item is returned to be failed. So a line of such items comes to an end.
-    pub(super) fn dismiss_driver(
+    /// Records the end of a driver. If that never took its head, the head's runtime cannot serve it,
+    /// and the item is returned to be failed. Otherwise drivers would be started for it for ever.
+    pub(super) fn remove_driver(
         &mut self,
-        host: WaiterId,
+        head: WaiterId,
     ) -> (Option<PendingItem<T, R>>, Option<Waker>) {
-        let dismissed = self.driver.take_if(|driver| driver.host == host);
-        (self.items.remove(host), dismissed.and_then(|driver| driver.waker))
+        let removed = self.driver.take_if(|driver| driver.head == head);
+        (self.items.remove(head), removed.and_then(|driver| driver.waker))
     }
 
-    /// Takes the batch if it is due. Otherwise it keeps `waker`, and leaves the last one in its place.
+    /// Takes the batch if it is due. Otherwise it swaps `waker` with the stored one, for the caller to drop.
     pub(super) fn gather(
         &mut self,
-        host: WaiterId,
+        head: WaiterId,
         now: Tick,
         waker: &mut Option<Waker>,
     ) -> Step<T, R> {
         let is_worth_lingering = self.is_worth_lingering();
-        let Some(driver) = self.driver.as_mut().filter(|driver| driver.host == host) else {
+        let Some(driver) = self.driver.as_mut().filter(|driver| driver.head == head) else {
             return Step::End;
         };
-        let due = self.items.front().expect("the host is in line").1.due;
+        let due = self.items.front().expect("the head is queued").1.due;
         if now < due && is_worth_lingering {
             std::mem::swap(&mut driver.waker, waker);
             return Step::LingerUntil(due);
@@ -160,14 +161,14 @@ impl<T, R> Line<T, R> {
 
     /// The driver's waker, if the driver has something new to act on.
     pub(super) fn take_due_waker(&mut self) -> Option<Waker> {
-        let has_news = self.has_news_for_driver();
-        self.driver.as_mut().filter(|_| has_news)?.waker.take()
+        let should_wake = self.should_wake_driver();
+        self.driver.as_mut().filter(|_| should_wake)?.waker.take()
     }
 
-    fn has_news_for_driver(&self) -> bool {
+    fn should_wake_driver(&self) -> bool {
         self.driver.as_ref().is_some_and(|driver| match driver.stage {
             Stage::Gathering => !self.is_worth_lingering(),
-            Stage::Calling { .. } | Stage::Deserted { .. } => self.call_deadline().is_some(),
+            Stage::Calling { .. } | Stage::Abandoned { .. } => self.call_deadline().is_some(),
         })
     }
 
@@ -177,16 +178,16 @@ impl<T, R> Line<T, R> {
 
     /// A call that holds up nobody is left alone, since it may yet finish its work.
     fn call_deadline(&self) -> Option<Tick> {
-        let Stage::Deserted { since } = self.driver.as_ref()?.stage else { return None };
+        let Stage::Abandoned { since } = self.driver.as_ref()?.stage else { return None };
         let is_in_the_way = !self.items.is_empty() || !self.flushes.is_empty();
         is_in_the_way.then(|| since.after(GRACE_PERIOD))
     }
 
     pub(super) fn check_invariants(&self) {
         let Some(driver) = &self.driver else { return };
-        assert!(driver.waker.is_none() || !self.has_news_for_driver(), "a driver was not woken");
-        let hosts_the_first = self.items.front().is_some_and(|(first, _)| first == driver.host);
+        assert!(driver.waker.is_none() || !self.should_wake_driver(), "a driver was not woken");
+        let is_head_queued = self.items.front().is_some_and(|(first, _)| first == driver.head);
         let is_gathering = matches!(driver.stage, Stage::Gathering);
-        assert_eq!(hosts_the_first, is_gathering, "only a gathering driver's host is in line");
+        assert_eq!(is_head_queued, is_gathering, "only a gathering driver's head is queued");
     }
 }

@@ -17,7 +17,7 @@ use crate::sync::Mutex;
 #[cfg(feature = "queue")]
 use super::recent::Recent;
 
-pub(super) struct Subjects<K> {
+pub(super) struct Registry<K> {
     pub(super) hasher: DefaultHashBuilder,
     pub(super) table: Mutex<Table<K>>,
 }
@@ -35,7 +35,7 @@ pub(super) struct Listeners {
     pub(super) notifications: u64,
 }
 
-impl<K> Subjects<K> {
+impl<K> Registry<K> {
     pub(super) fn new() -> Self {
         let table = Table {
             keys: AddressedMap::new(),
@@ -76,42 +76,42 @@ impl<K: Eq> Table<K> {
     }
 }
 
-/// One listener's place. It does not keep the notifier alive.
+/// One listener's entry in the registry. It does not keep the notifier alive.
 pub(super) struct Subscription<K> {
-    pub(super) subjects: Weak<Subjects<K>>,
+    pub(super) registry: Weak<Registry<K>>,
     pub(super) address: Address,
-    pub(super) place: WaiterId,
+    pub(super) id: WaiterId,
 }
 
 impl<K: Hash + Eq> Subscription<K> {
-    /// With a waker that does nothing. A key that was not stored is returned, and must outlive this call,
-    /// so that a panic in its `Drop` finds the subscription owned.
-    pub(super) fn new(subjects: &Arc<Subjects<K>>, key: K) -> (Self, Option<K>) {
-        let (hash, mut key) = (subjects.hasher.hash_one(&key), Some(key));
-        let mut table = subjects.table.lock();
+    /// Subscribes with a waker that does nothing. A key that was not stored is returned, for the caller to drop
+    /// once it owns the subscription. A panic in the key's `Drop` then cannot leak the subscription.
+    pub(super) fn new(registry: &Arc<Registry<K>>, key: K) -> (Self, Option<K>) {
+        let (hash, mut key) = (registry.hasher.hash_one(&key), Some(key));
+        let mut table = registry.table.lock();
         let address = table.enter(hash, &mut key);
-        let place = table.keys[address].wakers.push_back(Waker::noop().clone());
+        let id = table.keys[address].wakers.push_back(Waker::noop().clone());
         drop(table);
-        (Self { subjects: Arc::downgrade(subjects), address, place }, key)
+        (Self { registry: Arc::downgrade(registry), address, id }, key)
     }
 }
 
 impl<K> Subscription<K> {
     pub(super) fn set_waker(&self, waker: &Waker) {
-        let Some(subjects) = self.subjects.upgrade() else { return };
+        let Some(registry) = self.registry.upgrade() else { return };
         let mut waker = waker.clone();
-        let mut table = subjects.table.lock();
-        let stored = table.keys[self.address].wakers.get_mut(self.place);
-        mem::swap(stored.expect("a subscriber keeps its place"), &mut waker);
+        let mut table = registry.table.lock();
+        let stored = table.keys[self.address].wakers.get_mut(self.id);
+        mem::swap(stored.expect("a subscriber stays in its list"), &mut waker);
     }
 }
 
 impl<K> Drop for Subscription<K> {
     fn drop(&mut self) {
-        let Some(subjects) = self.subjects.upgrade() else { return };
+        let Some(registry) = self.registry.upgrade() else { return };
         let (_waker, _key);
-        let keys = &mut subjects.table.lock().keys;
-        _waker = keys[self.address].wakers.remove(self.place);
+        let keys = &mut registry.table.lock().keys;
+        _waker = keys[self.address].wakers.remove(self.id);
         _key = keys.remove_if(self.address, |listeners| listeners.wakers.is_empty());
     }
 }

@@ -15,7 +15,7 @@ use crate::time::nanos;
 /// The first pauses are spins that double.
 const SPINS: u32 = 5;
 /// About as long as it takes to put a thread to sleep and wake it.
-const PATIENCE: Duration = Duration::from_micros(50);
+const LONGEST_SPIN: Duration = Duration::from_micros(50);
 /// A yield that takes this long has given away a time slice.
 const SLOW_YIELD: Duration = Duration::from_micros(500);
 /// Yields are suspended for this many times as long as a slow one took, which bounds their cost.
@@ -27,13 +27,13 @@ static YIELDS: Yields = Yields::new();
 
 /// The pauses of one wait.
 #[derive(Default)]
-pub(crate) struct Patience {
+pub(crate) struct SpinWait {
     spins: u32,
     /// The end of the spins, so that the shortest waits read no clock.
     since: Option<Duration>,
 }
 
-impl Patience {
+impl SpinWait {
     /// Pauses, or returns `false` once it is time to sleep.
     pub(crate) fn pause(&mut self) -> bool {
         if self.spins < SPINS {
@@ -42,7 +42,7 @@ impl Patience {
             return true;
         }
         let now = EPOCH.elapsed();
-        if self.waited_until(now) >= PATIENCE || YIELDS.are_suspended(now) {
+        if self.waited_until(now) >= LONGEST_SPIN || YIELDS.are_suspended(now) {
             return false;
         }
         thread::yield_now();

@@ -1,24 +1,19 @@
 //! Many readers or one writer for each key.
 
-mod guard;
-
 use std::borrow::Borrow;
 use std::fmt;
 use std::hash::{BuildHasher, Hash};
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 
 use super::acquire::{Acquire, AcquireSorted, acquire_blocking};
-use super::claim::{Handle, LaneClaim};
-use super::label::HolderLabel;
+use super::claim::{Handle, LaneClaim, LaneClaims};
+use super::label::{HolderLabel, guard};
 use super::lane::LaneInfo;
 use super::table::LaneTable;
 use crate::DefaultHashBuilder;
 use crate::collections::key_arg::{ByRef, ByValue};
-
-pub use guard::{
-    KeyedRwLockMultiGuard, KeyedRwLockReadGuard, KeyedRwLockWriteGuard, OwnedKeyedRwLockMultiGuard,
-    OwnedKeyedRwLockReadGuard, OwnedKeyedRwLockWriteGuard, OwnedReadWriteAll, ReadWriteAll,
-};
 
 /// A reader takes one of a key's permits, and a writer takes them all.
 const READ: usize = 1;
@@ -30,13 +25,13 @@ const WRITE: usize = usize::MAX;
 ///
 /// # Fairness
 ///
-/// The readers and writers of a key share one first-in, first-out line. A reader waits behind a
-/// waiting writer, so writers are not starved, and readers that are next to each other in line go
+/// The readers and writers of a key share one first-in, first-out wait queue. A reader waits behind a
+/// waiting writer, so writers are not starved, and readers that are next to each other in it go
 /// in together. So a task that reads a key twice deadlocks if a writer arrives in between.
 ///
 /// # Cancel safety
 ///
-/// Dropping a future loses only its place in line. Those behind it move up at once.
+/// Dropping a future loses only its place in the wait queue. Those behind it move up at once.
 ///
 /// # Examples
 ///
@@ -93,6 +88,7 @@ impl<K, S> KeyedRwLock<K, S> {
         self.table.lanes()
     }
 
+    #[cfg(feature = "test-hooks")]
     #[doc(hidden)]
     pub fn check_invariants(&self)
     where
@@ -235,7 +231,7 @@ impl<K: Hash + Ord, S: BuildHasher> KeyedRwLock<K, S> {
     ///
     /// # Fairness
     ///
-    /// It joins one line at a time, and **holds the earlier keys while it waits for a later one**.
+    /// It waits for one key at a time, and **holds the earlier keys while it waits for a later one**.
     ///
     /// # Cancel safety
     ///
@@ -308,3 +304,92 @@ impl<K, S> Handle for KeyedRwLock<K, S> {
         &self.table
     }
 }
+
+/// Shares one key of a [`KeyedRwLock`] with other readers until it is dropped.
+#[must_use = "the key is released as soon as this is dropped"]
+#[clippy::has_significant_drop]
+pub struct KeyedRwLockReadGuard<'a, K, S = DefaultHashBuilder> {
+    claim: LaneClaim<&'a KeyedRwLock<K, S>>,
+}
+
+/// A [`KeyedRwLockReadGuard`] that keeps its lock alive.
+#[must_use = "the key is released as soon as this is dropped"]
+#[clippy::has_significant_drop]
+pub struct OwnedKeyedRwLockReadGuard<K, S = DefaultHashBuilder> {
+    claim: LaneClaim<Arc<KeyedRwLock<K, S>>>,
+}
+
+/// Holds one key of a [`KeyedRwLock`] alone until it is dropped.
+#[must_use = "the key is released as soon as this is dropped"]
+#[clippy::has_significant_drop]
+pub struct KeyedRwLockWriteGuard<'a, K, S = DefaultHashBuilder> {
+    claim: LaneClaim<&'a KeyedRwLock<K, S>>,
+}
+
+impl<'a, K, S> KeyedRwLockWriteGuard<'a, K, S> {
+    /// Becomes a reader, with no moment in which a writer could get in.
+    ///
+    /// The readers at the front of the wait queue go in too. Those behind a waiting writer stay there.
+    pub fn downgrade(self) -> KeyedRwLockReadGuard<'a, K, S> {
+        KeyedRwLockReadGuard { claim: self.claim.downgrade(READ) }
+    }
+}
+
+/// A [`KeyedRwLockWriteGuard`] that keeps its lock alive.
+#[must_use = "the key is released as soon as this is dropped"]
+#[clippy::has_significant_drop]
+pub struct OwnedKeyedRwLockWriteGuard<K, S = DefaultHashBuilder> {
+    claim: LaneClaim<Arc<KeyedRwLock<K, S>>>,
+}
+
+impl<K, S> OwnedKeyedRwLockWriteGuard<K, S> {
+    /// Becomes a reader, as [`KeyedRwLockWriteGuard::downgrade`] does.
+    pub fn downgrade(self) -> OwnedKeyedRwLockReadGuard<K, S> {
+        OwnedKeyedRwLockReadGuard { claim: self.claim.downgrade(READ) }
+    }
+}
+
+/// Holds all the keys of one [`KeyedRwLock::read_write_all`] until it is dropped.
+#[must_use = "the keys are released as soon as this is dropped"]
+#[clippy::has_significant_drop]
+pub struct KeyedRwLockMultiGuard<'a, K, S = DefaultHashBuilder>(LaneClaims<&'a KeyedRwLock<K, S>>);
+
+/// The future of [`KeyedRwLock::read_write_all`].
+#[must_use = "futures do nothing unless polled"]
+pub struct ReadWriteAll<'a, K, S = DefaultHashBuilder>(AcquireSorted<&'a KeyedRwLock<K, S>, K>);
+
+impl<'a, K: Hash + Ord, S: BuildHasher> Future for ReadWriteAll<'a, K, S> {
+    type Output = KeyedRwLockMultiGuard<'a, K, S>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        self.0.poll(cx).map(KeyedRwLockMultiGuard)
+    }
+}
+
+/// A [`KeyedRwLockMultiGuard`] that keeps its lock alive.
+#[must_use = "the keys are released as soon as this is dropped"]
+#[clippy::has_significant_drop]
+pub struct OwnedKeyedRwLockMultiGuard<K, S = DefaultHashBuilder>(
+    LaneClaims<Arc<KeyedRwLock<K, S>>>,
+);
+
+/// The future of [`KeyedRwLock::read_write_all_owned`].
+#[must_use = "futures do nothing unless polled"]
+pub struct OwnedReadWriteAll<K, S = DefaultHashBuilder>(AcquireSorted<Arc<KeyedRwLock<K, S>>, K>);
+
+impl<K: Hash + Ord, S: BuildHasher> Future for OwnedReadWriteAll<K, S> {
+    type Output = OwnedKeyedRwLockMultiGuard<K, S>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        self.0.poll(cx).map(OwnedKeyedRwLockMultiGuard)
+    }
+}
+
+guard!(KeyedRwLockReadGuard<'a, K, S>, claim);
+guard!(OwnedKeyedRwLockReadGuard<K, S>, claim);
+guard!(KeyedRwLockWriteGuard<'a, K, S>, claim);
+guard!(OwnedKeyedRwLockWriteGuard<K, S>, claim);
+guard!(KeyedRwLockMultiGuard<'a, K, S>, 0);
+guard!(OwnedKeyedRwLockMultiGuard<K, S>, 0);
+debug_as_name!(ReadWriteAll<'a, K, S>);
+debug_as_name!(OwnedReadWriteAll<K, S>);

@@ -1,21 +1,18 @@
 //! One holder for each key, and a value that it holds.
 
-mod guard;
-
 use std::borrow::Borrow;
 use std::fmt;
 use std::hash::{BuildHasher, Hash};
+use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use super::acquire::{Acquire, acquire_blocking};
 use super::claim::{Handle, LaneClaim};
-use super::label::HolderLabel;
+use super::label::{HolderLabel, guard};
 use super::lane::LaneInfo;
 use super::table::LaneTable;
 use crate::DefaultHashBuilder;
 use crate::collections::key_arg::{ByRef, ByValue};
-
-pub use guard::{KeyedMapGuard, OwnedKeyedMapGuard};
 
 /// A map in which every key has an async mutex, whether it has a value or not.
 ///
@@ -31,7 +28,7 @@ pub use guard::{KeyedMapGuard, OwnedKeyedMapGuard};
 ///
 /// # Cancel safety
 ///
-/// Dropping a future loses only its place in line, and never a value.
+/// Dropping a future loses only its place in the wait queue, and never a value.
 ///
 /// # Panics
 ///
@@ -156,6 +153,7 @@ impl<K, V, S> KeyedMap<K, V, S> {
         self.table.lanes()
     }
 
+    #[cfg(feature = "test-hooks")]
     #[doc(hidden)]
     pub fn check_invariants(&self)
     where
@@ -204,7 +202,7 @@ impl<K: Hash + Eq, V, S: BuildHasher> KeyedMap<K, V, S> {
         LaneClaim::try_take(self, ByValue(key), 1).map(OwnedKeyedMapGuard)
     }
 
-    /// As [`lock`](Self::lock), for a plain thread. Threads and tasks wait in the same line. In
+    /// As [`lock`](Self::lock), for a plain thread. Threads and tasks wait in the same queue. In
     /// async code it can stall the runtime.
     #[inline]
     pub fn blocking_lock(&self, key: K) -> KeyedMapGuard<'_, K, V, S> {
@@ -316,3 +314,51 @@ impl<K, V, S> Handle<V> for KeyedMap<K, V, S> {
         &self.table
     }
 }
+
+/// Holds one key of a [`KeyedMap`], and dereferences to its `Option<V>`. Whatever that is when the
+/// guard is dropped stays in the map.
+#[must_use = "the key is released as soon as this is dropped"]
+#[clippy::has_significant_drop]
+pub struct KeyedMapGuard<'a, K, V, S = DefaultHashBuilder>(LaneClaim<&'a KeyedMap<K, V, S>, V>);
+
+/// A [`KeyedMapGuard`] that keeps its map alive.
+#[must_use = "the key is released as soon as this is dropped"]
+#[clippy::has_significant_drop]
+pub struct OwnedKeyedMapGuard<K, V, S = DefaultHashBuilder>(LaneClaim<Arc<KeyedMap<K, V, S>>, V>);
+
+macro_rules! map_guard {
+    ($name:ident <$($parameter:tt),+>) => {
+        guard!(without Debug: $name<$($parameter),+>, 0);
+
+        impl<$($parameter),+> Deref for $name<$($parameter),+> {
+            type Target = Option<V>;
+
+            #[inline]
+            fn deref(&self) -> &Option<V> {
+                self.0.value()
+            }
+        }
+
+        impl<$($parameter),+> DerefMut for $name<$($parameter),+> {
+            #[inline]
+            fn deref_mut(&mut self) -> &mut Option<V> {
+                self.0.value_mut()
+            }
+        }
+
+        impl<$($parameter),+> fmt::Debug for $name<$($parameter),+>
+        where
+            V: fmt::Debug,
+        {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.value().fmt(f)
+            }
+        }
+
+        // The value moves with the guard, and is never pinned.
+        impl<$($parameter),+> Unpin for $name<$($parameter),+> {}
+    };
+}
+
+map_guard!(KeyedMapGuard<'a, K, V, S>);
+map_guard!(OwnedKeyedMapGuard<K, V, S>);

@@ -1,4 +1,4 @@
-//! What the callers of one call share. It is their lane's parcel.
+//! What the callers of one call share. It lives in their lane's hand-off slot.
 
 use std::sync::{Arc, OnceLock};
 
@@ -9,13 +9,13 @@ use crate::lock::table::LaneTable;
 pub(super) type Flights<K, V, S> = LaneTable<K, S, Flight<V>>;
 
 pub(super) struct Flight<V> {
-    pub(super) cell: Arc<OnceLock<V>>,
+    pub(super) result: Arc<OnceLock<V>>,
     /// `Some` while the lane's holder is an owned call, and no caller.
     pub(super) owned: Option<Arc<OwnedCall<V>>>,
 }
 
 impl<V> Flight<V> {
     pub(super) fn of(lane: &mut Lane<Self>) -> &mut Self {
-        lane.parcel().get_or_insert_with(|| Self { cell: Arc::default(), owned: None })
+        lane.handoff().get_or_insert_with(|| Self { result: Arc::default(), owned: None })
     }
 }
