@@ -394,7 +394,7 @@ guard!(OwnedKeyedSemaphoreMultiPermit<K, S>, 0);
 debug_as_name!(AcquireAll<'a, K, S>);
 debug_as_name!(OwnedAcquireAll<K, S>);
 
-/// A request for more permits than a key of a [`KeyedSemaphore`](crate::KeyedSemaphore) has.
+/// A request for more permits than a key of a [`KeyedSemaphore`] has.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct TooManyPermits {
