@@ -47,6 +47,8 @@ pub(crate) struct AddressedMap<K, V> {
     inline: Option<Entry<K, Option<Numbered<V>>>>,
     /// Whether the key in `inline` may become the spare key.
     is_inline_recyclable: bool,
+    /// Whether `overflow` has ever had a hidden entry. Other maps skip the look-up under a second hash.
+    may_have_hidden: bool,
     overflow: HashedMap<K, Numbered<V>>,
     next_serial: NonZeroU64,
 }
@@ -56,6 +58,7 @@ impl<K, V> AddressedMap<K, V> {
         Self {
             inline: None,
             is_inline_recyclable: false,
+            may_have_hidden: false,
             overflow: HashedMap::default(),
             next_serial: NonZeroU64::MIN,
         }
@@ -91,16 +94,26 @@ impl<K, V> AddressedMap<K, V> {
         self.inline_entry().is_some_and(|(inline, ..)| inline.serial == address.serial)
     }
 
-    /// Where in `overflow` the entry is.
+    /// The hash under which `overflow` has the entry, if it has it.
     #[inline(always)]
-    fn position(&self, address: Address) -> Option<Position> {
-        let found = self.overflow.find_by(address.hash, |entry| entry.value.0 == address.serial);
-        found.or_else(|| self.hidden_position(address))
+    fn stored_hash(&self, address: Address) -> u64 {
+        if self.may_have_hidden && self.is_hidden(address) {
+            address.hidden_hash()
+        } else {
+            address.hash
+        }
     }
 
     #[cold]
-    fn hidden_position(&self, address: Address) -> Option<Position> {
-        self.overflow.find_by(address.hidden_hash(), |entry| entry.value.0 == address.serial)
+    fn is_hidden(&self, address: Address) -> bool {
+        let hash = address.hidden_hash();
+        self.overflow.find_by_value(hash, |value| value.0 == address.serial).is_some()
+    }
+
+    /// Where in `overflow` the entry is.
+    #[inline(always)]
+    fn position(&self, address: Address) -> Option<Position> {
+        self.overflow.find_by(self.stored_hash(address), |entry| entry.value.0 == address.serial)
     }
 
     /// Hides an entry from `find`, so that its key can be inserted again. Its address stays valid.
@@ -110,6 +123,7 @@ impl<K, V> AddressedMap<K, V> {
         } else {
             let (key, value) = self.overflow.remove(self.position(address).expect(REMOVED));
             self.overflow.insert(address.hidden_hash(), key, value);
+            self.may_have_hidden = true;
         }
     }
 
@@ -156,8 +170,8 @@ impl<K, V> AddressedMap<K, V> {
         if self.is_inline(address) {
             return Some(&mut self.inline.as_mut()?.value.as_mut()?.1);
         }
-        let at = self.position(address)?;
-        Some(&mut self.overflow[at].1)
+        let hash = self.stored_hash(address);
+        Some(&mut self.overflow.value_by(hash, |entry| entry.value.0 == address.serial)?.1)
     }
 
     #[inline(always)]
