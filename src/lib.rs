@@ -150,13 +150,17 @@
 
 #![forbid(unsafe_code)]
 #![cfg_attr(docsrs, feature(doc_cfg))]
-// The overview links to every feature, and the shared modules serve all three.
+// The overview links to every feature.
 #![cfg_attr(
     not(all(feature = "queue", feature = "limit", feature = "batch")),
-    allow(rustdoc::broken_intra_doc_links, dead_code)
+    allow(rustdoc::broken_intra_doc_links)
 )]
-// Only the test hooks call the checks of invariants. A build with every feature finds dead code.
-#![cfg_attr(not(feature = "test-hooks"), allow(dead_code))]
+// The shared modules serve every feature, and only the test hooks call the checks of invariants. A build
+// with all of them finds dead code.
+#![cfg_attr(
+    not(all(feature = "queue", feature = "limit", feature = "batch", feature = "test-hooks")),
+    allow(dead_code)
+)]
 
 #[macro_use]
 mod macros;
