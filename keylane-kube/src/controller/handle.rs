@@ -127,7 +127,7 @@ impl Handle {
     pub fn health(&self) -> Health {
         let leading = self.dispatcher.upgrade().is_some_and(|dispatcher| dispatcher.is_leading());
         let mut health = Health::new(leading, self.shutdown.is_cancelled());
-        (health.long_runs, health.stalled_for) = self.long_runs.report();
+        self.long_runs.report(&mut health);
         self.watched.report(&mut health);
         health
     }

@@ -43,6 +43,8 @@ pub struct Health {
     pub long_runs: usize,
     /// If such runs keep objects waiting for a worker, for how long no run has ended.
     pub stalled_for: Option<Duration>,
+    /// Long runs make room for others, so a stall passes by itself. A restart would only start it anew.
+    pub(super) adds_workers: bool,
     /// The paths that are refused while the work goes on, and whether that is as it should be. It is not
     /// for a whole kind that is forbidden, whose triggers are lost.
     pub(super) refused: BTreeMap<String, bool>,
@@ -74,6 +76,7 @@ impl Health {
             caches_behind,
             long_runs: 0,
             stalled_for: None,
+            adds_workers: false,
             refused,
         }
     }
@@ -95,12 +98,12 @@ impl Health {
     /// For a liveness probe: false once a request has been failing, a cache has been behind or the
     /// controller has been stalled for 10 minutes.
     ///
-    /// A namespace or a kind that is refused does not count as long as the work goes on without it, since
-    /// a restart would only stop that. If your reconciles may all take longer than that, judge [`stalled_for`](Self::stalled_for)
-    /// yourself.
+    /// A refused namespace or kind does not count while the work goes on without it, since a restart
+    /// would only stop that work. A stall counts only if you have set a concurrency. If all your
+    /// reconciles can then take over 10 minutes, judge [`stalled_for`](Self::stalled_for) yourself.
     pub fn is_live(&self) -> bool {
         self.troubles().all(|(path, time)| time < RESTART_AFTER || self.refused.contains_key(path))
-            && self.stalled_for.is_none_or(|time| time < RESTART_AFTER)
+            && self.stalled_for.is_none_or(|time| time < RESTART_AFTER || self.adds_workers)
     }
 
     /// Each path that fails or is behind, and for how long.

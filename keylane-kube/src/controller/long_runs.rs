@@ -4,10 +4,8 @@
 //! ceases to count against it: the queue gets one more worker for as long as that run keeps its own.
 //! Nothing is cancelled.
 //!
-//! That alone would take [`LONG`] for every eight objects of a backend that is dead. So each run that
-//! seems to *hang* makes room for [`GROWTH`] others for a while, and the wait is logarithmic. Runs that are
-//! only slow must not grow the concurrency without bound, so for a while after a long run has succeeded, one
-//! seems to hang only after twice that time.
+//! So while no run ends, the default number of runs starts once in each [`LONG`], and no more. Until a
+//! run ends, nothing tells a slow backend from a dead one, and any faster growth would flood the slow one.
 //!
 //! Time aside does not count. The queue tells only whether a run is aside now, so that is sampled.
 
@@ -18,16 +16,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use keylane::{Action, Cause, ConfigError, Outcome, WorkQueue};
+use keylane::{Cause, ConfigError, WorkQueue};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
+use super::health::Health;
 use crate::ObjectKey;
 use crate::shrink::smaller_capacity;
 
 const LONG: Duration = Duration::from_secs(30);
-const GROWTH: usize = 4;
 const SAMPLE_EVERY: Duration = Duration::from_secs(1);
 
 pub(super) struct LongRuns {
@@ -44,10 +42,6 @@ struct Inner {
     runs: HashMap<ObjectKey, Run>,
     /// How many of them are long, and hold a worker.
     long: usize,
-    /// How many have begun to hang within the last [`LONG`].
-    newly_hung: usize,
-    /// The time at work of the latest long run that succeeded, and when that was.
-    slow_success: Option<(Duration, Instant)>,
     /// Since when objects have been waiting for a worker, with no run ending.
     blocked_since: Option<Instant>,
     stalled_for: Option<Duration>,
@@ -82,44 +76,30 @@ impl LongRuns {
         Ok(())
     }
 
-    /// How many runs are long, and for how long the controller has been stalled.
-    pub fn report(&self) -> (usize, Option<Duration>) {
+    /// Fills in how many runs are long, and for how long the controller has been stalled.
+    pub fn report(&self, health: &mut Health) {
         let inner = self.inner.lock();
-        (inner.long, inner.stalled_for)
+        (health.long_runs, health.stalled_for) = (inner.long, inner.stalled_for);
+        health.adds_workers = inner.default_concurrency.is_some();
     }
 
     /// Does `work`, which is the whole of a run of `key`.
-    pub async fn time<F>(&self, key: &ObjectKey, mut work: Pin<&mut F>) -> F::Output
-    where
-        F: Future<Output = Result<Action, String>>,
-    {
-        struct End<'a> {
-            runs: &'a LongRuns,
-            key: &'a ObjectKey,
-            has_succeeded: bool,
-        }
+    pub async fn time<F: Future>(&self, key: &ObjectKey, mut work: Pin<&mut F>) -> F::Output {
+        struct End<'a>(&'a LongRuns, &'a ObjectKey);
 
         impl Drop for End<'_> {
             fn drop(&mut self) {
-                self.runs.end(self.key, self.has_succeeded);
+                self.0.end(self.1);
             }
         }
 
         let was_polled = self.begin(key);
-        let mut end = End { runs: self, key, has_succeeded: false };
-        let outcome = poll_fn(|cx| {
+        let _end = End(self, key);
+        poll_fn(|cx| {
             was_polled.store(true, Ordering::Relaxed);
             work.as_mut().poll(cx)
         })
-        .await;
-        let is_success = |it: &Action| {
-            matches!(
-                it.outcome(),
-                Outcome::Done | Outcome::Requeue | Outcome::Advance | Outcome::Wait
-            )
-        };
-        end.has_succeeded = outcome.as_ref().is_ok_and(is_success);
-        outcome
+        .await
     }
 
     fn begin(&self, key: &ObjectKey) -> Arc<AtomicBool> {
@@ -134,22 +114,18 @@ impl LongRuns {
         was_polled
     }
 
-    fn end(&self, key: &ObjectKey, has_succeeded: bool) {
+    fn end(&self, key: &ObjectKey) {
         let mut inner = self.inner.lock();
         (inner.blocked_since, inner.stalled_for) = (None, None);
-        if let Some(run) = inner.runs.remove(key).filter(Run::is_long) {
+        if inner.runs.remove(key).is_some_and(|run| run.is_long()) {
             inner.long -= 1;
-            if has_succeeded {
-                (inner.slow_success, inner.newly_hung) = (Some((run.worked, Instant::now())), 0);
-            }
             self.adjust_concurrency(&inner);
         }
     }
 
     fn adjust_concurrency(&self, inner: &Inner) {
         let Some(default) = inner.default_concurrency else { return };
-        let others = default.max(GROWTH * inner.newly_hung);
-        self.queue.set_concurrency(inner.long + others).expect("it is not zero");
+        self.queue.set_concurrency(inner.long + default).expect("it is not zero");
     }
 
     pub async fn watch(&self) {
@@ -197,13 +173,8 @@ impl LongRuns {
         inner.blocked_since = is_blocked.then(|| inner.blocked_since.unwrap_or(now));
 
         let times = || inner.runs.values().filter(|it| it.is_long()).map(|it| it.worked);
-        // By then a run that began beside it has ended or seems to hang, so it says nothing of later ones.
-        let recent = inner.slow_success.filter(|&(worked, at)| now - at < 2 * worked);
-        let hangs_after = recent.map_or(LONG, |(worked, _)| 2 * worked);
-        let newly_hung = times().filter(|it| (hangs_after..hangs_after + LONG).contains(it));
-        let (long, newly_hung, shortest) = (times().count(), newly_hung.count(), times().min());
-        if (inner.long, inner.newly_hung) != (long, newly_hung) {
-            (inner.long, inner.newly_hung) = (long, newly_hung);
+        let (long, shortest) = (times().count(), times().min());
+        if std::mem::replace(&mut inner.long, long) != long {
             self.adjust_concurrency(inner);
         }
         if let Some(capacity) = smaller_capacity(inner.runs.len(), inner.runs.capacity()) {

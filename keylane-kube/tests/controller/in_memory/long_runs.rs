@@ -56,18 +56,30 @@ async fn behind_hung(hung: usize, well: usize) -> (Lab, Log, Running) {
 }
 
 #[tokio::test(start_paused = true)]
-async fn four_times_as_many_reconciles_that_hang_delay_the_rest_by_one_more_round() {
-    for (hung, well, rounds) in [(16, 500, 1), (39, 9, 1), (160, 9, 2), (640, 9, 3)] {
+async fn every_eight_reconciles_that_hang_delay_the_rest_of_a_list_by_one_round() {
+    for (hung, well) in [(8, 500), (39, 9), (160, 9), (640, 9)] {
         let (_lab, served, running) = behind_hung(hung, well).await;
-        within(rounds * 31 * SECOND, "the rest are served", || served.len() == well).await;
+        let are_served = || {
+            assert!(running.handle.health().is_live(), "a restart would begin the list again");
+            served.len() == well
+        };
+        within(hung as u32 / 8 * 31 * SECOND, "the rest are served", are_served).await;
         sleep(62 * SECOND).await;
         assert_eq!(running.handle.stats().concurrency, hung + 8);
     }
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_new_object_waits_one_round_however_many_listed_ones_hang() {
+    let (lab, served, _running) = behind_hung(640, 0).await;
+    sleep(SECOND).await;
+    lab.create("well-new").await;
+    within(31 * SECOND, "it is served", || served.len() == 1).await;
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_stall_that_outlasts_the_first_added_workers_shows_until_a_run_ends() {
-    let (_lab, served, running) = behind_hung(200, 1).await;
+    let (_lab, served, running) = behind_hung(24, 1).await;
     let health = || running.handle.health();
     within(35 * SECOND, "the stall shows", || health().stalled_for.is_some()).await;
     within(31 * SECOND, "it is not ready", || !health().is_ready()).await;
@@ -76,18 +88,19 @@ async fn a_stall_that_outlasts_the_first_added_workers_shows_until_a_run_ends() 
 }
 
 #[tokio::test(start_paused = true)]
-async fn reconciles_that_are_slow_and_succeed_do_not_keep_raising_the_concurrency() {
-    let lab = Lab::with_hosts(400).await;
-    let running = Log::default().run(alone(&lab.link("a")), async |_| {
-        sleep(50 * SECOND).await;
-        Ok(Action::done())
-    });
-    sleep(100 * SECOND).await;
-    for _ in 0..500 {
-        sleep(SECOND).await;
-        let stats = running.handle.stats();
-        assert!(stats.ready > 0 && stats.running <= 16, "{stats:?}");
-        assert!(running.handle.health().is_ready());
+async fn slow_reconciles_start_eight_in_a_round_before_and_after_the_first_success() {
+    for seconds in [50_u32, 290] {
+        let lab = Lab::with_hosts(400).await;
+        let running = Log::default().run(alone(&lab.link("a")), move |_| async move {
+            sleep(seconds * SECOND).await;
+            Ok(Action::done())
+        });
+        for elapsed in 1..=600 {
+            sleep(SECOND).await;
+            let (stats, most) = (running.handle.stats(), 8 * seconds.div_ceil(30) as usize);
+            assert!(stats.ready > 0 && stats.running <= most, "after {elapsed} s: {stats:?}");
+            assert!(elapsed <= seconds || running.handle.health().is_ready());
+        }
     }
 }
 
