@@ -140,7 +140,11 @@ impl Series {
         let (error, errors) = (&self.error, &self.errors);
         let counters: &[&Counter] = match end.outcome {
             Outcome::Cancelled => return,
-            Outcome::Done | Outcome::Wait if end.reason.is_some_and(is_skipped) => return,
+            Outcome::Done | Outcome::Wait | Outcome::Advance
+                if end.reason.is_some_and(is_skipped) =>
+            {
+                return;
+            }
             Outcome::Done => &[&self.success],
             Outcome::Requeue | Outcome::Advance if end.delay > Some(Duration::ZERO) => {
                 &[&self.requeue_after]

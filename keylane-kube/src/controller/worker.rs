@@ -83,7 +83,7 @@ where
         if queue.has_left_its_group(key) {
             let priority = queue.status(key).map(|it| it.priority).unwrap_or_default();
             queue.add_with(key.clone(), AddOptions::new().priority(priority));
-            return Ok(skipped().keep_failures());
+            return Ok(start_over());
         }
         // Before the store is read, so that this never takes an old version for a mended one.
         let objects = self.dispatcher.objects();
@@ -254,6 +254,12 @@ impl<K: Object> Drop for EndReconcile<'_, K> {
     fn drop(&mut self) {
         self.dispatcher.end_reconcile(self.key, self.advance);
     }
+}
+
+/// Ends a run that has called nothing, so that another follows at once. Unlike [`skipped`], it is no
+/// success, and leaves the object's backoff as it is.
+fn start_over() -> Action {
+    Action::advance().keep_failures().because(SKIPPED)
 }
 
 fn skipped() -> Action {

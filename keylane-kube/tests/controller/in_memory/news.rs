@@ -499,3 +499,23 @@ async fn a_child_triggers_the_owner_that_it_had_and_the_one_that_it_has_in_every
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_failing_object_that_moves_itself_to_another_group_keeps_its_backoff() {
+    let (lab, log) = (Lab::with_hosts(1).await, Log::default());
+    let link = lab.link("a");
+    link.set_watch_lag(SECOND);
+    let (hosts, runs) = (Api::namespaced(client(&link, true), "lab"), log.clone());
+    let builder = Controller::builder(hosts.clone(), Default::default())
+        .group_by(|host: &Host| host.labels().get("node").cloned(), 1);
+    let running = log.run(builder, move |host| {
+        let (hosts, node) = (hosts.clone(), runs.len().to_string());
+        async move {
+            merge(&hosts, &name(0), json!({"metadata": {"labels": {"node": node}}})).await;
+            fail(host).await
+        }
+    });
+    sleep(HOUR).await;
+    let key = running.handle.find(Some("lab"), &name(0)).unwrap();
+    assert_eq!(running.handle.status(&key).unwrap().failures as usize, log.len());
+}
