@@ -87,7 +87,7 @@ impl<K: Object> Dispatcher<K> {
         let Some(trigger) = trigger else { return };
         let options = if is_list { AddOptions::new().resync() } else { AddOptions::new() };
         if self.add_if_ours(key, options, trigger) {
-            if *begins_deletion && !self.freshness.is_waiting(key) {
+            if *begins_deletion && !self.freshness.give_to_waiting_run(key, true) {
                 self.add_for_deletion(key, options);
             }
             return;
@@ -103,7 +103,7 @@ impl<K: Object> Dispatcher<K> {
     }
 
     pub fn add_deleted(&self, key: &ObjectKey) {
-        if !self.freshness.is_waiting(key) {
+        if !self.freshness.give_to_waiting_run(key, true) {
             self.add_for_deletion(key, AddOptions::new());
         }
     }
@@ -150,7 +150,8 @@ impl<K: Object> Dispatcher<K> {
     fn note(&self, key: &ObjectKey, trigger: &Trigger) -> Option<Terms> {
         let terms = self.causes.note(key, trigger);
         // A resync does not start now, so no run can stand for it.
-        (!self.freshness.is_waiting(key) || matches!(trigger, Trigger::Resync)).then_some(terms)
+        let is_resync = matches!(trigger, Trigger::Resync);
+        (is_resync || !self.freshness.give_to_waiting_run(key, terms.supersedes)).then_some(terms)
     }
 
     /// How the queue is to add `key`, if at all, now that something which it depends on is notified.

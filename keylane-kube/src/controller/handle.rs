@@ -92,7 +92,7 @@ pub enum NotReconciled {
     #[error("the object is not this replica's to reconcile")]
     NotOwned,
     /// Something else had to come first: the last run of an earlier object of its name, a hand-over,
-    /// or the start of its deletion. The object will be reconciled without another call.
+    /// a new spec, or the start of its deletion. The object will be reconciled without another call.
     #[error("the object cannot be reconciled just now, and will be as soon as it can")]
     Deferred,
     /// The controller is shutting down, or has ended.

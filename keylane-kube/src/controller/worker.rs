@@ -3,6 +3,7 @@
 use std::future::pending;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures::FutureExt;
@@ -69,17 +70,28 @@ where
             Turn::Deleted { has_duty } => has_duty,
             Turn::NotNow => false,
         };
+        let mut has_new_intent = None;
         // Boxed, so that the task of a run that need not wait does not carry room for it.
         let until_fresh = may_run.then(|| {
             let wait = self.freshness.wait(key);
+            has_new_intent = wait.as_ref().map(|wait| wait.has_new_intent.clone());
             let has_to_wait = wait.is_some() || self.last_runs.awaited_replay(key).is_some();
             has_to_wait.then(|| self.until_fresh(key, wait).boxed())
         });
         if let Some(until_fresh) = until_fresh.flatten() {
             may_run = until_fresh.await;
         }
-        // Its group was read at its last add, and its own write may have moved it since.
+        // The object's failures are those of its old spec. Only a superseding add forgets them, and that
+        // would tell this run to stop, so a new run takes its place.
         let queue = &self.dispatcher.queue;
+        if may_run
+            && has_new_intent.is_some_and(|it| it.load(Ordering::Relaxed))
+            && queue.status(key).is_some_and(|it| it.failures > 0)
+        {
+            queue.add_with(key.clone(), AddOptions::new().supersede());
+            return Ok(start_over());
+        }
+        // Its group was read at its last add, and its own write may have moved it since.
         if queue.has_left_its_group(key) {
             let priority = queue.status(key).map(|it| it.priority).unwrap_or_default();
             queue.add_with(key.clone(), AddOptions::new().priority(priority));

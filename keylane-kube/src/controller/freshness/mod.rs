@@ -26,6 +26,7 @@ mod replies;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::mem;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Once, OnceLock};
 use std::time::Duration;
 
@@ -76,8 +77,14 @@ struct Debt {
     needs: Vec<(usize, Needs)>,
     /// The end of a run on an untracked client, which may have written its object.
     untracked_run: Option<Moment>,
-    /// The run that is waiting for it.
-    awaited_by: Option<ObjectKey>,
+    awaited_by: Option<Waiter>,
+}
+
+/// The run that is waiting for the stores.
+struct Waiter {
+    key: ObjectKey,
+    /// A new spec or a deletion has come during the wait.
+    has_new_intent: Arc<AtomicBool>,
 }
 
 impl Debt {
@@ -279,7 +286,7 @@ impl Freshness {
 
     /// What a run of `key` has to wait for before it reads the stores, if anything.
     pub fn wait<'a>(&'a self, key: &'a ObjectKey) -> Option<Wait<'a>> {
-        let needs = self.edit_debt(key, |debt| {
+        self.edit_debt(key, |debt| {
             if let (Some(since), Some((cache, view))) =
                 (debt.untracked_run.take(), self.untracked_cache_of(key))
                 && view.stamp(key.namespace(), key.name()).is_some()
@@ -297,17 +304,22 @@ impl Freshness {
             }
             let mut needs = mem::take(&mut debt.needs);
             self.prune(&mut needs);
-            debt.awaited_by = (!needs.is_empty()).then(|| key.clone());
-            needs
-        });
-        (!needs.is_empty()).then(|| Wait { freshness: self, key, needs })
+            debt.awaited_by = (!needs.is_empty())
+                .then(|| Waiter { key: key.clone(), has_new_intent: Arc::default() });
+            let has_new_intent = debt.awaited_by.as_ref()?.has_new_intent.clone();
+            Some(Wait { freshness: self, key, needs, has_new_intent })
+        })
     }
 
-    /// Whether a run of `key` is waiting. It has yet to read the stores, so it stands for any run that a
-    /// change would trigger now.
-    pub fn is_waiting(&self, key: &ObjectKey) -> bool {
+    /// Hands a trigger to the run of `key` that is waiting for the stores, and returns whether there is
+    /// one. That run has yet to read them, so the trigger needs no run of its own.
+    pub fn give_to_waiting_run(&self, key: &ObjectKey, is_new_intent: bool) -> bool {
         let debts = self.debts.lock();
-        debts.get(&ByName(key.clone())).is_some_and(|debt| debt.awaited_by.as_ref() == Some(key))
+        let waiter = debts.get(&ByName(key.clone())).and_then(|debt| debt.awaited_by.as_ref());
+        let Some(waiter) = waiter.filter(|waiter| waiter.key == *key) else { return false };
+        // Under the mutex, which the end of the wait takes too, so that the run cannot miss it.
+        waiter.has_new_intent.fetch_or(is_new_intent, Ordering::Relaxed);
+        true
     }
 
     /// Lets go of an object that has had its last run.
@@ -428,6 +440,8 @@ pub(super) struct Wait<'a> {
     freshness: &'a Freshness,
     key: &'a ObjectKey,
     needs: Vec<(usize, Needs)>,
+    /// As [`Waiter::has_new_intent`]. It no longer changes once this is dropped.
+    pub has_new_intent: Arc<AtomicBool>,
 }
 
 impl Wait<'_> {
@@ -451,7 +465,7 @@ impl Wait<'_> {
 impl Drop for Wait<'_> {
     fn drop(&mut self) {
         self.freshness.edit_debt(self.key, |debt| {
-            debt.awaited_by.take_if(|key| key == self.key);
+            debt.awaited_by.take_if(|waiter| waiter.key == *self.key);
             self.needs.iter().for_each(|(cache, needs)| debt.needs_of(*cache).merge(needs));
         });
     }

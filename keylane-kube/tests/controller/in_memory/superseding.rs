@@ -136,6 +136,45 @@ async fn a_new_spec_starts_the_backoff_anew() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_new_spec_or_a_deletion_during_a_wait_for_the_cache_starts_the_backoff_anew() {
+    for change in ["spec", "deletion", "delete"] {
+        let (lab, log) = (Lab::with_hosts(1).await, Log::default());
+        if change == "deletion" {
+            lab.patch(&name(0), json!({"metadata": {"finalizers": ["example.com/other"]}})).await;
+        }
+        let link = lab.link("a");
+        link.set_watch_lag(5 * SECOND);
+        let (hosts, runs) = (api(&link, true), log.clone());
+        let builder = Controller::builder(hosts.clone(), Default::default())
+            .on_delete(async |_| Err::<(), _>("it fails too"));
+        let running = log.run(builder, move |_| {
+            let (hosts, run) = (hosts.clone(), runs.len());
+            async move {
+                assert!(futures::FutureExt::now_or_never(superseded()).is_none());
+                // The change comes before the last write, so the run that waits for that is given both.
+                if run == 5 {
+                    sleep(2 * SECOND).await;
+                }
+                let status = Patch::Merge(json!({"status": {"failures": run}}));
+                hosts.patch_status(&name(0), &PatchParams::default(), &status).await?;
+                anyhow::bail!("it fails")
+            }
+        });
+        within(HOUR, "the fifth run has begun", || log.len() == 5).await;
+        let key = running.handle.find(Some("lab"), &name(0)).unwrap();
+        let failures = || running.handle.status(&key).unwrap().failures;
+        match change {
+            "spec" => lab.patch(&name(0), image("new")).await,
+            _ => lab.delete(&name(0)).await,
+        }
+        within(3 * SECOND, "the fifth run has failed", || failures() == 5).await;
+        within(6 * SECOND, "the backoff starts anew", || failures() < 5).await;
+        let explanation = running.handle.explain(&key).unwrap().to_string();
+        assert!(!explanation.contains("panic"), "{change}: {explanation}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_cleanup_that_was_superseded_keeps_the_finalizer() {
     const FINALIZER: &str = "example.com/ours";
     let lab = Lab::with_hosts(1).await;
