@@ -187,7 +187,10 @@ where
         let Dispatcher { causes, queue, .. } = &*self.dispatcher;
         let reconcile = finalizer::USED.scope(self.last_runs.finalizers.clone(), async {
             let is_low = queue.status(key).is_some_and(|it| it.priority == Priority::Low);
-            match (causes.begin_run(key, is_low), Span::current()) {
+            match (
+                causes.begin_run(key, is_low, self.freshness.is_tracked_for(key)),
+                Span::current(),
+            ) {
                 (Some(trigger), span) => _ = span.record("trigger", display(trigger)),
                 (None, span) => _ = span.record("trigger", display("its last run")),
             }

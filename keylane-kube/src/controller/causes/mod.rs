@@ -31,6 +31,9 @@ use crate::writes::{Cached, Effect, Observer, Write};
 /// A write is remembered for one to two of these. An echo that comes later is taken for news.
 const TIDY_EVERY: Duration = Duration::from_secs(60);
 
+/// How long after a run a change of its object's status may still be that run's, on an untracked client.
+const ECHO_WINDOW: Duration = Duration::from_secs(10);
+
 /// How many runs an object gets from triggers: `burst` at once, and then one in each `period`.
 #[derive(Clone, Copy)]
 pub(super) struct TriggerLimit {
@@ -75,12 +78,19 @@ struct Record {
     is_slowed: bool,
     /// Its latest run had low priority.
     ran_low: bool,
+    /// On an untracked client, until when a change of its status counts as the echo of that run.
+    guesses_low_until: Duration,
 }
 
 impl Record {
     /// Whether it has something that the next run needs.
     fn is_for_next_run(&self) -> bool {
         self.next.is_some() || self.advances_at.is_some() || !self.requests.is_empty()
+    }
+
+    /// Whether a recent run still bears on how a trigger is queued.
+    fn has_recent_run(&self, now: Duration) -> bool {
+        now < self.rested_at.max(self.guesses_low_until)
     }
 }
 
@@ -119,7 +129,12 @@ impl Causes {
         let Inner { objects, written } = &mut *inner;
         let record = objects.entry(key.clone()).or_default();
         // What only looks like an echo may be somebody else's change of a status.
-        let is_guess = matches!(trigger, Trigger::Echo(_));
+        let may_be_low = match trigger {
+            Trigger::Echo(guess) => {
+                guess.object == *key && self.epoch.elapsed() < record.guesses_low_until
+            }
+            _ => true,
+        };
         let trigger = match (trigger, &mut record.run) {
             (Trigger::News(event), _) if written.explain(key, event) => {
                 Trigger::Echo(event.clone())
@@ -135,7 +150,7 @@ impl Causes {
             _ => trigger.clone(),
         };
         let delay = if trigger.may_loop() { self.delay(record) } else { Duration::ZERO };
-        let is_low = record.ran_low && matches!(trigger, Trigger::Echo(_)) && !is_guess;
+        let is_low = record.ran_low && matches!(trigger, Trigger::Echo(_)) && may_be_low;
         let terms = Terms { is_low, ..Terms::new(key, &trigger, delay) };
         let begins_loop = !delay.is_zero() && !std::mem::replace(&mut record.is_slowed, true);
         let to_log = begins_loop.then(|| record.next.as_ref().unwrap_or(&trigger).to_string());
@@ -165,12 +180,15 @@ impl Causes {
     }
 
     /// Notes that a reconcile of `key` begins. Returns its trigger, unless its last action asked for it.
-    pub fn begin_run(&self, key: &ObjectKey, is_low: bool) -> Option<Trigger> {
+    pub fn begin_run(&self, key: &ObjectKey, is_low: bool, is_tracked: bool) -> Option<Trigger> {
         let (mut inner, now) = (self.inner.lock(), self.epoch.elapsed());
         let record = inner.objects.entry(key.clone()).or_default();
         record.ran_low = is_low;
         let is_advance = record.advances_at.take().is_some_and(|due| due <= now);
         let trigger = record.next.take().filter(|_| !is_advance);
+        // Not twice in a row, or an object whose status somebody else keeps changing would stay low.
+        let guesses_low = is_low && !is_tracked && !matches!(trigger, Some(Trigger::Echo(_)));
+        record.guesses_low_until = if guesses_low { Duration::MAX } else { Duration::ZERO };
         if trigger.as_ref().is_some_and(Trigger::may_loop) {
             let TriggerLimit { burst, period } = self.limit;
             // Its own timer may start runs faster than that, which must not pile up a debt.
@@ -189,10 +207,11 @@ impl Causes {
         record.advances_at = advance.map(|delay| now.saturating_add(delay));
         let Run { requests, in_doubt, .. } = *record.run.take()?;
         record.requests = requests;
+        record.guesses_low_until = record.guesses_low_until.min(now + ECHO_WINDOW);
         if let Some(event) = in_doubt.into_news(key) {
             return Some(self.note_news(key, record, event));
         }
-        if !record.is_for_next_run() && record.rested_at <= now {
+        if !record.is_for_next_run() && !record.has_recent_run(now) {
             inner.objects.remove(key);
         }
         None
@@ -228,7 +247,7 @@ impl Causes {
             objects.retain(|key, record| {
                 record.is_slowed &= now < record.rested_at;
                 record.run.is_some()
-                    || now < record.rested_at
+                    || record.has_recent_run(now)
                     || record.is_for_next_run() && is_queued(key)
             });
             if let Some(capacity) = smaller_capacity(objects.len(), objects.capacity()) {

@@ -239,6 +239,11 @@ impl Freshness {
         self.untracked_caches().next().is_none()
     }
 
+    /// [`is_tracked`](Self::is_tracked), for the one watch that has `key`.
+    pub fn is_tracked_for(&self, key: &ObjectKey) -> bool {
+        self.untracked_cache_of(key).is_none()
+    }
+
     fn untracked_caches(&self) -> impl Iterator<Item = (usize, &View)> {
         let own = self.caches.iter().take_while(|it| it.is_own).map(|it| &it.view).enumerate();
         own.filter(|(_, view)| view.server.is_some() && !view.watch.route.is_tracked())

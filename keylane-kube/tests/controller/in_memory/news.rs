@@ -304,11 +304,12 @@ async fn a_fix_that_only_the_relist_of_a_stream_shows_is_tried_at_once() {
 
 #[tokio::test(start_paused = true)]
 async fn the_echoes_of_listed_objects_wait_behind_the_rest_of_the_list_and_news_does_not() {
-    for lag in [Duration::ZERO, SECOND / 2] {
+    let lags = [Duration::ZERO, SECOND / 2];
+    for (lag, is_tracked) in lags.into_iter().flat_map(|lag| [(lag, true), (lag, false)]) {
         let (lab, log) = (Lab::with_hosts(40).await, Log::default());
         let link = lab.link("a");
         link.set_watch_lag(lag);
-        let (hosts, runs) = (Api::namespaced(client(&link, true), "lab"), log.clone());
+        let (hosts, runs) = (Api::namespaced(client(&link, is_tracked), "lab"), log.clone());
         let builder = Controller::builder(hosts.clone(), Default::default());
         let _running = log.run(builder, move |host| {
             let (hosts, run) = (hosts.clone(), runs.len());
@@ -324,6 +325,18 @@ async fn the_echoes_of_listed_objects_wait_behind_the_rest_of_the_list_and_news_
         lab.patch(&name(39), json!({"spec": {"image": "new"}})).await;
         within(3 * SECOND, "an edit goes first", || log.count(&name(39)) == 2).await;
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_status_that_changes_long_after_a_listed_run_goes_ahead_of_the_list() {
+    let (lab, log) = (Lab::with_hosts(400).await, Log::default());
+    let _running = log.run(alone(&lab.link("a")), async |_| {
+        sleep(SECOND).await;
+        Ok(Action::done())
+    });
+    sleep(12 * SECOND).await;
+    set_phase(&lab.hosts, &name(0), Phase::Ready).await.unwrap();
+    within(2 * SECOND, "it goes first", || log.count(&name(0)) == 2).await;
 }
 
 /// A reconciler that writes a new status in each run, and returns what `action` gives.
