@@ -43,9 +43,10 @@ const OPEN_LONG_ENOUGH: Duration = Duration::from_secs(1);
 /// After so many failures in a row at one version, that version may be the cause.
 const MOST_TRIES: u32 = 3;
 
-/// The `timeoutSeconds` of a watch, up to kube's default. It is drawn anew for each, so that the watches
-/// of many namespaces do not reopen together for ever.
-const WATCH_SECONDS: RangeInclusive<u32> = 230..=290;
+/// The `timeoutSeconds` of a watch. A connection that is dead but open looks like a quiet cluster until
+/// the watch should have ended, so this bounds how long the store can be stale unnoticed. It is drawn anew
+/// for each watch, so that those of many namespaces do not keep reopening together.
+const WATCH_SECONDS: RangeInclusive<u32> = 45..=55;
 
 /// How many watches are short after one got no reply. Some proxies hold the headers back until there is
 /// an event, and then only the end of a quiet watch shows that it works.

@@ -199,11 +199,11 @@ async fn watches_that_began_together_do_not_reopen_together() {
     let source =
         Source::in_namespaces(hosts(&lab.link("a")), Default::default(), (0..50).map(name));
     let _running = Log::default().run(Controller::for_source(source.unwrap()), succeed);
-    sleep(300 * SECOND).await;
+    sleep(60 * SECOND).await;
     let watches = lab.server.requests().into_iter().filter(|it| it.request.verb == Verb::Watch);
     let times = Vec::from_iter(watches.map(|it| it.at));
     assert_eq!(times.len(), 100);
-    assert!(times[99] - times[50] > 20 * SECOND);
+    assert!(times[99] - times[50] > 5 * SECOND);
 }
 
 #[tokio::test(start_paused = true)]
@@ -265,7 +265,7 @@ async fn watches_are_long_again_soon_after_one_that_got_no_reply() {
     let link = lab.link("a");
     fail_next(&link, Verb::Watch, Fault::HangReply);
     let _running = Log::default().run(Role::Election.builder(&link), succeed);
-    sleep(200 * SECOND).await;
+    sleep(50 * SECOND).await;
     let requests = lab.server.requests().into_iter().map(|it| it.request);
     let watches = requests.filter(|it| it.verb == Verb::Watch && it.resource == "hosts");
     assert_eq!(watches.count(), 5, "the first, three short ones and a long one");

@@ -49,6 +49,21 @@ async fn a_list_that_is_never_answered_is_made_again() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_watch_that_is_dead_but_open_is_replaced_within_a_minute_and_without_a_list() {
+    let (lab, log) = (Lab::with_hosts(0).await, Log::default());
+    let link = lab.link("a");
+    let _running = log.run(alone(&link), succeed);
+    sleep(2 * SECOND).await;
+    // The open watch is stuck behind this event, and a new one would not be.
+    link.set_watch_lag(HOUR);
+    lab.create("new").await;
+    sleep(SECOND).await;
+    link.set_watch_lag(Duration::ZERO);
+    within(59 * SECOND, "the host runs", || log.len() == 1).await;
+    assert_eq!(lab.server.requests().iter().filter(|it| it.request.verb == Verb::List).count(), 1);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_controller_with_a_limit_never_starts_from_a_stale_list() {
     let configs =
         [watcher::Config::default().streaming_lists(), watcher::Config::default().any_semantic()];
