@@ -316,6 +316,30 @@ async fn a_scenario_that_proves_nothing_fails_and_says_why() {
     assert!(explore(|_| pending()).unwrap_err().to_string().contains("the scenario hangs"));
 }
 
+#[test]
+fn a_scenario_may_sleep_for_a_month_and_hangs_only_if_a_fault_makes_it_take_far_longer() {
+    let explore_with = |retries: bool| {
+        explore(|trial| async move {
+            trial.start(move |client| async move {
+                let (secrets, secret) = (api::<Secret>(&client), named("shop"));
+                while secrets.get_opt("shop").await.unwrap().is_none() {
+                    if secrets.create(&Default::default(), &secret).await.is_err() && !retries {
+                        break;
+                    }
+                }
+                pending::<()>().await;
+            });
+            sleep(30 * 24 * 3600 * SECOND).await;
+            while api::<Secret>(&trial.client()).get_opt("shop").await.unwrap().is_none() {
+                sleep(3600 * SECOND).await;
+            }
+        })
+    };
+    assert_eq!(explore_with(true).unwrap().trials, 4);
+    let story = explore_with(false).unwrap_err().to_string();
+    assert!(story.contains("answers 500") && story.contains("the scenario hangs"), "{story}");
+}
+
 /// Keeps a Secret for each map that it lists, once a second. If it `stops_at_errors`, it tries no Secret twice.
 async fn by_polling(client: Client, stops_at_errors: bool) {
     let (mut tried, all) = (Vec::new(), Default::default());

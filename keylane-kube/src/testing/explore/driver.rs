@@ -27,16 +27,19 @@ const RESTART_AFTER_EXIT: Duration = Duration::from_secs(10);
 
 /// More writes than this to one object between two rests are taken for a loop.
 const MOST_WRITES: usize = 2000;
-/// A scenario may go for this many quiet times without a rest.
+/// How many quiet times an operator may take to settle, and a fault may delay a scenario.
 const MOST_QUIET_TIMES: u32 = 200;
+/// Without a fault, nothing tells a scenario that hangs from one that sleeps, so it gets this long.
+const LONGEST_SCENARIO: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
 
-/// With the fault comes how often the scenario is expected to settle. `watchdog` ends a trial in which some task never waits, so that no clock moves.
+/// With the fault comes the outcome of a run without one. `watchdog` ends a trial that takes too much
+/// real time, as when some task never waits, so that no clock moves.
 pub fn play<Fut: Future<Output = ()>>(
     scenario: impl FnOnce(Trial) -> Fut,
-    fault: Option<(&Point, usize)>,
+    fault: Option<(&Point, &Outcome)>,
     watchdog: &CancellationToken,
 ) -> Outcome {
-    let (point, rests) = fault.map(|(point, rests)| (point.clone(), rests)).unzip();
+    let (point, clean) = fault.map(|(point, clean)| (point.clone(), clean)).unzip();
     let turns = Arc::<Turns>::default();
     let (runtime, main) = turns.add(None);
     let trial = runtime.block_on(async { Trial::new(point, turns) });
@@ -57,7 +60,9 @@ pub fn play<Fut: Future<Output = ()>>(
         heals_at: None,
         has_struck: false,
         stale_since: None,
-        stale_restart_at: rests,
+        stale_restart_at: clean.map(|clean| clean.rests.len()),
+        allowed_stretch: clean.map_or(LONGEST_SCENARIO, |clean| clean.longest_stretch),
+        settling_since: Duration::ZERO,
         down_until: Duration::ZERO,
         outcome: Outcome::default(),
     };
@@ -88,6 +93,9 @@ struct Driver<'a> {
     stale_since: Option<Instant>,
     /// The number of the rest for which a stale restart waits, so that the scenario's last checks follow it.
     stale_restart_at: Option<usize>,
+    /// How long the scenario is expected to go without a `settle`, at most.
+    allowed_stretch: Duration,
+    settling_since: Duration,
     down_until: Duration,
     outcome: Outcome,
 }
@@ -111,7 +119,7 @@ impl Driver<'_> {
     fn settle(&mut self) -> Result<(), String> {
         let (settler, mut settled) = oneshot::channel();
         self.trial.0.script.lock().settlers.push(settler);
-        self.last_change = self.now;
+        (self.last_change, self.settling_since) = (self.now, self.now);
         while settled.try_recv().is_err() {
             self.round()?;
         }
@@ -143,9 +151,10 @@ impl Driver<'_> {
             ));
         }
         if self.watchdog.is_cancelled() {
-            return Err(
-                "it never settles: some task is always busy, so the clock stands still".into()
-            );
+            return Err(match self.now - self.last_rest.0 {
+                stretch if !was_settling && stretch > self.patience() => hangs(stretch),
+                _ => "it never settles: some task is always busy, so the clock stands still".into(),
+            });
         }
         if is_active || has_woken {
             self.last_wake_up = self.now;
@@ -153,7 +162,9 @@ impl Driver<'_> {
         self.follow_fault();
         self.note_writes()?;
         if !was_settling {
-            self.last_change = self.now;
+            (self.last_change, self.settling_since) = (self.now, self.now);
+            let longest = &mut self.outcome.longest_stretch;
+            *longest = (self.now - self.last_rest.0).max(*longest);
         }
         self.rest_if_quiet()?;
         Ok(ended.is_some())
@@ -317,19 +328,23 @@ impl Driver<'_> {
             let storage = &self.trial.server().0.state.lock().storage;
             self.outcome.rests.push(Snapshot::take(storage, &script.settings.masks));
             (self.last_rest, self.last_wake_up) = ((self.now, Some(storage.revision)), self.now);
+            self.settling_since = self.now;
             self.writes.clear();
             script.settlers.drain(..).for_each(|settler| _ = settler.send(()));
         }
-        let restless = self.now - self.last_rest.0;
-        match restless > quiet_time.max(OUTAGE) * MOST_QUIET_TIMES {
-            true if is_settling => {
-                Err(format!("it never settles: it is still at work after {restless:.0?}"))
-            }
-            true => Err(format!(
-                "the scenario hangs: it has not settled or ended in {restless:.0?}, which is {MOST_QUIET_TIMES} quiet times"
-            )),
-            false => Ok(()),
+        drop(script);
+        let (settling_for, stretch) = (self.now - self.settling_since, self.now - self.last_rest.0);
+        if settling_for > self.patience() {
+            return Err(format!("it never settles: it is still at work after {settling_for:.0?}"));
         }
+        if !is_settling && stretch > self.allowed_stretch + self.patience() {
+            return Err(hangs(stretch));
+        }
+        Ok(())
+    }
+
+    fn patience(&self) -> Duration {
+        self.trial.0.script.lock().settings.quiet_time.max(OUTAGE) * MOST_QUIET_TIMES
     }
 
     /// On lists that show the first write after `revision`, and none later.
@@ -351,6 +366,10 @@ impl Driver<'_> {
         outcome.server = Some((server.clone(), self.epoch));
         outcome
     }
+}
+
+fn hangs(time: Duration) -> String {
+    format!("the scenario hangs: it has not settled or ended in {time:.0?}")
 }
 
 /// Returns how its program has ended, if it has, and whether the turn was cut short.

@@ -51,7 +51,7 @@ where
     Fut: Future<Output = ()>,
 {
     // The logs of hundreds of trials would bury the story.
-    let quietly = |point: Option<(&Point, usize)>, watchdog: &CancellationToken| {
+    let quietly = |point: Option<(&Point, &Outcome)>, watchdog: &CancellationToken| {
         with_default(NoSubscriber::new(), || play(&scenario, point, watchdog))
     };
     let test = thread::current().name().filter(|it| *it != "main").unwrap_or_default().to_owned();
@@ -80,10 +80,10 @@ where
     }
     let chosen = choose(&all, clean, wanted.as_deref().filter(|it| *it != CLEAN))?;
     let tried = play_all(chosen.len(), |number, watchdog| {
-        let (point, rests) = (chosen[number], clean.rests.len());
+        let point = chosen[number];
         let outcome = match wanted {
-            Some(_) if chosen.len() == 1 => replay(&scenario, Some((point, rests)), watchdog),
-            _ => quietly(Some((point, rests)), watchdog),
+            Some(_) if chosen.len() == 1 => replay(&scenario, Some((point, clean)), watchdog),
+            _ => quietly(Some((point, clean)), watchdog),
         };
         match outcome.difference(clean) {
             None => Ok((outcome.struck_at.is_some(), outcome.exit)),
@@ -153,7 +153,7 @@ fn choose<'a>(
 /// Plays one trial with the operator's log, and prints each request.
 fn replay<Fut: Future<Output = ()>>(
     scenario: impl FnOnce(Trial) -> Fut,
-    point: Option<(&Point, usize)>,
+    point: Option<(&Point, &Outcome)>,
     watchdog: &CancellationToken,
 ) -> Outcome {
     let log = tracing_subscriber::fmt().without_time().with_test_writer().finish();

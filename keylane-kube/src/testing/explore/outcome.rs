@@ -1,5 +1,7 @@
 //! How one trial went, and how that differs from another.
 
+use std::time::Duration;
+
 use tokio::time::Instant;
 
 use super::point::{Change, Course, Site, Sites, USER, describe, full_name, is_ignored};
@@ -16,6 +18,8 @@ pub struct Outcome {
     pub error: Option<String>,
     /// The state each time that it had settled.
     pub rests: Vec<Snapshot>,
+    /// The longest time that the scenario went without a `settle`.
+    pub longest_stretch: Duration,
     pub course: Course,
     pub settings: Settings,
     /// The server's revision when the fault struck, if it did.
