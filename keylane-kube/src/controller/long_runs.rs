@@ -23,7 +23,7 @@ use tokio::time::{Instant, sleep};
 
 use super::health::Health;
 use crate::ObjectKey;
-use crate::shrink::smaller_capacity;
+use crate::shrink::Shrink;
 
 const LONG: Duration = Duration::from_secs(30);
 const SAMPLE_EVERY: Duration = Duration::from_secs(1);
@@ -177,9 +177,7 @@ impl LongRuns {
         if std::mem::replace(&mut inner.long, long) != long {
             self.adjust_concurrency(inner);
         }
-        if let Some(capacity) = smaller_capacity(inner.runs.len(), inner.runs.capacity()) {
-            inner.runs.shrink_to(capacity);
-        }
+        inner.runs.shrink_if_sparse();
 
         let stalled_for = match (inner.blocked_since, inner.default_concurrency) {
             (None, _) => None,

@@ -54,3 +54,18 @@ pub(super) fn find<K: Object>(
     reference.namespace = namespace.map(str::to_owned);
     store.get(&reference)
 }
+
+/// A copy of what identifies and selects one version of an object. It leaves out the annotations and the
+/// managed fields, which can be most of an object, and the finalizers and the owners.
+pub(super) fn slim_metadata(meta: &ObjectMeta) -> ObjectMeta {
+    ObjectMeta {
+        namespace: meta.namespace.clone(),
+        name: meta.name.clone(),
+        uid: meta.uid.clone(),
+        resource_version: meta.resource_version.clone(),
+        generation: meta.generation,
+        deletion_timestamp: meta.deletion_timestamp.clone(),
+        labels: meta.labels.clone(),
+        ..ObjectMeta::default()
+    }
+}

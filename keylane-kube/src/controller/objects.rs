@@ -12,7 +12,7 @@ use super::object::{Object, find};
 use super::ownership::Duty;
 use super::source::Contents;
 use crate::key::{FullName, ObjectKey};
-use crate::shrink::smaller_capacity;
+use crate::shrink::Shrink;
 
 /// What a key's next run has to do.
 pub(super) enum Work<K> {
@@ -177,9 +177,7 @@ impl<K: Object> Objects<K> {
             return Some(next.key.clone());
         }
         deleted.remove(key.full_name());
-        if let Some(capacity) = smaller_capacity(deleted.len(), deleted.capacity()) {
-            deleted.shrink_to(capacity);
-        }
+        deleted.shrink_if_sparse();
         self.named_like(key).map(|object| ObjectKey::of(&*object))
     }
 }

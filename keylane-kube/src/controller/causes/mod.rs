@@ -25,7 +25,7 @@ pub(super) use self::trigger::Trigger;
 use super::source::ObjectEvent;
 use crate::ObjectKey;
 use crate::path::ResourcePath;
-use crate::shrink::smaller_capacity;
+use crate::shrink::Shrink;
 use crate::writes::{Cached, Effect, Observer, Write};
 
 /// A write is remembered for one to two of these. An echo that comes later is taken for news.
@@ -250,9 +250,7 @@ impl Causes {
                     || record.has_recent_run(now)
                     || record.is_for_next_run() && is_queued(key)
             });
-            if let Some(capacity) = smaller_capacity(objects.len(), objects.capacity()) {
-                objects.shrink_to(capacity);
-            }
+            objects.shrink_if_sparse();
         }
     }
 }

@@ -44,7 +44,7 @@ use super::source::View;
 use super::watch::{Moment, Stamp};
 use crate::key::{ByName, ObjectKey};
 use crate::path::ResourcePath;
-use crate::shrink::smaller_capacity;
+use crate::shrink::Shrink;
 use crate::writes::{self, Cached, Effect, Observer, Write};
 
 /// How long the debt of a deleted object is kept for a successor, if no store has met it.
@@ -277,9 +277,7 @@ impl Freshness {
         let outcome = edit(debt);
         if debt.needs.is_empty() && debt.untracked_run.is_none() && debt.awaited_by.is_none() {
             debts.remove(&name);
-            if let Some(capacity) = smaller_capacity(debts.len(), debts.capacity()) {
-                debts.shrink_to(capacity);
-            }
+            debts.shrink_if_sparse();
         }
         outcome
     }
@@ -343,9 +341,7 @@ impl Freshness {
         while let Some((_, old)) = orphans.pop_front_if(|(at, _)| at.elapsed() > INHERITANCE) {
             self.edit_debt(&old, |debt| debt.needs.retain(|_| is_taken(&old)));
         }
-        if let Some(capacity) = smaller_capacity(orphans.len(), orphans.capacity()) {
-            orphans.shrink_to(capacity);
-        }
+        orphans.shrink_if_sparse();
     }
 
     /// Returns once every store shows all that was written before the call, by anybody. A watch that

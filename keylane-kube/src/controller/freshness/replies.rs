@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use crate::ObjectKey;
 use crate::controller::object::Object;
 use crate::controller::watch::Stamp;
-use crate::shrink::smaller_capacity;
+use crate::shrink::Shrink;
 
 pub struct Replies {
     /// That of the controller's objects.
@@ -57,9 +57,7 @@ impl Replies {
         let mut replies = self.by_key.lock();
         if replies.get(key).is_some_and(is_done) {
             replies.remove(key);
-            if let Some(capacity) = smaller_capacity(replies.len(), replies.capacity()) {
-                replies.shrink_to(capacity);
-            }
+            replies.shrink_if_sparse();
         }
     }
 

@@ -32,7 +32,7 @@ use super::watch::Collection;
 use crate::ObjectKey;
 use crate::finalizer::Finalizers;
 use crate::replicas::{Election, Fence};
-use crate::shrink::smaller_capacity;
+use crate::shrink::Shrink;
 
 const READ_DEADLINE: Duration = Duration::from_secs(30);
 
@@ -242,10 +242,8 @@ impl<K: Object> LastRuns<K> {
         while let Some((_, old)) = oldest_first.pop_front_if(|(at, _)| at.elapsed() > MEMORY) {
             keys.remove(&old);
         }
-        if let Some(capacity) = smaller_capacity(keys.len(), keys.capacity()) {
-            keys.shrink_to(capacity);
-            oldest_first.shrink_to(capacity);
-        }
+        keys.shrink_if_sparse();
+        oldest_first.shrink_if_sparse();
         keys.insert(key.clone());
         oldest_first.push_back((Instant::now(), key.clone()));
     }

@@ -13,7 +13,7 @@ use crate::ObjectKey;
 use crate::controller::object::Object;
 use crate::controller::source::Feed;
 use crate::controller::watch::{Collection, Parsed, Watch, history};
-use crate::shrink::smaller_capacity;
+use crate::shrink::Shrink;
 
 /// The watch that was replaced was at least 10 s behind, and this one may be too.
 const DEADLINE: Duration = Duration::from_secs(30);
@@ -99,9 +99,7 @@ impl<K: Object> FinalStates<K> {
     fn remove<T>(&self, take: impl FnOnce(&mut HashMap<ObjectKey, Hidden<K>>) -> T) {
         let mut hidden = self.0.lock();
         let taken = take(&mut hidden);
-        if let Some(capacity) = smaller_capacity(hidden.len(), hidden.capacity()) {
-            hidden.shrink_to(capacity);
-        }
+        hidden.shrink_if_sparse();
         drop((hidden, taken));
     }
 }

@@ -1,10 +1,9 @@
 //! Counts the objects in each scope, for the sizes that are a share of them.
 
 use std::collections::{BTreeMap, HashMap};
-use std::hash::Hash;
 
 use crate::ObjectKey;
-use crate::shrink::smaller_capacity;
+use crate::shrink::Shrink;
 
 #[derive(Default)]
 pub(super) struct Population {
@@ -45,8 +44,8 @@ impl Population {
                 count => self.counts.insert(scope.clone(), count),
             };
         }
-        shrink(&mut self.scope_of);
-        shrink(&mut self.counts);
+        self.scope_of.shrink_if_sparse();
+        self.counts.shrink_if_sparse();
         recounts
     }
 
@@ -57,11 +56,5 @@ impl Population {
     ) -> &'a mut Recount {
         let before = self.counts.get(&scope).copied().unwrap_or(0);
         recounts.entry(scope).or_insert(Recount { before, now: before })
-    }
-}
-
-fn shrink<K: Hash + Eq, V>(map: &mut HashMap<K, V>) {
-    if let Some(capacity) = smaller_capacity(map.len(), map.capacity()) {
-        map.shrink_to(capacity);
     }
 }

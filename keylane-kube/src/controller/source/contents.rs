@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use crate::controller::object::{Object, find};
 use crate::controller::watch::{Stamp, Unreadable};
 use crate::key::{FullName, ObjectKey};
-use crate::shrink::smaller_capacity;
+use crate::shrink::Shrink;
 
 /// If the store has an object under one of these names, it has the same UID.
 #[derive(Default)]
@@ -142,10 +142,8 @@ impl<K: Object> Contents<K> {
         let names = names.entry(namespace.clone()).or_default();
         if is_stored {
             names.insert(name.clone());
-        } else if names.remove(name)
-            && let Some(capacity) = smaller_capacity(names.len(), names.capacity())
-        {
-            names.shrink_to(capacity);
+        } else if names.remove(name) {
+            names.shrink_if_sparse();
         }
     }
 }

@@ -21,7 +21,7 @@ use super::status::Unindexed;
 use crate::ObjectKey;
 use crate::controller::object::Object;
 use crate::panics::catch;
-use crate::shrink::smaller_capacity;
+use crate::shrink::Shrink;
 
 /// Finds the objects of a [`Source`](crate::Source) by a value, with no scan. It comes from
 /// [`Source::index`](crate::Source::index), and its clones share one index.
@@ -232,14 +232,8 @@ impl<K, V: Hash + Eq + Clone> Table<K, V> {
                 self.objects.remove(value);
             }
         }
-        shrink(&mut self.objects);
-        shrink(&mut self.values);
+        self.objects.shrink_if_sparse();
+        self.values.shrink_if_sparse();
         values
-    }
-}
-
-fn shrink<K: Hash + Eq, V>(map: &mut HashMap<K, V>) {
-    if let Some(capacity) = smaller_capacity(map.len(), map.capacity()) {
-        map.shrink_to(capacity);
     }
 }

@@ -25,6 +25,7 @@ use super::change::is_same_version;
 use super::contents::Contents;
 use super::feed::Feed;
 use super::status::FeedStatus;
+use crate::controller::object::slim_metadata;
 use crate::controller::watch::{Collection, Unreadable};
 use crate::panics::catch;
 use crate::path::ResourcePath;
@@ -99,16 +100,7 @@ impl<T: Resource + Clone + Send + 'static> Mapping<T> {
 
     fn map(&mut self, object: T, keeps_object: bool) -> Result<Mapped, Box<Unreadable>> {
         let meta = object.meta();
-        let metadata = ObjectMeta {
-            namespace: meta.namespace.clone(),
-            name: meta.name.clone(),
-            uid: meta.uid.clone(),
-            resource_version: meta.resource_version.clone(),
-            generation: meta.generation,
-            deletion_timestamp: meta.deletion_timestamp.clone(),
-            labels: meta.labels.clone(),
-            ..ObjectMeta::default()
-        };
+        let metadata = slim_metadata(meta);
         let before = self.contents.entry_like(meta).readable;
         let before = before.filter(|it| !is_same_version(&it.metadata, meta));
         let before = before.and_then(|before| match &before.object {

@@ -9,6 +9,7 @@ use kube::api::ObjectMeta;
 use kube::runtime::watcher::{self, Event};
 use parking_lot::Mutex;
 
+use crate::controller::object::slim_metadata;
 use crate::controller::watch::{Events, Unreadable};
 use crate::panics::catch;
 
@@ -85,18 +86,11 @@ impl<K: Resource> Input<K> {
     }
 }
 
-/// All but the parts that can be most of an object, since this is copied for every event.
+/// What is needed to set an object aside. This is copied for every event, so it is kept small.
 fn essentials(meta: &ObjectMeta) -> ObjectMeta {
     ObjectMeta {
-        namespace: meta.namespace.clone(),
-        name: meta.name.clone(),
-        uid: meta.uid.clone(),
-        resource_version: meta.resource_version.clone(),
-        generation: meta.generation,
-        deletion_timestamp: meta.deletion_timestamp.clone(),
         finalizers: meta.finalizers.clone(),
-        labels: meta.labels.clone(),
         owner_references: meta.owner_references.clone(),
-        ..ObjectMeta::default()
+        ..slim_metadata(meta)
     }
 }

@@ -10,7 +10,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use kube::api::ObjectMeta;
 use parking_lot::Mutex;
 
-use crate::shrink::smaller_capacity;
+use crate::shrink::Shrink;
 
 /// How much of an object a change has touched.
 #[derive(Clone, Copy, PartialEq)]
@@ -87,9 +87,7 @@ impl Fingerprints {
     pub fn forget(&self, meta: &ObjectMeta) {
         let mut entries = self.0.lock();
         entries.remove(&name_of(meta));
-        if let Some(capacity) = smaller_capacity(entries.len(), entries.capacity()) {
-            entries.shrink_to(capacity);
-        }
+        entries.shrink_if_sparse();
     }
 }
 

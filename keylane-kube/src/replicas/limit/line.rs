@@ -7,7 +7,7 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use crate::replicas::protocol::limit::Waiters;
-use crate::shrink::smaller_capacity;
+use crate::shrink::Shrink;
 
 #[derive(Default)]
 pub struct Line {
@@ -100,9 +100,7 @@ impl Line {
         if let Some(place) = self.places.remove(name) {
             self.order.remove(&place.arrival);
             self.absent.remove(&place.arrival);
-            if let Some(capacity) = smaller_capacity(self.places.len(), self.places.capacity()) {
-                self.places.shrink_to(capacity);
-            }
+            self.places.shrink_if_sparse();
         }
     }
 }
