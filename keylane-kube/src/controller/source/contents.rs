@@ -3,7 +3,7 @@
 //! The store keeps the last version of such an object that could be read, if there was one. So a reader
 //! still finds that it exists, and a write on the strength of that version meets a conflict.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use kube::api::ObjectMeta;
@@ -17,49 +17,67 @@ use crate::shrink::Shrink;
 
 /// If the store has an object under one of these names, it has the same UID.
 #[derive(Default)]
-pub struct Unreadables(Mutex<BTreeMap<FullName, Record>>);
+pub struct Unreadables(Mutex<Tables>);
 
-struct Record {
-    object: Arc<Unreadable>,
-    /// The store has an older version of it.
-    is_stored: bool,
+#[derive(Default)]
+struct Tables {
+    by_name: BTreeMap<FullName, Arc<Unreadable>>,
+    /// The names of those of which the store has no version, by the UID of each owner. No set is empty.
+    missing_by_owner: BTreeMap<String, BTreeSet<FullName>>,
+}
+
+impl Tables {
+    fn remove(&mut self, name: &FullName) {
+        let Some(object) = self.by_name.remove(name) else { return };
+        for owner in object.meta.owner_references.iter().flatten() {
+            let children = self.missing_by_owner.get_mut(&owner.uid);
+            if children.is_some_and(|it| it.remove(name) && it.is_empty()) {
+                self.missing_by_owner.remove(&owner.uid);
+            }
+        }
+    }
 }
 
 impl Unreadables {
-    pub fn named(&self, namespace: Option<&str>, name: &str) -> Option<Arc<Unreadable>> {
-        let all = self.0.lock();
-        if all.is_empty() {
+    /// The one with this name, in the first of `namespaces` that has one.
+    pub fn named(&self, namespaces: &[Option<&str>], name: &str) -> Option<Arc<Unreadable>> {
+        let by_name = &self.0.lock().by_name;
+        // Nearly always so, and then a look-up allocates nothing.
+        if by_name.is_empty() {
             return None;
         }
-        all.get(ObjectKey::new(namespace, name, "").full_name()).map(|it| it.object.clone())
+        namespaces.iter().find_map(|it| by_name.get(&FullName::new(*it, name))).cloned()
     }
 
     pub fn get(&self, key: &ObjectKey) -> Option<Arc<Unreadable>> {
-        self.0.lock().get(key.full_name()).map(|it| it.object.clone()).filter(|it| it.key == *key)
+        self.0.lock().by_name.get(key.full_name()).filter(|it| it.key == *key).cloned()
     }
 
     /// In the order of their names.
     pub fn all(&self) -> Vec<Arc<Unreadable>> {
-        self.0.lock().values().map(|it| it.object.clone()).collect()
+        self.0.lock().by_name.values().cloned().collect()
     }
 
     /// One that `owner` owns, and of which the store has no version.
     pub fn missing_child_of(&self, owner: &ObjectKey) -> Option<Arc<Unreadable>> {
-        let all = self.0.lock();
-        let mut missing = all.values().filter(|it| !it.is_stored).map(|it| &it.object);
-        missing
-            .find(|it| it.meta.owner_references.iter().flatten().any(|it| it.uid == owner.uid()))
-            .cloned()
+        let tables = self.0.lock();
+        tables.by_name.get(tables.missing_by_owner.get(owner.uid())?.first()?).cloned()
     }
 
+    /// `is_stored` says that the store has an older version of it.
     pub(super) fn insert(&self, object: Arc<Unreadable>, is_stored: bool) {
-        self.0.lock().insert(object.key.full_name().clone(), Record { object, is_stored });
+        let (mut tables, name) = (self.0.lock(), object.key.full_name().clone());
+        tables.remove(&name);
+        for owner in object.meta.owner_references.iter().flatten().filter(|_| !is_stored) {
+            tables.missing_by_owner.entry(owner.uid.clone()).or_default().insert(name.clone());
+        }
+        tables.by_name.insert(name, object);
     }
 
     pub(super) fn remove(&self, key: &ObjectKey) {
-        let mut all = self.0.lock();
-        if all.get(key.full_name()).is_some_and(|it| it.object.key == *key) {
-            all.remove(key.full_name());
+        let mut tables = self.0.lock();
+        if tables.by_name.get(key.full_name()).is_some_and(|it| it.key == *key) {
+            tables.remove(key.full_name());
         }
     }
 }
@@ -96,7 +114,7 @@ impl<K: Object> Contents<K> {
     /// Whatever has this name.
     pub fn entry(&self, namespace: Option<&str>, name: &str) -> Entry<K> {
         // In this order, because an object is written to the store before it ceases to be unreadable.
-        let unreadable = self.unreadables.named(namespace, name);
+        let unreadable = self.unreadables.named(&[namespace], name);
         Entry { readable: find(&self.store, &self.dyntype, namespace, name), unreadable }
     }
 
@@ -117,7 +135,7 @@ impl<K: Object> Contents<K> {
         let entry = |object: Arc<K>| {
             let ObjectMeta { namespace, name, .. } = object.meta();
             let name = name.as_deref().unwrap_or_default();
-            let unreadable = self.unreadables.named(namespace.as_deref(), name);
+            let unreadable = self.unreadables.named(&[namespace.as_deref()], name);
             Entry { readable: Some(object), unreadable }
         };
         let others = self.unreadables.all().into_iter().filter(|it| {

@@ -131,8 +131,7 @@ impl<K: Object> Feed<K> {
         let is_behind = self.watches.len() > 1
             && self.status.index_of(namespace).is_some()
             && self.status.left_behind(namespace).next().is_some();
-        let unreadable =
-            [namespace, None].into_iter().find_map(|it| self.contents.unreadables.named(it, name));
+        let unreadable = self.contents.unreadables.named(&[namespace, None], name);
         let stored = self.contents.store.get(object);
         let is_namespaced = TypeId::of::<K::Scope>() == TypeId::of::<NamespaceResourceScope>();
         let cause = match (&stored, &unreadable) {
