@@ -17,7 +17,7 @@ use super::last_runs::LastRuns;
 use super::limits::{Limits, SlotChange};
 use super::object::Object;
 use super::objects::{Deleted, Objects};
-use super::source::{self, Batch, Cause, Change, Filter, ListKind, Listener, Spoiled};
+use super::source::{self, Batch, Cause, Filter, ListKind, Listener, ObjectEvent};
 use crate::ObjectKey;
 
 pub(super) struct Ingest<K: Object> {
@@ -41,7 +41,9 @@ impl<K: Object> Ingest<K> {
         Self { filter, limits, last_runs, objects, dispatcher, committing: Mutex::new(()) }
     }
 
-    fn compare(&self, change: &Change<K>, cause: Cause) -> (Update, Vec<SlotChange>) {
+    /// For the change at `index` of those that are present.
+    fn compare(&self, batch: &Batch<K>, index: usize) -> (Update, Vec<SlotChange>) {
+        let (change, cause) = (&batch.present[index], batch.cause);
         let was_set_aside = self.objects.closures.move_on(change);
         let is_first = cause == Cause::List(ListKind::First);
         let trigger = match change.is_repeat() {
@@ -50,11 +52,12 @@ impl<K: Object> Ingest<K> {
             false if was_set_aside => {
                 // So that the predicate has its chance to panic on this version too.
                 self.filter.passes(change);
-                Some(Trigger::of_metadata(&self.dispatcher.kind, change.now.meta(), cause, false))
+                let (kind, meta) = (&self.dispatcher.kind, change.now.meta());
+                Some(Trigger::News(ObjectEvent::of_metadata(kind, meta, cause, false)))
             }
             _ if !self.filter.passes(change) => None,
             is_repeat if is_repeat || is_first => Some(Trigger::List),
-            _ => Some(Trigger::of_change(&self.dispatcher.kind, change, cause)),
+            _ => batch.events().present[index].clone().map(Trigger::of_event),
         };
         let update = Update {
             key: ObjectKey::of(&*change.now),
@@ -66,9 +69,9 @@ impl<K: Object> Ingest<K> {
     }
 
     /// Its run calls nothing, and parks it with the cause, for `explain`.
-    fn set_aside(&self, change: &Spoiled<K>, cause: Cause) -> (Update, Vec<SlotChange>) {
-        let trigger = Trigger::of_metadata(&self.dispatcher.kind, &change.now.meta, cause, false);
-        let trigger = (!change.is_repeat()).then_some(trigger);
+    fn set_aside(&self, batch: &Batch<K>, index: usize) -> (Update, Vec<SlotChange>) {
+        let (change, cause) = (&batch.unreadable[index], batch.cause);
+        let trigger = batch.events().unreadable[index].clone().map(Trigger::News);
         let key = change.now.key.clone();
         let update = Update { key, trigger, begins_deletion: false, is_edit: false };
         (update, self.limits.changes_if_unreadable(change, cause))
@@ -93,13 +96,9 @@ impl<K: Object> Ingest<K> {
 
 impl<K: Object> Listener<K> for Ingest<K> {
     fn stage(&self, batch: &Batch<K>) -> Box<dyn source::Staged + '_> {
-        let unreadable = batch.unreadable.iter().map(|it| self.set_aside(it, batch.cause));
-        let updates = batch
-            .present
-            .iter()
-            .map(|it| self.compare(it, batch.cause))
-            .chain(unreadable)
-            .collect();
+        let present = (0..batch.present.len()).map(|index| self.compare(batch, index));
+        let unreadable = (0..batch.unreadable.len()).map(|index| self.set_aside(batch, index));
+        let updates = present.chain(unreadable).collect();
         let gone = self.last_runs.assign(batch);
         let gone_keys = gone.iter().map(|deleted| deleted.key.clone()).collect();
         let gone_unread = batch.gone_unread.iter().map(|it| it.key.clone()).collect();

@@ -16,7 +16,7 @@ use super::closures::Closures;
 use super::dispatch::Dispatcher;
 use super::object::Object;
 use super::sleep::sleep;
-use super::source::{Batch, Cause, Feed, Filter, ListKind, Listener, Staged};
+use super::source::{Batch, Cause, Feed, Filter, ListKind, Listener, ObjectEvent, Staged};
 use super::watch::{Unreadable, WatchErrors};
 use crate::ObjectKey;
 use crate::panics::catch;
@@ -44,8 +44,7 @@ pub(super) struct Relation<K: Object, Other: Object> {
 impl<K: Object, Other: Object> Relation<K, Other> {
     pub fn with(self, feed: Arc<Feed<Other>>, errors: WatchErrors) -> Related<K> {
         Box::new(move |dispatcher| {
-            let kind = feed.status.kind.as_str().into();
-            let listener = Arc::new(Relative { relation: self, kind, dispatcher });
+            let listener = Arc::new(Relative { relation: self, dispatcher });
             subscribe(&feed, listener, errors)
         })
     }
@@ -82,7 +81,6 @@ impl Staged for NoTriggers {
 
 struct Relative<K: Object, Other: Object> {
     relation: Relation<K, Other>,
-    kind: Arc<str>,
     dispatcher: Arc<Dispatcher<K>>,
 }
 
@@ -105,34 +103,36 @@ pub(super) struct States<Other> {
 
 impl<K: Object, Other: Object> Listener<Other> for Relative<K, Other> {
     fn stage(&self, batch: &Batch<Other>) -> Box<dyn Staged + '_> {
-        let (Self { relation, kind, .. }, cause) = (self, batch.cause);
+        let (relation, cause) = (&self.relation, batch.cause);
         let (changes, gone) = Default::default();
         let mut staged = Changes { relative: self, changes, gone, may_hide_others: false };
         // No controller has a reconcile to repeat.
         if cause == Cause::List(ListKind::First) {
             return Box::new(staged);
         }
-        let mut add = |trigger, [before, now]: [_; 2], unreadable| {
-            staged.changes.push((trigger, States { before, now, unreadable }));
+        let mut add = |event: &ObjectEvent, [before, now]: [_; 2], unreadable| {
+            staged
+                .changes
+                .push((Trigger::of_event(event.clone()), States { before, now, unreadable }));
         };
-        let trigger = |meta, is_delete| Trigger::of_metadata(kind, meta, cause, is_delete);
-        for object in &batch.gone {
-            add(trigger(object.meta(), true), [Some(object.clone()), None], None);
+        let events = batch.events();
+        for (object, event) in batch.gone.iter().zip(&events.gone) {
+            add(event, [Some(object.clone()), None], None);
         }
-        for object in &batch.gone_unread {
-            add(trigger(&object.meta, true), [None, None], Some(object.clone()));
+        for (object, event) in batch.gone_unread.iter().zip(&events.gone_unread) {
+            add(event, [None, None], Some(object.clone()));
         }
-        for change in batch.unreadable.iter().filter(|it| !it.is_repeat()) {
-            let states = [change.before.readable.clone(), None];
-            add(trigger(&change.now.meta, false), states, Some(change.now.clone()));
+        for (change, event) in batch.unreadable.iter().zip(&events.unreadable) {
+            let Some(event) = event else { continue };
+            add(event, [change.before.readable.clone(), None], Some(change.now.clone()));
         }
-        for change in batch.present.iter().filter(|it| !it.is_repeat()) {
+        for (change, event) in batch.present.iter().zip(&events.present) {
+            let Some(event) = event else { continue };
             if relation.closures.move_on(change) | relation.filter.passes(change) {
-                let states = [change.before.clone(), Some(change.now.clone())];
-                add(Trigger::of_change(kind, change, cause), states, None);
+                add(event, [change.before.clone(), Some(change.now.clone())], None);
             }
         }
-        staged.gone = batch.gone.iter().map(|object| ObjectKey::of(&**object)).collect();
+        staged.gone = events.gone.iter().map(|event| event.object.clone()).collect();
         staged.may_hide_others = cause.is_list();
         Box::new(staged)
     }

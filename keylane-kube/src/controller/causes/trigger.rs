@@ -1,13 +1,9 @@
 //! What asks for a run.
 
 use std::fmt;
-use std::sync::Arc;
-
-use kube::Resource;
-use kube::api::ObjectMeta;
 
 use crate::ObjectKey;
-use crate::controller::source::{Cause, Change, ObjectEvent};
+use crate::controller::source::ObjectEvent;
 
 #[derive(Clone)]
 pub enum Trigger {
@@ -29,15 +25,6 @@ pub enum Trigger {
 }
 
 impl Trigger {
-    /// An object has changed in a way that cannot be compared, or is gone.
-    pub fn of_metadata(kind: &Arc<str>, meta: &ObjectMeta, cause: Cause, is_delete: bool) -> Self {
-        Self::News(ObjectEvent::of_metadata(kind, meta, cause, is_delete))
-    }
-
-    pub fn of_change(kind: &Arc<str>, change: &Change<impl Resource>, cause: Cause) -> Self {
-        Self::of_event(ObjectEvent::of_change(kind, change, cause))
-    }
-
     pub fn of_event(event: ObjectEvent) -> Self {
         if event.looks_like_echo { Self::Echo(event) } else { Self::News(event) }
     }

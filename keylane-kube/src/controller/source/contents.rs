@@ -85,6 +85,7 @@ impl Unreadables {
 pub struct Contents<K: Object> {
     pub store: Store<K>,
     pub dyntype: K::DynamicType,
+    pub kind: Arc<str>,
     pub unreadables: Arc<Unreadables>,
     /// The names in the store, for a source with a watch for each namespace. kube's store has no index,
     /// so a list of one namespace would otherwise visit them all.
@@ -108,7 +109,7 @@ impl<K: Object> Entry<K> {
 impl<K: Object> Contents<K> {
     pub(super) fn new(store: Store<K>, dyntype: K::DynamicType, is_by_namespace: bool) -> Self {
         let names = is_by_namespace.then(Mutex::default);
-        Self { store, dyntype, unreadables: Arc::default(), names }
+        Self { store, kind: K::kind(&dyntype).into(), dyntype, unreadables: Arc::default(), names }
     }
 
     /// Whatever has this name.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use kube::Resource;
 use kube::api::ObjectMeta;
 
-use super::change::{Batch, Cause, Change};
+use super::change::{Cause, Change};
 use crate::ObjectKey;
 use crate::controller::watch::hash_of;
 use crate::writes::Reach;
@@ -61,16 +61,5 @@ impl ObjectEvent {
     /// Whether it makes a run of `key` out of date, unless that run has caused it.
     pub fn supersedes(&self, key: &ObjectKey) -> bool {
         self.is_new_intent && self.object == *key
-    }
-
-    /// What `batch` changes in the store, each with the object's new state unless it is gone.
-    pub(super) fn all_of<'a, K: Resource>(
-        kind: &'a Arc<str>,
-        batch: &'a Batch<K>,
-    ) -> impl Iterator<Item = (Self, Option<&'a Arc<K>>)> {
-        let gone = |it: &Arc<K>| (Self::of_metadata(kind, it.meta(), batch.cause, true), None);
-        let changed = |it: &'a Change<K>| (Self::of_change(kind, it, batch.cause), Some(&it.now));
-        let present = batch.present.iter().filter(|change| !change.is_repeat());
-        batch.gone.iter().map(gone).chain(present.map(changed))
     }
 }

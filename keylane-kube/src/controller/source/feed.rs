@@ -11,7 +11,8 @@ use kube::runtime::watcher::{self, InitialListStrategy};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::change::{Batch, Cause, Item, ListKind, is_same_version, meta_of};
+use super::batch::Batch;
+use super::change::{Cause, Item, ListKind, is_same_version, meta_of};
 use super::contents::Contents;
 use super::follower::{follow, undated};
 use super::outlet::{Listener, Outlet, Subscriber};
@@ -257,7 +258,8 @@ impl<K: Object> Feed<K> {
             true if lists.iter().all(|list| list.origin.was_requested) => ListKind::Requested,
             _ => ListKind::AfterBreak,
         };
-        let (mut batch, mut summaries) = (Batch::new(Cause::List(kind)), Vec::new());
+        let (mut batch, mut summaries) =
+            (Batch::new(&self.contents, Cause::List(kind)), Vec::new());
         for List { watch, origin, items } in lists {
             let newest = items.iter().filter_map(|item| revision_in(meta_of(item))).max();
             summaries.push((watch, newest.unwrap_or_default(), origin.began));

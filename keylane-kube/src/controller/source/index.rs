@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use parking_lot::{RwLock, RwLockWriteGuard};
 
-use super::change::Batch;
+use super::batch::Batch;
 use super::contents::Contents;
 use super::event::ObjectEvent;
 use super::feed::Feed;
@@ -121,7 +121,7 @@ impl<K: Object, V> Shared<K, V> {
 impl<K: Object, V: Hash + Eq + Clone + Debug + Send + Sync + 'static> Listener<K> for Shared<K, V> {
     fn stage(&self, batch: &Batch<K>) -> Box<dyn Staged + '_> {
         let fills_store = batch.fills_store;
-        let edit = |(event, now): (ObjectEvent, Option<&Arc<K>>)| {
+        let edit = |(event, now): (&ObjectEvent, Option<&Arc<K>>)| {
             let values = match now {
                 Some(now) => self.values_of(&event.object, now),
                 None => {
@@ -130,13 +130,13 @@ impl<K: Object, V: Hash + Eq + Clone + Debug + Send + Sync + 'static> Listener<K
                 }
             };
             Edit {
-                event,
+                event: event.clone(),
                 values,
                 object: now.filter(|_| !fills_store).cloned(),
                 old: Box::default(),
             }
         };
-        let edits = ObjectEvent::all_of(&self.readers.kind, batch).map(edit).collect();
+        let edits = batch.store_events().map(edit).collect();
         Box::new(Edits { index: self, fills_store, edits })
     }
 }

@@ -1,5 +1,6 @@
 //! Where objects come from: a watch with its store, which controllers can share.
 
+mod batch;
 mod change;
 mod contents;
 mod event;
@@ -27,7 +28,8 @@ use kube::runtime::Predicate;
 use kube::runtime::reflector::{ObjectRef, Store};
 use kube::runtime::watcher::{self, Event};
 
-pub(super) use self::change::{Batch, Cause, Change, Filter, ListKind, Spoiled};
+pub(super) use self::batch::Batch;
+pub(super) use self::change::{Cause, Change, Filter, ListKind, Spoiled};
 pub(super) use self::contents::Contents;
 pub(super) use self::event::ObjectEvent;
 pub(super) use self::feed::Feed;

@@ -6,7 +6,8 @@ use std::sync::{Arc, Weak};
 use kube::runtime::reflector::store::Writer;
 use kube::runtime::watcher::{self, Event};
 
-use super::change::{Batch, Change};
+use super::batch::Batch;
+use super::change::Change;
 use super::contents::Contents;
 use crate::ObjectKey;
 use crate::controller::object::Object;

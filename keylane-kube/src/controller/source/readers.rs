@@ -13,12 +13,12 @@ use std::task::Poll;
 
 use keylane::KeyedNotify;
 
-use super::change::{Batch, Cause, ListKind};
+use super::batch::Batch;
+use super::change::{Cause, ListKind};
 use super::event::ObjectEvent;
 use super::outlet::{Listener, Staged};
 use super::status::FeedStatus;
 use crate::controller::object::Object;
-use crate::controller::watch::Unreadable;
 use crate::key::FullName;
 use crate::panics::catch;
 
@@ -141,11 +141,8 @@ impl<K: Object> Listener<K> for Readers<FullName> {
         let mut events = Vec::new();
         if may_be_read {
             // A read of one that could never be parsed has failed, and now would not.
-            let gone = |it: &Arc<Unreadable>| {
-                ObjectEvent::of_metadata(&self.kind, &it.meta, batch.cause, true)
-            };
-            events.extend(batch.gone_unread.iter().map(gone));
-            events.extend(ObjectEvent::all_of(&self.kind, batch).map(|(event, _)| event));
+            events.extend_from_slice(&batch.events().gone_unread);
+            events.extend(batch.store_events().map(|(event, _)| event.clone()));
         }
         Box::new(Changes { readers: self, events })
     }
