@@ -58,12 +58,10 @@ pub fn play<Fut: Future<Output = ()>>(
         seen_revision: 0,
         writes: HashMap::new(),
         heals_at: None,
-        has_struck: false,
         stale_since: None,
         stale_restart_at: clean.map(|clean| clean.rests.len()),
         allowed_stretch: clean.map_or(LONGEST_SCENARIO, |clean| clean.longest_stretch),
         settling_since: Duration::ZERO,
-        down_until: Duration::ZERO,
         outcome: Outcome::default(),
     };
     driver.outcome.error = driver.play().err();
@@ -88,7 +86,6 @@ struct Driver<'a> {
     /// Since the last rest, for each object, and for each minute if they do not count.
     writes: HashMap<(String, Option<u64>), usize>,
     heals_at: Option<Duration>,
-    has_struck: bool,
     /// A new process gets lists from this time, if it allows that.
     stale_since: Option<Instant>,
     /// The number of the rest for which a stale restart waits, so that the scenario's last checks follow it.
@@ -96,7 +93,6 @@ struct Driver<'a> {
     /// How long the scenario is expected to go without a `settle`, at most.
     allowed_stretch: Duration,
     settling_since: Duration,
-    down_until: Duration,
     outcome: Outcome,
 }
 
@@ -184,7 +180,7 @@ impl Driver<'_> {
 
     fn start_processes(&mut self) {
         let programs = std::mem::take(&mut self.trial.0.script.lock().programs);
-        let starts_at = self.now.max(self.down_until);
+        let starts_at = self.start_time(Duration::ZERO);
         self.replicas.extend(programs.into_iter().map(|program| Replica {
             program,
             process: None,
@@ -231,7 +227,7 @@ impl Driver<'_> {
                 |panic| format!("panicked: {}", message_of(&*panic).unwrap_or_default()),
                 |()| "returned".to_owned(),
             );
-            if !self.has_struck && shared.script.lock().struck.is_none() {
+            if shared.script.lock().struck.is_none() {
                 return Err(format!("the operator {how}. It has to run until it is killed"));
             }
             self.outcome.exit.get_or_insert(format!("the operator {how}, and was restarted"));
@@ -248,28 +244,36 @@ impl Driver<'_> {
             link.break_watches();
         });
         self.trial.0.turns.remove(Some(number));
+        let starts_at = self.start_time(downtime);
         let replica = &mut self.replicas[number];
-        (replica.process, replica.starts_at) = (None, self.now + downtime);
+        (replica.process, replica.starts_at) = (None, starts_at);
+    }
+
+    /// When a process can start that has to wait for `delay`. None starts while all are down.
+    fn start_time(&self, delay: Duration) -> Duration {
+        match self.trial.0.script.lock().struck {
+            Some(Struck { strike: Strike::Down, began: Some(began), .. }) => {
+                (self.now + delay).max(began + OUTAGE)
+            }
+            _ => self.now + delay,
+        }
     }
 
     fn follow_fault(&mut self) {
-        let (struck, killed) = {
-            let mut script = self.trial.0.script.lock();
-            (script.struck.clone(), std::mem::take(&mut script.killed))
-        };
-        let Some(Struck { strike, .. }) = struck else { return };
-        let downtime = if strike == Strike::Down { OUTAGE } else { RESTART_AFTER_CRASH };
-        killed.into_iter().for_each(|number| self.kill(number, downtime));
-        if !std::mem::replace(&mut self.has_struck, true) {
-            if strike == Strike::Down {
-                self.down_until = self.now + OUTAGE;
+        let killed = {
+            let Script { struck, killed, .. } = &mut *self.trial.0.script.lock();
+            let Some(Struck { strike, began, .. }) = struck else { return };
+            if began.is_none() {
+                (*began, self.last_change) = (Some(self.now), self.now);
+                self.heals_at = strike.held_resource().map(|_| self.now + OUTAGE);
             }
-            let lasts = strike.held_resource().is_some();
-            (self.heals_at, self.last_change) = (lasts.then_some(self.now + OUTAGE), self.now);
-        }
+            std::mem::take(killed)
+        };
+        killed.into_iter().for_each(|number| self.kill(number, RESTART_AFTER_CRASH));
         if self.heals_at.take_if(|at| *at <= self.now).is_some() {
-            for link in self.trial.0.script.lock().links.iter().flatten() {
-                if let Strike::LoseEvents(resource) = &strike {
+            let Script { struck, links, .. } = &*self.trial.0.script.lock();
+            for link in links.iter().flatten() {
+                if let Some(Struck { strike: Strike::LoseEvents(resource), .. }) = struck {
                     self.trial.server().compact();
                     link.break_watches_of(resource);
                 }
@@ -318,7 +322,7 @@ impl Driver<'_> {
         let is_faulty =
             self.heals_at.is_some() || self.replicas.iter().any(|it| it.process.is_none());
         if is_settling && !is_faulty && self.now >= self.last_change + quiet_time {
-            if let Some(Struck { strike: Strike::StaleRestart, revision }) = script.struck
+            if let Some(Struck { strike: Strike::StaleRestart, revision, .. }) = script.struck
                 && self.stale_restart_at.take_if(|it| *it <= self.outcome.rests.len() + 1).is_some()
             {
                 drop(script);

@@ -68,11 +68,12 @@ pub(super) struct Script {
     pub killed: Vec<usize>,
 }
 
-#[derive(Clone)]
 pub(super) struct Struck {
     pub strike: Strike,
     /// The server's, just before.
     pub revision: u64,
+    /// The driver's time at the end of the round in which it struck. `None` until then.
+    pub began: Option<Duration>,
 }
 
 impl Trial {
@@ -203,7 +204,11 @@ impl Trial {
     }
 
     fn strike(&self, script: &mut Script, strike: Strike, process: Option<usize>) -> Option<Fault> {
-        script.struck = Some(Struck { strike: strike.clone(), revision: self.0.server.revision() });
+        script.struck = Some(Struck {
+            strike: strike.clone(),
+            revision: self.0.server.revision(),
+            began: None,
+        });
         match strike {
             Strike::CrashBefore | Strike::CrashAfter => {
                 script.killed.extend(process);
