@@ -13,8 +13,9 @@ use super::lock::LastTerm;
 use super::metrics::{Gauge, LEADING};
 use super::protocol::lock::{LockData, LockExtra};
 use super::store::{Kind, LEADER_KEY, Store};
+use super::task::joined;
 use super::timing::Timing;
-use super::{ClusterLock, ClusterLockGuard, Error, Fence, LeaseFailures, Replica, joined};
+use super::{ClusterLock, ClusterLockGuard, Error, Fence, LeaseFailures, Replica};
 use crate::observable::Observable;
 
 /// This replica's part in one leader election. Clones share it, and controllers that are

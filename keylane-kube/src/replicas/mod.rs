@@ -13,6 +13,7 @@ mod protocol;
 mod replica;
 mod shards;
 mod store;
+mod task;
 mod timing;
 
 pub use election::Election;
@@ -29,11 +30,3 @@ pub(crate) use protocol::hash::shard_of;
 pub use replica::Replica;
 pub(crate) use replica::{DNS_LABEL, is_dns_label};
 pub use shards::{Claim, Gained, Shards};
-
-/// The outcome of one of our tasks, none of which is ever aborted.
-async fn joined<T>(task: tokio::task::JoinHandle<Result<T, Error>>) -> Result<T, Error> {
-    match task.await {
-        Err(stopped) if stopped.is_panic() => std::panic::resume_unwind(stopped.into_panic()),
-        outcome => outcome.unwrap_or(Err(Error::RuntimeShutDown)),
-    }
-}

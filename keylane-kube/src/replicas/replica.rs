@@ -74,6 +74,7 @@ impl Replica {
 
     /// Makes the holders' suffixes follow from `seed`, so that a simulation can be replayed. Two
     /// replicas with the same identity and seed do not exclude each other.
+    #[cfg(feature = "testing")]
     #[doc(hidden)]
     #[must_use]
     pub fn seed_for_simulation(mut self, seed: u64) -> Self {

@@ -105,11 +105,11 @@ impl<K: Object> LimitSettings<K> {
             departed,
             presumed_in_flight: Mutex::default(),
         });
-        for limit in &limits.tracked {
+        for (index, limit) in limits.tracked.iter().enumerate() {
             if let Limit::Cluster(limit, _) = limit {
                 bind_kind::<K>(limit, limits.objects.dyntype())?;
                 // So that it can tell an object that starts from one that is in flight and asks again.
-                limit.add_witness(Arc::<Limits<K>>::downgrade(&limits));
+                limit.add_witness(Arc::<Limits<K>>::downgrade(&limits), index);
             }
         }
         Ok(limits)
@@ -291,12 +291,10 @@ impl<K: Object> Limits<K> {
 }
 
 impl<K: Object> Witness for Limits<K> {
-    fn sees_idle(&self, limit: &ClusterLimit, slot: &str) -> bool {
+    fn sees_idle(&self, limit: usize, slot: &str) -> bool {
         let key = ObjectKey::from_slot_name(slot).filter(|key| !self.objects.is_unreadable(key));
         let Some(object) = key.and_then(|key| self.objects.live(&key)) else { return false };
-        self.tracked.iter().any(|tracked| {
-            matches!(tracked, Limit::Cluster(it, in_flight) if it.is(limit) && !in_flight(&object))
-        })
+        matches!(&self.tracked[limit], Limit::Cluster(_, in_flight) if !in_flight(&object))
     }
 }
 

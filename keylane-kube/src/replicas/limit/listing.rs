@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{ClusterLimit, Holders, SlotName, checked};
+use super::handle::ClusterLimit;
+use super::holders::Holders;
+use super::name::{SlotName, checked};
 use crate::replicas::Error;
 use crate::replicas::protocol::ledger::Change;
 
@@ -29,12 +31,16 @@ pub struct ClusterListing {
     holders: Holders,
 }
 
-impl ClusterListing {
-    pub(super) fn new(limit: ClusterLimit) -> Self {
-        let holders = limit.shared.holders.lock().clone();
-        Self { limit, began: Instant::now(), holders }
+impl ClusterLimit {
+    /// Starts to bring the holders in line with the backend. Call it before asking the backend what
+    /// is in flight. A controller does this for the limits that it is given.
+    pub fn begin_sync(&self) -> ClusterListing {
+        let holders = self.shared.holders.lock().clone();
+        ClusterListing { limit: self.clone(), began: Instant::now(), holders }
     }
+}
 
+impl ClusterListing {
     /// Adopts the names `in_flight` that had no slot when the listing began. Frees every other slot
     /// that nobody has asked for since `grace` before then, by this replica's own watch.
     ///

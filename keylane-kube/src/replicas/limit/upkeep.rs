@@ -1,11 +1,12 @@
 //! What a controller needs to keep a limit in step with its objects. None of it waits: the writer
 //! makes each change before it admits anyone who asks later.
 
-use std::sync::{Arc, Weak};
+use std::sync::Weak;
 use std::time::Duration;
 
-use super::ClusterLimit;
+use super::handle::ClusterLimit;
 use super::requests::Message;
+use super::shared::Witness;
 use crate::replicas::protocol::ledger::{Change, LedgerExtra, Stamp};
 
 /// A slot as it was at one moment.
@@ -18,27 +19,12 @@ pub(crate) struct SeenSlot {
     stamp: Stamp,
 }
 
-/// A controller that keeps a limit in step with its objects.
-pub(crate) trait Witness: Send + Sync {
-    /// Whether it has the object of this slot, and that does not count against `limit`.
-    fn sees_idle(&self, limit: &ClusterLimit, slot: &str) -> bool;
-}
-
 impl ClusterLimit {
-    pub(crate) fn is(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.shared, &other.shared)
-    }
-
-    pub(crate) fn add_witness(&self, witness: Weak<dyn Witness>) {
+    /// `number` is what `witness` calls this limit.
+    pub(crate) fn add_witness(&self, witness: Weak<dyn Witness>, number: usize) {
         let mut witnesses = self.shared.witnesses.lock();
-        witnesses.retain(|it| it.strong_count() > 0);
-        witnesses.push(witness);
-    }
-
-    pub(super) fn is_idle(&self, name: &str) -> bool {
-        // A copy, because they call the user's closures.
-        let witnesses = self.shared.witnesses.lock().clone();
-        witnesses.iter().filter_map(Weak::upgrade).any(|it| it.sees_idle(self, name))
+        witnesses.retain(|(it, _)| it.strong_count() > 0);
+        witnesses.push((witness, number));
     }
 
     /// Says that this handle's slots are for objects of `kind`. Fails with another kind if one was

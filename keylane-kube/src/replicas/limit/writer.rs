@@ -9,8 +9,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, sleep_until};
 
-use super::Shared;
 use super::requests::{Message, Requests};
+use super::shared::Shared;
 use crate::replicas::Error;
 use crate::replicas::metrics::{Gauge, LIMIT_HOLDERS, LIMIT_SIZE, LIMIT_WAITERS};
 use crate::replicas::protocol::ledger::{Ledger, LedgerExtra};

@@ -4,45 +4,17 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use keylane::OwnedKeyedMutexGuard;
-use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::{ClusterLockGuard, Shared};
+use super::guard::{ClusterLockGuard, Hold};
+use super::shared::{Shared, Term};
 use crate::replicas::protocol::lock::{Found, Goal, LockData, LockExtra, LockWrite, next_write};
 use crate::replicas::store::{Contents, Stored};
-use crate::replicas::{Error, Fence, joined};
+use crate::replicas::task::joined;
+use crate::replicas::{Error, Fence};
 
 type Lane = OwnedKeyedMutexGuard<String>;
-
-/// Unlocks when it is dropped.
-#[derive(Debug)]
-pub struct Hold {
-    pub fence: Fence,
-    release: CancellationToken,
-}
-
-impl Drop for Hold {
-    fn drop(&mut self) {
-        self.fence.end();
-        self.release.cancel();
-    }
-}
-
-/// A candidate's latest term.
-///
-/// A term that is lost leaves its Lease as it is. So a bid that finds one of these holders there knows
-/// that no other replica has led since, and need not wait for the Lease to expire.
-#[derive(Clone)]
-pub struct Term {
-    fence: Fence,
-    /// Another leader may have deleted the Lease, and a bid of ours created it again.
-    lease_uid: String,
-    /// The term's own, or those of later bids that may have succeeded it without hearing so.
-    holders: Vec<String>,
-}
-
-pub type LastTerm = Arc<Mutex<Option<Term>>>;
 
 /// One caller's try for one key.
 #[derive(Clone)]

@@ -1,20 +1,21 @@
 //! A keyed lock across the cluster.
 
 mod bid;
+mod guard;
+mod shared;
 
 use std::fmt;
 use std::sync::{Arc, Weak};
 
-use keylane::KeyedMutex;
-use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep};
 
-pub(super) use self::bid::LastTerm;
-use self::bid::{Bid, Hold};
-use super::metrics::Counter;
+use self::bid::Bid;
+pub use self::guard::ClusterLockGuard;
+pub(super) use self::shared::LastTerm;
+use self::shared::Shared;
 use super::protocol::lock::LockData;
 use super::store::{Kind, Store, Stored};
-use super::{Error, Fence, Replica, joined};
+use super::{Error, Replica};
 
 /// A lock for each key, shared by all replicas that open the same name.
 ///
@@ -41,16 +42,6 @@ use super::{Error, Fence, Replica, joined};
 /// one that always has a waiter for a key can keep the others from it.
 #[derive(Clone)]
 pub struct ClusterLock(Arc<Shared>);
-
-struct Shared {
-    replica: Replica,
-    store: Store,
-    /// By Lease name. Only the first in each lane sends requests.
-    lanes: Arc<KeyedMutex<String>>,
-    losses: Counter,
-    /// Only for an election, which has one key.
-    last_term: Option<LastTerm>,
-}
 
 impl ClusterLock {
     /// Opens the locks called `name`, and from then on deletes those that dead replicas left.
@@ -118,48 +109,6 @@ impl ClusterLock {
 impl fmt::Debug for ClusterLock {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("ClusterLock").field(&self.0.store.family).finish()
-    }
-}
-
-/// Holds one key of a [`ClusterLock`], and renews it in the background.
-///
-/// Dropping it unlocks in the background. Before the process exits, call [`unlock`](Self::unlock),
-/// or the others have to wait for the Lease to expire.
-#[derive(Debug)]
-#[must_use = "the key is unlocked when the guard is dropped"]
-pub struct ClusterLockGuard {
-    hold: Hold,
-    released: JoinHandle<Result<(), Error>>,
-}
-
-impl ClusterLockGuard {
-    /// The fencing token: see [`Fence::token`].
-    pub fn token(&self) -> u64 {
-        self.fence().token()
-    }
-
-    /// Ends when the lock may be lost: see [`Fence::lost`].
-    pub async fn lost(&self) {
-        self.fence().lost().await;
-    }
-
-    /// This period of holding the lock, to clone into other tasks or to run work under.
-    pub fn fence(&self) -> &Fence {
-        &self.hold.fence
-    }
-
-    /// Unlocks, and waits until the API server has it so. A lock that was lost is left alone.
-    ///
-    /// # Errors
-    ///
-    /// As for [`ClusterLock::lock`]. The Lease is no longer renewed, so it expires.
-    ///
-    /// # Cancel safety
-    ///
-    /// Dropping the future unlocks in the background.
-    pub async fn unlock(self) -> Result<(), Error> {
-        drop(self.hold);
-        joined(self.released).await
     }
 }
 

@@ -14,7 +14,8 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use self::member::Member;
 use self::table::ShardTable;
 use super::store::{Kind, Store};
-use super::{Error, Fence, Replica, joined, shard_of};
+use super::task::joined;
+use super::{Error, Fence, Replica, shard_of};
 
 /// This replica's part of a set of keys, divided among all replicas that join the same name.
 ///

@@ -1,0 +1,45 @@
+//! What the handles of a limit share with its writer.
+
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{OnceLock, Weak};
+
+use parking_lot::Mutex;
+
+use super::holders::{self, Holders};
+use crate::replicas::protocol::ledger::Ledger;
+use crate::replicas::store::Store;
+
+/// A controller that keeps limits in step with its objects.
+pub trait Witness: Send + Sync {
+    /// Whether it has the object of `slot`, and that object does not count against its limit number `limit`.
+    fn sees_idle(&self, limit: usize, slot: &str) -> bool;
+}
+
+pub(super) struct Shared {
+    /// How this handle and its clones are known in the Lease.
+    pub id: String,
+    pub store: Store,
+    pub limit: AtomicUsize,
+    pub waiting: AtomicUsize,
+    pub tickets: AtomicU64,
+    pub holders: Mutex<Holders>,
+    /// The kind of object whose controller keeps the slots in step.
+    pub kind: OnceLock<String>,
+    /// Each with the number that it has for this limit.
+    pub witnesses: Mutex<Vec<(Weak<dyn Witness>, usize)>>,
+}
+
+impl Shared {
+    pub fn publish(&self, ledger: &Ledger) {
+        holders::update(&mut self.holders.lock(), ledger, &self.id);
+    }
+
+    /// Whether a controller has the object of the slot `name`, and that object is not in flight.
+    pub fn is_idle(&self, name: &str) -> bool {
+        // A copy, because they call the user's closures.
+        let witnesses = self.witnesses.lock().clone();
+        witnesses
+            .iter()
+            .any(|(it, limit)| it.upgrade().is_some_and(|it| it.sees_idle(*limit, name)))
+    }
+}
