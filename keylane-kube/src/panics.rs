@@ -1,4 +1,4 @@
-//! Turns a panic in code of the user's into a cause that can be reported.
+//! Turns a panic in user code into a cause that can be reported.
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};

@@ -59,8 +59,8 @@ impl<K: Object> Closures<K> {
             if closures.with_panics(meta, |it| it.calls.contains(&(number, version_of(meta)))) {
                 return None;
             }
-            let note = |cause| closures.note(number, meta, cause);
-            catch(what, || Reader::outside(|| closure(object))).map_err(note).ok()
+            let record = |cause| closures.record(number, meta, cause);
+            catch(what, || Reader::outside(|| closure(object))).map_err(record).ok()
         }
     }
 
@@ -72,12 +72,12 @@ impl<K: Object> Closures<K> {
         }))
     }
 
-    /// Calls `code`, which may call a closure of the user's on `key` alone.
+    /// Calls `code`, which may call a user's closure on `key` alone.
     pub fn guard_key(&self, what: &str, key: &ObjectKey, code: impl FnOnce()) {
         if let Err(cause) = catch(what, || Reader::outside(code))
             && let Some(meta) = self.contents.entry(key.namespace(), key.name()).meta()
         {
-            self.note(usize::MAX, meta, cause);
+            self.record(usize::MAX, meta, cause);
         }
     }
 
@@ -86,7 +86,7 @@ impl<K: Object> Closures<K> {
         !panics.is_empty() && panics.get(&ObjectKey::of_metadata(meta)).is_some_and(look)
     }
 
-    fn note(&self, number: usize, meta: &ObjectMeta, cause: String) {
+    fn record(&self, number: usize, meta: &ObjectMeta, cause: String) {
         let (object, call) = (ObjectKey::of_metadata(meta), (number, version_of(meta)));
         let mut panics = self.panics.lock();
         let earlier = panics.remove(&object);

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
-use super::causes::{Causes, Terms, Trigger};
+use super::causes::{AddPolicy, Causes, Trigger};
 use super::freshness::Freshness;
 use super::long_runs::LongRuns;
 use super::object::{Object, revision_of};
@@ -83,7 +83,7 @@ impl<K: Object> Dispatcher<K> {
 
     pub fn add_updated(&self, update: &Update, is_list: bool) {
         let Update { key, trigger, begins_deletion, is_edit } = update;
-        self.freshness.note_update(key);
+        self.freshness.record_update(key);
         let Some(trigger) = trigger else { return };
         let options = if is_list { AddOptions::new().resync() } else { AddOptions::new() };
         if self.add_if_ours(key, options, trigger) {
@@ -140,18 +140,18 @@ impl<K: Object> Dispatcher<K> {
         if !self.ownership.may_reconcile(key) {
             return false;
         }
-        if let Some(terms) = self.note(key, trigger) {
-            self.add(key, on_terms(options, terms));
+        if let Some(policy) = self.record(key, trigger) {
+            self.add(key, with_policy(options, policy));
         }
         true
     }
 
     /// `None` if a run that has yet to read the stores stands for the trigger.
-    fn note(&self, key: &ObjectKey, trigger: &Trigger) -> Option<Terms> {
-        let terms = self.causes.note(key, trigger);
+    fn record(&self, key: &ObjectKey, trigger: &Trigger) -> Option<AddPolicy> {
+        let policy = self.causes.record(key, trigger);
         // A resync does not start now, so no run can stand for it.
         let is_resync = matches!(trigger, Trigger::Resync);
-        (is_resync || !self.freshness.give_to_waiting_run(key, terms.supersedes)).then_some(terms)
+        (is_resync || !self.freshness.give_to_waiting_run(key, policy.supersedes)).then_some(policy)
     }
 
     /// How the queue is to add `key`, if at all, now that something which it depends on is notified.
@@ -161,25 +161,25 @@ impl<K: Object> Dispatcher<K> {
             Some(Notice::EarlierChange) => return None,
             None => Trigger::Notification,
         };
-        let terms = self.ownership.may_reconcile(key).then(|| self.note(key, &trigger))??;
-        Some(on_terms(AddOptions::new(), terms))
+        let policy = self.ownership.may_reconcile(key).then(|| self.record(key, &trigger))??;
+        Some(with_policy(AddOptions::new(), policy))
     }
 
     /// For a trigger that came during a reconcile of `key`, and has turned out to be news.
-    pub fn add_news(&self, key: &ObjectKey, terms: Terms) {
+    pub fn add_news(&self, key: &ObjectKey, policy: AddPolicy) {
         if self.ownership.may_reconcile(key) {
-            self.add(key, on_terms(AddOptions::new(), terms));
+            self.add(key, with_policy(AddOptions::new(), policy));
         }
     }
 
     /// Ends a reconcile of `key`, and lets what has turned out to be news cut its backoff short.
     pub fn end_reconcile(&self, key: &ObjectKey, advance: Option<Duration>) {
-        if let Some(terms) = self.causes.end_run(key, advance) {
-            self.add_news(key, terms);
+        if let Some(policy) = self.causes.end_run(key, advance) {
+            self.add_news(key, policy);
         }
     }
 
-    /// The queue may call a closure of the user's, such as that of `fair_by`.
+    /// The queue may call a user's closure, such as that of `fair_by`.
     fn add(&self, key: &ObjectKey, options: AddOptions) {
         let add = || self.queue.add_with(key.clone(), options);
         self.objects.closures.guard_key("a closure of the queue", key, add);
@@ -261,7 +261,7 @@ impl<K: Object> Dispatcher<K> {
         for (rank, key) in keys.into_iter().enumerate().filter(|(_, key)| is_gained(key)) {
             let (options, is_recent) =
                 (AddOptions::new(), rank < overtaking || edited.contains_key(&key));
-            self.causes.note(&key, &Trigger::TakeOver);
+            self.causes.record(&key, &Trigger::TakeOver);
             self.add(&key, if is_recent { options } else { options.resync() });
         }
     }
@@ -298,7 +298,7 @@ impl<K: Object> Dispatcher<K> {
         }
     }
 
-    pub fn note_resume(&self) {
+    pub fn notify_resume(&self) {
         self.resumed.notify_waiters();
     }
 
@@ -321,8 +321,8 @@ impl<K: Object> Dispatcher<K> {
     }
 }
 
-fn on_terms(options: AddOptions, terms: Terms) -> AddOptions {
-    let Terms { cuts_backoff, supersedes, delay, is_low } = terms;
+fn with_policy(options: AddOptions, policy: AddPolicy) -> AddOptions {
+    let AddPolicy { cuts_backoff, supersedes, delay, is_low } = policy;
     let options = if is_low { options.resync() } else { options };
     let options = if cuts_backoff { options } else { options.respect_backoff() };
     if supersedes { options.supersede() } else { options }.after(delay)

@@ -43,9 +43,9 @@ pub struct Handle {
 trait AnyDispatcher: Send + Sync {
     fn find(&self, namespace: Option<&str>, name: &str) -> Option<ObjectKey>;
     fn is_leading(&self) -> bool;
-    fn note_resume(&self);
+    fn notify_resume(&self);
     fn obstacle(&self, key: &ObjectKey) -> Option<NotReconciled>;
-    fn note_request(&self, key: &ObjectKey);
+    fn record_request(&self, key: &ObjectKey);
     fn explain_trigger(&self, key: &ObjectKey) -> Option<String>;
 }
 
@@ -54,16 +54,16 @@ impl<K: Object> AnyDispatcher for Dispatcher<K> {
         self.objects().key_of(namespace, name)
     }
 
-    fn note_request(&self, key: &ObjectKey) {
-        self.causes.note(key, &Trigger::Handle);
+    fn record_request(&self, key: &ObjectKey) {
+        self.causes.record(key, &Trigger::Handle);
     }
 
     fn explain_trigger(&self, key: &ObjectKey) -> Option<String> {
         self.causes.explain(key).filter(|_| self.objects().why_set_aside(key).is_none())
     }
 
-    fn note_resume(&self) {
-        Self::note_resume(self);
+    fn notify_resume(&self) {
+        Self::notify_resume(self);
     }
 
     fn is_leading(&self) -> bool {
@@ -169,7 +169,7 @@ impl Handle {
         let (handle, key) = (self.clone(), key.clone());
         let urgent = AddOptions::new().priority(Priority::High);
         let add = || {
-            self.dispatcher.upgrade().inspect(|dispatcher| dispatcher.note_request(&key));
+            self.dispatcher.upgrade().inspect(|dispatcher| dispatcher.record_request(&key));
             Ok(self.queue.add_and_wait_with(key.clone(), urgent))
         };
         let run = self.obstacle(&key).map_or_else(add, Err);
@@ -247,7 +247,7 @@ impl Handle {
     pub fn resume(&self) {
         self.queue.resume();
         if let Some(dispatcher) = self.dispatcher.upgrade() {
-            dispatcher.note_resume();
+            dispatcher.notify_resume();
         }
     }
 

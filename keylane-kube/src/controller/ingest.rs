@@ -106,8 +106,8 @@ impl<K: Object> Listener<K> for Ingest<K> {
         Box::new(Staged { ingest: self, is_list, updates, gone, gone_keys, gone_unread })
     }
 
-    fn date_list(&self, revision: u64) {
-        self.last_runs.date_list(revision);
+    fn record_resume_version(&self, revision: u64) {
+        self.last_runs.record_resume_version(revision);
     }
 }
 
@@ -141,7 +141,7 @@ impl<K: Object> source::Staged for Staged<'_, K> {
         for key in self.gone_unread.iter().filter(|key| !dispatcher.objects().is_owed_last_run(key))
         {
             dispatcher.queue.remove(key);
-            self.ingest.last_runs.note_gone_unread(key);
+            self.ingest.last_runs.log_gone_unread(key);
         }
         self.updates.iter().for_each(|(update, _)| dispatcher.add_updated(update, self.is_list));
     }

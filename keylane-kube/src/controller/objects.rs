@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::closures::Closures;
 use super::object::{Object, find};
-use super::ownership::Duty;
+use super::ownership::PendingCleanup;
 use super::source::Contents;
 use crate::key::{FullName, ObjectKey};
 use crate::shrink::Shrink;
@@ -17,14 +17,14 @@ use crate::shrink::Shrink;
 /// What a key's next run has to do.
 pub(super) enum Work<K> {
     Reconcile(Arc<K>),
-    LastRun { object: Arc<K>, duty: Option<Arc<Duty>>, is_last_try: bool },
+    LastRun { object: Arc<K>, cleanup: Option<Arc<PendingCleanup>>, is_last_try: bool },
 }
 
 /// Whether it is a key's turn, among the objects of its name.
-pub(super) enum Turn {
+pub(super) enum Presence {
     Live,
-    Deleted { has_duty: bool },
-    NotNow,
+    Deleted { has_cleanup: bool },
+    Blocked,
 }
 
 /// An object that has left the store, as it was last seen.
@@ -32,12 +32,12 @@ pub(super) struct Deleted<K> {
     pub key: ObjectKey,
     pub object: Arc<K>,
     /// Without one, the object only waits for its running reconcile, and then frees its slots.
-    pub duty: Option<Arc<Duty>>,
+    pub cleanup: Option<Arc<PendingCleanup>>,
 }
 
 impl<K: Resource> Deleted<K> {
     pub fn new(object: Arc<K>) -> Self {
-        Self { key: ObjectKey::of(&*object), object, duty: None }
+        Self { key: ObjectKey::of(&*object), object, cleanup: None }
     }
 }
 
@@ -103,17 +103,17 @@ impl<K: Object> Objects<K> {
     /// The deleted objects whose turn it is.
     pub(super) fn deleted_keys(&self) -> Vec<ObjectKey> {
         let mut keys: Vec<_> =
-            self.deleted.lock().values().map(|line| line[0].key.clone()).collect();
+            self.deleted.lock().values().map(|same_name| same_name[0].key.clone()).collect();
         keys.sort_unstable();
         keys
     }
 
-    pub(super) fn drop_duties(&self) {
+    pub(super) fn drop_cleanups(&self) {
         let mut deleted = self.deleted.lock();
-        let duties: Vec<_> =
-            deleted.values_mut().flatten().filter_map(|it| it.duty.take()).collect();
+        let cleanups: Vec<_> =
+            deleted.values_mut().flatten().filter_map(|it| it.cleanup.take()).collect();
         // They log, which is user code.
-        drop((deleted, duties));
+        drop((deleted, cleanups));
     }
 
     pub(super) fn live_or_deleted(&self, key: &ObjectKey) -> Option<Arc<K>> {
@@ -126,19 +126,21 @@ impl<K: Object> Objects<K> {
         self.deleted.lock().get(key.full_name()).into_iter().flatten().any(|past| past.key == *key)
     }
 
-    pub(super) fn turn_of(&self, key: &ObjectKey) -> Turn {
+    pub(super) fn presence_of(&self, key: &ObjectKey) -> Presence {
         let deleted = self.deleted.lock();
         match deleted.get(key.full_name()).and_then(VecDeque::front) {
-            Some(oldest) if oldest.key == *key => Turn::Deleted { has_duty: oldest.duty.is_some() },
-            None if self.live(key).is_some() => Turn::Live,
-            _ => Turn::NotNow,
+            Some(oldest) if oldest.key == *key => {
+                Presence::Deleted { has_cleanup: oldest.cleanup.is_some() }
+            }
+            None if self.live(key).is_some() => Presence::Live,
+            _ => Presence::Blocked,
         }
     }
 
     /// Objects of one name take turns, oldest first, so that cleaning up after one cannot destroy
     /// what was built for the next.
     ///
-    /// A last try takes the duty with it, which so ends with that run, however the run ends.
+    /// A last try takes the pending cleanup with it, which so ends with that run, however the run ends.
     pub(super) fn work_for(
         &self,
         key: &ObjectKey,
@@ -148,8 +150,9 @@ impl<K: Object> Objects<K> {
         match deleted.get_mut(key.full_name()).and_then(VecDeque::front_mut) {
             Some(oldest) if oldest.key == *key => {
                 let is_last_try = is_stopping();
-                let duty = if is_last_try { oldest.duty.take() } else { oldest.duty.clone() };
-                Some(Work::LastRun { object: oldest.object.clone(), duty, is_last_try })
+                let cleanup =
+                    if is_last_try { oldest.cleanup.take() } else { oldest.cleanup.clone() };
+                Some(Work::LastRun { object: oldest.object.clone(), cleanup, is_last_try })
             }
             Some(_) => None,
             None => self.live(key).map(Work::Reconcile),
@@ -171,9 +174,9 @@ impl<K: Object> Objects<K> {
     /// Forgets an object that has had its last run. Returns the next one of that name.
     pub(super) fn forget(&self, key: &ObjectKey) -> Option<ObjectKey> {
         let mut deleted = self.deleted.lock();
-        let line = deleted.get_mut(key.full_name())?;
-        line.pop_front();
-        if let Some(next) = line.front() {
+        let same_name = deleted.get_mut(key.full_name())?;
+        same_name.pop_front();
+        if let Some(next) = same_name.front() {
             return Some(next.key.clone());
         }
         deleted.remove(key.full_name());

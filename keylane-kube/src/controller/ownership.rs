@@ -32,11 +32,11 @@ pub(super) struct Ownership {
     is_sharded: bool,
     state: RwLock<State>,
     shutdown: CancellationToken,
-    began_making_way: Notify,
+    began_stepping_down: Notify,
     /// Each [`Hold`] has a receiver, so this is closed while there is none.
     holds: watch::Sender<()>,
-    /// The same for each [`Duty`].
-    duties: watch::Sender<()>,
+    /// The same for each [`PendingCleanup`].
+    cleanups: watch::Sender<()>,
 }
 
 struct State {
@@ -45,7 +45,7 @@ struct State {
     /// earlier owners. Until then none of its objects is reconciled.
     caught_up: BTreeMap<Partition, u64>,
     /// We are about to give up what we own, and take on no more work.
-    making_way: bool,
+    stepping_down: bool,
     /// Cancels the work that does not end in time for that.
     cancel: CancellationToken,
 }
@@ -55,7 +55,7 @@ impl State {
         Self {
             owned,
             caught_up: BTreeMap::new(),
-            making_way: false,
+            stepping_down: false,
             cancel: CancellationToken::new(),
         }
     }
@@ -70,9 +70,9 @@ impl Ownership {
             is_sharded,
             state,
             shutdown,
-            began_making_way: Notify::new(),
+            began_stepping_down: Notify::new(),
             holds: Default::default(),
-            duties: Default::default(),
+            cleanups: Default::default(),
         }
     }
 
@@ -110,7 +110,7 @@ impl Ownership {
             Owned::Term(term) => term.is_held() && has_caught_up(term.token()),
             Owned::Shards(shards) => shards.open_token(partition).is_some_and(has_caught_up),
         };
-        is_ours && !state.making_way && !self.shutdown.is_cancelled()
+        is_ours && !state.stepping_down && !self.shutdown.is_cancelled()
     }
 
     /// The present fences of those of `partitions` that are ours.
@@ -121,7 +121,7 @@ impl Ownership {
         partitions.filter_map(|it| Some((it, self.hold(it)?.fence()?.clone()))).collect()
     }
 
-    pub fn note_caught_up(&self, fences: &BTreeMap<Partition, Fence>) {
+    pub fn record_caught_up(&self, fences: &BTreeMap<Partition, Fence>) {
         let tokens = fences.iter().map(|(partition, fence)| (*partition, fence.token()));
         self.state.write().caught_up.extend(tokens);
     }
@@ -145,7 +145,7 @@ impl Ownership {
         // Counted first, so that whoever stops us and then finds no hold will never see one.
         let _counted = self.holds.subscribe();
         let state = self.state.read();
-        if state.making_way || self.shutdown.is_cancelled() {
+        if state.stepping_down || self.shutdown.is_cancelled() {
             return None;
         }
         let (fence, _claim) = match &state.owned {
@@ -161,19 +161,19 @@ impl Ownership {
         Some(Hold { fenced, _counted })
     }
 
-    pub fn begin_making_way(&self) {
-        self.state.write().making_way = true;
-        self.began_making_way.notify_waiters();
+    pub fn begin_stepping_down(&self) {
+        self.state.write().stepping_down = true;
+        self.began_stepping_down.notify_waiters();
     }
 
     pub fn is_stopping(&self) -> bool {
-        self.state.read().making_way || self.shutdown.is_cancelled()
+        self.state.read().stepping_down || self.shutdown.is_cancelled()
     }
 
     pub async fn until_stopping(&self) {
-        let making_way = self.began_making_way.notified();
+        let stepping_down = self.began_stepping_down.notified();
         if !self.is_stopping() {
-            self.shutdown.run_until_cancelled(making_way).await;
+            self.shutdown.run_until_cancelled(stepping_down).await;
         }
     }
 
@@ -186,12 +186,12 @@ impl Ownership {
         async move { holds.closed().await }
     }
 
-    pub fn has_duties(&self) -> bool {
-        !self.duties.is_closed()
+    pub fn has_cleanups(&self) -> bool {
+        !self.cleanups.is_closed()
     }
 
-    pub async fn until_no_duties(&self) {
-        self.duties.closed().await;
+    pub async fn until_no_cleanups(&self) {
+        self.cleanups.closed().await;
     }
 
     pub fn cancel_work(&self) {
@@ -261,28 +261,28 @@ pub(super) async fn unless_cancelled<F: Future>(
     }
 }
 
-/// This replica's duty to call `on_delete` for one object. No other replica will, so it holds up a
+/// This replica's pending cleanup to call `on_delete` for one object. No other replica will, so it holds up a
 /// hand-over.
-pub(super) struct Duty {
-    pub owed: Arc<Owed>,
+pub(super) struct PendingCleanup {
+    pub status: Arc<CleanupStatus>,
     pub hold: Hold,
     _counted: watch::Receiver<()>,
 }
 
 /// A last run, which is logged as lost if it is dropped undone. It can outlive one hold.
-pub(super) struct Owed {
+pub(super) struct CleanupStatus {
     key: ObjectKey,
     done: AtomicBool,
 }
 
-impl Duty {
+impl PendingCleanup {
     pub fn new(key: &ObjectKey, hold: Hold, ownership: &Ownership) -> Arc<Self> {
-        let owed = Arc::new(Owed { key: key.clone(), done: AtomicBool::new(false) });
-        Self::resume(owed, hold, ownership)
+        let status = Arc::new(CleanupStatus { key: key.clone(), done: AtomicBool::new(false) });
+        Self::resume(status, hold, ownership)
     }
 
-    pub fn resume(owed: Arc<Owed>, hold: Hold, ownership: &Ownership) -> Arc<Self> {
-        Arc::new(Self { owed, hold, _counted: ownership.duties.subscribe() })
+    pub fn resume(status: Arc<CleanupStatus>, hold: Hold, ownership: &Ownership) -> Arc<Self> {
+        Arc::new(Self { status, hold, _counted: ownership.cleanups.subscribe() })
     }
 
     pub fn fence(&self) -> Option<&Fence> {
@@ -290,17 +290,14 @@ impl Duty {
     }
 
     /// `None` if the object is no longer ours.
-    pub async fn discharge<T, E>(
-        &self,
-        run: impl Future<Output = Result<T, E>>,
-    ) -> Result<Option<T>, E> {
+    pub async fn run<T, E>(&self, run: impl Future<Output = Result<T, E>>) -> Result<Option<T>, E> {
         let outcome = self.hold.run(run).await.transpose()?;
-        self.owed.done.store(outcome.is_some(), Ordering::Relaxed);
+        self.status.done.store(outcome.is_some(), Ordering::Relaxed);
         Ok(outcome)
     }
 }
 
-impl Drop for Owed {
+impl Drop for CleanupStatus {
     fn drop(&mut self) {
         if !*self.done.get_mut() {
             let Self { key, .. } = self;

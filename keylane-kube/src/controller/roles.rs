@@ -16,24 +16,24 @@ use super::object::Object;
 use super::ownership::{Owned, Ownership, Partition, WHOLE, drop_after};
 use super::watched::Watched;
 use crate::ObjectKey;
-use crate::replicas::{self, Candidacy, Election, Entrant, Fence, LeaseUse, Replica, Shards};
+use crate::replicas::{self, Candidacy, Election, Fence, LeaseUse, Participation, Replica, Shards};
 
 /// How long a new leader waits for a watch that is behind, before it lists again. Nothing is reconciled
 /// meanwhile, while a member's other shards keep it busy, so a member waits a third of a lease.
-const LEADERS_PATIENCE: Duration = Duration::from_millis(500);
+const LEADERS_MAX_WAIT: Duration = Duration::from_millis(500);
 
-const TIDY_EVERY: Duration = Duration::from_secs(60);
+const CLEAN_UP_EVERY: Duration = Duration::from_secs(60);
 
 /// How a controller shares its objects with other replicas.
 pub(super) enum Role {
-    Election(Entrant),
+    Election(Participation),
     Shards { replica: Replica, name: String },
 }
 
 impl Role {
     pub fn replica(&self) -> &Replica {
         match self {
-            Self::Election(entrant) => entrant.election.replica(),
+            Self::Election(participation) => participation.election.replica(),
             Self::Shards { replica, .. } => replica,
         }
     }
@@ -43,13 +43,13 @@ impl Role {
         self.replica().lease().clamp(Duration::from_secs(2), Duration::from_secs(86_400))
     }
 
-    /// How long the work of a replica that makes way may go on.
+    /// How long the work of a replica that steps down may go on.
     pub fn grace(&self) -> Duration {
         self.lease() / 3
     }
 
     /// How far one replica's watch may be behind another's, before a hand-over stops waiting for it.
-    fn watch_patience(&self) -> Duration {
+    fn watch_max_wait(&self) -> Duration {
         self.lease() / 3
     }
 
@@ -60,7 +60,7 @@ impl Role {
 
     pub fn election(&self) -> Option<&Election> {
         match self {
-            Self::Election(entrant) => Some(&entrant.election),
+            Self::Election(participation) => Some(&participation.election),
             Self::Shards { .. } => None,
         }
     }
@@ -85,13 +85,13 @@ impl Membership {
 }
 
 /// Keeps the membership for as long as anything has a hold, also if the controller is dropped.
-pub(super) struct Seat<'a> {
+pub(super) struct MembershipGuard<'a> {
     pub membership: Option<Membership>,
     pub ownership: &'a Ownership,
 }
 
-impl Seat<'_> {
-    /// The controller has shut down, and has given up its duties.
+impl MembershipGuard<'_> {
+    /// The controller has shut down, and has given up its pending cleanups.
     pub async fn leave(mut self) {
         self.ownership.until_no_holds().await;
         if let Some(membership) = self.membership.take() {
@@ -100,7 +100,7 @@ impl Seat<'_> {
     }
 }
 
-impl Drop for Seat<'_> {
+impl Drop for MembershipGuard<'_> {
     fn drop(&mut self) {
         if let Some(membership) = self.membership.take() {
             drop_after(self.ownership.until_no_holds(), membership);
@@ -124,9 +124,9 @@ impl<K: Object> Participant<'_, K> {
         synced: impl Future<Output = ()>,
         membership: &mut Option<Membership>,
     ) -> replicas::Error {
-        let tidy = async {
+        let clean_up = async {
             loop {
-                sleep(TIDY_EVERY).await;
+                sleep(CLEAN_UP_EVERY).await;
                 self.last_runs.forget_old();
                 self.dispatcher.forget_others_dependencies();
                 self.dispatcher.forget_edits_older_than(self.role.failover_window());
@@ -135,29 +135,29 @@ impl<K: Object> Participant<'_, K> {
         tokio::select! {
             biased;
             error = self.until_synced(synced).then(|()| self.take_part(membership)) => error,
-            never = tidy => never,
+            never = clean_up => never,
         }
     }
 
     /// If that takes long, the other controllers of our election must not lead without us.
     async fn until_synced(&self, synced: impl Future<Output = ()>) {
-        let gathered = self.last_runs.gather_history(self.role.watch_patience());
+        let gathered = self.last_runs.gather_history(self.role.watch_max_wait());
         let mut synced = pin!(futures::future::join(synced, gathered));
         if timeout(self.role.lease(), &mut synced).await.is_err() {
-            let _absent = self.role.election().map(Election::absent);
+            let _unavailable = self.role.election().map(Election::unavailable);
             synced.await;
         }
     }
 
     async fn take_part(&self, membership: &mut Option<Membership>) -> replicas::Error {
         let (election, mut has_joined) = (self.role.election(), false);
-        let another_is_absent = async || match election {
-            Some(election) => election.until_any_absent().await,
+        let another_is_unavailable = async || match election {
+            Some(election) => election.until_any_unavailable().await,
             None => pending().await,
         };
         loop {
             let joined = self.join().await;
-            self.role.replica().failures().note(LeaseUse::Join, joined.as_ref().err());
+            self.role.replica().failures().record(LeaseUse::Join, joined.as_ref().err());
             let error = match joined {
                 Ok(joined) => {
                     has_joined = true;
@@ -165,16 +165,16 @@ impl<K: Object> Participant<'_, K> {
                     tokio::select! {
                         biased;
                         () = self.watched.until_any_stalled() => None,
-                        () = another_is_absent() => None,
+                        () = another_is_unavailable() => None,
                         error = self.serve(joined) => Some(error.to_string()),
                     }
                 }
                 Err(error) if has_joined => Some(error.to_string()),
                 Err(error) => return error,
             };
-            let _absent = election.map(Election::absent);
+            let _unavailable = election.map(Election::unavailable);
             if membership.is_some() {
-                self.make_way(membership).await;
+                self.step_down(membership).await;
             }
             // The watch does not show when such a failure is over, so give the others some time.
             if let Some(error) = error {
@@ -187,7 +187,9 @@ impl<K: Object> Participant<'_, K> {
 
     async fn join(&self) -> Result<Membership, replicas::Error> {
         match &self.role {
-            Role::Election(entrant) => entrant.election.stand().map_ok(Membership::Candidate).await,
+            Role::Election(participation) => {
+                participation.election.stand().map_ok(Membership::Candidate).await
+            }
             Role::Shards { replica, name } => {
                 // A replica that cannot work yet should not take objects from those that can.
                 self.watched.until_synced().await;
@@ -214,7 +216,7 @@ impl<K: Object> Participant<'_, K> {
             let term = self.last_runs.own_part_of(&candidate.elected().await);
             let begin = async {
                 let fences = [(WHOLE, term.clone())].into();
-                let existed = self.catch_up(&fences, LEADERS_PATIENCE).await;
+                let existed = self.catch_up(&fences, LEADERS_MAX_WAIT).await;
                 self.limits.release_unused_local();
                 self.dispatcher.ownership().set(Owned::Term(term.clone()));
                 self.take_over(&fences, existed).await
@@ -236,7 +238,7 @@ impl<K: Object> Participant<'_, K> {
                 let fences = ownership.fences(shards.gained().await.shards());
                 let mut existed = HashSet::new();
                 if !fences.iter().all(|(shard, it)| ownership.has_caught_up(*shard, Some(it))) {
-                    existed = self.catch_up(&fences, self.role.watch_patience()).await;
+                    existed = self.catch_up(&fences, self.role.watch_max_wait()).await;
                 }
                 self.take_over(&fences, existed).await?;
             }
@@ -256,11 +258,12 @@ impl<K: Object> Participant<'_, K> {
     async fn catch_up(
         &self,
         fences: &BTreeMap<Partition, Fence>,
-        patience: Duration,
+        max_wait: Duration,
     ) -> HashSet<ObjectKey> {
-        // First, because a list could skip the state that a note stands for.
-        let existed = self.last_runs.follow_up_to_notes(fences, self.role.watch_patience()).await;
-        self.freshness.catch_up(patience).await;
+        // First, because a list could skip the state that a watermark stands for.
+        let existed =
+            self.last_runs.follow_up_to_watermarks(fences, self.role.watch_max_wait()).await;
+        self.freshness.catch_up(max_wait).await;
         existed
     }
 
@@ -272,21 +275,21 @@ impl<K: Object> Participant<'_, K> {
         self.last_runs.take_over(fences, existed).await?;
         self.limits.adopt_owned();
         self.limits.audit_soon();
-        self.dispatcher.ownership().note_caught_up(fences);
+        self.dispatcher.ownership().record_caught_up(fences);
         self.dispatcher.take_over(&fences.keys().copied().collect(), self.role.failover_window());
         Ok(())
     }
 
     /// Gives up what we own, as at a shutdown, but waits only briefly for the work on it.
-    async fn make_way(&self, membership: &mut Option<Membership>) {
-        tracing::warn!("this replica cannot follow the objects, and makes way until it can");
+    async fn step_down(&self, membership: &mut Option<Membership>) {
+        tracing::warn!("this replica cannot follow the objects, and steps down until it can");
         let ownership = self.dispatcher.ownership();
-        ownership.begin_making_way();
+        ownership.begin_stepping_down();
         self.dispatcher.keep_only_last_runs();
         let stop_work = async {
             if timeout(self.role.grace(), ownership.until_no_holds()).await.is_err() {
                 ownership.cancel_work();
-                self.dispatcher.objects().drop_duties();
+                self.dispatcher.objects().drop_cleanups();
                 ownership.until_no_holds().await;
             }
         };

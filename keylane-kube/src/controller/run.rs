@@ -21,7 +21,7 @@ use super::ingest::Ingest;
 use super::last_runs::LastRuns;
 use super::limits::{Audit, Limits};
 use super::object::Object;
-use super::roles::{Participant, Role, Seat};
+use super::roles::{MembershipGuard, Participant, Role};
 use super::shutdown::{self, wind_down};
 use super::source::Feed;
 use super::triggers::{self, Related, Request};
@@ -159,7 +159,8 @@ impl<K: Object> Controller<K> {
     {
         let Self { ingest, dispatcher, freshness, last_runs, limits, handle, plan } = self;
         // Dropped last, when no new hold can be taken.
-        let mut seat = Seat { membership: None, ownership: dispatcher.ownership() };
+        let mut membership_guard =
+            MembershipGuard { membership: None, ownership: dispatcher.ownership() };
         if plan.on_delete.is_some() {
             freshness.prepare_for_last_runs::<K>(&plan.feed.contents.dyntype);
         }
@@ -242,7 +243,10 @@ impl<K: Object> Controller<K> {
                     limits: &limits,
                     watched: &handle.watched,
                 };
-                Err(Err(participant.run(may_start.cancelled(), &mut seat.membership).await.into()))
+                Err(Err(participant
+                    .run(may_start.cancelled(), &mut membership_guard.membership)
+                    .await
+                    .into()))
             },
             plan.shutdown_triggers.obey(std::slice::from_ref(&handle)).map(|it| it.map_err(Err)),
             async {
@@ -253,7 +257,7 @@ impl<K: Object> Controller<K> {
             triggers::follow(&dispatcher, plan.requests).map(Ok),
             triggers::resync(&dispatcher, plan.resync_period).map(Ok),
             dispatcher.serve_triggers_of_all().map(Ok),
-            dispatcher.causes.tidy(|key| queue.status(key).is_some()).map(Ok),
+            dispatcher.causes.clean_up(|key| queue.status(key).is_some()).map(Ok),
             dispatcher.long_runs.watch().map(Ok),
             Audit { feed, limits: &limits, queue }.run().map(Ok),
         );
@@ -264,7 +268,7 @@ impl<K: Object> Controller<K> {
             handlers.await;
         }
         drop((own, stop_on_drop));
-        seat.leave().await;
+        membership_guard.leave().await;
         outcome
     }
 }
@@ -279,7 +283,7 @@ impl<K: Object> Debug for Controller<K> {
 }
 
 /// A handle can keep the queue alive, and with it tickets that would hold places in a limit's line,
-/// and duties that would hold up a hand-over.
+/// and pending cleanups that would hold up a hand-over.
 struct StopOnDrop<'a, K: Object>(&'a Dispatcher<K>, &'a LastRuns<K>, &'a Handle);
 
 impl<K: Object> Drop for StopOnDrop<'_, K> {

@@ -51,7 +51,7 @@ pub(super) async fn wind_down<K: Object>(
 ) {
     handle.shutting_down().await;
     let close = async {
-        if dispatcher.ownership().has_duties() {
+        if dispatcher.ownership().has_cleanups() {
             dispatcher.keep_only_last_runs();
             dispatcher.queue.resume();
             let cancel_those_aside = async {
@@ -61,7 +61,7 @@ pub(super) async fn wind_down<K: Object>(
             };
             tokio::select! {
                 biased;
-                () = dispatcher.ownership().until_no_duties() => {}
+                () = dispatcher.ownership().until_no_cleanups() => {}
                 never = cancel_those_aside => never,
             }
         }

@@ -21,7 +21,7 @@ use super::watch::{Unreadable, WatchErrors};
 use crate::ObjectKey;
 use crate::panics::catch;
 
-/// What a stream of the user's asks for.
+/// What a user's stream asks for.
 pub(super) enum Request<K: Object> {
     One(ObjectRef<K>),
     /// A list names it. That may hide a fix, which the trigger at the list's end would not try at once.
@@ -44,7 +44,7 @@ pub(super) struct Relation<K: Object, Other: Object> {
 impl<K: Object, Other: Object> Relation<K, Other> {
     pub fn with(self, feed: Arc<Feed<Other>>, errors: WatchErrors) -> Related<K> {
         Box::new(move |dispatcher| {
-            let listener = Arc::new(Relative { relation: self, dispatcher });
+            let listener = Arc::new(RelatedListener { relation: self, dispatcher });
             subscribe(&feed, listener, errors)
         })
     }
@@ -79,14 +79,14 @@ impl Staged for NoTriggers {
     fn enqueue(&self) {}
 }
 
-struct Relative<K: Object, Other: Object> {
+struct RelatedListener<K: Object, Other: Object> {
     relation: Relation<K, Other>,
     dispatcher: Arc<Dispatcher<K>>,
 }
 
 /// The mapper is called only once the store has the batch, because it may read that store.
 struct Changes<'a, K: Object, Other: Object> {
-    relative: &'a Relative<K, Other>,
+    listener: &'a RelatedListener<K, Other>,
     changes: Vec<(Trigger, States<Other>)>,
     gone: Vec<ObjectKey>,
     /// A relist does not show what came and went before it.
@@ -101,11 +101,11 @@ pub(super) struct States<Other> {
     pub unreadable: Option<Arc<Unreadable>>,
 }
 
-impl<K: Object, Other: Object> Listener<Other> for Relative<K, Other> {
+impl<K: Object, Other: Object> Listener<Other> for RelatedListener<K, Other> {
     fn stage(&self, batch: &Batch<Other>) -> Box<dyn Staged + '_> {
         let (relation, cause) = (&self.relation, batch.cause);
         let (changes, gone) = Default::default();
-        let mut staged = Changes { relative: self, changes, gone, may_hide_others: false };
+        let mut staged = Changes { listener: self, changes, gone, may_hide_others: false };
         // No controller has a reconcile to repeat.
         if cause == Cause::List(ListKind::First) {
             return Box::new(staged);
@@ -140,7 +140,7 @@ impl<K: Object, Other: Object> Listener<Other> for Relative<K, Other> {
 
 impl<K: Object, Other: Object> Staged for Changes<'_, K, Other> {
     fn enqueue(&self) {
-        let Relative { relation, dispatcher, .. } = self.relative;
+        let RelatedListener { relation, dispatcher, .. } = self.listener;
         // The states before and after mostly name the same object. A second add could come after the
         // first has started its run, and cause another.
         let mut seen = HashSet::new();

@@ -51,7 +51,7 @@ impl Watching {
 
 impl Watched {
     pub fn add(&mut self, status: Arc<FeedStatus>, closures: Arc<dyn AnyClosures>) {
-        status.note_given();
+        status.record_given();
         self.sources.push(Watching { status, closures, is_own: self.sources.is_empty() });
     }
 

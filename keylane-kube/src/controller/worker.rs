@@ -19,8 +19,8 @@ use super::freshness::{Freshness, Unsettled, Wait};
 use super::ingest::Ingest;
 use super::last_runs::LastRuns;
 use super::object::Object;
-use super::objects::{Turn, Work};
-use super::ownership::{Duty, Hold, unless_cancelled};
+use super::objects::{Presence, Work};
+use super::ownership::{Hold, PendingCleanup, unless_cancelled};
 use super::source::{FeedStatus, Reader};
 use crate::{ObjectKey, finalizer};
 
@@ -35,7 +35,7 @@ pub(super) fn is_skipped(reason: &str) -> bool {
 pub(super) const DELETED: &str = "the object is gone, and has had its last run";
 
 /// How long a last run waits for the stores once its replica lets go. Then it is better made than lost.
-const LAST_TRY_PATIENCE: Duration = Duration::from_secs(2);
+const LAST_TRY_MAX_WAIT: Duration = Duration::from_secs(2);
 
 pub(super) type OnDelete<K> =
     Box<dyn Fn(Arc<K>) -> BoxFuture<'static, Result<(), String>> + Send + Sync>;
@@ -65,10 +65,10 @@ where
 
     async fn work(&self, key: &ObjectKey) -> Result<Action, String> {
         // A run that will call nothing of the user's has no need of fresh stores.
-        let mut may_run = match self.dispatcher.objects().turn_of(key) {
-            Turn::Live => self.dispatcher.ownership().may_reconcile(key),
-            Turn::Deleted { has_duty } => has_duty,
-            Turn::NotNow => false,
+        let mut may_run = match self.dispatcher.objects().presence_of(key) {
+            Presence::Live => self.dispatcher.ownership().may_reconcile(key),
+            Presence::Deleted { has_cleanup } => has_cleanup,
+            Presence::Blocked => false,
         };
         let mut has_new_intent = None;
         // Boxed, so that the task of a run that need not wait does not carry room for it.
@@ -110,8 +110,8 @@ where
                 }
                 self.reconcile(key, object, hold).await
             }
-            Some((Work::LastRun { object, duty, is_last_try }, _)) => {
-                self.last_run(key, object, duty, is_last_try).await
+            Some((Work::LastRun { object, cleanup, is_last_try }, _)) => {
+                self.last_run(key, object, cleanup, is_last_try).await
             }
             _ => Ok(skipped()),
         }
@@ -123,9 +123,12 @@ where
         let stop = || async {
             self.dispatcher.ownership().until_stopping().await;
             // The object may have been deleted during the wait.
-            if matches!(self.dispatcher.objects().turn_of(key), Turn::Deleted { has_duty: true }) {
+            if matches!(
+                self.dispatcher.objects().presence_of(key),
+                Presence::Deleted { has_cleanup: true }
+            ) {
                 let half_the_time = self.time_to_stop.unwrap_or(Duration::MAX) / 2;
-                tokio::time::sleep(LAST_TRY_PATIENCE.min(half_the_time)).await;
+                tokio::time::sleep(LAST_TRY_MAX_WAIT.min(half_the_time)).await;
             }
         };
         if let Some(wait) = &mut wait {
@@ -201,7 +204,8 @@ where
             outcome
         });
         let dispatcher = self.dispatcher.clone();
-        let echoes = Some(causes.observer(key, move |key, terms| dispatcher.add_news(key, terms)));
+        let echoes =
+            Some(causes.observer(key, move |key, policy| dispatcher.add_news(key, policy)));
         let run = pin!(hold.run(self.freshness.run(key, echoes, self.keep(&hold), reconcile)));
         let outcome = match self.on_delete {
             Some(_) => unless_cancelled(&self.cancel_reconciles, run).await.flatten(),
@@ -214,7 +218,7 @@ where
         &self,
         key: &ObjectKey,
         object: Arc<K>,
-        mut duty: Option<Arc<Duty>>,
+        mut cleanup: Option<Arc<PendingCleanup>>,
         is_last_try: bool,
     ) -> Result<Action, String> {
         let mut retire =
@@ -227,7 +231,7 @@ where
             return Ok(skipped());
         };
         let object = self.freshness.with_last_write(self.last_runs.final_state(key, object));
-        while let Some(owed) = duty {
+        while let Some(current) = cleanup {
             let make = async {
                 let is_due = self.last_runs.is_due(key).await.map_err(|error| {
                     format!("cannot tell whether the object is deleted: {}", error.with_causes())
@@ -236,16 +240,16 @@ where
                     return Ok(skipped());
                 }
                 let run = self.reader(true).run(async { on_delete(object.clone()).await });
-                self.freshness.run(key, None, self.keep(&owed.hold), run).await?;
-                self.last_runs.note_made(key);
+                self.freshness.run(key, None, self.keep(&current.hold), run).await?;
+                self.last_runs.record_made(key);
                 Ok::<_, String>(Action::done().because(DELETED))
             };
-            if let Some(action) = Box::pin(owed.discharge(make)).await? {
+            if let Some(action) = Box::pin(current.run(make)).await? {
                 self.last_runs.forget_final_state(key);
                 retire.made_here = Some(true);
                 return Ok(action);
             }
-            duty = self.last_runs.interrupt(&object, &owed);
+            cleanup = self.last_runs.interrupt(&object, &current);
         }
         retire.made_here = Some(false);
         Ok(skipped())

@@ -33,7 +33,7 @@ use crate::observable::Observable;
 /// ```
 ///
 /// The replica stands while any of those controllers runs, and resigns when the last has ended. If
-/// one of them has to [make way](crate::hand_overs) for another replica, all do. A
+/// one of them has to [step down](crate::hand_overs), all do. A
 /// [`Manager`](crate::Manager) also starts and stops them together.
 #[derive(Clone)]
 pub struct Election(Arc<Shared>);
@@ -44,26 +44,26 @@ struct Shared {
     /// Locked while a candidate stands or resigns, so that there is one at a time.
     candidate: tokio::sync::Mutex<Weak<Candidate>>,
     latest_term: Arc<Observable<Option<Fence>>>,
-    /// It outlives a candidate, as when the replica makes way during an outage.
+    /// It outlives a candidate, as when the replica steps down during an outage.
     last_term: LastTerm,
     /// How many controllers have the election. `None` until the first.
-    entrants: Observable<Option<usize>>,
+    participants: Observable<Option<usize>>,
     /// How many of the controllers cannot work at present.
-    absent: Observable<usize>,
-    note_writers: Arc<Mutex<NoteWriters>>,
+    unavailable: Observable<usize>,
+    watermark_writers: Arc<Mutex<WatermarkWriters>>,
 }
 
-/// The name of each controller that has needed a hand-over note.
+/// The name of each controller that has needed a watermark.
 #[derive(Default)]
-struct NoteWriters(Vec<Arc<str>>);
+struct WatermarkWriters(Vec<Arc<str>>);
 
-impl NoteWriters {
-    /// Keeps the notes that just one controller has kept up to date. Any other may be from before a last
+impl WatermarkWriters {
+    /// Keeps the watermarks that just one controller has kept up to date. Any other may be from before a last
     /// run that was made in this term, or before a successor that was built in it.
-    fn drop_stale(&self, LockExtra { note, notes }: &mut LockExtra) {
+    fn drop_stale(&self, LockExtra { watermark, watermarks }: &mut LockExtra) {
         let are_named = self.0.len() > 1;
-        note.take_if(|_| self.0.len() != 1);
-        notes
+        watermark.take_if(|_| self.0.len() != 1);
+        watermarks
             .retain(|name, _| are_named && self.0.iter().filter(|it| ***it == **name).count() == 1);
     }
 }
@@ -72,7 +72,7 @@ impl Election {
     /// The election called `name`, which is a DNS label. Nothing is checked or sent until a controller
     /// runs.
     pub fn new(replica: &Replica, name: impl Into<String>) -> Self {
-        let (candidate, latest_term, last_term, entrants, absent, note_writers) =
+        let (candidate, latest_term, last_term, participants, unavailable, watermark_writers) =
             Default::default();
         let (replica, name) = (replica.with_own_failures(), name.into());
         let shared = Shared {
@@ -81,9 +81,9 @@ impl Election {
             candidate,
             latest_term,
             last_term,
-            entrants,
-            absent,
-            note_writers,
+            participants,
+            unavailable,
+            watermark_writers,
         };
         Self(Arc::new(shared))
     }
@@ -116,7 +116,7 @@ impl Election {
     pub async fn elected(&self) -> Option<Fence> {
         tokio::select! {
             biased;
-            () = self.0.entrants.until(|entrants| entrants == Some(0)) => None,
+            () = self.0.participants.until(|participants| participants == Some(0)) => None,
             term = self.until_term() => Some(term),
         }
     }
@@ -131,36 +131,36 @@ impl Election {
         }
     }
 
-    pub(crate) fn enter(&self) -> Entrant {
-        self.0.entrants.modify(|entrants| *entrants.get_or_insert(0) += 1);
-        Entrant { election: self.clone() }
+    pub(crate) fn enter(&self) -> Participation {
+        self.0.participants.modify(|participants| *participants.get_or_insert(0) += 1);
+        Participation { election: self.clone() }
     }
 
     pub(crate) fn replica(&self) -> &Replica {
         &self.0.replica
     }
 
-    pub(crate) fn add_note_writer(&self, name: Arc<str>) {
-        self.0.note_writers.lock().0.push(name);
+    pub(crate) fn add_watermark_writer(&self, name: Arc<str>) {
+        self.0.watermark_writers.lock().0.push(name);
     }
 
-    pub(crate) fn has_several_note_writers(&self) -> bool {
-        self.0.note_writers.lock().0.len() > 1
+    pub(crate) fn has_several_watermark_writers(&self) -> bool {
+        self.0.watermark_writers.lock().0.len() > 1
     }
 
-    /// Tells the other controllers to make way, and not to stand again while the result is kept.
-    pub(crate) fn absent(&self) -> Absence<'_> {
-        self.0.absent.modify(|absent| *absent += 1);
-        Absence(self)
+    /// Tells the other controllers to step down, and not to stand again while the result is kept.
+    pub(crate) fn unavailable(&self) -> Unavailable<'_> {
+        self.0.unavailable.modify(|unavailable| *unavailable += 1);
+        Unavailable(self)
     }
 
-    pub(crate) async fn until_any_absent(&self) {
-        self.0.absent.until(|absent| absent > 0).await;
+    pub(crate) async fn until_any_unavailable(&self) {
+        self.0.unavailable.until(|unavailable| unavailable > 0).await;
     }
 
     /// Waits until no controller is absent, and stands unless another already does for us.
     pub(crate) async fn stand(&self) -> Result<Candidacy, Error> {
-        self.0.absent.until(|absent| absent == 0).await;
+        self.0.unavailable.until(|unavailable| unavailable == 0).await;
         let mut standing = self.0.candidate.lock().await;
         let candidate = match standing.upgrade() {
             Some(candidate) => candidate,
@@ -182,21 +182,24 @@ impl fmt::Debug for Election {
 }
 
 /// A controller that stands in the election, or will.
-pub(crate) struct Entrant {
+pub(crate) struct Participation {
     pub election: Election,
 }
 
-impl Drop for Entrant {
+impl Drop for Participation {
     fn drop(&mut self) {
-        self.election.0.entrants.modify(|entrants| *entrants = entrants.map(|count| count - 1));
+        self.election
+            .0
+            .participants
+            .modify(|participants| *participants = participants.map(|count| count - 1));
     }
 }
 
-pub(crate) struct Absence<'a>(&'a Election);
+pub(crate) struct Unavailable<'a>(&'a Election);
 
-impl Drop for Absence<'_> {
+impl Drop for Unavailable<'_> {
     fn drop(&mut self) {
-        self.0.0.absent.modify(|absent| *absent -= 1);
+        self.0.0.unavailable.modify(|unavailable| *unavailable -= 1);
     }
 }
 
@@ -225,12 +228,12 @@ impl Candidacy {
 struct Candidate {
     resign: DropGuard,
     campaign: JoinHandle<Result<(), Error>>,
-    _counted: Namesake,
+    _counted: CandidateCount,
 }
 
 impl Candidate {
     async fn stand(
-        Shared { replica, name, latest_term, last_term, note_writers, .. }: &Shared,
+        Shared { replica, name, latest_term, last_term, watermark_writers, .. }: &Shared,
     ) -> Result<Self, Error> {
         let store = Store::open(replica, name, Kind::Term).await?;
         let (timing, lease) = (store.timing, store.family.lease_name_for(LEADER_KEY));
@@ -243,24 +246,28 @@ impl Candidate {
             timing,
             failures: replica.failures().clone(),
             latest_term: latest_term.clone(),
-            note_writers: note_writers.clone(),
+            watermark_writers: watermark_writers.clone(),
             term: None,
             leading: Gauge::new(LEADING, name),
         };
         let campaign = tokio::spawn(campaign.run(resign.clone()));
-        Ok(Self { resign: resign.drop_guard(), campaign, _counted: Namesake::count(replica, name) })
+        Ok(Self {
+            resign: resign.drop_guard(),
+            campaign,
+            _counted: CandidateCount::count(replica, name),
+        })
     }
 }
 
 /// The candidates of this process, counted by namespace, election and identity.
-static NAMESAKES: Mutex<BTreeMap<[String; 3], usize>> = Mutex::new(BTreeMap::new());
+static CANDIDATES: Mutex<BTreeMap<[String; 3], usize>> = Mutex::new(BTreeMap::new());
 
-struct Namesake([String; 3]);
+struct CandidateCount([String; 3]);
 
-impl Namesake {
+impl CandidateCount {
     fn count(replica: &Replica, name: &str) -> Self {
         let key = [&*replica.namespace, name, &*replica.identity].map(str::to_owned);
-        let count = *NAMESAKES.lock().entry(key.clone()).and_modify(|it| *it += 1).or_insert(1);
+        let count = *CANDIDATES.lock().entry(key.clone()).and_modify(|it| *it += 1).or_insert(1);
         if count > 1 {
             tracing::warn!(
                 election = name,
@@ -272,9 +279,9 @@ impl Namesake {
     }
 }
 
-impl Drop for Namesake {
+impl Drop for CandidateCount {
     fn drop(&mut self) {
-        NAMESAKES.lock().retain(|key, count| {
+        CANDIDATES.lock().retain(|key, count| {
             *count -= usize::from(*key == self.0);
             *count > 0
         });
@@ -286,7 +293,7 @@ struct Campaign {
     timing: Timing,
     failures: Arc<LeaseFailures>,
     latest_term: Arc<Observable<Option<Fence>>>,
-    note_writers: Arc<Mutex<NoteWriters>>,
+    watermark_writers: Arc<Mutex<WatermarkWriters>>,
     term: Option<ClusterLockGuard>,
     leading: Gauge,
 }
@@ -296,10 +303,11 @@ impl Campaign {
         resign.run_until_cancelled(self.win_terms()).await;
         self.leading.set(0);
         if let Some(term) = self.term {
-            term.fence().edit_notes(|notes| self.note_writers.lock().drop_stale(notes));
+            term.fence()
+                .edit_watermarks(|watermarks| self.watermark_writers.lock().drop_stale(watermarks));
             return term.unlock().await;
         }
-        // A bid that is under way may still win, and then unlocks. The process should not exit
+        // An attempt that is under way may still win, and then unlocks. The process should not exit
         // before that, or the others have to wait for the Lease to expire.
         _ = timeout(self.timing.request_timeout(), self.lock.idle(LEADER_KEY)).await;
         Ok(())
@@ -312,7 +320,7 @@ impl Campaign {
                 Ok(guard) => self.term.insert(guard),
                 Err(error) => {
                     tracing::warn!(%error, "could not take part in the election");
-                    self.failures.note_if_unreadable(&error);
+                    self.failures.record_if_unreadable(&error);
                     sleep(self.timing.pause_after(&error, failures)).await;
                     failures = failures.saturating_add(1);
                     continue;

@@ -42,8 +42,8 @@ impl LeaseFailures {
         }
     }
 
-    /// Takes in how one try ended.
-    pub fn note(&self, tried: LeaseUse, error: Option<&Error>) {
+    /// Records how one try ended.
+    pub fn record(&self, tried: LeaseUse, error: Option<&Error>) {
         let mut failing = self.failing.lock();
         let earlier = failing.remove(&tried).filter(|it| self.is_current(it));
         if let Some(error) = error {
@@ -54,14 +54,14 @@ impl LeaseFailures {
     }
 
     /// A write that is committed also ends the need for whatever led up to it.
-    pub(super) fn note_commit(&self) {
+    pub(super) fn record_commit(&self) {
         self.failing.lock().retain(|tried, _| *tried == LeaseUse::Watch);
     }
 
-    /// Any other error is a request's, and has been noted there.
-    pub(super) fn note_if_unreadable(&self, error: &Error) {
+    /// Any other error is a request's, and has been recorded there.
+    pub(super) fn record_if_unreadable(&self, error: &Error) {
         if error.is_unreadable() {
-            self.note(LeaseUse::Join, Some(error));
+            self.record(LeaseUse::Join, Some(error));
         }
     }
 

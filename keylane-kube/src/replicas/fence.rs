@@ -32,7 +32,7 @@ tokio::task_local! {
 #[derive(Clone, Debug)]
 pub struct Fence {
     period: Arc<Period>,
-    note_name: Option<Arc<str>>,
+    watermark_name: Option<Arc<str>>,
 }
 
 #[derive(Debug)]
@@ -43,14 +43,14 @@ struct Period {
     until: Mutex<Instant>,
     ended: CancellationToken,
     inherited: LockExtra,
-    notes: Mutex<LockExtra>,
+    watermarks: Mutex<LockExtra>,
     /// What the period has left for another holder, once it has ended.
     passed_on: OnceLock<LockExtra>,
 }
 
 impl Fence {
-    pub(super) fn new(token: u64, until: Instant, note: Option<u64>) -> Self {
-        Self::inheriting(token, until, LockExtra { note, ..LockExtra::default() })
+    pub(super) fn new(token: u64, until: Instant, watermark: Option<u64>) -> Self {
+        Self::inheriting(token, until, LockExtra { watermark, ..LockExtra::default() })
     }
 
     pub(super) fn inheriting(token: u64, until: Instant, inherited: LockExtra) -> Self {
@@ -58,16 +58,17 @@ impl Fence {
     }
 
     /// The fence that follows this lost one, if no other replica has been the holder in between. So
-    /// our notes still hold, and may be inherited ones that we have yet to act on.
+    /// our watermarks still hold, and may be inherited ones that we have yet to act on.
     pub(super) fn regained(&self, token: u64, until: Instant) -> Self {
-        Self::with_origin(token, self.origin(), until, self.period.notes.lock().clone())
+        Self::with_origin(token, self.origin(), until, self.period.watermarks.lock().clone())
     }
 
     fn with_origin(token: u64, origin: u64, until: Instant, inherited: LockExtra) -> Self {
-        let (until, notes) = (Mutex::new(until), Mutex::new(inherited.clone()));
+        let (until, watermarks) = (Mutex::new(until), Mutex::new(inherited.clone()));
         let (ended, passed_on) = Default::default();
-        let period = Arc::new(Period { token, origin, until, ended, inherited, notes, passed_on });
-        Self { period, note_name: None }
+        let period =
+            Arc::new(Period { token, origin, until, ended, inherited, watermarks, passed_on });
+        Self { period, watermark_name: None }
     }
 
     /// The token of the first fence since which no other replica has been the holder.
@@ -138,46 +139,48 @@ impl Fence {
         held
     }
 
-    /// The same period, with the note of this name in place of the only one.
-    pub(crate) fn with_note_name(&self, name: Option<Arc<str>>) -> Self {
-        Self { period: self.period.clone(), note_name: name }
+    /// The same period, with the watermark of this name in place of the only one.
+    pub(crate) fn with_watermark_name(&self, name: Option<Arc<str>>) -> Self {
+        Self { period: self.period.clone(), watermark_name: name }
     }
 
-    /// The hand-over note that the holder just before this one left. `None` in any doubt.
-    pub(crate) fn inherited_note(&self) -> Option<u64> {
-        let LockExtra { note, notes } = &self.period.inherited;
-        self.note_name.as_deref().map_or(*note, |name| notes.get(name).copied())
+    /// The watermark that the holder just before this one left. `None` in any doubt.
+    pub(crate) fn inherited_watermark(&self) -> Option<u64> {
+        let LockExtra { watermark, watermarks } = &self.period.inherited;
+        self.watermark_name.as_deref().map_or(*watermark, |name| watermarks.get(name).copied())
     }
 
-    /// Sets the note for the next holder, which starts as the inherited one. It is passed on only
+    /// Sets the watermark for the next holder, which starts as the inherited one. It is passed on only
     /// if the hold is given up before it is lost.
-    pub(crate) fn set_note(&self, new: Option<u64>) {
-        self.edit_notes(|LockExtra { note, notes }| match (self.note_name.as_deref(), new) {
-            (None, _) => *note = new,
-            (Some(name), None) => _ = notes.remove(name),
-            (Some(name), Some(new)) => _ = notes.insert(name.to_owned(), new),
+    pub(crate) fn set_watermark(&self, new: Option<u64>) {
+        self.edit_watermarks(|LockExtra { watermark, watermarks }| {
+            match (self.watermark_name.as_deref(), new) {
+                (None, _) => *watermark = new,
+                (Some(name), None) => _ = watermarks.remove(name),
+                (Some(name), Some(new)) => _ = watermarks.insert(name.to_owned(), new),
+            }
         });
     }
 
-    pub(super) fn edit_notes(&self, edit: impl FnOnce(&mut LockExtra)) {
-        let mut notes = self.period.notes.lock();
+    pub(super) fn edit_watermarks(&self, edit: impl FnOnce(&mut LockExtra)) {
+        let mut watermarks = self.period.watermarks.lock();
         if self.is_held() {
-            edit(&mut notes);
+            edit(&mut watermarks);
         }
     }
 
-    /// Ends the period, and returns the notes to pass on. A later call returns the same.
-    pub(super) fn end_with_notes(&self) -> LockExtra {
-        let notes = self.period.notes.lock();
-        let if_held = || if self.is_held() { notes.clone() } else { LockExtra::default() };
+    /// Ends the period, and returns the watermarks to pass on. A later call returns the same.
+    pub(super) fn end_with_watermarks(&self) -> LockExtra {
+        let watermarks = self.period.watermarks.lock();
+        let if_held = || if self.is_held() { watermarks.clone() } else { LockExtra::default() };
         let passed_on = self.period.passed_on.get_or_init(if_held);
         self.period.ended.cancel();
         passed_on.clone()
     }
 
-    /// [`end_with_notes`](Self::end_with_notes), where there is only one.
+    /// [`end_with_watermarks`](Self::end_with_watermarks), where there is only one.
     pub(super) fn end(&self) -> Option<u64> {
-        self.end_with_notes().note
+        self.end_with_watermarks().watermark
     }
 }
 
@@ -215,13 +218,13 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_note_is_passed_on_only_by_a_fence_that_was_still_held() {
+    async fn a_watermark_is_passed_on_only_by_a_fence_that_was_still_held() {
         let [given_up, lost] = [(); 2].map(|()| Fence::new(1, Instant::now() + SECOND, Some(5)));
-        assert_eq!(given_up.inherited_note(), Some(5));
-        given_up.set_note(Some(6));
+        assert_eq!(given_up.inherited_watermark(), Some(5));
+        given_up.set_watermark(Some(6));
         assert_eq!(given_up.end(), Some(6));
         tokio::time::advance(SECOND).await;
-        given_up.set_note(Some(7));
+        given_up.set_watermark(Some(7));
         assert_eq!((given_up.end(), lost.end()), (Some(6), None));
     }
 

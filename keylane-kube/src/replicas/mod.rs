@@ -17,11 +17,11 @@ mod task;
 mod timing;
 
 pub use election::Election;
-pub(crate) use election::{Candidacy, Entrant};
+pub(crate) use election::{Candidacy, Participation};
 pub use error::Error;
 pub(crate) use failures::{LeaseFailures, LeaseUse};
 pub use fence::Fence;
-pub(crate) use limit::Witness;
+pub(crate) use limit::IdleCheck;
 pub use limit::{
     ClusterHolder, ClusterLimit, ClusterListing, ClusterTicket, ClusterTurn, SlotName,
 };

@@ -55,13 +55,13 @@ async fn send(
     let uri = request.uri().clone();
     let path = ResourcePath::parse(uri.path()).filter(|path| is_write(request.method(), path));
     let Some(path) = path else { return client.send(request).await };
-    let mut audience = identity.audience(path.group, path.plural);
-    let is_followed = !audience.is_empty();
+    let mut observers = identity.observers(path.group, path.plural);
+    let is_followed = !observers.is_empty();
     if !is_followed {
         // The next run may read this kind from the server, where a late commit has yet to show too.
-        audience.extend(present_run());
+        observers.extend(present_run());
     }
-    if audience.is_empty() {
+    if observers.is_empty() {
         return client.send(request).await;
     }
 
@@ -72,7 +72,7 @@ async fn send(
     }
     let mut write = PendingWrite {
         client: &identity,
-        audience: audience.into_iter().map(|it| (it.cached(&path), it)).collect(),
+        observers: observers.into_iter().map(|it| (it.cached(&path), it)).collect(),
         intent: is_followed.then(|| Intent::of(&head, &path, &body)),
         path,
         method: head.method.clone(),
@@ -81,7 +81,7 @@ async fn send(
         code: None,
         sent: Moment::now(),
     };
-    write.note_in_flight(true);
+    write.record_in_flight(true);
     let response = client.send(Request::from_parts(head, body.clone().into())).await?;
     let code = response.status();
     if !code.is_success() {
@@ -146,7 +146,7 @@ struct DeletedObject {
 /// A write on its way. If it is dropped there, by an error or by its caller, it counts as unanswered.
 struct PendingWrite<'a> {
     client: &'a Arc<TrackedClient>,
-    audience: Vec<(Cached, Arc<dyn Observer>)>,
+    observers: Vec<(Cached, Arc<dyn Observer>)>,
     path: ResourcePath<'a>,
     intent: Option<Intent>,
     method: Method,
@@ -159,8 +159,8 @@ struct PendingWrite<'a> {
 }
 
 impl PendingWrite<'_> {
-    fn note_in_flight(&self, is_in_flight: bool) {
-        self.audience.iter().for_each(|(_, it)| it.note_in_flight(&self.path, is_in_flight));
+    fn record_in_flight(&self, is_in_flight: bool) {
+        self.observers.iter().for_each(|(_, it)| it.record_in_flight(&self.path, is_in_flight));
     }
 
     fn accepted(&mut self, code: StatusCode, reply: &[u8]) {
@@ -216,7 +216,7 @@ impl PendingWrite<'_> {
         let may_remove =
             is_update || self.method == Method::DELETE || subresource == Some("eviction");
         let (sent, intent) = (self.sent, self.intent.as_ref());
-        for (cached, observer) in &self.audience {
+        for (cached, observer) in &self.observers {
             let (client, cached_before) = (Some(self.client), may_remove.then_some(cached));
             let write = Write {
                 group,
@@ -240,6 +240,6 @@ impl Drop for PendingWrite<'_> {
         if self.code.is_none() {
             self.tell_of_request(Effect::Unanswered);
         }
-        self.note_in_flight(false);
+        self.record_in_flight(false);
     }
 }

@@ -136,8 +136,8 @@ pub(crate) trait Observer: Send + Sync {
     /// it is [`Effect::Unanswered`].
     fn follows(&self, group: &str, plural: &str) -> bool;
     fn cached(&self, path: &ResourcePath<'_>) -> Cached;
-    /// Hears that a request is about to be sent, and again once all of it has been observed.
-    fn note_in_flight(&self, _: &ResourcePath<'_>, _is_in_flight: bool) {}
+    /// Records that a request is about to be sent, and again once all of it has been observed.
+    fn record_in_flight(&self, _: &ResourcePath<'_>, _is_in_flight: bool) {}
     fn observe(&self, write: &Write<'_>);
 }
 
@@ -156,13 +156,13 @@ impl TrackedClient {
     }
 
     /// Those who are to hear of a write that the calling task makes to this kind.
-    pub(super) fn audience(&self, group: &str, plural: &str) -> Vec<Arc<dyn Observer>> {
-        let mut audience = match present_run() {
+    pub(super) fn observers(&self, group: &str, plural: &str) -> Vec<Arc<dyn Observer>> {
+        let mut observers = match present_run() {
             Some(run) => vec![run],
             None => self.observers.lock().iter().filter_map(Weak::upgrade).collect(),
         };
-        audience.retain(|observer| observer.follows(group, plural));
-        audience
+        observers.retain(|observer| observer.follows(group, plural));
+        observers
     }
 }
 

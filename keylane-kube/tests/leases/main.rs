@@ -21,7 +21,6 @@ mod lock;
 mod members;
 #[cfg(feature = "metrics")]
 mod metrics;
-mod notes;
 mod probe;
 mod requests;
 mod rollouts;
@@ -29,6 +28,7 @@ mod send_sync;
 mod setup;
 mod sharded;
 mod shards;
+mod watermarks;
 
 use std::time::Duration;
 

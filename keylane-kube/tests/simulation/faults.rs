@@ -98,8 +98,10 @@ pub fn trouble(link: &Link, scenario: Scenario, referee: &Referee, rng: &mut Rng
                     return stale(request, lease);
                 }
                 let (name, fault) = request_fault(request, lease, &mut rng);
-                referee
-                    .note(name, format_args!("{fault:?} {:?} {}", request.verb, request.resource));
+                referee.record(
+                    name,
+                    format_args!("{fault:?} {:?} {}", request.verb, request.resource),
+                );
                 Some(fault)
             });
             "flaky link"

@@ -131,14 +131,14 @@ pub async fn reconcile(gadget: Arc<Gadget>, context: Arc<Context>) -> anyhow::Re
     if gadget.spec.version == PANICS {
         context.referee.violation(format!("{name} was reconciled with no group"));
     } else if name.starts_with("hung") {
-        context.referee.note("hung reconcile", &name);
+        context.referee.record("hung reconcile", &name);
         pending::<()>().await;
     } else if name == "looping" {
-        context.referee.note("looping gadget", "");
+        context.referee.record("looping gadget", "");
     } else if name == SLOW && wanted % 2 == 1 {
         tokio::select! {
             biased;
-            () = superseded() => context.referee.note("superseded run", ""),
+            () = superseded() => context.referee.record("superseded run", ""),
             () = step_aside(pending()) => {}
         }
         return Ok(Action::done());
@@ -182,11 +182,11 @@ pub async fn use_gadgets(client: Client, scenario: Scenario, referee: Referee, m
         let name = format!("gadget-{}", rng.u8(..GADGETS));
         match rng.u8(..7) {
             0 => {
-                referee.note("unparsable gadget", &name);
+                referee.record("unparsable gadget", &name);
                 set(&name, TOO_LARGE + version).await;
             }
             1 => {
-                referee.note("panicking closure", &name);
+                referee.record("panicking closure", &name);
                 set(&name, PANICS.into()).await;
             }
             2 => _ = gadgets.delete(&name, &DeleteParams::default()).await,

@@ -106,7 +106,7 @@ impl Referee {
         Self { records: Arc::default(), server: server.clone(), mode }
     }
 
-    pub fn note(&self, what: &'static str, details: impl fmt::Display) {
+    pub fn record(&self, what: &'static str, details: impl fmt::Display) {
         tracing::debug!("{what} {details}");
         let mut records = self.records.lock();
         records.trace.push(format!("{} {what} {details}", stamp()));
@@ -142,7 +142,7 @@ impl Referee {
     }
 
     pub fn lock(&self, key: String) -> Run {
-        self.note("lock", &key);
+        self.record("lock", &key);
         self.begin(key)
     }
 
@@ -171,13 +171,13 @@ impl Referee {
     }
 
     pub fn tenant(&self, tenant: &ConfigMap, cached_secrets: Option<BTreeSet<String>>) -> Run {
-        self.note("tenant", format_args!("{} {cached_secrets:?}", describe(tenant)));
+        self.record("tenant", format_args!("{} {cached_secrets:?}", describe(tenant)));
         self.begin_reconcile(tenant, cached_secrets)
     }
 
     /// No object is reconciled once its last run has begun.
     pub fn reconcile(&self, job: &Job) -> Run {
-        self.note("reconcile", describe(job));
+        self.record("reconcile", describe(job));
         let run = self.begin_reconcile(job, None);
         let mut records = self.records.lock();
         let life = records.life(job);
@@ -190,7 +190,7 @@ impl Referee {
 
     /// A last run comes on one process, until it succeeds, and before any successor's reconcile.
     pub fn last_run(&self, job: &Job) -> Run {
-        self.note("last run", describe(job));
+        self.record("last run", describe(job));
         let run = self.begin(job.name_any());
         let (mut records, process) = (self.records.lock(), run.owner.process);
         let life = records.life(job);

@@ -125,7 +125,7 @@ impl Context {
     async fn make_machine(&self, tenant: &ConfigMap, run: &Run) -> kube::Result<()> {
         let uid = tenant.uid().unwrap();
         let machine = self.backend.create(&uid);
-        self.referee.note("machine", &machine);
+        self.referee.record("machine", &machine);
         sleep(self.scenario.lease / 20).await;
         run.step();
         let patch = Patch::Merge(json!({"metadata": {"uid": uid}, "data": {"machine": machine}}));
@@ -139,7 +139,7 @@ impl Context {
 
     async fn make_secret(&self, tenant: &ConfigMap, run: &Run) -> kube::Result<()> {
         let name = format!("secret-{}", run.number());
-        self.referee.note("create", &name);
+        self.referee.record("create", &name);
         let owner_references = Some(Vec::from_iter(tenant.controller_owner_ref(&())));
         let metadata = ObjectMeta { name: Some(name), owner_references, ..Default::default() };
         let secret = Secret { metadata, ..Default::default() };
@@ -156,7 +156,7 @@ impl Context {
     }
 
     async fn clean_up(&self, uid: &str, secrets: &BTreeSet<String>) -> kube::Result<()> {
-        self.referee.note("cleanup", uid);
+        self.referee.record("cleanup", uid);
         if !self.scenario.forgets_machines {
             self.backend.destroy_all(uid);
         }

@@ -96,7 +96,7 @@ impl World {
             self.tick();
         }
 
-        self.referee.note("calm", "from now on");
+        self.referee.record("calm", "from now on");
         self.rollout.0.truncate(usize::from(self.rollout.1.is_some()));
         for process in &mut self.processes {
             process.heal(lease);
@@ -123,12 +123,12 @@ impl World {
         self.processes.retain_mut(|process| {
             NOW.set((self.now, Some(process.number)));
             if process.heals_at.take_if(|time| *time <= self.now).is_some() {
-                self.referee.note("healed", "");
+                self.referee.record("healed", "");
                 process.heal(lease);
             }
             let Some(outcome) = process.step(self.now) else { return true };
             self.referee
-                .note("exit", outcome.as_ref().err().map_or(String::new(), ToString::to_string));
+                .record("exit", outcome.as_ref().err().map_or(String::new(), ToString::to_string));
             if !process.is_stopping() {
                 // Only a process that could not start may end by itself.
                 if is_calm || outcome.is_ok() {
@@ -157,7 +157,7 @@ impl World {
         let is_due = self.rollout.1.take_if(|time| *time <= self.now).is_some();
         match self.processes.iter().find(|process| process.number == next) {
             Some(old) if is_due => {
-                self.referee.note("shutdown", format_args!("p{next}"));
+                self.referee.record("shutdown", format_args!("p{next}"));
                 old.controls.shutdown.cancel();
                 self.rollout.0.pop_front();
             }
@@ -176,7 +176,7 @@ impl World {
 
     fn start_process(&mut self) {
         let (number, referee) = (self.started, self.referee.clone());
-        self.referee.note("start", format_args!("p{number}"));
+        self.referee.record("start", format_args!("p{number}"));
         let process = Process::start(
             number,
             self.scenario,
@@ -193,11 +193,11 @@ impl World {
         if self.scenario.mode == Mode::Alone {
             // With no Lease to keep two apart, the next one starts once this one has ended.
             for process in self.processes.iter().filter(|process| !process.is_stopping()) {
-                self.referee.note("shutdown", format_args!("p{}", process.number));
+                self.referee.record("shutdown", format_args!("p{}", process.number));
                 process.controls.shutdown.cancel();
             }
         } else if self.rollout.0.is_empty() {
-            self.referee.note("rolling restart", "");
+            self.referee.record("rolling restart", "");
             let running = self.processes.iter().filter(|process| !process.is_stopping());
             self.rollout.0 = running.map(|process| process.number).collect();
         }
@@ -242,7 +242,7 @@ impl World {
                 faults::trouble(&process.link, self.scenario, &self.referee, &mut self.rng)
             }
         };
-        self.referee.note(what, details);
+        self.referee.record(what, details);
         // A late write does the most harm if its object changes hands meanwhile.
         if what == faults::LATE_WRITES {
             self.begin_rollout();

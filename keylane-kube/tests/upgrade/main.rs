@@ -49,10 +49,10 @@ async fn shards_and_a_cluster_limit_are_handed_back() {
     roll(true, Way::Back).await;
 }
 
-/// The release knows neither digests nor named notes.
+/// The release knows neither digests nor named watermarks.
 #[tokio::test]
 #[ignore = "needs test-cluster"]
-async fn the_release_leads_after_notes_that_it_does_not_know() {
+async fn the_release_leads_after_watermarks_that_it_does_not_know() {
     let cluster = Cluster::shared().await;
     for extra in [r#"{"note":7223648363770455471}"#, r#"{"notes":{"/api/v1/pods":1}}"#] {
         let namespace = cluster.namespace("upgrade").await;

@@ -86,7 +86,7 @@ pub async fn become_replica_if_spawned() {
         while !handle.health().is_ready() {
             sleep(Duration::from_millis(20)).await;
         }
-        reporter.note("ready", "-");
+        reporter.record("ready", "-");
     });
     controller.run(reconcile, operator).await.unwrap();
     std::process::exit(0);
@@ -119,26 +119,26 @@ async fn reconcile(host: Arc<Host>, operator: Arc<Operator>) -> anyhow::Result<A
 async fn last_run(host: Arc<Host>, operator: Arc<Operator>) -> anyhow::Result<()> {
     let _run = operator.begin("last-run", &host);
     sleep(Duration::from_millis(50)).await;
-    operator.note("cleaned", &host.name_any());
+    operator.record("cleaned", &host.name_any());
     Ok(())
 }
 
-/// Notes the end of a run, also of one that is cancelled.
+/// Records the end of a run, also of one that is cancelled.
 struct Run<'a>(&'a Operator, String);
 
 impl Drop for Run<'_> {
     fn drop(&mut self) {
-        self.0.note("end", &self.1);
+        self.0.record("end", &self.1);
     }
 }
 
 impl Operator {
     fn begin(&self, what: &str, host: &Host) -> Run<'_> {
-        self.note(what, &host.name_any());
+        self.record(what, &host.name_any());
         Run(self, host.name_any())
     }
 
-    fn note(&self, what: &str, host: &str) {
+    fn record(&self, what: &str, host: &str) {
         (&self.journal).write_all(format!("{} {what} {host}\n", self.name).as_bytes()).unwrap();
     }
 }

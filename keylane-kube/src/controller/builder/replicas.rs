@@ -8,7 +8,7 @@ use crate::replicas::{ClusterLimit, Election, Replica};
 /// # Replicas
 ///
 /// The [`replicas`](crate::replicas) module has the guide, and the permissions that these need. A
-/// replica that cannot list or watch one of its sources makes way for the others: see
+/// replica that cannot list or watch one of its sources steps down: see
 /// [`hand_overs`](crate::hand_overs).
 impl<K: Object> ControllerBuilder<K> {
     /// Reconciles only while this replica leads the election called `name`. It replaces

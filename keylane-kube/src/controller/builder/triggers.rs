@@ -111,7 +111,7 @@ impl<K: Object> ControllerBuilder<K> {
     /// No reconcile starts until the store has filled, [unless it cannot](crate::faults#namespaces-and-kinds).
     /// A store that your code can read is [kept fresh](crate::fresh_caches), which takes a client from
     /// [`track_writes`](crate::track_writes), and a replica that cannot follow it
-    /// [makes way](crate::hand_overs).
+    /// [steps down](crate::hand_overs).
     pub fn watches_source<Other: Object, I>(
         self,
         source: Source<Other>,

@@ -61,7 +61,7 @@ impl Written {
         marks.any(|mark| self.newer.contains(&mark) || self.older.contains(&mark))
     }
 
-    /// Takes in a write, and clears the events that it explains.
+    /// Records a write, and clears the events that it explains.
     pub fn add(&mut self, key: &ObjectKey, write: &Write<'_>, in_doubt: &mut InDoubt) {
         let (object, shows) = match write.effect {
             Effect::Stored(object) => {
@@ -97,7 +97,7 @@ struct Asked {
 }
 
 impl Requests {
-    /// Takes in a request that returned `object`. Returns whether it has changed nothing, unless somebody
+    /// Records a request that returned `object`. Returns whether it has changed nothing, unless somebody
     /// else had changed the object first. `earlier` is from the run before.
     pub fn add(&mut self, earlier: &mut Self, intent: &Intent, object: &ObjectMeta) -> bool {
         let (uid, version) = (hash_of(&object.uid), hash_of(&object.resource_version));

@@ -29,7 +29,7 @@ use crate::shrink::Shrink;
 use crate::writes::{Cached, Effect, Observer, Write};
 
 /// A write is remembered for one to two of these. An echo that comes later is taken for news.
-const TIDY_EVERY: Duration = Duration::from_secs(60);
+const CLEAN_UP_EVERY: Duration = Duration::from_secs(60);
 
 /// How long after a run a change of its object's status may still be that run's, on an untracked client.
 const ECHO_WINDOW: Duration = Duration::from_secs(10);
@@ -71,7 +71,7 @@ struct Record {
     /// Those of its last run.
     requests: Requests,
     /// When it will have its whole burst again.
-    rested_at: Duration,
+    refilled_at: Duration,
     /// When the `advance` that its last run returned is due.
     advances_at: Option<Duration>,
     /// Its loop has been logged.
@@ -90,7 +90,7 @@ impl Record {
 
     /// Whether a recent run still bears on how a trigger is queued.
     fn has_recent_run(&self, now: Duration) -> bool {
-        now < self.rested_at.max(self.guesses_low_until)
+        now < self.refilled_at.max(self.guesses_low_until)
     }
 }
 
@@ -104,14 +104,14 @@ struct Run {
 }
 
 /// How a trigger goes into the queue.
-pub(super) struct Terms {
+pub(super) struct AddPolicy {
     pub cuts_backoff: bool,
     pub supersedes: bool,
     pub delay: Duration,
     pub is_low: bool,
 }
 
-impl Terms {
+impl AddPolicy {
     fn new(key: &ObjectKey, trigger: &Trigger, delay: Duration) -> Self {
         let supersedes = trigger.supersedes(key);
         Self { cuts_backoff: trigger.cuts_backoff(), supersedes, delay, is_low: false }
@@ -123,8 +123,8 @@ impl Causes {
         Self { kind, limit, watched, epoch: Instant::now(), inner: Mutex::default() }
     }
 
-    /// Takes in a trigger of `key`.
-    pub fn note(&self, key: &ObjectKey, trigger: &Trigger) -> Terms {
+    /// Records a trigger of `key`.
+    pub fn record(&self, key: &ObjectKey, trigger: &Trigger) -> AddPolicy {
         let mut inner = self.inner.lock();
         let Inner { objects, written } = &mut *inner;
         let record = objects.entry(key.clone()).or_default();
@@ -151,7 +151,7 @@ impl Causes {
         };
         let delay = if trigger.may_loop() { self.delay(record) } else { Duration::ZERO };
         let is_low = record.ran_low && matches!(trigger, Trigger::Echo(_)) && may_be_low;
-        let terms = Terms { is_low, ..Terms::new(key, &trigger, delay) };
+        let policy = AddPolicy { is_low, ..AddPolicy::new(key, &trigger, delay) };
         let begins_loop = !delay.is_zero() && !std::mem::replace(&mut record.is_slowed, true);
         let to_log = begins_loop.then(|| record.next.as_ref().unwrap_or(&trigger).to_string());
         let rank = |it: &Trigger| (it.cuts_backoff(), it.may_loop());
@@ -164,22 +164,22 @@ impl Causes {
             let message = "an object keeps being triggered, and is slowed to one such run in";
             tracing::warn!(kind, object = %key, trigger, "{message} {period:?}");
         }
-        terms
+        policy
     }
 
     /// For an event that was in doubt.
-    fn note_news(&self, key: &ObjectKey, record: &mut Record, event: ObjectEvent) -> Terms {
+    fn record_news(&self, key: &ObjectKey, record: &mut Record, event: ObjectEvent) -> AddPolicy {
         let delay = self.delay(record);
-        Terms::new(key, record.next.insert(Trigger::News(event)), delay)
+        AddPolicy::new(key, record.next.insert(Trigger::News(event)), delay)
     }
 
     fn delay(&self, record: &Record) -> Duration {
         let TriggerLimit { burst, period } = self.limit;
-        let allowed_at = record.rested_at.saturating_sub(period.saturating_mul(burst - 1));
+        let allowed_at = record.refilled_at.saturating_sub(period.saturating_mul(burst - 1));
         allowed_at.saturating_sub(self.epoch.elapsed())
     }
 
-    /// Notes that a reconcile of `key` begins. Returns its trigger, unless its last action asked for it.
+    /// Records that a reconcile of `key` begins. Returns its trigger, unless its last action asked for it.
     pub fn begin_run(&self, key: &ObjectKey, is_low: bool, is_tracked: bool) -> Option<Trigger> {
         let (mut inner, now) = (self.inner.lock(), self.epoch.elapsed());
         let record = inner.objects.entry(key.clone()).or_default();
@@ -191,17 +191,17 @@ impl Causes {
         record.guesses_low_until = if guesses_low { Duration::MAX } else { Duration::ZERO };
         if trigger.as_ref().is_some_and(Trigger::may_loop) {
             let TriggerLimit { burst, period } = self.limit;
-            // Its own timer may start runs faster than that, which must not pile up a debt.
+            // Its own timer may start runs faster than that, which must not leave it owing tokens.
             let latest = now.saturating_add(period.saturating_mul(burst));
-            record.rested_at = record.rested_at.max(now).saturating_add(period).min(latest);
+            record.refilled_at = record.refilled_at.max(now).saturating_add(period).min(latest);
         }
         record.run = Some(Box::new(Run { trigger: trigger.clone(), ..Run::default() }));
         trigger
     }
 
-    /// Notes that it has ended, perhaps with an `advance` after some delay. If a trigger from during the
+    /// Records that it has ended, perhaps with an `advance` after some delay. If a trigger from during the
     /// run has turned out to be news, returns its terms.
-    pub fn end_run(&self, key: &ObjectKey, advance: Option<Duration>) -> Option<Terms> {
+    pub fn end_run(&self, key: &ObjectKey, advance: Option<Duration>) -> Option<AddPolicy> {
         let (mut inner, now) = (self.inner.lock(), self.epoch.elapsed());
         let record = inner.objects.get_mut(key)?;
         record.advances_at = advance.map(|delay| now.saturating_add(delay));
@@ -209,7 +209,7 @@ impl Causes {
         record.requests = requests;
         record.guesses_low_until = record.guesses_low_until.min(now + ECHO_WINDOW);
         if let Some(event) = in_doubt.into_news(key) {
-            return Some(self.note_news(key, record, event));
+            return Some(self.record_news(key, record, event));
         }
         if !record.is_for_next_run() && !record.has_recent_run(now) {
             inner.objects.remove(key);
@@ -229,23 +229,23 @@ impl Causes {
         Some(text)
     }
 
-    /// Hears of the writes of one reconcile of `key`. It calls `add` if they turn out not to explain a new spec.
+    /// Observes the writes of one reconcile of `key`. It calls `add` if they turn out not to explain a new spec.
     pub fn observer(
         self: &Arc<Self>,
         key: &ObjectKey,
-        add: impl Fn(&ObjectKey, Terms) + Send + Sync + 'static,
+        add: impl Fn(&ObjectKey, AddPolicy) + Send + Sync + 'static,
     ) -> Arc<dyn Observer> {
         Arc::new(RunObserver { causes: self.clone(), key: key.clone(), add })
     }
 
     /// Forgets old writes, and the objects that are at rest and not `is_queued`.
-    pub async fn tidy(&self, is_queued: impl Fn(&ObjectKey) -> bool) {
+    pub async fn clean_up(&self, is_queued: impl Fn(&ObjectKey) -> bool) {
         loop {
-            sleep(TIDY_EVERY).await;
+            sleep(CLEAN_UP_EVERY).await;
             let (Inner { objects, written }, now) = (&mut *self.inner.lock(), self.epoch.elapsed());
             written.age();
             objects.retain(|key, record| {
-                record.is_slowed &= now < record.rested_at;
+                record.is_slowed &= now < record.refilled_at;
                 record.run.is_some()
                     || record.has_recent_run(now)
                     || record.is_for_next_run() && is_queued(key)
@@ -261,7 +261,7 @@ struct RunObserver<F> {
     add: F,
 }
 
-impl<F: Fn(&ObjectKey, Terms) + Send + Sync> Observer for RunObserver<F> {
+impl<F: Fn(&ObjectKey, AddPolicy) + Send + Sync> Observer for RunObserver<F> {
     fn follows(&self, group: &str, plural: &str) -> bool {
         self.causes.watched.iter().any(|watched| (&*watched.0, &*watched.1) == (group, plural))
     }
@@ -270,7 +270,7 @@ impl<F: Fn(&ObjectKey, Terms) + Send + Sync> Observer for RunObserver<F> {
         Cached::new()
     }
 
-    fn note_in_flight(&self, path: &ResourcePath<'_>, is_in_flight: bool) {
+    fn record_in_flight(&self, path: &ResourcePath<'_>, is_in_flight: bool) {
         let Self { causes, key, add } = self;
         if path.name != Some(key.name()) {
             return;
@@ -284,9 +284,9 @@ impl<F: Fn(&ObjectKey, Terms) + Send + Sync> Observer for RunObserver<F> {
         if run.writes_in_flight == 0
             && let Some(event) = run.in_doubt.take_new_intent(key)
         {
-            let terms = causes.note_news(key, record, event);
+            let policy = causes.record_news(key, record, event);
             drop(inner);
-            add(key, terms);
+            add(key, policy);
         }
     }
 

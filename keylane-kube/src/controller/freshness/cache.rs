@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use super::needs::{Expected, Needs};
 use crate::ObjectKey;
 use crate::controller::source::View;
-use crate::controller::watch::{Moment, Stamp};
+use crate::controller::watch::{Moment, ObjectVersion};
 use crate::selector::Selector;
 use crate::writes::{Effect, Write};
 
@@ -67,7 +67,7 @@ impl Cache {
             _ => None,
         };
         let key = ObjectKey::new(write.namespace, name, uid.unwrap_or_default());
-        let stored = self.view.stamp(write.namespace, name);
+        let stored = self.view.version_of(write.namespace, name);
         let is_certain = write.client.is_some_and(|client| self.view.watch.route.passes(client));
         if has_server && self.is_unseen(write, &key, stored.as_ref()) {
             self.record_unseen(write.effect, is_certain, needs);
@@ -84,7 +84,12 @@ impl Cache {
 
     /// Whether the write may have removed an object that a store, which the reconciler can read, had
     /// neither before the request nor has now. The watch may have yet to show it come and go.
-    fn is_unseen(&self, write: &Write<'_>, key: &ObjectKey, stored: Option<&Stamp>) -> bool {
+    fn is_unseen(
+        &self,
+        write: &Write<'_>,
+        key: &ObjectKey,
+        stored: Option<&ObjectVersion>,
+    ) -> bool {
         let Some(before) = write.cached_before else { return false };
         let is_it = |other: &ObjectKey| key.uid().is_empty() || other == key;
         // An update of what another store has is routine, where selectors divide a kind among them.
@@ -125,7 +130,7 @@ impl Cache {
         &self,
         key: ObjectKey,
         effect: Effect<'_>,
-        stored: Option<Stamp>,
+        stored: Option<ObjectVersion>,
         needs: &mut Needs,
     ) {
         let expected = match effect {
@@ -161,7 +166,7 @@ impl Cache {
         &self,
         key: ObjectKey,
         effect: Effect<'_>,
-        stored: Option<Stamp>,
+        stored: Option<ObjectVersion>,
         needs: &mut Needs,
     ) {
         let earlier = needs.of(&key);
@@ -191,7 +196,7 @@ impl Cache {
         &self,
         key: ObjectKey,
         effect: Effect<'_>,
-        stored: Option<Stamp>,
+        stored: Option<ObjectVersion>,
         needs: &mut Needs,
     ) {
         let is_stored = stored.is_some_and(|it| it.key == key);

@@ -10,7 +10,7 @@ use crate::controller::source::View;
 use crate::controller::watch::{Awaited, Collection, Listing, Moment};
 
 /// How long a watch has to show what the server is known to have, before a fresh list replaces it.
-pub const PATIENCE: Duration = Duration::from_secs(10);
+pub const MAX_WAIT: Duration = Duration::from_secs(10);
 
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 
@@ -21,7 +21,7 @@ pub async fn ask(view: &View, needs: &mut Needs) -> kube::Result<()> {
     };
     while let Some((key, _)) = needs.objects.iter().find(|(_, it)| it.is_unknown()).cloned() {
         let Listing { revision, mut objects } =
-            server.find(&key, PATIENCE).await.inspect_err(|error| {
+            server.find(&key, MAX_WAIT).await.inspect_err(|error| {
                 tracing::warn!(object = %key, %error, "cannot ask whether the cache is up to date");
             })?;
         let any_of_its_name = || ObjectKey::new(key.namespace(), key.name(), "");
@@ -51,7 +51,7 @@ pub async fn meet(view: &View, needs: &mut Needs) {
         return;
     }
     if let Some(moment) = needs.everything {
-        cover(view, moment, PATIENCE).await;
+        cover(view, moment, MAX_WAIT).await;
         needs.prune(view);
     }
     let shown = async {
@@ -62,14 +62,14 @@ pub async fn meet(view: &View, needs: &mut Needs) {
         }
         view.progress().until(|| needs.awaited(view)).await;
     };
-    if timeout(PATIENCE, shown).await.is_ok() {
+    if timeout(MAX_WAIT, shown).await.is_ok() {
         return;
     }
     if view.server.is_some() {
         request_relist(view, needs.since);
     } else {
         let kind = &view.source.kind;
-        tracing::warn!(kind, "a stream has not shown a write for {PATIENCE:?}");
+        tracing::warn!(kind, "a stream has not shown a write for {MAX_WAIT:?}");
         // It may not select the new object at all. Those that its store has, it is sure to show.
         needs.revision = 0;
     }
@@ -77,12 +77,12 @@ pub async fn meet(view: &View, needs: &mut Needs) {
 }
 
 /// Returns once the store shows all that was written before `moment`. A stream cannot be checked.
-pub async fn cover(view: &View, moment: Moment, patience: Duration) {
+pub async fn cover(view: &View, moment: Moment, max_wait: Duration) {
     let (Some(server), progress) = (&view.server, view.progress()) else { return };
     view.source.until_tried().await;
     let check = async {
-        let _only_survey = progress.survey.lock().await;
-        if !progress.is_relist_wanted() && survey(view, server, patience).await {
+        let _only_comparison = progress.comparison.lock().await;
+        if !progress.is_relist_wanted() && comparison(view, server, max_wait).await {
             return;
         }
         request_relist(view, moment);
@@ -97,10 +97,10 @@ pub async fn cover(view: &View, moment: Moment, patience: Duration) {
 
 /// [`cover`], unless the watch is out of reach and the work can go on without it. It is then left behind,
 /// and only the runs that depend on it wait.
-pub async fn cover_or_leave_behind(view: &View, moment: Moment, patience: Duration) {
+pub async fn cover_or_leave_behind(view: &View, moment: Moment, max_wait: Duration) {
     tokio::select! {
         biased;
-        () = cover(view, moment, patience) => {}
+        () = cover(view, moment, max_wait) => {}
         () = view.source.until(|source| source.can_go_without(&view.watch)) => {
             view.progress().leave_behind(moment);
             request_relist(view, moment);
@@ -112,7 +112,7 @@ pub async fn cover_or_leave_behind(view: &View, moment: Moment, patience: Durati
 ///
 /// The list's own revision would not do as a goal: it counts the writes to all kinds, and a watch
 /// reaches it only with its next event.
-async fn survey(view: &View, server: &Collection, patience: Duration) -> bool {
+async fn comparison(view: &View, server: &Collection, max_wait: Duration) -> bool {
     let (began, progress) = (Moment::now(), view.progress());
     let listing = server.list(view.watch.open_deadline()).await;
     // The relist that follows a failure reports its own.
@@ -134,9 +134,9 @@ async fn survey(view: &View, server: &Collection, patience: Duration) -> bool {
             let delete = Needs { since: began, objects, ..Needs::default() };
             progress.until(|| delete.awaited(view)).await;
         }
-        progress.note_survey(began);
+        progress.record_comparison(began);
     };
-    timeout(patience, shown).await.is_ok()
+    timeout(max_wait, shown).await.is_ok()
 }
 
 fn request_relist(view: &View, moment: Moment) {

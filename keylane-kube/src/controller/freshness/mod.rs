@@ -1,23 +1,23 @@
 //! Keeps every run from seeing a state from before the last run of its object.
 //!
-//! Each run leaves a *debt*: the [`Needs`] that the stores have to meet before the next run of that
+//! Each run leaves a *barrier*: the [`Needs`] that the stores have to meet before the next run of that
 //! name starts. A tracked client tells what was written, so `cache` can say what to wait for. Wherever
 //! that is not known, the need is a question, which `catch_up` puts to the server:
 //!
 //! | Not known | Asked with |
 //! |---|---|
 //! | One object's version | A list of its metadata, by name |
-//! | Which objects were written, as by another replica | A *survey*: a list of the collection's metadata |
+//! | Which objects were written, as by another replica | A *comparison*: a list of the collection's metadata |
 //! | Why the watch does not show what the server has | A fresh list, and a new watch |
 //!
 //! # Invariants
 //!
 //! - A store only moves forward, since each of its lists is fresh. So a need that is met stays met.
-//! - A debt is paid only by a store that meets it. No timeout and no cancellation forgives one.
+//! - A barrier is paid only by a store that meets it. No timeout and no cancellation forgives one.
 //! - Answers only set goals. A run reads nothing but the store, which the limits have seen too.
-//! - A debt belongs to a name, so a re-created object inherits that of the last run before it.
+//! - A barrier belongs to a name, so a re-created object inherits that of the last run before it.
 //! - Another replica cannot know of a write that the server may still commit. So the run's hold on
-//!   its object is kept until that is settled, and the next owner's survey comes after it.
+//!   its object is kept until that is settled, and the next owner's comparison comes after it.
 
 mod cache;
 mod catch_up;
@@ -36,19 +36,19 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
 use self::cache::Cache;
-use self::catch_up::{PATIENCE, ask, cover, cover_or_leave_behind, meet};
+use self::catch_up::{MAX_WAIT, ask, cover, cover_or_leave_behind, meet};
 use self::needs::{Expected, Needs};
 use self::replies::Replies;
 use super::object::Object;
 use super::source::View;
-use super::watch::{Moment, Stamp};
+use super::watch::{Moment, ObjectVersion};
 use crate::key::{ByName, ObjectKey};
 use crate::path::ResourcePath;
 use crate::shrink::Shrink;
 use crate::writes::{self, Cached, Effect, Observer, Write};
 
-/// How long the debt of a deleted object is kept for a successor, if no store has met it.
-const INHERITANCE: Duration = Duration::from_secs(600);
+/// How long the barrier of a deleted object is kept for a successor, if no store has met it.
+const KEEP_FOR_SUCCESSOR: Duration = Duration::from_secs(600);
 
 pub(super) struct Freshness {
     caches: Vec<Cache>,
@@ -56,8 +56,8 @@ pub(super) struct Freshness {
     sources: Vec<usize>,
     /// The indices of the caches that may have unclaimed writes.
     with_unclaimed: Mutex<BTreeSet<usize>>,
-    debts: Mutex<HashMap<ByName, Debt>>,
-    /// The names whose debt has outlived their object, oldest first.
+    barriers: Mutex<HashMap<ByName, Barrier>>,
+    /// The names whose barrier has outlived their object, oldest first.
     orphans: Mutex<VecDeque<(Instant, ObjectKey)>>,
     /// Only with last runs.
     replies: OnceLock<Replies>,
@@ -72,7 +72,7 @@ pub(super) struct Unsettled {
 }
 
 #[derive(Default)]
-struct Debt {
+struct Barrier {
     /// By the index of the cache.
     needs: Vec<(usize, Needs)>,
     /// The end of a run on an untracked client, which may have written its object.
@@ -87,7 +87,7 @@ struct Waiter {
     has_new_intent: Arc<AtomicBool>,
 }
 
-impl Debt {
+impl Barrier {
     fn needs_of(&mut self, cache: usize) -> &mut Needs {
         let position = self.needs.iter().position(|(index, _)| *index == cache);
         let position = position.unwrap_or_else(|| {
@@ -114,8 +114,16 @@ impl Freshness {
         }
         let mut sources = Vec::from_iter(0..caches.len());
         sources.dedup_by_key(|index| Arc::as_ptr(&caches[*index].view.source));
-        let (with_unclaimed, debts, orphans, replies) = Default::default();
-        Self { caches, sources, with_unclaimed, debts, orphans, replies, subscribed: Once::new() }
+        let (with_unclaimed, barriers, orphans, replies) = Default::default();
+        Self {
+            caches,
+            sources,
+            with_unclaimed,
+            barriers,
+            orphans,
+            replies,
+            subscribed: Once::new(),
+        }
     }
 
     /// From now on, keeps what [`with_last_write`](Self::with_last_write) needs.
@@ -129,23 +137,23 @@ impl Freshness {
         self.replies.get().and_then(|it| it.newer_than(&*seen)).map_or(seen, Arc::new)
     }
 
-    /// Hears that the store has a new state of `key`.
-    pub fn note_update(&self, key: &ObjectKey) {
+    /// Records that the store has a new state of `key`.
+    pub fn record_update(&self, key: &ObjectKey) {
         if let Some(replies) = self.replies.get()
-            && let Some(stored) = self.own_stamp(key)
+            && let Some(stored) = self.own_version(key)
         {
             replies.drop_if_shown(&stored);
         }
     }
 
     /// What the controller's own store has under `key`'s name.
-    fn own_stamp(&self, key: &ObjectKey) -> Option<Stamp> {
+    fn own_version(&self, key: &ObjectKey) -> Option<ObjectVersion> {
         // Its namespaces share one store.
-        self.caches.first()?.view.stamp(key.namespace(), key.name())
+        self.caches.first()?.view.version_of(key.namespace(), key.name())
     }
 
     /// The kind of a related store that the reconciler can read, and whose writes nobody reports.
-    /// To check that before each run would take a survey.
+    /// To check that before each run would take a comparison.
     pub async fn unprotected_kind(&self) -> Option<&str> {
         for Cache { view, .. } in self.caches.iter().filter(|it| it.is_related) {
             // A stream has no client. The reconciler most likely writes through the controller's.
@@ -160,7 +168,7 @@ impl Freshness {
         None
     }
 
-    /// Does `work` as a run of `key`, which leaves a debt however it ends. If it leaves a write
+    /// Does `work` as a run of `key`, which leaves a barrier however it ends. If it leaves a write
     /// unsettled, `on_unsettled` is told so as it ends. `observer` hears of its writes too.
     pub async fn run<F: Future>(
         self: &Arc<Self>,
@@ -193,7 +201,7 @@ impl Freshness {
         });
         // The store has passed the last write, even if it skipped a version that is no number.
         if let Some(replies) = self.replies.get()
-            && self.own_stamp(key).is_some_and(|it| it.key == *key)
+            && self.own_version(key).is_some_and(|it| it.key == *key)
         {
             replies.forget(key);
         }
@@ -213,24 +221,24 @@ impl Freshness {
             if unclaimed.prune(&self.caches[index].view) {
                 self.with_unclaimed.lock().remove(&index);
             } else {
-                self.edit_debt(key, |debt| debt.needs_of(index).merge(&unclaimed));
+                self.edit_barrier(key, |barrier| barrier.needs_of(index).merge(&unclaimed));
             }
         }
         if let Some((cache, view)) = self.untracked_cache_of(key) {
-            let stored = view.stamp(key.namespace(), key.name());
+            let stored = view.version_of(key.namespace(), key.name());
             // An object with no version has not come from a server.
             if stored.as_ref().is_none_or(|it| it.version.is_some()) {
-                self.edit_debt(key, |debt| {
-                    debt.untracked_run = stored.map(|_| Moment::now());
+                self.edit_barrier(key, |barrier| {
+                    barrier.untracked_run = stored.map(|_| Moment::now());
                     // Nothing tells whether it was in the middle of a write.
                     if is_cut_short {
-                        debt.needs_of(cache).expect_late_commit();
+                        barrier.needs_of(cache).expect_late_commit();
                     }
                 });
             }
         }
-        let debts = self.debts.lock();
-        let needs = &debts.get(&ByName(key.clone()))?.needs;
+        let barriers = self.barriers.lock();
+        let needs = &barriers.get(&ByName(key.clone()))?.needs;
         needs.iter().filter_map(|(_, needs)| needs.unsettled_until).max()
     }
 
@@ -270,14 +278,17 @@ impl Freshness {
         caches.filter(move |cache| cache.is_of(group, plural))
     }
 
-    /// Changes the debt of `key`'s name, and keeps it only if something is left of it.
-    fn edit_debt<T>(&self, key: &ObjectKey, edit: impl FnOnce(&mut Debt) -> T) -> T {
-        let (mut debts, name) = (self.debts.lock(), ByName(key.clone()));
-        let debt = debts.entry(name.clone()).or_default();
-        let outcome = edit(debt);
-        if debt.needs.is_empty() && debt.untracked_run.is_none() && debt.awaited_by.is_none() {
-            debts.remove(&name);
-            debts.shrink_if_sparse();
+    /// Changes the barrier of `key`'s name, and keeps it only if something is left of it.
+    fn edit_barrier<T>(&self, key: &ObjectKey, edit: impl FnOnce(&mut Barrier) -> T) -> T {
+        let (mut barriers, name) = (self.barriers.lock(), ByName(key.clone()));
+        let barrier = barriers.entry(name.clone()).or_default();
+        let outcome = edit(barrier);
+        if barrier.needs.is_empty()
+            && barrier.untracked_run.is_none()
+            && barrier.awaited_by.is_none()
+        {
+            barriers.remove(&name);
+            barriers.shrink_if_sparse();
         }
         outcome
     }
@@ -289,12 +300,12 @@ impl Freshness {
 
     /// What a run of `key` has to wait for before it reads the stores, if anything.
     pub fn wait<'a>(&'a self, key: &'a ObjectKey) -> Option<Wait<'a>> {
-        self.edit_debt(key, |debt| {
+        self.edit_barrier(key, |barrier| {
             if let (Some(since), Some((cache, view))) =
-                (debt.untracked_run.take(), self.untracked_cache_of(key))
-                && view.stamp(key.namespace(), key.name()).is_some()
+                (barrier.untracked_run.take(), self.untracked_cache_of(key))
+                && view.version_of(key.namespace(), key.name()).is_some()
             {
-                let needs = debt.needs_of(cache);
+                let needs = barrier.needs_of(cache);
                 needs.since = needs.since.max(since);
                 needs.expect(key.clone(), Expected::UNKNOWN);
             }
@@ -302,14 +313,14 @@ impl Freshness {
                 for (watch, owed) in self.caches[*first].view.source.left_behind(key.namespace()) {
                     let everything =
                         Needs { since: owed, everything: Some(owed), ..Needs::default() };
-                    debt.needs_of(first + watch).merge(&everything);
+                    barrier.needs_of(first + watch).merge(&everything);
                 }
             }
-            let mut needs = mem::take(&mut debt.needs);
+            let mut needs = mem::take(&mut barrier.needs);
             self.prune(&mut needs);
-            debt.awaited_by = (!needs.is_empty())
+            barrier.awaited_by = (!needs.is_empty())
                 .then(|| Waiter { key: key.clone(), has_new_intent: Arc::default() });
-            let has_new_intent = debt.awaited_by.as_ref()?.has_new_intent.clone();
+            let has_new_intent = barrier.awaited_by.as_ref()?.has_new_intent.clone();
             Some(Wait { freshness: self, key, needs, has_new_intent })
         })
     }
@@ -317,8 +328,9 @@ impl Freshness {
     /// Hands a trigger to the run of `key` that is waiting for the stores, and returns whether there is
     /// one. That run has yet to read them, so the trigger needs no run of its own.
     pub fn give_to_waiting_run(&self, key: &ObjectKey, is_new_intent: bool) -> bool {
-        let debts = self.debts.lock();
-        let waiter = debts.get(&ByName(key.clone())).and_then(|debt| debt.awaited_by.as_ref());
+        let barriers = self.barriers.lock();
+        let waiter =
+            barriers.get(&ByName(key.clone())).and_then(|barrier| barrier.awaited_by.as_ref());
         let Some(waiter) = waiter.filter(|waiter| waiter.key == *key) else { return false };
         // Under the mutex, which the end of the wait takes too, so that the run cannot miss it.
         waiter.has_new_intent.fetch_or(is_new_intent, Ordering::Relaxed);
@@ -330,35 +342,37 @@ impl Freshness {
         if let Some(replies) = self.replies.get() {
             replies.forget(key);
         }
-        let is_taken = |key: &ObjectKey| self.own_stamp(key).is_some();
-        let is_orphaned = self.edit_debt(key, |debt| {
-            debt.untracked_run.take_if(|_| !is_taken(key));
-            self.prune(&mut debt.needs);
-            !debt.needs.is_empty()
+        let is_taken = |key: &ObjectKey| self.own_version(key).is_some();
+        let is_orphaned = self.edit_barrier(key, |barrier| {
+            barrier.untracked_run.take_if(|_| !is_taken(key));
+            self.prune(&mut barrier.needs);
+            !barrier.needs.is_empty()
         });
         let mut orphans = self.orphans.lock();
         orphans.extend(is_orphaned.then(|| (Instant::now(), key.clone())));
-        while let Some((_, old)) = orphans.pop_front_if(|(at, _)| at.elapsed() > INHERITANCE) {
-            self.edit_debt(&old, |debt| debt.needs.retain(|_| is_taken(&old)));
+        while let Some((_, old)) = orphans.pop_front_if(|(at, _)| at.elapsed() > KEEP_FOR_SUCCESSOR)
+        {
+            self.edit_barrier(&old, |barrier| barrier.needs.retain(|_| is_taken(&old)));
         }
         orphans.shrink_if_sparse();
     }
 
     /// Returns once every store shows all that was written before the call, by anybody. A watch that
-    /// takes longer than `patience` over that is replaced, and a namespace out of reach is left behind.
-    pub async fn catch_up(&self, patience: Duration) {
+    /// takes longer than `max_wait` over that is replaced, and a namespace out of reach is left behind.
+    pub async fn catch_up(&self, max_wait: Duration) {
         let now = Moment::now();
-        join_all(self.caches.iter().map(|it| cover_or_leave_behind(&it.view, now, patience))).await;
+        join_all(self.caches.iter().map(|it| cover_or_leave_behind(&it.view, now, max_wait))).await;
     }
 
-    /// Answers with one survey what a run of each object would otherwise ask for itself.
+    /// Answers with one comparison what a run of each object would otherwise ask for itself.
     pub async fn prepare_for_resync(&self) {
-        let latest = self.debts.lock().values().filter_map(|debt| debt.untracked_run).max();
+        let latest =
+            self.barriers.lock().values().filter_map(|barrier| barrier.untracked_run).max();
         let Some(latest) = latest else { return };
         let views = self.untracked_caches().map(|(_, view)| view);
         let views = views.filter(|view| !view.watch.is_out_of_reach());
         // One namespace that fails must not hold up the resync of the others.
-        _ = timeout(3 * PATIENCE, join_all(views.map(|view| cover(view, latest, PATIENCE)))).await;
+        _ = timeout(3 * MAX_WAIT, join_all(views.map(|view| cover(view, latest, MAX_WAIT)))).await;
     }
 
     fn caches_showing(&self, write: &Write<'_>) -> impl Iterator<Item = &Cache> {
@@ -366,7 +380,7 @@ impl Freshness {
     }
 }
 
-/// Hears of the writes that belong to no run.
+/// Observes the writes that belong to no run.
 impl Observer for Freshness {
     fn follows(&self, group: &str, plural: &str) -> bool {
         self.sources.iter().any(|first| self.caches[*first].is_of(group, plural))
@@ -374,7 +388,7 @@ impl Observer for Freshness {
 
     fn cached(&self, path: &ResourcePath<'_>) -> Cached {
         self.caches_of(path.group, path.plural, path.namespace)
-            .filter_map(|it| Some((it.index, it.view.stamp(path.namespace, path.name?)?.key)))
+            .filter_map(|it| Some((it.index, it.view.version_of(path.namespace, path.name?)?.key)))
             .collect()
     }
 
@@ -383,7 +397,7 @@ impl Observer for Freshness {
             let mut unclaimed = cache.unclaimed.lock();
             cache.record(write, &mut unclaimed);
             self.with_unclaimed.lock().insert(cache.index);
-            // Each run would ask the same question again, while one survey answers it for all.
+            // Each run would ask the same question again, while one comparison answers it for all.
             if unclaimed.objects.iter().any(|(_, expected)| expected.is_unknown()) {
                 unclaimed.widen();
             }
@@ -391,7 +405,7 @@ impl Observer for Freshness {
     }
 }
 
-/// Hears of the writes of one run.
+/// Observes the writes of one run.
 struct Run {
     freshness: Arc<Freshness>,
     key: ObjectKey,
@@ -408,35 +422,36 @@ impl Observer for Run {
         self.freshness.cached(path)
     }
 
-    fn note_in_flight(&self, path: &ResourcePath<'_>, is_in_flight: bool) {
-        self.observer.iter().for_each(|observer| observer.note_in_flight(path, is_in_flight));
+    fn record_in_flight(&self, path: &ResourcePath<'_>, is_in_flight: bool) {
+        self.observer.iter().for_each(|observer| observer.record_in_flight(path, is_in_flight));
     }
 
     fn observe(&self, write: &Write<'_>) {
         let Self { freshness, key, observer } = self;
         observer.iter().for_each(|observer| observer.observe(write));
         for cache in freshness.caches_showing(write) {
-            freshness.edit_debt(key, |debt| cache.record(write, debt.needs_of(cache.index)));
+            freshness
+                .edit_barrier(key, |barrier| cache.record(write, barrier.needs_of(cache.index)));
         }
         match (write.effect, write.reply, freshness.replies.get()) {
             // Also if no store will show it: the next run may read it from the server.
             (Effect::Unanswered, ..) => {
-                freshness.edit_debt(key, |debt| debt.needs_of(0).expect_late_commit());
+                freshness.edit_barrier(key, |barrier| barrier.needs_of(0).expect_late_commit());
             }
             (Effect::Stored(object), Some(json), Some(replies))
                 if object.uid.as_deref() == Some(key.uid()) =>
             {
                 let version = object.resource_version.clone();
-                replies.keep(Stamp { key: key.clone(), version }, json);
+                replies.keep(ObjectVersion { key: key.clone(), version }, json);
                 // Its event may have come first.
-                freshness.note_update(key);
+                freshness.record_update(key);
             }
             _ => {}
         }
     }
 }
 
-/// A debt that a run has taken on. What is left of it goes back when this is dropped.
+/// A barrier that a run has taken on. What is left of it goes back when this is dropped.
 pub(super) struct Wait<'a> {
     freshness: &'a Freshness,
     key: &'a ObjectKey,
@@ -465,9 +480,9 @@ impl Wait<'_> {
 
 impl Drop for Wait<'_> {
     fn drop(&mut self) {
-        self.freshness.edit_debt(self.key, |debt| {
-            debt.awaited_by.take_if(|waiter| waiter.key == *self.key);
-            self.needs.iter().for_each(|(cache, needs)| debt.needs_of(*cache).merge(needs));
+        self.freshness.edit_barrier(self.key, |barrier| {
+            barrier.awaited_by.take_if(|waiter| waiter.key == *self.key);
+            self.needs.iter().for_each(|(cache, needs)| barrier.needs_of(*cache).merge(needs));
         });
     }
 }

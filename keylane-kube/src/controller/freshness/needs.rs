@@ -6,12 +6,12 @@ use tokio::time::Instant;
 
 use crate::ObjectKey;
 use crate::controller::source::View;
-use crate::controller::watch::{Awaited, Moment, Stamp};
+use crate::controller::watch::{Awaited, Moment, ObjectVersion};
 
 /// How long the server is given to commit a write that it has not answered.
 const LATE_COMMIT: Duration = Duration::from_secs(5);
 
-/// Past these, one survey of the whole collection is cheaper than following each object.
+/// Past these, one comparison of the whole collection is cheaper than following each object.
 const MOST_OBJECTS: usize = 256;
 const MOST_QUESTIONS: usize = 16;
 
@@ -46,7 +46,7 @@ impl Expected {
     pub const UNKNOWN: Self = Self::Unknown { written: None };
 
     pub fn is_met(&self, key: &ObjectKey, view: &View) -> bool {
-        let stored = || view.stamp(key.namespace(), key.name());
+        let stored = || view.version_of(key.namespace(), key.name());
         let is_stored = |version| stored().is_some_and(|it| it.version.as_ref() == Some(version));
         match self {
             Self::Unknown { written: None } => false,
@@ -56,7 +56,7 @@ impl Expected {
             },
             Self::Version(version) => is_stored(version),
             Self::NoneOlder(revision) => {
-                let is_meant = |it: &Stamp| key.uid().is_empty() || it.key == *key;
+                let is_meant = |it: &ObjectVersion| key.uid().is_empty() || it.key == *key;
                 stored().filter(is_meant).is_none_or(|it| it.revision() >= Some(*revision))
             }
         }
@@ -99,7 +99,7 @@ impl Needs {
         self.unsettled_until = Some(Instant::now() + LATE_COMMIT);
     }
 
-    /// Gives up following single objects, for a survey.
+    /// Gives up following single objects, for a comparison.
     pub fn widen(&mut self) {
         self.objects = Vec::new();
         self.everything = Some(self.since);

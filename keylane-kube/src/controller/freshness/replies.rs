@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use crate::ObjectKey;
 use crate::controller::object::Object;
-use crate::controller::watch::Stamp;
+use crate::controller::watch::ObjectVersion;
 use crate::shrink::Shrink;
 
 pub struct Replies {
@@ -26,7 +26,7 @@ struct Reply {
 }
 
 impl Reply {
-    fn is_shown_by(&self, stored: &Stamp) -> bool {
+    fn is_shown_by(&self, stored: &ObjectVersion) -> bool {
         let revision = self.version.as_deref().and_then(|it| it.parse::<u64>().ok());
         stored.version == self.version || revision.is_some() && stored.revision() >= revision
     }
@@ -38,14 +38,14 @@ impl Replies {
     }
 
     /// Ignores what is not a whole object in the watch's API version.
-    pub fn keep(&self, written: Stamp, json: &[u8]) {
+    pub fn keep(&self, written: ObjectVersion, json: &[u8]) {
         if serde_json::from_slice::<TypeMeta>(json).is_ok_and(|it| it == self.types) {
             let reply = Reply { version: written.version, json: json.into() };
             self.by_key.lock().insert(written.key, reply);
         }
     }
 
-    pub fn drop_if_shown(&self, stored: &Stamp) {
+    pub fn drop_if_shown(&self, stored: &ObjectVersion) {
         self.drop_if(&stored.key, |reply| reply.is_shown_by(stored));
     }
 
@@ -63,7 +63,7 @@ impl Replies {
 
     /// The object as it was written, if `seen` is from before that.
     pub fn newer_than<K: Object>(&self, seen: &K) -> Option<K> {
-        let seen = Stamp::of(seen);
+        let seen = ObjectVersion::of(seen);
         let json =
             self.by_key.lock().get(&seen.key).filter(|it| !it.is_shown_by(&seen))?.json.clone();
         serde_json::from_slice(&json).ok()

@@ -2,7 +2,7 @@
 //!
 //! The *digest* of a partition is the XOR of its objects' hashes. An owner has made no last run for an
 //! object in its store, and has built no successor of one. So if the next owner has passed through the
-//! set that a note stands for, the last runs of just those objects are left to it.
+//! set that a watermark stands for, the last runs of just those objects are left to it.
 //!
 //! Each namespace of a list has a watch of its own, so two replicas may see their changes in another
 //! order. A set also counts as passed through if it joins one namespace at one time with the others at
@@ -22,15 +22,15 @@ use crate::ObjectKey;
 use crate::controller::ownership::Partition;
 use crate::replicas::SlotName;
 
-/// Marks a note as a digest. A release that knows none takes it for a revision that is yet to come,
+/// Marks a watermark as a digest. A release that knows none takes it for a revision that is yet to come,
 /// and so goes by a list of its own.
 const MARK: u64 = 1 << 62;
 
 /// Bounds the time of a search by namespace, and the odds that it meets a digest by chance.
 const MOST_STEPS: usize = 1 << 17;
 
-pub fn is_digest(note: u64) -> bool {
-    note >= MARK
+pub fn is_digest(watermark: u64) -> bool {
+    watermark >= MARK
 }
 
 fn hash(key: &ObjectKey) -> u64 {
@@ -97,7 +97,7 @@ fn running_sums(hashes: impl Iterator<Item = u64>) -> impl Iterator<Item = u64> 
 }
 
 impl Digests {
-    /// Takes in that `key` has entered the store, or has left it. Unless it `is_remembered`, no
+    /// Records that `key` has entered the store, or has left it. Unless it `is_remembered`, no
     /// earlier set can be found any more.
     pub fn toggle(&mut self, partition: Partition, key: &ObjectKey, is_remembered: bool) {
         let (history, hash) = (self.0.entry(partition).or_default(), hash(key));
@@ -110,14 +110,15 @@ impl Digests {
         }
     }
 
-    pub fn note(&self, partition: Partition) -> u64 {
+    pub fn watermark(&self, partition: Partition) -> u64 {
         MARK | self.0.get(&partition).map_or(0, |it| it.digest)
     }
 
-    /// How the store differs from the set that `note` stands for, if it has had that set lately.
-    pub fn since(&self, partition: Partition, note: u64) -> Option<Difference> {
+    /// How the store differs from the set that `watermark` stands for, if it has had that set lately.
+    pub fn since(&self, partition: Partition, watermark: u64) -> Option<Difference> {
         let newest_first = self.0.get(&partition).into_iter().flat_map(|it| &it.changes).rev();
-        let (sum, all) = (self.note(partition) ^ note, newest_first.clone().map(|it| it.hash));
+        let (sum, all) =
+            (self.watermark(partition) ^ watermark, newest_first.clone().map(|it| it.hash));
         if let Some(count) = running_sums(all.clone()).position(|it| it == sum) {
             return Some(Difference::of(all.take(count)));
         }
@@ -149,24 +150,24 @@ mod tests {
 
     // The expected value comes from Python's hashlib.
     #[test]
-    fn a_set_has_the_same_note_for_good() {
+    fn a_set_has_the_same_watermark_for_good() {
         let mut digests = Digests::default();
         ["a", "b"].into_iter().for_each(|name| digests.toggle(0, &key(name), false));
-        assert_eq!(digests.note(0), 7223648363770455471);
+        assert_eq!(digests.watermark(0), 7223648363770455471);
     }
 
     #[test]
-    fn an_object_that_came_and_went_on_either_side_of_a_note_is_not_left_by_it() {
+    fn an_object_that_came_and_went_on_either_side_of_a_watermark_is_not_left_by_it() {
         let mut digests = Digests::default();
         let mut toggle = |names: &[&str]| {
             names.iter().for_each(|name| digests.toggle(0, &key(name), true));
-            digests.note(0)
+            digests.watermark(0)
         };
-        let note = toggle(&["left", "before", "before"]);
+        let watermark = toggle(&["left", "before", "before"]);
         toggle(&["after", "left", "after"]);
-        let difference = digests.since(0, note).unwrap();
+        let difference = digests.since(0, watermark).unwrap();
         let is_left = ["left", "before", "after"].map(|name| difference.contains(&key(name)));
         assert_eq!(is_left, [true, false, false]);
-        assert!(digests.since(0, note ^ 1).is_none());
+        assert!(digests.since(0, watermark ^ 1).is_none());
     }
 }

@@ -1,11 +1,11 @@
 //! Which deleted objects get their last run on this replica.
 //!
-//! A delete that is ours carries a [`Duty`]. With one replica every delete is. With several,
-//! `hand_over` divides them, and `census` asks the server what it needs to know for that. `replay`
+//! A delete that is ours carries a [`PendingCleanup`]. With one replica every delete is. With several,
+//! `hand_over` divides them, and `fresh_list` asks the server what it needs to know for that. `replay`
 //! finds the final state of an object whose delete a list has hidden.
 
-mod census;
 mod digests;
+mod fresh_list;
 mod hand_over;
 mod replay;
 
@@ -22,11 +22,11 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
 use self::digests::is_digest;
-use self::hand_over::{HandOver, MEMORY, Position};
+use self::hand_over::{HandOver, Position, RETENTION};
 use self::replay::{FinalStates, Replay};
 use super::object::{Object, revision_of};
 use super::objects::{Deleted, Objects, Work};
-use super::ownership::{Duty, Hold, Ownership, Partition, WHOLE};
+use super::ownership::{Hold, Ownership, Partition, PendingCleanup, WHOLE};
 use super::source::{Batch, Cause, Feed, ListKind};
 use super::watch::Collection;
 use crate::ObjectKey;
@@ -50,14 +50,14 @@ pub(super) struct LastRuns<K: Object> {
     election: Option<Election>,
     final_states: FinalStates<K>,
     /// Only with selectors.
-    made_lately: Mutex<MadeLately>,
+    recent: Mutex<RecentLastRuns>,
     pub finalizers: Finalizers,
 }
 
 /// An object can leave the selectors, return and be deleted, all before its first departure is looked
 /// into. That departure then gets the last run, and the events after it have to be ignored.
 #[derive(Default)]
-struct MadeLately {
+struct RecentLastRuns {
     keys: HashSet<ObjectKey>,
     oldest_first: VecDeque<(Instant, ObjectKey)>,
 }
@@ -72,9 +72,9 @@ impl<K: Object> LastRuns<K> {
     ) -> Self {
         let hand_over = (are_made && ownership.is_shared()).then(|| Mutex::new(HandOver::new()));
         if let (Some(_), Some(election)) = (&hand_over, &election) {
-            election.add_note_writer(note_name(&feed));
+            election.add_watermark_writer(watermark_name(&feed));
         }
-        let (final_states, (made_lately, finalizers)) = (FinalStates::new(), Default::default());
+        let (final_states, (recent, finalizers)) = (FinalStates::new(), Default::default());
         Self {
             feed,
             objects,
@@ -83,12 +83,12 @@ impl<K: Object> LastRuns<K> {
             hand_over,
             election,
             final_states,
-            made_lately,
+            recent,
             finalizers,
         }
     }
 
-    /// The objects that `batch` removes, with a duty for each whose last run is ours.
+    /// The objects that `batch` removes, with a pending cleanup for each whose last run is ours.
     pub fn assign(&self, batch: &Batch<K>) -> Vec<Deleted<K>> {
         let mut gone: Vec<_> = batch.gone.iter().cloned().map(Deleted::new).collect();
         let ownership = &*self.ownership;
@@ -97,13 +97,14 @@ impl<K: Object> LastRuns<K> {
             && batch.cause == Cause::List(ListKind::Requested)
             && !self.feed.is_wrapped()
         {
-            self.final_states.note_hidden(&self.feed, &batch.gone);
+            self.final_states.record_hidden(&self.feed, &batch.gone);
         }
         match &self.hand_over {
             Some(hand_over) => self.advance(&mut hand_over.lock(), batch, &mut gone),
             None if self.are_made => {
-                for Deleted { key, duty, .. } in &mut gone {
-                    *duty = ownership.hold(WHOLE).map(|hold| Duty::new(key, hold, ownership));
+                for Deleted { key, cleanup, .. } in &mut gone {
+                    *cleanup =
+                        ownership.hold(WHOLE).map(|hold| PendingCleanup::new(key, hold, ownership));
                 }
             }
             None => {}
@@ -134,25 +135,25 @@ impl<K: Object> LastRuns<K> {
         hand_over.advance(position.unwrap_or(Position::AtLeast(0)), gone, ownership);
     }
 
-    /// The term, with this controller's own note if several share it.
+    /// The term, with this controller's own watermark if several share it.
     pub fn own_part_of(&self, term: &Fence) -> Fence {
-        let is_shared = self.election.as_ref().is_some_and(Election::has_several_note_writers);
-        let named = term.with_note_name(Some(note_name(&self.feed)));
+        let is_shared = self.election.as_ref().is_some_and(Election::has_several_watermark_writers);
+        let named = term.with_watermark_name(Some(watermark_name(&self.feed)));
         if is_shared {
             return named;
         }
         // It would go stale, and be passed on if another controller joins the election in this term.
         if self.are_made {
-            named.set_note(None);
+            named.set_watermark(None);
         }
         term.clone()
     }
 
     /// Records the version from which the watch resumed.
-    pub fn date_list(&self, revision: u64) {
+    pub fn record_resume_version(&self, revision: u64) {
         let hand_over = self.hand_over.as_ref().map(Mutex::lock);
         if let Some(mut hand_over) = hand_over.filter(|it| !it.is_by_digest) {
-            hand_over.date_list(revision);
+            hand_over.record_resume_version(revision);
         }
     }
 
@@ -171,7 +172,7 @@ impl<K: Object> LastRuns<K> {
 
     /// What `key`'s next run has to do, and for a reconcile the hold that lets it.
     pub fn work_for(&self, key: &ObjectKey) -> Option<(Work<K>, Option<Hold>)> {
-        // Locked first, so that no earlier object of this name gets its duty in between.
+        // Locked first, so that no earlier object of this name gets its pending cleanup in between.
         let hand_over = self.hand_over.as_ref().map(Mutex::lock);
         let work = self.objects.work_for(key, || self.ownership.is_stopping())?;
         let Work::Reconcile(object) = &work else { return Some((work, None)) };
@@ -179,7 +180,7 @@ impl<K: Object> LastRuns<K> {
         let is_allowed = |hold: &Hold| {
             hand_over.is_none_or(|it| it.allows(partition, hold, key, object))
                 && self.ownership.has_caught_up(partition, hold.fence())
-                && !self.made_lately.lock().keys.contains(key)
+                && !self.recent.lock().keys.contains(key)
         };
         let hold = self.ownership.hold(partition).filter(is_allowed);
         Some((work, hold))
@@ -189,7 +190,7 @@ impl<K: Object> LastRuns<K> {
     /// has only left its selectors as deleted too, so then the server is asked.
     pub async fn is_due(&self, key: &ObjectKey) -> kube::Result<bool> {
         let Some(server) = self.selecting(key) else { return Ok(true) };
-        let was_made = self.made_lately.lock().keys.contains(key);
+        let was_made = self.recent.lock().keys.contains(key);
         Ok(!was_made && !server.server_has(key, READ_DEADLINE).await?)
     }
 
@@ -226,20 +227,20 @@ impl<K: Object> LastRuns<K> {
         Some(warn.boxed())
     }
 
-    /// Hears that an object is gone of which no version could be read.
-    pub fn note_gone_unread(&self, key: &ObjectKey) {
+    /// Records that an object is gone of which no version could be read.
+    pub fn log_gone_unread(&self, key: &ObjectKey) {
         if self.are_made && self.ownership.owns(key) {
             let kind = &self.feed.status.kind;
             tracing::error!(kind, object = %key, "an object that could never be read is gone, and has no last run");
         }
     }
 
-    pub fn note_made(&self, key: &ObjectKey) {
+    pub fn record_made(&self, key: &ObjectKey) {
         if !self.feed.has_selectors() {
             return;
         }
-        let MadeLately { keys, oldest_first } = &mut *self.made_lately.lock();
-        while let Some((_, old)) = oldest_first.pop_front_if(|(at, _)| at.elapsed() > MEMORY) {
+        let RecentLastRuns { keys, oldest_first } = &mut *self.recent.lock();
+        while let Some((_, old)) = oldest_first.pop_front_if(|(at, _)| at.elapsed() > RETENTION) {
             keys.remove(&old);
         }
         keys.shrink_if_sparse();
@@ -249,12 +250,16 @@ impl<K: Object> LastRuns<K> {
     }
 
     /// Deals with a last run that was cut off with our ownership. It is still ours if the Lease comes
-    /// back with no other owner in between. Returns the duty anew if it has already.
-    pub fn interrupt(&self, object: &Arc<K>, duty: &Duty) -> Option<Arc<Duty>> {
-        self.hand_over.as_ref()?.lock().interrupt(object, duty, &self.ownership)
+    /// back with no other owner in between. Returns the pending cleanup anew if it has already.
+    pub fn interrupt(
+        &self,
+        object: &Arc<K>,
+        cleanup: &PendingCleanup,
+    ) -> Option<Arc<PendingCleanup>> {
+        self.hand_over.as_ref()?.lock().interrupt(object, cleanup, &self.ownership)
     }
 
-    /// Where notes are digests, follows the objects for `time` after their first list. A note from before
+    /// Where watermarks are digests, follows the objects for `time` after their first list. A watermark from before
     /// that list would mean nothing to us, while another replica may know it.
     pub async fn gather_history(&self, time: Duration) {
         let Some(hand_over) = &self.hand_over else { return };
@@ -264,26 +269,28 @@ impl<K: Object> LastRuns<K> {
         }
     }
 
-    /// Gives the watch `patience` to get as far as the earlier owners of these partitions had, where
-    /// their notes are digests. It never does if it began after that. So before any wait this asks which
+    /// Gives the watch `max_wait` to get as far as the earlier owners of these partitions had, where
+    /// their watermarks are digests. It never does if it began after that. So before any wait this asks which
     /// of their objects exist, and returns those: their deletes are ours either way.
-    pub async fn follow_up_to_notes(
+    pub async fn follow_up_to_watermarks(
         &self,
         fences: &BTreeMap<Partition, Fence>,
-        patience: Duration,
+        max_wait: Duration,
     ) -> HashSet<ObjectKey> {
         let is_short = |(partition, fence): (&Partition, &Fence)| {
-            self.hand_over.as_ref().is_some_and(|it| it.lock().is_short_of_note(*partition, fence))
+            self.hand_over
+                .as_ref()
+                .is_some_and(|it| it.lock().is_short_of_watermark(*partition, fence))
         };
         if !fences.iter().any(is_short) {
             return HashSet::new();
         }
         let is_gained = |key: &ObjectKey| fences.contains_key(&self.ownership.partition_of(key));
         let began = Instant::now();
-        let existed = census::existing(&self.feed, patience, is_gained).await;
+        let existed = fresh_list::existing(&self.feed, max_wait, is_gained).await;
         for gained in fences {
-            while began.elapsed() < patience && is_short(gained) {
-                sleep(patience / 50).await;
+            while began.elapsed() < max_wait && is_short(gained) {
+                sleep(max_wait / 50).await;
             }
         }
         existed
@@ -297,34 +304,36 @@ impl<K: Object> LastRuns<K> {
         existed: HashSet<ObjectKey>,
     ) -> kube::Result<()> {
         let (Some(hand_over), ownership) = (&self.hand_over, &*self.ownership) else {
-            // We may build the successors of objects that a note leaves to the next owner. A term's
-            // notes may be those of other controllers, so its election sees to them.
+            // We may build the successors of objects that a watermark leaves to the next owner. A term's
+            // watermarks may be those of other controllers, so its election sees to them.
             if self.election.is_none() {
-                fences.values().for_each(|fence| fence.set_note(None));
+                fences.values().for_each(|fence| fence.set_watermark(None));
             }
             return Ok(());
         };
         let mut new = fences.clone();
-        new.retain(|partition, fence| !hand_over.lock().goes_on(*partition, fence));
+        new.retain(|partition, fence| !hand_over.lock().continues(*partition, fence));
         let is_new = |key: &ObjectKey| new.contains_key(&ownership.partition_of(key));
-        let notes = || {
-            let all =
-                new.iter().filter_map(|(partition, it)| Some((*partition, it.inherited_note()?)));
-            all.filter(|(_, note)| !is_digest(*note))
+        let watermarks = || {
+            let all = new
+                .iter()
+                .filter_map(|(partition, it)| Some((*partition, it.inherited_watermark()?)));
+            all.filter(|(_, watermark)| !is_digest(*watermark))
         };
 
-        // A list that ends meanwhile is newer than the census, and may hide more deletes.
-        let (mut census, mut lists) = (None, None);
+        // A list of our watch that ends meanwhile is newer than `fresh_list`, and may hide more deletes.
+        let (mut fresh_list, mut lists) = (None, None);
         while lists != Some(hand_over.lock().lists) {
             lists = Some(hand_over.lock().lists);
-            if new.values().any(|fence| hand_over.lock().needs_census(fence)) {
-                census = Some(census::take(&self.feed, is_new).await?);
+            if new.values().any(|fence| hand_over.lock().needs_fresh_list(fence)) {
+                fresh_list = Some(fresh_list::take(&self.feed, is_new).await?);
             }
-            let oldest_note = notes().map(|(_, note)| note).min();
-            if let Some(note) = oldest_note.filter(|_| !hand_over.lock().is_by_digest) {
-                let list_hid_some =
-                    notes().any(|(it, note)| hand_over.lock().has_undated_delete(it, note));
-                let mut deleted = census::replay_deletes(&self.feed, note, list_hid_some).await;
+            let oldest_watermark = watermarks().map(|(_, watermark)| watermark).min();
+            if let Some(watermark) = oldest_watermark.filter(|_| !hand_over.lock().is_by_digest) {
+                let list_hid_some = watermarks()
+                    .any(|(it, watermark)| hand_over.lock().has_undated_delete(it, watermark));
+                let mut deleted =
+                    fresh_list::replay_deletes(&self.feed, watermark, list_hid_some).await;
                 deleted.retain(|object| is_new(&ObjectKey::of(&**object)));
                 hand_over.lock().prepend(deleted, ownership);
             }
@@ -332,13 +341,13 @@ impl<K: Object> LastRuns<K> {
         let mut hand_over = hand_over.lock();
         // No revision will tell that the delete of one of these is ours. But the store has caught up, so
         // each was still there when we took over.
-        if let Some(census) = census.as_mut().filter(|_| hand_over.is_by_digest) {
+        if let Some(fresh_list) = fresh_list.as_mut().filter(|_| hand_over.is_by_digest) {
             let stored = self.objects.store().state().into_iter().map(|it| ObjectKey::of(&*it));
-            census.objects.extend(stored.filter(is_new).chain(existed));
+            fresh_list.objects.extend(stored.filter(is_new).chain(existed));
         }
-        let census = census.map(Arc::new);
+        let fresh_list = fresh_list.map(Arc::new);
         for (partition, fence) in fences {
-            self.objects.keep(hand_over.begin(*partition, fence, census.as_ref(), ownership));
+            self.objects.keep(hand_over.begin(*partition, fence, fresh_list.as_ref(), ownership));
         }
         Ok(())
     }
@@ -352,13 +361,13 @@ impl<K: Object> LastRuns<K> {
 
     /// Gives up every last run that is still owed, as the controller ends.
     pub fn abandon(&self) {
-        self.objects.drop_duties();
+        self.objects.drop_cleanups();
         let _lost = self.hand_over.as_ref().map(|hand_over| hand_over.lock().take_interrupted());
     }
 }
 
 /// Tells a controller from the others of its election, alike on every replica. Part of the stored format.
-fn note_name<K: Object>(feed: &Feed<K>) -> Arc<str> {
+fn watermark_name<K: Object>(feed: &Feed<K>) -> Arc<str> {
     let path = feed.watches.iter().map(|it| &*it.state.path).min();
     let selectors = feed
         .watches

@@ -52,8 +52,8 @@ impl<K: Object> FinalStates<K> {
         Self(Mutex::default())
     }
 
-    /// Takes in the objects that a list lacks, while the watches' progress is still from before it.
-    pub fn note_hidden(&self, feed: &Feed<K>, gone: &[Arc<K>]) {
+    /// Records the objects that a list lacks, while the watches' progress is still from before it.
+    pub fn record_hidden(&self, feed: &Feed<K>, gone: &[Arc<K>]) {
         self.forget_unused();
         for Watch { collection, state } in &feed.watches {
             let gone = gone.iter().filter(|it| collection.spans(it.meta().namespace.as_deref()));

@@ -127,7 +127,7 @@ impl<K: Object> Audit<'_, K> {
             let key = ObjectKey::from_slot_name(&slot.name).filter(is_ours)?;
             // A run that began after the operation ended and wants the slot stamps it anew.
             let is_old = slot.age >= self.limits.grace || departed.contains(&key);
-            (slot.landed || is_old && self.is_idle(&key, in_flight)).then_some((key, slot))
+            (slot.finished || is_old && self.is_idle(&key, in_flight)).then_some((key, slot))
         });
         let check = |(key, slot)| async move {
             if self.server_shows_unused(&key, in_flight).await {

@@ -135,7 +135,7 @@ impl<K: Object> LocalLimit<K> {
         let &Reading { in_flight, was_in_flight, failed, ref demand, .. } = reading;
         // A holder that was not in flight may have been admitted a moment ago, with its write still
         // on the way to us.
-        let landed = was_in_flight && !in_flight;
+        let finished = was_in_flight && !in_flight;
         let counted = self.rules.failed.is_some() && self.limit.has_failed(key);
         // A reconciler may call `fail` itself, ahead of the last events of the flight.
         let repaired = counted && !failed && (reading.may_have_failed_before || !in_flight);
@@ -145,8 +145,8 @@ impl<K: Object> LocalLimit<K> {
         }
         let has_new_demand = in_flight && self.changed_demands.lock().remove(key);
 
-        if landed || repaired || newly_failed || has_new_demand && self.limit.holds(key) {
-            if in_flight || repaired && !landed && self.limit.holds(key) {
+        if finished || repaired || newly_failed || has_new_demand && self.limit.holds(key) {
+            if in_flight || repaired && !finished && self.limit.holds(key) {
                 steps.keep.push((key, demand));
             }
             if failed || counted && !repaired {

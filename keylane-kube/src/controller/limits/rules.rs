@@ -8,14 +8,14 @@ use keylane::{Demand, Share};
 use crate::controller::closures::Closures;
 use crate::controller::object::Object;
 
-type Reader<K, T> = Box<dyn Fn(&K) -> T + Send + Sync>;
+type Rule<K, T> = Box<dyn Fn(&K) -> T + Send + Sync>;
 
 #[doc = include_str!("../../../docs/rollouts.md")]
 #[must_use = "rules do nothing until they are given to `ControllerBuilder::limit_with`"]
 pub struct LimitRules<K> {
-    pub(super) in_flight: Reader<K, bool>,
-    pub(super) demand: Option<Reader<K, Demand>>,
-    pub(super) failed: Option<Reader<K, bool>>,
+    pub(super) in_flight: Rule<K, bool>,
+    pub(super) demand: Option<Rule<K, Demand>>,
+    pub(super) failed: Option<Rule<K, bool>>,
     pub(super) shares: Vec<ShareRule<K>>,
 }
 
@@ -23,7 +23,7 @@ pub(super) struct ShareRule<K> {
     /// `None` for the whole limit, whose objects are all in one scope with an empty name.
     pub kind: Option<&'static str>,
     pub share: Share,
-    pub scope_of: Reader<K, Option<String>>,
+    pub scope_of: Rule<K, Option<String>>,
 }
 
 impl<K> LimitRules<K> {
@@ -118,18 +118,18 @@ impl<K: Object> LimitRules<K> {
 
 pub(super) fn guard_in_flight<K: Object>(
     closures: &Arc<Closures<K>>,
-    in_flight: Reader<K, bool>,
-) -> Reader<K, bool> {
+    in_flight: Rule<K, bool>,
+) -> Rule<K, bool> {
     guard(closures, "a limit's in_flight", in_flight, true)
 }
 
 fn guard<K: Object, T: Clone + Send + Sync + 'static>(
     closures: &Arc<Closures<K>>,
     what: &'static str,
-    reader: Reader<K, T>,
+    rule: Rule<K, T>,
     after_panic: T,
-) -> Reader<K, T> {
-    let guarded = closures.guard(what, reader);
+) -> Rule<K, T> {
+    let guarded = closures.guard(what, rule);
     Box::new(move |object| guarded(object).unwrap_or_else(|| after_panic.clone()))
 }
 

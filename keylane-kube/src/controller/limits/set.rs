@@ -21,8 +21,8 @@ use crate::controller::closures::Closures;
 use crate::controller::object::Object;
 use crate::controller::objects::Objects;
 use crate::controller::ownership::Ownership;
-use crate::controller::source::{Cause, FeedStatus, Spoiled};
-use crate::replicas::{ClusterLimit, LeaseFailures, SlotName, Witness};
+use crate::controller::source::{Cause, FeedStatus, UnreadableChange};
+use crate::replicas::{ClusterLimit, IdleCheck, LeaseFailures, SlotName};
 use crate::{Error, ObjectKey};
 
 const DEFAULT_GRACE: Duration = Duration::from_secs(10);
@@ -109,7 +109,7 @@ impl<K: Object> LimitSettings<K> {
             if let Limit::Cluster(limit, _) = limit {
                 bind_kind::<K>(limit, limits.objects.dyntype())?;
                 // So that it can tell an object that starts from one that is in flight and asks again.
-                limit.add_witness(Arc::<Limits<K>>::downgrade(&limits), index);
+                limit.add_idle_check(Arc::<Limits<K>>::downgrade(&limits), index);
             }
         }
         Ok(limits)
@@ -165,8 +165,12 @@ impl<K: Object> Limits<K> {
 
     /// An object that cannot be read keeps any slot that it has. It also takes one if it may be in flight,
     /// which it cannot be for having been created or given a new spec, while only we could admit it.
-    pub fn changes_if_unreadable(&self, change: &Spoiled<K>, cause: Cause) -> Vec<SlotChange> {
-        let Spoiled { before, now } = change;
+    pub fn changes_if_unreadable(
+        &self,
+        change: &UnreadableChange<K>,
+        cause: Cause,
+    ) -> Vec<SlotChange> {
+        let UnreadableChange { before, now } = change;
         let is_new_spec = before.meta().is_none_or(|it| it.generation != now.meta.generation);
         let is_idle = is_new_spec && !cause.is_list() && self.ownership.owns(&now.key);
         if self.tracked.is_empty() || is_idle || change.is_repeat() {
@@ -219,7 +223,7 @@ impl<K: Object> Limits<K> {
                 && let Limit::Cluster(limit, _) = &self.tracked[index]
                 && (listed || self.ownership.owns(key))
             {
-                limit.note_in_flight(key.slot_name());
+                limit.record_in_flight(key.slot_name());
             }
         }
         for (index, limit) in self.tracked.iter().enumerate() {
@@ -257,7 +261,7 @@ impl<K: Object> Limits<K> {
         match limit {
             Limit::Local(local) => _ = local.limit.release(key),
             Limit::Cluster(limit, _) => {
-                if limit.note_landed(key.slot_name()) && self.ownership.owns(key) {
+                if limit.record_finished(key.slot_name()) && self.ownership.owns(key) {
                     self.audit_soon();
                 }
             }
@@ -280,7 +284,7 @@ impl<K: Object> Limits<K> {
             let Limit::Cluster(limit, in_flight) = limit else { continue };
             let is_in_flight = |key: &_, object: &K| in_flight(object) && self.ownership.owns(key);
             for key in self.objects.keys_where(is_in_flight).iter().chain(&unreadable) {
-                limit.note_in_flight(key.slot_name());
+                limit.record_in_flight(key.slot_name());
             }
         }
     }
@@ -290,7 +294,7 @@ impl<K: Object> Limits<K> {
     }
 }
 
-impl<K: Object> Witness for Limits<K> {
+impl<K: Object> IdleCheck for Limits<K> {
     fn sees_idle(&self, limit: usize, slot: &str) -> bool {
         let key = ObjectKey::from_slot_name(slot).filter(|key| !self.objects.is_unreadable(key));
         let Some(object) = key.and_then(|key| self.objects.live(&key)) else { return false };

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use kube::api::ObjectMeta;
 
-use super::change::{Cause, Change, Item, ListKind, Spoiled, meta_of};
+use super::change::{Cause, Change, Item, ListKind, UnreadableChange, meta_of};
 use super::contents::{Contents, Entry};
 use super::event::ObjectEvent;
 use crate::ObjectKey;
@@ -19,7 +19,7 @@ pub struct Batch<K> {
     /// It is a list that goes into an empty store, in one write.
     pub fills_store: bool,
     pub present: Vec<Change<K>>,
-    pub unreadable: Vec<Spoiled<K>>,
+    pub unreadable: Vec<UnreadableChange<K>>,
     /// As they were last read, with their newest metadata. That includes one whose name another object
     /// has taken.
     pub gone: Vec<Arc<K>>,
@@ -101,7 +101,7 @@ impl<K: Object> Batch<K> {
             match (readable, unreadable) {
                 (readable, Some(now)) => {
                     let before = Entry { readable, unreadable: None };
-                    batch.unreadable.push(Spoiled { before, now });
+                    batch.unreadable.push(UnreadableChange { before, now });
                 }
                 (readable, None) => batch.present.extend(readable.map(|now| Change {
                     before: None,
@@ -165,7 +165,7 @@ impl<K: Object> Batch<K> {
                 let change = Change { before, now, was_unreadable, looks_like_echo, has_new_spec };
                 self.present.push(change);
             }
-            Err(now) => self.unreadable.push(Spoiled { before, now }),
+            Err(now) => self.unreadable.push(UnreadableChange { before, now }),
         }
         replaced
     }
@@ -198,7 +198,7 @@ fn split<K: Object>(contents: &Contents<K>, meta: &ObjectMeta) -> (Entry<K>, Opt
 }
 
 fn edit_of(watch: &WatchState, before: Option<&ObjectMeta>, now: &ObjectMeta) -> Edit {
-    let by_text = watch.fingerprints.note_stored(now);
+    let by_text = watch.fingerprints.record_stored(now);
     let by_generation =
         |before| Fingerprint::new(before, None).edit_to(Fingerprint::new(now, None));
     before.map_or(Edit::Other, |before| by_text.unwrap_or_else(|| by_generation(before)))

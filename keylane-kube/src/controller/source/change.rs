@@ -51,7 +51,7 @@ pub struct Change<K> {
 }
 
 /// A change to a version that cannot be read.
-pub struct Spoiled<K> {
+pub struct UnreadableChange<K> {
     /// What the source has of the same object.
     pub before: Entry<K>,
     pub now: Arc<Unreadable>,
@@ -97,7 +97,7 @@ impl<K: Resource> Change<K> {
     }
 }
 
-impl<K: Object> Spoiled<K> {
+impl<K: Object> UnreadableChange<K> {
     pub fn is_repeat(&self) -> bool {
         self.before.unreadable.as_ref().is_some_and(|it| is_same_version(&it.meta, &self.now.meta))
     }

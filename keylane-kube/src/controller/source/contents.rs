@@ -11,7 +11,7 @@ use kube::runtime::reflector::Store;
 use parking_lot::Mutex;
 
 use crate::controller::object::{Object, find};
-use crate::controller::watch::{Stamp, Unreadable};
+use crate::controller::watch::{ObjectVersion, Unreadable};
 use crate::key::{FullName, ObjectKey};
 use crate::shrink::Shrink;
 
@@ -147,12 +147,12 @@ impl<K: Object> Contents<K> {
         readable.into_iter().map(entry).chain(others).collect()
     }
 
-    pub fn stamp(&self, namespace: Option<&str>, name: &str) -> Option<Stamp> {
-        self.entry(namespace, name).meta().map(Stamp::of_metadata)
+    pub fn version_of(&self, namespace: Option<&str>, name: &str) -> Option<ObjectVersion> {
+        self.entry(namespace, name).meta().map(ObjectVersion::of_metadata)
     }
 
     /// Keeps the names in step with the store.
-    pub(super) fn note_stored(&self, meta: &ObjectMeta, is_stored: bool) {
+    pub(super) fn record_stored(&self, meta: &ObjectMeta, is_stored: bool) {
         let (Some(names), Some(namespace), Some(name)) = (&self.names, &meta.namespace, &meta.name)
         else {
             return;

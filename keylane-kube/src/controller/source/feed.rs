@@ -15,7 +15,7 @@ use super::batch::Batch;
 use super::change::{Cause, Item, ListKind, is_same_version, meta_of};
 use super::contents::Contents;
 use super::follower::{follow, undated};
-use super::outlet::{Listener, Outlet, Subscriber};
+use super::publisher::{Listener, Publisher, Subscriber};
 use super::readers::{Reader, Readers};
 use super::status::FeedStatus;
 use super::steps::{List, Step, Steps};
@@ -23,7 +23,7 @@ use super::view::{AnyStore, View};
 use super::wrappers::Wrappers;
 use crate::controller::object::{Object, revision_in};
 use crate::controller::watch::{
-    Awaited, Collection, Events, Moment, Refusal, Stamp, Watch, WatchErrors, WatchState,
+    Awaited, Collection, Events, Moment, ObjectVersion, Refusal, Watch, WatchErrors, WatchState,
 };
 use crate::key::FullName;
 use crate::writes::Route;
@@ -33,7 +33,7 @@ type Open<K> = Arc<dyn Fn(&Watch, watcher::Config, bool) -> Events<K> + Send + S
 
 pub struct Feed<K: Object> {
     pub contents: Arc<Contents<K>>,
-    /// One for each namespace, in the order of their names, or none for a stream of the user's.
+    /// One for each namespace, in the order of their names, or none for a user's stream.
     pub watches: Vec<Watch>,
     pub status: Arc<FeedStatus>,
     pub(super) readers: Arc<Readers<FullName>>,
@@ -44,7 +44,7 @@ pub struct Feed<K: Object> {
     config: watcher::Config,
     stream: Mutex<Option<Events<K>>>,
     /// Held for the whole of a step, the user's closures included.
-    outlet: Mutex<Outlet<K>>,
+    publisher: Mutex<Publisher<K>>,
     /// Whoever holds this drives the watch.
     running: tokio::sync::Mutex<Option<Steps<K>>>,
 }
@@ -82,7 +82,7 @@ impl<K: Object> Feed<K> {
             states.push(Arc::new(WatchState::new("", None, Route::default(), changed)));
         }
         let readers = Arc::new(Readers::new(status.clone(), &status.kind));
-        let outlet = Mutex::new(Outlet::new(writer, Arc::<Readers<_>>::downgrade(&readers)));
+        let publisher = Mutex::new(Publisher::new(writer, Arc::<Readers<_>>::downgrade(&readers)));
         Self {
             contents,
             readers,
@@ -93,7 +93,7 @@ impl<K: Object> Feed<K> {
             states,
             config,
             stream: Mutex::new(stream),
-            outlet,
+            publisher,
             running: tokio::sync::Mutex::new(None),
         }
     }
@@ -119,9 +119,9 @@ impl<K: Object> Feed<K> {
         }
     }
 
-    /// The store, for code of the user's to read.
+    /// The store, for user code to read.
     pub fn share_store(&self) -> Store<K> {
-        self.status.note_store_shared();
+        self.status.record_store_shared();
         self.contents.store.clone()
     }
 
@@ -168,15 +168,15 @@ impl<K: Object> Feed<K> {
         errors: WatchErrors,
     ) -> Subscription<K> {
         let subscriber = Arc::new(Subscriber { listener, errors });
-        self.outlet.lock().add(subscriber.clone(), &self.contents);
+        self.publisher.lock().add(subscriber.clone(), &self.contents);
         Subscription { feed: self.clone(), subscriber }
     }
 
     /// `follower` hears of each change after `catch_up`, during which the store does not change.
     pub(super) fn add_follower(&self, follower: Weak<dyn Listener<K>>, catch_up: impl FnOnce()) {
-        let mut outlet = self.outlet.lock();
+        let mut publisher = self.publisher.lock();
         catch_up();
-        outlet.followers.push(follower);
+        publisher.followers.push(follower);
     }
 
     async fn drive(&self) {
@@ -184,19 +184,19 @@ impl<K: Object> Feed<K> {
         let steps = running.get_or_insert_with(|| self.start());
         let follow = async {
             while let Some(step) = steps.next(|object| self.deduplicate(object)).await {
-                let outlet = &mut *self.outlet.lock();
+                let publisher = &mut *self.publisher.lock();
                 match step {
-                    Step::Apply(watch, item) => self.apply(outlet, watch, item, false),
-                    Step::Delete(watch, item) => self.apply(outlet, watch, item, true),
-                    Step::Lists(lists) => self.apply_lists(outlet, lists),
-                    Step::Failure(watch, error) => self.note_failure(outlet, watch, &error),
+                    Step::Apply(watch, item) => self.apply(publisher, watch, item, false),
+                    Step::Delete(watch, item) => self.apply(publisher, watch, item, true),
+                    Step::Lists(lists) => self.apply_lists(publisher, lists),
+                    Step::Failure(watch, error) => self.record_failure(publisher, watch, &error),
                 }
             }
         };
         tokio::select! {
             biased;
             // Ahead of `follow`, so that a request is never taken for the date of a later list.
-            () = self.date_lists() => {}
+            () = self.report_resume_versions() => {}
             () = follow => {}
         }
     }
@@ -216,12 +216,12 @@ impl<K: Object> Feed<K> {
     }
 
     /// No event tells the revision of a list, but the request for the next watch does.
-    async fn date_lists(&self) {
+    async fn report_resume_versions(&self) {
         let [watch] = &self.watches[..] else { return pending().await };
         loop {
             watch.state.requested.notified().await;
             let Some((_, latest)) = *watch.state.watched_from.lock() else { continue };
-            self.outlet.lock().date_list(latest);
+            self.publisher.lock().record_resume_version(latest);
         }
     }
 
@@ -236,21 +236,21 @@ impl<K: Object> Feed<K> {
         self.states[watch].namespace.as_deref()
     }
 
-    fn apply(&self, outlet: &mut Outlet<K>, watch: usize, item: Item<K>, is_delete: bool) {
+    fn apply(&self, publisher: &mut Publisher<K>, watch: usize, item: Item<K>, is_delete: bool) {
         let (state, meta) = (&self.states[watch], meta_of(&item));
         let name = meta.name.as_deref().unwrap_or_default();
         let (awaited, revision) =
             (Awaited::object(meta.namespace.as_deref(), name), revision_in(meta));
         if is_delete {
-            self.publish(outlet, Batch::deleted(&self.contents, state, item));
+            self.publish(publisher, Batch::deleted(&self.contents, state, item));
         } else if !revision.is_some_and(|revision| state.progress.is_outdated(revision)) {
-            self.publish(outlet, Batch::applied(&self.contents, state, item));
+            self.publish(publisher, Batch::applied(&self.contents, state, item));
         }
         state.progress.reach(revision.unwrap_or_default());
-        state.progress.note_event(awaited);
+        state.progress.record_event(awaited);
     }
 
-    fn apply_lists(&self, outlet: &mut Outlet<K>, lists: Vec<List<K>>) {
+    fn apply_lists(&self, publisher: &mut Publisher<K>, lists: Vec<List<K>>) {
         // A controller may have started without it.
         let is_late = || self.status.all_watches(WatchState::has_been_out_of_reach);
         let kind = match self.status.has_listed() {
@@ -265,46 +265,46 @@ impl<K: Object> Feed<K> {
             summaries.push((watch, newest.unwrap_or_default(), origin.began));
             batch.add_list(&self.contents, &self.states[watch], self.namespace_of(watch), items);
         }
-        self.publish(outlet, batch);
+        self.publish(publisher, batch);
         for (watch, newest, began) in summaries {
-            self.states[watch].progress.note_list(newest, began);
+            self.states[watch].progress.record_list(newest, began);
         }
         self.status.set_listed(true);
     }
 
-    fn publish(&self, outlet: &mut Outlet<K>, batch: Batch<K>) {
+    fn publish(&self, publisher: &mut Publisher<K>, batch: Batch<K>) {
         for change in batch.unreadable.iter().filter(|it| it.before.unreadable.is_none()) {
             let (kind, object, cause) = (&self.status.kind, &change.now.key, &change.now.cause);
             tracing::warn!(kind, %object, cause, "an object is set aside until it changes");
         }
-        outlet.publish(&self.contents, batch);
+        publisher.publish(&self.contents, batch);
     }
 
-    fn note_failure(&self, outlet: &Outlet<K>, watch: usize, error: &watcher::Error) {
+    fn record_failure(&self, publisher: &Publisher<K>, watch: usize, error: &watcher::Error) {
         let state = &self.states[watch];
-        outlet.report(error, state);
+        publisher.report(error, state);
         // A store with no objects of a kind that is not installed is up to date. One that has some keeps
         // them: the server may only have stopped to serve this version of the kind.
         if let Some(Refusal::NotInstalled(began)) = state.refusal()
             && self.contents.entries(self.namespace_of(watch)).is_empty()
         {
-            state.note_not_installed(began);
+            state.record_not_installed(began);
         }
     }
 }
 
 impl<K: Object> AnyStore for Feed<K> {
-    fn stamp(&self, namespace: Option<&str>, name: &str) -> Option<Stamp> {
-        self.contents.stamp(namespace, name)
+    fn version_of(&self, namespace: Option<&str>, name: &str) -> Option<ObjectVersion> {
+        self.contents.version_of(namespace, name)
     }
 
-    fn stamps(&self, namespace: Option<&str>) -> Vec<Stamp> {
+    fn versions(&self, namespace: Option<&str>) -> Vec<ObjectVersion> {
         let entries = self.contents.entries(namespace);
-        entries.iter().filter_map(|entry| entry.meta().map(Stamp::of_metadata)).collect()
+        entries.iter().filter_map(|entry| entry.meta().map(ObjectVersion::of_metadata)).collect()
     }
 
     fn between_events(&self, change: &dyn Fn()) {
-        let _no_step = self.outlet.lock();
+        let _no_step = self.publisher.lock();
         change();
     }
 }
@@ -324,11 +324,11 @@ impl<K: Object> Subscription<K> {
 
 impl<K: Object> Drop for Subscription<K> {
     fn drop(&mut self) {
-        let Feed { outlet, running, watches, status, .. } = &*self.feed;
-        let mut outlet = outlet.lock();
-        outlet.subscribers.retain(|other| !Arc::ptr_eq(other, &self.subscriber));
+        let Feed { publisher, running, watches, status, .. } = &*self.feed;
+        let mut publisher = publisher.lock();
+        publisher.subscribers.retain(|other| !Arc::ptr_eq(other, &self.subscriber));
         // A stream of the user's could not be started again.
-        if outlet.subscribers.is_empty()
+        if publisher.subscribers.is_empty()
             && !watches.is_empty()
             && let Ok(mut running) = running.try_lock()
         {

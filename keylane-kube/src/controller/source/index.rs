@@ -15,7 +15,7 @@ use super::batch::Batch;
 use super::contents::Contents;
 use super::event::ObjectEvent;
 use super::feed::Feed;
-use super::outlet::{Listener, Staged};
+use super::publisher::{Listener, Staged};
 use super::readers::Readers;
 use super::status::Unindexed;
 use crate::ObjectKey;

@@ -8,7 +8,7 @@ mod feed;
 mod follower;
 mod index;
 pub(super) mod mapped;
-mod outlet;
+mod publisher;
 mod readers;
 mod status;
 mod steps;
@@ -29,12 +29,12 @@ use kube::runtime::reflector::{ObjectRef, Store};
 use kube::runtime::watcher::{self, Event};
 
 pub(super) use self::batch::Batch;
-pub(super) use self::change::{Cause, Change, Filter, ListKind, Spoiled};
+pub(super) use self::change::{Cause, Change, Filter, ListKind, UnreadableChange};
 pub(super) use self::contents::Contents;
 pub(super) use self::event::ObjectEvent;
 pub(super) use self::feed::Feed;
 pub use self::index::Index;
-pub(super) use self::outlet::{Listener, Staged};
+pub(super) use self::publisher::{Listener, Staged};
 pub(super) use self::readers::{Notice, Reader};
 pub(super) use self::status::FeedStatus;
 pub(super) use self::view::View;
@@ -162,7 +162,7 @@ impl<K: Object> Source<K> {
     /// - A controller for these objects cannot have a limit, nor `on_delete` among replicas.
     /// - An object that does not parse is for the stream to deal with.
     /// - Its errors are logged, but give it a backoff yourself. They count neither in
-    ///   [`Health`](crate::Health) nor towards making way for another replica.
+    ///   [`Health`](crate::Health) nor towards stepping down.
     pub fn from_stream(
         events: impl Stream<Item = watcher::Result<Event<K>>> + Send + 'static,
     ) -> Self

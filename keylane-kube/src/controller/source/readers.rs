@@ -16,7 +16,7 @@ use keylane::KeyedNotify;
 use super::batch::Batch;
 use super::change::{Cause, ListKind};
 use super::event::ObjectEvent;
-use super::outlet::{Listener, Staged};
+use super::publisher::{Listener, Staged};
 use super::status::FeedStatus;
 use crate::controller::object::Object;
 use crate::key::FullName;

@@ -16,7 +16,7 @@ pub type Unindexed = Mutex<BTreeMap<ObjectKey, String>>;
 
 pub struct FeedStatus {
     pub kind: String,
-    /// One for each namespace, in the order of their names, or none for a stream of the user's.
+    /// One for each namespace, in the order of their names, or none for a user's stream.
     pub watches: Vec<Arc<WatchState>>,
     pub unreadables: Arc<Unreadables>,
     /// Each watch has listed or was out of reach, and one has listed. False also once they have stopped.
@@ -52,7 +52,7 @@ impl FeedStatus {
         }
     }
 
-    pub fn note_given(&self) {
+    pub fn record_given(&self) {
         self.is_given.store(true, Ordering::SeqCst);
     }
 
@@ -80,11 +80,11 @@ impl FeedStatus {
         unreadable.chain(unindexed).collect()
     }
 
-    pub(super) fn note_store_shared(&self) {
+    pub(super) fn record_store_shared(&self) {
         self.is_store_shared.store(true, Ordering::SeqCst);
     }
 
-    /// Whether code of the user's has the store, or can still get it.
+    /// Whether user code has the store, or can still get it.
     pub fn is_readable(&self) -> bool {
         // In this order, because a `Source` may give out its store and then be dropped.
         self.has_handles() || self.is_store_shared.load(Ordering::SeqCst)
@@ -114,7 +114,7 @@ impl FeedStatus {
     }
 
     /// Whether `watch` is out of reach while another works. One namespace that is closed to us, say, is
-    /// closed to the other replicas too, so that is no reason to wait or to make way.
+    /// closed to the other replicas too, so that is no reason to wait or to step down.
     pub fn can_go_without(&self, watch: &WatchState) -> bool {
         watch.is_out_of_reach() && !self.all_watches(WatchState::is_out_of_reach)
     }

@@ -5,21 +5,21 @@ use std::sync::Arc;
 
 use super::status::FeedStatus;
 use crate::ObjectKey;
-use crate::controller::watch::{Collection, Progress, Stamp, WatchState};
+use crate::controller::watch::{Collection, ObjectVersion, Progress, WatchState};
 
 pub struct View {
     pub group: String,
     pub plural: String,
     pub watch: Arc<WatchState>,
-    /// `None` for a stream of the user's, which has no server to ask.
+    /// `None` for a user's stream, which has no server to ask.
     pub server: Option<Collection>,
     pub source: Arc<FeedStatus>,
     pub(super) store: Arc<dyn AnyStore>,
 }
 
 pub(super) trait AnyStore: Send + Sync {
-    fn stamp(&self, namespace: Option<&str>, name: &str) -> Option<Stamp>;
-    fn stamps(&self, namespace: Option<&str>) -> Vec<Stamp>;
+    fn version_of(&self, namespace: Option<&str>, name: &str) -> Option<ObjectVersion>;
+    fn versions(&self, namespace: Option<&str>) -> Vec<ObjectVersion>;
     /// Calls `change` while no event is on its way into the store.
     fn between_events(&self, change: &dyn Fn());
 }
@@ -30,8 +30,8 @@ impl View {
     }
 
     /// What the store has under this name.
-    pub fn stamp(&self, namespace: Option<&str>, name: &str) -> Option<Stamp> {
-        self.store.stamp(namespace, name)
+    pub fn version_of(&self, namespace: Option<&str>, name: &str) -> Option<ObjectVersion> {
+        self.store.version_of(namespace, name)
     }
 
     /// Takes `listed` for all that existed at `revision`. The store must have each of those already.
@@ -41,9 +41,10 @@ impl View {
     pub fn rule_out_others(&self, listed: &HashSet<ObjectKey>, revision: u64) -> Vec<ObjectKey> {
         self.store.between_events(&|| self.progress().set_outdated_up_to(revision));
         let namespace = self.server.as_ref().and_then(|server| server.namespace.as_deref());
-        let is_gone = |it: &Stamp| it.revision() <= Some(revision) && !listed.contains(&it.key);
-        let stamps = self.store.stamps(namespace).into_iter();
-        let mut gone: Vec<_> = stamps.filter(is_gone).map(|it| it.key).collect();
+        let is_gone =
+            |it: &ObjectVersion| it.revision() <= Some(revision) && !listed.contains(&it.key);
+        let versions = self.store.versions(namespace).into_iter();
+        let mut gone: Vec<_> = versions.filter(is_gone).map(|it| it.key).collect();
         gone.sort_unstable();
         gone
     }

@@ -35,12 +35,12 @@ pub struct Collection {
 }
 
 /// One version of one object.
-pub struct Stamp {
+pub struct ObjectVersion {
     pub key: ObjectKey,
     pub version: Option<String>,
 }
 
-impl Stamp {
+impl ObjectVersion {
     pub fn of(object: &impl Resource) -> Self {
         Self::of_metadata(object.meta())
     }
@@ -58,7 +58,7 @@ impl Stamp {
 pub struct Listing {
     /// The revision that the server answered from, if that is a number.
     pub revision: Option<u64>,
-    pub objects: Vec<Stamp>,
+    pub objects: Vec<ObjectVersion>,
 }
 
 impl Collection {
@@ -218,11 +218,11 @@ impl Collection {
             let text = self.list_text(path, &params, true, deadline).await?;
             let metadata = read_page(&text, |parsed, _| {
                 listing.objects.push(match parsed {
-                    Ok(WithMetadata::<Metadata> { metadata: it }) => Stamp {
+                    Ok(WithMetadata::<Metadata> { metadata: it }) => ObjectVersion {
                         key: ObjectKey::new(it.namespace.as_deref(), &it.name, &it.uid),
                         version: it.resource_version,
                     },
-                    Err(unreadable) => Stamp::of_metadata(&unreadable.meta),
+                    Err(unreadable) => ObjectVersion::of_metadata(&unreadable.meta),
                 });
             })?;
             listing.revision = metadata.resource_version.and_then(|it| it.parse().ok());

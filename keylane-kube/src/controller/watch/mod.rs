@@ -27,7 +27,7 @@ use kube::runtime::watcher::{self, Event};
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 
-pub(super) use self::collection::{Collection, Listing, Stamp};
+pub(super) use self::collection::{Collection, Listing, ObjectVersion};
 pub(super) use self::edits::{Edit, Fingerprint, hash_of};
 pub(super) use self::history::history;
 pub(super) use self::parse::{Parsed, Unreadable};

@@ -29,7 +29,7 @@ impl Unreadable {
     }
 
     /// kube's events have no room for it. As an error it keeps its place among them, also on its way
-    /// through a wrapper of the user's.
+    /// through a user's wrapper.
     pub fn into_error(mut self: Box<Self>, is_deleted: bool) -> watcher::Error {
         self.is_deleted = is_deleted;
         watcher::Error::WatchFailed(kube::Error::Service(self))

@@ -16,7 +16,7 @@ use tokio::time::Instant;
 use crate::moment::Moment;
 use crate::observable::Observable;
 
-/// What wakes a waiter, besides a list or a survey, which wake all.
+/// What wakes a waiter, besides a list or a comparison, which wake all.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Awaited {
     Revision(u64),
@@ -34,7 +34,7 @@ impl Awaited {
 }
 
 /// A waiter's place. The serial number tells apart those that wait for the same.
-type Place = (Awaited, u64);
+type WaiterId = (Awaited, u64);
 
 #[derive(Default)]
 pub struct Progress {
@@ -42,7 +42,7 @@ pub struct Progress {
     /// The latest moment that only a new list can bring the store up to.
     relist_wanted: Observable<Moment>,
     /// Held while the store is compared with the server, so that one comparison serves many.
-    pub survey: tokio::sync::Mutex<()>,
+    pub comparison: tokio::sync::Mutex<()>,
 }
 
 #[derive(Default)]
@@ -55,7 +55,7 @@ struct Inner {
     behind_since: Option<Instant>,
     outdated_up_to: u64,
     /// Sorted, so that an event wakes only its own. Dropping one wakes it.
-    waiters: BTreeMap<Place, oneshot::Sender<()>>,
+    waiters: BTreeMap<WaiterId, oneshot::Sender<()>>,
     next_serial: u64,
 }
 
@@ -75,12 +75,12 @@ impl Progress {
         self.update(is_reached, |inner| inner.reached = inner.reached.max(revision));
     }
 
-    pub fn note_event(&self, object: Awaited) {
+    pub fn record_event(&self, object: Awaited) {
         self.update((object, 0)..=(object, u64::MAX), |_| {});
     }
 
     /// Revisions may start again below the last, as after etcd was restored.
-    pub fn note_list(&self, newest_revision: u64, began: Moment) {
+    pub fn record_list(&self, newest_revision: u64, began: Moment) {
         self.update(.., |inner| {
             (inner.reached, inner.outdated_up_to) = (newest_revision, 0);
             inner.complete_as_of = inner.complete_as_of.max(began);
@@ -88,7 +88,7 @@ impl Progress {
     }
 
     /// The store agrees with a list of the server's that began at `began`.
-    pub fn note_survey(&self, began: Moment) {
+    pub fn record_comparison(&self, began: Moment) {
         self.update(.., |inner| inner.complete_as_of = inner.complete_as_of.max(began));
     }
 
@@ -102,7 +102,7 @@ impl Progress {
         (1..=self.inner.lock().outdated_up_to).contains(&revision)
     }
 
-    fn update(&self, woken: impl RangeBounds<Place>, change: impl FnOnce(&mut Inner)) {
+    fn update(&self, woken: impl RangeBounds<WaiterId>, change: impl FnOnce(&mut Inner)) {
         let mut inner = self.inner.lock();
         change(&mut inner);
         let woken: Vec<_> = inner.waiters.extract_if(woken, |_, _| true).collect();
@@ -128,7 +128,7 @@ impl Progress {
         self.relist_wanted.until(|wanted| wanted > moment).await;
     }
 
-    /// Notes that work goes on elsewhere, although the store does not cover `moment`.
+    /// Records that work goes on elsewhere, although the store does not cover `moment`.
     pub fn leave_behind(&self, moment: Moment) {
         let mut inner = self.inner.lock();
         inner.owed = inner.owed.max(moment);
@@ -161,14 +161,14 @@ impl Progress {
 
     fn register(&self, awaited: Awaited) -> (Registration<'_>, oneshot::Receiver<()>) {
         let ((waiter, woken), mut inner) = (oneshot::channel(), self.inner.lock());
-        let place = (awaited, inner.next_serial);
+        let id = (awaited, inner.next_serial);
         inner.next_serial += 1;
-        inner.waiters.insert(place, waiter);
-        (Registration(self, place), woken)
+        inner.waiters.insert(id, waiter);
+        (Registration(self, id), woken)
     }
 }
 
-struct Registration<'a>(&'a Progress, Place);
+struct Registration<'a>(&'a Progress, WaiterId);
 
 impl Drop for Registration<'_> {
     fn drop(&mut self) {

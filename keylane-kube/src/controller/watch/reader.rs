@@ -22,16 +22,16 @@ pub fn read_page<T: DeserializeOwned>(
     mut visit: impl FnMut(Parsed<T>, Content),
 ) -> kube::Result<Metadata> {
     let (mut metadata, mut is_list) = (Metadata::default(), false);
-    read_fields(page, |name, reader| {
+    read_fields(page, |name, cursor| {
         is_list |= name == "items";
         match name {
-            "kind" => reader.value().map(|kind: String| is_list |= kind.ends_with("List")),
-            "metadata" => reader.value().map(|value| metadata = value),
-            "items" if reader.peek() == Some('[') => reader.sequence('[', ']', |reader| {
-                reader.object().map(|(parsed, content)| visit(parsed, content))
+            "kind" => cursor.value().map(|kind: String| is_list |= kind.ends_with("List")),
+            "metadata" => cursor.value().map(|value| metadata = value),
+            "items" if cursor.peek() == Some('[') => cursor.sequence('[', ']', |cursor| {
+                cursor.object().map(|(parsed, content)| visit(parsed, content))
             }),
-            "items" => reader.value::<()>(),
-            _ => reader.value::<IgnoredAny>().map(drop),
+            "items" => cursor.value::<()>(),
+            _ => cursor.value::<IgnoredAny>().map(drop),
         }
     })?;
     // To take a `Table` or a `Status` for an empty list would make every object look deleted.
@@ -54,14 +54,14 @@ pub enum Line<'a, T> {
 pub fn read_line<T: DeserializeOwned>(line: &str) -> kube::Result<Line<'_, T>> {
     let is_change = |r#type: &str| matches!(r#type, "ADDED" | "MODIFIED" | "DELETED");
     let (mut r#type, mut parsed, mut text) = (None::<String>, None, None);
-    let read = read_fields(line, |name, reader| match name {
-        "type" => reader.value().map(|value| r#type = value),
+    let read = read_fields(line, |name, cursor| match name {
+        "type" => cursor.value().map(|value| r#type = value),
         // The type comes first, unless a proxy has sorted the fields.
         "object" if r#type.as_deref().is_some_and(is_change) => {
-            reader.object().map(|object| parsed = Some(object))
+            cursor.object().map(|object| parsed = Some(object))
         }
-        "object" => reader.raw_object().map(|object| text = Some(object)),
-        _ => reader.value::<IgnoredAny>().map(drop),
+        "object" => cursor.raw_object().map(|object| text = Some(object)),
+        _ => cursor.value::<IgnoredAny>().map(drop),
     });
     if read.is_err() && serde_json::from_str::<IgnoredAny>(line).is_err_and(|it| it.is_eof()) {
         return Ok(Line::Nothing);
@@ -71,7 +71,7 @@ pub fn read_line<T: DeserializeOwned>(line: &str) -> kube::Result<Line<'_, T>> {
         "BOOKMARK" => text.map(Line::Bookmark),
         "ERROR" => text.map(Line::Error),
         other if is_change(other) => {
-            let (object, content) = parsed.or_else(|| Reader(text?.0).object())?;
+            let (object, content) = parsed.or_else(|| Cursor(text?.0).object())?;
             Some(Line::Change { object, content, is_delete: other == "DELETED" })
         }
         _ => text.map(|_| Line::Nothing),
@@ -82,16 +82,16 @@ pub fn read_line<T: DeserializeOwned>(line: &str) -> kube::Result<Line<'_, T>> {
 /// Has `read_value` read the value of each field of `text`, which is one JSON object.
 fn read_fields<'a>(
     text: &'a str,
-    mut read_value: impl FnMut(&str, &mut Reader<'a>) -> Option<()>,
+    mut read_value: impl FnMut(&str, &mut Cursor<'a>) -> Option<()>,
 ) -> kube::Result<()> {
-    let mut reader = Reader(text);
-    let read = reader.sequence('{', '}', |reader| {
-        let name: String = reader.value()?;
-        reader.skip(':')?;
-        read_value(&name, reader)
+    let mut cursor = Cursor(text);
+    let read = cursor.sequence('{', '}', |cursor| {
+        let name: String = cursor.value()?;
+        cursor.skip(':')?;
+        read_value(&name, cursor)
     });
-    let read = read.filter(|()| reader.peek().is_none());
-    read.ok_or_else(|| malformed_at(text.len() - reader.0.len()))
+    let read = read.filter(|()| cursor.peek().is_none());
+    read.ok_or_else(|| malformed_at(text.len() - cursor.0.len()))
 }
 
 /// serde's message may quote the reply, so this gives only the place.
@@ -100,9 +100,9 @@ fn malformed_at(position: usize) -> kube::Error {
 }
 
 /// The text that is left. A value that cannot be read is not taken off it.
-struct Reader<'a>(&'a str);
+struct Cursor<'a>(&'a str);
 
-impl<'a> Reader<'a> {
+impl<'a> Cursor<'a> {
     fn peek(&mut self) -> Option<char> {
         self.0 = self.0.trim_ascii_start();
         self.0.chars().next()
@@ -150,13 +150,13 @@ impl<'a> Reader<'a> {
     }
 
     fn object<T: DeserializeOwned>(&mut self) -> Option<(Parsed<T>, Content)> {
-        let mut reader = Reader(self.0);
-        reader.skip('{')?;
-        let mut fields = Fields { reader, name: None, content: DefaultHasher::new() };
+        let mut cursor = Cursor(self.0);
+        cursor.skip('{')?;
+        let mut fields = Fields { cursor, name: None, content: DefaultHasher::new() };
         if let Ok(Ok(object)) = catch("parsing it", || T::deserialize(&mut fields))
-            && fields.reader.skip('}').is_some()
+            && fields.cursor.skip('}').is_some()
         {
-            *self = fields.reader;
+            *self = fields.cursor;
             return Some((Ok(object), Some(fields.content.finish())));
         }
         // It is parsed once more by itself, for the cause.
@@ -167,7 +167,7 @@ impl<'a> Reader<'a> {
 /// Hands serde the fields of one object, and so learns where the text of each begins and ends. A second
 /// pass over the text would make a list a third slower.
 struct Fields<'a> {
-    reader: Reader<'a>,
+    cursor: Cursor<'a>,
     /// The latest, in its quotes.
     name: Option<&'a str>,
     content: DefaultHasher,
@@ -180,13 +180,13 @@ impl<'a> MapAccess<'a> for Fields<'a> {
         &mut self,
         seed: S,
     ) -> Result<Option<S::Value>, Error> {
-        if self.reader.peek() == Some('}') {
+        if self.cursor.peek() == Some('}') {
             return Ok(None);
         }
         if self.name.is_some() {
-            self.reader.skip(',').ok_or_else(|| Error::custom("no comma"))?;
+            self.cursor.skip(',').ok_or_else(|| Error::custom("no comma"))?;
         }
-        let (key, name) = self.reader.value_and_text(seed)?;
+        let (key, name) = self.cursor.value_and_text(seed)?;
         self.name = Some(name);
         Ok(Some(key))
     }
@@ -194,8 +194,8 @@ impl<'a> MapAccess<'a> for Fields<'a> {
     fn next_value_seed<S: DeserializeSeed<'a>>(&mut self, seed: S) -> Result<S::Value, Error> {
         // The items of a list may lack the two that name their kind.
         const LEFT_OUT: [&str; 4] = ["\"apiVersion\"", "\"kind\"", "\"metadata\"", "\"status\""];
-        self.reader.skip(':').ok_or_else(|| Error::custom("no colon"))?;
-        let (value, text) = self.reader.value_and_text(seed)?;
+        self.cursor.skip(':').ok_or_else(|| Error::custom("no colon"))?;
+        let (value, text) = self.cursor.value_and_text(seed)?;
         if let Some(name) = self.name.filter(|name| !LEFT_OUT.contains(name)) {
             (name, text).hash(&mut self.content);
         }
@@ -254,7 +254,7 @@ mod tests {
 
     #[test]
     fn the_content_is_all_but_the_kind_the_metadata_and_the_status() {
-        let content = |text: &str| Reader(text).object::<serde_json::Value>().unwrap().1.unwrap();
+        let content = |text: &str| Cursor(text).object::<serde_json::Value>().unwrap().1.unwrap();
         let listed = content(r#"{"metadata":{"a":1},"spec":{"b":"},"},"n":1}"#);
         let watched =
             r#"{ "kind":"K", "apiVersion":"v1", "spec" : {"b":"},"} , "n":1, "status":[] }"#;

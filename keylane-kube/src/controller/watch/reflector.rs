@@ -8,7 +8,7 @@
 //! | A page fails | The same page after a 429, and otherwise a new list: in one piece if its token expired |
 //! | A streaming list fails | A plain list |
 //! | A watch finds no server, or gets a 429 | The same watch |
-//! | A watch gets no reply | The same watch, with a timeout that is shorter than our patience |
+//! | A watch gets no reply | The same watch, with a timeout that is shorter than our deadline |
 //! | A watch's version is too old, too new or invalid, or its kind is gone | A new list |
 //! | An error event, or a line that makes no sense | A new list |
 //! | A watch is refused otherwise, or closes at once | The same watch, and a new list after three in a row |
@@ -145,7 +145,7 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
         let (asked, deadline) = (Instant::now(), self.state.list_deadline());
         let limit = self.config.page_size.filter(|_| !self.avoids_pages);
         let reply = self.collection.page::<T>(limit, token.clone(), deadline);
-        let reply = minding_silence(&self.state, reply).await;
+        let reply = reporting_delay(&self.state, reply).await;
         let error = match reply.and_then(|text| self.take_page(&text)) {
             Ok(next) => return next,
             Err(error) => Error::InitialListFailed(error),
@@ -166,7 +166,7 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
 
     fn take_page(&mut self, text: &str) -> kube::Result<Phase> {
         let metadata = read_page(text, |parsed, content| {
-            self.note_read(&parsed, content);
+            self.record_read(&parsed, content);
             self.ready.push_back(parsed.map(Event::InitApply).map_err(|it| it.into_error(false)));
         })?;
         let token = metadata.r#continue.filter(|token| !token.is_empty());
@@ -194,18 +194,18 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
             Err(error) => error,
         };
         // The server may not know streaming lists.
-        self.avoids_streaming = !is_passing(&error);
+        self.avoids_streaming = !is_transient(&error);
         self.fail(error, Phase::BeforeList)
     }
 
     async fn try_streaming_list(&mut self, lines: Option<Lines>) -> watcher::Result<Phase> {
         let Some(mut lines) = lines else {
             let open = self.collection.watch::<T>(self.params(), None, self.state.open_deadline());
-            let lines = minding_silence(&self.state, open).await;
+            let lines = reporting_delay(&self.state, open).await;
             return Ok(Phase::StreamingList(Some(lines.map_err(Error::WatchStartFailed)?)));
         };
         let deadline = self.state.list_deadline();
-        let line = match minding_silence(&self.state, timeout(deadline, lines.next())).await {
+        let line = match reporting_delay(&self.state, timeout(deadline, lines.next())).await {
             Ok(Some(Ok(line))) => line,
             Ok(_) => return Err(broken("the streaming list ended early")),
             Err(_) => return Err(Error::WatchFailed(no_reply(deadline))),
@@ -254,27 +254,27 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
         }
         match status_of(&error) {
             Some(status) if rules_out_version(status) => self.fail(error, Phase::BeforeList),
-            _ if is_passing(&error) => self.fail(error, Phase::BeforeWatch),
+            _ if is_transient(&error) => self.fail(error, Phase::BeforeWatch),
             _ => self.fail_at_version(error),
         }
     }
 
     async fn read_watch(&mut self, mut lines: Lines, has_worked: bool) -> Phase {
-        let patience = match self.config.timeout.unwrap_or(*WATCH_SECONDS.end()) {
+        let max_wait = match self.config.timeout.unwrap_or(*WATCH_SECONDS.end()) {
             _ if !has_worked => OPEN_LONG_ENOUGH,
             0 => Duration::MAX,
             seconds => Duration::from_secs(seconds.into()) + SILENCE_MARGIN,
         };
-        let line = match timeout(patience, lines.next()).await {
+        let line = match timeout(max_wait, lines.next()).await {
             Ok(Some(Ok(line))) => line,
             Err(_) if !has_worked => {
-                self.note_working();
+                self.record_working();
                 return Phase::Watch { lines, has_worked: true };
             }
             _ if has_worked => return Phase::BeforeWatch,
             // Its headers came only with its end.
             Ok(None) if self.short_watches > 0 && self.began.1.elapsed() >= OPEN_LONG_ENOUGH => {
-                self.note_working();
+                self.record_working();
                 return Phase::BeforeWatch;
             }
             // One such end is routine, as when a server shuts down.
@@ -287,7 +287,7 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
         let before = (!has_worked).then(|| self.version.clone());
         match self.take_line(&line, false) {
             Ok(_) if before.is_some_and(|before| before != self.version) => {
-                self.note_working();
+                self.record_working();
                 Phase::Watch { lines, has_worked: true }
             }
             Ok(_) => Phase::Watch { lines, has_worked },
@@ -298,7 +298,7 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
         }
     }
 
-    fn note_working(&mut self) {
+    fn record_working(&mut self) {
         (self.failed_watches, self.avoids_streaming, self.avoids_pages) = (0, false, false);
         self.retry.recover();
     }
@@ -325,7 +325,7 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
             (false, true) => Event::Delete,
             (false, false) => Event::Apply,
         };
-        self.note_read(&parsed, content);
+        self.record_read(&parsed, content);
         let meta = parsed.as_ref().map_or_else(|unreadable| &unreadable.meta, T::meta);
         self.resume_after(meta.resource_version.clone())?;
         self.ready.push_back(parsed.map(event).map_err(|it| it.into_error(is_delete)));
@@ -337,10 +337,10 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
         Ok(())
     }
 
-    fn note_read(&self, parsed: &Parsed<T>, content: Content) {
+    fn record_read(&self, parsed: &Parsed<T>, content: Content) {
         if let Ok(object) = parsed {
             let content = content.filter(|_| !T::metadata_api());
-            self.state.fingerprints.note_read(object.meta(), content);
+            self.state.fingerprints.record_read(object.meta(), content);
         }
     }
 
@@ -362,7 +362,7 @@ impl<T: Resource + DeserializeOwned> Reflector<T> {
 }
 
 /// Awaits a part of a list, and tells those who wait for that list if it takes long.
-async fn minding_silence<F: Future>(state: &WatchState, reply: F) -> F::Output {
+async fn reporting_delay<F: Future>(state: &WatchState, reply: F) -> F::Output {
     let mut reply = pin!(reply);
     if let Ok(output) = timeout(OUT_OF_REACH_AFTER, &mut reply).await {
         return output;
@@ -372,7 +372,7 @@ async fn minding_silence<F: Future>(state: &WatchState, reply: F) -> F::Output {
 }
 
 /// Whether the error is about the server's state, so that a list would only add to its load.
-fn is_passing(error: &Error) -> bool {
+fn is_transient(error: &Error) -> bool {
     found_no_server(error) || status_of(error).is_some_and(|status| status.code == 429)
 }
 

@@ -39,7 +39,7 @@ impl Retry {
         Self { state, backoff, was_gone: false, keeps_backoff: false, pause: None }
     }
 
-    /// Notes that a watch works.
+    /// Records that a watch works.
     pub fn recover(&mut self) {
         self.was_gone = false;
         if !std::mem::take(&mut self.keeps_backoff) {
@@ -48,7 +48,7 @@ impl Retry {
         self.state.succeed(Success::Watch);
     }
 
-    /// Notes the error of a try that began at `began`, and has been failing since `time`.
+    /// Records the error of a try that began at `began`, and has been failing since `time`.
     pub fn fail(&mut self, error: &Error, (began, time): (Moment, Instant), lists_again: bool) {
         let (state, now, status) = (&self.state, Instant::now(), status_of(error));
         let code = status.map(|status| status.code);
@@ -86,7 +86,7 @@ impl Retry {
             state.set_out_of_reach(true);
         }
         let mut resume_at = now + pause;
-        match state.patience().map(|patience| since + patience) {
+        match state.max_wait().map(|max_wait| since + max_wait) {
             Some(verdict) if verdict <= now => state.set_stalled(true),
             // Try once more in time, so that the verdict is neither late nor on old evidence.
             Some(verdict) => resume_at = resume_at.min(verdict),
@@ -108,7 +108,7 @@ impl Retry {
         let pause = async {
             tokio::join!(
                 judge(Some(OUT_OF_REACH_AFTER), WatchState::set_out_of_reach),
-                judge(state.patience(), WatchState::set_stalled),
+                judge(state.max_wait(), WatchState::set_stalled),
                 sleep_until(resume_at),
             )
         };

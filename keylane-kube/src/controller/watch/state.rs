@@ -21,12 +21,12 @@ pub struct WatchState {
     pub path: String,
     pub namespace: Option<String>,
     /// The shortest lease duration of the replicas whose objects these are. Without one there is
-    /// nobody to make way for, and no stall.
+    /// no replica to take over, and so no stall.
     lease: Mutex<Option<Duration>>,
     /// How long a list may be silent, once the server has shown that it needs longer than usual.
     longer_list_deadline: Mutex<Duration>,
     pub failure: Mutex<Option<Failure>>,
-    /// The failure has outlasted our [`patience`](Self::patience).
+    /// The failure has outlasted our [`max_wait`](Self::max_wait).
     is_stalled: AtomicBool,
     /// It is refused, or has failed or been silent for so long that others should not wait for it.
     is_out_of_reach: AtomicBool,
@@ -119,9 +119,9 @@ impl WatchState {
         self.is_not_installed.load(Ordering::SeqCst)
     }
 
-    /// Notes that the kind is not installed, and that the store has none of it. That holds until a list.
-    pub fn note_not_installed(&self, as_of: Moment) {
-        self.progress.note_survey(as_of);
+    /// Records that the kind is not installed, and that the store has none of it. That holds until a list.
+    pub fn record_not_installed(&self, as_of: Moment) {
+        self.progress.record_comparison(as_of);
         self.set(&self.is_not_installed, true);
     }
 
@@ -164,11 +164,11 @@ impl WatchState {
     }
 
     /// How long failures may last. A replica that cannot renew its Lease stops work as soon.
-    pub fn patience(&self) -> Option<Duration> {
+    pub fn max_wait(&self) -> Option<Duration> {
         self.lease().map(|lease| lease / 3 * 2)
     }
 
-    /// Notes an error from `time`, and returns when the errors began.
+    /// Records an error from `time`, and returns when the errors began.
     pub fn fail(
         &self,
         time: Instant,

@@ -77,7 +77,7 @@ impl ClusterLimit {
             tickets: 0.into(),
             holders: Mutex::default(),
             kind: OnceLock::new(),
-            witnesses: Mutex::default(),
+            idle_checks: Mutex::default(),
         });
         let (writer, inbox) = mpsc::unbounded_channel();
         tokio::spawn(LeaseWriter::open(shared.clone()).await?.run(inbox));
@@ -88,7 +88,7 @@ impl ClusterLimit {
         self.shared.store.failures()
     }
 
-    /// Gives `name` a slot until it is released, or else a place in line and a ticket.
+    /// Gives `name` a slot until it is released, or else a place in the wait queue and a ticket.
     ///
     /// A holder that asks again succeeds and takes no second slot; a waiter that asks again keeps
     /// its place. A ticket only says when to ask again, and the answer can then still be no.
@@ -115,7 +115,7 @@ impl ClusterLimit {
         Ok(if admitted { Ok(()) } else { Err(ClusterTicket { called, turn: Some(turn) }) })
     }
 
-    /// As [`admit`](Self::admit), but it never joins the line. It never overtakes a waiter either,
+    /// As [`admit`](Self::admit), but it never joins the wait queue. It never overtakes a waiter either,
     /// on any replica. Returns whether `name` has a slot.
     ///
     /// Each refusal costs one read of the whole Lease, so do not poll with it.
@@ -148,7 +148,7 @@ impl ClusterLimit {
     ///
     /// # Cancel safety
     ///
-    /// As for `admit`. The name loses its place in line.
+    /// As for `admit`. The name loses its place in the wait queue.
     pub async fn wait_for_slot(&self, name: &(impl SlotName + ?Sized)) -> Result<(), Error> {
         let mut _turn = None;
         while let Err(ticket) = self.admit(name).await? {
@@ -157,7 +157,7 @@ impl ClusterLimit {
         Ok(())
     }
 
-    /// Frees the slot of `name`, and its place in this replica's line. Returns whether it freed a
+    /// Frees the slot of `name`, and its place in this replica's wait queue. Returns whether it freed a
     /// slot, which is so for just one of several calls that race. A slot that is asked for again
     /// during the call is kept.
     ///
@@ -170,7 +170,7 @@ impl ClusterLimit {
     /// The release may or may not be made. It is safe to repeat.
     pub async fn release(&self, name: &(impl SlotName + ?Sized)) -> Result<bool, Error> {
         let (name, store) = (checked(name)?, &self.shared.store);
-        self.send(Message::LeaveLine { name: name.clone() });
+        self.send(Message::LeaveQueue { name: name.clone() });
         let Some(stored) = store.timing.persist(|| store.fetch_document()).await? else {
             return Ok(false);
         };
@@ -210,7 +210,7 @@ impl ClusterLimit {
         self.shared.holders.lock().len()
     }
 
-    /// The names in line on this replica.
+    /// The names in the wait queue on this replica.
     pub fn waiting(&self) -> usize {
         self.shared.waiting.load(Relaxed)
     }

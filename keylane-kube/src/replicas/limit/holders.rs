@@ -28,7 +28,7 @@ pub struct Holding {
     /// A controller has seen the operation end since then.
     pub finished: bool,
     /// Another replica has had a stamp on it, perhaps for an operation that we have yet to see.
-    pub was_foreign: bool,
+    pub was_stamped_by_other: bool,
 }
 
 pub type Holders = BTreeMap<String, Holding>;
@@ -44,7 +44,8 @@ pub fn update(holders: &mut Holders, ledger: &Ledger, replica: &str) {
                 held_since: known.map_or(now, |known| known.held_since),
                 stamped_since: now,
                 finished: false,
-                was_foreign: !stamp.is_by(replica) || known.is_some_and(|known| known.was_foreign),
+                was_stamped_by_other: !stamp.is_by(replica)
+                    || known.is_some_and(|known| known.was_stamped_by_other),
             };
             holders.insert(name.clone(), holding);
         }

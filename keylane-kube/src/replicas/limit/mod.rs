@@ -2,18 +2,18 @@
 
 mod handle;
 mod holders;
-mod line;
 mod listing;
 mod name;
 mod requests;
 mod shared;
 mod ticket;
 mod upkeep;
+mod wait_queue;
 mod writer;
 
 pub use self::handle::ClusterLimit;
 pub use self::holders::ClusterHolder;
 pub use self::listing::ClusterListing;
 pub use self::name::SlotName;
-pub(crate) use self::shared::Witness;
+pub(crate) use self::shared::IdleCheck;
 pub use self::ticket::{ClusterTicket, ClusterTurn};

@@ -6,7 +6,7 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::holders::{Holders, Holding};
-use super::line::Line;
+use super::wait_queue::WaitQueue;
 use crate::replicas::Error;
 use crate::replicas::protocol::ledger::{Change, Ledger, NoRoom, Stamp};
 use crate::replicas::protocol::limit::{Admission, Ask, Edit, Plan, Wants};
@@ -15,7 +15,7 @@ use crate::replicas::timing::Timing;
 pub type Reply = oneshot::Sender<Result<bool, Error>>;
 
 pub enum Message {
-    /// Is told whether the name has a slot. With a ticket, it joins the line.
+    /// Is told whether the name has a slot. With a ticket, it joins the wait queue.
     Ask {
         name: String,
         is_start: bool,
@@ -31,7 +31,7 @@ pub enum Message {
         name: String,
         ticket: u64,
     },
-    LeaveLine {
+    LeaveQueue {
         name: String,
     },
     LimitChanged,
@@ -61,22 +61,22 @@ pub struct Requests {
     serial: u64,
     /// The size that new stamps are made for.
     pub limit: usize,
-    pub line: Line,
+    pub wait_queue: WaitQueue,
     asks: Vec<OpenAsk>,
     edits: Vec<OpenEdit>,
 }
 
 impl Requests {
     pub fn new(replica: String, timing: Timing) -> Self {
-        let (line, asks, edits) = Default::default();
-        Self { replica, timing, serial: 0, limit: 0, line, asks, edits }
+        let (wait_queue, asks, edits) = Default::default();
+        Self { replica, timing, serial: 0, limit: 0, wait_queue, asks, edits }
     }
 
     pub fn receive(&mut self, message: Message) {
         match message {
             Message::Ask { name, is_start, ticket, reply } => {
                 if let Some((ticket, call)) = ticket {
-                    self.line.join(&name, ticket, call);
+                    self.wait_queue.join(&name, ticket, call);
                 }
                 let (stamp, give_up) = self.next_stamp();
                 self.asks.push(OpenAsk {
@@ -87,8 +87,8 @@ impl Requests {
                 });
             }
             Message::Edit { changes, reply } => self.add_edit(changes, reply),
-            Message::DropTicket { name, ticket } => self.line.drop_ticket(&name, ticket),
-            Message::LeaveLine { name } => self.line.remove(&name),
+            Message::DropTicket { name, ticket } => self.wait_queue.drop_ticket(&name, ticket),
+            Message::LeaveQueue { name } => self.wait_queue.remove(&name),
             Message::LimitChanged => {}
         }
     }
@@ -122,28 +122,28 @@ impl Requests {
 
     /// Forgets each [`Change::ReleaseOwn`] of a slot that has our stamp over another replica's.
     pub fn spare_inherited(&mut self, holders: &Holders) {
-        let is_inherited = |it: &Holding| it.was_foreign && it.stamp.is_by(&self.replica);
+        let is_inherited = |it: &Holding| it.was_stamped_by_other && it.stamp.is_by(&self.replica);
         self.edits.retain(|open| match &open.edit.changes[..] {
             [(name, Change::ReleaseOwn)] => !holders.get(name).is_some_and(is_inherited),
             _ => true,
         });
     }
 
-    pub fn wants(&self, limit: usize, pass_over: bool) -> Wants<'_, Line> {
+    pub fn wants(&self, limit: usize, pass_over: bool) -> Wants<'_, WaitQueue> {
         let edits = self.edits.iter().map(|open| &open.edit).collect();
         let asks = self.asks.iter().map(|open| &open.ask).collect();
-        Wants { replica: &self.replica, limit, waiters: &self.line, edits, asks, pass_over }
+        Wants { replica: &self.replica, limit, waiters: &self.wait_queue, edits, asks, pass_over }
     }
 
     /// Learns that the write numbered `receipt` was stored.
-    pub fn note_receipt(&mut self, receipt: u64) {
+    pub fn record_receipt(&mut self, receipt: u64) {
         for open in &mut self.edits {
             open.freed |= open.freed_in.contains(&receipt);
         }
     }
 
-    /// Notes what the write numbered `write` does if it is stored. True if it needs a receipt.
-    pub fn note_write(&mut self, plan: &Plan, write: u64) -> bool {
+    /// Records what the write numbered `write` does if it is stored. True if it needs a receipt.
+    pub fn record_write(&mut self, plan: &Plan, write: u64) -> bool {
         for (open, admission) in self.asks.iter_mut().zip(&plan.asks) {
             match admission {
                 Ok(Admission::NewSlot) => open.made_slot = true,
@@ -210,7 +210,7 @@ impl Requests {
         });
         if error.is_unreadable() {
             // No slot will come. Waiters ask again, and so hear why.
-            self.line.clear();
+            self.wait_queue.clear();
             self.edits.clear();
         }
     }

@@ -10,7 +10,7 @@ use crate::replicas::protocol::ledger::Ledger;
 use crate::replicas::store::Store;
 
 /// A controller that keeps limits in step with its objects.
-pub trait Witness: Send + Sync {
+pub trait IdleCheck: Send + Sync {
     /// Whether it has the object of `slot`, and that object does not count against its limit number `limit`.
     fn sees_idle(&self, limit: usize, slot: &str) -> bool;
 }
@@ -26,7 +26,7 @@ pub(super) struct Shared {
     /// The kind of object whose controller keeps the slots in step.
     pub kind: OnceLock<String>,
     /// Each with the number that it has for this limit.
-    pub witnesses: Mutex<Vec<(Weak<dyn Witness>, usize)>>,
+    pub idle_checks: Mutex<Vec<(Weak<dyn IdleCheck>, usize)>>,
 }
 
 impl Shared {
@@ -37,8 +37,8 @@ impl Shared {
     /// Whether a controller has the object of the slot `name`, and that object is not in flight.
     pub fn is_idle(&self, name: &str) -> bool {
         // A copy, because they call the user's closures.
-        let witnesses = self.witnesses.lock().clone();
-        witnesses
+        let idle_checks = self.idle_checks.lock().clone();
+        idle_checks
             .iter()
             .any(|(it, limit)| it.upgrade().is_some_and(|it| it.sees_idle(*limit, name)))
     }

@@ -1,4 +1,4 @@
-//! A refused name's place in line.
+//! A refused name's place in the wait queue.
 
 use std::fmt;
 use std::pin::Pin;
@@ -13,7 +13,7 @@ use super::requests::Message;
 ///
 /// # Cancel safety
 ///
-/// A name loses its place in line once all its tickets and turns are dropped.
+/// A name loses its place in the wait queue once all its tickets and turns are dropped.
 #[derive(Debug)]
 #[must_use = "the name loses its place in line when the ticket is dropped"]
 pub struct ClusterTicket {
@@ -30,7 +30,7 @@ impl Future for ClusterTicket {
     }
 }
 
-/// Keeps a name's place in line from the end of its [`ClusterTicket`] until it has asked again.
+/// Keeps a name's place in the wait queue from the end of its [`ClusterTicket`] until it has asked again.
 #[must_use = "the name loses its place in line when the turn is dropped"]
 pub struct ClusterTurn {
     pub(super) name: String,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::handle::ClusterLimit;
 use super::requests::Message;
-use super::shared::Witness;
+use super::shared::IdleCheck;
 use crate::replicas::protocol::ledger::{Change, LedgerExtra, Stamp};
 
 /// A slot as it was at one moment.
@@ -15,16 +15,16 @@ pub(crate) struct SeenSlot {
     /// How long nobody has asked for it, at least.
     pub age: Duration,
     /// An operation of that name has ended since anybody asked for it.
-    pub landed: bool,
+    pub finished: bool,
     stamp: Stamp,
 }
 
 impl ClusterLimit {
-    /// `number` is what `witness` calls this limit.
-    pub(crate) fn add_witness(&self, witness: Weak<dyn Witness>, number: usize) {
-        let mut witnesses = self.shared.witnesses.lock();
-        witnesses.retain(|(it, _)| it.strong_count() > 0);
-        witnesses.push((witness, number));
+    /// `number` is what `check` calls this limit.
+    pub(crate) fn add_idle_check(&self, check: Weak<dyn IdleCheck>, number: usize) {
+        let mut idle_checks = self.shared.idle_checks.lock();
+        idle_checks.retain(|(it, _)| it.strong_count() > 0);
+        idle_checks.push((check, number));
     }
 
     /// Says that this handle's slots are for objects of `kind`. Fails with another kind if one was
@@ -36,7 +36,7 @@ impl ClusterLimit {
         kinds.find(|other| *other != kind).cloned().map_or(Ok(()), Err)
     }
 
-    pub(crate) fn note_in_flight(&self, name: String) {
+    pub(crate) fn record_in_flight(&self, name: String) {
         self.post(name, Change::AdoptIfAbsent);
     }
 
@@ -44,10 +44,10 @@ impl ClusterLimit {
     /// the strength of a newer state than we have seen, so such a slot is only marked.
     ///
     /// Returns whether there is such a slot.
-    pub(crate) fn note_landed(&self, name: String) -> bool {
+    pub(crate) fn record_finished(&self, name: String) -> bool {
         let mut holders = self.shared.holders.lock();
-        let foreign = holders.get_mut(&name).filter(|holding| holding.was_foreign);
-        let marked = foreign.map(|holding| holding.finished = true).is_some();
+        let by_other = holders.get_mut(&name).filter(|holding| holding.was_stamped_by_other);
+        let marked = by_other.map(|holding| holding.finished = true).is_some();
         self.post(name, Change::ReleaseOwn);
         marked
     }
@@ -57,7 +57,7 @@ impl ClusterLimit {
         let slots = holders.iter().map(|(name, holding)| SeenSlot {
             name: name.clone(),
             age: holding.stamped_since.elapsed(),
-            landed: holding.finished,
+            finished: holding.finished,
             stamp: holding.stamp.clone(),
         });
         slots.collect()

@@ -15,7 +15,7 @@ use crate::replicas::Error;
 use crate::replicas::metrics::{Gauge, LIMIT_HOLDERS, LIMIT_SIZE, LIMIT_WAITERS};
 use crate::replicas::protocol::ledger::{Ledger, LedgerExtra};
 use crate::replicas::protocol::limit::{Plan, Waiters, plan};
-use crate::replicas::protocol::turns::{Situation, Turn, TurnRequest, Turns};
+use crate::replicas::protocol::pacing::{Decision, Pacer, PacerInput, Reservation};
 use crate::replicas::store::{Contents, SideLeases, Stored, room_in};
 
 /// One version of the Lease, parsed. No Lease reads as an empty ledger.
@@ -45,8 +45,8 @@ pub struct LeaseWriter {
     shared: Arc<Shared>,
     version: Version,
     requests: Requests,
-    turns: Turns,
-    side_leases: SideLeases<TurnRequest>,
+    pacer: Pacer,
+    side_leases: SideLeases<Reservation>,
     /// Numbers our writes, for their receipts.
     writes: u64,
     /// The revision that our last write was based on. While the Lease is still at that revision the
@@ -72,7 +72,7 @@ impl LeaseWriter {
         let mut writer = Self {
             version: Version::default(),
             requests: Requests::new(id.clone(), store.timing),
-            turns: Turns::new(id.clone(), store.timing),
+            pacer: Pacer::new(id.clone(), store.timing),
             side_leases: SideLeases::new(id.clone()),
             writes: 0,
             last_base: None,
@@ -139,7 +139,7 @@ impl LeaseWriter {
         inbox: &mut UnboundedReceiver<Message>,
     ) {
         let (store, is_lasting) = (&self.shared.store, !error.is_transient());
-        store.failures().note_if_unreadable(error);
+        store.failures().record_if_unreadable(error);
         let until = Instant::now() + store.timing.pause_after(error, failures);
         loop {
             let message = tokio::select! {
@@ -165,13 +165,13 @@ impl LeaseWriter {
         let (now, limit) = (Instant::now(), self.shared.limit.load(Relaxed));
         let Version { stored, ledger, .. } = &self.version;
         let free = limit.saturating_sub(ledger.slots.len());
-        self.turns.observe(ledger, free, now);
-        let pass_over_at = self.turns.pass_over_at(ledger);
+        self.pacer.observe(ledger, free, now);
+        let pass_over_at = self.pacer.pass_over_at(ledger);
         let wants = self.requests.wants(limit, pass_over_at.is_some_and(|at| at <= now));
         let plan = plan(ledger, room_in(stored.as_deref()), &wants);
         let round_trip = self.shared.store.round_trip();
         for name in &plan.due {
-            if self.requests.line.call(name, now) {
+            if self.requests.wait_queue.call(name, now) {
                 self.gather_until = now + round_trip / 2;
             }
         }
@@ -179,37 +179,37 @@ impl LeaseWriter {
         let is_in_doubt = self.last_base == Some(self.version.revision());
         if plan.ledger == *ledger && !is_in_doubt {
             self.complete(&plan);
-            let patience = self.shared.store.timing.renew_every();
-            let skip_at = self.requests.line.skip_absent(&plan.due, patience, now);
+            let max_wait = self.shared.store.timing.renew_every();
+            let skip_at = self.requests.wait_queue.skip_absent(&plan.due, max_wait, now);
             return Ok(Next::Idle(
                 pass_over_at.filter(|at| *at > now).into_iter().chain(skip_at).min(),
             ));
         }
         let is_gathering = now < self.gather_until && !plan.due.is_empty();
-        let turn = if is_gathering {
-            Turn::WaitUntil(self.gather_until)
+        let decision = if is_gathering {
+            Decision::WaitUntil(self.gather_until)
         } else {
-            self.next_turn(free, now)
+            self.next_decision(free, now)
         };
-        match turn {
-            Turn::Write { served } => {
+        match decision {
+            Decision::Write { served } => {
                 if self.write(&plan, served).await? {
                     // Before the callers go on, so that they find their slots in `holders`.
                     self.shared.publish(&plan.ledger);
                     self.complete(&plan);
                 } else {
-                    self.turns.lost_race(round_trip, fastrand::f64(), Instant::now());
+                    self.pacer.lost_race(round_trip, fastrand::f64(), Instant::now());
                 }
             }
-            Turn::Ask => {
+            Decision::Ask => {
                 let round_trip_millis = round_trip.as_millis() as u32;
-                self.side_leases.post(&self.shared.store, &TurnRequest { round_trip_millis }).await;
+                self.side_leases.post(&self.shared.store, &Reservation { round_trip_millis }).await;
             }
-            Turn::WaitUntil(until) => {
-                self.shared.waiting.store(self.requests.line.len(), Relaxed);
-                // A ticket promises a place, so it waits for the write that joins the line.
-                let is_in_line = |ledger: &Ledger| ledger.line.contains(&self.shared.id);
-                if is_in_line(&self.version.ledger) || !is_in_line(&plan.ledger) {
+            Decision::WaitUntil(until) => {
+                self.shared.waiting.store(self.requests.wait_queue.len(), Relaxed);
+                // A ticket promises a place, so it waits for the write that joins the wait queue.
+                let is_queued = |ledger: &Ledger| ledger.wait_queue.contains(&self.shared.id);
+                if is_queued(&self.version.ledger) || !is_queued(&plan.ledger) {
                     self.requests.refuse(&plan, &self.version.ledger);
                 }
                 return Ok(Next::HoldBack(until));
@@ -218,7 +218,7 @@ impl LeaseWriter {
         Ok(Next::Round)
     }
 
-    /// Takes in the newest version that is known.
+    /// Records the newest version that is known.
     fn read(&mut self) -> Result<(), Error> {
         let stored = self.shared.store.document();
         if stored.as_ref().map_or(0, |stored| stored.revision) == self.version.revision() {
@@ -228,34 +228,36 @@ impl LeaseWriter {
         let extra: LedgerExtra = stored.as_ref().map(|stored| stored.extra()).unwrap_or_default();
         self.shared.publish(&ledger);
         if let Some(receipt) = extra.receipt_of(&self.shared.id) {
-            self.requests.note_receipt(receipt);
+            self.requests.record_receipt(receipt);
         }
         self.version = Version { stored, ledger, extra };
         Ok(())
     }
 
-    fn next_turn(&mut self, free: usize, now: Instant) -> Turn {
+    fn next_decision(&mut self, free: usize, now: Instant) -> Decision {
         let (store, version) = (&self.shared.store, &self.version);
         let can_ask = self.side_leases.can_post();
-        let situation = Situation {
+        let input = PacerInput {
             ledger: &version.ledger,
             seen: version.stored.as_ref().map_or(now, |stored| stored.seen),
             free,
             // A greater one was copied from another cluster.
-            served: Some(version.extra.turn).filter(|it| *it < version.revision()).unwrap_or(0),
+            served: Some(version.extra.last_served)
+                .filter(|it| *it < version.revision())
+                .unwrap_or(0),
             requests: &self.side_leases.read(store),
             can_ask,
             round_trip: store.round_trip(),
         };
-        self.turns.next(&situation, now)
+        self.pacer.next(&input, now)
     }
 
     /// False if another replica wrote first.
     async fn write(&mut self, plan: &Plan, served: u64) -> Result<bool, Error> {
         let mut extra = self.version.extra.clone();
-        extra.turn = served;
+        extra.last_served = served;
         self.writes += 1;
-        if self.requests.note_write(plan, self.writes) {
+        if self.requests.record_write(plan, self.writes) {
             extra.add_receipt(&self.shared.id, self.writes);
         }
         extra.kinds.extend(self.shared.kind.get().cloned());
@@ -268,16 +270,16 @@ impl LeaseWriter {
     }
 
     fn complete(&mut self, plan: &Plan) {
-        self.turns.finished();
+        self.pacer.finished();
         for name in plan.ledger.slots.keys() {
-            self.requests.line.remove(name);
+            self.requests.wait_queue.remove(name);
         }
-        self.shared.waiting.store(self.requests.line.len(), Relaxed);
+        self.shared.waiting.store(self.requests.wait_queue.len(), Relaxed);
         self.requests.complete(plan, &self.shared.store.family.lease_name());
     }
 
     fn report(&mut self) {
-        let waiting = self.requests.line.len();
+        let waiting = self.requests.wait_queue.len();
         self.shared.waiting.store(waiting, Relaxed);
         let values = [self.shared.limit.load(Relaxed), self.version.ledger.slots.len(), waiting];
         self.gauges.iter_mut().zip(values).for_each(|(gauge, value)| gauge.set(value));

@@ -13,7 +13,7 @@ use crate::replicas::{Error, Fence};
 #[derive(Debug)]
 #[must_use = "the key is unlocked when the guard is dropped"]
 pub struct ClusterLockGuard {
-    pub(super) hold: Hold,
+    pub(super) hold: UnlockOnDrop,
     pub(super) released: JoinHandle<Result<(), Error>>,
 }
 
@@ -50,12 +50,12 @@ impl ClusterLockGuard {
 
 /// Unlocks when it is dropped.
 #[derive(Debug)]
-pub struct Hold {
+pub struct UnlockOnDrop {
     pub fence: Fence,
     pub release: CancellationToken,
 }
 
-impl Drop for Hold {
+impl Drop for UnlockOnDrop {
     fn drop(&mut self) {
         self.fence.end();
         self.release.cancel();

@@ -1,6 +1,6 @@
 //! A keyed lock across the cluster.
 
-mod bid;
+mod attempt;
 mod guard;
 mod shared;
 
@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak};
 
 use tokio::time::{Instant, sleep};
 
-use self::bid::Bid;
+use self::attempt::Attempt;
 pub use self::guard::ClusterLockGuard;
 pub(super) use self::shared::LastTerm;
 use self::shared::Shared;
@@ -58,12 +58,12 @@ impl ClusterLock {
 
     pub(super) fn over(replica: &Replica, store: Store, last_term: Option<LastTerm>) -> Self {
         let (replica, losses) = (replica.clone(), store.loss_counter());
-        Self(Arc::new(Shared { replica, store, lanes: Arc::default(), losses, last_term }))
+        Self(Arc::new(Shared { replica, store, local_locks: Arc::default(), losses, last_term }))
     }
 
     /// Waits until this handle has no guard for `key`, and no request for it under way.
     pub(super) async fn idle(&self, key: &[u8]) {
-        drop(self.0.lanes.lock(self.0.store.family.lease_name_for(key)).await);
+        drop(self.0.local_locks.lock(self.0.store.family.lease_name_for(key)).await);
     }
 
     /// Waits for the lock on `key`, which can be any bytes. It is not reentrant.
@@ -77,14 +77,14 @@ impl ClusterLock {
     ///
     /// Dropping the future loses its place. A lock that it was about to get is unlocked again.
     pub async fn lock(&self, key: impl AsRef<[u8]>) -> Result<ClusterLockGuard, Error> {
-        let bid = Bid::new(&self.0, key.as_ref());
-        let mut lane = self.0.lanes.clone().lock_owned(bid.lease.clone()).await;
+        let attempt = Attempt::new(&self.0, key.as_ref());
+        let mut local = self.0.local_locks.clone().lock_owned(attempt.lease.clone()).await;
         loop {
-            match bid.clone().place(lane).await? {
+            match attempt.clone().acquire(local).await? {
                 Ok(guard) => return Ok(guard),
-                Err(same_lane) => lane = same_lane,
+                Err(same_guard) => local = same_guard,
             }
-            self.0.store.vacated(&bid.lease).await;
+            self.0.store.vacated(&attempt.lease).await;
         }
     }
 
@@ -98,9 +98,9 @@ impl ClusterLock {
     ///
     /// As for [`lock`](Self::lock).
     pub async fn try_lock(&self, key: impl AsRef<[u8]>) -> Result<Option<ClusterLockGuard>, Error> {
-        let bid = Bid::new(&self.0, key.as_ref());
-        match self.0.lanes.clone().try_lock_owned(bid.lease.clone()) {
-            Some(lane) => Ok(bid.place(lane).await?.ok()),
+        let attempt = Attempt::new(&self.0, key.as_ref());
+        match self.0.local_locks.clone().try_lock_owned(attempt.lease.clone()) {
+            Some(local) => Ok(attempt.acquire(local).await?.ok()),
             None => Ok(None),
         }
     }

@@ -13,7 +13,7 @@ pub(super) struct Shared {
     pub replica: Replica,
     pub store: Store,
     /// By Lease name. Only the caller that holds a key here sends requests for its Lease.
-    pub lanes: Arc<KeyedMutex<String>>,
+    pub local_locks: Arc<KeyedMutex<String>>,
     pub losses: Counter,
     /// Only for an election, which has one key.
     pub last_term: Option<LastTerm>,
@@ -21,14 +21,14 @@ pub(super) struct Shared {
 
 /// A candidate's latest term.
 ///
-/// A term that is lost leaves its Lease as it is. So a bid that finds one of these holders there knows
+/// A term that is lost leaves its Lease as it is. So an attempt that finds one of these holders there knows
 /// that no other replica has led since, and need not wait for the Lease to expire.
 #[derive(Clone)]
 pub struct Term {
     pub fence: Fence,
-    /// Another leader may have deleted the Lease, and a bid of ours created it again.
+    /// Another leader may have deleted the Lease, and an attempt of ours created it again.
     pub lease_uid: String,
-    /// The term's own, or those of later bids that may have succeeded it without hearing so.
+    /// The term's own, or those of later attempts that may have succeeded it without hearing so.
     pub holders: Vec<String>,
 }
 

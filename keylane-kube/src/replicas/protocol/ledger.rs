@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-/// The bytes of a Lease that are kept free of slots, for the line and the extra annotation.
+/// The bytes of a Lease that are kept free of slots, for the wait queue and the extra annotation.
 const RESERVED_BYTES: usize = 8 * 1024;
 
 /// Past this size, a limit needs the room in its Lease more than people need to see who asked.
@@ -21,7 +21,8 @@ const RECEIPTS: usize = 64;
 pub struct Ledger {
     pub slots: BTreeMap<String, Stamp>,
     /// The replicas that have waiters. Free slots go to them in turn, from the front.
-    pub line: Vec<String>,
+    #[serde(rename = "line")]
+    pub wait_queue: Vec<String>,
 }
 
 /// Who last asked for a slot. No two requests have the same stamp, so a release that names one can
@@ -61,7 +62,8 @@ impl Stamp {
 #[serde(default)]
 pub struct LedgerExtra {
     /// The revision of the last request for a turn that was served or passed over.
-    pub turn: u64,
+    #[serde(rename = "turn")]
+    pub last_served: u64,
     /// Each replica's last write for a caller's release, oldest first. After a lost reply, this
     /// tells the replica whether it freed the slot or another did.
     receipts: Vec<(String, u64)>,
@@ -177,18 +179,18 @@ fn bytes_of(name: &str, stamp: &Stamp) -> usize {
 }
 
 impl Ledger {
-    /// A replica that is not in line would join at the back.
+    /// A replica that is not in the wait queue would join at the back.
     pub fn position_of(&self, replica: &str) -> usize {
-        self.line.iter().position(|it| it == replica).unwrap_or(self.line.len())
+        self.wait_queue.iter().position(|it| it == replica).unwrap_or(self.wait_queue.len())
     }
 
-    /// How many of `free` slots fall to `replica`, which joins the line if it is not in it.
+    /// How many of `free` slots fall to `replica`, which joins the wait queue if it is not in it.
     pub fn share_of(&mut self, replica: &str, free: usize) -> usize {
         let position = self.position_of(replica);
-        if position == self.line.len() {
-            self.line.push(replica.to_owned());
+        if position == self.wait_queue.len() {
+            self.wait_queue.push(replica.to_owned());
         }
-        free / self.line.len() + usize::from(position < free % self.line.len())
+        free / self.wait_queue.len() + usize::from(position < free % self.wait_queue.len())
     }
 }
 
@@ -203,7 +205,7 @@ mod tests {
     #[test]
     fn free_slots_are_shared_in_turn_and_none_twice() {
         let mut ledger =
-            Ledger { line: vec!["a".into(), "b".into(), "c".into()], ..<_>::default() };
+            Ledger { wait_queue: vec!["a".into(), "b".into(), "c".into()], ..<_>::default() };
         let mut shares = |free| ["a", "b", "c"].map(|replica| ledger.share_of(replica, free));
         assert_eq!(shares(0), [0, 0, 0]);
         assert_eq!(shares(1), [1, 0, 0]);

@@ -35,7 +35,7 @@ pub struct Wants<'a, W> {
     pub waiters: &'a W,
     pub edits: Vec<&'a Edit>,
     pub asks: Vec<&'a Ask>,
-    /// The replicas ahead in line have left a free slot unused for too long.
+    /// The replicas ahead in the wait queue have left a free slot unused for too long.
     pub pass_over: bool,
 }
 
@@ -78,14 +78,14 @@ pub fn plan(stored: &Ledger, room: usize, wants: &Wants<'_, impl Waiters>) -> Pl
     let free = limit.saturating_sub(ledger.slots.len());
     if wants.pass_over && (waiting > 0 || !wants.asks.is_empty()) {
         // Those that are alive join again.
-        ledger.line.drain(..ledger.position_of(replica));
+        ledger.wait_queue.drain(..ledger.position_of(replica));
     }
     let share = if waiting > 0 { ledger.share_of(replica, free) } else { 0 };
     let without_slot = waiters.names().filter(|name| !ledger.slots.contains_key(*name));
     let front: Vec<&str> = without_slot.take(share).collect();
     let mut due: BTreeSet<&str> = front.iter().copied().collect();
-    // Another replica in line may have any number of waiters.
-    let is_alone = ledger.line.iter().all(|it| it == replica);
+    // Another replica in the wait queue may have any number of waiters.
+    let is_alone = ledger.wait_queue.iter().all(|it| it == replica);
     let mut unwanted = if is_alone { free.saturating_sub(waiting) } else { 0 };
 
     let admit = |ask: &&Ask| {
@@ -110,9 +110,9 @@ pub fn plan(stored: &Ledger, room: usize, wants: &Wants<'_, impl Waiters>) -> Pl
 
     let (mut ledger, served) = (draft.ledger, front.len() - due.len());
     if served > 0 || waiting == 0 {
-        ledger.line.retain(|it| it != replica);
+        ledger.wait_queue.retain(|it| it != replica);
         if waiting > served {
-            ledger.line.push(replica.to_owned());
+            ledger.wait_queue.push(replica.to_owned());
         }
     }
     let due = front.into_iter().filter(|name| due.contains(name)).map(str::to_owned).collect();

@@ -16,15 +16,15 @@ pub struct LockData {
     pub key: String,
 }
 
-/// The extra annotation of a Lease that was vacated: the hand-over notes for the next holder.
+/// The extra annotation of a Lease that was vacated: the watermarks for the next holder.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct LockExtra {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub note: Option<u64>,
+    #[serde(rename = "note", skip_serializing_if = "Option::is_none")]
+    pub watermark: Option<u64>,
     /// By the name of their writer, where a term has several.
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub notes: BTreeMap<String, u64>,
+    #[serde(rename = "notes", skip_serializing_if = "BTreeMap::is_empty")]
+    pub watermarks: BTreeMap<String, u64>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -49,7 +49,7 @@ pub enum Found {
 pub enum LockWrite<'a> {
     /// Creates or replaces the Lease, with us as its holder.
     Hold,
-    /// Replaces it with one that has notes and no holder.
+    /// Replaces it with one that has watermarks and no holder.
     Vacate(&'a LockExtra),
     Delete,
 }
@@ -61,10 +61,10 @@ pub fn next_write(goal: Goal<'_>, found: Found, now: Instant) -> Option<LockWrit
         (Goal::Take, Found::Theirs { expiry }) => (expiry <= now).then_some(LockWrite::Hold),
         // After a lost reply it is ours since an unknown time. Writing gives a time to count from.
         (Goal::Take | Goal::Renew, Found::Ours) => Some(LockWrite::Hold),
-        (Goal::Release(notes), Found::Ours) if *notes == LockExtra::default() => {
+        (Goal::Release(watermarks), Found::Ours) if *watermarks == LockExtra::default() => {
             Some(LockWrite::Delete)
         }
-        (Goal::Release(notes), Found::Ours) => Some(LockWrite::Vacate(notes)),
+        (Goal::Release(watermarks), Found::Ours) => Some(LockWrite::Vacate(watermarks)),
         (Goal::Renew | Goal::Release(_), Found::Nothing | Found::Theirs { .. }) => None,
     }
 }

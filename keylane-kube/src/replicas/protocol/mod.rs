@@ -7,9 +7,9 @@ pub mod hash;
 pub mod ledger;
 pub mod limit;
 pub mod lock;
+pub mod pacing;
 pub mod roster;
 pub mod shards;
-pub mod turns;
 
 use tokio::time::Instant;
 

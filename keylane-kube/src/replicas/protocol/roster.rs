@@ -8,8 +8,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-/// Hand-over notes, by shard.
-pub type Notes = BTreeMap<u8, u64>;
+/// Watermarks, by shard.
+pub type Watermarks = BTreeMap<u8, u64>;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -17,7 +17,7 @@ pub struct Roster {
     pub members: BTreeMap<String, Entry>,
     /// What each shard's last owner left for the next. It goes when that one gives the shard up.
     #[serde(skip)]
-    pub notes: Notes,
+    pub watermarks: Watermarks,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -40,13 +40,15 @@ pub struct Proposal {
     /// The member is not in the roster. No other proposal brings back one that was removed.
     pub joins: bool,
     /// For the shards that it gives up.
-    pub notes: Notes,
+    #[serde(rename = "notes")]
+    pub watermarks: Watermarks,
 }
 
 /// The extra annotation of the Lease.
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 pub struct RosterExtra {
-    notes: Notes,
+    #[serde(rename = "notes")]
+    watermarks: Watermarks,
     /// The first release keeps this annotation while it moves shards. A digest of the members
     /// shows that it has written since.
     digest: String,
@@ -63,15 +65,15 @@ pub enum Applied {
 
 impl Roster {
     pub fn with_extra(mut self, extra: RosterExtra) -> Self {
-        if !extra.notes.is_empty() && extra.digest == self.digest() {
-            self.notes = extra.notes;
+        if !extra.watermarks.is_empty() && extra.digest == self.digest() {
+            self.watermarks = extra.watermarks;
         }
         self
     }
 
     pub fn extra(&self) -> RosterExtra {
-        let digest = if self.notes.is_empty() { String::new() } else { self.digest() };
-        RosterExtra { notes: self.notes.clone(), digest }
+        let digest = if self.watermarks.is_empty() { String::new() } else { self.digest() };
+        RosterExtra { watermarks: self.watermarks.clone(), digest }
     }
 
     fn digest(&self) -> String {
@@ -95,8 +97,8 @@ impl Roster {
         let had = |shard: &u8| stored.as_ref().is_some_and(|stored| stored.shards.contains(shard));
         entry.shards.retain(|shard| had(shard) || !self.is_listed(*shard));
         for shard in stored.iter().flat_map(|stored| stored.shards.difference(&entry.shards)) {
-            self.notes.remove(shard);
-            self.notes.extend(proposal.notes.get_key_value(shard));
+            self.watermarks.remove(shard);
+            self.watermarks.extend(proposal.watermarks.get_key_value(shard));
         }
         let is_same =
             |stored: Entry| (stored.leaving, &stored.shards) == (entry.leaving, &entry.shards);
@@ -109,7 +111,7 @@ impl Roster {
 
     pub fn evict(&mut self, member: &str) {
         for shard in self.members.remove(member).into_iter().flat_map(|entry| entry.shards) {
-            self.notes.remove(&shard);
+            self.watermarks.remove(&shard);
         }
     }
 }
@@ -118,10 +120,10 @@ impl Roster {
 mod tests {
     use super::*;
 
-    fn proposal(beat: u64, shards: &[u8], notes: &[(u8, u64)]) -> Proposal {
+    fn proposal(beat: u64, shards: &[u8], watermarks: &[(u8, u64)]) -> Proposal {
         let shards = shards.iter().copied().collect();
         let entry = Entry { beat, lease_duration_seconds: 15, leaving: false, shards };
-        Proposal { entry, joins: beat == 1, notes: notes.iter().copied().collect() }
+        Proposal { entry, joins: beat == 1, watermarks: watermarks.iter().copied().collect() }
     }
 
     #[test]
@@ -137,19 +139,23 @@ mod tests {
     }
 
     #[test]
-    fn a_note_reaches_the_next_owner_and_no_later_one() {
+    fn a_watermark_reaches_the_next_owner_and_no_later_one() {
         let mut roster = Roster::default();
         roster.apply("a", &proposal(1, &[1, 2, 3], &[]));
         roster.apply("a", &proposal(2, &[], &[(1, 10), (2, 20), (3, 30)]));
         roster.apply("b", &proposal(1, &[1, 2, 3], &[]));
-        assert_eq!(roster.notes, [(1, 10), (2, 20), (3, 30)].into());
+        assert_eq!(roster.watermarks, [(1, 10), (2, 20), (3, 30)].into());
         roster.apply("b", &proposal(2, &[3], &[(1, 11)]));
         roster.apply("a", &proposal(3, &[], &[(1, 10), (2, 20), (3, 30)]));
         roster.evict("b");
-        assert_eq!(roster.notes, [(1, 11)].into());
+        assert_eq!(roster.watermarks, [(1, 11)].into());
 
-        let reread = |members| Roster { members, notes: Notes::new() }.with_extra(roster.extra());
-        assert_eq!(reread(roster.members.clone()).notes, roster.notes);
-        assert!(reread(BTreeMap::new()).notes.is_empty(), "a writer that knows no notes was here");
+        let reread =
+            |members| Roster { members, watermarks: Watermarks::new() }.with_extra(roster.extra());
+        assert_eq!(reread(roster.members.clone()).watermarks, roster.watermarks);
+        assert!(
+            reread(BTreeMap::new()).watermarks.is_empty(),
+            "a writer that knows no notes was here"
+        );
     }
 }

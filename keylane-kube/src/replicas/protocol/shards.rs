@@ -14,7 +14,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::Post;
-use super::roster::{Applied, Entry, Notes, Proposal, Roster};
+use super::roster::{Applied, Entry, Proposal, Roster, Watermarks};
 use crate::replicas::timing::Timing;
 
 /// Up to this many members write the roster themselves.
@@ -46,7 +46,7 @@ struct Pending {
     losses: u32,
 }
 
-pub struct Membership {
+pub struct MemberState {
     id: String,
     timing: Timing,
     beat: u64,
@@ -59,13 +59,13 @@ pub struct Membership {
     silences: BTreeMap<String, (u64, Instant)>,
 }
 
-impl Membership {
+impl MemberState {
     pub fn new(id: String, timing: Timing) -> Self {
         let (beat, pending, renewed, join_is_posted, silences) = Default::default();
         Self { id, timing, beat, pending, renewed, join_is_posted, silences }
     }
 
-    /// Takes in the roster. If it shows our pending proposal, returns how long our shards are held.
+    /// Records the roster. If it shows our pending proposal, returns how long our shards are held.
     pub fn observe(&mut self, roster: &Roster, now: Instant) -> Option<Instant> {
         // If we could not renew either, the API server was probably away. Start the others' time
         // afresh, or the first member to get through would take everything.
@@ -107,10 +107,16 @@ impl Membership {
     }
 
     /// Asks for `shards`, and gives up all others, whose fences have ended.
-    pub fn propose(&mut self, shards: BTreeSet<u8>, leaving: bool, notes: Notes, now: Instant) {
+    pub fn propose(
+        &mut self,
+        shards: BTreeSet<u8>,
+        leaving: bool,
+        watermarks: Watermarks,
+        now: Instant,
+    ) {
         let lease_duration_seconds = self.timing.lease_seconds();
         let entry = Entry { beat: self.beat, lease_duration_seconds, leaving, shards };
-        let proposal = Proposal { entry, joins: false, notes };
+        let proposal = Proposal { entry, joins: false, watermarks };
         self.pending = Some(Pending {
             proposal,
             sent: VecDeque::new(),
@@ -177,8 +183,9 @@ impl Membership {
             });
             due.min()
         });
-        let deference = if relay.is_some_and(|it| it != self.id) { gather } else { Duration::ZERO };
-        let to_evict = self.silences.values().map(|(_, expiry)| *expiry + deference).min();
+        let relay_head_start =
+            if relay.is_some_and(|it| it != self.id) { gather } else { Duration::ZERO };
+        let to_evict = self.silences.values().map(|(_, expiry)| *expiry + relay_head_start).min();
         [for_itself, for_others.flatten(), to_evict].into_iter().flatten().min()
     }
 

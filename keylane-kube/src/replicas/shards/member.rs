@@ -11,7 +11,7 @@ use crate::replicas::Error;
 use crate::replicas::metrics::{Counter, Gauge, SHARD_MEMBERS, SHARDS_OWNED};
 use crate::replicas::protocol::hash::Ranking;
 use crate::replicas::protocol::roster::{Proposal, Roster};
-use crate::replicas::protocol::shards::{Membership, Step};
+use crate::replicas::protocol::shards::{MemberState, Step};
 use crate::replicas::store::{Contents, SideLeases, Store, Stored};
 
 pub struct Member {
@@ -22,7 +22,7 @@ pub struct Member {
     /// The newest version of the Lease that was read, and what it says.
     stored: Option<Arc<Stored>>,
     roster: Roster,
-    membership: Membership,
+    state: MemberState,
     ranking: Ranking,
     side_leases: SideLeases<Proposal>,
     /// The roster has shown one of our beats.
@@ -50,7 +50,7 @@ impl Member {
             leave,
             stored: None,
             roster: Roster::default(),
-            membership: Membership::new(id.clone(), store.timing),
+            state: MemberState::new(id.clone(), store.timing),
             ranking: Ranking::new(&id),
             side_leases: SideLeases::new(id.clone()),
             has_joined: false,
@@ -98,10 +98,10 @@ impl Member {
         }
     }
 
-    /// Takes in the newest roster that is known.
+    /// Records the newest roster that is known.
     fn read(&mut self) -> Result<(), Error> {
         let (stored, now) = (self.store.document(), Instant::now());
-        let has_lapsed = self.membership.has_lapsed(now);
+        let has_lapsed = self.state.has_lapsed(now);
         if !std::mem::replace(&mut self.has_lapsed, has_lapsed) && has_lapsed {
             let shards = &self.store.family.name;
             tracing::warn!(
@@ -119,17 +119,15 @@ impl Member {
             self.stored = stored;
             self.table.drop_all_but(&self.listed());
         }
-        if let (Some(until), Some(stored)) =
-            (self.membership.observe(&self.roster, now), &self.stored)
-        {
+        if let (Some(until), Some(stored)) = (self.state.observe(&self.roster, now), &self.stored) {
             self.table.confirm(
                 &self.listed(),
-                &self.roster.notes,
+                &self.roster.watermarks,
                 stored.revision,
                 until,
                 !self.may_rejoin_unseen,
             );
-            self.may_rejoin_unseen = self.membership.is_join_posted();
+            self.may_rejoin_unseen = self.state.is_join_posted();
             (self.has_joined, self.failing) = (true, None);
         }
         self.owned.set(self.table.held());
@@ -141,20 +139,20 @@ impl Member {
     async fn step(&mut self, leaving: bool) -> Result<(), Error> {
         let now = Instant::now();
         let (wanted, reopen_at) = self.steer(leaving, now);
-        if self.membership.is_settled() {
+        if self.state.is_settled() {
             self.propose(wanted, leaving, now);
         }
         let can_post = self.side_leases.can_post();
         let posts = self.side_leases.read(&self.store);
-        match self.membership.next(&self.roster, &posts, can_post, now) {
+        match self.state.next(&self.roster, &posts, can_post, now) {
             Step::Post(proposal) => {
                 let succeeded = self.side_leases.post(&self.store, &proposal).await;
-                self.membership.posted(succeeded, now, Instant::now());
+                self.state.posted(succeeded, now, Instant::now());
             }
             Step::Write(roster) => {
                 let contents = Contents::new(&roster).extra(&roster.extra());
                 if !self.store.swap_document(self.stored.as_deref(), contents).await? {
-                    self.membership.lost_race();
+                    self.state.lost_race();
                 }
                 self.failing = None;
             }
@@ -181,21 +179,21 @@ impl Member {
         let rivals = self.roster.members.iter().filter(|(id, it)| **id != self.id && !it.leaving);
         let won = self.ranking.won_against(rivals.map(|(id, _)| &**id));
         let wanted = if leaving { BTreeSet::new() } else { won.clone() };
-        let patience = (!leaving).then(|| self.store.timing.renew_every());
-        let reopen_at = self.table.steer(&wanted, patience, now);
+        let max_wait = (!leaving).then(|| self.store.timing.renew_every());
+        let reopen_at = self.table.steer(&wanted, max_wait, now);
         (wanted, reopen_at)
     }
 
     /// Proposes a new entry, if the stored one is due for renewal or is not what we want.
     fn propose(&mut self, wanted: BTreeSet<u8>, leaving: bool, now: Instant) {
-        let (kept, notes) = self.table.give_up_drained(&wanted);
+        let (kept, watermarks) = self.table.give_up_drained(&wanted);
         let is_up_to_date = self.roster.members.get(&self.id).is_some_and(|entry| {
             entry.leaving == leaving
                 && entry.shards == kept
                 && wanted.difference(&kept).all(|shard| self.roster.is_listed(*shard))
         });
-        if !is_up_to_date || self.membership.is_renewal_due(now) {
-            self.membership.propose(&kept | &wanted, leaving, notes, now);
+        if !is_up_to_date || self.state.is_renewal_due(now) {
+            self.state.propose(&kept | &wanted, leaving, watermarks, now);
         }
     }
 
@@ -208,7 +206,7 @@ impl Member {
             return Err(error);
         }
         tracing::warn!(%error, "could not renew the shards");
-        self.store.failures().note_if_unreadable(&error);
+        self.store.failures().record_if_unreadable(&error);
         tokio::select! {
             biased;
             () = self.store.document_changed() => {}

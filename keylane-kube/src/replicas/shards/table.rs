@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use crate::replicas::Fence;
 use crate::replicas::protocol::hash::SHARDS;
-use crate::replicas::protocol::roster::Notes;
+use crate::replicas::protocol::roster::Watermarks;
 
 pub struct ShardTable {
     state: Mutex<State>,
@@ -30,13 +30,13 @@ struct State {
 
 struct HeldShard {
     fence: Fence,
-    gate: Gate,
+    claim_state: ClaimState,
     /// How often claims have held up the present move.
     failed_moves: u32,
 }
 
 #[derive(Clone, Copy)]
-enum Gate {
+enum ClaimState {
     /// Claims are granted, since the opening with this number.
     Open(u64),
     /// The shard is new or about to move, since then.
@@ -54,8 +54,8 @@ struct Claims {
 
 impl HeldShard {
     fn open_since(&self) -> Option<u64> {
-        match self.gate {
-            Gate::Open(opening) if self.fence.is_held() => Some(opening),
+        match self.claim_state {
+            ClaimState::Open(opening) if self.fence.is_held() => Some(opening),
             _ => None,
         }
     }
@@ -97,7 +97,10 @@ impl ShardTable {
 
     pub fn end_claim(&self, shard: u8, reopenings: u64) {
         let mut state = self.state.lock();
-        let is_closed = state.held.get(&shard).is_some_and(|it| matches!(it.gate, Gate::Closed(_)));
+        let is_closed = state
+            .held
+            .get(&shard)
+            .is_some_and(|it| matches!(it.claim_state, ClaimState::Closed(_)));
         let claims = &mut state.claims[usize::from(shard)];
         let is_long = reopenings < claims.reopenings;
         claims.count -= 1;
@@ -113,7 +116,7 @@ impl ShardTable {
     pub fn confirm(
         &self,
         listed: &BTreeSet<u8>,
-        notes: &Notes,
+        watermarks: &Watermarks,
         token: u64,
         until: Instant,
         has_stayed: bool,
@@ -123,12 +126,12 @@ impl ShardTable {
             let fence = match held.get(shard) {
                 Some(known) if known.fence.prolong(until) => continue,
                 Some(known) if has_stayed => known.fence.regained(token, until),
-                // The note was for the period that has just been lost.
+                // The watermark was for the period that has just been lost.
                 Some(_) => Fence::new(token, until, None),
-                None => Fence::new(token, until, notes.get(shard).copied()),
+                None => Fence::new(token, until, watermarks.get(shard).copied()),
             };
-            let gate = Gate::Closed(Instant::now());
-            held.insert(*shard, HeldShard { fence, gate, failed_moves: 0 });
+            let claim_state = ClaimState::Closed(Instant::now());
+            held.insert(*shard, HeldShard { fence, claim_state, failed_moves: 0 });
         }
     }
 
@@ -141,31 +144,32 @@ impl ShardTable {
 
     /// Opens the `wanted` shards, and closes the others so that their claims can end.
     ///
-    /// One whose claims outlast `patience` opens again until they have ended, or its other keys
+    /// One whose claims outlast `max_wait` opens again until they have ended, or its other keys
     /// would be worked on nowhere. Each further try waits twice as long, so that long claims which
     /// overlap cannot keep it here for ever. Returns when a shard is next due to open again.
     pub fn steer(
         &self,
         wanted: &BTreeSet<u8>,
-        patience: Option<Duration>,
+        max_wait: Option<Duration>,
         now: Instant,
     ) -> Option<Instant> {
         let mut state = self.state.lock();
         let State { held, claims, openings } = &mut *state;
         let (opening, mut next_due) = (*openings + 1, None::<Instant>);
-        for (shard, HeldShard { gate, failed_moves, .. }) in held {
+        for (shard, HeldShard { claim_state, failed_moves, .. }) in held {
             let claims = &mut claims[usize::from(*shard)];
             if wanted.contains(shard) {
                 *failed_moves = 0;
             }
-            let is_held_up = claims.long > 0 && patience.is_some();
-            if matches!(gate, Gate::Open(_)) && !wanted.contains(shard) && !is_held_up {
-                *gate = Gate::Closed(now);
+            let is_held_up = claims.long > 0 && max_wait.is_some();
+            if matches!(claim_state, ClaimState::Open(_)) && !wanted.contains(shard) && !is_held_up
+            {
+                *claim_state = ClaimState::Closed(now);
             }
-            let Gate::Closed(since) = *gate else { continue };
+            let ClaimState::Closed(since) = *claim_state else { continue };
             if !wanted.contains(shard) {
-                let Some(patience) = patience.filter(|_| claims.count > 0) else { continue };
-                let due = since + patience * (1 << (*failed_moves).min(16));
+                let Some(max_wait) = max_wait.filter(|_| claims.count > 0) else { continue };
+                let due = since + max_wait * (1 << (*failed_moves).min(16));
                 if now < due {
                     next_due = Some(next_due.map_or(due, |earliest| earliest.min(due)));
                     continue;
@@ -173,7 +177,7 @@ impl ShardTable {
                 *failed_moves += 1;
                 (claims.reopenings, claims.long) = (claims.reopenings + 1, claims.count);
             }
-            (*gate, *openings) = (Gate::Open(opening), opening);
+            (*claim_state, *openings) = (ClaimState::Open(opening), opening);
         }
         let has_opened = *openings == opening;
         drop(state);
@@ -184,14 +188,15 @@ impl ShardTable {
     }
 
     /// Ends the fences of the closed shards that are not `wanted` and have no claim left. Returns
-    /// the shards that stay ours, and the hand-over notes of the others.
-    pub fn give_up_drained(&self, wanted: &BTreeSet<u8>) -> (BTreeSet<u8>, Notes) {
+    /// the shards that stay ours, and the watermarks of the others.
+    pub fn give_up_drained(&self, wanted: &BTreeSet<u8>) -> (BTreeSet<u8>, Watermarks) {
         let State { held, claims, .. } = &mut *self.state.lock();
         let is_drained = |shard: &u8, _: &mut HeldShard| {
             !wanted.contains(shard) && claims[usize::from(*shard)].count == 0
         };
         let given_up = held.extract_if(.., is_drained);
-        let notes = given_up.filter_map(|(shard, held)| Some((shard, held.fence.end()?))).collect();
-        (held.keys().copied().collect(), notes)
+        let watermarks =
+            given_up.filter_map(|(shard, held)| Some((shard, held.fence.end()?))).collect();
+        (held.keys().copied().collect(), watermarks)
     }
 }

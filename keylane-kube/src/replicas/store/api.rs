@@ -74,7 +74,7 @@ impl Leases {
 
     pub async fn get(&self, name: &str) -> Result<Option<Stored>, Error> {
         let reply = self.send("get", self.objects.get_opt(name)).await;
-        self.failures.note(LeaseUse::Get, reply.as_ref().err());
+        self.failures.record(LeaseUse::Get, reply.as_ref().err());
         reply?.map(Stored::new).transpose()
     }
 
@@ -95,8 +95,8 @@ impl Leases {
             unless(&[409], self.send("create", self.objects.create(&params, lease)).await)
         };
         match &written {
-            Ok(Some(_)) => self.failures.note_commit(),
-            other => self.failures.note(LeaseUse::Write, other.as_ref().err()),
+            Ok(Some(_)) => self.failures.record_commit(),
+            other => self.failures.record(LeaseUse::Write, other.as_ref().err()),
         }
         let was_failing = std::mem::replace(&mut self.health.lock().is_failing, written.is_err());
         if was_failing && written.is_ok() {
@@ -117,7 +117,7 @@ impl Leases {
         let params = ListParams::default().labels(&self.selector);
         let reply = self.send("list", self.collection.list(&params)).await;
         // One that succeeds does not show that the watch will.
-        reply.inspect_err(|error| self.failures.note(LeaseUse::Watch, Some(error)))
+        reply.inspect_err(|error| self.failures.record(LeaseUse::Watch, Some(error)))
     }
 
     pub async fn watch(
@@ -126,7 +126,7 @@ impl Leases {
     ) -> Result<BoxStream<'static, kube::Result<WatchEvent<Lease>>>, Error> {
         let params = WatchParams::default().labels(&self.selector).timeout(WATCH_SECONDS);
         let reply = self.send("watch", self.collection.watch(&params, &after.to_string())).await;
-        self.failures.note(LeaseUse::Watch, reply.as_ref().err());
+        self.failures.record(LeaseUse::Watch, reply.as_ref().err());
         Ok(reply?.boxed())
     }
 
@@ -154,12 +154,12 @@ impl Leases {
                 return reply.map_err(|error| self.error(verb, error));
             }
         }
-        self.note_round_trip(sent.elapsed());
+        self.record_round_trip(sent.elapsed());
         reply.map_err(|error| self.error(verb, error))
     }
 
     /// A moving average, which one request that was held up does not carry away.
-    fn note_round_trip(&self, sample: Duration) {
+    fn record_round_trip(&self, sample: Duration) {
         let round_trip = &mut self.health.lock().round_trip;
         let last = round_trip.unwrap_or(sample);
         *round_trip = Some((3 * last + sample.min(8 * last + Duration::from_millis(20))) / 4);

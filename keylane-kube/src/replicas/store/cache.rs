@@ -62,8 +62,8 @@ impl Cache {
         self.known.lock().watched_to
     }
 
-    /// Takes in a reply. Returns the same version as it was first seen.
-    pub fn note_reply(&self, stored: Stored) -> Arc<Stored> {
+    /// Records a reply. Returns the same version as it was first seen.
+    pub fn record_reply(&self, stored: Stored) -> Arc<Stored> {
         let mut known = self.known.lock();
         if let Some(cached) = known.leases.get(stored.name())
             && cached.stored.revision == stored.revision
@@ -78,8 +78,8 @@ impl Cache {
         stored
     }
 
-    /// Takes in a watch event that is no delete. A bookmark has no Lease.
-    pub fn note_event(&self, revision: u64, stored: Option<Stored>) {
+    /// Records a watch event that is no delete. A bookmark has no Lease.
+    pub fn record_event(&self, revision: u64, stored: Option<Stored>) {
         let mut known = self.known.lock();
         known.watched_to = known.watched_to.max(revision);
         if let Some(stored) = stored {
@@ -88,7 +88,7 @@ impl Cache {
     }
 
     /// Forgets a Lease, unless a version newer than `last` is known.
-    pub fn note_deleted(&self, last: &Stored) {
+    pub fn record_deleted(&self, last: &Stored) {
         let leases = &mut self.known.lock().leases;
         if leases.get(last.name()).is_some_and(|cached| cached.stored.revision <= last.revision) {
             leases.remove(last.name());
@@ -96,7 +96,7 @@ impl Cache {
         }
     }
 
-    pub fn note_list(&self, listed: Vec<Stored>, revision: u64) {
+    pub fn record_list(&self, listed: Vec<Stored>, revision: u64) {
         let mut known = self.known.lock();
         if revision < known.watched_to {
             // etcd was restored from a backup, and what we know never happened.

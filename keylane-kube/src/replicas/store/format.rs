@@ -21,7 +21,7 @@ use crate::replicas::timing::Timing;
 const VERSION: &str = "1";
 const VERSION_ANNOTATION: &str = "keylane/format";
 const DATA_ANNOTATION: &str = "keylane/data";
-/// What a replica can do without. The first release keeps it as it keeps any foreign annotation.
+/// What a replica can do without. The first release keeps it as it keeps any unrelated annotation.
 const EXTRA_ANNOTATION: &str = "keylane/extra";
 const NAME_LABEL: &str = "keylane/name";
 const KIND_LABEL: &str = "keylane/kind";
@@ -94,7 +94,7 @@ impl Family {
         format!("{NAME_LABEL}={},{KIND_LABEL}={}", self.name, self.kind.as_str())
     }
 
-    /// The Lease that replaces `base`, whose identity and foreign metadata it keeps.
+    /// The Lease that replaces `base`, whose identity and unrelated metadata it keeps.
     pub fn compose(&self, name: &str, base: Option<&Stored>, contents: Contents) -> Lease {
         let Contents { mut spec, data, extra } = contents;
         let mut metadata = base.map(|base| base.lease.metadata.clone()).unwrap_or_default();

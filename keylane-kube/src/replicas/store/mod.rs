@@ -5,11 +5,11 @@
 
 mod api;
 mod cache;
-mod feed;
 mod format;
 mod permissions;
 mod retry_after;
 mod side;
+mod watch;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,9 +19,9 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use self::api::Leases;
 use self::cache::Cache;
-use self::feed::Feed;
 pub(super) use self::format::{Contents, Family, Kind, LEADER_KEY, Stored, room_in};
 pub(super) use self::side::SideLeases;
+use self::watch::LeaseWatch;
 use super::metrics::{Counter, LOSSES};
 use super::timing::Timing;
 use super::{Error, LeaseFailures, Replica};
@@ -33,7 +33,7 @@ const WATCH_LAG: Duration = Duration::from_millis(200);
 pub(super) struct Store {
     pub family: Family,
     pub timing: Timing,
-    feed: Arc<Feed>,
+    watch: Arc<LeaseWatch>,
     /// The revision of the first list.
     opened_at: u64,
     _stop_watch: DropGuard,
@@ -45,23 +45,23 @@ impl Store {
         let (timing, family) = (replica.timing()?, Family::new(name, kind)?);
         permissions::check(replica, &family, timing).await?;
         let leases = Leases::new(replica, &family, timing);
-        let feed = Arc::new(Feed { leases, cache: Cache::new(family.lease_name()) });
-        timing.persist(|| feed.list()).await?;
-        let opened_at = feed.cache.watched_to();
-        let (stop, follower) = (CancellationToken::new(), feed.clone());
+        let watch = Arc::new(LeaseWatch { leases, cache: Cache::new(family.lease_name()) });
+        timing.persist(|| watch.list()).await?;
+        let opened_at = watch.cache.watched_to();
+        let (stop, follower) = (CancellationToken::new(), watch.clone());
         tokio::spawn(
             stop.clone().run_until_cancelled_owned(async move { follower.follow().await }),
         );
-        Ok(Self { family, timing, feed, opened_at, _stop_watch: stop.drop_guard() })
+        Ok(Self { family, timing, watch, opened_at, _stop_watch: stop.drop_guard() })
     }
 
     /// How long a request has lately taken.
     pub fn round_trip(&self) -> Duration {
-        self.feed.leases.round_trip()
+        self.watch.leases.round_trip()
     }
 
     pub fn failures(&self) -> &Arc<LeaseFailures> {
-        &self.feed.leases.failures
+        &self.watch.leases.failures
     }
 
     pub fn loss_counter(&self) -> Counter {
@@ -69,11 +69,11 @@ impl Store {
     }
 
     pub fn get(&self, name: &str) -> Option<Arc<Stored>> {
-        self.feed.cache.get(name)
+        self.watch.cache.get(name)
     }
 
     pub fn all(&self) -> Vec<Arc<Stored>> {
-        self.feed.cache.all()
+        self.watch.cache.all()
     }
 
     /// Waits until a Lease is gone, vacant or expired. No other Lease wakes it, nor does a renewal.
@@ -83,7 +83,7 @@ impl Store {
             // Lease, returning at once would have the caller spin.
             sleep(WATCH_LAG).await;
         }
-        while let Some((expiry, vacated)) = self.feed.cache.expiry_and_vacancy(name) {
+        while let Some((expiry, vacated)) = self.watch.cache.expiry_and_vacancy(name) {
             if expiry <= Instant::now() || timeout_at(expiry, vacated.cancelled()).await.is_ok() {
                 return;
             }
@@ -93,14 +93,14 @@ impl Store {
     /// Asks the server. Fails for a Lease that is not ours to write.
     pub async fn fetch(&self, name: &str) -> Result<Option<Arc<Stored>>, Error> {
         let known = self.get(name);
-        let Some(stored) = self.feed.leases.get(name).await? else {
+        let Some(stored) = self.watch.leases.get(name).await? else {
             if let Some(known) = known {
-                self.feed.cache.note_deleted(&known);
+                self.watch.cache.record_deleted(&known);
             }
             return Ok(None);
         };
         self.family.check(&stored)?;
-        Ok(Some(self.feed.cache.note_reply(stored)))
+        Ok(Some(self.watch.cache.record_reply(stored)))
     }
 
     /// Writes a Lease if the server still has `base`. `None` if it has not; see [`Leases::swap`].
@@ -110,26 +110,26 @@ impl Store {
         base: Option<&Stored>,
         contents: Contents,
     ) -> Result<Option<Arc<Stored>>, Error> {
-        let written = self.feed.leases.swap(&self.family.compose(name, base, contents)).await?;
-        Ok(written.map(|stored| self.feed.cache.note_reply(stored)))
+        let written = self.watch.leases.swap(&self.family.compose(name, base, contents)).await?;
+        Ok(written.map(|stored| self.watch.cache.record_reply(stored)))
     }
 
     /// Deletes just this version. False if it is no longer there.
     pub async fn delete(&self, stored: &Stored) -> Result<bool, Error> {
-        let deleted = self.feed.leases.delete(stored).await?;
+        let deleted = self.watch.leases.delete(stored).await?;
         if deleted {
-            self.feed.cache.note_deleted(stored);
+            self.watch.cache.record_deleted(stored);
         }
         Ok(deleted)
     }
 
     /// The one Lease that all replicas of a limit or a set of shards write.
     pub fn document(&self) -> Option<Arc<Stored>> {
-        self.get(&self.feed.cache.document_name)
+        self.get(&self.watch.cache.document_name)
     }
 
     pub async fn fetch_document(&self) -> Result<Option<Arc<Stored>>, Error> {
-        self.fetch(&self.feed.cache.document_name).await
+        self.fetch(&self.watch.cache.document_name).await
     }
 
     /// Writes the document. False if another write came first, which
@@ -139,7 +139,7 @@ impl Store {
         base: Option<&Stored>,
         contents: Contents,
     ) -> Result<bool, Error> {
-        if self.swap(&self.feed.cache.document_name, base, contents).await?.is_some() {
+        if self.swap(&self.watch.cache.document_name, base, contents).await?.is_some() {
             return Ok(true);
         }
         let moved_on = async {
@@ -155,11 +155,11 @@ impl Store {
 
     /// Ends if the document may have changed since the last call ended. For one task only.
     pub async fn document_changed(&self) {
-        self.feed.cache.document_changed.notified().await;
+        self.watch.cache.document_changed.notified().await;
     }
 
     /// The same for the side Leases.
     pub async fn side_lease_changed(&self) {
-        self.feed.cache.other_changed.notified().await;
+        self.watch.cache.other_changed.notified().await;
     }
 }

@@ -13,12 +13,12 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::outcome::{Outcome, course_of, writes_after};
-use super::point::{OUTAGE, Point, Strike, full_name, is_ignored};
+use super::outcome::{Outcome, trace_of, writes_after};
+use super::point::{FaultKind, OUTAGE, Point, full_name, is_ignored};
 use super::process::Process;
+use super::scheduler::{RuntimeId, Scheduler};
 use super::snapshot::{Snapshot, is_significant};
-use super::trial::{Program, Script, Struck, Trial};
-use super::turns::{Player, Turns};
+use super::trial::{Injected, Program, Script, Trial};
 use crate::panics::message_of;
 
 const TICK: Duration = Duration::from_millis(1);
@@ -40,9 +40,9 @@ pub fn play<Fut: Future<Output = ()>>(
     watchdog: &CancellationToken,
 ) -> Outcome {
     let (point, clean) = fault.map(|(point, clean)| (point.clone(), clean)).unzip();
-    let turns = Arc::<Turns>::default();
-    let (runtime, main) = turns.add(None);
-    let trial = runtime.block_on(async { Trial::new(point, turns) });
+    let scheduler = Arc::<Scheduler>::default();
+    let (runtime, main) = scheduler.add(None);
+    let trial = runtime.block_on(async { Trial::new(point, scheduler) });
     let for_scenario = trial.clone();
     let world = Process::new(runtime, main.run(async { scenario(for_scenario).await }));
     let mut driver = Driver {
@@ -54,12 +54,12 @@ pub fn play<Fut: Future<Output = ()>>(
         now: Duration::ZERO,
         last_wake_up: Duration::ZERO,
         last_change: Duration::ZERO,
-        last_rest: (Duration::ZERO, None),
+        last_checkpoint: (Duration::ZERO, None),
         seen_revision: 0,
         writes: HashMap::new(),
         heals_at: None,
         stale_since: None,
-        stale_restart_at: clean.map(|clean| clean.rests.len()),
+        stale_restart_at: clean.map(|clean| clean.checkpoints.len()),
         allowed_stretch: clean.map_or(LONGEST_SCENARIO, |clean| clean.longest_stretch),
         settling_since: Duration::ZERO,
         outcome: Outcome::default(),
@@ -81,7 +81,7 @@ struct Driver<'a> {
     /// Or the start or the end of a fault, or of a wait for a rest.
     last_change: Duration,
     /// With the server's revision then, unless a process has started since.
-    last_rest: (Duration, Option<u64>),
+    last_checkpoint: (Duration, Option<u64>),
     seen_revision: u64,
     /// Since the last rest, for each object, and for each minute if they do not count.
     writes: HashMap<(String, Option<u64>), usize>,
@@ -106,7 +106,7 @@ struct Replica {
 impl Driver<'_> {
     fn play(&mut self) -> Result<(), String> {
         while !self.round()? {}
-        if self.last_rest.1 != Some(self.trial.server().revision()) {
+        if self.last_checkpoint.1 != Some(self.trial.server().revision()) {
             self.settle()?;
         }
         Ok(())
@@ -138,7 +138,7 @@ impl Driver<'_> {
         let skipped = if is_active { length - TICK } else { Duration::ZERO };
         self.world.skip(skipped);
         let (ended, has_woken) =
-            take_turn(&mut self.world, None, length - skipped, &self.trial, self.watchdog, || true);
+            run_slice(&mut self.world, None, length - skipped, &self.trial, self.watchdog, || true);
         self.now = self.world.now() - self.epoch;
         if let Some(Err(panic)) = ended {
             return Err(format!(
@@ -147,8 +147,8 @@ impl Driver<'_> {
             ));
         }
         if self.watchdog.is_cancelled() {
-            return Err(match self.now - self.last_rest.0 {
-                stretch if !was_settling && stretch > self.patience() => hangs(stretch),
+            return Err(match self.now - self.last_checkpoint.0 {
+                stretch if !was_settling && stretch > self.max_wait() => hangs(stretch),
                 _ => "it never settles: some task is always busy, so the clock stands still".into(),
             });
         }
@@ -156,13 +156,13 @@ impl Driver<'_> {
             self.last_wake_up = self.now;
         }
         self.follow_fault();
-        self.note_writes()?;
+        self.record_writes()?;
         if !was_settling {
             (self.last_change, self.settling_since) = (self.now, self.now);
             let longest = &mut self.outcome.longest_stretch;
-            *longest = (self.now - self.last_rest.0).max(*longest);
+            *longest = (self.now - self.last_checkpoint.0).max(*longest);
         }
-        self.rest_if_quiet()?;
+        self.checkpoint_if_quiet()?;
         Ok(ended.is_some())
     }
 
@@ -170,8 +170,8 @@ impl Driver<'_> {
     fn end_of_round(&self, is_settling: bool) -> Duration {
         let idle = self.now - self.last_wake_up;
         let starts = self.replicas.iter().filter(|it| it.process.is_none()).map(|it| it.starts_at);
-        let rest = self.last_change + self.trial.0.script.lock().settings.quiet_time;
-        let deadlines = starts.chain(self.heals_at).chain(is_settling.then_some(rest));
+        let quiet_at = self.last_change + self.trial.0.script.lock().settings.quiet_time;
+        let deadlines = starts.chain(self.heals_at).chain(is_settling.then_some(quiet_at));
         let length = Duration::from_millis(
             idle.as_millis() as u64 / if is_settling && self.replicas.len() == 1 { 1 } else { 8 },
         );
@@ -193,20 +193,21 @@ impl Driver<'_> {
             let link = self.trial.server().link(&format!("process {}", number + 1));
             self.trial.intercept(&link, Some(number));
             link.set_stale_since(self.stale_since);
-            let Script { links, struck, .. } = &mut *self.trial.0.script.lock();
-            let held = struck.as_ref().and_then(|it| it.strike.held_resource());
+            let Script { links, injected, .. } = &mut *self.trial.0.script.lock();
+            let held = injected.as_ref().and_then(|it| it.kind.held_resource());
             link.hold_watches(held.filter(|_| self.heals_at.is_some()));
             links.resize(links.len().max(number + 1), None);
             links[number] = Some(link.clone());
             let (program, (runtime, main)) =
-                (replica.program.clone(), self.trial.0.turns.add(Some(number)));
+                (replica.program.clone(), self.trial.0.scheduler.add(Some(number)));
             let process =
                 Process::new(runtime, main.run(async move { program(link.client()).await }));
             // In whole ticks, so that its timers fall the same way in every run.
             let behind = (self.epoch + self.now).saturating_duration_since(process.now());
             process.skip(Duration::from_millis(behind.as_millis() as u64));
             replica.process = Some((process, self.now));
-            (self.last_wake_up, self.last_change, self.last_rest.1) = (self.now, self.now, None);
+            (self.last_wake_up, self.last_change, self.last_checkpoint.1) =
+                (self.now, self.now, None);
         }
     }
 
@@ -218,7 +219,7 @@ impl Driver<'_> {
         let is_alive = || !shared.script.lock().killed.contains(&number);
         let length = end.saturating_sub(*reached).max(TICK);
         let (ended, has_woken) =
-            take_turn(process, Some(number), length, &self.trial, self.watchdog, is_alive);
+            run_slice(process, Some(number), length, &self.trial, self.watchdog, is_alive);
         shared.script.lock().running = None;
         *reached += process.now() - began;
         let reached = *reached;
@@ -227,7 +228,7 @@ impl Driver<'_> {
                 |panic| format!("panicked: {}", message_of(&*panic).unwrap_or_default()),
                 |()| "returned".to_owned(),
             );
-            if shared.script.lock().struck.is_none() {
+            if shared.script.lock().injected.is_none() {
                 return Err(format!("the operator {how}. It has to run until it is killed"));
             }
             self.outcome.exit.get_or_insert(format!("the operator {how}, and was restarted"));
@@ -243,7 +244,7 @@ impl Driver<'_> {
             link.set_cut(true);
             link.break_watches();
         });
-        self.trial.0.turns.remove(Some(number));
+        self.trial.0.scheduler.remove(Some(number));
         let starts_at = self.start_time(downtime);
         let replica = &mut self.replicas[number];
         (replica.process, replica.starts_at) = (None, starts_at);
@@ -251,8 +252,8 @@ impl Driver<'_> {
 
     /// When a process can start that has to wait for `delay`. None starts while all are down.
     fn start_time(&self, delay: Duration) -> Duration {
-        match self.trial.0.script.lock().struck {
-            Some(Struck { strike: Strike::Down, began: Some(began), .. }) => {
+        match self.trial.0.script.lock().injected {
+            Some(Injected { kind: FaultKind::Down, began: Some(began), .. }) => {
                 (self.now + delay).max(began + OUTAGE)
             }
             _ => self.now + delay,
@@ -261,19 +262,19 @@ impl Driver<'_> {
 
     fn follow_fault(&mut self) {
         let killed = {
-            let Script { struck, killed, .. } = &mut *self.trial.0.script.lock();
-            let Some(Struck { strike, began, .. }) = struck else { return };
+            let Script { injected, killed, .. } = &mut *self.trial.0.script.lock();
+            let Some(Injected { kind, began, .. }) = injected else { return };
             if began.is_none() {
                 (*began, self.last_change) = (Some(self.now), self.now);
-                self.heals_at = strike.held_resource().map(|_| self.now + OUTAGE);
+                self.heals_at = kind.held_resource().map(|_| self.now + OUTAGE);
             }
             std::mem::take(killed)
         };
         killed.into_iter().for_each(|number| self.kill(number, RESTART_AFTER_CRASH));
         if self.heals_at.take_if(|at| *at <= self.now).is_some() {
-            let Script { struck, links, .. } = &*self.trial.0.script.lock();
+            let Script { injected, links, .. } = &*self.trial.0.script.lock();
             for link in links.iter().flatten() {
-                if let Some(Struck { strike: Strike::LoseEvents(resource), .. }) = struck {
+                if let Some(Injected { kind: FaultKind::LoseEvents(resource), .. }) = injected {
                     self.trial.server().compact();
                     link.break_watches_of(resource);
                 }
@@ -284,7 +285,7 @@ impl Driver<'_> {
         }
     }
 
-    fn note_writes(&mut self) -> Result<(), String> {
+    fn record_writes(&mut self) -> Result<(), String> {
         if self.trial.server().revision() == self.seen_revision {
             return Ok(());
         }
@@ -315,39 +316,44 @@ impl Driver<'_> {
         Ok(())
     }
 
-    fn rest_if_quiet(&mut self) -> Result<(), String> {
+    fn checkpoint_if_quiet(&mut self) -> Result<(), String> {
         let shared = self.trial.0.clone();
         let mut script = shared.script.lock();
         let (quiet_time, is_settling) = (script.settings.quiet_time, !script.settlers.is_empty());
         let is_faulty =
             self.heals_at.is_some() || self.replicas.iter().any(|it| it.process.is_none());
         if is_settling && !is_faulty && self.now >= self.last_change + quiet_time {
-            if let Some(Struck { strike: Strike::StaleRestart, revision, .. }) = script.struck
-                && self.stale_restart_at.take_if(|it| *it <= self.outcome.rests.len() + 1).is_some()
+            if let Some(Injected { kind: FaultKind::StaleRestart, revision, .. }) = script.injected
+                && self
+                    .stale_restart_at
+                    .take_if(|it| *it <= self.outcome.checkpoints.len() + 1)
+                    .is_some()
             {
                 drop(script);
                 self.restart_stale(revision);
                 return Ok(());
             }
             let storage = &self.trial.server().0.state.lock().storage;
-            self.outcome.rests.push(Snapshot::take(storage, &script.settings.masks));
-            (self.last_rest, self.last_wake_up) = ((self.now, Some(storage.revision)), self.now);
+            self.outcome.checkpoints.push(Snapshot::take(storage, &script.settings.masks));
+            (self.last_checkpoint, self.last_wake_up) =
+                ((self.now, Some(storage.revision)), self.now);
             self.settling_since = self.now;
             self.writes.clear();
             script.settlers.drain(..).for_each(|settler| _ = settler.send(()));
         }
         drop(script);
-        let (settling_for, stretch) = (self.now - self.settling_since, self.now - self.last_rest.0);
-        if settling_for > self.patience() {
+        let (settling_for, stretch) =
+            (self.now - self.settling_since, self.now - self.last_checkpoint.0);
+        if settling_for > self.max_wait() {
             return Err(format!("it never settles: it is still at work after {settling_for:.0?}"));
         }
-        if !is_settling && stretch > self.allowed_stretch + self.patience() {
+        if !is_settling && stretch > self.allowed_stretch + self.max_wait() {
             return Err(hangs(stretch));
         }
         Ok(())
     }
 
-    fn patience(&self) -> Duration {
+    fn max_wait(&self) -> Duration {
         self.trial.0.script.lock().settings.quiet_time.max(OUTAGE) * MOST_QUIET_TIMES
     }
 
@@ -364,9 +370,9 @@ impl Driver<'_> {
         // A program may hold the trial, which would then never be freed.
         let script = std::mem::take(&mut *self.trial.0.script.lock());
         let (server, mut outcome) = (self.trial.server(), std::mem::take(&mut self.outcome));
-        outcome.course = course_of(server, script.started_at, script.sites, script.crash_points);
-        (outcome.settings, outcome.struck_at) =
-            (script.settings, script.struck.map(|it| it.revision));
+        outcome.trace = trace_of(server, script.started_at, script.sites, script.crash_points);
+        (outcome.settings, outcome.injected_at) =
+            (script.settings, script.injected.map(|it| it.revision));
         outcome.server = Some((server.clone(), self.epoch));
         outcome
     }
@@ -377,15 +383,15 @@ fn hangs(time: Duration) -> String {
 }
 
 /// Returns how its program has ended, if it has, and whether the turn was cut short.
-fn take_turn(
+fn run_slice(
     process: &mut Process<'_, ()>,
-    player: Player,
+    id: RuntimeId,
     length: Duration,
     trial: &Trial,
     watchdog: &CancellationToken,
     is_alive: impl Fn() -> bool,
 ) -> (Option<thread::Result<()>>, bool) {
-    let (began, mut interrupt) = (process.now(), pin!(trial.0.turns.begin(player)));
+    let (began, mut interrupt) = (process.now(), pin!(trial.0.scheduler.begin(id)));
     let mut ended = process.run(length, watchdog.run_until_cancelled(&mut interrupt));
     let is_interrupted = interrupt.enable();
     // Each turn takes some time, or two that keep waking each other would stop all clocks.

@@ -3,7 +3,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `workers`, `report` | Spread the trials over the cores, and tell the result |
-//! | `driver`, `turns`, `process` | Play one trial |
+//! | `driver`, `scheduler`, `process` | Play one trial |
 //! | `outcome` | How it went |
 //! | `trial` | What the scenario sees of it, and the moment of the fault |
 //! | `snapshot`, `point` | What is compared, and where a fault can strike |
@@ -13,9 +13,9 @@ mod outcome;
 mod point;
 mod process;
 mod report;
+mod scheduler;
 mod snapshot;
 mod trial;
-mod turns;
 mod workers;
 
 use std::{env, thread};
@@ -70,9 +70,9 @@ where
     let clean = &runs[0];
     agrees(&runs[1], clean)?;
 
-    let all = clean.course.points(&runs[1].course);
+    let all = clean.trace.points(&runs[1].trace);
     let refused = clean.requests(|it| matches!(it.code, 400 | 403 | 415 | 422));
-    if clean.course.writes.iter().all(|it| it.is_users) && clean.course.crash_points.is_empty() {
+    if clean.trace.writes.iter().all(|it| it.is_users) && clean.trace.crash_points.is_empty() {
         let failure =
             Failure::new("The operator has changed nothing, so there is nothing to explore.");
         let errors = clean.requests(|it| it.code >= 400);
@@ -86,14 +86,14 @@ where
             _ => quietly(Some((point, clean)), watchdog),
         };
         match outcome.difference(clean) {
-            None => Ok((outcome.struck_at.is_some(), outcome.exit)),
+            None => Ok((outcome.injected_at.is_some(), outcome.exit)),
             Some(difference) => Err((point, Box::new(outcome), difference)),
         }
     });
     let passed = match tried {
         Ok(passed) => passed,
         Err((point, outcome, difference)) => {
-            if outcome.struck_at.is_none() {
+            if outcome.injected_at.is_none() {
                 return Err(varies(&difference));
             }
             play_all(CONFIRMATIONS, |_, watchdog| {
@@ -110,7 +110,7 @@ where
     Ok(Report {
         points: all.len(),
         trials: chosen.len(),
-        not_reached: passed.iter().filter(|(has_struck, _)| !has_struck).count(),
+        not_reached: passed.iter().filter(|(was_injected, _)| !was_injected).count(),
         exit: passed.into_iter().find_map(|(_, exit)| exit),
         by_kind: count_by_kind(chosen.into_iter()),
         seed: clean.settings.seed,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::point::{Change, Course, Site, Sites, USER, describe, full_name, is_ignored};
+use super::point::{Change, Site, Sites, Trace, USER, describe, full_name, is_ignored};
 use super::report::LONGEST_LIST;
 use super::snapshot::Snapshot;
 use super::trial::Settings;
@@ -17,13 +17,13 @@ pub struct Outcome {
     /// Why it did not reach its end.
     pub error: Option<String>,
     /// The state each time that it had settled.
-    pub rests: Vec<Snapshot>,
+    pub checkpoints: Vec<Snapshot>,
     /// The longest time that the scenario went without a `settle`.
     pub longest_stretch: Duration,
-    pub course: Course,
+    pub trace: Trace,
     pub settings: Settings,
     /// The server's revision when the fault struck, if it did.
-    pub struck_at: Option<u64>,
+    pub injected_at: Option<u64>,
     /// How a process ended by itself.
     pub exit: Option<String>,
     /// With the time at which it began.
@@ -41,12 +41,13 @@ impl Outcome {
     /// What is wrong with it, given a run without faults.
     pub fn difference(&self, clean: &Self) -> Option<Difference> {
         // A scenario may settle as often as it takes, and then only the ends can be paired.
-        let is_paired = self.error.is_some() || self.rests.len() == clean.rests.len();
-        let mut pairs = Vec::from_iter(self.rests.iter().zip(&clean.rests).filter(|_| is_paired));
-        pairs.extend(self.rests.last().zip(clean.rests.last()).filter(|_| !is_paired));
-        let difference = pairs.iter().enumerate().find_map(|(index, (own, clean_rest))| {
-            let lines = Some(own.differences(clean_rest)).filter(|it| !it.is_empty())?;
-            let when = match is_paired && index + 1 < clean.rests.len() {
+        let is_paired = self.error.is_some() || self.checkpoints.len() == clean.checkpoints.len();
+        let mut pairs =
+            Vec::from_iter(self.checkpoints.iter().zip(&clean.checkpoints).filter(|_| is_paired));
+        pairs.extend(self.checkpoints.last().zip(clean.checkpoints.last()).filter(|_| !is_paired));
+        let difference = pairs.iter().enumerate().find_map(|(index, (own, expected))| {
+            let lines = Some(own.differences(expected)).filter(|it| !it.is_empty())?;
+            let when = match is_paired && index + 1 < clean.checkpoints.len() {
                 true => format!("After `settle` number {}", index + 1),
                 false => "At the end".to_owned(),
             };
@@ -63,7 +64,7 @@ impl Outcome {
 
     /// A line for each write from the fault up to `difference`. Of many, only those to the objects that differ.
     pub fn writes_leading_to(&self, difference: &Difference) -> Vec<String> {
-        let Some(((server, epoch), revision)) = self.server.as_ref().zip(self.struck_at) else {
+        let Some(((server, epoch), revision)) = self.server.as_ref().zip(self.injected_at) else {
             return Vec::new();
         };
         let writes = writes_after(&server.0.state.lock().storage, revision);
@@ -94,8 +95,8 @@ impl Outcome {
             let name =
                 write.after.value["metadata"]["generateName"].as_str().unwrap_or(&write.key.1);
             let object = format!("{resource} {}", full_name(Some(&write.key.0), name));
-            let mut rests = difference.lines.iter().filter_map(|it| it.strip_prefix(&object));
-            rests.any(|rest| rest.starts_with([':', '*']))
+            let mut tails = difference.lines.iter().filter_map(|it| it.strip_prefix(&object));
+            tails.any(|tail| tail.starts_with([':', '*']))
         };
         let is_long = writes.len() > LONGEST_LIST && writes.iter().any(differs);
         writes.into_iter().filter(|it| !is_long || differs(it)).map(line).collect()
@@ -125,28 +126,28 @@ pub fn writes_after(storage: &Storage, revision: u64) -> Vec<(String, Write)> {
 }
 
 /// `started_at` is the server's revision when the first process was started.
-pub fn course_of(
+pub fn trace_of(
     server: &ApiServer,
     started_at: Option<u64>,
     sites: Sites,
     crash_points: Vec<Site>,
-) -> Course {
-    let mut course = Course { sites, crash_points, ..Course::default() };
+) -> Trace {
+    let mut trace = Trace { sites, crash_points, ..Trace::default() };
     let (mut sites, writes) = (Sites::default(), writes_after(&server.0.state.lock().storage, 0));
     for Answered { request, link, revisions, .. } in server.requests() {
         let is_users = &*link == USER;
         if !is_users && !request.is_write() && !is_ignored(&request.resource) {
             let is_list = request.verb == Verb::List || request.flag("sendInitialEvents");
-            course.accepts_stale_lists |= is_list && request.param("resourceVersion") == Some("0");
-            course.watched.extend((request.verb == Verb::Watch).then(|| request.resource.clone()));
+            trace.accepts_stale_lists |= is_list && request.param("resourceVersion") == Some("0");
+            trace.watched.extend((request.verb == Verb::Watch).then(|| request.resource.clone()));
         }
         let Some(sites) = sites.visit_write(&link, &request) else { continue };
         if !revisions.is_empty() && started_at.is_some_and(|it| it <= revisions.start) {
             let position = |revision| writes.partition_point(|it| it.1.after.revision <= revision);
             let caused = &writes[position(revisions.start)..position(revisions.end)];
             let resources = caused.iter().map(|(resource, _)| resource.clone()).collect();
-            course.writes.push(Change { sites, is_users, resources });
+            trace.writes.push(Change { sites, is_users, resources });
         }
     }
-    course
+    trace
 }

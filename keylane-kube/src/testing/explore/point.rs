@@ -14,7 +14,7 @@ pub const OUTAGE: Duration = Duration::from_secs(60);
 pub const USER: &str = "the user";
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Strike {
+pub enum FaultKind {
     CrashBefore,
     CrashAfter,
     LoseReply,
@@ -34,7 +34,7 @@ pub enum Strike {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Point {
     pub site: Site,
-    pub strike: Strike,
+    pub kind: FaultKind,
 }
 
 /// What happens, and the how-manieth time. Unlike a position among all writes, this survives a change of
@@ -94,7 +94,7 @@ pub fn full_name(namespace: Option<&str>, name: &str) -> String {
 
 /// What a run has done at which a fault could have struck.
 #[derive(Default)]
-pub struct Course {
+pub struct Trace {
     pub sites: Sites,
     /// The writes that changed something, and that a running operator could have seen.
     pub writes: Vec<Change>,
@@ -112,27 +112,33 @@ pub struct Change {
     pub resources: BTreeSet<String>,
 }
 
-impl Course {
+impl Trace {
     /// Every point, in the order of its first occurrence. `other` is a second run without faults: a name
     /// that it lacks is random, and would not come again.
     pub fn points(&self, other: &Self) -> Vec<Point> {
         let mut points = Vec::new();
         for Change { sites: [named, any], is_users, resources } in &self.writes {
-            let mut strikes = match is_users {
-                true => vec![Strike::Down],
+            let mut kinds = match is_users {
+                true => vec![FaultKind::Down],
                 false => {
-                    vec![Strike::CrashBefore, Strike::CrashAfter, Strike::LoseReply, Strike::Refuse]
+                    vec![
+                        FaultKind::CrashBefore,
+                        FaultKind::CrashAfter,
+                        FaultKind::LoseReply,
+                        FaultKind::Refuse,
+                    ]
                 }
             };
             for resource in resources.intersection(&self.watched) {
-                strikes
-                    .extend([Strike::HoldWatch, Strike::LoseEvents].map(|it| it(resource.clone())));
+                kinds.extend(
+                    [FaultKind::HoldWatch, FaultKind::LoseEvents].map(|it| it(resource.clone())),
+                );
             }
-            strikes.extend(self.accepts_stale_lists.then_some(Strike::StaleRestart));
+            kinds.extend(self.accepts_stale_lists.then_some(FaultKind::StaleRestart));
             let site = if other.sites.has(named) { named } else { any };
-            points.extend(strikes.into_iter().map(|strike| Point { site: site.clone(), strike }));
+            points.extend(kinds.into_iter().map(|kind| Point { site: site.clone(), kind }));
         }
-        let crash = |site: &Site| Point { site: site.clone(), strike: Strike::CrashBefore };
+        let crash = |site: &Site| Point { site: site.clone(), kind: FaultKind::CrashBefore };
         points.extend(self.crash_points.iter().map(crash));
         points
     }
@@ -147,7 +153,7 @@ impl Point {
     }
 }
 
-impl Strike {
+impl FaultKind {
     pub fn held_resource(&self) -> Option<&str> {
         match self {
             Self::HoldWatch(resource) | Self::LoseEvents(resource) => Some(resource),
@@ -171,7 +177,7 @@ impl Strike {
 /// How many there are of each kind.
 pub fn count_by_kind<'a>(points: impl Iterator<Item = &'a Point>) -> BTreeMap<&'static str, usize> {
     let mut counts = BTreeMap::new();
-    points.for_each(|point| *counts.entry(point.strike.plural()).or_default() += 1);
+    points.for_each(|point| *counts.entry(point.kind.plural()).or_default() += 1);
     counts
 }
 
@@ -181,24 +187,24 @@ impl fmt::Display for Point {
             (what, 1) => what.clone(),
             (what, number) => format!("{what} (number {number})"),
         };
-        match &self.strike {
-            Strike::CrashBefore => write!(f, "a crash just before {site}"),
-            Strike::CrashAfter => write!(f, "a crash just after {site}"),
-            Strike::LoseReply => write!(f, "a lost reply to {site}, which took effect"),
-            Strike::Refuse => write!(f, "the server answers 500 to {site}"),
-            Strike::HoldWatch(it) => {
+        match &self.kind {
+            FaultKind::CrashBefore => write!(f, "a crash just before {site}"),
+            FaultKind::CrashAfter => write!(f, "a crash just after {site}"),
+            FaultKind::LoseReply => write!(f, "a lost reply to {site}, which took effect"),
+            FaultKind::Refuse => write!(f, "the server answers 500 to {site}"),
+            FaultKind::HoldWatch(it) => {
                 write!(f, "the watch of {it} is held back for {OUTAGE:?}, from {site}")
             }
-            Strike::LoseEvents(it) => {
+            FaultKind::LoseEvents(it) => {
                 write!(
                     f,
                     "the watch of {it} loses {OUTAGE:?} of events from {site}, and lists again"
                 )
             }
-            Strike::Down => {
+            FaultKind::Down => {
                 write!(f, "the operator is down for {OUTAGE:?}, from just before {site}")
             }
-            Strike::StaleRestart => {
+            FaultKind::StaleRestart => {
                 write!(
                     f,
                     "a restart at the last rest, on a stale list that shows the state after {site}"

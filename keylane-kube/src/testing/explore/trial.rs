@@ -12,9 +12,9 @@ use kube::Client;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::point::{Point, Site, Sites, Strike, USER};
+use super::point::{FaultKind, Point, Site, Sites, USER};
+use super::scheduler::Scheduler;
 use super::snapshot::{FIRST_REVISION, Mask};
-use super::turns::Turns;
 use crate::testing::{ApiServer, Fault, Link, Request};
 
 /// One run of a scenario, with at most one fault. Clones are handles to the same run.
@@ -27,7 +27,7 @@ pub(super) struct Shared {
     pub server: ApiServer,
     user: Link,
     pub script: Mutex<Script>,
-    pub turns: Arc<Turns>,
+    pub scheduler: Arc<Scheduler>,
 }
 
 /// Starts one process of an operator.
@@ -61,15 +61,15 @@ pub(super) struct Script {
     pub crash_points: Vec<Site>,
     /// `None` once it has struck.
     pub point: Option<Point>,
-    pub struck: Option<Struck>,
+    pub injected: Option<Injected>,
     /// The link of each process that is up.
     pub links: Vec<Option<Link>>,
     /// These are to be dropped, and reach the server no more.
     pub killed: Vec<usize>,
 }
 
-pub(super) struct Struck {
-    pub strike: Strike,
+pub(super) struct Injected {
+    pub kind: FaultKind,
     /// The server's, just before.
     pub revision: u64,
     /// The driver's time at the end of the round in which it struck. `None` until then.
@@ -78,12 +78,12 @@ pub(super) struct Struck {
 
 impl Trial {
     /// On the runtime that the server and the scenario share.
-    pub(super) fn new(point: Option<Point>, turns: Arc<Turns>) -> Self {
+    pub(super) fn new(point: Option<Point>, scheduler: Arc<Scheduler>) -> Self {
         let server = ApiServer::new();
         server.0.state.lock().storage.revision = FIRST_REVISION;
         server.set_garbage_collection(true);
         let (user, script) = (server.link(USER), Mutex::new(Script { point, ..Script::default() }));
-        let trial = Self(Arc::new(Shared { server, user, script, turns }));
+        let trial = Self(Arc::new(Shared { server, user, script, scheduler }));
         trial.intercept(&trial.0.user, None);
         trial
     }
@@ -188,7 +188,7 @@ impl Trial {
         }
         let sites = script.sites.visit_write(process.map_or(USER, |_| ""), request)?;
         let point = script.point.take_if(|point| sites.contains(&point.site))?;
-        self.strike(script, point.strike, process)
+        self.inject(script, point.kind, process)
     }
 
     /// Returns whether the calling process is dead.
@@ -197,35 +197,37 @@ impl Trial {
         let Some(process) = script.running else { return false };
         let site = script.sites.visit(format!("the crash point at {}:{}", at.file(), at.line()));
         if let Some(point) = script.point.take_if(|point| point.site == site) {
-            self.strike(script, point.strike, Some(process));
+            self.inject(script, point.kind, Some(process));
         }
         script.crash_points.push(site);
         script.killed.contains(&process)
     }
 
-    fn strike(&self, script: &mut Script, strike: Strike, process: Option<usize>) -> Option<Fault> {
-        script.struck = Some(Struck {
-            strike: strike.clone(),
-            revision: self.0.server.revision(),
-            began: None,
-        });
-        match strike {
-            Strike::CrashBefore | Strike::CrashAfter => {
+    fn inject(
+        &self,
+        script: &mut Script,
+        kind: FaultKind,
+        process: Option<usize>,
+    ) -> Option<Fault> {
+        script.injected =
+            Some(Injected { kind: kind.clone(), revision: self.0.server.revision(), began: None });
+        match kind {
+            FaultKind::CrashBefore | FaultKind::CrashAfter => {
                 script.killed.extend(process);
-                self.0.turns.interrupt();
-                return Some(if strike == Strike::CrashAfter {
+                self.0.scheduler.interrupt();
+                return Some(if kind == FaultKind::CrashAfter {
                     Fault::HangReply
                 } else {
                     Fault::Hang
                 });
             }
-            Strike::LoseReply => return Some(Fault::LoseReply),
-            Strike::Refuse => return Some(Fault::Refuse(500)),
-            Strike::HoldWatch(resource) | Strike::LoseEvents(resource) => {
+            FaultKind::LoseReply => return Some(Fault::LoseReply),
+            FaultKind::Refuse => return Some(Fault::Refuse(500)),
+            FaultKind::HoldWatch(resource) | FaultKind::LoseEvents(resource) => {
                 script.links.iter().flatten().for_each(|it| it.hold_watches(Some(&resource)));
             }
-            Strike::Down => script.killed.extend(0..script.links.len()),
-            Strike::StaleRestart => {}
+            FaultKind::Down => script.killed.extend(0..script.links.len()),
+            FaultKind::StaleRestart => {}
         }
         None
     }

@@ -176,7 +176,7 @@ async fn a_digest_divides_the_last_runs_though_the_new_owners_watch_is_behind_th
 #[tokio::test(start_paused = true)]
 async fn controllers_that_share_an_election_each_make_every_last_run_once() {
     let (lab, stories) = (Lab::with_hosts(60).await, [(); 2].map(|()| Story::default()));
-    // The second controller's watch is behind, so their notes differ.
+    // The second controller's watch is behind, so their watermarks differ.
     let start = || {
         let (link, slow) = (lab.link(""), lab.link(""));
         slow.set_watch_lag(SECOND);

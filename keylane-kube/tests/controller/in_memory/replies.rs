@@ -116,7 +116,7 @@ async fn a_retry_after_is_obeyed_with_or_without_a_lease() {
         let builder = role.into_iter().fold(builder, |builder, role| role.on(builder, &link));
         let running = Log::default().run(builder, succeed);
         sleep(LEASE).await;
-        assert!(role.is_none() || !running.handle.health().leading, "it makes way meanwhile");
+        assert!(role.is_none() || !running.handle.health().leading, "it steps down meanwhile");
         sleep(300 * SECOND - LEASE).await;
         assert!((5..=11).contains(&requests.count(verb)), "{role:?} {:?}", requests.entries());
     }

@@ -200,7 +200,7 @@ async fn a_relist_of_one_namespace_shows_its_deletes_and_leaves_the_other_alone(
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_replica_makes_way_if_all_its_namespaces_fail_and_not_if_one_does() {
+async fn a_replica_steps_down_if_all_its_namespaces_fail_and_not_if_one_does() {
     let (lab, log) = (Lab::with_hosts(0).await, Log::default());
     let link = lab.link("a");
     let running = log.run(Role::Election.on(in_two_namespaces(&link), &link), succeed);
@@ -213,7 +213,7 @@ async fn a_replica_makes_way_if_all_its_namespaces_fail_and_not_if_one_does() {
 
     fail_all(&link, Verb::Watch, Fault::Refuse(403));
     link.break_watches();
-    within(2 * LEASE, "it makes way", || !running.handle.health().leading).await;
+    within(2 * LEASE, "it steps down", || !running.handle.health().leading).await;
 }
 
 #[tokio::test(start_paused = true)]

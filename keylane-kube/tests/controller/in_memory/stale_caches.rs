@@ -660,7 +660,7 @@ async fn a_last_run_that_waits_for_a_store_is_made_before_a_short_shutdown_times
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_last_run_that_waits_for_a_broken_store_is_made_before_its_replica_makes_way() {
+async fn a_last_run_that_waits_for_a_broken_store_is_made_before_its_replica_steps_down() {
     for role in ROLES {
         for action in [Action::done, Action::advance] {
             let (lab, counts) = (Lab::with_hosts(0).await, Log::default());
@@ -672,7 +672,7 @@ async fn a_last_run_that_waits_for_a_broken_store_is_made_before_its_replica_mak
             lab.create("short-lived").await;
             sleep(SECOND).await;
             lab.delete("short-lived").await;
-            within(2 * LEASE, "it makes way", || !running.handle.health().leading).await;
+            within(2 * LEASE, "it steps down", || !running.handle.health().leading).await;
             // A member stops counting as a leader when it begins to let go.
             sleep(LEASE / 3).await;
             assert_eq!((lab.children_ever(), counts.len()), (1, 1), "{role:?}");

@@ -33,7 +33,7 @@ async fn two_controllers_that_stand_apart_in_one_election_are_warned() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn if_one_controller_cannot_work_all_of_its_election_make_way() {
+async fn if_one_controller_cannot_work_all_of_its_election_step_down() {
     for lacks_a_related_store in [false, true] {
         let (lab, [a, b]) = (Lab::with_hosts(1).await, [(); 2].map(|()| Log::default()));
         let (link, blind) = (lab.link("a"), lab.link("blind"));
@@ -101,7 +101,7 @@ async fn a_wait_to_be_elected_ends_when_no_controller_is_left_to_stand() {
     assert!(term.unwrap().is_none());
 }
 
-/// With one note for both, the quick watch's would make the next leader skip or repeat the slow one's.
+/// With one watermark for both, the quick watch's would make the next leader skip or repeat the slow one's.
 #[tokio::test(start_paused = true)]
 async fn controllers_that_share_a_term_repeat_no_last_run() {
     let (lab, logs) = (Lab::with_hosts(10).await, [(); 2].map(|()| Log::default()));

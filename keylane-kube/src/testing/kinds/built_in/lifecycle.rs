@@ -12,7 +12,7 @@ const NOT_READY: &str = "node.kubernetes.io/not-ready";
 /// `serial` is a number that no other object has.
 pub fn on_create(kind: &str, object: &mut Value, serial: u64) -> Result<(), Refusal> {
     match kind {
-        "CustomResourceDefinition" => note_stored_version(object),
+        "CustomResourceDefinition" => record_stored_version(object),
         "DaemonSet" if object["metadata"]["annotations"][TEMPLATE_GENERATION] == "0" => {
             object["metadata"]["annotations"][TEMPLATE_GENERATION] = "1".into();
         }
@@ -63,7 +63,7 @@ pub fn on_update(kind: &str, old: &Value, new: &mut Value, is_status: bool) -> R
         }
     };
     match kind {
-        "CustomResourceDefinition" if !is_status => note_stored_version(new),
+        "CustomResourceDefinition" if !is_status => record_stored_version(new),
         "DaemonSet" => {
             let before =
                 text(&old["metadata"]["annotations"][TEMPLATE_GENERATION]).parse().unwrap_or(0_u32);
@@ -102,7 +102,7 @@ pub fn on_update(kind: &str, old: &Value, new: &mut Value, is_status: bool) -> R
     Ok(())
 }
 
-fn note_stored_version(definition: &mut Value) {
+fn record_stored_version(definition: &mut Value) {
     let stored = items(at(definition, "spec.versions")).iter().find(|it| it["storage"] == true);
     let name = stored.map(|version| version["name"].clone()).unwrap_or_default();
     add_once(definition, "status.storedVersions", name);

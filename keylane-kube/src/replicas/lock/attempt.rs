@@ -7,21 +7,21 @@ use keylane::OwnedKeyedMutexGuard;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::guard::{ClusterLockGuard, Hold};
+use super::guard::{ClusterLockGuard, UnlockOnDrop};
 use super::shared::{Shared, Term};
 use crate::replicas::protocol::lock::{Found, Goal, LockData, LockExtra, LockWrite, next_write};
 use crate::replicas::store::{Contents, Stored};
 use crate::replicas::task::joined;
 use crate::replicas::{Error, Fence};
 
-type Lane = OwnedKeyedMutexGuard<String>;
+type LocalGuard = OwnedKeyedMutexGuard<String>;
 
 /// One caller's try for one key.
 #[derive(Clone)]
-pub struct Bid {
+pub struct Attempt {
     shared: Arc<Shared>,
     pub lease: String,
-    /// Unique to this bid, so that it recognises its own write when the reply was lost.
+    /// Unique to this attempt, so that it recognises its own write when the reply was lost.
     holder: String,
     data: Arc<LockData>,
     predecessor: Option<Term>,
@@ -33,11 +33,11 @@ pub struct Bid {
 struct Written {
     stored: Arc<Stored>,
     sent: Instant,
-    /// The hand-over notes in the version that it replaced.
-    notes: LockExtra,
+    /// The watermarks in the version that it replaced.
+    watermarks: LockExtra,
 }
 
-impl Bid {
+impl Attempt {
     pub(super) fn new(shared: &Arc<Shared>, key: &[u8]) -> Self {
         let shown = String::from_utf8_lossy(&key[..key.len().min(256)]).into_owned();
         Self {
@@ -50,24 +50,27 @@ impl Bid {
         }
     }
 
-    /// Takes the lock, or gives the lane back if another replica holds it.
+    /// Takes the lock, or gives the local guard back if another replica holds it.
     ///
     /// The requests run in a task, so that a caller who goes away cannot cut one short: the guard
     /// that nobody receives unlocks.
-    pub async fn place(self, lane: Lane) -> Result<Result<ClusterLockGuard, Lane>, Error> {
+    pub async fn acquire(
+        self,
+        local: LocalGuard,
+    ) -> Result<Result<ClusterLockGuard, LocalGuard>, Error> {
         joined(tokio::spawn(async move {
             let store = &self.shared.store;
             // Only the server can say that the key is busy: the cache may not show an unlock yet.
             let expired = || store.get(&self.lease).filter(|it| it.expiry() <= Instant::now());
-            Ok(match store.timing.persist(|| self.pursue(Goal::Take, expired())).await? {
-                Some(written) => Ok(self.guard(written, lane)),
-                None => Err(lane),
+            Ok(match store.timing.persist(|| self.write_towards(Goal::Take, expired())).await? {
+                Some(written) => Ok(self.guard(written, local)),
+                None => Err(local),
             })
         }))
         .await
     }
 
-    fn guard(self, written: Written, lane: Lane) -> ClusterLockGuard {
+    fn guard(self, written: Written, local: LocalGuard) -> ClusterLockGuard {
         let until = self.shared.store.timing.held_until(written.sent);
         let fence = match &self.predecessor {
             Some(Term { fence: lost, lease_uid, .. })
@@ -76,7 +79,7 @@ impl Bid {
             {
                 lost.regained(written.stored.revision, until)
             }
-            _ => Fence::inheriting(written.stored.revision, until, written.notes.clone()),
+            _ => Fence::inheriting(written.stored.revision, until, written.watermarks.clone()),
         };
         if let Some(last_term) = &self.shared.last_term {
             *last_term.lock() = Some(Term {
@@ -86,8 +89,8 @@ impl Bid {
             });
         }
         let release = CancellationToken::new();
-        let released = tokio::spawn(self.hold(written, fence.clone(), release.clone(), lane));
-        ClusterLockGuard { hold: Hold { fence, release }, released }
+        let released = tokio::spawn(self.hold(written, fence.clone(), release.clone(), local));
+        ClusterLockGuard { hold: UnlockOnDrop { fence, release }, released }
     }
 
     async fn hold(
@@ -95,7 +98,7 @@ impl Bid {
         mut last: Written,
         fence: Fence,
         release: CancellationToken,
-        _lane: Lane,
+        _local: LocalGuard,
     ) -> Result<(), Error> {
         let timing = self.shared.store.timing;
         let was_taken = fence.run(self.keep_renewing(&mut last, &fence)).await.is_some();
@@ -103,14 +106,15 @@ impl Bid {
         if was_lost {
             self.shared.losses.increment();
         }
-        let notes = Some(fence.end_with_notes()).filter(|_| !was_taken).unwrap_or_default();
-        let goal = Goal::Release(&notes);
+        let watermarks =
+            Some(fence.end_with_watermarks()).filter(|_| !was_taken).unwrap_or_default();
+        let goal = Goal::Release(&watermarks);
         // A holder that has just been told of the loss may need a moment to stop.
         _ = timeout(timing.margin(), release.cancelled()).await;
         if was_lost && self.shared.last_term.is_some() {
             return Ok(());
         }
-        let released = timing.persist(|| self.pursue(goal, self.newest_after(&last))).await;
+        let released = timing.persist(|| self.write_towards(goal, self.newest_after(&last))).await;
         released.map(drop).inspect_err(|error| tracing::warn!(%error, "a lock is left to expire"))
     }
 
@@ -119,7 +123,7 @@ impl Bid {
         let timing = self.shared.store.timing;
         loop {
             sleep_until(last.sent + timing.renew_every()).await;
-            match self.pursue(Goal::Renew, self.newest_after(last)).await {
+            match self.write_towards(Goal::Renew, self.newest_after(last)).await {
                 Ok(Some(written)) if fence.prolong(timing.held_until(written.sent)) => {
                     *last = written;
                 }
@@ -140,7 +144,7 @@ impl Bid {
 
     /// Writes what the protocol says, starting from the version `known`, until a write succeeds or
     /// none is left to make. Returns the write if it leaves us the holder.
-    async fn pursue(
+    async fn write_towards(
         &self,
         goal: Goal<'_>,
         mut known: Option<Arc<Stored>>,
@@ -150,20 +154,20 @@ impl Bid {
             let (base, sent) = (known.as_deref(), Instant::now());
             // If it is ours already, an earlier try has won, and its reply was lost.
             if let Some(base) = base.filter(|base| base.holder() != Some(&self.holder)) {
-                self.note_base(base);
+                self.record_base(base);
             }
             let contents = Contents::new(&*self.data);
             let is_done = match (next_write(goal, self.classify(base, sent)?, sent), base) {
                 (Some(LockWrite::Hold), _) => {
                     let contents = contents.held_by(&self.holder, store.timing);
                     if let Some(stored) = store.swap(&self.lease, base, contents).await? {
-                        let notes = base.map(Stored::extra).unwrap_or_default();
-                        return Ok(Some(Written { stored, sent, notes }));
+                        let watermarks = base.map(Stored::extra).unwrap_or_default();
+                        return Ok(Some(Written { stored, sent, watermarks }));
                     }
                     false
                 }
-                (Some(LockWrite::Vacate(notes)), _) => {
-                    let contents = contents.extra(notes);
+                (Some(LockWrite::Vacate(watermarks)), _) => {
+                    let contents = contents.extra(watermarks);
                     store.swap(&self.lease, base, contents).await?.is_some()
                 }
                 (Some(LockWrite::Delete), Some(base)) => store.delete(base).await?,
@@ -191,8 +195,8 @@ impl Bid {
         })
     }
 
-    /// Records whether a write over `base` would follow the predecessor, also for the next bid.
-    fn note_base(&self, base: &Stored) {
+    /// Records whether a write over `base` would follow the predecessor, also for the next attempt.
+    fn record_base(&self, base: &Stored) {
         let (Some(predecessor), Some(last_term)) = (&self.predecessor, &self.shared.last_term)
         else {
             return;

@@ -16,7 +16,7 @@ fn distinct(log: &Log) -> usize {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_leader_that_cannot_list_makes_way_and_stands_again_once_it_can() {
+async fn a_leader_that_cannot_list_steps_down_and_stands_again_once_it_can() {
     for fault in FAILURES {
         let (lab, [a, b]) = (Lab::with_hosts(3).await, [(); 2].map(|()| Log::default()));
         let link = lab.link("a");
@@ -37,7 +37,7 @@ async fn a_leader_that_cannot_list_makes_way_and_stands_again_once_it_can() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_replica_that_cannot_watch_makes_way_even_if_its_reconciles_hang() {
+async fn a_replica_that_cannot_watch_steps_down_even_if_its_reconciles_hang() {
     for (role, fault) in ROLES.into_iter().flat_map(|role| FAILURES.map(|fault| (role, fault))) {
         let (lab, [a, b]) = (Lab::with_hosts(20).await, [(); 2].map(|()| Log::default()));
         let link = lab.link("a");
@@ -57,7 +57,7 @@ async fn a_replica_that_cannot_watch_makes_way_even_if_its_reconciles_hang() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn being_told_to_list_between_two_failures_does_not_delay_making_way() {
+async fn being_told_to_list_between_two_failures_does_not_delay_stepping_down() {
     for role in ROLES {
         let (lab, [a, b]) = (Lab::with_hosts(20).await, [(); 2].map(|()| Log::default()));
         let link = lab.link("a");
@@ -79,7 +79,7 @@ async fn being_told_to_list_between_two_failures_does_not_delay_making_way() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_replica_whose_related_source_fails_makes_way_until_it_works() {
+async fn a_replica_whose_related_source_fails_steps_down_until_it_works() {
     for (role, fault) in ROLES.into_iter().flat_map(|role| FAILURES.map(|fault| (role, fault))) {
         let (lab, [a, b]) = (Lab::with_hosts(20).await, [(); 2].map(|()| Log::default()));
         let link = lab.link("related");
@@ -155,7 +155,7 @@ async fn one_failed_watch_request_deposes_nobody() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_replica_that_made_way_is_back_as_soon_as_its_watch_works() {
+async fn a_replica_that_stepped_down_is_back_as_soon_as_its_watch_works() {
     for role in ROLES {
         let (lab, log) = (Lab::with_hosts(1).await, Log::default());
         let link = lab.link("a");

@@ -1,4 +1,4 @@
-//! The hand-over notes in version 1 of the stored format. Running clusters hold them, so no expectation
+//! The hand-over watermarks in version 1 of the stored format. Running clusters hold them, so no expectation
 //! here may change.
 
 use std::convert::Infallible;
@@ -23,21 +23,21 @@ use crate::support::{Host, eventually};
 use crate::{LEASE, leases, namespace, replica};
 
 on_both_servers! {
-    a_terms_note_divides_the_deletes_and_is_left_anew,
-    so_does_each_named_note_and_no_other_is_passed_on,
-    so_do_the_notes_of_shards,
+    a_terms_watermark_divides_the_deletes_and_is_left_anew,
+    so_does_each_named_watermark_and_no_other_is_passed_on,
+    so_do_the_watermarks_of_shards,
     a_list_of_namespaces_leaves_a_digest,
-    an_owner_with_no_last_runs_passes_no_note_on,
-    a_controller_that_began_its_term_alone_leaves_no_stale_note,
+    an_owner_with_no_last_runs_passes_no_watermark_on,
+    a_controller_that_began_its_term_alone_leaves_no_stale_watermark,
 }
 
 const SHARDS: &str = "hosts.shards";
 const NO_MEMBERS: &str = r#"{"members":{}}"#;
 
 /// The digest is the start of the SHA-256 of [`NO_MEMBERS`].
-fn for_each_shard(note: u64) -> Value {
-    let notes = Value::from_iter((0..256).map(|shard| (shard.to_string(), note)));
-    json!({"notes": notes, "digest": "d8a46f5e5e6892e7"})
+fn for_each_shard(watermark: u64) -> Value {
+    let watermarks = Value::from_iter((0..256).map(|shard| (shard.to_string(), watermark)));
+    json!({"notes": watermarks, "digest": "d8a46f5e5e6892e7"})
 }
 
 fn path(namespace: &Namespace) -> String {
@@ -110,7 +110,7 @@ async fn extra(namespace: &Namespace, name: &str) -> Value {
     lease.annotations()["keylane/extra"].parse().unwrap()
 }
 
-async fn a_terms_note_divides_the_deletes_and_is_left_anew() {
+async fn a_terms_watermark_divides_the_deletes_and_is_left_anew() {
     let namespace = namespace().await;
     let [_, before_second] = delete_two(&namespace).await;
     plant_term(&namespace, json!({"note": before_second})).await;
@@ -121,13 +121,13 @@ async fn a_terms_note_divides_the_deletes_and_is_left_anew() {
     assert_eq!(extra(&namespace, TERM).await, json!({"note": latest}));
 }
 
-async fn so_does_each_named_note_and_no_other_is_passed_on() {
+async fn so_does_each_named_watermark_and_no_other_is_passed_on() {
     let namespace = namespace().await;
     let [before_first, before_second] = delete_two(&namespace).await;
     let path = path(&namespace);
     let selected = format!("{path} !ignored metadata.name!=ignored");
-    let notes = json!({&path: before_first, &selected: before_second, "/api/v1/pods": 1});
-    plant_term(&namespace, json!({"note": 1, "notes": notes})).await;
+    let watermarks = json!({&path: before_first, &selected: before_second, "/api/v1/pods": 1});
+    plant_term(&namespace, json!({"note": 1, "notes": watermarks})).await;
 
     let election = Election::new(&replica(&namespace), "hosts");
     let selectors = Config::default().labels("!ignored").fields("metadata.name!=ignored");
@@ -142,7 +142,7 @@ async fn so_does_each_named_note_and_no_other_is_passed_on() {
     assert_eq!(extra(&namespace, TERM).await, json!({"notes": {path: latest, selected: latest}}));
 }
 
-async fn so_do_the_notes_of_shards() {
+async fn so_do_the_watermarks_of_shards() {
     let namespace = namespace().await;
     let [_, before_second] = delete_two(&namespace).await;
     plant_vacated(&namespace, SHARDS, NO_MEMBERS, for_each_shard(before_second)).await;
@@ -172,11 +172,11 @@ async fn a_list_of_namespaces_leaves_a_digest() {
 }
 
 /// It may build the successor of a deleted object, after which that one must have no last run.
-async fn an_owner_with_no_last_runs_passes_no_note_on() {
+async fn an_owner_with_no_last_runs_passes_no_watermark_on() {
     let namespace = namespace().await;
-    let ([note, _], replica) = (delete_two(&namespace).await, replica(&namespace));
-    plant_term(&namespace, json!({"note": note})).await;
-    plant_vacated(&namespace, SHARDS, NO_MEMBERS, for_each_shard(note)).await;
+    let ([watermark, _], replica) = (delete_two(&namespace).await, replica(&namespace));
+    plant_term(&namespace, json!({"note": watermark})).await;
+    plant_vacated(&namespace, SHARDS, NO_MEMBERS, for_each_shard(watermark)).await;
     let elected = builder(&namespace).leader_election(&replica, "hosts");
     for builder in [elected, builder(&namespace).sharded(&replica, "hosts")] {
         let mut owner = Probe::start(builder);
@@ -188,10 +188,10 @@ async fn an_owner_with_no_last_runs_passes_no_note_on() {
     }
 }
 
-async fn a_controller_that_began_its_term_alone_leaves_no_stale_note() {
+async fn a_controller_that_began_its_term_alone_leaves_no_stale_watermark() {
     let namespace = namespace().await;
-    let [note, _] = delete_two(&namespace).await;
-    plant_term(&namespace, json!({"notes": {path(&namespace): note}})).await;
+    let [watermark, _] = delete_two(&namespace).await;
+    plant_term(&namespace, json!({"notes": {path(&namespace): watermark}})).await;
     let election = Election::new(&replica(&namespace), "hosts");
     let mut early = Cleaner::start(builder(&namespace).elected_by(&election));
     early.probe.next_run().await;
@@ -201,18 +201,18 @@ async fn a_controller_that_began_its_term_alone_leaves_no_stale_note() {
     let latest = until_at_work(&namespace, &mut [&mut late]).await;
     early.shut_down().await;
     late.shut_down().await;
-    let notes = json!({format!("{} !ignored", path(&namespace)): latest});
-    assert_eq!(extra(&namespace, TERM).await, json!({"notes": notes}));
+    let watermarks = json!({format!("{} !ignored", path(&namespace)): latest});
+    assert_eq!(extra(&namespace, TERM).await, json!({"notes": watermarks}));
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_note_outlasts_a_lease_that_runs_out_during_the_take_over_and_comes_back() {
+async fn a_watermark_outlasts_a_lease_that_runs_out_during_the_take_over_and_comes_back() {
     for is_sharded in [false, true] {
         let server = ApiServer::new();
         let namespace = Namespace::on(&server);
-        let [_, note] = delete_two(&namespace).await;
-        plant_term(&namespace, json!({"note": note})).await;
-        plant_vacated(&namespace, SHARDS, NO_MEMBERS, for_each_shard(note)).await;
+        let [_, watermark] = delete_two(&namespace).await;
+        plant_term(&namespace, json!({"note": watermark})).await;
+        plant_vacated(&namespace, SHARDS, NO_MEMBERS, for_each_shard(watermark)).await;
         let planted = leases(&namespace).await;
 
         let (replica, far) = (linked_replica(&server, "pod").0, server.link("far"));

@@ -24,7 +24,7 @@ pub trait Listener<K>: Send + Sync {
     /// Works out what `batch` means, before the store has it.
     fn stage(&self, batch: &Batch<K>) -> Box<dyn Staged + '_>;
     /// Records the version from which the watch resumed.
-    fn date_list(&self, _revision: u64) {}
+    fn record_resume_version(&self, _revision: u64) {}
 }
 
 /// One batch on its way through one controller. The steps are apart because several share the store.
@@ -36,7 +36,7 @@ pub trait Staged {
     fn enqueue(&self);
 }
 
-pub struct Outlet<K: Object> {
+pub struct Publisher<K: Object> {
     writer: Writer<K>,
     has_filled: bool,
     pub subscribers: Vec<Arc<Subscriber<K>>>,
@@ -44,7 +44,7 @@ pub struct Outlet<K: Object> {
     pub followers: Vec<Weak<dyn Listener<K>>>,
 }
 
-impl<K: Object> Outlet<K> {
+impl<K: Object> Publisher<K> {
     pub fn new(writer: Writer<K>, readers: Weak<dyn Listener<K>>) -> Self {
         Self { writer, has_filled: false, subscribers: Vec::new(), followers: vec![readers] }
     }
@@ -64,8 +64,10 @@ impl<K: Object> Outlet<K> {
         self.subscribers.iter().for_each(|subscriber| subscriber.errors.report(error, Some(watch)));
     }
 
-    pub fn date_list(&self, revision: u64) {
-        self.subscribers.iter().for_each(|subscriber| subscriber.listener.date_list(revision));
+    pub fn record_resume_version(&self, revision: u64) {
+        self.subscribers
+            .iter()
+            .for_each(|subscriber| subscriber.listener.record_resume_version(revision));
     }
 
     /// Changes the limits, then the indexes and the store, and then the queues.
@@ -83,8 +85,8 @@ impl<K: Object> Outlet<K> {
             .chain(batch.gone_unread.iter().map(|it| it.key.clone()))
             .collect();
         let unreadable = std::mem::take(&mut batch.unreadable);
-        batch.gone.iter().for_each(|object| contents.note_stored(object.meta(), false));
-        batch.present.iter().for_each(|change| contents.note_stored(change.now.meta(), true));
+        batch.gone.iter().for_each(|object| contents.record_stored(object.meta(), false));
+        batch.present.iter().for_each(|change| contents.record_stored(change.now.meta(), true));
 
         self.has_filled |= fills;
         let writer = &mut self.writer;

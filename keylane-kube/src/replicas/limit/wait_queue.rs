@@ -10,25 +10,25 @@ use crate::replicas::protocol::limit::Waiters;
 use crate::shrink::Shrink;
 
 #[derive(Default)]
-pub struct Line {
-    places: HashMap<String, Place>,
+pub struct WaitQueue {
+    waiters: HashMap<String, Waiter>,
     order: BTreeMap<u64, String>,
     /// Those that were called and did not come. They are served last, until they ask again.
     absent: BTreeMap<u64, String>,
-    arrivals: u64,
+    last_sequence: u64,
 }
 
-struct Place {
-    arrival: u64,
+struct Waiter {
+    sequence: u64,
     /// When it was called, if it has not asked since.
     called: Option<Instant>,
     /// The place lasts as long as one of these. Dropping a sender resolves its ticket.
     tickets: Vec<(u64, Option<oneshot::Sender<()>>)>,
 }
 
-impl Waiters for Line {
+impl Waiters for WaitQueue {
     fn len(&self) -> usize {
-        self.places.len()
+        self.waiters.len()
     }
 
     fn names(&self) -> impl Iterator<Item = &str> {
@@ -36,43 +36,43 @@ impl Waiters for Line {
     }
 
     fn contains(&self, name: &str) -> bool {
-        self.places.contains_key(name)
+        self.waiters.contains_key(name)
     }
 }
 
-impl Line {
-    /// A name that is in line already keeps its place.
+impl WaitQueue {
+    /// A name that is in the wait queue already keeps its place.
     pub fn join(&mut self, name: &str, ticket: u64, call: oneshot::Sender<()>) {
-        let place = self.places.entry(name.to_owned()).or_insert_with(|| {
-            self.arrivals += 1;
-            self.order.insert(self.arrivals, name.to_owned());
-            Place { arrival: self.arrivals, called: None, tickets: Vec::new() }
+        let waiter = self.waiters.entry(name.to_owned()).or_insert_with(|| {
+            self.last_sequence += 1;
+            self.order.insert(self.last_sequence, name.to_owned());
+            Waiter { sequence: self.last_sequence, called: None, tickets: Vec::new() }
         });
-        place.called = None;
-        self.order.extend(self.absent.remove_entry(&place.arrival));
-        place.tickets.push((ticket, Some(call)));
+        waiter.called = None;
+        self.order.extend(self.absent.remove_entry(&waiter.sequence));
+        waiter.tickets.push((ticket, Some(call)));
     }
 
     /// Resolves the name's tickets. It keeps its place. False if it was called already.
     pub fn call(&mut self, name: &str, now: Instant) -> bool {
-        let Some(place) = self.places.get_mut(name) else { return false };
-        place.called.get_or_insert(now);
-        place.tickets.iter_mut().filter_map(|(_, call)| call.take()).count() > 0
+        let Some(waiter) = self.waiters.get_mut(name) else { return false };
+        waiter.called.get_or_insert(now);
+        waiter.tickets.iter_mut().filter_map(|(_, call)| call.take()).count() > 0
     }
 
-    /// Lets the others go ahead of those of `names` that were called `patience` ago, as their keys
+    /// Lets the others go ahead of those of `names` that were called `max_wait` ago, as their keys
     /// may be unable to run. Returns when to plan again: now if the order has changed.
     pub fn skip_absent(
         &mut self,
         names: &[String],
-        patience: Duration,
+        max_wait: Duration,
         now: Instant,
     ) -> Option<Instant> {
         let skip = |name| {
-            let Place { arrival, called, .. } = self.places.get(name)?;
-            let due = called.filter(|_| self.order.contains_key(arrival))? + patience;
+            let Waiter { sequence, called, .. } = self.waiters.get(name)?;
+            let due = called.filter(|_| self.order.contains_key(sequence))? + max_wait;
             if due <= now {
-                self.absent.extend(self.order.remove_entry(arrival));
+                self.absent.extend(self.order.remove_entry(sequence));
             }
             Some(due.max(now))
         };
@@ -88,19 +88,19 @@ impl Line {
     }
 
     pub fn drop_ticket(&mut self, name: &str, ticket: u64) {
-        let Some(place) = self.places.get_mut(name) else { return };
-        place.tickets.retain(|(id, _)| *id != ticket);
-        if place.tickets.is_empty() {
+        let Some(waiter) = self.waiters.get_mut(name) else { return };
+        waiter.tickets.retain(|(id, _)| *id != ticket);
+        if waiter.tickets.is_empty() {
             self.remove(name);
         }
     }
 
     /// Resolves the name's tickets, and forgets it.
     pub fn remove(&mut self, name: &str) {
-        if let Some(place) = self.places.remove(name) {
-            self.order.remove(&place.arrival);
-            self.absent.remove(&place.arrival);
-            self.places.shrink_if_sparse();
+        if let Some(waiter) = self.waiters.remove(name) {
+            self.order.remove(&waiter.sequence);
+            self.absent.remove(&waiter.sequence);
+            self.waiters.shrink_if_sparse();
         }
     }
 }

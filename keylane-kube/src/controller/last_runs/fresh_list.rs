@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::hand_over::Census;
+use super::hand_over::FreshList;
 use super::replay::replay;
 use crate::ObjectKey;
 use crate::controller::object::{Object, revision_of};
@@ -19,12 +19,12 @@ use crate::controller::watch::Watch;
 pub async fn take<K: Object>(
     feed: &Feed<K>,
     is_gained: impl Fn(&ObjectKey) -> bool,
-) -> kube::Result<Census> {
+) -> kube::Result<FreshList> {
     let began = Instant::now();
-    let patience = feed.watches[0].state.patience().unwrap_or_default();
+    let max_wait = feed.watches[0].state.max_wait().unwrap_or_default();
     loop {
         match try_once(feed, &is_gained).await {
-            Err(_) if began.elapsed() < patience => sleep(patience / 5).await,
+            Err(_) if began.elapsed() < max_wait => sleep(max_wait / 5).await,
             outcome => return outcome,
         }
     }
@@ -34,18 +34,18 @@ pub async fn take<K: Object>(
 async fn try_once<K: Object>(
     feed: &Feed<K>,
     is_gained: impl Fn(&ObjectKey) -> bool,
-) -> kube::Result<Census> {
-    let mut census = Census { revision: u64::MAX, ..Census::default() };
+) -> kube::Result<FreshList> {
+    let mut fresh_list = FreshList { revision: u64::MAX, ..FreshList::default() };
     for Watch { collection, state } in &feed.watches {
         if state.progress.owed().is_some() {
-            census.left_behind.push(state.clone());
+            fresh_list.left_behind.push(state.clone());
             continue;
         }
         let listing = collection.list(state.list_deadline()).await?;
-        census.objects.extend(listing.objects.into_iter().map(|it| it.key).filter(&is_gained));
-        census.revision = census.revision.min(listing.revision.unwrap_or_default());
+        fresh_list.objects.extend(listing.objects.into_iter().map(|it| it.key).filter(&is_gained));
+        fresh_list.revision = fresh_list.revision.min(listing.revision.unwrap_or_default());
     }
-    Ok(census)
+    Ok(fresh_list)
 }
 
 /// Those objects that one try shows to exist. A namespace that fails, or takes over `deadline`, adds none.
@@ -59,12 +59,12 @@ pub async fn existing<K: Object>(
     listings.flat_map(|it| it.objects).map(|it| it.key).filter(is_gained).collect()
 }
 
-/// The deletes after the revision `note` that the store is past, oldest first, as far as the
+/// The deletes after the revision `watermark` that the store is past, oldest first, as far as the
 /// server still has them. It is asked only if our own watch has missed some: because it began
 /// later, or because a list hid them.
 pub async fn replay_deletes<K: Object>(
     feed: &Feed<K>,
-    note: u64,
+    watermark: u64,
     list_hid_some: bool,
 ) -> Vec<Arc<K>> {
     let [Watch { collection, state }] = &feed.watches[..] else {
@@ -72,12 +72,13 @@ pub async fn replay_deletes<K: Object>(
     };
     // The events would bypass a wrapper.
     let watched_from = state.watched_from.lock().filter(|_| !feed.is_wrapped());
-    let Some((_, until)) = watched_from.filter(|(first, _)| note < *first || list_hid_some) else {
+    let Some((_, until)) = watched_from.filter(|(first, _)| watermark < *first || list_hid_some)
+    else {
         return Vec::new();
     };
     let mut deleted = Vec::new();
-    let deadline = state.patience().unwrap_or_default();
-    replay(collection, note, deadline, |object: K, is_delete| {
+    let deadline = state.max_wait().unwrap_or_default();
+    replay(collection, watermark, deadline, |object: K, is_delete| {
         if revision_of(&object).is_none_or(|revision| revision > until) {
             return ControlFlow::Break(());
         }

@@ -16,12 +16,12 @@ use super::cache::Cache;
 use super::format::parse_revision;
 use crate::replicas::Error;
 
-pub struct Feed {
+pub struct LeaseWatch {
     pub leases: Leases,
     pub cache: Cache,
 }
 
-impl Feed {
+impl LeaseWatch {
     /// Goes on from the first list, for ever.
     pub async fn follow(&self) {
         let mut failures = 0;
@@ -48,7 +48,7 @@ impl Feed {
         let list = self.leases.list().await?;
         let revision = parse_revision(&self.cache.document_name, list.metadata.resource_version)?;
         let listed = list.items.into_iter().map(Stored::new).collect::<Result<_, _>>()?;
-        self.cache.note_list(listed, revision);
+        self.cache.record_list(listed, revision);
         Ok(())
     }
 
@@ -67,17 +67,17 @@ impl Feed {
             match event.transpose().map_err(|error| self.leases.error("watch", error))? {
                 Some(WatchEvent::Added(lease) | WatchEvent::Modified(lease)) => {
                     let stored = Stored::new(lease)?;
-                    self.cache.note_event(stored.revision, Some(stored));
+                    self.cache.record_event(stored.revision, Some(stored));
                 }
                 Some(WatchEvent::Deleted(lease)) => {
                     let last = Stored::new(lease)?;
-                    self.cache.note_event(last.revision, None);
-                    self.cache.note_deleted(&last);
+                    self.cache.record_event(last.revision, None);
+                    self.cache.record_deleted(&last);
                 }
                 Some(WatchEvent::Bookmark(mark)) => {
                     let version = Some(mark.metadata.resource_version);
                     self.cache
-                        .note_event(parse_revision(&self.cache.document_name, version)?, None);
+                        .record_event(parse_revision(&self.cache.document_name, version)?, None);
                 }
                 Some(WatchEvent::Error(status)) => {
                     return Err(self.leases.error("watch", kube::Error::Api(status)));

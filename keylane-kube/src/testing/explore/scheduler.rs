@@ -17,42 +17,42 @@ use tokio::sync::Notify;
 use tokio::sync::futures::Notified;
 
 /// The number of a process, or `None` for the scenario and the server.
-pub type Player = Option<usize>;
+pub type RuntimeId = Option<usize>;
 
 #[derive(Default)]
-pub struct Turns {
-    players: Mutex<BTreeMap<Player, (Arc<MainWaker>, RuntimeMetrics)>>,
+pub struct Scheduler {
+    runtimes: Mutex<BTreeMap<RuntimeId, (Arc<MainWaker>, RuntimeMetrics)>>,
     /// How many were waiting for the others when the present turn began.
     earlier_wake_ups: AtomicUsize,
     interrupt: Notify,
 }
 
-impl Turns {
-    pub fn add(self: &Arc<Self>, player: Player) -> (Runtime, Arc<MainWaker>) {
-        let (turns, main) = (Arc::downgrade(self), Arc::<MainWaker>::default());
+impl Scheduler {
+    pub fn add(self: &Arc<Self>, id: RuntimeId) -> (Runtime, Arc<MainWaker>) {
+        let (scheduler, main) = (Arc::downgrade(self), Arc::<MainWaker>::default());
         let mut builder = Builder::new_current_thread();
         builder.enable_all().start_paused(true).on_thread_park(move || {
-            turns
+            scheduler
                 .upgrade()
-                .filter(|it| it.has_woken_other_than(player))
+                .filter(|it| it.has_woken_other_than(id))
                 .inspect(|it| it.interrupt());
         });
         let runtime = builder.build().expect("a runtime for a trial");
-        self.players.lock().insert(player, (main.clone(), runtime.metrics()));
+        self.runtimes.lock().insert(id, (main.clone(), runtime.metrics()));
         (runtime, main)
     }
 
-    pub fn remove(&self, player: Player) {
-        self.players.lock().remove(&player);
+    pub fn remove(&self, id: RuntimeId) {
+        self.runtimes.lock().remove(&id);
     }
 
-    fn has_woken_other_than(&self, own: Player) -> bool {
+    fn has_woken_other_than(&self, own: RuntimeId) -> bool {
         self.wake_ups_of_others(own) > self.earlier_wake_ups.load(Ordering::Relaxed)
     }
 
-    fn wake_ups_of_others(&self, own: Player) -> usize {
-        let players = self.players.lock();
-        let others = players.iter().filter(|it| *it.0 != own).map(|it| it.1);
+    fn wake_ups_of_others(&self, own: RuntimeId) -> usize {
+        let runtimes = self.runtimes.lock();
+        let others = runtimes.iter().filter(|it| *it.0 != own).map(|it| it.1);
         others
             .map(|(main, tasks)| {
                 usize::from(main.is_woken.load(Ordering::Relaxed)) + tasks.global_queue_depth()
@@ -65,8 +65,8 @@ impl Turns {
     }
 
     /// Ends when the turn should.
-    pub fn begin(&self, player: Player) -> Notified<'_> {
-        self.earlier_wake_ups.store(self.wake_ups_of_others(player), Ordering::Relaxed);
+    pub fn begin(&self, id: RuntimeId) -> Notified<'_> {
+        self.earlier_wake_ups.store(self.wake_ups_of_others(id), Ordering::Relaxed);
         self.interrupt.notified()
     }
 }

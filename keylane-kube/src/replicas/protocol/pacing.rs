@@ -3,10 +3,10 @@
 //! A write fails if another lands during its round trip. Left to race, near replicas waste most of
 //! their requests, and a far one never wins. So:
 //!
-//! 1. While slots are free, replicas write in the order of the line, a round trip apart.
+//! 1. While slots are free, replicas write in the order of the wait queue, a round trip apart.
 //! 2. The loser of a race pauses for a random few round trips.
 //! 3. One that keeps losing asks for a turn, in its side Lease. The others hold back until it has
-//!    written, and again whenever it is first in line for a free slot.
+//!    written, and again whenever it is first in the wait queue for a free slot.
 
 use std::time::Duration;
 
@@ -23,12 +23,12 @@ const LOSSES_BEFORE_ASKING: u32 = 3;
 /// What a side Lease of a limit stores.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
-pub struct TurnRequest {
+pub struct Reservation {
     pub round_trip_millis: u32,
 }
 
 /// What a replica knows when it has something to write.
-pub struct Situation<'a> {
+pub struct PacerInput<'a> {
     pub ledger: &'a Ledger,
     /// When this version of the ledger was first seen.
     pub seen: Instant,
@@ -37,13 +37,13 @@ pub struct Situation<'a> {
     /// The revision of the last request that has had its turn.
     pub served: u64,
     /// In the order in which they were made.
-    pub requests: &'a [&'a Post<TurnRequest>],
+    pub requests: &'a [&'a Post<Reservation>],
     pub can_ask: bool,
     pub round_trip: Duration,
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Turn {
+pub enum Decision {
     /// Write now, and record this revision as served.
     Write {
         served: u64,
@@ -52,10 +52,10 @@ pub enum Turn {
     WaitUntil(Instant),
 }
 
-pub struct Turns {
+pub struct Pacer {
     replica: String,
     timing: Timing,
-    /// The replica that is first in line while a slot is free, and since when.
+    /// The replica that is first in the wait queue while a slot is free, and since when.
     head: Option<(String, Instant)>,
     /// Since when this replica has had something to write.
     wanting_since: Option<Instant>,
@@ -63,31 +63,35 @@ pub struct Turns {
     paused_until: Option<Instant>,
 }
 
-impl Turns {
+impl Pacer {
     pub fn new(replica: String, timing: Timing) -> Self {
         Self { replica, timing, head: None, wanting_since: None, losses: 0, paused_until: None }
     }
 
-    /// Takes in the ledger as it is now, whether or not there is something to write.
+    /// Records the ledger as it is now, whether or not there is something to write.
     pub fn observe(&mut self, ledger: &Ledger, free: usize, now: Instant) {
-        let head = ledger.line.first().filter(|head| free > 0 && **head != self.replica);
+        let head = ledger.wait_queue.first().filter(|head| free > 0 && **head != self.replica);
         if self.head.as_ref().map(|(known, _)| known) != head {
             self.head = head.map(|head| (head.clone(), now));
         }
     }
 
-    /// When the replicas ahead in line lose their places, if the first goes on leaving a slot unused.
+    /// When the replicas ahead in the wait queue lose their places, if the first goes on leaving a slot unused.
     ///
     /// It is sooner for those near the front. So the first live one acts first, and drops all the
     /// dead ones ahead of it at once.
     pub fn pass_over_at(&self, ledger: &Ledger) -> Option<Instant> {
         let (_, since) = self.head.as_ref()?;
         let others_ahead = ledger.position_of(&self.replica).saturating_sub(1);
-        let patience = self.timing.renew_every();
-        Some(*since + patience + patience.mul_f64(others_ahead as f64 / ledger.line.len() as f64))
+        let max_wait = self.timing.renew_every();
+        Some(
+            *since
+                + max_wait
+                + max_wait.mul_f64(others_ahead as f64 / ledger.wait_queue.len() as f64),
+        )
     }
 
-    pub fn next(&mut self, at: &Situation<'_>, now: Instant) -> Turn {
+    pub fn next(&mut self, at: &PacerInput<'_>, now: Instant) -> Decision {
         let wanting_since = *self.wanting_since.get_or_insert(now);
         let (mut served, mut start) = (at.served, at.seen);
         for request in at.requests.iter().filter(|request| request.revision > at.served) {
@@ -95,36 +99,40 @@ impl Turns {
             if request.by == self.replica {
                 // By then the last write that began before the others saw the request is known.
                 let quiet = request.seen + at.round_trip / 4;
-                return if now < quiet { Turn::WaitUntil(quiet) } else { Turn::Write { served } };
+                return if now < quiet {
+                    Decision::WaitUntil(quiet)
+                } else {
+                    Decision::Write { served }
+                };
             }
-            start = start.max(request.seen) + self.length_of_turn(&request.body);
+            start = start.max(request.seen) + self.length_of(&request.body);
             if now < start {
-                return Turn::WaitUntil(start);
+                return Decision::WaitUntil(start);
             }
         }
         if self.losses >= LOSSES_BEFORE_ASKING && at.can_ask {
             self.losses = 0;
-            return Turn::Ask;
+            return Decision::Ask;
         }
 
         let slow_head = self.head.as_ref().and_then(|(head, since)| {
             let request = at.requests.iter().find(|request| request.by == *head)?;
-            Some(*since + self.length_of_turn(&request.body))
+            Some(*since + self.length_of(&request.body))
         });
         let ahead = at.ledger.position_of(&self.replica).min(at.free) as u32;
-        let whole_line = at.ledger.line.len() as u32;
+        let queue_length = at.ledger.wait_queue.len() as u32;
         let in_order =
-            (at.seen + at.round_trip * ahead).min(wanting_since + at.round_trip * whole_line);
-        let is_first = at.free > 0 && at.ledger.line.first() == Some(&self.replica);
+            (at.seen + at.round_trip * ahead).min(wanting_since + at.round_trip * queue_length);
+        let is_first = at.free > 0 && at.ledger.wait_queue.first() == Some(&self.replica);
         let paused = self.paused_until.filter(|_| !is_first);
         match [slow_head, paused].into_iter().flatten().fold(in_order, Instant::max) {
-            until if now < until => Turn::WaitUntil(until),
-            _ => Turn::Write { served },
+            until if now < until => Decision::WaitUntil(until),
+            _ => Decision::Write { served },
         }
     }
 
     /// Time enough to see the turn, to lose to a write that was under way, and to write again.
-    fn length_of_turn(&self, request: &TurnRequest) -> Duration {
+    fn length_of(&self, request: &Reservation) -> Duration {
         let round_trip = Duration::from_millis(request.round_trip_millis.into());
         (3 * round_trip + Duration::from_millis(20)).min(self.timing.request_timeout())
     }
