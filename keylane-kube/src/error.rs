@@ -35,7 +35,8 @@ pub enum Error {
         other: String,
     },
     /// A [`sharded`](crate::ControllerBuilder::sharded) controller was given a
-    /// [`limit`](crate::ControllerBuilder::limit), with or without [`LimitRules`](crate::LimitRules).
+    /// [`limit`](crate::ControllerBuilder::limit), with or without
+    /// [`LimitRules`](crate::LimitRules).
     #[error(
         "a ProvisioningLimit cannot be sharded, because each replica would admit up to its caps: \
          use cluster_limit, or leader_election"
@@ -59,8 +60,8 @@ pub enum Error {
         /// The source's kind.
         kind: String,
     },
-    /// [`Source::in_namespaces`](crate::Source::in_namespaces) was given a name that no namespace can
-    /// have.
+    /// [`Source::in_namespaces`](crate::Source::in_namespaces) was given a name that no namespace
+    /// can have.
     #[error("invalid namespace {name:?} in the source of {kind}: {}", namespace_advice(.name))]
     #[non_exhaustive]
     InvalidNamespace {
@@ -87,8 +88,8 @@ pub enum Error {
         controllers: Vec<(String, Health)>,
     },
     /// The reconciler can read the store of a related [`Source`](crate::Source) whose client is not
-    /// from [`track_writes`](crate::track_writes). It could then act twice on a cache that lacks its
-    /// own writes: see [`fresh_caches`](crate::fresh_caches).
+    /// from [`track_writes`](crate::track_writes). It could then act twice on a cache that lacks
+    /// its own writes: see [`fresh_caches`](crate::fresh_caches).
     #[error(
         "the reconciler can read the store of {kind}, which may lack its own writes: before making \
          any Api, add `let client = keylane_kube::track_writes(client);`"

@@ -28,11 +28,12 @@ tokio::task_local! {
     pub(crate) static USED: Finalizers;
 }
 
-/// Reconciles `object` under the finalizer `name`, so that it is not deleted until its cleanup is done.
+/// Reconciles `object` under the finalizer `name`, so that it is not deleted until its cleanup is
+/// done.
 ///
 /// This is [kube's helper](kube::runtime::finalizer()) on this crate's [`Action`], with the same
-/// arguments, [`Event`] and [`Error`]. `api` has to be for the object's namespace, and needs the verb
-/// `patch`.
+/// arguments, [`Event`] and [`Error`]. `api` has to be for the object's namespace, and needs the
+/// verb `patch`.
 ///
 /// | The object | `reconcile` gets | The finalizer |
 /// |---|---|---|
@@ -43,10 +44,12 @@ tokio::task_local! {
 /// It differs from kube's in two ways:
 ///
 /// - **Any other action keeps the finalizer.** So a cleanup can take many runs, poll, or wait for a
-///   slot. Poll with `advance_after`. A `requeue_after` means "finished" to kube's helper and "not yet"
-///   everywhere else, and a finalizer that goes too soon cannot be put back. So it keeps the finalizer
-///   and its delay, and is an error in the log, [`explain`](crate::Handle::explain) and the metrics.
-/// - `Apply` follows in the run that adds the finalizer, so no predicate has to let that write through.
+///   slot. Poll with `advance_after`. A `requeue_after` means "finished" to kube's helper and "not
+///   yet" everywhere else, and a finalizer that goes too soon cannot be put back. So it keeps the
+///   finalizer and its delay, and is an error in the log, [`explain`](crate::Handle::explain) and
+///   the metrics.
+/// - `Apply` follows in the run that adds the finalizer, so no predicate has to let that write
+///   through.
 ///
 /// An object that leaves the watch's selectors keeps the finalizer, and nothing will remove it. The
 /// controller logs a warning that names it.
@@ -111,7 +114,8 @@ where
     let position = object.finalizers().iter().position(|it| it == name);
     if object.meta().deletion_timestamp.is_none() {
         if position.is_none() {
-            // With the version, `Apply` gets the cached state and not one that a limit has yet to see.
+            // With the version, `Apply` gets the cached state and not one that a limit has yet to
+            // see.
             let finalizers = [object.finalizers(), &[name.to_owned()]].concat();
             let metadata =
                 json!({"resourceVersion": object.resource_version(), "finalizers": finalizers});
@@ -135,7 +139,8 @@ where
     if action.outcome() != Outcome::Done {
         return Ok(action);
     }
-    // It may have stopped early for that reason. The add that has superseded it brings the next run.
+    // It may have stopped early for that reason. The add that has superseded it brings the next
+    // run.
     if superseded().now_or_never().is_some() {
         return Ok(action.because("the cleanup was superseded, and is repeated"));
     }
@@ -152,8 +157,8 @@ where
         Ok(_) => return Ok(action),
         Err(error) => error,
     };
-    // A test that fails gets a 422, and an object that is gone a 404. But so do an object that a webhook
-    // or its schema refuses, and a path that the server does not know.
+    // A test that fails gets a 422, and an object that is gone a 404. But so do an object that a
+    // webhook or its schema refuses, and a path that the server does not know.
     if let kube::Error::Api(status) = &error
         && matches!(status.code, 404 | 422)
     {
@@ -164,7 +169,8 @@ where
                     Action::retry().because("the object changed before its finalizer was removed")
                 );
             }
-            // With no answer, only the name in a 404 tells that it is the object that was not found.
+            // With no answer, only the name in a 404 tells that it is the object that was not
+            // found.
             Err(_) if is_not_found(&error, &key) => return Ok(action),
             _ => {}
         }

@@ -4,8 +4,8 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::hash::Hash;
 
 pub(crate) trait Shrink {
-    /// Shrinks a collection that is less than one eighth full. It leaves room to double, so a collection
-    /// that hovers around one size never reallocates.
+    /// Shrinks a collection that is less than one eighth full. It leaves room to double, so a
+    /// collection that hovers around one size never reallocates.
     fn shrink_if_sparse(&mut self);
 }
 

@@ -1,7 +1,7 @@
 //! Calls the user's closures on objects, so that a panic stops only the object that caused it.
 //!
-//! A closure is called on one version of an object many times and from many places. So each is wrapped
-//! once, as it is given, and is not called again on a version on which it has panicked.
+//! A closure is called on one version of an object many times and from many places. So each is
+//! wrapped once, as it is given, and is not called again on a version on which it has panicked.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -64,7 +64,7 @@ impl<K: Object> Closures<K> {
         }
     }
 
-    /// A change passes a predicate that panics.
+    /// Guards a predicate. If it panics, the change triggers.
     pub fn guard_filter(self: &Arc<Self>, Filter(property): Filter<K>) -> Filter<K> {
         Filter(property.map(|property| {
             let guarded = self.guard("a predicate", move |object| property(object));

@@ -1,4 +1,12 @@
 //! Decides which objects go into the queue, and at which priority.
+//!
+//! # Invariants
+//!
+//! - A trigger adds an object only if this replica may reconcile it. `take_over` adds all the
+//!   objects of a partition when it is gained, so nothing is lost by dropping the others.
+//! - A trigger is dropped for an object whose run is waiting for the stores. That run reads them
+//!   afterwards, so it sees the change.
+//! - A deletion gets past any backoff, and also past a `retry_after`.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
@@ -21,11 +29,12 @@ use super::ownership::{Ownership, Partition};
 use super::source::Notice;
 use crate::ObjectKey;
 
-/// How many of the latest writes may be edits from before this replica began to watch.
+/// At a take-over, this many of the most recently written objects go ahead of a backlog. They may
+/// have been edited before this replica began to watch.
 const NEWEST: usize = 64;
 
-/// The watches of many namespaces or kinds break together, and their relists then trigger every object
-/// at most once in this time.
+/// The watches of many namespaces or kinds break together, and their relists then trigger every
+/// object at most once in this time.
 const BETWEEN_RELIST_TRIGGERS: Duration = Duration::from_secs(2);
 
 /// How an object differs from what the store had.
@@ -45,7 +54,8 @@ pub(super) struct Dispatcher<K: Object> {
     objects: Arc<Objects<K>>,
     ownership: Arc<Ownership>,
     freshness: Arc<Freshness>,
-    /// When each of the other replicas' objects was last edited. Its owner may have been dead by then.
+    /// When each of the other replicas' objects was last edited. Its owner may have been dead by
+    /// then.
     edited_elsewhere: Mutex<HashMap<ObjectKey, Instant>>,
     signalled: Notify,
     relisted: Notify,
@@ -116,13 +126,18 @@ impl<K: Object> Dispatcher<K> {
         }
     }
 
-    /// No add cuts a `retry_after` short, so this forgets the one that `key` has or is about to get.
+    /// Adds `key` so that it runs at once. No add cuts a `retry_after` short, so the key is removed
+    /// first.
     fn add_for_deletion(&self, key: &ObjectKey, options: AddOptions) {
         let remove_if = |state| {
             self.queue.status(key).is_some_and(|it| it.state == state) && self.queue.remove(key)
         };
+        // A run that is under way may yet return a `retry_after`. After a remove, its action is
+        // ignored.
         remove_if(KeyState::Running);
         self.add(key, options.supersede());
+        // A key that is still delayed has a `retry_after`, perhaps from a run that ended just
+        // before the first check.
         if remove_if(KeyState::Delayed) {
             self.add(key, options);
         }
@@ -154,7 +169,8 @@ impl<K: Object> Dispatcher<K> {
         (is_resync || !self.freshness.give_to_waiting_run(key, policy.supersedes)).then_some(policy)
     }
 
-    /// How the queue is to add `key`, if at all, now that something which it depends on is notified.
+    /// How the queue is to add `key`, if at all, now that something which it depends on is
+    /// notified.
     pub fn on_notify(&self, key: &ObjectKey) -> Option<AddOptions> {
         let trigger = match Notice::present() {
             Some(Notice::Change(event)) => Trigger::of_event(event),
@@ -196,7 +212,8 @@ impl<K: Object> Dispatcher<K> {
         }
     }
 
-    /// The error is how long the last one is still too recent.
+    /// Records that a relist triggers every object now. If the last did so too recently, returns
+    /// the time left to wait.
     fn begin_relist_trigger(&self) -> Result<(), Duration> {
         let mut last = self.last_relist_trigger.lock();
         match last.map(|last| BETWEEN_RELIST_TRIGGERS.saturating_sub(last.elapsed())) {
@@ -243,7 +260,8 @@ impl<K: Object> Dispatcher<K> {
     /// Queues the objects that this replica has just gained.
     ///
     /// Nothing tells which of them their last owner had got to. Those that were edited within
-    /// `window` count as new. Of the rest, the later one was written, the likelier it is owed a run.
+    /// `window` count as new. Of the rest, the later one was written, the likelier it is owed a
+    /// run.
     pub fn take_over(&self, gained: &BTreeSet<Partition>, window: Duration) {
         let is_gained = |key: &ObjectKey| gained.contains(&self.ownership.partition_of(key));
         for key in self.objects.deleted_keys().into_iter().filter(is_gained) {
@@ -256,7 +274,8 @@ impl<K: Object> Dispatcher<K> {
         keys.extend(self.objects.unreadable_keys().filter(|key| self.objects.live(key).is_none()));
         let revision = |key: &ObjectKey| self.objects.live(key).and_then(|it| revision_of(&*it));
         keys.sort_by_cached_key(|key| Reverse(revision(key)));
-        // Their order would not take them past the backlog of an earlier gain.
+        // Low-priority keys run in order, so these would wait behind the backlog of an earlier
+        // take-over.
         let overtaking = if self.queue.stats().ready > NEWEST { NEWEST } else { 0 };
         for (rank, key) in keys.into_iter().enumerate().filter(|(_, key)| is_gained(key)) {
             let (options, is_recent) =
@@ -272,7 +291,8 @@ impl<K: Object> Dispatcher<K> {
         edited.shrink_to_fit();
     }
 
-    /// A run that finds its object another replica's calls nothing, and so ends its dependencies.
+    /// Drops the dependencies of the objects that have moved to another replica. Only a run can
+    /// replace dependencies, so each gets one, which calls nothing.
     pub fn forget_others_dependencies(&self) {
         let is_left =
             |key: &ObjectKey| !self.ownership.owns(key) && self.queue.status(key).is_none();

@@ -12,11 +12,11 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use keylane::{Action, Outcome};
 
-/// Makes one reconciler of `reconcile` and a `policy` that says what follows each of its errors. Give
-/// it to [`Controller::run`](crate::Controller::run) or [`Manager::add`](crate::Manager::add).
+/// Makes one reconciler of `reconcile` and a `policy` that says what follows each of its errors.
+/// Give it to [`Controller::run`](crate::Controller::run) or [`Manager::add`](crate::Manager::add).
 ///
-/// The policy gets the object, the error and the context. It is async, so it can record an Event. It
-/// runs within the reconcile, under the same timeout, and does not hear of a panic or a timeout.
+/// The policy gets the object, the error and the context. It is async, so it can record an Event.
+/// It runs within the reconcile, under the same timeout, and does not hear of a panic or a timeout.
 ///
 /// Whatever it returns, the error is logged with its causes, counts as a failure, and shows in
 /// [`explain`](crate::Handle::explain) and the metrics.
@@ -28,9 +28,9 @@ use keylane::{Action, Outcome};
 /// | [`Action::retry_after`] | no sooner than that delay, as for a `Retry-After` | waits too |
 /// | [`Action::give_up`], [`Action::done`] | at the next trigger | runs it at once |
 ///
-/// A reconciler that writes a new status as it fails is its own next trigger. So while the policy gives
-/// up on an object again and again, its runs are spaced by the queue's backoff, up to 10 s. For no second
-/// run at all, leave such writes out with a [`predicate`](crate::Source::predicate).
+/// A reconciler that writes a new status as it fails is its own next trigger. So while the policy
+/// gives up on an object again and again, its runs are spaced by the queue's backoff, up to 10 s.
+/// For no second run at all, leave such writes out with a [`predicate`](crate::Source::predicate).
 ///
 /// ```no_run
 /// use std::{sync::Arc, time::Duration};
@@ -94,9 +94,9 @@ where
 
 /// An error whose causes can be read: the one bound on whatever a user's function fails with.
 ///
-/// No standard bound will do. `Display` does not lead to the causes, `Error` leaves out `anyhow`, and
-/// `Into<Box<dyn Error>>` consumes the error that a policy is still to get. `Form` only keeps the
-/// implementations from overlapping. Nothing exports this, so it can accept more types later.
+/// No standard bound will do. `Display` does not lead to the causes, `Error` leaves out `anyhow`,
+/// and `Into<Box<dyn Error>>` consumes the error that a policy is still to get. `Form` only keeps
+/// the implementations from overlapping. Nothing exports this, so it can accept more types later.
 #[diagnostic::on_unimplemented(
     message = "a controller cannot take `{Self}` as an error",
     note = "implement `std::error::Error` for it"

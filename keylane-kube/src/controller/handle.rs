@@ -91,8 +91,9 @@ pub enum NotReconciled {
     /// This replica stands by, or lacks the object's shard.
     #[error("the object is not this replica's to reconcile")]
     NotOwned,
-    /// Something else had to come first: the last run of an earlier object of its name, a hand-over,
-    /// a new spec, or the start of its deletion. The object will be reconciled without another call.
+    /// Something else had to come first: the last run of an earlier object of its name, a
+    /// hand-over, a new spec, or the start of its deletion. The object will be reconciled without
+    /// another call.
     #[error("the object cannot be reconciled just now, and will be as soon as it can")]
     Deferred,
     /// The controller is shutting down, or has ended.
@@ -122,8 +123,8 @@ impl Handle {
         &self.name
     }
 
-    /// Whether the stores have filled, the watches and the Leases work, the work goes on, and this replica
-    /// leads. It asks the server nothing, so a probe may call it as often as it likes.
+    /// Whether the stores have filled, the watches and the Leases work, the work goes on, and this
+    /// replica leads. It asks the server nothing, so a probe may call it as often as it likes.
     pub fn health(&self) -> Health {
         let leading = self.dispatcher.upgrade().is_some_and(|dispatcher| dispatcher.is_leading());
         let mut health = Health::new(leading, self.shutdown.is_cancelled());
@@ -137,12 +138,12 @@ impl Handle {
         self.dispatcher.upgrade()?.find(namespace, name)
     }
 
-    /// Makes an object due at the call, ahead of any backlog and cutting any backoff short, and waits
-    /// for the end of its first reconcile that starts after the call. One that fails is an answer
-    /// too: see its [`outcome`](LastRun::outcome).
+    /// Makes an object due at the call, ahead of any backlog and cutting any backoff short, and
+    /// waits for the end of its first reconcile that starts after the call. One that fails is an
+    /// answer too: see its [`outcome`](LastRun::outcome).
     ///
-    /// The run is given what the cache has, which may lack a write that you have just made. It may be
-    /// held back, as by a pause or a [`retry_after`](keylane::Action::retry_after), so a request
+    /// The run is given what the cache has, which may lack a write that you have just made. It may
+    /// be held back, as by a pause or a [`retry_after`](keylane::Action::retry_after), so a request
     /// handler should set a timeout. The object's own reconciler must not await this.
     ///
     /// ```no_run
@@ -193,8 +194,9 @@ impl Handle {
         }
     }
 
-    /// Why an object is not running, or what its run waits for, with its last error and its trigger.
-    /// `None` if it is owed no run on this replica, unless it gave up lately or depends on something.
+    /// Why an object is not running, or what its run waits for, with its last error and its
+    /// trigger. `None` if it is owed no run on this replica, unless it gave up lately or depends on
+    /// something.
     pub fn explain(&self, key: &ObjectKey) -> Option<Explanation> {
         let mut explanation = self.queue.explain(key)?;
         self.add_details(key, &mut explanation);
@@ -233,8 +235,9 @@ impl Handle {
         snapshot
     }
 
-    /// Starts no reconcile and no last run until [`resume`](Self::resume). The watches, the limits and
-    /// the runs that have begun go on, and the replica keeps what it leads. A shutdown ends a pause.
+    /// Starts no reconcile and no last run until [`resume`](Self::resume). The watches, the limits
+    /// and the runs that have begun go on, and the replica keeps what it leads. A shutdown ends a
+    /// pause.
     pub fn pause(&self) {
         self.queue.pause();
         // The shutdown may have resumed the queue just before.
@@ -251,8 +254,8 @@ impl Handle {
         }
     }
 
-    /// Changes how many objects are reconciled at once. Lowering it interrupts nothing. From then on
-    /// a run counts against it [however long it takes](crate::faults#reconciles-that-hang).
+    /// Changes how many objects are reconciled at once. Lowering it interrupts nothing. From then
+    /// on a run counts against it [however long it takes](crate::faults#reconciles-that-hang).
     ///
     /// # Errors
     ///

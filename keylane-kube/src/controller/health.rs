@@ -25,28 +25,31 @@ pub struct Health {
     /// the [namespaces and kinds](crate::faults#namespaces-and-kinds) that it goes on without.
     pub synced: bool,
     /// What fails of its lists and watches, and of the requests for the Leases of its election, its
-    /// shards and its cluster limits. Streams of your own and the reconciler's requests are never here.
+    /// shards and its cluster limits. Streams of your own and the reconciler's requests are never
+    /// here.
     ///
-    /// A standby writes no Lease until the leader's is free, so only then does it learn that it cannot.
+    /// A standby writes no Lease until the leader's is free, so only then does it learn that it
+    /// cannot.
     pub failing_requests: Vec<FailingRequest>,
     /// Whether this replica may reconcile: it leads, it holds a shard, or it is the only one.
     pub leading: bool,
     /// Whether a shutdown has begun, or the controller has ended.
     pub shutting_down: bool,
-    /// The objects, its own and related ones, that do not parse or on which a closure panics. Each key is
-    /// a kind and a name, such as `Pod shop/web`, and its value is the cause.
+    /// The objects, its own and related ones, that do not parse or on which a closure panics. Each
+    /// key is a kind and a name, such as `Pod shop/web`, and its value is the cause.
     pub set_aside: BTreeMap<String, String>,
-    /// The collections whose cache is known to lack writes, by their path, and for how long that has been
-    /// known. They are being listed again, and the runs that need those writes wait.
+    /// The collections whose cache is known to lack writes, by their path, and for how long that
+    /// has been known. They are being listed again, and the runs that need those writes wait.
     pub caches_behind: BTreeMap<String, Duration>,
     /// How many runs have been at work for over 30 s.
     pub long_runs: usize,
     /// If such runs keep objects waiting for a worker, for how long no run has ended.
     pub stalled_for: Option<Duration>,
-    /// Long runs make room for others, so a stall passes by itself. A restart would only start it anew.
+    /// Long runs make room for others, so a stall passes by itself. A restart would only start it
+    /// anew.
     pub(super) adds_workers: bool,
-    /// The paths that are refused while the work goes on, and whether that is as it should be. It is not
-    /// for a whole kind that is forbidden, whose triggers are lost.
+    /// The paths that are refused while the work goes on, and whether that is as it should be. It
+    /// is not for a whole kind that is forbidden, whose triggers are lost.
     pub(super) refused: BTreeMap<String, bool>,
 }
 
@@ -81,12 +84,12 @@ impl Health {
         }
     }
 
-    /// For a readiness probe: it is synced and not shutting down, no request has been failing and no cache
-    /// has been behind for 30 s, and it has not been stalled for a minute.
+    /// For a readiness probe: it is synced and not shutting down, no request has been failing and
+    /// no cache has been behind for 30 s, and it has not been stalled for a minute.
     ///
-    /// What stops only itself does not count: an object that is set aside, one forbidden namespace among
-    /// others, or a related kind that is not installed. A standby is ready too, or a rolling update would
-    /// wait for it for ever.
+    /// What stops only itself does not count: an object that is set aside, one forbidden namespace
+    /// among others, or a related kind that is not installed. A standby is ready too, or a rolling
+    /// update would wait for it for ever.
     pub fn is_ready(&self) -> bool {
         let is_excused = |path| self.refused.get(path) == Some(&true);
         self.synced
@@ -98,9 +101,10 @@ impl Health {
     /// For a liveness probe: false once a request has been failing, a cache has been behind or the
     /// controller has been stalled for 10 minutes.
     ///
-    /// A refused namespace or kind does not count while the work goes on without it, since a restart
-    /// would only stop that work. A stall counts only if you have set a concurrency. If all your
-    /// reconciles can then take over 10 minutes, judge [`stalled_for`](Self::stalled_for) yourself.
+    /// A refused namespace or kind does not count while the work goes on without it, since a
+    /// restart would only stop that work. A stall counts only if you have set a concurrency. If all
+    /// your reconciles can then take over 10 minutes, judge [`stalled_for`](Self::stalled_for)
+    /// yourself.
     pub fn is_live(&self) -> bool {
         self.troubles().all(|(path, time)| time < RESTART_AFTER || self.refused.contains_key(path))
             && self.stalled_for.is_none_or(|time| time < RESTART_AFTER || self.adds_workers)

@@ -68,7 +68,8 @@ impl<K: Object> Ingest<K> {
         (update, self.limits.changes(change.before.as_deref(), &change.now))
     }
 
-    /// Its run calls nothing, and parks it with the cause, for `explain`.
+    /// For the unreadable object at `index`. It gets a run that calls nothing and parks it, so that
+    /// `explain` has the cause.
     fn set_aside(&self, batch: &Batch<K>, index: usize) -> (Update, Vec<SlotChange>) {
         let (change, cause) = (&batch.unreadable[index], batch.cause);
         let trigger = batch.events().unreadable[index].clone().map(Trigger::News);

@@ -1,11 +1,12 @@
 //! Keeps runs that hang from stopping the rest in silence.
 //!
-//! A run that has been at work for [`LONG`] is logged. Unless the user has chosen a concurrency, it also
-//! ceases to count against it: the queue gets one more worker for as long as that run keeps its own.
-//! Nothing is cancelled.
+//! A run that has been at work for [`LONG`] is logged. Unless the user has chosen a concurrency, it
+//! also ceases to count against it: the queue gets one more worker for as long as that run keeps
+//! its own. Nothing is cancelled.
 //!
-//! So while no run ends, the default number of runs starts once in each [`LONG`], and no more. Until a
-//! run ends, nothing tells a slow backend from a dead one, and any faster growth would flood the slow one.
+//! So while no run ends, the default number of runs starts once in each [`LONG`], and no more.
+//! Until a run ends, nothing tells a slow backend from a dead one, and any faster growth would
+//! flood the slow one.
 //!
 //! Time aside does not count. The queue tells only whether a run is aside now, so that is sampled.
 

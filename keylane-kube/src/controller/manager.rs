@@ -19,8 +19,8 @@ use super::shutdown::{Triggers, abort_when_overdue};
 use super::sleep::sleep;
 use crate::Error;
 
-/// Runs several controllers as one program. None reconciles until the stores of all have filled, and
-/// when one shuts down or fails, all do.
+/// Runs several controllers as one program. None reconciles until the stores of all have filled,
+/// and when one shuts down or fails, all do.
 ///
 /// ```no_run
 /// # use std::{sync::Arc, time::Duration};
@@ -110,7 +110,8 @@ impl Manager {
         self
     }
 
-    /// Shuts all down gracefully at Ctrl-C or SIGTERM. A second signal cancels the running reconciles.
+    /// Shuts all down gracefully at Ctrl-C or SIGTERM. A second signal cancels the running
+    /// reconciles.
     pub fn shutdown_on_signal(mut self) -> Self {
         self.shutdown_triggers.on_signal = true;
         self
@@ -127,7 +128,8 @@ impl Manager {
     ///
     /// # Errors
     ///
-    /// [`Error::NotSynced`], [`Error::Signals`] or the first error of a controller, once all have ended.
+    /// [`Error::NotSynced`], [`Error::Signals`] or the first error of a controller, once all have
+    /// ended.
     ///
     /// # Cancel safety
     ///

@@ -1,5 +1,5 @@
-//! The series of each controller: those of controller-runtime, so that its dashboards carry over, and
-//! those of its health.
+//! The series of each controller: those of controller-runtime, so that its dashboards carry over,
+//! and those of its health.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;

@@ -55,8 +55,8 @@ pub(super) fn find<K: Object>(
     store.get(&reference)
 }
 
-/// A copy of what identifies and selects one version of an object. It leaves out the annotations and the
-/// managed fields, which can be most of an object, and the finalizers and the owners.
+/// A copy of what identifies and selects one version of an object. It leaves out the annotations
+/// and the managed fields, which can be most of an object, and the finalizers and the owners.
 pub(super) fn slim_metadata(meta: &ObjectMeta) -> ObjectMeta {
     ObjectMeta {
         namespace: meta.namespace.clone(),

@@ -1,4 +1,11 @@
 //! What the controller knows: the live objects, and the deleted ones that are owed a last run.
+//!
+//! # Invariants
+//!
+//! - An object moves from the store to the deleted ones in one step, so nobody finds it in both or
+//!   in neither.
+//! - The objects of one name run one at a time, oldest first, so that cleaning up after one cannot
+//!   destroy what was built for the next.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -20,10 +27,13 @@ pub(super) enum Work<K> {
     LastRun { object: Arc<K>, cleanup: Option<Arc<PendingCleanup>>, is_last_try: bool },
 }
 
-/// Whether it is a key's turn, among the objects of its name.
+/// Whether a key is the one that may run, among the objects of its name.
 pub(super) enum Presence {
     Live,
-    Deleted { has_cleanup: bool },
+    Deleted {
+        has_cleanup: bool,
+    },
+    /// An older object of its name comes first, or there is no such object.
     Blocked,
 }
 
@@ -100,7 +110,7 @@ impl<K: Object> Objects<K> {
         keys
     }
 
-    /// The deleted objects whose turn it is.
+    /// The oldest deleted object of each name.
     pub(super) fn deleted_keys(&self) -> Vec<ObjectKey> {
         let mut keys: Vec<_> =
             self.deleted.lock().values().map(|same_name| same_name[0].key.clone()).collect();
@@ -137,10 +147,11 @@ impl<K: Object> Objects<K> {
         }
     }
 
-    /// Objects of one name take turns, oldest first, so that cleaning up after one cannot destroy
-    /// what was built for the next.
+    /// What the next run of `key` has to do. `None` if an older object of its name comes first, or
+    /// there is no such object.
     ///
-    /// A last try takes the pending cleanup with it, which so ends with that run, however the run ends.
+    /// Once the replica is stopping, a last run is its last try. It then takes the pending cleanup
+    /// with it, so that this is dropped however the run ends.
     pub(super) fn work_for(
         &self,
         key: &ObjectKey,

@@ -1,4 +1,14 @@
 //! Which objects this replica may reconcile: all, all while it leads, or those of its shards.
+//!
+//! Every run has a [`Hold`] on its partition, and so has every [`PendingCleanup`].
+//!
+//! # Invariants
+//!
+//! - A partition is handed over gracefully only once it has no hold. If its fence is lost first,
+//!   the work under each hold is cancelled.
+//! - No hold is granted once a shutdown or a step-down has begun.
+//! - No object is reconciled under a new fence until the stores have caught up with the earlier
+//!   owners.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -139,10 +149,11 @@ impl Ownership {
         }
     }
 
-    /// `None` if the partition is not ours, or we take on no more work. Its objects are queued again
-    /// when it comes back.
+    /// `None` if the partition is not ours, or we take on no more work. Its objects are queued
+    /// again when it comes back.
     pub fn hold(&self, partition: Partition) -> Option<Hold> {
-        // Counted first, so that whoever stops us and then finds no hold will never see one.
+        // Count the hold before checking the flags. A shutdown sets its flag and then waits for the
+        // count to reach zero, so either it waits for this hold or we see its flag.
         let _counted = self.holds.subscribe();
         let state = self.state.read();
         if state.stepping_down || self.shutdown.is_cancelled() {
@@ -236,7 +247,8 @@ impl Hold {
     }
 }
 
-/// Keeps `value` in a task of its own until `wait` ends. With no runtime left it is dropped at once.
+/// Keeps `value` in a task of its own until `wait` ends. With no runtime left it is dropped at
+/// once.
 pub(super) fn drop_after(
     wait: impl Future<Output = ()> + Send + 'static,
     value: impl Send + 'static,
@@ -261,7 +273,7 @@ pub(super) async fn unless_cancelled<F: Future>(
     }
 }
 
-/// This replica's pending cleanup to call `on_delete` for one object. No other replica will, so it holds up a
+/// A call of `on_delete` that this replica has to make. No other replica will, so it holds up a
 /// hand-over.
 pub(super) struct PendingCleanup {
     pub status: Arc<CleanupStatus>,
@@ -269,7 +281,8 @@ pub(super) struct PendingCleanup {
     _counted: watch::Receiver<()>,
 }
 
-/// A last run, which is logged as lost if it is dropped undone. It can outlive one hold.
+/// Whether a last run has been made. If this is dropped before then, the run is logged as lost. It
+/// can outlive one hold.
 pub(super) struct CleanupStatus {
     key: ObjectKey,
     done: AtomicBool,
@@ -289,7 +302,7 @@ impl PendingCleanup {
         self.hold.fence()
     }
 
-    /// `None` if the object is no longer ours.
+    /// Makes the last run. Returns `None` if the object stopped being ours first.
     pub async fn run<T, E>(&self, run: impl Future<Output = Result<T, E>>) -> Result<Option<T>, E> {
         let outcome = self.hold.run(run).await.transpose()?;
         self.status.done.store(outcome.is_some(), Ordering::Relaxed);

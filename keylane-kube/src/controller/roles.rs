@@ -1,4 +1,12 @@
 //! Takes part in an election or a set of shards, for as long as this replica can do the work.
+//!
+//! A replica joins once its stores have filled. For each partition that it gains, it waits until
+//! the stores show what the earlier owners wrote, takes on the last runs and the slots that they
+//! left, and only then queues the objects. If its watches keep failing it steps down, and it joins
+//! again once they work.
+//!
+//! The membership is given up only after the last hold has ended, so two replicas never work on one
+//! object in a graceful hand-over.
 
 use std::collections::{BTreeMap, HashSet};
 use std::future::pending;
@@ -18,8 +26,9 @@ use super::watched::Watched;
 use crate::ObjectKey;
 use crate::replicas::{self, Candidacy, Election, Fence, LeaseUse, Participation, Replica, Shards};
 
-/// How long a new leader waits for a watch that is behind, before it lists again. Nothing is reconciled
-/// meanwhile, while a member's other shards keep it busy, so a member waits a third of a lease.
+/// How long a new leader waits for a watch that is behind, before it lists again. Nothing is
+/// reconciled meanwhile, while a member's other shards keep it busy, so a member waits a third of a
+/// lease.
 const LEADERS_MAX_WAIT: Duration = Duration::from_millis(500);
 
 const CLEAN_UP_EVERY: Duration = Duration::from_secs(60);
@@ -48,12 +57,14 @@ impl Role {
         self.lease() / 3
     }
 
-    /// How far one replica's watch may be behind another's, before a hand-over stops waiting for it.
+    /// How far one replica's watch may be behind another's, before a hand-over stops waiting for
+    /// it.
     fn watch_max_wait(&self) -> Duration {
         self.lease() / 3
     }
 
-    /// An edit this recent may have come after its owner failed, which takes up to two leases to notice.
+    /// An edit this recent may have come after its owner failed, which takes up to two leases to
+    /// notice.
     fn failover_window(&self) -> Duration {
         3 * self.lease()
     }
@@ -66,7 +77,7 @@ impl Role {
     }
 }
 
-/// This replica's place among the others, which it gives up at the end.
+/// This replica's membership in the election or the shards.
 pub(super) enum Membership {
     Candidate(Candidacy),
     Member(Shards),
@@ -139,7 +150,8 @@ impl<K: Object> Participant<'_, K> {
         }
     }
 
-    /// If that takes long, the other controllers of our election must not lead without us.
+    /// Waits for `synced`. If that takes over a lease duration, the other controllers of our
+    /// election step down meanwhile, since they must not lead without us.
     async fn until_synced(&self, synced: impl Future<Output = ()>) {
         let gathered = self.last_runs.gather_history(self.role.watch_max_wait());
         let mut synced = pin!(futures::future::join(synced, gathered));
@@ -253,8 +265,8 @@ impl<K: Object> Participant<'_, K> {
         Ok(())
     }
 
-    /// Waits until the stores show all that the earlier owners did. Returns objects that are known to
-    /// have outlived those owners.
+    /// Waits until the stores show all that the earlier owners did. Returns objects that are known
+    /// to have outlived those owners.
     async fn catch_up(
         &self,
         fences: &BTreeMap<Partition, Fence>,

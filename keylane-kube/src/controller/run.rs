@@ -58,8 +58,8 @@ use crate::Error;
 /// # Fairness
 ///
 /// New and changed objects go ahead of lists and resyncs. A change by somebody else cuts a failing
-/// object's backoff short, its own writes do not, and a loop of triggers is slowed. [`triggers`](crate::triggers)
-/// has the priority of each cause of a run.
+/// object's backoff short, its own writes do not, and a loop of triggers is slowed.
+/// [`triggers`](crate::triggers) has the priority of each cause of a run.
 ///
 /// No object is triggered before the store has it, and no two objects of one name run at once.
 #[must_use = "a controller does nothing until it is run"]
@@ -124,20 +124,22 @@ impl<K: Object> Controller<K> {
     /// A call that returns an error, panics or times out is logged, and retried with backoff. A
     /// watch that breaks is logged, and resumed. For other faults see [`faults`](crate::faults).
     ///
-    /// The error may be any `std::error::Error`, an `anyhow::Error`, a `Box<dyn Error>` or a string. The
-    /// log names the object, and has the error's causes. The compiler infers `Form` from the error.
+    /// The error may be any `std::error::Error`, an `anyhow::Error`, a `Box<dyn Error>` or a
+    /// string. The log names the object, and has the error's causes. The compiler infers `Form`
+    /// from the error.
     ///
-    /// A call that waits in [`step_aside`](keylane::step_aside) lends its worker to other objects. A
-    /// shutdown cancels it there. While last runs are owed, that waits until no run has a worker.
+    /// A call that waits in [`step_aside`](keylane::step_aside) lends its worker to other objects.
+    /// A shutdown cancels it there. While last runs are owed, that waits until no run has a worker.
     ///
-    /// If the server may still commit a write that a run gave up on, this returns up to 5 s after that
-    /// run's end, so that the next process sees the write. See [`hand_overs`](crate::hand_overs).
+    /// If the server may still commit a write that a run gave up on, this returns up to 5 s after
+    /// that run's end, so that the next process sees the write. See
+    /// [`hand_overs`](crate::hand_overs).
     ///
     /// # Errors
     ///
     /// [`Error::UntrackedClient`], after the first lists and before any reconcile.
-    /// [`Error::WatchEnded`], [`Error::Signals`] or [`Error::Replicas`], once the running reconciles
-    /// have ended.
+    /// [`Error::WatchEnded`], [`Error::Signals`] or [`Error::Replicas`], once the running
+    /// reconciles have ended.
     ///
     /// # Cancel safety
     ///
@@ -145,8 +147,8 @@ impl<K: Object> Controller<K> {
     ///
     /// # Panics
     ///
-    /// If a stream of yours panics, or a wrapper does on no object. That may be one of another controller,
-    /// with which this one shares a [`Source`](crate::Source).
+    /// If a stream of yours panics, or a wrapper does on no object. That may be one of another
+    /// controller, with which this one shares a [`Source`](crate::Source).
     pub async fn run<Fut, E, Ctx, Form>(
         self,
         reconcile: impl Fn(Arc<K>, Arc<Ctx>) -> Fut + Send + Sync + 'static,
@@ -180,8 +182,8 @@ impl<K: Object> Controller<K> {
             cancel_reconciles: cancel_reconciles.clone(),
         });
         let feed = &plan.feed;
-        // Our own source comes first, and needs no wait while its store is empty: that gives no work.
-        // One that is not may be left from a watch that has stopped.
+        // An empty store gives no work, so there is no need to wait for our own list. One that has
+        // objects may be left from a watch that has stopped, and be stale.
         let awaits_own = !feed.contents.store.is_empty();
         let errors = WatchErrors::new(&feed.status.kind, "own");
         let own = feed.subscribe(ingest, errors);
@@ -220,8 +222,9 @@ impl<K: Object> Controller<K> {
             }
         });
 
-        // All of these go on during a graceful shutdown, so that the last reconciles see a fresh store.
-        // `Err` ends them all. Unlike `select!`, this takes turns instead of drawing lots.
+        // All of these go on during a graceful shutdown, so that the last reconciles see a fresh
+        // store. The first `Err` ends them all, and holds the result of `run`. Unlike `select!`,
+        // `try_join!` polls in an order that is not random, so a simulation can be replayed.
         let Err(outcome) = tokio::try_join!(
             async {
                 (&mut handlers).await;
@@ -282,8 +285,8 @@ impl<K: Object> Debug for Controller<K> {
     }
 }
 
-/// A handle can keep the queue alive, and with it tickets that would hold places in a limit's line,
-/// and pending cleanups that would hold up a hand-over.
+/// Stops the queue when `run` ends or is dropped. A handle could otherwise keep it alive, with
+/// tickets that hold places in a limit's wait queue and pending cleanups that hold up a hand-over.
 struct StopOnDrop<'a, K: Object>(&'a Dispatcher<K>, &'a LastRuns<K>, &'a Handle);
 
 impl<K: Object> Drop for StopOnDrop<'_, K> {

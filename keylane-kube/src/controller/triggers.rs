@@ -24,7 +24,8 @@ use crate::panics::catch;
 /// What a user's stream asks for.
 pub(super) enum Request<K: Object> {
     One(ObjectRef<K>),
-    /// A list names it. That may hide a fix, which the trigger at the list's end would not try at once.
+    /// A list names it. That may hide a fix, which the trigger at the list's end would not try at
+    /// once.
     IfFailing(ObjectRef<K>),
     All(Trigger),
 }
@@ -141,8 +142,8 @@ impl<K: Object, Other: Object> Listener<Other> for RelatedListener<K, Other> {
 impl<K: Object, Other: Object> Staged for Changes<'_, K, Other> {
     fn enqueue(&self) {
         let RelatedListener { relation, dispatcher, .. } = self.listener;
-        // The states before and after mostly name the same object. A second add could come after the
-        // first has started its run, and cause another.
+        // The states before and after mostly name the same object. A second add could come after
+        // the first has started its run, and cause another.
         let mut seen = HashSet::new();
         for (trigger, states) in &self.changes {
             for reference in (relation.mapper)(states) {

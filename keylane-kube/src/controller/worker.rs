@@ -1,4 +1,9 @@
-//! Does what one key is owed.
+//! One run of one key: waits until the stores are fresh, and then makes the reconcile or the last
+//! run.
+//!
+//! The key may have been queued long ago, and the wait can be long too. So whether the object
+//! exists, is ours and can be read is decided only after the wait, and the object is read from the
+//! store last.
 
 use std::future::pending;
 use std::pin::pin;
@@ -34,7 +39,8 @@ pub(super) fn is_skipped(reason: &str) -> bool {
 /// The reason of a last run that succeeded.
 pub(super) const DELETED: &str = "the object is gone, and has had its last run";
 
-/// How long a last run waits for the stores once its replica lets go. Then it is better made than lost.
+/// How long a last run waits for the stores once its replica lets go. Then it is better made than
+/// lost.
 const LAST_TRY_MAX_WAIT: Duration = Duration::from_secs(2);
 
 pub(super) type OnDelete<K> =
@@ -81,8 +87,8 @@ where
         if let Some(until_fresh) = until_fresh.flatten() {
             may_run = until_fresh.await;
         }
-        // The object's failures are those of its old spec. Only a superseding add forgets them, and that
-        // would tell this run to stop, so a new run takes its place.
+        // The object's failures are those of its old spec. Only a superseding add forgets them, and
+        // that would tell this run to stop, so a new run takes its place.
         let queue = &self.dispatcher.queue;
         if may_run
             && has_new_intent.is_some_and(|it| it.load(Ordering::Relaxed))
@@ -103,7 +109,8 @@ where
             return Ok(set_aside(&cause));
         }
         match self.last_runs.work_for(key) {
-            // If it has become due since the look above, it has been added again.
+            // If `may_run` was false and the object has become ours since, it has been added again.
+            // This run has not waited for the stores, so it must not reconcile.
             Some((Work::Reconcile(object), Some(hold))) if may_run => {
                 if object.meta().deletion_timestamp.is_none() {
                     self.check_children(key)?;
@@ -160,14 +167,16 @@ where
     fn keep(&self, hold: &Hold) -> impl Fn(Unsettled) {
         let ownership = self.dispatcher.ownership();
         move |Unsettled { until, is_cut_short }| {
-            // A shutdown that cancels runs is out of time, and with no Lease nothing is left to hand over.
+            // A shutdown that cancels runs is out of time, and with no Lease nothing is left to
+            // hand over.
             if ownership.is_shared() || !(is_cut_short && ownership.is_stopping()) {
                 hold.keep_until(until);
             }
         }
     }
 
-    /// A reconciler that missed a child in a store would make another, and that would not parse either.
+    /// Fails if a child of `key` is missing from a store because it does not parse. The reconciler
+    /// would create another, which would not parse either.
     fn check_children(&self, key: &ObjectKey) -> Result<(), String> {
         for source in self.sources.iter().filter(|source| source.is_readable()) {
             if let Some(child) = source.unreadables.missing_child_of(key) {
@@ -275,8 +284,8 @@ impl<K: Object> Drop for EndReconcile<'_, K> {
     }
 }
 
-/// Ends a run that has called nothing, so that another follows at once. Unlike [`skipped`], it is no
-/// success, and leaves the object's backoff as it is.
+/// Ends a run that has called nothing, so that another follows at once. Unlike [`skipped`], it is
+/// no success, and leaves the object's backoff as it is.
 fn start_over() -> Action {
     Action::advance().keep_failures().because(SKIPPED)
 }

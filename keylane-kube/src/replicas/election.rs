@@ -1,4 +1,14 @@
 //! Leader election: whoever holds one key of a [`ClusterLock`] leads.
+//!
+//! The controllers of one process share one `Candidate`, whose task tries for the lock again and
+//! again. Each controller has a `Candidacy`, which is its share in that.
+//!
+//! # Invariants
+//!
+//! - An election has at most one candidate at a time. The next starts only after the last has
+//!   resigned.
+//! - The lock is released only once every controller has resigned, and so has stopped its work.
+//! - While any controller is unavailable, none stands.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -58,8 +68,8 @@ struct Shared {
 struct WatermarkWriters(Vec<Arc<str>>);
 
 impl WatermarkWriters {
-    /// Keeps the watermarks that just one controller has kept up to date. Any other may be from before a last
-    /// run that was made in this term, or before a successor that was built in it.
+    /// Keeps the watermarks that just one controller has kept up to date. Any other may be from
+    /// before a last run that was made in this term, or before a successor that was built in it.
     fn drop_stale(&self, LockExtra { watermark, watermarks }: &mut LockExtra) {
         let are_named = self.0.len() > 1;
         watermark.take_if(|_| self.0.len() != 1);
@@ -69,8 +79,8 @@ impl WatermarkWriters {
 }
 
 impl Election {
-    /// The election called `name`, which is a DNS label. Nothing is checked or sent until a controller
-    /// runs.
+    /// The election called `name`, which is a DNS label. Nothing is checked or sent until a
+    /// controller runs.
     pub fn new(replica: &Replica, name: impl Into<String>) -> Self {
         let (candidate, latest_term, last_term, participants, unavailable, watermark_writers) =
             Default::default();
@@ -96,8 +106,8 @@ impl Election {
     /// Waits until this replica leads, for work of the leader that is no reconcile.
     ///
     /// It is the controllers that stand for election, so this waits for the first
-    /// [`elected_by`](crate::ControllerBuilder::elected_by) too, and is `None` once all have ended or were
-    /// dropped. To lead without a controller, hold a [`ClusterLock`].
+    /// [`elected_by`](crate::ControllerBuilder::elected_by) too, and is `None` once all have ended
+    /// or were dropped. To lead without a controller, hold a [`ClusterLock`].
     ///
     /// ```no_run
     /// # async fn collect_garbage_for_ever() {}
@@ -148,7 +158,8 @@ impl Election {
         self.0.watermark_writers.lock().0.len() > 1
     }
 
-    /// Tells the other controllers to step down, and not to stand again while the result is kept.
+    /// Makes the other controllers step down, and keeps them from standing until the result is
+    /// dropped.
     pub(crate) fn unavailable(&self) -> Unavailable<'_> {
         self.0.unavailable.modify(|unavailable| *unavailable += 1);
         Unavailable(self)
@@ -158,7 +169,7 @@ impl Election {
         self.0.unavailable.until(|unavailable| unavailable > 0).await;
     }
 
-    /// Waits until no controller is absent, and stands unless another already does for us.
+    /// Waits until every controller is available, and then joins the candidate or starts one.
     pub(crate) async fn stand(&self) -> Result<Candidacy, Error> {
         self.0.unavailable.until(|unavailable| unavailable == 0).await;
         let mut standing = self.0.candidate.lock().await;

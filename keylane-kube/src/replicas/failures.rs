@@ -12,7 +12,8 @@ use crate::FailingRequest;
 /// These fail and recover apart: a replica that may read but not write does both by turns.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum LeaseUse {
-    /// What no single request shows: a review that denies a verb, or a Lease that is not ours to write.
+    /// What no single request shows: a review that denies a verb, or a Lease that is not ours to
+    /// write.
     Join,
     /// With the lists in between.
     Watch,

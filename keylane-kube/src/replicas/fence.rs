@@ -1,4 +1,10 @@
 //! The right to act on something, which runs out unless it is renewed.
+//!
+//! # Invariants
+//!
+//! - A fence that anybody has seen lost stays lost, even if a renewal succeeds later.
+//! - Its watermarks change only while it is held, and are passed on only if it is given up while
+//!   held. After a loss, work may have been cut off at any point.
 
 use std::pin::pin;
 use std::sync::{Arc, OnceLock};
@@ -150,8 +156,8 @@ impl Fence {
         self.watermark_name.as_deref().map_or(*watermark, |name| watermarks.get(name).copied())
     }
 
-    /// Sets the watermark for the next holder, which starts as the inherited one. It is passed on only
-    /// if the hold is given up before it is lost.
+    /// Sets the watermark for the next holder, which starts as the inherited one. It is passed on
+    /// only if the hold is given up before it is lost.
     pub(crate) fn set_watermark(&self, new: Option<u64>) {
         self.edit_watermarks(|LockExtra { watermark, watermarks }| {
             match (self.watermark_name.as_deref(), new) {

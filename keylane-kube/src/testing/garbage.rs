@@ -1,9 +1,10 @@
-//! The garbage collector, which deletes objects by their owner references, and lets go of a deleted claim that
-//! no Pod uses.
+//! The garbage collector, which deletes objects by their owner references, and lets go of a deleted
+//! claim that no Pod uses.
 //!
-//! It keeps an index from each owner to its dependents. A write makes suspects of the object, of its
-//! owners, and of its dependents if it is going, so the work grows with the writes and not with the
-//! number of objects. A suspect is judged by the storage as it is then, not as the write left it.
+//! It keeps an index from each owner to its dependents. A write makes suspects of the object, of
+//! its owners, and of its dependents if it is going, so the work grows with the writes and not with
+//! the number of objects. A suspect is judged by the storage as it is then, not as the write left
+//! it.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 

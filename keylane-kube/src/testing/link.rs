@@ -51,7 +51,8 @@ pub enum Fault {
 
 type Hook = Box<dyn FnMut(&Request) -> Option<Fault> + Send>;
 
-/// One connection to an [`ApiServer`](super::ApiServer). Its settings apply to all of its clones and clients at once.
+/// One connection to an [`ApiServer`](super::ApiServer). Its settings apply to all of its clones
+/// and clients at once.
 #[derive(Clone)]
 pub struct Link(Arc<Shared>);
 
@@ -70,7 +71,8 @@ struct Conditions {
     cut: bool,
     /// The resource whose watches stall.
     held: Option<String>,
-    /// A list that accepts any version is answered from the state of this time, and its watch stalls.
+    /// A list that accepts any version is answered from the state of this time, and its watch
+    /// stalls.
     stale_since: Option<Instant>,
     /// Ends the watches that are open now, by their resource.
     watches: BTreeMap<String, CancellationToken>,

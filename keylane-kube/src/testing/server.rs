@@ -27,8 +27,8 @@ pub struct Revision<K> {
     pub object: K,
     /// Whether this write removed the object.
     pub deleted: bool,
-    /// The name of the link that it came over. That is empty for [`ApiServer::client`], and `server`
-    /// for the server's own work, such as garbage collection.
+    /// The name of the link that it came over. That is empty for [`ApiServer::client`], and
+    /// `server` for the server's own work, such as garbage collection.
     pub link: Arc<str>,
 }
 
@@ -57,8 +57,8 @@ impl ApiServer {
     /// Whether the server deletes objects whose owners are gone, and finishes deletes in the
     /// foreground and those that orphan, as a cluster's garbage collector does.
     ///
-    /// It is off at first, as on a kube-apiserver with no controller manager. Once on, it acts right
-    /// after each request, and at once on what has piled up.
+    /// It is off at first, as on a kube-apiserver with no controller manager. Once on, it acts
+    /// right after each request, and at once on what has piled up.
     pub fn set_garbage_collection(&self, is_on: bool) {
         self.0.state.lock().set_garbage_collection(is_on);
     }

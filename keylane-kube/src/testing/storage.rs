@@ -57,7 +57,8 @@ impl Collection {
         &self.log[self.log.partition_point(|write| write.after.revision <= revision)..]
     }
 
-    /// The first `count` objects that `selector` matches from `start` on, as they were at `revision`.
+    /// The first `count` objects that `selector` matches from `start` on, as they were at
+    /// `revision`.
     pub fn objects_at(
         &self,
         revision: u64,

@@ -15,8 +15,9 @@ use super::report::{Cached, Effect, Observer, Route, TrackedClient, Write, prese
 use crate::moment::Moment;
 use crate::path::ResourcePath;
 
-/// Wraps `client`, so that a controller knows what its reconciler has written. Make every `Api` from
-/// the result: those that the controller watches, and those that the reconciler writes through.
+/// Wraps `client`, so that a controller knows what its reconciler has written. Make every `Api`
+/// from the result: those that the controller watches, and those that the reconciler writes
+/// through.
 ///
 /// ```no_run
 /// # async fn connect() -> kube::Result<kube::Client> {
@@ -25,13 +26,14 @@ use crate::path::ResourcePath;
 /// # }
 /// ```
 ///
-/// An object's next reconcile then waits until the stores show the writes of its last, which costs no
-/// request. Without this, the controller asks the server before each rerun, and refuses to start if
-/// the reconciler can read a related store. [`fresh_caches`](crate::fresh_caches) has the details.
+/// An object's next reconcile then waits until the stores show the writes of its last, which costs
+/// no request. Without this, the controller asks the server before each rerun, and refuses to start
+/// if the reconciler can read a related store. [`fresh_caches`](crate::fresh_caches) has the
+/// details.
 ///
-/// It sees creates, patches, replaces and deletes of any kind and any subresource, also in code that
-/// you do not own and in tasks that the reconciler spawns. It cannot see the writes of the client that
-/// it wraps, so keep no clone of that.
+/// It sees creates, patches, replaces and deletes of any kind and any subresource, also in code
+/// that you do not own and in tasks that the reconciler spawns. It cannot see the writes of the
+/// client that it wraps, so keep no clone of that.
 ///
 /// # Panics
 ///
@@ -143,7 +145,8 @@ struct DeletedObject {
     uid: String,
 }
 
-/// A write on its way. If it is dropped there, by an error or by its caller, it counts as unanswered.
+/// A write on its way. If it is dropped there, by an error or by its caller, it counts as
+/// unanswered.
 struct PendingWrite<'a> {
     client: &'a Arc<TrackedClient>,
     observers: Vec<(Cached, Arc<dyn Observer>)>,
@@ -189,7 +192,8 @@ impl PendingWrite<'_> {
         }
     }
 
-    /// kube's client repeats a request after some errors, so a refusal may be that of the second try.
+    /// kube's client repeats a request after some errors, so a refusal may be that of the second
+    /// try.
     fn refused(&mut self, code: StatusCode) {
         self.code = Some(code);
         self.tell_of_request(match code.as_u16() {

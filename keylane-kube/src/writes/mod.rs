@@ -1,7 +1,10 @@
 //! Finds out what a program has written, and tells the controllers whose caches may lack it.
 //!
 //! `layer` reads each write off a client, `intent` reads its request, and `report` takes it to its
-//! observers. What a write means for a cache is for the controller's `freshness` to say.
+//! observers. The controller's `freshness` decides what a write means for a cache.
+//!
+//! A write is reported before its caller gets the reply, so a run cannot end with a write
+//! unreported. One whose future is dropped is reported as unanswered.
 
 mod intent;
 mod layer;

@@ -20,8 +20,8 @@ tokio::task_local! {
 ///
 /// The object's next reconcile then waits until the stores show that write, or a later state. Most
 /// programs never need this: [`track_writes`](crate::track_writes) reports every write, and on an
-/// untracked client the controller asks the server about the object anyway. It is for a second client,
-/// such as one that impersonates a user, and for [a stream](crate::Source::from_stream).
+/// untracked client the controller asks the server about the object anyway. It is for a second
+/// client, such as one that impersonates a user, and for [a stream](crate::Source::from_stream).
 ///
 /// ```no_run
 /// use std::sync::Arc;
@@ -39,10 +39,11 @@ tokio::task_local! {
 /// }
 /// ```
 ///
-/// The write may have gone to another cluster. So unless the watch has shown it by the next reconcile,
-/// the controller asks its own server about that object, in one small request.
+/// The write may have gone to another cluster. So unless the watch has shown it by the next
+/// reconcile, the controller asks its own server about that object, in one small request.
 ///
-/// Outside a reconcile or a last run it does nothing. That includes a task that the reconciler spawns.
+/// Outside a reconcile or a last run it does nothing. That includes a task that the reconciler
+/// spawns.
 pub fn wrote<K: Resource<DynamicType: Default>>(object: &K) {
     let dyntype = K::DynamicType::default();
     report(&K::group(&dyntype), &K::plural(&dyntype), object.meta());
@@ -80,7 +81,8 @@ pub(super) fn present_run() -> Option<Arc<dyn Observer>> {
     RUN.try_with(Arc::clone).ok()
 }
 
-/// The objects that an observer's stores have under one name, each with its own number for the store.
+/// The objects that an observer's stores have under one name, each with its own number for the
+/// store.
 pub(crate) type Cached = Vec<(usize, ObjectKey)>;
 
 /// One request that may have changed one object, or some in one namespace.
@@ -93,7 +95,8 @@ pub(crate) struct Write<'a> {
     pub effect: Effect<'a>,
     /// `None` for a write that the user reported.
     pub client: Option<&'a Arc<TrackedClient>>,
-    /// The JSON of what was stored. It is not the whole object after a write of metadata or of a scale.
+    /// The JSON of what was stored. It is not the whole object after a write of metadata or of a
+    /// scale.
     pub reply: Option<&'a [u8]>,
     /// What the stores had when the request was sent, if it may have taken an object out of them.
     pub cached_before: Option<&'a Cached>,
@@ -124,7 +127,8 @@ pub(crate) enum Effect<'a> {
 impl<'a> Effect<'a> {
     /// The effect of the write that returned `object`.
     pub fn of(object: &'a ObjectMeta) -> Self {
-        // The write that removes the last finalizer deletes the object, and returns its old version.
+        // The write that removes the last finalizer deletes the object, and returns its old
+        // version.
         let is_gone = object.deletion_grace_period_seconds == Some(0)
             && object.finalizers.as_ref().is_none_or(Vec::is_empty);
         if is_gone && object.uid.is_some() { Self::Deleted(object) } else { Self::Stored(object) }
@@ -132,8 +136,8 @@ impl<'a> Effect<'a> {
 }
 
 pub(crate) trait Observer: Send + Sync {
-    /// Whether it has a cache of this kind. Other writes are not even read: a run hears of one only if
-    /// it is [`Effect::Unanswered`].
+    /// Whether it has a cache of this kind. Other writes are not even read: a run hears of one only
+    /// if it is [`Effect::Unanswered`].
     fn follows(&self, group: &str, plural: &str) -> bool;
     fn cached(&self, path: &ResourcePath<'_>) -> Cached;
     /// Records that a request is about to be sent, and again once all of it has been observed.
@@ -168,8 +172,8 @@ impl TrackedClient {
 
 /// The tracked clients that a watch's requests pass through.
 ///
-/// kube's `Client` has no identity. So a watch sends this along as an extension of its requests, and
-/// each tracked client on the way signs it.
+/// kube's `Client` has no identity. So a watch sends this along as an extension of its requests,
+/// and each tracked client on the way signs it.
 #[derive(Clone, Default)]
 pub(crate) struct Route(Arc<Mutex<Vec<Arc<TrackedClient>>>>);
 

@@ -50,8 +50,8 @@ impl<K: Object> Controller<K> {
         Self::for_source(Source::new_with(api, config, dyntype))
     }
 
-    /// [`builder`](Self::builder), for a [`Source`]: one with a predicate or a list of namespaces, one
-    /// that other controllers share, or a stream of your own.
+    /// [`builder`](Self::builder), for a [`Source`]: one with a predicate or a list of namespaces,
+    /// one that other controllers share, or a stream of your own.
     pub fn for_source(source: Source<K>) -> ControllerBuilder<K> {
         ControllerBuilder::new(source)
     }
@@ -104,9 +104,9 @@ impl<K: Object> ControllerBuilder<K> {
         self.plan.feed.share_store()
     }
 
-    /// Changes any setting of the work queue: concurrency, backoff, jitter, debounce, rate, timeout, name
-    /// and the rest. Unless set, the concurrency is 8, apart from the runs that
-    /// [take over 30 s](crate::faults#reconciles-that-hang).
+    /// Changes any setting of the work queue: concurrency, backoff, jitter, debounce, rate,
+    /// timeout, name and the rest. Unless set, the concurrency is 8, apart from the runs that [take
+    /// over 30 s](crate::faults#reconciles-that-hang).
     ///
     /// ```
     /// # use std::time::Duration;
@@ -192,15 +192,17 @@ impl<K: Object> ControllerBuilder<K> {
     /// Gives each deleted object a last run, with the state that it was last seen in. That covers
     /// an object that a relist no longer shows.
     ///
-    /// An object that only stops matching the watch's selectors gets none, now or when it is deleted
-    /// later. With selectors, telling the two apart takes one small request before each last run.
+    /// An object that only stops matching the watch's selectors gets none, now or when it is
+    /// deleted later. With selectors, telling the two apart takes one small request before each
+    /// last run.
     ///
     /// The last run starts after the object's running reconcile has ended, and is retried with
     /// backoff until it succeeds. Until then the object keeps its slots, and an object re-created
     /// under its name does not start.
     ///
     /// A graceful shutdown or hand-over gives each last run that is owed one more try, and logs one
-    /// that fails as lost. Among replicas it is made at most once: see [`hand_overs`](crate::hand_overs).
+    /// that fails as lost. Among replicas it is made at most once: see
+    /// [`hand_overs`](crate::hand_overs).
     ///
     /// Only memory holds a deleted object, so a delete while no controller runs, or around a crash,
     /// gets no last run. Use a finalizer for cleanup that must happen.
@@ -220,8 +222,8 @@ impl<K: Object> ControllerBuilder<K> {
     }
 
     /// Reconciles every object once per `period`, each at a random time within it, at
-    /// [`Priority::Low`](keylane::Priority::Low). This reads the store. On an untracked client it lists the objects'
-    /// metadata once, and otherwise asks the server nothing.
+    /// [`Priority::Low`](keylane::Priority::Low). This reads the store. On an untracked client it
+    /// lists the objects' metadata once, and otherwise asks the server nothing.
     pub fn resync_every(mut self, period: Duration) -> Self {
         self.plan.resync_period = Some(period);
         self
@@ -254,9 +256,9 @@ impl<K: Object> ControllerBuilder<K> {
     ///
     /// # Errors
     ///
-    /// If a setting of the queue cannot work, the resync period or the burst of triggers is zero, a cluster limit counts
-    /// objects of another kind, a sharded controller has a [`limit`](Self::limit), or a [`Source`] lacks an
-    /// `Api` that it needs.
+    /// If a setting of the queue cannot work, the resync period or the burst of triggers is zero, a
+    /// cluster limit counts objects of another kind, a sharded controller has a
+    /// [`limit`](Self::limit), or a [`Source`] lacks an `Api` that it needs.
     pub fn build(self) -> Result<Controller<K>, Error> {
         let Self { objects, filter, plan, queue, limits, mut watched, mut views, trigger_limit } =
             self;

@@ -14,15 +14,14 @@ impl<K: Object> ControllerBuilder<K> {
     /// Reconciles only while this replica leads the election called `name`. It replaces
     /// [`sharded`](Self::sharded).
     ///
-    /// Before its first reconcile, a new leader waits until its [stores](crate::fresh_caches) show all
-    /// that the last one wrote, and brings each [`limit`](Self::limit) in line with them. A
-    /// leader that may have lost its Lease cancels its reconciles and stands by again; one that shuts
-    /// down hands over as soon as they have ended.
-    /// Each reconcile finds its fencing token through
-    /// [`Fence::current`](crate::replicas::Fence::current).
+    /// Before its first reconcile, a new leader waits until its [stores](crate::fresh_caches) show
+    /// all that the last one wrote, and brings each [`limit`](Self::limit) in line with them. A
+    /// leader that may have lost its Lease cancels its reconciles and stands by again; one that
+    /// shuts down hands over as soon as they have ended. Each reconcile finds its fencing token
+    /// through [`Fence::current`](crate::replicas::Fence::current).
     ///
-    /// Several controllers in one process need [`elected_by`](Self::elected_by). With this they would
-    /// compete for the Lease, which is logged.
+    /// Several controllers in one process need [`elected_by`](Self::elected_by). With this they
+    /// would compete for the Lease, which is logged.
     pub fn leader_election(self, replica: &Replica, name: impl Into<String>) -> Self {
         self.elected_by(&Election::new(replica, name))
     }
@@ -43,9 +42,9 @@ impl<K: Object> ControllerBuilder<K> {
     /// reconcile finds its fencing token through
     /// [`Fence::current`](crate::replicas::Fence::current).
     ///
-    /// Every replica still caches all objects. Concurrency, rate and groups count within one replica.
-    /// So would a [`limit`](Self::limit), which [`build`](Self::build) therefore refuses: use
-    /// [`cluster_limit`](Self::cluster_limit).
+    /// Every replica still caches all objects. Concurrency, rate and groups count within one
+    /// replica. So would a [`limit`](Self::limit), which [`build`](Self::build) therefore refuses:
+    /// use [`cluster_limit`](Self::cluster_limit).
     pub fn sharded(mut self, replica: &Replica, name: impl Into<String>) -> Self {
         self.plan.role =
             Some(Role::Shards { replica: replica.with_own_failures(), name: name.into() });
@@ -56,9 +55,9 @@ impl<K: Object> ControllerBuilder<K> {
     /// [`sharded`](Self::sharded).
     ///
     /// The reconciler only has to [`admit`](ClusterLimit::admit) an object under its
-    /// [`ObjectKey`](crate::ObjectKey), and then write the state that puts it in flight, with the resource version
-    /// that it decided on. A slot that another replica took is freed once the server confirms that
-    /// its object is done or gone.
+    /// [`ObjectKey`](crate::ObjectKey), and then write the state that puts it in flight, with the
+    /// resource version that it decided on. A slot that another replica took is freed once the
+    /// server confirms that its object is done or gone.
     ///
     /// A limit serves one kind of object, and [`build`](Self::build) refuses a second. Slots whose
     /// names are not object keys are left alone. A cluster limit is a plain count: scopes, weights

@@ -22,8 +22,8 @@ use crate::controller::watch::{Collection, WatchErrors};
 
 /// # Triggers
 ///
-/// [`triggers`](crate::triggers) says which of these cut a backoff short. A trigger for an object that is
-/// not in the store is dropped, since that object runs anyway when it arrives.
+/// [`triggers`](crate::triggers) says which of these cut a backoff short. A trigger for an object
+/// that is not in the store is dropped, since that object runs anyway when it arrives.
 ///
 /// | Related objects come from | A change triggers for | A list of them triggers |
 /// |---|---|---|
@@ -32,21 +32,23 @@ use crate::controller::watch::{Collection, WatchErrors};
 ///
 /// A relist does not show a child that came and went, so any object may have missed one.
 impl<K: Object> ControllerBuilder<K> {
-    /// Lets the reconciler read `source`, with [`Source::get`] or an [`Index`](crate::Index). A change then
-    /// triggers only the objects that have read it. See [`dependencies`](crate::dependencies).
+    /// Lets the reconciler read `source`, with [`Source::get`] or an [`Index`](crate::Index). A
+    /// change then triggers only the objects that have read it. See
+    /// [`dependencies`](crate::dependencies).
     ///
-    /// No reconcile starts until its store has filled, [unless it cannot](crate::faults#namespaces-and-kinds).
-    /// The store is [kept fresh](crate::fresh_caches), which takes a client from
-    /// [`track_writes`](crate::track_writes).
+    /// No reconcile starts until its store has filled, [unless it
+    /// cannot](crate::faults#namespaces-and-kinds). The store is [kept fresh](crate::fresh_caches),
+    /// which takes a client from [`track_writes`](crate::track_writes).
     pub fn reads<Other: Object>(self, Source { feed, .. }: Source<Other>) -> Self {
         let closures = Closures::new(feed.contents.clone());
         self.follow(&feed, closures, |errors| triggers::without_triggers(feed.clone(), errors))
     }
 
-    /// Reconciles an object when a child changes that names it in its owner references, or did before the
-    /// change. The group and the kind of a reference count, and not its version.
+    /// Reconciles an object when a child changes that names it in its owner references, or did
+    /// before the change. The group and the kind of a reference count, and not its version.
     ///
-    /// This is [`watches`](Self::watches) with that mapper, and it fetches only the children's metadata.
+    /// This is [`watches`](Self::watches) with that mapper, and it fetches only the children's
+    /// metadata.
     pub fn owns<Child>(self, api: Api<Child>, config: watcher::Config) -> Self
     where
         Child: Resource + Clone + DeserializeOwned + Send + 'static,
@@ -85,12 +87,13 @@ impl<K: Object> ControllerBuilder<K> {
 
     /// Reconciles the objects that `mapper` names when an object of another kind changes.
     ///
-    /// This is [`watches_source`](Self::watches_source) with a cache that nothing can read. Of each object it
-    /// keeps the name, the labels and the answer of `mapper`. If your code has the controller's
-    /// [`store`](Self::store), that answer may change, so it keeps the whole object, and calls `mapper` only once
-    /// that store has filled.
+    /// This is [`watches_source`](Self::watches_source) with a cache that nothing can read. Of each
+    /// object it keeps the name, the labels and the answer of `mapper`. If your code has the
+    /// controller's [`store`](Self::store), that answer may change, so it keeps the whole object,
+    /// and calls `mapper` only once that store has filled.
     ///
-    /// If it reads only metadata, give it an `Api<PartialObjectMeta<Other>>`, and only that is fetched.
+    /// If it reads only metadata, give it an `Api<PartialObjectMeta<Other>>`, and only that is
+    /// fetched.
     pub fn watches<Other, I>(
         self,
         api: Api<Other>,
@@ -105,13 +108,14 @@ impl<K: Object> ControllerBuilder<K> {
         self.relate_collection(Collection::new(&api, &config), config, map)
     }
 
-    /// [`watches`](Self::watches), for a [`Source`]. `mapper` gets an object's state before a change and
-    /// after it. To run only the objects that have read one, use [`reads`](Self::reads).
+    /// [`watches`](Self::watches), for a [`Source`]. `mapper` gets an object's state before a
+    /// change and after it. To run only the objects that have read one, use [`reads`](Self::reads).
     ///
-    /// No reconcile starts until the store has filled, [unless it cannot](crate::faults#namespaces-and-kinds).
-    /// A store that your code can read is [kept fresh](crate::fresh_caches), which takes a client from
-    /// [`track_writes`](crate::track_writes), and a replica that cannot follow it
-    /// [steps down](crate::hand_overs).
+    /// No reconcile starts until the store has filled, [unless it
+    /// cannot](crate::faults#namespaces-and-kinds). A store that your code can read is [kept
+    /// fresh](crate::fresh_caches), which takes a client from
+    /// [`track_writes`](crate::track_writes), and a replica that cannot follow it [steps
+    /// down](crate::hand_overs).
     pub fn watches_source<Other: Object, I>(
         self,
         source: Source<Other>,
@@ -218,9 +222,9 @@ impl<K: Object> ControllerBuilder<K> {
         self
     }
 
-    /// Gives an object `burst` runs from triggers in a row, and after that one in each `period`: 50 and
-    /// 2 s unless set. That slows [a loop](crate::triggers#loops), and loses no trigger. A period of zero
-    /// slows nothing.
+    /// Gives an object `burst` runs from triggers in a row, and after that one in each `period`: 50
+    /// and 2 s unless set. That slows [a loop](crate::triggers#loops), and loses no trigger. A
+    /// period of zero slows nothing.
     pub fn trigger_limit(mut self, burst: u32, period: Duration) -> Self {
         self.trigger_limit = TriggerLimit { burst, period };
         self

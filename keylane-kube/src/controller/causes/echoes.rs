@@ -1,12 +1,13 @@
 //! Matches events with the writes that reconciles have made.
 //!
-//! An event and the reply to its write come by different ways, in either order. So a write is remembered
-//! for the events that follow it, and an event that comes during a run stays in doubt until the run ends.
+//! An event and the reply to its write come by different ways, in either order. So a write is
+//! remembered for the events that follow it, and an event that comes during a run stays in doubt
+//! until the run ends.
 //!
-//! A write that changes nothing returns the version that somebody else has made, and nothing in its reply
-//! says so. To take that edit for an echo costs a whole backoff, and the opposite mistake one run. So a
-//! write explains no event that came before it was sent, none that is beyond its [`Reach`], and none at
-//! all if it only repeats what its reconciler has written before.
+//! A write that changes nothing returns the version that somebody else has made, and nothing in its
+//! reply says so. To take that edit for an echo costs a whole backoff, and the opposite mistake one
+//! run. So a write explains no event that came before it was sent, none that is beyond its
+//! [`Reach`], and none at all if it only repeats what its reconciler has written before.
 
 use std::collections::{HashMap, HashSet};
 
@@ -18,7 +19,7 @@ use crate::controller::watch::hash_of;
 use crate::moment::Moment;
 use crate::writes::{Effect, Intent, Reach, Write};
 
-/// Past this, an event counts as news at once.
+/// How many events one run keeps in doubt. Any further one counts as news at once.
 const MOST_IN_DOUBT: usize = 256;
 
 /// How many requests are remembered for one written object.
@@ -30,7 +31,8 @@ enum Shows {
     Delete,
 }
 
-/// Stands for one write by the reconcile of `key`.
+/// A hash that identifies one write by the reconcile of `key`. An event is an echo if it has such a
+/// mark.
 fn mark(key: &ObjectKey, uid: &str, shows: Shows) -> u64 {
     hash_of((key, uid, shows))
 }
@@ -56,6 +58,7 @@ pub struct Written {
 }
 
 impl Written {
+    /// Whether a recent write by the reconcile of `key` has caused `event`.
     pub fn explain(&self, key: &ObjectKey, event: &ObjectEvent) -> bool {
         let mut marks = marks_of(key, event).into_iter().flatten();
         marks.any(|mark| self.newer.contains(&mark) || self.older.contains(&mark))
@@ -97,8 +100,8 @@ struct Asked {
 }
 
 impl Requests {
-    /// Records a request that returned `object`. Returns whether it has changed nothing, unless somebody
-    /// else had changed the object first. `earlier` is from the run before.
+    /// Records a request that returned `object`. Returns whether it has changed nothing, unless
+    /// somebody else had changed the object first. `earlier` is from the run before.
     pub fn add(&mut self, earlier: &mut Self, intent: &Intent, object: &ObjectMeta) -> bool {
         let (uid, version) = (hash_of(&object.uid), hash_of(&object.resource_version));
         let asked = self.0.entry(uid).or_insert_with(|| earlier.0.remove(&uid).unwrap_or_default());
@@ -137,6 +140,7 @@ impl InDoubt {
         self.0.extract_if(.., |(_, event)| event.supersedes(key)).last().map(|(_, event)| event)
     }
 
+    /// The event to queue as news, now that the run has ended. A new spec goes before any other.
     pub fn into_news(mut self, key: &ObjectKey) -> Option<ObjectEvent> {
         self.take_new_intent(key).or_else(|| self.0.pop().map(|(_, event)| event))
     }

@@ -1,13 +1,13 @@
 //! Why each object runs, and what follows from that.
 //!
-//! - An event is news unless it is an *echo*, which the object's own reconcile has caused. News cuts a
-//!   backoff short. `echoes` tells the two apart.
-//! - News of an object's spec supersedes its run. That cannot wait for the run's end, so it is in doubt only
-//!   while the run has a write to the object in flight.
-//! - The echo of a run at low priority is low too. Otherwise the first objects of a list would run again
-//!   and again, ahead of those that have never run.
-//! - An object whose runs keep being triggered is in a loop, and its triggers are delayed. They are never
-//!   dropped, since nothing tells the last real change from the loop's.
+//! - An event is news unless it is an *echo*, which the object's own reconcile has caused. News
+//!   cuts a backoff short. `echoes` tells the two apart.
+//! - News of an object's spec supersedes its run. That cannot wait for the run's end, so it is in
+//!   doubt only while the run has a write to the object in flight.
+//! - The echo of a run at low priority is low too. Otherwise the first objects of a list would run
+//!   again and again, ahead of those that have never run.
+//! - An object whose runs keep being triggered is in a loop, and its triggers are delayed. They are
+//!   never dropped, since nothing tells the last real change from the loop's.
 //! - The trigger shows in the run's span and in `explain`.
 
 mod echoes;
@@ -28,10 +28,12 @@ use crate::path::ResourcePath;
 use crate::shrink::Shrink;
 use crate::writes::{Cached, Effect, Observer, Write};
 
-/// A write is remembered for one to two of these. An echo that comes later is taken for news.
+/// How often old records are dropped. A write is remembered for one to two such periods, and an
+/// echo that comes later is taken for news.
 const CLEAN_UP_EVERY: Duration = Duration::from_secs(60);
 
-/// How long after a run a change of its object's status may still be that run's, on an untracked client.
+/// How long after a run a change of its object's status may still be that run's, on an untracked
+/// client.
 const ECHO_WINDOW: Duration = Duration::from_secs(10);
 
 /// How many runs an object gets from triggers: `burst` at once, and then one in each `period`.
@@ -65,12 +67,12 @@ struct Inner {
 
 #[derive(Default)]
 struct Record {
-    /// What has asked for its next run.
+    /// The trigger of its next run. Of several, the one that matters most.
     next: Option<Trigger>,
     run: Option<Box<Run>>,
-    /// Those of its last run.
+    /// What its last run asked the server to write.
     requests: Requests,
-    /// When it will have its whole burst again.
+    /// When its token bucket for triggers is full again.
     refilled_at: Duration,
     /// When the `advance` that its last run returned is due.
     advances_at: Option<Duration>,
@@ -99,7 +101,7 @@ struct Run {
     trigger: Option<Trigger>,
     requests: Requests,
     in_doubt: InDoubt,
-    /// Of those to the name of its own object.
+    /// How many of its writes to its own object have yet to be answered.
     writes_in_flight: usize,
 }
 
@@ -123,7 +125,7 @@ impl Causes {
         Self { kind, limit, watched, epoch: Instant::now(), inner: Mutex::default() }
     }
 
-    /// Records a trigger of `key`.
+    /// Records a trigger of `key`, and returns how it is to be queued.
     pub fn record(&self, key: &ObjectKey, trigger: &Trigger) -> AddPolicy {
         let mut inner = self.inner.lock();
         let Inner { objects, written } = &mut *inner;
@@ -135,6 +137,9 @@ impl Causes {
             }
             _ => true,
         };
+        // An event can overtake the reply to the write that caused it. So one that comes during a
+        // run is queued as an echo, and `end_run` queues it again as news if no write has explained
+        // it.
         let trigger = match (trigger, &mut record.run) {
             (Trigger::News(event), _) if written.explain(key, event) => {
                 Trigger::Echo(event.clone())
@@ -167,26 +172,29 @@ impl Causes {
         policy
     }
 
-    /// For an event that was in doubt.
+    /// Records that an event which was in doubt is news.
     fn record_news(&self, key: &ObjectKey, record: &mut Record, event: ObjectEvent) -> AddPolicy {
         let delay = self.delay(record);
         AddPolicy::new(key, record.next.insert(Trigger::News(event)), delay)
     }
 
+    /// How long a trigger has to wait for a token.
     fn delay(&self, record: &Record) -> Duration {
         let TriggerLimit { burst, period } = self.limit;
         let allowed_at = record.refilled_at.saturating_sub(period.saturating_mul(burst - 1));
         allowed_at.saturating_sub(self.epoch.elapsed())
     }
 
-    /// Records that a reconcile of `key` begins. Returns its trigger, unless its last action asked for it.
+    /// Records that a reconcile of `key` begins. Returns its trigger, unless its last action asked
+    /// for it.
     pub fn begin_run(&self, key: &ObjectKey, is_low: bool, is_tracked: bool) -> Option<Trigger> {
         let (mut inner, now) = (self.inner.lock(), self.epoch.elapsed());
         let record = inner.objects.entry(key.clone()).or_default();
         record.ran_low = is_low;
         let is_advance = record.advances_at.take().is_some_and(|due| due <= now);
         let trigger = record.next.take().filter(|_| !is_advance);
-        // Not twice in a row, or an object whose status somebody else keeps changing would stay low.
+        // Not twice in a row, or an object whose status somebody else keeps changing would stay
+        // low.
         let guesses_low = is_low && !is_tracked && !matches!(trigger, Some(Trigger::Echo(_)));
         record.guesses_low_until = if guesses_low { Duration::MAX } else { Duration::ZERO };
         if trigger.as_ref().is_some_and(Trigger::may_loop) {
@@ -199,8 +207,8 @@ impl Causes {
         trigger
     }
 
-    /// Records that it has ended, perhaps with an `advance` after some delay. If a trigger from during the
-    /// run has turned out to be news, returns its terms.
+    /// Records that it has ended, perhaps with an `advance` after some delay. If a trigger from
+    /// during the run has turned out to be news, returns its terms.
     pub fn end_run(&self, key: &ObjectKey, advance: Option<Duration>) -> Option<AddPolicy> {
         let (mut inner, now) = (self.inner.lock(), self.epoch.elapsed());
         let record = inner.objects.get_mut(key)?;
@@ -229,7 +237,8 @@ impl Causes {
         Some(text)
     }
 
-    /// Observes the writes of one reconcile of `key`. It calls `add` if they turn out not to explain a new spec.
+    /// Observes the writes of one reconcile of `key`. It calls `add` if they turn out not to
+    /// explain a new spec.
     pub fn observer(
         self: &Arc<Self>,
         key: &ObjectKey,
@@ -278,7 +287,7 @@ impl<F: Fn(&ObjectKey, AddPolicy) + Send + Sync> Observer for RunObserver<F> {
         let mut inner = causes.inner.lock();
         let Some(record) = inner.objects.get_mut(key) else { return };
         let Some(run) = &mut record.run else { return };
-        // A write may have been moved out of an earlier run.
+        // Saturating, because a write that began in an earlier run may end in this one.
         run.writes_in_flight =
             run.writes_in_flight.saturating_add_signed(if is_in_flight { 1 } else { -1 });
         if run.writes_in_flight == 0

@@ -1,4 +1,12 @@
 //! What a write means for one watch: whether it will show there, and how to tell when it has.
+//!
+//! The cheapest proof is that the watch has reached the write's revision. That works only if the
+//! write went to the watch's server, its version is a number, and the watch selects the object. In
+//! the other cases the store has to show a certain state under the object's name, or the server is
+//! asked.
+//!
+//! When in doubt this asks for more. A need that is too strong costs a request, and one that is too
+//! weak lets a run act twice.
 
 use kube::api::ObjectMeta;
 use parking_lot::Mutex;
@@ -21,9 +29,10 @@ pub struct Cache {
     pub is_related: bool,
     /// The writes that belong to no run. Any run may have caused them, through a task.
     pub unclaimed: Mutex<Needs>,
-    /// `None` if it cannot be read.
+    /// The watch's label selector, or `None` if it has a syntax that is not understood here.
     labels: Option<Selector>,
-    /// `None` also if it is about more than the name and the namespace.
+    /// The same for its field selector. It is also `None` if it tests more than the name and the
+    /// namespace.
     fields: Option<Selector>,
 }
 
@@ -82,8 +91,9 @@ impl Cache {
         needs.bound(&self.view);
     }
 
-    /// Whether the write may have removed an object that a store, which the reconciler can read, had
-    /// neither before the request nor has now. The watch may have yet to show it come and go.
+    /// Whether the write may have removed an object that a readable store has not shown yet. Such a
+    /// store looks right now, but the watch may still bring the create, and a run could see the
+    /// object before the delete arrives.
     fn is_unseen(
         &self,
         write: &Write<'_>,
@@ -160,8 +170,9 @@ impl Cache {
         needs.expect(key, expected);
     }
 
-    /// The write may have had no effect, or have gone to another cluster, whose versions mean nothing
-    /// here. So the server is asked, unless the store has nothing to catch up with either way.
+    /// The write may have had no effect, or have gone to another cluster, whose versions mean
+    /// nothing here. So the server is asked, unless the store has nothing to catch up with either
+    /// way.
     fn record_possible(
         &self,
         key: ObjectKey,
@@ -191,7 +202,8 @@ impl Cache {
         }
     }
 
-    /// Nothing is known of what a stream selects. Only a UID in its store proves that it has the object.
+    /// Nothing is known of what a stream selects. Only a UID in its store proves that it has the
+    /// object.
     fn record_for_stream(
         &self,
         key: ObjectKey,

@@ -1,4 +1,7 @@
 //! Brings one store up to what is needed of it, by the cheapest means that proves it.
+//!
+//! It waits for the watch first. If the watch has not shown the goal after [`MAX_WAIT`], it asks
+//! for a fresh list, which meets every need from before it began. It never gives up.
 
 use std::time::Duration;
 
@@ -14,7 +17,8 @@ pub const MAX_WAIT: Duration = Duration::from_secs(10);
 
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 
-/// Asks the server about each object of which nothing else tells, and expects what it says.
+/// Asks the server about each object whose expected state is unknown, and makes the answer the
+/// goal.
 pub async fn ask(view: &View, needs: &mut Needs) -> kube::Result<()> {
     let Some(server) = view.server.as_ref().filter(|_| needs.unsettled_until.is_none()) else {
         return Ok(());
@@ -95,8 +99,8 @@ pub async fn cover(view: &View, moment: Moment, max_wait: Duration) {
     }
 }
 
-/// [`cover`], unless the watch is out of reach and the work can go on without it. It is then left behind,
-/// and only the runs that depend on it wait.
+/// [`cover`], unless the watch is out of reach and the work can go on without it. It is then left
+/// behind, and only the runs that depend on it wait.
 pub async fn cover_or_leave_behind(view: &View, moment: Moment, max_wait: Duration) {
     tokio::select! {
         biased;
@@ -129,6 +133,8 @@ async fn comparison(view: &View, server: &Collection, max_wait: Duration) -> boo
         if progress.covers(began) {
             return;
         }
+        // The store has every listed object now. Any other up to that revision was deleted, so wait
+        // until it has left the store.
         for key in view.rule_out_others(&listed, revision) {
             let objects = vec![(key, gone_by(Some(revision)))];
             let delete = Needs { since: began, objects, ..Needs::default() };

@@ -1,23 +1,25 @@
 //! Keeps every run from seeing a state from before the last run of its object.
 //!
-//! Each run leaves a *barrier*: the [`Needs`] that the stores have to meet before the next run of that
-//! name starts. A tracked client tells what was written, so `cache` can say what to wait for. Wherever
-//! that is not known, the need is a question, which `catch_up` puts to the server:
+//! Each run leaves a *barrier*: the [`Needs`] that the stores have to meet before the next run of
+//! that name starts. A tracked client reports what was written, so `cache` can say what to wait
+//! for. Where that is not known, `catch_up` asks the server:
 //!
 //! | Not known | Asked with |
 //! |---|---|
 //! | One object's version | A list of its metadata, by name |
-//! | Which objects were written, as by another replica | A *comparison*: a list of the collection's metadata |
+//! | Which objects were written, as by another replica | A *comparison* of the store with a list of the collection's metadata |
 //! | Why the watch does not show what the server has | A fresh list, and a new watch |
 //!
 //! # Invariants
 //!
 //! - A store only moves forward, since each of its lists is fresh. So a need that is met stays met.
-//! - A barrier is paid only by a store that meets it. No timeout and no cancellation forgives one.
-//! - Answers only set goals. A run reads nothing but the store, which the limits have seen too.
-//! - A barrier belongs to a name, so a re-created object inherits that of the last run before it.
-//! - Another replica cannot know of a write that the server may still commit. So the run's hold on
-//!   its object is kept until that is settled, and the next owner's comparison comes after it.
+//! - A barrier is lifted only by a store that meets it, and never by a timeout or a cancellation.
+//! - The server's answers only set goals. A run reads nothing but the store, which the limits have
+//!   seen too.
+//! - A barrier belongs to a name, so a re-created object inherits that of its predecessor's last
+//!   run.
+//! - Another replica cannot know of a write that the server may still commit. So the run keeps its
+//!   hold on its object until that is settled, and the next owner's comparison comes after it.
 
 mod cache;
 mod catch_up;
@@ -59,7 +61,7 @@ pub(super) struct Freshness {
     barriers: Mutex<HashMap<ByName, Barrier>>,
     /// The names whose barrier has outlived their object, oldest first.
     orphans: Mutex<VecDeque<(Instant, ObjectKey)>>,
-    /// Only with last runs.
+    /// Set only if the controller has an `on_delete`.
     replies: OnceLock<Replies>,
     subscribed: Once,
 }
@@ -73,7 +75,7 @@ pub(super) struct Unsettled {
 
 #[derive(Default)]
 struct Barrier {
-    /// By the index of the cache.
+    /// What each cache has to show, with the index of that cache.
     needs: Vec<(usize, Needs)>,
     /// The end of a run on an untracked client, which may have written its object.
     untracked_run: Option<Moment>,
@@ -262,7 +264,8 @@ impl Freshness {
         (view.server.is_some() && !view.watch.route.is_tracked()).then_some((*index, view))
     }
 
-    /// The one that has the objects of `namespace`, among the caches of the source that begins at `first`.
+    /// The one that has the objects of `namespace`, among the caches of the source that begins at
+    /// `first`.
     fn cache_of(&self, first: usize, namespace: Option<&str>) -> Option<&Cache> {
         let View { server, source, .. } = &self.caches[first].view;
         Some(&self.caches[first + if server.is_some() { source.index_of(namespace)? } else { 0 }])
@@ -325,8 +328,8 @@ impl Freshness {
         })
     }
 
-    /// Hands a trigger to the run of `key` that is waiting for the stores, and returns whether there is
-    /// one. That run has yet to read them, so the trigger needs no run of its own.
+    /// Hands a trigger to the run of `key` that is waiting for the stores, and returns whether
+    /// there is one. That run has yet to read them, so the trigger needs no run of its own.
     pub fn give_to_waiting_run(&self, key: &ObjectKey, is_new_intent: bool) -> bool {
         let barriers = self.barriers.lock();
         let waiter =
@@ -337,7 +340,8 @@ impl Freshness {
         true
     }
 
-    /// Lets go of an object that has had its last run.
+    /// Forgets an object that has had its last run. A barrier that is not met stays for a
+    /// successor.
     pub fn forget(&self, key: &ObjectKey) {
         if let Some(replies) = self.replies.get() {
             replies.forget(key);
@@ -357,8 +361,9 @@ impl Freshness {
         orphans.shrink_if_sparse();
     }
 
-    /// Returns once every store shows all that was written before the call, by anybody. A watch that
-    /// takes longer than `max_wait` over that is replaced, and a namespace out of reach is left behind.
+    /// Returns once every store shows all that was written before the call, by anybody. A watch
+    /// that takes longer than `max_wait` over that is replaced, and a namespace out of reach is
+    /// left behind.
     pub async fn catch_up(&self, max_wait: Duration) {
         let now = Moment::now();
         join_all(self.caches.iter().map(|it| cover_or_leave_behind(&it.view, now, max_wait))).await;
@@ -451,7 +456,8 @@ impl Observer for Run {
     }
 }
 
-/// A barrier that a run has taken on. What is left of it goes back when this is dropped.
+/// A barrier that a run is waiting for. If the wait is cancelled, what is not met is put back for
+/// the next run.
 pub(super) struct Wait<'a> {
     freshness: &'a Freshness,
     key: &'a ObjectKey,

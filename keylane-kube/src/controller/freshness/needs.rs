@@ -15,7 +15,8 @@ const LATE_COMMIT: Duration = Duration::from_secs(5);
 const MOST_OBJECTS: usize = 256;
 const MOST_QUESTIONS: usize = 16;
 
-/// Conditions that all have to hold at once. A store that covers `since` meets them, whatever they are.
+/// Conditions that all have to hold at once. A store that covers `since` meets them, whatever they
+/// are.
 #[derive(Clone, Default)]
 pub struct Needs {
     /// A moment after the writes that all this stands for.
@@ -33,11 +34,13 @@ pub struct Needs {
 /// What the store has to have under one name.
 #[derive(Clone, PartialEq)]
 pub enum Expected {
-    /// Only the server can tell, unless the store shows the version that may have been written.
+    /// Only the server can tell what to expect, unless the store shows the version that may have
+    /// been `written`.
     Unknown { written: Option<String> },
     /// This version, which is no number.
     Version(String),
-    /// Not the key's object from before this revision. An empty UID stands for any.
+    /// Anything but a version of the key's object from before this revision. An empty UID stands
+    /// for any object of that name.
     NoneOlder(u64),
 }
 
@@ -116,7 +119,8 @@ impl Needs {
         }
     }
 
-    /// Adds those of another series of writes. Which came first is not known.
+    /// Adds the needs of another series of writes. Their order is not known, so the server is asked
+    /// about an object that both have written.
     pub fn merge(&mut self, other: &Self) {
         self.since = self.since.max(other.since);
         self.revision = self.revision.max(other.revision);
@@ -130,6 +134,8 @@ impl Needs {
 
     /// Drops what the store meets for good. Returns whether that was all.
     pub fn prune(&mut self, view: &View) -> bool {
+        // The write may have been committed at any time until now, so only a list from now on
+        // covers it.
         if self.unsettled_until.take_if(|until| *until <= Instant::now()).is_some() {
             self.since = Moment::now();
             self.everything = self.everything.map(|_| self.since);

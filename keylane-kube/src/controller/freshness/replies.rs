@@ -1,7 +1,7 @@
 //! The reply to each object's latest write of itself, for as long as the store has yet to show it.
 //!
-//! If a list then shows that the object is gone, the store never will. Its last run would not learn of
-//! what the last reconcile made and recorded.
+//! If a list then shows that the object is gone, the store never will. Its last run would not learn
+//! of what the last reconcile made and recorded.
 
 use std::collections::HashMap;
 use std::sync::Arc;

@@ -1,12 +1,12 @@
 //! Tells how far an owner had got, where no revision can: by the set of objects that it had.
 //!
-//! The *digest* of a partition is the XOR of its objects' hashes. An owner has made no last run for an
-//! object in its store, and has built no successor of one. So if the next owner has passed through the
-//! set that a watermark stands for, the last runs of just those objects are left to it.
+//! The *digest* of a partition is the XOR of its objects' hashes. An owner has made no last run for
+//! an object in its store, and has built no successor of one. So if the next owner has passed
+//! through the set that a watermark stands for, the last runs of just those objects are left to it.
 //!
-//! Each namespace of a list has a watch of its own, so two replicas may see their changes in another
-//! order. A set also counts as passed through if it joins one namespace at one time with the others at
-//! another.
+//! Each namespace of a list has a watch of its own, so two replicas may see their changes in
+//! another order. A set also counts as passed through if it joins one namespace at one time with
+//! the others at another.
 //!
 //! The hash and the mark are part of the stored format.
 
@@ -22,8 +22,8 @@ use crate::ObjectKey;
 use crate::controller::ownership::Partition;
 use crate::replicas::SlotName;
 
-/// Marks a watermark as a digest. A release that knows none takes it for a revision that is yet to come,
-/// and so goes by a list of its own.
+/// Marks a watermark as a digest. A release that knows none takes it for a revision that is yet to
+/// come, and so goes by a list of its own.
 const MARK: u64 = 1 << 62;
 
 /// Bounds the time of a search by namespace, and the odds that it meets a digest by chance.
@@ -70,7 +70,8 @@ impl Difference {
         Self(difference)
     }
 
-    /// That of some of the first changes of each series, if their hashes can add up to `sum`.
+    /// Finds a prefix of each series such that their hashes XOR to `sum`, and returns the
+    /// difference that those changes make.
     fn find(
         sum: u64,
         one: impl Iterator<Item = u64> + Clone,
@@ -114,7 +115,8 @@ impl Digests {
         MARK | self.0.get(&partition).map_or(0, |it| it.digest)
     }
 
-    /// How the store differs from the set that `watermark` stands for, if it has had that set lately.
+    /// How the store differs from the set that `watermark` stands for, if it has had that set
+    /// lately.
     pub fn since(&self, partition: Partition, watermark: u64) -> Option<Difference> {
         let newest_first = self.0.get(&partition).into_iter().flat_map(|it| &it.changes).rev();
         let (sum, all) =

@@ -48,7 +48,8 @@ async fn try_once<K: Object>(
     Ok(fresh_list)
 }
 
-/// Those objects that one try shows to exist. A namespace that fails, or takes over `deadline`, adds none.
+/// Those objects that one try shows to exist. A namespace that fails, or takes over `deadline`,
+/// adds none.
 pub async fn existing<K: Object>(
     feed: &Feed<K>,
     deadline: Duration,

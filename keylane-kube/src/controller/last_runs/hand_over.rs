@@ -1,15 +1,23 @@
 //! Decides which replica makes the last run of an object that is deleted around a hand-over.
 //!
 //! Every replica sees every delete, each at its own time. So the deletes of a partition are divided
-//! by their revision. An owner that lets go in good order leaves a *watermark* of the revision up to which
-//! it has dealt with them, and the next owner takes those after it. With no watermark, the next owner
-//! takes those after a *fresh list*, a fresh list from when it took over: an earlier delete may have
-//! had its last run, and its successor may have been built.
+//! by their revision. An owner that hands over gracefully leaves a *watermark*: the revision up to
+//! which it has dealt with them. The next owner takes those after it.
 //!
-//! Where the deletes have no one order by revision, the watermark is a [digest](super::digests) instead.
+//! Without a watermark, the next owner makes a [`FreshList`] and takes only the deletes after that.
+//! An earlier delete may have had its last run already, and its successor may have been built.
 //!
-//! An owner that loses its Lease and gets it back, with no other owner in between, goes on where it
-//! was: nobody else has dealt with a delete.
+//! Where the deletes have no one order by revision, the watermark is a [digest](super::digests)
+//! instead.
+//!
+//! # Invariants
+//!
+//! - Our watermark never passes a delete that we have left to the next owner. It stands still while
+//!   the partition has unclaimed deletes.
+//! - It is never behind a delete that we have taken, nor behind a list from which we may have built
+//!   a successor. While that revision is not known, there is no watermark.
+//! - An owner that loses its Lease and gets it back, with no other owner in between, continues
+//!   where it was, since nobody else has dealt with a delete.
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::sync::Arc;
@@ -78,7 +86,8 @@ struct OwnershipPeriod {
 }
 
 impl OwnershipPeriod {
-    /// Whether the delete is ours of an object that was last there at `alive`.
+    /// Whether this delete is ours. `alive` is the last position at which the object is known to
+    /// have existed.
     fn covers<K: Resource>(&self, deleted: &Deleted<K>, alive: Position) -> bool {
         let outlived =
             |fresh_list: &FreshList| !fresh_list.shows_gone(&deleted.key, &*deleted.object);
@@ -87,6 +96,7 @@ impl OwnershipPeriod {
             || is_undated && self.fresh_list.as_deref().is_some_and(outlived)
     }
 
+    /// Sets the watermark that this period leaves for the next owner.
     fn set_watermark(&self, revision: Option<u64>) {
         self.fence.set_watermark(revision.map(|revision| revision.max(self.start)));
     }
@@ -99,7 +109,8 @@ impl OwnershipPeriod {
     }
 }
 
-/// A delete that came while we could not take it on.
+/// A delete that came while the partition was not ours to work on. It is kept in case it falls to
+/// us.
 struct Unclaimed<K> {
     deleted: Deleted<K>,
     alive: Position,
@@ -124,14 +135,15 @@ pub(super) struct Interrupted<K> {
 
 pub(super) struct HandOver<K> {
     position: Position,
-    /// The revision for a watermark. A list hides the objects that came and went before it, and we may
-    /// build their successors. So this is never older than our last list, and unknown until an event
-    /// or the next watch request dates that.
+    /// The revision for our watermark. A list hides the objects that came and went before it, and
+    /// we may build their successors, so this must not be older than our last list. After a list it
+    /// is `None` until an event or the next watch request tells the revision.
     date: Option<u64>,
     pub digests: Digests,
     /// Our watermarks are digests, and not revisions.
     pub is_by_digest: bool,
-    /// Counts the watch's own lists, to tell whether one ended while a [`FreshList`] was being made.
+    /// Counts the watch's own lists, to tell whether one ended while a [`FreshList`] was being
+    /// made.
     pub lists: u64,
     periods: BTreeMap<Partition, OwnershipPeriod>,
     /// Oldest first, and never empty.
@@ -155,8 +167,8 @@ impl<K: Resource> HandOver<K> {
         }
     }
 
-    /// Records an event or a list, before the store does, and gives a pending cleanup to each of the objects
-    /// that it removes whose last run is ours.
+    /// Records an event or a list, before the store does, and gives a pending cleanup to each of
+    /// the objects that it removes whose last run is ours.
     pub fn advance(&mut self, to: Position, gone: &mut [Deleted<K>], ownership: &Ownership) {
         let alive = match to {
             Position::At(revision) => Position::At(revision.saturating_sub(1)),
@@ -194,9 +206,9 @@ impl<K: Resource> HandOver<K> {
         self.update_periods();
     }
 
-    /// [`advance`](Self::advance), where no revision can divide the deletes: the versions are no numbers,
-    /// or the events come from several watches, in no one order. The store then never counts as past a
-    /// fresh list, so a digest or else the fresh list decides.
+    /// [`advance`](Self::advance), where no revision can divide the deletes: the versions are no
+    /// numbers, or the events come from several watches, in no one order. The store then never
+    /// counts as past a fresh list, so a digest or else the fresh list decides.
     pub fn advance_undated(
         &mut self,
         is_list: bool,
@@ -229,13 +241,15 @@ impl<K: Resource> HandOver<K> {
         }
     }
 
-    /// Whether a list has shown a delete in `partition` that may be from before `watermark` or after.
+    /// Whether a list has shown a delete in `partition` that may be from before `watermark` or
+    /// after.
     pub fn has_undated_delete(&self, partition: Partition, watermark: u64) -> bool {
         let mut deletes = self.unclaimed.get(&partition).into_iter().flatten();
         deletes.any(|it| matches!(it.alive, Position::AtLeast(revision) if revision < watermark))
     }
 
-    /// Records deletes that the server has replayed, oldest first, in place of what we knew of them.
+    /// Records deletes that the server has replayed, oldest first, in place of what we knew of
+    /// them.
     pub fn prepend(&mut self, objects: Vec<Arc<K>>, ownership: &Ownership) {
         let dated = |object: Arc<K>| {
             let alive = revision_of(&*object).unwrap_or_default().saturating_sub(1);
@@ -256,8 +270,8 @@ impl<K: Resource> HandOver<K> {
         }
     }
 
-    /// The ownership period that `hold` is part of, unless it has yet to [`begin`](Self::begin), or to begin
-    /// again after a time in which it took on no deletes.
+    /// The ownership period that `hold` is part of, unless it has yet to [`begin`](Self::begin), or
+    /// to begin again after a time in which it took on no deletes.
     fn working_period(&self, partition: Partition, hold: &Hold) -> Option<&OwnershipPeriod> {
         let period = self.period(partition, hold.fence()?)?;
         (!self.unclaimed.contains_key(&partition)).then_some(period)
@@ -280,8 +294,8 @@ impl<K: Resource> HandOver<K> {
         self.periods.get(&partition).is_some_and(|it| it.fence.origin() == fence.origin())
     }
 
-    /// Keeps a last run whose fence was lost for [`begin`](Self::begin), or returns its new pending cleanup if
-    /// that has been called already.
+    /// Keeps a last run whose fence was lost for [`begin`](Self::begin), or returns its new pending
+    /// cleanup if that has been called already.
     pub fn interrupt(
         &mut self,
         object: &Arc<K>,
@@ -338,7 +352,8 @@ impl<K: Resource> HandOver<K> {
         fresh_list: Option<&Arc<FreshList>>,
         ownership: &Ownership,
     ) -> Vec<Deleted<K>> {
-        // All holds first: if the partition closes meanwhile, its deletes stay for the next owner.
+        // Take all the holds before changing anything. If the partition closes meanwhile, its
+        // deletes then stay unclaimed, and the watermark leaves them to the next owner.
         let hold = || {
             ownership
                 .hold(partition)

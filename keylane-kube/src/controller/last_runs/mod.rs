@@ -1,8 +1,14 @@
-//! Which deleted objects get their last run on this replica.
+//! Decides which deleted objects get their last run on this replica.
 //!
-//! A delete that is ours carries a [`PendingCleanup`]. With one replica every delete is. With several,
-//! `hand_over` divides them, and `fresh_list` asks the server what it needs to know for that. `replay`
-//! finds the final state of an object whose delete a list has hidden.
+//! A delete that is ours carries a [`PendingCleanup`]. With one replica, every delete is ours. With
+//! several, `hand_over` divides them, and `fresh_list` asks the server what it needs to know for
+//! that. `replay` finds the final state of an object whose delete a list has hidden.
+//!
+//! # Invariants
+//!
+//! - At most one replica has a pending cleanup for a delete. In doubt, none has.
+//! - No object is reconciled before this replica knows which last runs of its name come first.
+//! - The mutex of `hand_over` is taken before that of `Objects`.
 
 mod digests;
 mod fresh_list;
@@ -45,17 +51,17 @@ pub(super) struct LastRuns<K: Object> {
     ownership: Arc<Ownership>,
     /// Whether the user has an `on_delete`.
     are_made: bool,
-    /// Only with last runs and several replicas.
+    /// Set only if the controller has an `on_delete` and there are several replicas.
     hand_over: Option<Mutex<HandOver<K>>>,
     election: Option<Election>,
     final_states: FinalStates<K>,
-    /// Only with selectors.
+    /// Used only if the watch has selectors.
     recent: Mutex<RecentLastRuns>,
     pub finalizers: Finalizers,
 }
 
-/// An object can leave the selectors, return and be deleted, all before its first departure is looked
-/// into. That departure then gets the last run, and the events after it have to be ignored.
+/// An object can leave the selectors, return and be deleted, all before its first departure is
+/// looked into. That departure then gets the last run, and the events after it have to be ignored.
 #[derive(Default)]
 struct RecentLastRuns {
     keys: HashSet<ObjectKey>,
@@ -142,7 +148,8 @@ impl<K: Object> LastRuns<K> {
         if is_shared {
             return named;
         }
-        // It would go stale, and be passed on if another controller joins the election in this term.
+        // It would go stale, and be passed on if another controller joins the election in this
+        // term.
         if self.are_made {
             named.set_watermark(None);
         }
@@ -199,7 +206,8 @@ impl<K: Object> LastRuns<K> {
         Some(&self.feed.watch_of(key.namespace())?.collection).filter(|it| it.has_selectors())
     }
 
-    /// If an object may only have left the selectors, and had a finalizer of ours, what looks into that.
+    /// A check that warns if the object has only left the selectors and still has a finalizer of
+    /// ours. `None` if that cannot be so.
     pub fn warn_of_finalizer<'a>(
         &'a self,
         key: &'a ObjectKey,
@@ -249,8 +257,9 @@ impl<K: Object> LastRuns<K> {
         oldest_first.push_back((Instant::now(), key.clone()));
     }
 
-    /// Deals with a last run that was cut off with our ownership. It is still ours if the Lease comes
-    /// back with no other owner in between. Returns the pending cleanup anew if it has already.
+    /// Deals with a last run that was cut off with our ownership. It is still ours if the Lease
+    /// comes back with no other owner in between. Returns the pending cleanup anew if it has
+    /// already.
     pub fn interrupt(
         &self,
         object: &Arc<K>,
@@ -259,8 +268,8 @@ impl<K: Object> LastRuns<K> {
         self.hand_over.as_ref()?.lock().interrupt(object, cleanup, &self.ownership)
     }
 
-    /// Where watermarks are digests, follows the objects for `time` after their first list. A watermark from before
-    /// that list would mean nothing to us, while another replica may know it.
+    /// Where watermarks are digests, follows the objects for `time` after their first list. A
+    /// watermark from before that list would mean nothing to us, while another replica may know it.
     pub async fn gather_history(&self, time: Duration) {
         let Some(hand_over) = &self.hand_over else { return };
         self.feed.status.until(|it| it.has_listed()).await;
@@ -269,9 +278,9 @@ impl<K: Object> LastRuns<K> {
         }
     }
 
-    /// Gives the watch `max_wait` to get as far as the earlier owners of these partitions had, where
-    /// their watermarks are digests. It never does if it began after that. So before any wait this asks which
-    /// of their objects exist, and returns those: their deletes are ours either way.
+    /// Waits up to `max_wait` for the store to reach the digests that the earlier owners of these
+    /// partitions left. It never does if the watch began later. So this first lists the objects
+    /// that still exist, and returns those: their deletes are ours either way.
     pub async fn follow_up_to_watermarks(
         &self,
         fences: &BTreeMap<Partition, Fence>,
@@ -296,16 +305,17 @@ impl<K: Object> LastRuns<K> {
         existed
     }
 
-    /// Takes on the last runs that the earlier owners of these partitions have left to us. The store
-    /// must have caught up since we gained them. `existed` has objects that were there after that gain.
+    /// Takes on the last runs that the earlier owners of these partitions have left to us. The
+    /// store must have caught up since we gained them. `existed` has objects that were there after
+    /// that gain.
     pub async fn take_over(
         &self,
         fences: &BTreeMap<Partition, Fence>,
         existed: HashSet<ObjectKey>,
     ) -> kube::Result<()> {
         let (Some(hand_over), ownership) = (&self.hand_over, &*self.ownership) else {
-            // We may build the successors of objects that a watermark leaves to the next owner. A term's
-            // watermarks may be those of other controllers, so its election sees to them.
+            // We may build the successors of objects that a watermark leaves to the next owner. A
+            // term's watermarks may be those of other controllers, so its election sees to them.
             if self.election.is_none() {
                 fences.values().for_each(|fence| fence.set_watermark(None));
             }
@@ -321,7 +331,8 @@ impl<K: Object> LastRuns<K> {
             all.filter(|(_, watermark)| !is_digest(*watermark))
         };
 
-        // A list of our watch that ends meanwhile is newer than `fresh_list`, and may hide more deletes.
+        // A list of our watch that ends meanwhile is newer than `fresh_list`, and may hide more
+        // deletes.
         let (mut fresh_list, mut lists) = (None, None);
         while lists != Some(hand_over.lock().lists) {
             lists = Some(hand_over.lock().lists);
@@ -339,8 +350,8 @@ impl<K: Object> LastRuns<K> {
             }
         }
         let mut hand_over = hand_over.lock();
-        // No revision will tell that the delete of one of these is ours. But the store has caught up, so
-        // each was still there when we took over.
+        // No revision will tell that the delete of one of these is ours. But the store has caught
+        // up, so each was still there when we took over.
         if let Some(fresh_list) = fresh_list.as_mut().filter(|_| hand_over.is_by_digest) {
             let stored = self.objects.store().state().into_iter().map(|it| ObjectKey::of(&*it));
             fresh_list.objects.extend(stored.filter(is_new).chain(existed));
@@ -366,7 +377,8 @@ impl<K: Object> LastRuns<K> {
     }
 }
 
-/// Tells a controller from the others of its election, alike on every replica. Part of the stored format.
+/// Tells a controller from the others of its election, alike on every replica. Part of the stored
+/// format.
 fn watermark_name<K: Object>(feed: &Feed<K>) -> Arc<str> {
     let path = feed.watches.iter().map(|it| &*it.state.path).min();
     let selectors = feed

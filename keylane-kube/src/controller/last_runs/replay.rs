@@ -18,8 +18,8 @@ use crate::shrink::Shrink;
 /// The watch that was replaced was at least 10 s behind, and this one may be too.
 const DEADLINE: Duration = Duration::from_secs(30);
 
-/// Gives `visit` each event after `revision`, and whether it is a delete, as far as the server has them.
-/// The event of an object that does not parse is left out.
+/// Gives `visit` each event after `revision`, and whether it is a delete, as far as the server has
+/// them. The event of an object that does not parse is left out.
 pub async fn replay<K: Object>(
     collection: &Collection,
     revision: u64,
@@ -37,8 +37,8 @@ pub async fn replay<K: Object>(
 /// One request for all that one list has hidden. It is sent when the first last run needs it.
 pub type Replay<K> = Shared<BoxFuture<'static, Arc<HashMap<ObjectKey, Arc<K>>>>>;
 
-/// The final states of the objects whose delete was hidden by a list that we asked for. The store had
-/// them as they were some time before, perhaps without what their last reconcile wrote.
+/// The final states of the objects whose delete was hidden by a list that we asked for. The store
+/// had them as they were some time before, perhaps without what their last reconcile wrote.
 pub struct FinalStates<K>(Mutex<HashMap<ObjectKey, Hidden<K>>>);
 
 struct Hidden<K> {

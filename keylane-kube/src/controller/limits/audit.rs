@@ -138,8 +138,8 @@ impl<K: Object> Audit<'_, K> {
         stream::iter(suspects).for_each_concurrent(CONCURRENT_READS, check).await;
     }
 
-    /// Whether nothing that this replica knows of needs the slot. A running reconcile may have asked
-    /// long ago and not written yet, and a deleted object keeps its slot until its last run.
+    /// Whether nothing that this replica knows of needs the slot. A running reconcile may have
+    /// asked long ago and not written yet, and a deleted object keeps its slot until its last run.
     fn is_idle(&self, key: &ObjectKey, in_flight: &InFlight<K>) -> bool {
         let in_use = match self.limits.objects.live(key) {
             _ if self.limits.objects.is_unreadable(key) => true,
@@ -153,8 +153,8 @@ impl<K: Object> Audit<'_, K> {
         self.read(key).await.is_some_and(|on_server| !on_server.is_some_and(|it| in_flight(&it)))
     }
 
-    /// The object as the server has it, if it does. The outer `None` is a failure, which is logged, or an
-    /// object that does not parse.
+    /// The object as the server has it, if it does. The outer `None` is a failure, which is logged,
+    /// or an object that does not parse.
     async fn read(&self, key: &ObjectKey) -> Option<Option<K>> {
         let Some(watch) = self.feed.watch_of(key.namespace()) else { return Some(None) };
         match watch.collection.read(key, READ_DEADLINE).await {

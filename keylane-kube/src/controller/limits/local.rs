@@ -41,8 +41,9 @@ pub struct Reading {
 struct Steps<'a> {
     shrink: Vec<Resize>,
     adopt: Vec<(&'a ObjectKey, &'a Demand)>,
-    /// The keys that are failed or released, and yet must end up with a slot. Only those two calls
-    /// change a holder, and both free its slot, so a stand-in occupies the room meanwhile.
+    /// The keys that need a `fail` or a `release`, and must still have a slot afterwards. Both
+    /// calls free the slot, which would go to a waiter at once, so a stand-in key occupies the room
+    /// meanwhile.
     keep: Vec<(&'a ObjectKey, &'a Demand)>,
     fail: Vec<&'a ObjectKey>,
     release: Vec<&'a ObjectKey>,

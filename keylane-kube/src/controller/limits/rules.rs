@@ -99,8 +99,8 @@ impl<K> LimitRules<K> {
 }
 
 impl<K: Object> LimitRules<K> {
-    /// An object on which a rule panics may be in flight. It takes one plain slot, has not failed, and is
-    /// in no scope.
+    /// An object on which a rule panics may be in flight. It takes one plain slot, has not failed,
+    /// and is in no scope.
     pub(super) fn guarded(self, closures: &Arc<Closures<K>>) -> Self {
         let guard_share = |ShareRule { kind, share, scope_of }| ShareRule {
             kind,

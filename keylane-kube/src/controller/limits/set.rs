@@ -4,8 +4,8 @@
 //! cluster limit. Only the replica that asked for such a slot frees it on an event. Any other asks
 //! the server first.
 //!
-//! What cannot be read may be in flight. Such an object takes one slot, and a namespace that was left
-//! behind takes all of a local limit. A cluster limit has that namespace's slots on record.
+//! What cannot be read may be in flight. Such an object takes one slot, and a namespace that was
+//! left behind takes all of a local limit. A cluster limit has that namespace's slots on record.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -108,7 +108,8 @@ impl<K: Object> LimitSettings<K> {
         for (index, limit) in limits.tracked.iter().enumerate() {
             if let Limit::Cluster(limit, _) = limit {
                 bind_kind::<K>(limit, limits.objects.dyntype())?;
-                // So that it can tell an object that starts from one that is in flight and asks again.
+                // So that it can tell an object that starts from one that is in flight and asks
+                // again.
                 limit.add_idle_check(Arc::<Limits<K>>::downgrade(&limits), index);
             }
         }
@@ -126,7 +127,8 @@ pub struct Limits<K: Object> {
     /// The holders that have left the watch, but may only have left its selectors. `None` if it has
     /// no selectors.
     pub(super) departed: Option<Mutex<BTreeSet<ObjectKey>>>,
-    /// The objects that count as in flight for being unreadable. It may have some that no longer are.
+    /// The objects that count as in flight for being unreadable. It may have some that no longer
+    /// are.
     presumed_in_flight: Mutex<BTreeSet<ObjectKey>>,
 }
 
@@ -163,8 +165,9 @@ impl<K: Object> Limits<K> {
         changes
     }
 
-    /// An object that cannot be read keeps any slot that it has. It also takes one if it may be in flight,
-    /// which it cannot be for having been created or given a new spec, while only we could admit it.
+    /// An object that cannot be read keeps any slot that it has. It also takes one if it may be in
+    /// flight, which it cannot be for having been created or given a new spec, while only we could
+    /// admit it.
     pub fn changes_if_unreadable(
         &self,
         change: &UnreadableChange<K>,
@@ -187,7 +190,8 @@ impl<K: Object> Limits<K> {
         self.tracked.iter().enumerate().map(adopt).collect()
     }
 
-    /// Lets the local limits admit nobody while a namespace is left behind, and again once it has listed.
+    /// Lets the local limits admit nobody while a namespace is left behind, and again once it has
+    /// listed.
     pub fn account_for_namespaces(&self) {
         let watches = self.source.watches.iter().filter(|it| it.has_been_out_of_reach());
         for watch in watches.filter(|_| self.locals().next().is_some()) {
@@ -199,8 +203,9 @@ impl<K: Object> Limits<K> {
 
     /// Adopts before it releases, so that no waiter gets a slot that another object already uses.
     ///
-    /// A list is fresh, so every replica adopts cluster slots from it. An event may be stale, and is
-    /// left to the object's owner: a lagging replica would take slots for work that has long ended.
+    /// A list is fresh, so every replica adopts cluster slots from it. An event may be stale, and
+    /// is left to the object's owner: a lagging replica would take slots for work that has long
+    /// ended.
     pub fn apply<'a>(
         &self,
         changes: impl Iterator<Item = (&'a ObjectKey, &'a SlotChange)> + Clone,
@@ -241,8 +246,8 @@ impl<K: Object> Limits<K> {
         }
     }
 
-    /// Frees the slots of an object that has left the watch, or has the audit check them. Those of a
-    /// cluster limit are left to the replica that made the last run.
+    /// Frees the slots of an object that has left the watch, or has the audit check them. Those of
+    /// a cluster limit are left to the replica that made the last run.
     pub fn release_deleted(&self, key: &ObjectKey, made_here: bool) {
         self.presumed_in_flight.lock().remove(key);
         for limit in &self.tracked {
@@ -274,8 +279,8 @@ impl<K: Object> Limits<K> {
         self.locals().for_each(|local| local.release_unused(&self.objects));
     }
 
-    /// Counts what may have got in flight unseen: in a namespace that is left behind, and for the cluster
-    /// limits while no replica owned it.
+    /// Counts what may have got in flight unseen: in a namespace that is left behind, and for the
+    /// cluster limits while no replica owned it.
     pub fn adopt_owned(&self) {
         self.account_for_namespaces();
         let mut unreadable = self.presumed_in_flight.lock().clone();
@@ -302,7 +307,8 @@ impl<K: Object> IdleCheck for Limits<K> {
     }
 }
 
-/// A slot's name does not tell its kind, so that of another kind's object looks like a deleted one's.
+/// A slot's name does not tell its kind, so that of another kind's object looks like a deleted
+/// one's.
 pub(super) fn bind_kind<K: Object>(
     limit: &ClusterLimit,
     dyntype: &K::DynamicType,

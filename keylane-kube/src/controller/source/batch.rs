@@ -20,8 +20,8 @@ pub struct Batch<K> {
     pub fills_store: bool,
     pub present: Vec<Change<K>>,
     pub unreadable: Vec<UnreadableChange<K>>,
-    /// As they were last read, with their newest metadata. That includes one whose name another object
-    /// has taken.
+    /// As they were last read, with their newest metadata. That includes one whose name another
+    /// object has taken.
     pub gone: Vec<Arc<K>>,
     /// Those that are gone, and could never be read.
     pub gone_unread: Vec<Arc<Unreadable>>,
@@ -115,8 +115,8 @@ impl<K: Object> Batch<K> {
         batch
     }
 
-    /// Built once for all listeners, when the first asks, so the batch must be complete by then. Most
-    /// first lists need none.
+    /// Built once for all listeners, when the first asks, so the batch must be complete by then.
+    /// Most first lists need none.
     pub fn events(&self) -> &BatchEvents {
         let Self { kind, cause, present, unreadable, gone, gone_unread, .. } = self;
         let event = |meta, is_delete| ObjectEvent::of_metadata(kind, meta, *cause, is_delete);

@@ -91,7 +91,8 @@ impl<K: Resource> Change<K> {
         !self.before.as_deref().is_some_and(is_as_before) || self.begins_deletion()
     }
 
-    /// More than its status may have changed. For a kind without a generation, any change may be that.
+    /// More than its status may have changed. For a kind without a generation, any change may be
+    /// that.
     pub fn is_edit(&self) -> bool {
         self.is_edit_for_sure() || self.now.meta().generation.is_none() && !self.is_repeat()
     }

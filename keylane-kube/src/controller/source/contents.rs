@@ -1,7 +1,7 @@
 //! What a source has: its store, and beside it the objects whose present version cannot be read.
 //!
-//! The store keeps the last version of such an object that could be read, if there was one. So a reader
-//! still finds that it exists, and a write on the strength of that version meets a conflict.
+//! The store keeps the last version of such an object that could be read, if there was one. So a
+//! reader still finds that it exists, and a write on the strength of that version meets a conflict.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -22,7 +22,8 @@ pub struct Unreadables(Mutex<Tables>);
 #[derive(Default)]
 struct Tables {
     by_name: BTreeMap<FullName, Arc<Unreadable>>,
-    /// The names of those of which the store has no version, by the UID of each owner. No set is empty.
+    /// The names of those of which the store has no version, by the UID of each owner. No set is
+    /// empty.
     missing_by_owner: BTreeMap<String, BTreeSet<FullName>>,
 }
 
@@ -87,8 +88,8 @@ pub struct Contents<K: Object> {
     pub dyntype: K::DynamicType,
     pub kind: Arc<str>,
     pub unreadables: Arc<Unreadables>,
-    /// The names in the store, for a source with a watch for each namespace. kube's store has no index,
-    /// so a list of one namespace would otherwise visit them all.
+    /// The names in the store, for a source with a watch for each namespace. kube's store has no
+    /// index, so a list of one namespace would otherwise visit them all.
     names: Option<Mutex<HashMap<String, HashSet<String>>>>,
 }
 
@@ -114,7 +115,8 @@ impl<K: Object> Contents<K> {
 
     /// Whatever has this name.
     pub fn entry(&self, namespace: Option<&str>, name: &str) -> Entry<K> {
-        // In this order, because an object is written to the store before it ceases to be unreadable.
+        // In this order, because an object is written to the store before it ceases to be
+        // unreadable.
         let unreadable = self.unreadables.named(&[namespace], name);
         Entry { readable: find(&self.store, &self.dyntype, namespace, name), unreadable }
     }

@@ -125,10 +125,13 @@ impl<K: Object> Feed<K> {
         self.contents.store.clone()
     }
 
-    /// The store's answer for `object`. Where that says nothing of the server, the present run fails.
+    /// The store's answer for `object`. Where that says nothing of the server, the present run
+    /// fails.
     pub(super) fn read(&self, object: &ObjectRef<K>) -> Option<Arc<K>> {
         let (namespace, name) = (object.namespace.as_deref(), &object.name);
-        // The store is read last, because it is written before either of these ends.
+        // Read the store last. It is written before a watch stops being left behind or an object
+        // stops being unreadable, so the opposite order could pair an old answer with no reason to
+        // doubt it.
         let is_behind = self.watches.len() > 1
             && self.status.index_of(namespace).is_some()
             && self.status.left_behind(namespace).next().is_some();
@@ -161,7 +164,8 @@ impl<K: Object> Feed<K> {
         self.states.iter().enumerate().map(view).collect()
     }
 
-    /// The watch goes on while there is a subscription, as long as one of their owners calls `drive`.
+    /// The watch goes on while there is a subscription, as long as one of their owners calls
+    /// `drive`.
     pub fn subscribe(
         self: &Arc<Self>,
         listener: Arc<dyn Listener<K>>,
@@ -195,7 +199,8 @@ impl<K: Object> Feed<K> {
         };
         tokio::select! {
             biased;
-            // Ahead of `follow`, so that a request is never taken for the date of a later list.
+            // Polled before `follow`. Otherwise the version of an old watch request could be
+            // reported after a newer list, and be taken for that list's.
             () = self.report_resume_versions() => {}
             () = follow => {}
         }
@@ -225,7 +230,8 @@ impl<K: Object> Feed<K> {
         }
     }
 
-    /// The store's copy of a listed object that has not changed, so that a relist doubles no memory.
+    /// The store's copy of a listed object that has not changed, so that a relist doubles no
+    /// memory.
     fn deduplicate(&self, object: K) -> Arc<K> {
         let stored = self.contents.entry_like(object.meta()).readable;
         let same = stored.filter(|stored| is_same_version(stored.meta(), object.meta()));
@@ -246,6 +252,7 @@ impl<K: Object> Feed<K> {
         } else if !revision.is_some_and(|revision| state.progress.is_outdated(revision)) {
             self.publish(publisher, Batch::applied(&self.contents, state, item));
         }
+        // Only now that the store has the event, since this wakes the runs that wait for it.
         state.progress.reach(revision.unwrap_or_default());
         state.progress.record_event(awaited);
     }
@@ -283,8 +290,8 @@ impl<K: Object> Feed<K> {
     fn record_failure(&self, publisher: &Publisher<K>, watch: usize, error: &watcher::Error) {
         let state = &self.states[watch];
         publisher.report(error, state);
-        // A store with no objects of a kind that is not installed is up to date. One that has some keeps
-        // them: the server may only have stopped to serve this version of the kind.
+        // A store with no objects of a kind that is not installed is up to date. One that has some
+        // keeps them: the server may only have stopped to serve this version of the kind.
         if let Some(Refusal::NotInstalled(began)) = state.refusal()
             && self.contents.entries(self.namespace_of(watch)).is_empty()
         {
@@ -315,8 +322,8 @@ pub struct Subscription<K: Object> {
 }
 
 impl<K: Object> Subscription<K> {
-    /// Follows the watch, or stands by while another subscriber does. Returns if a stream ends, which
-    /// only one of the user's can.
+    /// Follows the watch, or stands by while another subscriber does. Returns if a stream ends,
+    /// which only one of the user's can.
     pub async fn drive(&self) {
         self.feed.drive().await;
     }

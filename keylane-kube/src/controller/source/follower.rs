@@ -1,4 +1,5 @@
-//! One watch behind the user's wrappers: dates each of its lists, and starts it again on request.
+//! One watch behind the user's wrappers: records when each of its lists began, and starts it again
+//! on request.
 
 use std::collections::VecDeque;
 use std::sync::Arc;

@@ -1,7 +1,7 @@
 //! The objects of a source by values of the user's choice.
 //!
-//! An index is never behind its store. A run starts as soon as the store shows the writes of the last, and
-//! must find them here too.
+//! An index is never behind its store. A run starts as soon as the store shows the writes of the
+//! last, and must find them here too.
 
 use std::borrow::Borrow;
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -65,12 +65,13 @@ impl<K: Object, V: Hash + Eq + Clone + Debug + Send + Sync + 'static> Index<K, V
 
     /// The objects that have `value`, by namespace and name.
     ///
-    /// In a reconcile it also depends on that value: the object runs again when one of these changes or
-    /// goes, or another gains the value. See [`dependencies`](crate::dependencies).
+    /// In a reconcile it also depends on that value: the object runs again when one of these
+    /// changes or goes, or another gains the value. See [`dependencies`](crate::dependencies).
     ///
     /// # Panics
     ///
-    /// In a reconcile of a controller that was not given the source, and anywhere if no controller was.
+    /// In a reconcile of a controller that was not given the source, and anywhere if no controller
+    /// was.
     #[track_caller]
     pub fn get<Q>(&self, value: &Q) -> Vec<Arc<K>>
     where
@@ -158,10 +159,11 @@ struct Edit<K, V> {
 }
 
 impl<K: Object, V: Hash + Eq + Clone + Debug + Send + Sync + 'static> Staged for Edits<'_, K, V> {
-    /// A closure of the store's `find` may read the index, so the store is not written under the index's
-    /// lock. The index goes first, and afterwards swaps its copies for the store's.
+    /// A closure of the store's `find` may read the index, so the store is not written under the
+    /// index's lock. The index goes first, and afterwards swaps its copies for the store's.
     ///
-    /// An empty store calls no closure. A list that fills one goes there first, so that it is in memory only once.
+    /// An empty store calls no closure. A list that fills one goes there first, so that it is in
+    /// memory only once.
     fn commit(&mut self, write_store: &mut dyn FnMut()) {
         let mut table = self.index.table.write();
         if self.fills_store {

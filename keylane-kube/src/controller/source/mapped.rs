@@ -1,10 +1,11 @@
 //! What `owns` and `watches` keep of a related object: its identity, and whom it names.
 //!
-//! A change triggers for the state before it too. Nothing can read these stores, so an object is mapped
-//! as it arrives and then dropped, and the answer stands for that state.
+//! A change triggers for the state before it too. Nothing can read these stores, so an object is
+//! mapped as it arrives and then dropped, and the answer stands for that state.
 //!
-//! A mapper that reads the controller's store may have another answer for the same state later. So where
-//! that store can be read, nothing is mapped before it has filled, and the object is kept to be asked about again.
+//! A mapper that reads the controller's store may have another answer for the same state later. So
+//! where that store can be read, nothing is mapped before it has filled, and the object is kept to
+//! be asked about again.
 
 use std::any::Any;
 use std::borrow::Cow;
@@ -105,7 +106,8 @@ impl<T: Resource + Clone + Send + 'static> Mapping<T> {
         let before = before.filter(|it| !is_same_version(&it.metadata, meta));
         let before = before.and_then(|before| match &before.object {
             Some(kept) => kept.lock().downcast_ref::<T>().cloned(),
-            // The mapper may read another store, where a newer selector may have matched the old labels.
+            // The mapper may read another store, where a newer selector may have matched the old
+            // labels.
             None => (before.metadata.labels != meta.labels).then(|| {
                 let mut relabelled = object.clone();
                 relabelled.meta_mut().labels.clone_from(&before.metadata.labels);
@@ -153,8 +155,8 @@ impl<T: Eq + Hash + ?Sized> Interner<T> {
     }
 }
 
-/// The group and the plural, which is all that an `Api` tells of its kind. The store has a clone of this
-/// with each key.
+/// The group and the plural, which is all that an `Api` tells of its kind. The store has a clone of
+/// this with each key.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct KindPath(Arc<(String, String)>);
 

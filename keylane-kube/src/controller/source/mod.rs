@@ -1,4 +1,21 @@
 //! Where objects come from: a watch with its store, which controllers can share.
+//!
+//! | Modules | Job |
+//! |---|---|
+//! | `feed` | What the clones of a source share. It drives the steps below |
+//! | `wrappers`, `follower`, `steps` | Pass events through user code, restart a watch on request, and merge the namespaces |
+//! | `batch`, `change`, `event` | Compare an event or a list with the store |
+//! | `publisher` | Writes the store, and tells the listeners |
+//! | `readers`, `index` | The listeners that run an object again when what it has read changes |
+//! | `contents`, `status`, `view` | The store, and what others may ask of it |
+//! | `mapped` | The small store behind `owns` and `watches` |
+//!
+//! # Invariants
+//!
+//! - One batch at a time reaches the store, under the publisher's mutex.
+//! - Limits and indexes have a change before the store does, and queues hear of it afterwards.
+//! - A watch's progress advances only after the store has the change, so whoever waits for it finds
+//!   the change.
 
 mod batch;
 mod change;
@@ -47,7 +64,8 @@ use crate::replicas::is_dns_label;
 /// A watch of one kind, its store, and which of its changes trigger a reconcile.
 ///
 /// Give it to [`Controller::for_source`](crate::Controller::for_source) for the objects to
-/// reconcile, or to [`reads`](crate::ControllerBuilder::reads), [`owns_source`](crate::ControllerBuilder::owns_source) and
+/// reconcile, or to [`reads`](crate::ControllerBuilder::reads),
+/// [`owns_source`](crate::ControllerBuilder::owns_source) and
 /// [`watches_source`](crate::ControllerBuilder::watches_source) for related ones.
 ///
 /// ```no_run
@@ -74,9 +92,10 @@ use crate::replicas::is_dns_label;
 /// Clones share one watch and one store. Each has a [`predicate`](Self::predicate) of its own.
 ///
 /// The watch runs while any controller that has the source runs, in the task of one of them. A
-/// controller starts no reconcile until each of its sources has listed, and is triggered only once the
-/// store has the change. One that starts late finds the store as it is. [`faults`](crate::faults) says
-/// what happens if an object does not parse, a namespace is forbidden or a kind is not installed.
+/// controller starts no reconcile until each of its sources has listed, and is triggered only once
+/// the store has the change. One that starts late finds the store as it is.
+/// [`faults`](crate::faults) says what happens if an object does not parse, a namespace is
+/// forbidden or a kind is not installed.
 #[must_use = "a source does nothing until a controller that has it runs"]
 pub struct Source<K: Object> {
     pub(super) feed: Arc<Feed<K>>,
@@ -99,15 +118,17 @@ impl<K: Object> Source<K> {
         Self::of(Feed::watching(vec![Collection::new(&api, &config)], config, dyntype))
     }
 
-    /// [`new`](Self::new), with a watch for each of `namespaces` in place of the scope of `api`. That
-    /// needs permissions only there.
+    /// [`new`](Self::new), with a watch for each of `namespaces` in place of the scope of `api`.
+    /// That needs permissions only there.
     ///
-    /// The store fills once all have listed, and [goes without](crate::faults#namespaces-and-kinds) one
-    /// that is forbidden or keeps failing. Among replicas, a hand-over may lose last runs: see [`hand_overs`](crate::hand_overs).
+    /// The store fills once all have listed, and [goes without](crate::faults#namespaces-and-kinds)
+    /// one that is forbidden or keeps failing. Among replicas, a hand-over may lose last runs: see
+    /// [`hand_overs`](crate::hand_overs).
     ///
     /// # Errors
     ///
-    /// If the list is empty, or has a name that no namespace can have, such as `"a,b"`, `" b"` or `""`.
+    /// If the list is empty, or has a name that no namespace can have, such as `"a,b"`, `" b"` or
+    /// `""`.
     pub fn in_namespaces(
         api: Api<K>,
         config: watcher::Config,
@@ -150,14 +171,15 @@ impl<K: Object> Source<K> {
         Ok(Self::of(Feed::watching(collections, config, dyntype)))
     }
 
-    /// The objects of a stream of your own, which has to begin with a list, as kube's `watcher` does.
+    /// The objects of a stream of your own, which has to begin with a list, as kube's `watcher`
+    /// does.
     ///
     /// Prefer [`new`](Self::new) and [`wrap`](Self::wrap) where you can, because with no `Api` the
     /// controller cannot ask the server:
     ///
     /// - A reconcile waits only for the writes that [`track_writes`](crate::track_writes) or
-    ///   [`wrote`](crate::wrote) report with a numeric version, and for deletes. A new leader or shard
-    ///   owner starts from the store as it is.
+    ///   [`wrote`](crate::wrote) report with a numeric version, and for deletes. A new leader or
+    ///   shard owner starts from the store as it is.
     /// - An object that leaves the stream's selectors counts as deleted.
     /// - A controller for these objects cannot have a limit, nor `on_delete` among replicas.
     /// - An object that does not parse is for the stream to deal with.
@@ -190,11 +212,11 @@ impl<K: Object> Source<K> {
     /// It acts for all clones, so call it before any controller is built. `wrap` is called for each
     /// namespace, and again whenever the watch is replaced for being behind.
     ///
-    /// Pass every event on, in order, with its name, UID and `resourceVersion`: a reconcile that waits
-    /// for an event which never comes costs 10 s and a relist. Pass the errors on too, and add no
-    /// backoff, since one of them stands for each object that does not parse. To drop a trigger, use
-    /// [`predicate`](Self::predicate), and to drop objects, a selector. Never merge another watch in,
-    /// since the end of either list would make the other's objects look deleted.
+    /// Pass every event on, in order, with its name, UID and `resourceVersion`: a reconcile that
+    /// waits for an event which never comes costs 10 s and a relist. Pass the errors on too, and
+    /// add no backoff, since one of them stands for each object that does not parse. To drop a
+    /// trigger, use [`predicate`](Self::predicate), and to drop objects, a selector. Never merge
+    /// another watch in, since the end of either list would make the other's objects look deleted.
     ///
     /// ```
     /// # type Source = keylane_kube::Source<k8s_openapi::api::core::v1::Pod>;
@@ -220,7 +242,8 @@ impl<K: Object> Source<K> {
     ///
     /// It takes [kube's predicates](kube::runtime::predicates), their combinations, and any
     /// `Fn(&K) -> Option<u64>`, and replaces an earlier one. An object that is new, is gone, begins
-    /// its deletion or loses a finalizer before that always triggers. A relist triggers only what passes.
+    /// its deletion or loses a finalizer before that always triggers. A relist triggers only what
+    /// passes.
     pub fn predicate(mut self, predicate: impl Predicate<K> + Send + Sync + 'static) -> Self {
         self.filter = Filter(Some(Arc::new(move |object| predicate.hash_property(object))));
         self
@@ -228,23 +251,26 @@ impl<K: Object> Source<K> {
 
     /// The cache of the objects. It fills once a controller that has this source runs.
     ///
-    /// For related objects, the source's client has to be from [`track_writes`](crate::track_writes).
+    /// For related objects, the source's client has to be from
+    /// [`track_writes`](crate::track_writes).
     pub fn store(&self) -> Store<K> {
         self.feed.share_store()
     }
 
     /// The cached object of this name.
     ///
-    /// In a reconcile it also depends on that object, present or absent: the reconciled object runs again when
-    /// it comes, changes or goes. [`dependencies`](crate::dependencies) has the rules and an example.
+    /// In a reconcile it also depends on that object, present or absent: the reconciled object runs
+    /// again when it comes, changes or goes. [`dependencies`](crate::dependencies) has the rules
+    /// and an example.
     ///
-    /// If the object has never parsed, its namespace cannot be listed now, or `object` lacks a namespace, the
-    /// answer may be wrong. The reconcile is then cancelled at its next `.await`, and fails with that cause.
+    /// If the object has never parsed, its namespace cannot be listed now, or `object` lacks a
+    /// namespace, the answer may be wrong. The reconcile is then cancelled at its next `.await`,
+    /// and fails with that cause.
     ///
     /// # Panics
     ///
-    /// In a reconcile of a controller that was not given this source, and anywhere if no controller was. The
-    /// store would be empty or stale, and an object would seem to be missing.
+    /// In a reconcile of a controller that was not given this source, and anywhere if no controller
+    /// was. The store would be empty or stale, and an object would seem to be missing.
     #[track_caller]
     pub fn get(&self, object: &ObjectRef<K>) -> Option<Arc<K>> {
         self.feed.readers.add(|| {
@@ -258,8 +284,8 @@ impl<K: Object> Source<K> {
         self.feed.read(object)
     }
 
-    /// Indexes the objects by the values that `values_of` gives for each: none, one or many, such as in an
-    /// `Option` or a `Vec`. Make it once, and keep it in the reconciler's context.
+    /// Indexes the objects by the values that `values_of` gives for each: none, one or many, such
+    /// as in an `Option` or a `Vec`. Make it once, and keep it in the reconciler's context.
     ///
     /// ```
     /// # use k8s_openapi::api::core::v1::Pod;

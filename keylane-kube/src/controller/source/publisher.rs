@@ -27,7 +27,8 @@ pub trait Listener<K>: Send + Sync {
     fn record_resume_version(&self, _revision: u64) {}
 }
 
-/// One batch on its way through one controller. The steps are apart because several share the store.
+/// One batch on its way through one listener. Several listeners share the store, so all commit
+/// around one write of it, and only then does each enqueue.
 pub trait Staged {
     fn commit(&mut self, write_store: &mut dyn FnMut()) {
         write_store();
@@ -92,7 +93,8 @@ impl<K: Object> Publisher<K> {
         let writer = &mut self.writer;
         let mut events = if fills { buffer(batch, writer) } else { edits(batch) };
         commit(&mut staged, &mut || {
-            // Marked first and cleared last, so that nobody takes an old version for the present one.
+            // Marked first and cleared last, so that nobody takes an old version for the present
+            // one.
             unreadable.iter().for_each(|it| {
                 contents.unreadables.insert(it.now.clone(), it.before.readable.is_some())
             });
@@ -103,8 +105,8 @@ impl<K: Object> Publisher<K> {
     }
 }
 
-/// Hands a whole list to the writer, and returns the event that makes the store show it. Each object
-/// is dropped as the writer copies it, so that the list is in memory only once.
+/// Hands a whole list to the writer, and returns the event that makes the store show it. Each
+/// object is dropped as the writer copies it, so that the list is in memory only once.
 fn buffer<K: Object>(batch: Batch<K>, writer: &mut Writer<K>) -> Vec<Event<K>> {
     writer.apply_watcher_event(&Event::Init);
     for Change { now, .. } in batch.present {

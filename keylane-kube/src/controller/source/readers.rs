@@ -1,7 +1,8 @@
 //! Which objects have read what of a source, and so run again when that changes.
 //!
-//! No change is missed: a read depends first and looks second, and a change is stored first and notified
-//! second. The dependencies themselves are the queue's, so each run replaces those of the last.
+//! No change is missed: a read depends first and looks second, and a change is stored first and
+//! notified second. The dependencies themselves are the queue's, so each run replaces those of the
+//! last.
 
 use std::borrow::Borrow;
 use std::fmt::{self, Debug};
@@ -42,8 +43,9 @@ impl Reader {
         Arc::new(Self { sources, is_last_run, fault: OnceLock::new() })
     }
 
-    /// Polls `run` no more once a read has failed, so that it sends no request on the strength of that one.
-    /// An unwind from the read would stop it sooner, but poisons mutexes, and may abort the process.
+    /// Polls `run` no more once a read has failed, so that it sends no request on the strength of
+    /// that one. An unwind from the read would stop it sooner, but poisons mutexes, and may abort
+    /// the process.
     pub async fn run<T>(
         self: Arc<Self>,
         run: impl Future<Output = Result<T, String>>,

@@ -19,14 +19,16 @@ pub struct FeedStatus {
     /// One for each namespace, in the order of their names, or none for a user's stream.
     pub watches: Vec<Arc<WatchState>>,
     pub unreadables: Arc<Unreadables>,
-    /// Each watch has listed or was out of reach, and one has listed. False also once they have stopped.
+    /// Each watch has listed or was out of reach, and one has listed. False also once they have
+    /// stopped.
     listed: AtomicBool,
     /// Told of each change of that, and of the watches' state.
     changed: Arc<Notify>,
     is_store_shared: AtomicBool,
     /// Some controller has this source.
     is_given: AtomicBool,
-    /// Each `Source` and `Index` has a clone of this. A controller keeps neither, so those are the user's.
+    /// Each `Source` and `Index` has a clone of this. A controller keeps neither, so those are the
+    /// user's.
     pub(super) handles: Arc<()>,
     indexes: Mutex<Vec<Weak<Unindexed>>>,
 }
@@ -113,8 +115,8 @@ impl FeedStatus {
             || self.all_watches(WatchState::has_been_out_of_reach) && !self.is_readable()
     }
 
-    /// Whether `watch` is out of reach while another works. One namespace that is closed to us, say, is
-    /// closed to the other replicas too, so that is no reason to wait or to step down.
+    /// Whether `watch` is out of reach while another works. One namespace that is closed to us,
+    /// say, is closed to the other replicas too, so that is no reason to wait or to step down.
     pub fn can_go_without(&self, watch: &WatchState) -> bool {
         watch.is_out_of_reach() && !self.all_watches(WatchState::is_out_of_reach)
     }
@@ -127,8 +129,9 @@ impl FeedStatus {
         }
     }
 
-    /// The watches that were left behind, of those on which an object in `namespace` may depend: that of
-    /// its own namespace, or all if there is none such. Gives the index of each, and what it has to cover.
+    /// The watches that were left behind, of those on which an object in `namespace` may depend:
+    /// that of its own namespace, or all if there is none such. Gives the index of each, and what
+    /// it has to cover.
     pub fn left_behind(&self, namespace: Option<&str>) -> impl Iterator<Item = (usize, Moment)> {
         let range = self.index_of(namespace).map_or(0..self.watches.len(), |it| it..it + 1);
         range.filter_map(|index| Some((index, self.watches[index].progress.owed()?)))
@@ -141,6 +144,7 @@ impl FeedStatus {
 
     pub async fn until(&self, condition: impl Fn(&Self) -> bool) {
         loop {
+            // Listen before checking, so that a change in between is not missed.
             let changed = self.changed.notified();
             if condition(self) {
                 return;

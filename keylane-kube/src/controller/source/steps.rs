@@ -1,7 +1,7 @@
 //! Merges the watches of a source's namespaces, and gathers their lists.
 //!
-//! The first lists reach the store together, so that it is whole when it first counts as filled. Only a
-//! watch that is out of reach is left behind.
+//! The first lists reach the store together, so that it is whole when it first counts as filled.
+//! Only a watch that is out of reach is left behind.
 
 use std::collections::BTreeSet;
 use std::mem;
@@ -39,7 +39,7 @@ pub struct Steps<K> {
     polled: FuturesUnordered<StreamFuture<Numbered<K>>>,
     /// The watches that wait for the others' first lists, each with its own.
     held: Vec<(Numbered<K>, List<K>)>,
-    /// Those others.
+    /// The watches whose first list has yet to end.
     awaited: BTreeSet<usize>,
     /// For each watch, the list that is arriving.
     arriving: Vec<Option<Vec<Item<K>>>>,

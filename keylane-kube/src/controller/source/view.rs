@@ -34,11 +34,14 @@ impl View {
         self.store.version_of(namespace, name)
     }
 
-    /// Takes `listed` for all that existed at `revision`. The store must have each of those already.
+    /// Takes `listed` for all that existed at `revision`. The store must have each of those
+    /// already.
     ///
-    /// Any other object up to that revision has come and gone. Those that the watch has yet to bring
-    /// are kept out of the store, and those that it has brought are returned.
+    /// Any other object up to that revision has come and gone. Those that the watch has yet to
+    /// bring are kept out of the store, and those that it has brought are returned.
     pub fn rule_out_others(&self, listed: &HashSet<ObjectKey>, revision: u64) -> Vec<ObjectKey> {
+        // Between two events, so that none can pass the check for outdated versions before this and
+        // reach the store after the scan below.
         self.store.between_events(&|| self.progress().set_outdated_up_to(revision));
         let namespace = self.server.as_ref().and_then(|server| server.namespace.as_deref());
         let is_gone =

@@ -38,10 +38,11 @@ impl<K: Resource + Send + 'static> Wrappers<K> {
         self.0.lock().is_empty()
     }
 
-    /// A panic is put down to the object that the wrappers took last, which then counts as unreadable.
+    /// A panic is put down to the object that the wrappers took last, which then counts as
+    /// unreadable.
     ///
-    /// They are polled on, so that nothing which they hold is lost. One that cannot go on after a panic
-    /// shows that with a second, and is made anew.
+    /// They are polled on, so that nothing which they hold is lost. One that cannot go on after a
+    /// panic shows that with a second, and is made anew.
     pub fn wrap(self: &Arc<Self>, events: Events<K>) -> Events<K> {
         if self.is_empty() {
             return events;

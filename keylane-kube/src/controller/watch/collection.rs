@@ -1,7 +1,7 @@
 //! The requests about one collection.
 //!
-//! Every question is a list with no `resourceVersion`. So its answer is never stale, and it needs no
-//! permission that a watch does not need. One at version 0 could take a store back in time.
+//! Every question is a list with no `resourceVersion`. So its answer is never stale, and it needs
+//! no permission that a watch does not need. One at version 0 could take a store back in time.
 
 use std::time::Duration;
 

@@ -1,8 +1,9 @@
 //! Tells whether an event has changed an object's status, its spec, or something else.
 //!
 //! A `generation` does not: many kinds have none, and it rises with the status of a custom resource
-//! that has no subresource for it. Nor can two objects of any type be compared. So the watch records a
-//! *fingerprint* of each object's text, and the store's side compares it with the one before.
+//! that has no subresource for it. Nor can two objects of any type be compared. So the watch
+//! records a *fingerprint* of each object's text, and the store's side compares it with the one
+//! before.
 
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -70,8 +71,9 @@ impl Fingerprints {
         self.0.lock().entry(name_of(meta)).or_insert(Entry { read, stored: None }).read = read;
     }
 
-    /// Records that this version goes into the store. Returns how it differs from the one before. That is not
-    /// known of a new object, of one that the watch has never read, or if a wrapper has let the watch get ahead.
+    /// Records that this version goes into the store. Returns how it differs from the one before.
+    /// That is not known of a new object, of one that the watch has never read, or if a wrapper has
+    /// let the watch get ahead.
     pub fn record_stored(&self, meta: &ObjectMeta) -> Option<Edit> {
         let mut entries = self.0.lock();
         let Entry { read, stored } = entries.get_mut(&name_of(meta))?;

@@ -14,7 +14,8 @@ use super::parse::Parsed;
 use super::reader::{Line, read_line};
 use super::reply::no_reply;
 
-/// Gives `visit` each event after `revision`, and whether it is a delete, as far as the server has them.
+/// Gives `visit` each event after `revision`, and whether it is a delete, as far as the server has
+/// them.
 pub async fn history<T: Resource + DeserializeOwned>(
     collection: &Collection,
     revision: u64,

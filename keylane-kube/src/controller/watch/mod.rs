@@ -64,8 +64,8 @@ impl Watch {
         Self { state: Arc::new(state), collection }
     }
 
-    /// A list, and then the changes. `feeds_store` says that each event is in the store before the next
-    /// is asked for.
+    /// A list, and then the changes. `feeds_store` says that each event is in the store before the
+    /// next is asked for.
     pub fn events<K>(&self, config: watcher::Config, feeds_store: bool) -> Events<K>
     where
         K: Resource + DeserializeOwned + Send + 'static,

@@ -28,8 +28,8 @@ impl Unreadable {
         Box::new(Self { key: ObjectKey::of_metadata(&meta), meta, cause, is_deleted: false })
     }
 
-    /// kube's events have no room for it. As an error it keeps its place among them, also on its way
-    /// through a user's wrapper.
+    /// kube's events have no room for it. As an error it keeps its place among them, also on its
+    /// way through a user's wrapper.
     pub fn into_error(mut self: Box<Self>, is_deleted: bool) -> watcher::Error {
         self.is_deleted = is_deleted;
         watcher::Error::WatchFailed(kube::Error::Service(self))
@@ -101,7 +101,8 @@ impl RawObject<'_> {
     }
 }
 
-/// Parses `text` again, to name the field that `error` is about. A line and a column would be of no use.
+/// Parses `text` again, to name the field that `error` is about. A line and a column would be of no
+/// use.
 fn locate<T: DeserializeOwned>(text: &str, error: &serde_json::Error) -> String {
     let message = error.to_string();
     let message = one_line(message.rsplit_once(" at line ").map_or(&message, |(start, _)| start));

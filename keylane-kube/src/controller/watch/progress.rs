@@ -1,8 +1,8 @@
 //! How far a store has followed its watch, for those who wait to see a write.
 //!
-//! There are two measures. A watch delivers its collection's writes in the order of their revisions,
-//! so one number tells which it has shown. And a fresh list shows all that was written before it
-//! began, whatever the versions look like, so one [`Moment`] tells that.
+//! There are two measures. A watch delivers its collection's writes in the order of their
+//! revisions, so one number tells which it has shown. And a fresh list shows all that was written
+//! before it began, whatever the versions look like, so one [`Moment`] tells that.
 
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -33,7 +33,7 @@ impl Awaited {
     }
 }
 
-/// A waiter's place. The serial number tells apart those that wait for the same.
+/// Identifies a waiter. The serial number tells apart those that wait for the same thing.
 type WaiterId = (Awaited, u64);
 
 #[derive(Default)]
@@ -49,7 +49,8 @@ pub struct Progress {
 struct Inner {
     reached: u64,
     complete_as_of: Moment,
-    /// The controllers have gone on without this watch, and take nothing from it until it covers this.
+    /// Set when the watch is left behind. The controllers do not trust its part of the store until
+    /// it covers this moment.
     owed: Moment,
     /// When the store was found to be behind. It counts only while a relist is wanted.
     behind_since: Option<Instant>,

@@ -1,7 +1,8 @@
-//! Reads a page of a list, or a line of a watch, in one pass, whichever of its objects do not parse.
+//! Reads a page of a list, or a line of a watch, in one pass, whichever of its objects do not
+//! parse.
 //!
-//! serde cannot go on after an error, and to split a reply into raw objects first makes a list a third
-//! slower. So this steps from value to value, and has serde read each from where it begins.
+//! serde cannot go on after an error, and to split a reply into raw objects first makes a list a
+//! third slower. So this steps from value to value, and has serde read each from where it begins.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::marker::PhantomData;
@@ -13,7 +14,8 @@ use serde_json::Error;
 use super::parse::{Metadata, Parsed, RawObject};
 use crate::panics::catch;
 
-/// A hash of the text of an object's fields other than its metadata and its status, if that is known.
+/// A hash of the text of an object's fields other than its metadata and its status, if that is
+/// known.
 pub type Content = Option<u64>;
 
 /// Gives `visit` each object of `page`, and returns the metadata of the list.
@@ -164,8 +166,8 @@ impl<'a> Cursor<'a> {
     }
 }
 
-/// Hands serde the fields of one object, and so learns where the text of each begins and ends. A second
-/// pass over the text would make a list a third slower.
+/// Hands serde the fields of one object, and so learns where the text of each begins and ends. A
+/// second pass over the text would make a list a third slower.
 struct Fields<'a> {
     cursor: Cursor<'a>,
     /// The latest, in its quotes.

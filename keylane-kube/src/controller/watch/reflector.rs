@@ -1,7 +1,8 @@
 //! Lists a collection and then watches it, whatever the server replies.
 //!
-//! It gives the events of kube's `watcher`, which cannot be used here: that parses a page whole, lists
-//! again only after one kind of error, and reopens a watch that closes at once without a pause.
+//! It gives the events of kube's `watcher`, which cannot be used here: that parses a page whole,
+//! lists again only after one kind of error, and reopens a watch that closes at once without a
+//! pause.
 //!
 //! | Reply | What follows, after a backoff and any `Retry-After` |
 //! |---|---|
@@ -43,13 +44,13 @@ const OPEN_LONG_ENOUGH: Duration = Duration::from_secs(1);
 /// After so many failures in a row at one version, that version may be the cause.
 const MOST_TRIES: u32 = 3;
 
-/// The `timeoutSeconds` of a watch. A connection that is dead but open looks like a quiet cluster until
-/// the watch should have ended, so this bounds how long the store can be stale unnoticed. It is drawn anew
-/// for each watch, so that those of many namespaces do not keep reopening together.
+/// The `timeoutSeconds` of a watch. A connection that is dead but open looks like a quiet cluster
+/// until the watch should have ended, so this bounds how long the store can be stale unnoticed. It
+/// is drawn anew for each watch, so that those of many namespaces do not keep reopening together.
 const WATCH_SECONDS: RangeInclusive<u32> = 45..=55;
 
-/// How many watches are short after one got no reply. Some proxies hold the headers back until there is
-/// an event, and then only the end of a quiet watch shows that it works.
+/// How many watches are short after one got no reply. Some proxies hold the headers back until
+/// there is an event, and then only the end of a quiet watch shows that it works.
 const SHORT_WATCHES: u32 = 3;
 
 /// How long after its timeout a silent watch counts as dead.
@@ -84,7 +85,7 @@ pub struct Reflector<T> {
     began: (Moment, Instant),
     /// Counts down with each watch, which is short while it stays above zero.
     short_watches: u32,
-    /// These three count from when a watch last worked.
+    /// This and the next two are reset whenever a watch works.
     failed_watches: u32,
     avoids_streaming: bool,
     avoids_pages: bool,

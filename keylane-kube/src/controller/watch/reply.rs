@@ -32,7 +32,8 @@ pub async fn lines(client: &Client, mut request: Request<Vec<u8>>) -> kube::Resu
     Ok(chunks.map_err(io::Error::other).into_async_read().lines().boxed())
 }
 
-/// A refusal becomes a `Status` with the code and the `Retry-After` of the reply, whatever its body.
+/// A refusal becomes a `Status` with the code and the `Retry-After` of the reply, whatever its
+/// body.
 async fn send(client: &Client, request: Request<Vec<u8>>) -> kube::Result<Response<Body>> {
     let response = client.send(request.map(Body::from)).await?;
     let (code, wait) = (response.status(), retry_after(response.headers()));

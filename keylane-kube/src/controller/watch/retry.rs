@@ -26,8 +26,9 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(200);
 pub struct Retry {
     state: Arc<WatchState>,
     backoff: DefaultBackoff,
-    /// These two count from when a watch last worked.
+    /// There has been a 410 since a watch last worked.
     was_gone: bool,
+    /// The next watch that works does not reset the backoff.
     keeps_backoff: bool,
     /// When the series of errors began, and when to try again.
     pause: Option<(Instant, Instant)>,
@@ -52,7 +53,8 @@ impl Retry {
     pub fn fail(&mut self, error: &Error, (began, time): (Moment, Instant), lists_again: bool) {
         let (state, now, status) = (&self.state, Instant::now(), status_of(error));
         let code = status.map(|status| status.code);
-        // No replica works until its watch is back, and such a try costs the server next to nothing.
+        // No replica works until its watch is back, and such a try costs the server next to
+        // nothing.
         let pause = if state.lease().is_some() && found_no_server(error) {
             Duration::from_millis(fastrand::u64(1000..2000))
         } else {
@@ -63,7 +65,8 @@ impl Retry {
             // Routine for a watch that has worked: its revision was compacted, so it lists again.
             _ if code == Some(410) && !self.was_gone => {
                 self.was_gone = true;
-                // The server has taken a watch request, so an earlier failure to open one lacks only data.
+                // The server has taken a watch request, so an earlier failure to open one lacks
+                // only data.
                 if !state.is_stalled() {
                     state.let_failure_end_with(Success::Page);
                 }

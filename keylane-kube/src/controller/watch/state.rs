@@ -26,7 +26,7 @@ pub struct WatchState {
     /// How long a list may be silent, once the server has shown that it needs longer than usual.
     longer_list_deadline: Mutex<Duration>,
     pub failure: Mutex<Option<Failure>>,
-    /// The failure has outlasted our [`max_wait`](Self::max_wait).
+    /// The failure has outlasted [`max_wait`](Self::max_wait), so the replica should step down.
     is_stalled: AtomicBool,
     /// It is refused, or has failed or been silent for so long that others should not wait for it.
     is_out_of_reach: AtomicBool,
@@ -40,7 +40,7 @@ pub struct WatchState {
     pub requested: Notify,
     pub progress: Progress,
     pub route: Route,
-    /// Only on an untracked client.
+    /// What the watch has read of each object, to tell a change of its status from a new spec.
     pub fingerprints: Fingerprints,
 }
 
@@ -119,7 +119,8 @@ impl WatchState {
         self.is_not_installed.load(Ordering::SeqCst)
     }
 
-    /// Records that the kind is not installed, and that the store has none of it. That holds until a list.
+    /// Records that the kind is not installed, and that the store has none of it. That holds until
+    /// a list.
     pub fn record_not_installed(&self, as_of: Moment) {
         self.progress.record_comparison(as_of);
         self.set(&self.is_not_installed, true);

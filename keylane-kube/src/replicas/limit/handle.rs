@@ -37,8 +37,8 @@ use crate::replicas::{Error, LeaseFailures, Replica};
 /// # Ok(()) }
 /// ```
 ///
-/// It is a plain count. For scopes, weights, priorities or a failure budget, elect a leader and give
-/// it a `ProvisioningLimit` with [`LimitRules`](crate::LimitRules).
+/// It is a plain count. For scopes, weights, priorities or a failure budget, elect a leader and
+/// give it a `ProvisioningLimit` with [`LimitRules`](crate::LimitRules).
 ///
 /// # Fairness
 ///
@@ -47,8 +47,8 @@ use crate::replicas::{Error, LeaseFailures, Replica};
 /// them in a row within two fifths. A replica that is far from the API server gets its turns too.
 ///
 /// A waiter that does not ask within a fifth of the lease duration after its ticket ended, as when
-/// its group is full or its queue is paused, lets later waiters go ahead. It has its place back when
-/// it asks.
+/// its group is full or its queue is paused, lets later waiters go ahead. It has its place back
+/// when it asks.
 #[derive(Clone)]
 pub struct ClusterLimit {
     pub(super) shared: Arc<Shared>,
@@ -115,8 +115,8 @@ impl ClusterLimit {
         Ok(if admitted { Ok(()) } else { Err(ClusterTicket { called, turn: Some(turn) }) })
     }
 
-    /// As [`admit`](Self::admit), but it never joins the wait queue. It never overtakes a waiter either,
-    /// on any replica. Returns whether `name` has a slot.
+    /// As [`admit`](Self::admit), but it never joins the wait queue. It never overtakes a waiter
+    /// either, on any replica. Returns whether `name` has a slot.
     ///
     /// Each refusal costs one read of the whole Lease, so do not poll with it.
     ///
@@ -157,9 +157,9 @@ impl ClusterLimit {
         Ok(())
     }
 
-    /// Frees the slot of `name`, and its place in this replica's wait queue. Returns whether it freed a
-    /// slot, which is so for just one of several calls that race. A slot that is asked for again
-    /// during the call is kept.
+    /// Frees the slot of `name`, and its place in this replica's wait queue. Returns whether it
+    /// freed a slot, which is so for just one of several calls that race. A slot that is asked for
+    /// again during the call is kept.
     ///
     /// # Errors
     ///

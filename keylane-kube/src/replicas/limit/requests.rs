@@ -120,7 +120,9 @@ impl Requests {
         self.answer_asks(|open| open.reply.is_closed().then_some(Ok(false)));
     }
 
-    /// Forgets each [`Change::ReleaseOwn`] of a slot that has our stamp over another replica's.
+    /// Drops each [`Change::ReleaseOwn`] of a slot that another replica had stamped before us. That
+    /// replica may have admitted an operation that our store has yet to show, so only the audit may
+    /// free the slot.
     pub fn spare_inherited(&mut self, holders: &Holders) {
         let is_inherited = |it: &Holding| it.was_stamped_by_other && it.stamp.is_by(&self.replica);
         self.edits.retain(|open| match &open.edit.changes[..] {

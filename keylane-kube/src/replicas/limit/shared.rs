@@ -11,7 +11,8 @@ use crate::replicas::store::Store;
 
 /// A controller that keeps limits in step with its objects.
 pub trait IdleCheck: Send + Sync {
-    /// Whether it has the object of `slot`, and that object does not count against its limit number `limit`.
+    /// Whether it has the object of `slot`, and that object does not count against its limit number
+    /// `limit`.
     fn sees_idle(&self, limit: usize, slot: &str) -> bool;
 }
 

@@ -30,7 +30,8 @@ impl Future for ClusterTicket {
     }
 }
 
-/// Keeps a name's place in the wait queue from the end of its [`ClusterTicket`] until it has asked again.
+/// Keeps a name's place in the wait queue from the end of its [`ClusterTicket`] until it has asked
+/// again.
 #[must_use = "the name loses its place in line when the turn is dropped"]
 pub struct ClusterTurn {
     pub(super) name: String,

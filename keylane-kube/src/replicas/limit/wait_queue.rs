@@ -13,16 +13,17 @@ use crate::shrink::Shrink;
 pub struct WaitQueue {
     waiters: HashMap<String, Waiter>,
     order: BTreeMap<u64, String>,
-    /// Those that were called and did not come. They are served last, until they ask again.
+    /// The names whose ticket resolved, and that did not ask again in time. They are served last
+    /// until they do.
     absent: BTreeMap<u64, String>,
     last_sequence: u64,
 }
 
 struct Waiter {
     sequence: u64,
-    /// When it was called, if it has not asked since.
+    /// When its tickets were resolved, if it has not asked since.
     called: Option<Instant>,
-    /// The place lasts as long as one of these. Dropping a sender resolves its ticket.
+    /// The name waits as long as it has one of these. Dropping a sender resolves its ticket.
     tickets: Vec<(u64, Option<oneshot::Sender<()>>)>,
 }
 

@@ -207,7 +207,8 @@ impl LeaseWriter {
             }
             Decision::WaitUntil(until) => {
                 self.shared.waiting.store(self.requests.wait_queue.len(), Relaxed);
-                // A ticket promises a place, so it waits for the write that joins the wait queue.
+                // A ticket promises a place in the wait queue, so a refusal waits for the write
+                // that puts this replica there.
                 let is_queued = |ledger: &Ledger| ledger.wait_queue.contains(&self.shared.id);
                 if is_queued(&self.version.ledger) || !is_queued(&plan.ledger) {
                     self.requests.refuse(&plan, &self.version.ledger);

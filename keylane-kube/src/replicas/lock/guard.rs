@@ -37,7 +37,8 @@ impl ClusterLockGuard {
     ///
     /// # Errors
     ///
-    /// As for [`ClusterLock::lock`](super::ClusterLock::lock). The Lease is no longer renewed, so it expires.
+    /// As for [`ClusterLock::lock`](super::ClusterLock::lock). The Lease is no longer renewed, so
+    /// it expires.
     ///
     /// # Cancel safety
     ///

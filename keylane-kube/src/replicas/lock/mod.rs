@@ -1,4 +1,16 @@
 //! A keyed lock across the cluster.
+//!
+//! Each key is one Lease. Callers in this process first queue on a local keyed mutex, so only one
+//! of them at a time makes an `attempt` on the server. `protocol::lock` says what to write.
+//!
+//! # Invariants
+//!
+//! - A holder counts its time from when it sent its last write, and the others from when they saw
+//!   it. So its fence ends before anyone may take over.
+//! - The local mutex stays locked until the Lease is released or given up, so two callers in this
+//!   process never race for it.
+//! - A caller that goes away leaves no lock behind: the requests run in a task, and a guard that
+//!   nobody receives unlocks.
 
 mod attempt;
 mod guard;

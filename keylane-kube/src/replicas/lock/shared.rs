@@ -21,8 +21,8 @@ pub(super) struct Shared {
 
 /// A candidate's latest term.
 ///
-/// A term that is lost leaves its Lease as it is. So an attempt that finds one of these holders there knows
-/// that no other replica has led since, and need not wait for the Lease to expire.
+/// A term that is lost leaves its Lease as it is. So an attempt that finds one of these holders
+/// there knows that no other replica has led since, and need not wait for the Lease to expire.
 #[derive(Clone)]
 pub struct Term {
     pub fence: Fence,

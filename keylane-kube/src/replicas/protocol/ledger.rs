@@ -46,8 +46,9 @@ impl Stamp {
         by == replica || by == suffix(replica) || suffix(by) == replica
     }
 
-    /// The slot was never admitted: a controller saw the operation in flight, and made it even past
-    /// the limit. What it saw may have been old, so the slot is no leave to start another.
+    /// Whether the slot was adopted without an admission: a controller saw the operation in flight,
+    /// and counted it even past the limit. What it saw may have been old, so the slot does not
+    /// allow a new operation to start.
     pub fn is_presumed(&self) -> bool {
         self.by.ends_with(PRESUMED)
     }
@@ -61,7 +62,7 @@ impl Stamp {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct LedgerExtra {
-    /// The revision of the last request for a turn that was served or passed over.
+    /// The revision of the last reservation that was served or passed over.
     #[serde(rename = "turn")]
     pub last_served: u64,
     /// Each replica's last write for a caller's release, oldest first. After a lost reply, this
@@ -124,7 +125,8 @@ impl Draft {
         Self { ledger, room }
     }
 
-    /// Makes all the changes of the request with `stamp`, or none. Returns whether one did anything.
+    /// Makes all the changes of the request with `stamp`, or none. Returns whether one did
+    /// anything.
     pub fn apply(&mut self, changes: &[(String, Change)], stamp: &Stamp) -> Result<bool, NoRoom> {
         let undo = (changes.len() > 1).then(|| self.clone());
         let applied = changes

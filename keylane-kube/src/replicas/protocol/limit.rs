@@ -67,6 +67,8 @@ pub fn plan(stored: &Ledger, room: usize, wants: &Wants<'_, impl Waiters>) -> Pl
     let mut draft = Draft::new(stored.clone(), room);
     // Edits come first, so that no waiter gets a slot that an adoption needs.
     let edits = wants.edits.iter().map(|edit| draft.apply(&edit.changes, &edit.stamp)).collect();
+    // A lagging replica may have adopted a slot for an operation that has ended. An object that
+    // starts anew must not get past the limit on that slot, so it gives it up and queues.
     for ask in wants.asks.iter().filter(|ask| ask.is_start) {
         if draft.ledger.slots.get(&ask.name).is_some_and(Stamp::is_presumed) {
             draft.free(&ask.name);

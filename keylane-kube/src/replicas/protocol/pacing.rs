@@ -5,8 +5,8 @@
 //!
 //! 1. While slots are free, replicas write in the order of the wait queue, a round trip apart.
 //! 2. The loser of a race pauses for a random few round trips.
-//! 3. One that keeps losing asks for a turn, in its side Lease. The others hold back until it has
-//!    written, and again whenever it is first in the wait queue for a free slot.
+//! 3. One that keeps losing posts a *reservation* in its side Lease. The others hold back until it
+//!    has written, and again whenever it is first in the wait queue for a free slot.
 
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ use super::Post;
 use super::ledger::Ledger;
 use crate::replicas::timing::Timing;
 
-/// The races in a row that a replica loses before it asks for a turn.
+/// How many races in a row a replica loses before it posts a reservation.
 const LOSSES_BEFORE_ASKING: u32 = 3;
 
 /// What a side Lease of a limit stores.
@@ -34,7 +34,7 @@ pub struct PacerInput<'a> {
     pub seen: Instant,
     /// The slots that are free in it.
     pub free: usize,
-    /// The revision of the last request that has had its turn.
+    /// The revision of the last reservation that was served.
     pub served: u64,
     /// In the order in which they were made.
     pub requests: &'a [&'a Post<Reservation>],
@@ -48,6 +48,7 @@ pub enum Decision {
     Write {
         served: u64,
     },
+    /// Post a reservation.
     Ask,
     WaitUntil(Instant),
 }
@@ -76,7 +77,8 @@ impl Pacer {
         }
     }
 
-    /// When the replicas ahead in the wait queue lose their places, if the first goes on leaving a slot unused.
+    /// When the replicas ahead in the wait queue lose their places, if the first goes on leaving a
+    /// slot unused.
     ///
     /// It is sooner for those near the front. So the first live one acts first, and drops all the
     /// dead ones ahead of it at once.
@@ -131,7 +133,8 @@ impl Pacer {
         }
     }
 
-    /// Time enough to see the turn, to lose to a write that was under way, and to write again.
+    /// How long the others hold back: enough for its replica to see the reservation, lose to a
+    /// write that was under way, and write again.
     fn length_of(&self, request: &Reservation) -> Duration {
         let round_trip = Duration::from_millis(request.round_trip_millis.into());
         (3 * round_trip + Duration::from_millis(20)).min(self.timing.request_timeout())

@@ -1,4 +1,17 @@
 //! Keys divided among replicas.
+//!
+//! One Lease holds the roster, which lists each member with its shards. The `member` task keeps our
+//! entry there, as `protocol::shards` directs, and `table` tracks the fence and the claims of each
+//! shard.
+//!
+//! # Invariants
+//!
+//! - The roster lists a shard for at most one member, and a shard is claimed only once the roster
+//!   shows it as ours.
+//! - A shard is given up in order: it is closed to new claims, its claims end, its fence ends, and
+//!   only then is it left out of our entry.
+//! - A silent member is evicted only after its whole lease duration, by which time its fences have
+//!   ended.
 
 mod member;
 mod table;

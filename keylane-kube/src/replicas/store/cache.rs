@@ -1,4 +1,8 @@
 //! A local copy of one family of Leases, fed by a watch and by the replies to our own requests.
+//!
+//! The two come in any order, so each is placed by its revision: no older version replaces a newer
+//! one, and no reply brings back a Lease that the watch has seen deleted. A version keeps the time
+//! at which it was first seen, since its expiry counts from then.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -79,8 +79,8 @@ impl Store {
     /// Waits until a Lease is gone, vacant or expired. No other Lease wakes it, nor does a renewal.
     pub async fn vacated(&self, name: &str) {
         if self.get(name).is_none() {
-            // The caller has just met it. If the cache is wrong, as when a finalizer keeps a deleted
-            // Lease, returning at once would have the caller spin.
+            // The caller has just met it. If the cache is wrong, as when a finalizer keeps a
+            // deleted Lease, returning at once would have the caller spin.
             sleep(WATCH_LAG).await;
         }
         while let Some((expiry, vacated)) = self.watch.cache.expiry_and_vacancy(name) {

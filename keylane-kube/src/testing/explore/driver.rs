@@ -1,7 +1,10 @@
-//! Plays one trial: the scenario with the server, and each process, in turns.
+//! Plays one trial, in rounds. In each, every process gets a time slice, and then the scenario with
+//! the server.
 //!
-//! Each has a clock of its own, and tokio does not tell when its next timer is due. So a turn lasts 1 ms after
-//! one of them has woken another, and ever longer while none does. Such a wake-up ends the round at its time.
+//! Each has a runtime with a paused clock of its own, and tokio does not tell when its next timer
+//! is due. So a slice lasts 1 ms after one runtime has woken another, and grows while none does.
+//! Such a wake-up ends the round, so that no clock runs past a request that another runtime has yet
+//! to serve.
 
 use std::collections::HashMap;
 use std::pin::pin;
@@ -25,15 +28,15 @@ const TICK: Duration = Duration::from_millis(1);
 const RESTART_AFTER_CRASH: Duration = Duration::from_secs(1);
 const RESTART_AFTER_EXIT: Duration = Duration::from_secs(10);
 
-/// More writes than this to one object between two rests are taken for a loop.
+/// More writes than this to one object between two checkpoints are taken for a loop.
 const MOST_WRITES: usize = 2000;
 /// How many quiet times an operator may take to settle, and a fault may delay a scenario.
 const MOST_QUIET_TIMES: u32 = 200;
 /// Without a fault, nothing tells a scenario that hangs from one that sleeps, so it gets this long.
 const LONGEST_SCENARIO: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
 
-/// With the fault comes the outcome of a run without one. `watchdog` ends a trial that takes too much
-/// real time, as when some task never waits, so that no clock moves.
+/// With the fault comes the outcome of a run without one. `watchdog` ends a trial that takes too
+/// much real time, as when some task never waits, so that no clock moves.
 pub fn play<Fut: Future<Output = ()>>(
     scenario: impl FnOnce(Trial) -> Fut,
     fault: Option<(&Point, &Outcome)>,
@@ -78,17 +81,21 @@ struct Driver<'a> {
     epoch: Instant,
     now: Duration,
     last_wake_up: Duration,
-    /// Or the start or the end of a fault, or of a wait for a rest.
+    /// When the quiet time began: at the last write that counts, or the start or the end of a
+    /// fault, or the start of a `settle`.
     last_change: Duration,
-    /// With the server's revision then, unless a process has started since.
+    /// The time of the last checkpoint, and the server's revision then unless a process has started
+    /// since.
     last_checkpoint: (Duration, Option<u64>),
     seen_revision: u64,
-    /// Since the last rest, for each object, and for each minute if they do not count.
+    /// The writes to each object since the last checkpoint. Those that are not compared are counted
+    /// by the minute.
     writes: HashMap<(String, Option<u64>), usize>,
     heals_at: Option<Duration>,
     /// A new process gets lists from this time, if it allows that.
     stale_since: Option<Instant>,
-    /// The number of the rest for which a stale restart waits, so that the scenario's last checks follow it.
+    /// The checkpoint for which a stale restart waits, so that the last assertions of the scenario
+    /// follow it.
     stale_restart_at: Option<usize>,
     /// How long the scenario is expected to go without a `settle`, at most.
     allowed_stretch: Duration,
@@ -166,7 +173,8 @@ impl Driver<'_> {
         Ok(ended.is_some())
     }
 
-    /// Whoever goes first may run ahead of the others' timers by a round, so rounds are shorter if those have any.
+    /// Whoever goes first may run ahead of the others' timers by a round, so rounds are shorter if
+    /// those have any.
     fn end_of_round(&self, is_settling: bool) -> Duration {
         let idle = self.now - self.last_wake_up;
         let starts = self.replicas.iter().filter(|it| it.process.is_none()).map(|it| it.starts_at);
@@ -237,7 +245,7 @@ impl Driver<'_> {
         Ok(has_woken.then_some(reached))
     }
 
-    /// What it has sent still arrives. Its destructors send nothing.
+    /// Kills a process. What it has sent still arrives, and its destructors send nothing.
     fn kill(&mut self, number: usize, downtime: Duration) {
         let link = self.trial.0.script.lock().links.get_mut(number).and_then(Option::take);
         link.iter().for_each(|link| {
@@ -357,7 +365,7 @@ impl Driver<'_> {
         self.trial.0.script.lock().settings.quiet_time.max(OUTAGE) * MOST_QUIET_TIMES
     }
 
-    /// On lists that show the first write after `revision`, and none later.
+    /// Restarts every process, on lists that show the first write after `revision` and none later.
     fn restart_stale(&mut self, revision: u64) {
         let writes = writes_after(&self.trial.server().0.state.lock().storage, revision);
         self.stale_since = writes.first().map(|(_, write)| write.at);
@@ -382,7 +390,8 @@ fn hangs(time: Duration) -> String {
     format!("the scenario hangs: it has not settled or ended in {time:.0?}")
 }
 
-/// Returns how its program has ended, if it has, and whether the turn was cut short.
+/// Runs one time slice. Returns how the program has ended, if it has, and whether the slice was cut
+/// short.
 fn run_slice(
     process: &mut Process<'_, ()>,
     id: RuntimeId,
@@ -394,7 +403,8 @@ fn run_slice(
     let (began, mut interrupt) = (process.now(), pin!(trial.0.scheduler.begin(id)));
     let mut ended = process.run(length, watchdog.run_until_cancelled(&mut interrupt));
     let is_interrupted = interrupt.enable();
-    // Each turn takes some time, or two that keep waking each other would stop all clocks.
+    // Each slice takes some time, or two runtimes that keep waking each other would stop all
+    // clocks.
     if ended.is_none() && process.now() == began && is_alive() {
         ended = process.run(TICK, watchdog.cancelled());
     }

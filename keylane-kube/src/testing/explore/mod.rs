@@ -1,11 +1,14 @@
-//! Runs a scenario once for each fault that can strike it, and compares each run with one that had none.
+//! Runs a scenario once for each fault that can strike it, and compares each run with one that had
+//! none.
+//!
+//! Each `settle`, and the end of the scenario, is a *checkpoint* at which the objects are compared.
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `workers`, `report` | Spread the trials over the cores, and tell the result |
+//! | `workers`, `report` | Spread the trials over the cores, and report the result |
 //! | `driver`, `scheduler`, `process` | Play one trial |
 //! | `outcome` | How it went |
-//! | `trial` | What the scenario sees of it, and the moment of the fault |
+//! | `trial` | What the scenario sees of it, and the injection of the fault |
 //! | `snapshot`, `point` | What is compared, and where a fault can strike |
 
 mod driver;
@@ -37,15 +40,17 @@ const CLEAN: &str = "clean";
 /// Before a fault is blamed, this many more runs without one have to agree with the first.
 const CONFIRMATIONS: usize = 8;
 
-/// Runs `scenario` without faults, and then once for each point at which one can strike: a crash, a lost
-/// reply, a refusal, a watch that is held back or loses events, downtime, or a stale list.
+/// Runs `scenario` without faults, and then once for each point at which one can strike: a crash, a
+/// lost reply, a refusal, a watch that is held back or loses events, downtime, or a stale list.
 ///
-/// It needs no runtime, and uses every core. The [module's page](super) has an example, the faults, and what is compared.
+/// It needs no runtime, and uses every core. The [module's page](super) has an example, the faults,
+/// and what is compared.
 ///
 /// # Errors
 ///
-/// At the first trial in which the scenario panics, the operator never settles, or the objects differ from
-/// those of the run without faults. Also if runs without faults fail, differ, or have no point for one.
+/// At the first trial in which the scenario panics, the operator never settles, or the objects
+/// differ from those of the run without faults. Also if runs without faults fail, differ, or have
+/// no point for one.
 pub fn explore<Fut>(scenario: impl Fn(Trial) -> Fut + Sync) -> Result<Report, Failure>
 where
     Fut: Future<Output = ()>,

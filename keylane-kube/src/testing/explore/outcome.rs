@@ -62,7 +62,8 @@ impl Outcome {
         })
     }
 
-    /// A line for each write from the fault up to `difference`. Of many, only those to the objects that differ.
+    /// A line for each write from the fault up to `difference`. Of many, only those to the objects
+    /// that differ.
     pub fn writes_leading_to(&self, difference: &Difference) -> Vec<String> {
         let Some(((server, epoch), revision)) = self.server.as_ref().zip(self.injected_at) else {
             return Vec::new();

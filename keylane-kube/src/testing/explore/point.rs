@@ -26,7 +26,8 @@ pub enum FaultKind {
     LoseEvents(String),
     /// Every process is down for a while.
     Down,
-    /// At the last rest, every process restarts. A list that allows it gets the state after this write.
+    /// At the last checkpoint, every process restarts. A list that allows it gets the state after
+    /// this write.
     StaleRestart,
 }
 
@@ -37,8 +38,8 @@ pub struct Point {
     pub kind: FaultKind,
 }
 
-/// What happens, and the how-manieth time. Unlike a position among all writes, this survives a change of
-/// their order.
+/// What happens, and which occurrence of it this is. Unlike a position among all writes, this
+/// survives a change of their order.
 pub type Site = (String, u32);
 
 /// Counts the occurrences of each site.
@@ -113,8 +114,8 @@ pub struct Change {
 }
 
 impl Trace {
-    /// Every point, in the order of its first occurrence. `other` is a second run without faults: a name
-    /// that it lacks is random, and would not come again.
+    /// Every point, in the order of its first occurrence. `other` is a second run without faults: a
+    /// name that it lacks is random, and would not come again.
     pub fn points(&self, other: &Self) -> Vec<Point> {
         let mut points = Vec::new();
         for Change { sites: [named, any], is_users, resources } in &self.writes {

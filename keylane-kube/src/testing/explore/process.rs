@@ -1,5 +1,5 @@
-//! A program with a runtime of its own. So it has its own clock, runs only when it is told to, and stops
-//! with all of its tasks when it is dropped.
+//! A program with a runtime of its own. So it has its own clock, runs only when it is told to, and
+//! stops with all of its tasks when it is dropped.
 
 use std::future::pending;
 use std::panic::AssertUnwindSafe;
@@ -28,8 +28,8 @@ impl<'a, T> Process<'a, T> {
         Instant::now()
     }
 
-    /// Runs for `time`, or until `interrupt` is ready. Returns how the program ended, if it has done
-    /// so now. Its other tasks can be run after that.
+    /// Runs for `time`, or until `interrupt` is ready. Returns how the program ended, if it has
+    /// done so now. Its other tasks can be run after that.
     pub fn run(&mut self, time: Duration, interrupt: impl Future) -> Option<thread::Result<T>> {
         let main = async {
             match &mut self.main {

@@ -19,7 +19,8 @@ pub struct Report {
     pub not_reached: usize,
     pub(super) by_kind: BTreeMap<&'static str, usize>,
     pub(super) seed: u64,
-    /// The first request of the run without faults that the server took for bad, or does not imitate.
+    /// The first request of the run without faults that the server took for bad, or does not
+    /// imitate.
     pub(super) refused: Option<String>,
     /// How a process ended by itself in some trial.
     pub(super) exit: Option<String>,
@@ -43,8 +44,8 @@ impl fmt::Display for Report {
     }
 }
 
-/// What [`explore`](super::explore()) has found. It prints as a story of a few lines, also with `Debug`, so
-/// that `unwrap` shows it.
+/// What [`explore`](super::explore()) has found. It prints as a story of a few lines, also with
+/// `Debug`, so that `unwrap` shows it.
 #[derive(Clone)]
 pub struct Failure {
     story: String,
@@ -76,8 +77,8 @@ impl Failure {
         Self { trial: Some(trial), ..self }
     }
 
-    /// The value of `KEYLANE_TRIAL` that replays the fault. `None` if no fault is to blame, because the
-    /// scenario fails or varies without one.
+    /// The value of `KEYLANE_TRIAL` that replays the fault. `None` if no fault is to blame, because
+    /// the scenario fails or varies without one.
     pub fn trial(&self) -> Option<&str> {
         self.trial.as_deref()
     }

@@ -1,7 +1,7 @@
-//! Ends the turn of one runtime as soon as it has given another something to do.
+//! Ends the time slice of one runtime as soon as it has given another something to do.
 //!
-//! Otherwise its paused clock would jump to its next timer, such as the timeout of a request that the other
-//! has had no chance to answer.
+//! Otherwise its paused clock would jump to its next timer, such as the timeout of a request that
+//! the other has had no chance to answer.
 
 use std::collections::BTreeMap;
 use std::future::poll_fn;
@@ -22,7 +22,7 @@ pub type RuntimeId = Option<usize>;
 #[derive(Default)]
 pub struct Scheduler {
     runtimes: Mutex<BTreeMap<RuntimeId, (Arc<MainWaker>, RuntimeMetrics)>>,
-    /// How many were waiting for the others when the present turn began.
+    /// How many wake-ups the other runtimes had pending when the present slice began.
     earlier_wake_ups: AtomicUsize,
     interrupt: Notify,
 }
@@ -64,7 +64,7 @@ impl Scheduler {
         self.interrupt.notify_waiters();
     }
 
-    /// Ends when the turn should.
+    /// Ends when the slice should.
     pub fn begin(&self, id: RuntimeId) -> Notified<'_> {
         self.earlier_wake_ups.store(self.wake_ups_of_others(id), Ordering::Relaxed);
         self.interrupt.notified()

@@ -55,7 +55,7 @@ pub(super) struct Script {
     /// The server's revision when the first was started.
     pub started_at: Option<u64>,
     pub settlers: Vec<oneshot::Sender<()>>,
-    /// The process whose turn it is.
+    /// The process that is running.
     pub running: Option<usize>,
     pub sites: Sites,
     pub crash_points: Vec<Site>,
@@ -88,12 +88,12 @@ impl Trial {
         trial
     }
 
-    /// Starts a process that runs `operator`, and starts it anew after each crash. Call it again for a second
-    /// replica, or for another operator.
+    /// Starts a process that runs `operator`, and starts it anew after each crash. Call it again
+    /// for a second replica, or for another operator.
     ///
-    /// Make all that a crash should lose inside `operator`, and all that it should not, such as a mock
-    /// backend, outside. The process ends when the future does. After a fault it is then restarted, as a Pod is,
-    /// and without one that is a failure.
+    /// Make all that a crash should lose inside `operator`, and all that it should not, such as a
+    /// mock backend, outside. The process ends when the future does. After a fault it is then
+    /// restarted, as a Pod is, and without one that is a failure.
     pub fn start<Fut: Future + 'static>(
         &self,
         operator: impl Fn(Client) -> Fut + Send + Sync + 'static,
@@ -113,8 +113,8 @@ impl Trial {
         &self.0.server
     }
 
-    /// Waits until the fault is over and nothing has changed for the [quiet time](Self::set_quiet_time).
-    /// The state is then compared with that of the run without faults.
+    /// Waits until the fault is over and nothing has changed for the [quiet
+    /// time](Self::set_quiet_time). The state is then compared with that of the run without faults.
     ///
     /// An operator that goes on to requeue, to read, or to write what does not count has settled.
     pub async fn settle(&self) {
@@ -123,8 +123,8 @@ impl Trial {
         _ = settled.await;
     }
 
-    /// Marks a point at which the calling process can crash. Put it in a mock backend, before and after
-    /// each effect. Outside a process it does nothing.
+    /// Marks a point at which the calling process can crash. Put it in a mock backend, before and
+    /// after each effect. Outside a process it does nothing.
     #[track_caller]
     pub fn crash_point(&self) -> impl Future<Output = ()> + Send + use<> {
         let (trial, at) = (self.clone(), Location::caller());
@@ -135,8 +135,9 @@ impl Trial {
         }
     }
 
-    /// Leaves a field of `resource` out of the comparison, such as `mask("secrets", "/data/password")`. In the
-    /// JSON `pointer`, `*` stands for any key or index. An empty one leaves out the whole resource.
+    /// Leaves a field of `resource` out of the comparison, such as
+    /// `mask("secrets", "/data/password")`. In the JSON `pointer`, `*` stands for any key or index.
+    /// An empty one leaves out the whole resource.
     ///
     /// # Panics
     ///
@@ -150,8 +151,8 @@ impl Trial {
         self.0.script.lock().settings.masks.push((resource.into(), pointer.into()));
     }
 
-    /// How long nothing has to change for the operator to have settled: 11 minutes unless set. It has to
-    /// be longer than any step or retry of the operator.
+    /// How long nothing has to change for the operator to have settled: 11 minutes unless set. It
+    /// has to be longer than any step or retry of the operator.
     ///
     /// # Panics
     ///
@@ -163,7 +164,8 @@ impl Trial {
         self.0.script.lock().settings.quiet_time = time;
     }
 
-    /// If there are more points than `trials`, that many are drawn from `seed`: 1000 and 0 unless set.
+    /// If there are more points than `trials`, that many are drawn from `seed`: 1000 and 0 unless
+    /// set.
     ///
     /// # Panics
     ///
@@ -175,7 +177,8 @@ impl Trial {
         (settings.budget, settings.seed) = (trials, seed);
     }
 
-    /// Lets the fault strike at the requests of `link`, which is that of a process or else the user's.
+    /// Lets the fault strike at the requests of `link`, which is that of a process or else the
+    /// user's.
     pub(super) fn intercept(&self, link: &Link, process: Option<usize>) {
         let shared = Arc::downgrade(&self.0);
         link.intercept(move |request| Self(shared.upgrade()?).on_request(process, request));

@@ -13,8 +13,8 @@ const PROGRESS_EVERY: Duration = Duration::from_secs(10);
 /// Of real time.
 const LONGEST_TRIAL: Duration = Duration::from_secs(300);
 
-/// Calls `play` for each number below `count`, until one gives an error. Returns the error of the lowest
-/// number, or else all results in order.
+/// Calls `play` for each number below `count`, until one gives an error. Returns the error of the
+/// lowest number, or else all results in order.
 ///
 /// It uses threads of its own even for one, since the caller's may be in a runtime.
 pub fn play_all<T: Send, E: Send>(

@@ -1,9 +1,9 @@
 //! Who owns which field of an object, and server-side apply.
 //!
-//! The record is the object's own `metadata.managedFields`, so a client can read it and reset it. An
-//! update takes over the fields that it changes. An apply owns exactly the fields that it states: it
-//! conflicts if it changes another manager's, and a field that it no longer states goes unless
-//! another manager owns it too.
+//! The record is the object's own `metadata.managedFields`, so a client can read it and reset it.
+//! An update takes over the fields that it changes. An apply owns exactly the fields that it
+//! states: it conflicts if it changes another manager's, and a field that it no longer states goes
+//! unless another manager owns it too.
 
 mod merge;
 mod record;

@@ -44,7 +44,8 @@ impl Kind {
         }
     }
 
-    /// Drops the type and what Kubernetes does not tell from an absent field, and fills in defaults.
+    /// Drops the type and what Kubernetes does not tell from an absent field, and fills in
+    /// defaults.
     pub fn normalize(&self, object: &mut Value) -> Result<(), Refusal> {
         copy(&Value::Null, object, &["apiVersion", "kind", "metadata.selfLink"]);
         if object["metadata"].is_null() {

@@ -1,7 +1,7 @@
 //! Every request about objects but a watch.
 //!
-//! A request that is wrong in two ways gets the refusal that kube-apiserver would give, so the order
-//! of the checks in these files matters.
+//! A request that is wrong in two ways gets the refusal that kube-apiserver would give, so the
+//! order of the checks in these files matters.
 
 mod delete;
 mod patch;

@@ -1,7 +1,7 @@
 //! What becomes of JSON on its way through Kubernetes' Go types.
 //!
-//! Go leaves out a field that has its zero value, unless the field is a pointer. k8s-openapi's types
-//! do not say which are, so the names are listed here.
+//! Go leaves out a field that has its zero value, unless the field is a pointer. k8s-openapi's
+//! types do not say which are, so the names are listed here.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
