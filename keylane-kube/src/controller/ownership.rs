@@ -215,7 +215,7 @@ fn shard_key(key: &ObjectKey) -> String {
     format!("{}/{}", key.namespace().unwrap_or_default(), key.name())
 }
 
-/// Keeps a partition from being handed over in good order.
+/// Keeps a partition from being handed over gracefully.
 #[derive(Clone)]
 pub(super) struct Hold {
     fenced: Option<Arc<Fenced>>,

@@ -1,4 +1,4 @@
-//! Stopping a controller: in good order, at a deadline, or on the process's signals.
+//! Stopping a controller: gracefully, at a deadline, or on the process's signals.
 
 use std::future::pending;
 use std::io;

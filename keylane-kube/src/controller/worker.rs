@@ -39,7 +39,7 @@ pub(super) fn is_skipped(reason: &str) -> bool {
 /// The reason of a last run that succeeded.
 pub(super) const DELETED: &str = "the object is gone, and has had its last run";
 
-/// How long a last run waits for the stores once its replica lets go. Then it is better made than
+/// How long a last run waits for the stores once its replica is stopping. Then it is better made than
 /// lost.
 const LAST_TRY_MAX_WAIT: Duration = Duration::from_secs(2);
 
@@ -49,7 +49,7 @@ pub(super) type OnDelete<K> =
 pub(super) struct Worker<K: Object, R> {
     pub reconcile: R,
     pub on_delete: Option<OnDelete<K>>,
-    /// The least time that runs get, once this replica lets go, before they are cancelled.
+    /// The least time that runs get, once this replica is stopping, before they are cancelled.
     pub time_to_stop: Option<Duration>,
     pub dispatcher: Arc<Dispatcher<K>>,
     pub sources: Arc<[Arc<FeedStatus>]>,
@@ -125,7 +125,7 @@ where
     }
 
     /// Asks the server on its worker, so that the concurrency bounds those requests too, and waits
-    /// for the watches without it. Returns `false` if this replica lets go of its objects first.
+    /// for the watches without it. Returns `false` if this replica begins to stop first.
     async fn until_fresh(&self, key: &ObjectKey, mut wait: Option<Wait<'_>>) -> bool {
         let stop = || async {
             self.dispatcher.ownership().until_stopping().await;

@@ -91,9 +91,9 @@ impl OwnershipPeriod {
     fn covers<K: Resource>(&self, deleted: &Deleted<K>, alive: Position) -> bool {
         let outlived =
             |fresh_list: &FreshList| !fresh_list.shows_gone(&deleted.key, &*deleted.object);
-        let is_undated = matches!(alive, Position::AtLeast(_));
+        let is_from_list = matches!(alive, Position::AtLeast(_));
         alive.revision() >= self.start
-            || is_undated && self.fresh_list.as_deref().is_some_and(outlived)
+            || is_from_list && self.fresh_list.as_deref().is_some_and(outlived)
     }
 
     /// Sets the watermark that this period leaves for the next owner.
@@ -138,7 +138,7 @@ pub(super) struct HandOver<K> {
     /// The revision for our watermark. A list hides the objects that came and went before it, and
     /// we may build their successors, so this must not be older than our last list. After a list it
     /// is `None` until an event or the next watch request tells the revision.
-    date: Option<u64>,
+    watermark_revision: Option<u64>,
     pub digests: Digests,
     /// Our watermarks are digests, and not revisions.
     pub is_by_digest: bool,
@@ -157,7 +157,7 @@ impl<K: Resource> HandOver<K> {
         let (periods, unclaimed, interrupted) = Default::default();
         Self {
             position: Position::AtLeast(0),
-            date: None,
+            watermark_revision: None,
             digests: Digests::default(),
             is_by_digest: false,
             lists: 0,
@@ -192,7 +192,7 @@ impl<K: Resource> HandOver<K> {
                     if let (Some(period), Position::At(revision)) =
                         (self.periods.get(&partition).filter(|_| is_first), alive)
                     {
-                        period.set_watermark(self.date.max(Some(revision)));
+                        period.set_watermark(self.watermark_revision.max(Some(revision)));
                     }
                     let unclaimed = Unclaimed::new(deleted.object.clone(), alive);
                     self.unclaimed.entry(partition).or_default().push_back(unclaimed);
@@ -200,8 +200,10 @@ impl<K: Resource> HandOver<K> {
             }
         }
         match to {
-            Position::At(revision) => (self.position, self.date) = (to, Some(revision)),
-            Position::AtLeast(_) => (self.position, self.date) = (to, None),
+            Position::At(revision) => {
+                (self.position, self.watermark_revision) = (to, Some(revision))
+            }
+            Position::AtLeast(_) => (self.position, self.watermark_revision) = (to, None),
         }
         self.update_periods();
     }
@@ -209,7 +211,7 @@ impl<K: Resource> HandOver<K> {
     /// [`advance`](Self::advance), where no revision can divide the deletes: the versions are no
     /// numbers, or the events come from several watches, in no one order. The store then never
     /// counts as past a fresh list, so a digest or else the fresh list decides.
-    pub fn advance_undated(
+    pub fn advance_unordered(
         &mut self,
         is_list: bool,
         gone: &mut [Deleted<K>],
@@ -224,8 +226,8 @@ impl<K: Resource> HandOver<K> {
     /// Records that the watch has resumed from `revision`. The store may be behind
     /// that, if a wrapper holds events back, but the last list that it has is not ahead of it.
     pub fn record_resume_version(&mut self, revision: u64) {
-        if self.date.is_none() && revision >= self.position.revision() {
-            self.date = Some(revision);
+        if self.watermark_revision.is_none() && revision >= self.position.revision() {
+            self.watermark_revision = Some(revision);
             self.update_periods();
         }
     }
@@ -234,7 +236,9 @@ impl<K: Resource> HandOver<K> {
         for (partition, period) in &mut self.periods {
             if !self.unclaimed.contains_key(partition) {
                 period.set_watermark(
-                    self.is_by_digest.then(|| self.digests.watermark(*partition)).or(self.date),
+                    self.is_by_digest
+                        .then(|| self.digests.watermark(*partition))
+                        .or(self.watermark_revision),
                 );
                 period.drop_fresh_list_if_passed(self.position);
             }
@@ -243,7 +247,7 @@ impl<K: Resource> HandOver<K> {
 
     /// Whether a list has shown a delete in `partition` that may be from before `watermark` or
     /// after.
-    pub fn has_undated_delete(&self, partition: Partition, watermark: u64) -> bool {
+    pub fn has_unordered_delete(&self, partition: Partition, watermark: u64) -> bool {
         let mut deletes = self.unclaimed.get(&partition).into_iter().flatten();
         deletes.any(|it| matches!(it.alive, Position::AtLeast(revision) if revision < watermark))
     }
@@ -251,11 +255,11 @@ impl<K: Resource> HandOver<K> {
     /// Records deletes that the server has replayed, oldest first, in place of what we knew of
     /// them.
     pub fn prepend(&mut self, objects: Vec<Arc<K>>, ownership: &Ownership) {
-        let dated = |object: Arc<K>| {
+        let with_position = |object: Arc<K>| {
             let alive = revision_of(&*object).unwrap_or_default().saturating_sub(1);
             Unclaimed::new(object, Position::At(alive))
         };
-        let replayed: Vec<_> = objects.into_iter().map(dated).collect();
+        let replayed: Vec<_> = objects.into_iter().map(with_position).collect();
         // An object can leave the selectors more than once.
         let latest: HashMap<_, _> =
             replayed.iter().map(|it| (&it.deleted.key, it.alive.revision())).collect();
@@ -330,7 +334,7 @@ impl<K: Resource> HandOver<K> {
             && self.left_to_us(partition, fence).is_none()
     }
 
-    /// Of the objects that are gone, this has those that the last owner had when it let go.
+    /// Of the objects that are gone, this has those that the last owner had when it handed over.
     fn left_to_us(&self, partition: Partition, fence: &Fence) -> Option<Difference> {
         self.digests.since(partition, fence.inherited_watermark().filter(|it| is_digest(*it))?)
     }
@@ -369,8 +373,8 @@ impl<K: Resource> HandOver<K> {
         let left_to_us = self.left_to_us(partition, fence).filter(|_| !continues);
         if !continues {
             let watermark = fence.inherited_watermark().filter(|it| !is_digest(*it));
-            let dates = [watermark, fresh_list.map(|fresh_list| fresh_list.revision)];
-            let start = dates.into_iter().flatten().min().unwrap_or_default();
+            let revisions = [watermark, fresh_list.map(|fresh_list| fresh_list.revision)];
+            let start = revisions.into_iter().flatten().min().unwrap_or_default();
             let period = OwnershipPeriod {
                 fence: fence.clone(),
                 start,
@@ -383,7 +387,7 @@ impl<K: Resource> HandOver<K> {
         (period.fence, period.lapsed) = (fence.clone(), None);
         let digest = self.is_by_digest.then(|| self.digests.watermark(partition));
         period.set_watermark(
-            digest.or(self.date).or(fresh_list.map(|fresh_list| fresh_list.revision)),
+            digest.or(self.watermark_revision).or(fresh_list.map(|fresh_list| fresh_list.revision)),
         );
 
         let mut hold = || holds.pop().expect("one for each delete");

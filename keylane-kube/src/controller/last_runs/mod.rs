@@ -132,7 +132,7 @@ impl<K: Object> LastRuns<K> {
         }
 
         if hand_over.is_by_digest {
-            return hand_over.advance_undated(batch.cause.is_list(), gone, ownership);
+            return hand_over.advance_unordered(batch.cause.is_list(), gone, ownership);
         }
         let position = match batch.cause {
             Cause::Event(revision) => revision.map(Position::At),
@@ -342,7 +342,7 @@ impl<K: Object> LastRuns<K> {
             let oldest_watermark = watermarks().map(|(_, watermark)| watermark).min();
             if let Some(watermark) = oldest_watermark.filter(|_| !hand_over.lock().is_by_digest) {
                 let list_hid_some = watermarks()
-                    .any(|(it, watermark)| hand_over.lock().has_undated_delete(it, watermark));
+                    .any(|(it, watermark)| hand_over.lock().has_unordered_delete(it, watermark));
                 let mut deleted =
                     fresh_list::replay_deletes(&self.feed, watermark, list_hid_some).await;
                 deleted.retain(|object| is_new(&ObjectKey::of(&**object)));

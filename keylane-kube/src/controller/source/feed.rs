@@ -14,7 +14,7 @@ use tokio::sync::Notify;
 use super::batch::Batch;
 use super::change::{Cause, Item, ListKind, is_same_version, meta_of};
 use super::contents::Contents;
-use super::follower::{follow, undated};
+use super::follower::{follow, without_origin};
 use super::publisher::{Listener, Publisher, Subscriber};
 use super::readers::{Reader, Readers};
 use super::status::FeedStatus;
@@ -215,7 +215,8 @@ impl<K: Object> Feed<K> {
             let open = move || open(&watch, config.clone(), feeds_store);
             follow(state, open, move |events| wrappers.wrap(events))
         };
-        let stream = self.stream.lock().take().map(|events| undated(self.wrappers.wrap(events)));
+        let stream =
+            self.stream.lock().take().map(|events| without_origin(self.wrappers.wrap(events)));
         let watches = self.watches.iter().map(follow).chain(stream).collect();
         Steps::new(self.status.clone(), began, watches)
     }

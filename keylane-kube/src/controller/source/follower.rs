@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use crate::controller::watch::{Events, Moment, WatchState};
 
 /// Events, each with the origin of the latest list.
-pub type DatedEvents<K> = BoxStream<'static, (watcher::Result<Event<K>>, ListOrigin)>;
+pub type EventsWithOrigin<K> = BoxStream<'static, (watcher::Result<Event<K>>, ListOrigin)>;
 
 #[derive(Clone, Copy, Default)]
 pub struct ListOrigin {
@@ -23,7 +23,7 @@ pub struct ListOrigin {
 }
 
 /// Nothing is known of how fresh the lists of a user's stream are.
-pub fn undated<K: Send + 'static>(events: Events<K>) -> DatedEvents<K> {
+pub fn without_origin<K: Send + 'static>(events: Events<K>) -> EventsWithOrigin<K> {
     events.map(|event| (event, ListOrigin::default())).boxed()
 }
 
@@ -34,12 +34,12 @@ pub fn follow<K: Send + 'static>(
     state: Arc<WatchState>,
     open: impl Fn() -> Events<K> + Send + 'static,
     wrap: impl Fn(Events<K>) -> Events<K> + Send + 'static,
-) -> DatedEvents<K> {
+) -> EventsWithOrigin<K> {
     let start = move |was_requested| {
-        let (origin, dates) =
-            (ListOrigin { began: Moment::now(), was_requested }, Dates::default());
-        let events = wrap(date_lists(open(), dates.clone()).boxed());
-        Follower { events, dates, origin, is_listing: true }
+        let (origin, starts) =
+            (ListOrigin { began: Moment::now(), was_requested }, ListStarts::default());
+        let events = wrap(record_list_starts(open(), starts.clone()).boxed());
+        Follower { events, starts, origin, is_listing: true }
     };
     let next = |(mut follower, start, state): (Follower<K>, _, Arc<WatchState>)| async move {
         let start: Box<dyn Fn(bool) -> Follower<K> + Send> = start;
@@ -57,11 +57,11 @@ pub fn follow<K: Send + 'static>(
 }
 
 /// When each list began whose end has yet to come out of the wrappers, oldest first.
-type Dates = Arc<Mutex<VecDeque<Moment>>>;
+type ListStarts = Arc<Mutex<VecDeque<Moment>>>;
 
 struct Follower<K> {
     events: Events<K>,
-    dates: Dates,
+    starts: ListStarts,
     origin: ListOrigin,
     is_listing: bool,
 }
@@ -75,7 +75,7 @@ impl<K> Follower<K> {
                 self.is_listing = true;
             }
             Ok(Event::InitDone) => {
-                self.origin.began = self.dates.lock().pop_front().unwrap_or(self.origin.began);
+                self.origin.began = self.starts.lock().pop_front().unwrap_or(self.origin.began);
                 self.is_listing = false;
             }
             _ => {}
@@ -85,16 +85,19 @@ impl<K> Follower<K> {
 }
 
 /// The request for a list is sent no sooner than its `Init` is asked for.
-fn date_lists<K>(events: Events<K>, dates: Dates) -> impl Stream<Item = watcher::Result<Event<K>>> {
-    let next = |(mut events, dates, mut began): (Events<K>, Dates, Moment)| async move {
+fn record_list_starts<K>(
+    events: Events<K>,
+    starts: ListStarts,
+) -> impl Stream<Item = watcher::Result<Event<K>>> {
+    let next = |(mut events, starts, mut began): (Events<K>, ListStarts, Moment)| async move {
         let asked = Moment::now();
         let event = events.next().await?;
         match event {
             Ok(Event::Init) => began = asked,
-            Ok(Event::InitDone) => dates.lock().push_back(began),
+            Ok(Event::InitDone) => starts.lock().push_back(began),
             _ => {}
         }
-        Some((event, (events, dates, began)))
+        Some((event, (events, starts, began)))
     };
-    stream::unfold((events, dates, Moment::default()), next)
+    stream::unfold((events, starts, Moment::default()), next)
 }

@@ -12,7 +12,7 @@ use futures::stream::{BoxStream, FuturesUnordered, StreamFuture};
 use kube::runtime::watcher::{self, Event};
 
 use super::change::Item;
-use super::follower::{DatedEvents, ListOrigin};
+use super::follower::{EventsWithOrigin, ListOrigin};
 use super::status::FeedStatus;
 use crate::controller::watch::{Moment, Unreadable};
 
@@ -47,10 +47,10 @@ pub struct Steps<K> {
 
 impl<K: Send + 'static> Steps<K> {
     /// `began` is from before any of the watches was started.
-    pub fn new(status: Arc<FeedStatus>, began: Moment, watches: Vec<DatedEvents<K>>) -> Self {
+    pub fn new(status: Arc<FeedStatus>, began: Moment, watches: Vec<EventsWithOrigin<K>>) -> Self {
         let arriving = watches.iter().map(|_| None).collect();
         let awaited = (0..watches.len()).collect();
-        let number = |(index, events): (usize, DatedEvents<K>)| {
+        let number = |(index, events): (usize, EventsWithOrigin<K>)| {
             events.map(move |event| (index, event)).boxed().into_future()
         };
         let polled = watches.into_iter().enumerate().map(number).collect();

@@ -15,7 +15,7 @@ use super::requests::Message;
 ///
 /// A name loses its place in the wait queue once all its tickets and turns are dropped.
 #[derive(Debug)]
-#[must_use = "the name loses its place in line when the ticket is dropped"]
+#[must_use = "the name loses its place in the wait queue when the ticket is dropped"]
 pub struct ClusterTicket {
     pub(super) called: oneshot::Receiver<()>,
     pub(super) turn: Option<ClusterTurn>,
@@ -32,7 +32,7 @@ impl Future for ClusterTicket {
 
 /// Keeps a name's place in the wait queue from the end of its [`ClusterTicket`] until it has asked
 /// again.
-#[must_use = "the name loses its place in line when the turn is dropped"]
+#[must_use = "the name loses its place in the wait queue when the turn is dropped"]
 pub struct ClusterTurn {
     pub(super) name: String,
     pub(super) ticket: u64,

@@ -155,7 +155,7 @@ mod tests {
         assert_eq!(reread(roster.members.clone()).watermarks, roster.watermarks);
         assert!(
             reread(BTreeMap::new()).watermarks.is_empty(),
-            "a writer that knows no notes was here"
+            "a writer that knows no watermarks was here"
         );
     }
 }

@@ -208,7 +208,7 @@ impl fmt::Display for Point {
             FaultKind::StaleRestart => {
                 write!(
                     f,
-                    "a restart at the last rest, on a stale list that shows the state after {site}"
+                    "a restart at the last `settle`, on a stale list that shows the state after {site}"
                 )
             }
         }
