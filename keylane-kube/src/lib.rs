@@ -1,4 +1,4 @@
-#![doc = include_str!("../README.md")]
+#![doc = include_str!("../docs/guide.md")]
 #![forbid(unsafe_code)]
 
 mod controller;
@@ -25,10 +25,15 @@ pub mod faults {}
 pub mod fresh_caches {}
 #[doc = include_str!("../docs/hand-overs.md")]
 pub mod hand_overs {}
+#[doc = include_str!("../docs/leases.md")]
+pub mod leases {}
 #[doc = include_str!("../docs/migration.md")]
 pub mod migration {}
 #[doc = include_str!("../docs/triggers.md")]
 pub mod triggers {}
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+mod readme {}
 
 pub use controller::{
     Controller, ControllerBuilder, FailingRequest, Handle, Health, Index, LimitRules, Manager,

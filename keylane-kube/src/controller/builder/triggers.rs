@@ -22,15 +22,9 @@ use crate::controller::watch::{Collection, WatchErrors};
 
 /// # Triggers
 ///
-/// [`triggers`](crate::triggers) says which of these cut a backoff short. A trigger for an object
-/// that is not in the store is dropped, since that object runs anyway when it arrives.
-///
-/// | Related objects come from | A change triggers for | A list of them triggers |
-/// |---|---|---|
-/// | An `Api` or a [`Source`] | the state before it and the state after | nothing at first. A relist triggers for what it shows changed, and every object at low priority |
-/// | A stream of your own: `owns_stream`, `watches_stream` | the state after it | the failing objects that it names, and every object at low priority |
-///
-/// A relist does not show a child that came and went, so any object may have missed one.
+/// [`dependencies`](crate::dependencies#which-call-to-use) says which of these to use, and
+/// [`triggers`](crate::triggers) says which cut a backoff short. A trigger for an object that is
+/// not in the store is dropped, since that object runs anyway when it arrives.
 impl<K: Object> ControllerBuilder<K> {
     /// Lets the reconciler read `source`, with [`Source::get`] or an [`Index`](crate::Index). A
     /// change then triggers only the objects that have read it. See
