@@ -2,7 +2,7 @@
 
 use crate::replicas::Error;
 
-/// What can hold a slot of a [`ClusterLimit`]: a string, or an object's key.
+/// What can hold a slot of a [`ClusterLimit`](super::ClusterLimit): a string, or an object's key.
 pub trait SlotName {
     /// The name that is stored, of at most 1024 bytes. Every replica has to make the same one.
     fn slot_name(&self) -> String;
