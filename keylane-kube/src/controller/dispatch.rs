@@ -1,4 +1,12 @@
 //! Decides which objects go into the queue, and at which priority.
+//!
+//! # Invariants
+//!
+//! - A trigger adds an object only if this replica may reconcile it. `take_over` adds all the
+//!   objects of a partition when it is gained, so nothing is lost by dropping the others.
+//! - A trigger is dropped for an object whose run is waiting for the stores. That run reads them
+//!   afterwards, so it sees the change.
+//! - A deletion gets past any backoff, and also past a `retry_after`.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
@@ -12,7 +20,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
-use super::causes::{Causes, Terms, Trigger};
+use super::causes::{AddPolicy, Causes, Trigger};
 use super::freshness::Freshness;
 use super::long_runs::LongRuns;
 use super::object::{Object, revision_of};
@@ -21,11 +29,12 @@ use super::ownership::{Ownership, Partition};
 use super::source::Notice;
 use crate::ObjectKey;
 
-/// How many of the latest writes may be edits from before this replica began to watch.
+/// At a take-over, this many of the most recently written objects go ahead of a backlog. They may
+/// have been edited before this replica began to watch.
 const NEWEST: usize = 64;
 
-/// The watches of many namespaces or kinds break together, and their relists then trigger every object
-/// at most once in this time.
+/// The watches of many namespaces or kinds break together, and their relists then trigger every
+/// object at most once in this time.
 const BETWEEN_RELIST_TRIGGERS: Duration = Duration::from_secs(2);
 
 /// How an object differs from what the store had.
@@ -45,7 +54,8 @@ pub(super) struct Dispatcher<K: Object> {
     objects: Arc<Objects<K>>,
     ownership: Arc<Ownership>,
     freshness: Arc<Freshness>,
-    /// When each of the other replicas' objects was last edited. Its owner may have been dead by then.
+    /// When each of the other replicas' objects was last edited. Its owner may have been dead by
+    /// then.
     edited_elsewhere: Mutex<HashMap<ObjectKey, Instant>>,
     signalled: Notify,
     relisted: Notify,
@@ -83,11 +93,11 @@ impl<K: Object> Dispatcher<K> {
 
     pub fn add_updated(&self, update: &Update, is_list: bool) {
         let Update { key, trigger, begins_deletion, is_edit } = update;
-        self.freshness.note_update(key);
+        self.freshness.record_update(key);
         let Some(trigger) = trigger else { return };
         let options = if is_list { AddOptions::new().resync() } else { AddOptions::new() };
         if self.add_if_ours(key, options, trigger) {
-            if *begins_deletion && !self.freshness.is_waiting(key) {
+            if *begins_deletion && !self.freshness.give_to_waiting_run(key, true) {
                 self.add_for_deletion(key, options);
             }
             return;
@@ -103,7 +113,7 @@ impl<K: Object> Dispatcher<K> {
     }
 
     pub fn add_deleted(&self, key: &ObjectKey) {
-        if !self.freshness.is_waiting(key) {
+        if !self.freshness.give_to_waiting_run(key, true) {
             self.add_for_deletion(key, AddOptions::new());
         }
     }
@@ -116,13 +126,18 @@ impl<K: Object> Dispatcher<K> {
         }
     }
 
-    /// No add cuts a `retry_after` short, so this forgets the one that `key` has or is about to get.
+    /// Adds `key` so that it runs at once. No add cuts a `retry_after` short, so the key is removed
+    /// first.
     fn add_for_deletion(&self, key: &ObjectKey, options: AddOptions) {
         let remove_if = |state| {
             self.queue.status(key).is_some_and(|it| it.state == state) && self.queue.remove(key)
         };
+        // A run that is under way may yet return a `retry_after`. After a remove, its action is
+        // ignored.
         remove_if(KeyState::Running);
         self.add(key, options.supersede());
+        // A key that is still delayed has a `retry_after`, perhaps from a run that ended just
+        // before the first check.
         if remove_if(KeyState::Delayed) {
             self.add(key, options);
         }
@@ -140,45 +155,47 @@ impl<K: Object> Dispatcher<K> {
         if !self.ownership.may_reconcile(key) {
             return false;
         }
-        if let Some(terms) = self.note(key, trigger) {
-            self.add(key, on_terms(options, terms));
+        if let Some(policy) = self.record(key, trigger) {
+            self.add(key, with_policy(options, policy));
         }
         true
     }
 
     /// `None` if a run that has yet to read the stores stands for the trigger.
-    fn note(&self, key: &ObjectKey, trigger: &Trigger) -> Option<Terms> {
-        let terms = self.causes.note(key, trigger);
+    fn record(&self, key: &ObjectKey, trigger: &Trigger) -> Option<AddPolicy> {
+        let policy = self.causes.record(key, trigger);
         // A resync does not start now, so no run can stand for it.
-        (!self.freshness.is_waiting(key) || matches!(trigger, Trigger::Resync)).then_some(terms)
+        let is_resync = matches!(trigger, Trigger::Resync);
+        (is_resync || !self.freshness.give_to_waiting_run(key, policy.supersedes)).then_some(policy)
     }
 
-    /// How the queue is to add `key`, if at all, now that something which it depends on is notified.
+    /// How the queue is to add `key`, if at all, now that something which it depends on is
+    /// notified.
     pub fn on_notify(&self, key: &ObjectKey) -> Option<AddOptions> {
         let trigger = match Notice::present() {
             Some(Notice::Change(event)) => Trigger::of_event(event),
             Some(Notice::EarlierChange) => return None,
             None => Trigger::Notification,
         };
-        let terms = self.ownership.may_reconcile(key).then(|| self.note(key, &trigger))??;
-        Some(on_terms(AddOptions::new(), terms))
+        let policy = self.ownership.may_reconcile(key).then(|| self.record(key, &trigger))??;
+        Some(with_policy(AddOptions::new(), policy))
     }
 
     /// For a trigger that came during a reconcile of `key`, and has turned out to be news.
-    pub fn add_news(&self, key: &ObjectKey, terms: Terms) {
+    pub fn add_news(&self, key: &ObjectKey, policy: AddPolicy) {
         if self.ownership.may_reconcile(key) {
-            self.add(key, on_terms(AddOptions::new(), terms));
+            self.add(key, with_policy(AddOptions::new(), policy));
         }
     }
 
     /// Ends a reconcile of `key`, and lets what has turned out to be news cut its backoff short.
     pub fn end_reconcile(&self, key: &ObjectKey, advance: Option<Duration>) {
-        if let Some(terms) = self.causes.end_run(key, advance) {
-            self.add_news(key, terms);
+        if let Some(policy) = self.causes.end_run(key, advance) {
+            self.add_news(key, policy);
         }
     }
 
-    /// The queue may call a closure of the user's, such as that of `fair_by`.
+    /// The queue may call a user's closure, such as that of `fair_by`.
     fn add(&self, key: &ObjectKey, options: AddOptions) {
         let add = || self.queue.add_with(key.clone(), options);
         self.objects.closures.guard_key("a closure of the queue", key, add);
@@ -195,7 +212,8 @@ impl<K: Object> Dispatcher<K> {
         }
     }
 
-    /// The error is how long the last one is still too recent.
+    /// Records that a relist triggers every object now. If the last did so too recently, returns
+    /// the time left to wait.
     fn begin_relist_trigger(&self) -> Result<(), Duration> {
         let mut last = self.last_relist_trigger.lock();
         match last.map(|last| BETWEEN_RELIST_TRIGGERS.saturating_sub(last.elapsed())) {
@@ -242,7 +260,8 @@ impl<K: Object> Dispatcher<K> {
     /// Queues the objects that this replica has just gained.
     ///
     /// Nothing tells which of them their last owner had got to. Those that were edited within
-    /// `window` count as new. Of the rest, the later one was written, the likelier it is owed a run.
+    /// `window` count as new. Of the rest, the later one was written, the likelier it is owed a
+    /// run.
     pub fn take_over(&self, gained: &BTreeSet<Partition>, window: Duration) {
         let is_gained = |key: &ObjectKey| gained.contains(&self.ownership.partition_of(key));
         for key in self.objects.deleted_keys().into_iter().filter(is_gained) {
@@ -255,12 +274,13 @@ impl<K: Object> Dispatcher<K> {
         keys.extend(self.objects.unreadable_keys().filter(|key| self.objects.live(key).is_none()));
         let revision = |key: &ObjectKey| self.objects.live(key).and_then(|it| revision_of(&*it));
         keys.sort_by_cached_key(|key| Reverse(revision(key)));
-        // Their order would not take them past the backlog of an earlier gain.
+        // Low-priority keys run in order, so these would wait behind the backlog of an earlier
+        // take-over.
         let overtaking = if self.queue.stats().ready > NEWEST { NEWEST } else { 0 };
         for (rank, key) in keys.into_iter().enumerate().filter(|(_, key)| is_gained(key)) {
             let (options, is_recent) =
                 (AddOptions::new(), rank < overtaking || edited.contains_key(&key));
-            self.causes.note(&key, &Trigger::TakeOver);
+            self.causes.record(&key, &Trigger::TakeOver);
             self.add(&key, if is_recent { options } else { options.resync() });
         }
     }
@@ -271,7 +291,8 @@ impl<K: Object> Dispatcher<K> {
         edited.shrink_to_fit();
     }
 
-    /// A run that finds its object another replica's calls nothing, and so ends its dependencies.
+    /// Drops the dependencies of the objects that have moved to another replica. Only a run can
+    /// replace dependencies, so each gets one, which calls nothing.
     pub fn forget_others_dependencies(&self) {
         let is_left =
             |key: &ObjectKey| !self.ownership.owns(key) && self.queue.status(key).is_none();
@@ -297,7 +318,7 @@ impl<K: Object> Dispatcher<K> {
         }
     }
 
-    pub fn note_resume(&self) {
+    pub fn notify_resume(&self) {
         self.resumed.notify_waiters();
     }
 
@@ -320,8 +341,8 @@ impl<K: Object> Dispatcher<K> {
     }
 }
 
-fn on_terms(options: AddOptions, terms: Terms) -> AddOptions {
-    let Terms { cuts_backoff, supersedes, delay, is_low } = terms;
+fn with_policy(options: AddOptions, policy: AddPolicy) -> AddOptions {
+    let AddPolicy { cuts_backoff, supersedes, delay, is_low } = policy;
     let options = if is_low { options.resync() } else { options };
     let options = if cuts_backoff { options } else { options.respect_backoff() };
     if supersedes { options.supersede() } else { options }.after(delay)

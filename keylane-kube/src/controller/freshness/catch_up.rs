@@ -1,4 +1,7 @@
 //! Brings one store up to what is needed of it, by the cheapest means that proves it.
+//!
+//! It waits for the watch first. If the watch has not shown the goal after [`MAX_WAIT`], it asks
+//! for a fresh list, which meets every need from before it began. It never gives up.
 
 use std::time::Duration;
 
@@ -10,18 +13,19 @@ use crate::controller::source::View;
 use crate::controller::watch::{Awaited, Collection, Listing, Moment};
 
 /// How long a watch has to show what the server is known to have, before a fresh list replaces it.
-pub const PATIENCE: Duration = Duration::from_secs(10);
+pub const MAX_WAIT: Duration = Duration::from_secs(10);
 
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 
-/// Asks the server about each object of which nothing else tells, and expects what it says.
+/// Asks the server about each object whose expected state is unknown, and makes the answer the
+/// goal.
 pub async fn ask(view: &View, needs: &mut Needs) -> kube::Result<()> {
     let Some(server) = view.server.as_ref().filter(|_| needs.unsettled_until.is_none()) else {
         return Ok(());
     };
     while let Some((key, _)) = needs.objects.iter().find(|(_, it)| it.is_unknown()).cloned() {
         let Listing { revision, mut objects } =
-            server.find(&key, PATIENCE).await.inspect_err(|error| {
+            server.find(&key, MAX_WAIT).await.inspect_err(|error| {
                 tracing::warn!(object = %key, %error, "cannot ask whether the cache is up to date");
             })?;
         let any_of_its_name = || ObjectKey::new(key.namespace(), key.name(), "");
@@ -51,7 +55,7 @@ pub async fn meet(view: &View, needs: &mut Needs) {
         return;
     }
     if let Some(moment) = needs.everything {
-        cover(view, moment, PATIENCE).await;
+        cover(view, moment, MAX_WAIT).await;
         needs.prune(view);
     }
     let shown = async {
@@ -62,14 +66,14 @@ pub async fn meet(view: &View, needs: &mut Needs) {
         }
         view.progress().until(|| needs.awaited(view)).await;
     };
-    if timeout(PATIENCE, shown).await.is_ok() {
+    if timeout(MAX_WAIT, shown).await.is_ok() {
         return;
     }
     if view.server.is_some() {
         request_relist(view, needs.since);
     } else {
         let kind = &view.source.kind;
-        tracing::warn!(kind, "a stream has not shown a write for {PATIENCE:?}");
+        tracing::warn!(kind, "a stream has not shown a write for {MAX_WAIT:?}");
         // It may not select the new object at all. Those that its store has, it is sure to show.
         needs.revision = 0;
     }
@@ -77,12 +81,12 @@ pub async fn meet(view: &View, needs: &mut Needs) {
 }
 
 /// Returns once the store shows all that was written before `moment`. A stream cannot be checked.
-pub async fn cover(view: &View, moment: Moment, patience: Duration) {
+pub async fn cover(view: &View, moment: Moment, max_wait: Duration) {
     let (Some(server), progress) = (&view.server, view.progress()) else { return };
     view.source.until_tried().await;
     let check = async {
-        let _only_survey = progress.survey.lock().await;
-        if !progress.is_relist_wanted() && survey(view, server, patience).await {
+        let _only_comparison = progress.comparison.lock().await;
+        if !progress.is_relist_wanted() && comparison(view, server, max_wait).await {
             return;
         }
         request_relist(view, moment);
@@ -95,12 +99,12 @@ pub async fn cover(view: &View, moment: Moment, patience: Duration) {
     }
 }
 
-/// [`cover`], unless the watch is out of reach and the work can go on without it. It is then left behind,
-/// and only the runs that depend on it wait.
-pub async fn cover_or_leave_behind(view: &View, moment: Moment, patience: Duration) {
+/// [`cover`], unless the watch is out of reach and the work can go on without it. It is then left
+/// behind, and only the runs that depend on it wait.
+pub async fn cover_or_leave_behind(view: &View, moment: Moment, max_wait: Duration) {
     tokio::select! {
         biased;
-        () = cover(view, moment, patience) => {}
+        () = cover(view, moment, max_wait) => {}
         () = view.source.until(|source| source.can_go_without(&view.watch)) => {
             view.progress().leave_behind(moment);
             request_relist(view, moment);
@@ -112,7 +116,7 @@ pub async fn cover_or_leave_behind(view: &View, moment: Moment, patience: Durati
 ///
 /// The list's own revision would not do as a goal: it counts the writes to all kinds, and a watch
 /// reaches it only with its next event.
-async fn survey(view: &View, server: &Collection, patience: Duration) -> bool {
+async fn comparison(view: &View, server: &Collection, max_wait: Duration) -> bool {
     let (began, progress) = (Moment::now(), view.progress());
     let listing = server.list(view.watch.open_deadline()).await;
     // The relist that follows a failure reports its own.
@@ -129,14 +133,16 @@ async fn survey(view: &View, server: &Collection, patience: Duration) -> bool {
         if progress.covers(began) {
             return;
         }
+        // The store has every listed object now. Any other up to that revision was deleted, so wait
+        // until it has left the store.
         for key in view.rule_out_others(&listed, revision) {
             let objects = vec![(key, gone_by(Some(revision)))];
             let delete = Needs { since: began, objects, ..Needs::default() };
             progress.until(|| delete.awaited(view)).await;
         }
-        progress.note_survey(began);
+        progress.record_comparison(began);
     };
-    timeout(patience, shown).await.is_ok()
+    timeout(max_wait, shown).await.is_ok()
 }
 
 fn request_relist(view: &View, moment: Moment) {

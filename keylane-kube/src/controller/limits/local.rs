@@ -41,8 +41,9 @@ pub struct Reading {
 struct Steps<'a> {
     shrink: Vec<Resize>,
     adopt: Vec<(&'a ObjectKey, &'a Demand)>,
-    /// The keys that are failed or released, and yet must end up with a slot. Only those two calls
-    /// change a holder, and both free its slot, so a stand-in occupies the room meanwhile.
+    /// The keys that need a `fail` or a `release`, and must still have a slot afterwards. Both
+    /// calls free the slot, which would go to a waiter at once, so a stand-in key occupies the room
+    /// meanwhile.
     keep: Vec<(&'a ObjectKey, &'a Demand)>,
     fail: Vec<&'a ObjectKey>,
     release: Vec<&'a ObjectKey>,
@@ -135,7 +136,7 @@ impl<K: Object> LocalLimit<K> {
         let &Reading { in_flight, was_in_flight, failed, ref demand, .. } = reading;
         // A holder that was not in flight may have been admitted a moment ago, with its write still
         // on the way to us.
-        let landed = was_in_flight && !in_flight;
+        let finished = was_in_flight && !in_flight;
         let counted = self.rules.failed.is_some() && self.limit.has_failed(key);
         // A reconciler may call `fail` itself, ahead of the last events of the flight.
         let repaired = counted && !failed && (reading.may_have_failed_before || !in_flight);
@@ -145,8 +146,8 @@ impl<K: Object> LocalLimit<K> {
         }
         let has_new_demand = in_flight && self.changed_demands.lock().remove(key);
 
-        if landed || repaired || newly_failed || has_new_demand && self.limit.holds(key) {
-            if in_flight || repaired && !landed && self.limit.holds(key) {
+        if finished || repaired || newly_failed || has_new_demand && self.limit.holds(key) {
+            if in_flight || repaired && !finished && self.limit.holds(key) {
                 steps.keep.push((key, demand));
             }
             if failed || counted && !repaired {

@@ -11,10 +11,11 @@ use kube::runtime::watcher::{self, InitialListStrategy};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::change::{Batch, Cause, Item, ListKind, is_same_version, meta_of};
+use super::batch::Batch;
+use super::change::{Cause, Item, ListKind, is_same_version, meta_of};
 use super::contents::Contents;
-use super::follower::{follow, undated};
-use super::outlet::{Listener, Outlet, Subscriber};
+use super::follower::{follow, without_origin};
+use super::publisher::{Listener, Publisher, Subscriber};
 use super::readers::{Reader, Readers};
 use super::status::FeedStatus;
 use super::steps::{List, Step, Steps};
@@ -22,7 +23,7 @@ use super::view::{AnyStore, View};
 use super::wrappers::Wrappers;
 use crate::controller::object::{Object, revision_in};
 use crate::controller::watch::{
-    Awaited, Collection, Events, Moment, Refusal, Stamp, Watch, WatchErrors, WatchState,
+    Awaited, Collection, Events, Moment, ObjectVersion, Refusal, Watch, WatchErrors, WatchState,
 };
 use crate::key::FullName;
 use crate::writes::Route;
@@ -32,7 +33,7 @@ type Open<K> = Arc<dyn Fn(&Watch, watcher::Config, bool) -> Events<K> + Send + S
 
 pub struct Feed<K: Object> {
     pub contents: Arc<Contents<K>>,
-    /// One for each namespace, in the order of their names, or none for a stream of the user's.
+    /// One for each namespace, in the order of their names, or none for a user's stream.
     pub watches: Vec<Watch>,
     pub status: Arc<FeedStatus>,
     pub(super) readers: Arc<Readers<FullName>>,
@@ -43,7 +44,7 @@ pub struct Feed<K: Object> {
     config: watcher::Config,
     stream: Mutex<Option<Events<K>>>,
     /// Held for the whole of a step, the user's closures included.
-    outlet: Mutex<Outlet<K>>,
+    publisher: Mutex<Publisher<K>>,
     /// Whoever holds this drives the watch.
     running: tokio::sync::Mutex<Option<Steps<K>>>,
 }
@@ -81,7 +82,7 @@ impl<K: Object> Feed<K> {
             states.push(Arc::new(WatchState::new("", None, Route::default(), changed)));
         }
         let readers = Arc::new(Readers::new(status.clone(), &status.kind));
-        let outlet = Mutex::new(Outlet::new(writer, Arc::<Readers<_>>::downgrade(&readers)));
+        let publisher = Mutex::new(Publisher::new(writer, Arc::<Readers<_>>::downgrade(&readers)));
         Self {
             contents,
             readers,
@@ -92,7 +93,7 @@ impl<K: Object> Feed<K> {
             states,
             config,
             stream: Mutex::new(stream),
-            outlet,
+            publisher,
             running: tokio::sync::Mutex::new(None),
         }
     }
@@ -118,21 +119,23 @@ impl<K: Object> Feed<K> {
         }
     }
 
-    /// The store, for code of the user's to read.
+    /// The store, for user code to read.
     pub fn share_store(&self) -> Store<K> {
-        self.status.note_store_shared();
+        self.status.record_store_shared();
         self.contents.store.clone()
     }
 
-    /// The store's answer for `object`. Where that says nothing of the server, the present run fails.
+    /// The store's answer for `object`. Where that says nothing of the server, the present run
+    /// fails.
     pub(super) fn read(&self, object: &ObjectRef<K>) -> Option<Arc<K>> {
         let (namespace, name) = (object.namespace.as_deref(), &object.name);
-        // The store is read last, because it is written before either of these ends.
+        // Read the store last. It is written before a watch stops being left behind or an object
+        // stops being unreadable, so the opposite order could pair an old answer with no reason to
+        // doubt it.
         let is_behind = self.watches.len() > 1
             && self.status.index_of(namespace).is_some()
             && self.status.left_behind(namespace).next().is_some();
-        let unreadable =
-            [namespace, None].into_iter().find_map(|it| self.contents.unreadables.named(it, name));
+        let unreadable = self.contents.unreadables.named(&[namespace, None], name);
         let stored = self.contents.store.get(object);
         let is_namespaced = TypeId::of::<K::Scope>() == TypeId::of::<NamespaceResourceScope>();
         let cause = match (&stored, &unreadable) {
@@ -161,22 +164,23 @@ impl<K: Object> Feed<K> {
         self.states.iter().enumerate().map(view).collect()
     }
 
-    /// The watch goes on while there is a subscription, as long as one of their owners calls `drive`.
+    /// The watch goes on while there is a subscription, as long as one of their owners calls
+    /// `drive`.
     pub fn subscribe(
         self: &Arc<Self>,
         listener: Arc<dyn Listener<K>>,
         errors: WatchErrors,
     ) -> Subscription<K> {
         let subscriber = Arc::new(Subscriber { listener, errors });
-        self.outlet.lock().add(subscriber.clone(), &self.contents);
+        self.publisher.lock().add(subscriber.clone(), &self.contents);
         Subscription { feed: self.clone(), subscriber }
     }
 
     /// `follower` hears of each change after `catch_up`, during which the store does not change.
     pub(super) fn add_follower(&self, follower: Weak<dyn Listener<K>>, catch_up: impl FnOnce()) {
-        let mut outlet = self.outlet.lock();
+        let mut publisher = self.publisher.lock();
         catch_up();
-        outlet.followers.push(follower);
+        publisher.followers.push(follower);
     }
 
     async fn drive(&self) {
@@ -184,19 +188,20 @@ impl<K: Object> Feed<K> {
         let steps = running.get_or_insert_with(|| self.start());
         let follow = async {
             while let Some(step) = steps.next(|object| self.deduplicate(object)).await {
-                let outlet = &mut *self.outlet.lock();
+                let publisher = &mut *self.publisher.lock();
                 match step {
-                    Step::Apply(watch, item) => self.apply(outlet, watch, item, false),
-                    Step::Delete(watch, item) => self.apply(outlet, watch, item, true),
-                    Step::Lists(lists) => self.apply_lists(outlet, lists),
-                    Step::Failure(watch, error) => self.note_failure(outlet, watch, &error),
+                    Step::Apply(watch, item) => self.apply(publisher, watch, item, false),
+                    Step::Delete(watch, item) => self.apply(publisher, watch, item, true),
+                    Step::Lists(lists) => self.apply_lists(publisher, lists),
+                    Step::Failure(watch, error) => self.record_failure(publisher, watch, &error),
                 }
             }
         };
         tokio::select! {
             biased;
-            // Ahead of `follow`, so that a request is never taken for the date of a later list.
-            () = self.date_lists() => {}
+            // Polled before `follow`. Otherwise the version of an old watch request could be
+            // reported after a newer list, and be taken for that list's.
+            () = self.report_resume_versions() => {}
             () = follow => {}
         }
     }
@@ -210,22 +215,24 @@ impl<K: Object> Feed<K> {
             let open = move || open(&watch, config.clone(), feeds_store);
             follow(state, open, move |events| wrappers.wrap(events))
         };
-        let stream = self.stream.lock().take().map(|events| undated(self.wrappers.wrap(events)));
+        let stream =
+            self.stream.lock().take().map(|events| without_origin(self.wrappers.wrap(events)));
         let watches = self.watches.iter().map(follow).chain(stream).collect();
         Steps::new(self.status.clone(), began, watches)
     }
 
     /// No event tells the revision of a list, but the request for the next watch does.
-    async fn date_lists(&self) {
+    async fn report_resume_versions(&self) {
         let [watch] = &self.watches[..] else { return pending().await };
         loop {
             watch.state.requested.notified().await;
             let Some((_, latest)) = *watch.state.watched_from.lock() else { continue };
-            self.outlet.lock().date_list(latest);
+            self.publisher.lock().record_resume_version(latest);
         }
     }
 
-    /// The store's copy of a listed object that has not changed, so that a relist doubles no memory.
+    /// The store's copy of a listed object that has not changed, so that a relist doubles no
+    /// memory.
     fn deduplicate(&self, object: K) -> Arc<K> {
         let stored = self.contents.entry_like(object.meta()).readable;
         let same = stored.filter(|stored| is_same_version(stored.meta(), object.meta()));
@@ -236,21 +243,22 @@ impl<K: Object> Feed<K> {
         self.states[watch].namespace.as_deref()
     }
 
-    fn apply(&self, outlet: &mut Outlet<K>, watch: usize, item: Item<K>, is_delete: bool) {
+    fn apply(&self, publisher: &mut Publisher<K>, watch: usize, item: Item<K>, is_delete: bool) {
         let (state, meta) = (&self.states[watch], meta_of(&item));
         let name = meta.name.as_deref().unwrap_or_default();
         let (awaited, revision) =
             (Awaited::object(meta.namespace.as_deref(), name), revision_in(meta));
         if is_delete {
-            self.publish(outlet, Batch::deleted(&self.contents, state, item));
+            self.publish(publisher, Batch::deleted(&self.contents, state, item));
         } else if !revision.is_some_and(|revision| state.progress.is_outdated(revision)) {
-            self.publish(outlet, Batch::applied(&self.contents, state, item));
+            self.publish(publisher, Batch::applied(&self.contents, state, item));
         }
+        // Only now that the store has the event, since this wakes the runs that wait for it.
         state.progress.reach(revision.unwrap_or_default());
-        state.progress.note_event(awaited);
+        state.progress.record_event(awaited);
     }
 
-    fn apply_lists(&self, outlet: &mut Outlet<K>, lists: Vec<List<K>>) {
+    fn apply_lists(&self, publisher: &mut Publisher<K>, lists: Vec<List<K>>) {
         // A controller may have started without it.
         let is_late = || self.status.all_watches(WatchState::has_been_out_of_reach);
         let kind = match self.status.has_listed() {
@@ -258,52 +266,53 @@ impl<K: Object> Feed<K> {
             true if lists.iter().all(|list| list.origin.was_requested) => ListKind::Requested,
             _ => ListKind::AfterBreak,
         };
-        let (mut batch, mut summaries) = (Batch::new(Cause::List(kind)), Vec::new());
+        let (mut batch, mut summaries) =
+            (Batch::new(&self.contents, Cause::List(kind)), Vec::new());
         for List { watch, origin, items } in lists {
             let newest = items.iter().filter_map(|item| revision_in(meta_of(item))).max();
             summaries.push((watch, newest.unwrap_or_default(), origin.began));
             batch.add_list(&self.contents, &self.states[watch], self.namespace_of(watch), items);
         }
-        self.publish(outlet, batch);
+        self.publish(publisher, batch);
         for (watch, newest, began) in summaries {
-            self.states[watch].progress.note_list(newest, began);
+            self.states[watch].progress.record_list(newest, began);
         }
         self.status.set_listed(true);
     }
 
-    fn publish(&self, outlet: &mut Outlet<K>, batch: Batch<K>) {
+    fn publish(&self, publisher: &mut Publisher<K>, batch: Batch<K>) {
         for change in batch.unreadable.iter().filter(|it| it.before.unreadable.is_none()) {
             let (kind, object, cause) = (&self.status.kind, &change.now.key, &change.now.cause);
             tracing::warn!(kind, %object, cause, "an object is set aside until it changes");
         }
-        outlet.publish(&self.contents, batch);
+        publisher.publish(&self.contents, batch);
     }
 
-    fn note_failure(&self, outlet: &Outlet<K>, watch: usize, error: &watcher::Error) {
+    fn record_failure(&self, publisher: &Publisher<K>, watch: usize, error: &watcher::Error) {
         let state = &self.states[watch];
-        outlet.report(error, state);
-        // A store with no objects of a kind that is not installed is up to date. One that has some keeps
-        // them: the server may only have stopped to serve this version of the kind.
+        publisher.report(error, state);
+        // A store with no objects of a kind that is not installed is up to date. One that has some
+        // keeps them: the server may only have stopped to serve this version of the kind.
         if let Some(Refusal::NotInstalled(began)) = state.refusal()
             && self.contents.entries(self.namespace_of(watch)).is_empty()
         {
-            state.note_not_installed(began);
+            state.record_not_installed(began);
         }
     }
 }
 
 impl<K: Object> AnyStore for Feed<K> {
-    fn stamp(&self, namespace: Option<&str>, name: &str) -> Option<Stamp> {
-        self.contents.stamp(namespace, name)
+    fn version_of(&self, namespace: Option<&str>, name: &str) -> Option<ObjectVersion> {
+        self.contents.version_of(namespace, name)
     }
 
-    fn stamps(&self, namespace: Option<&str>) -> Vec<Stamp> {
+    fn versions(&self, namespace: Option<&str>) -> Vec<ObjectVersion> {
         let entries = self.contents.entries(namespace);
-        entries.iter().filter_map(|entry| entry.meta().map(Stamp::of_metadata)).collect()
+        entries.iter().filter_map(|entry| entry.meta().map(ObjectVersion::of_metadata)).collect()
     }
 
     fn between_events(&self, change: &dyn Fn()) {
-        let _no_step = self.outlet.lock();
+        let _no_step = self.publisher.lock();
         change();
     }
 }
@@ -314,8 +323,8 @@ pub struct Subscription<K: Object> {
 }
 
 impl<K: Object> Subscription<K> {
-    /// Follows the watch, or stands by while another subscriber does. Returns if a stream ends, which
-    /// only one of the user's can.
+    /// Follows the watch, or stands by while another subscriber does. Returns if a stream ends,
+    /// which only one of the user's can.
     pub async fn drive(&self) {
         self.feed.drive().await;
     }
@@ -323,11 +332,11 @@ impl<K: Object> Subscription<K> {
 
 impl<K: Object> Drop for Subscription<K> {
     fn drop(&mut self) {
-        let Feed { outlet, running, watches, status, .. } = &*self.feed;
-        let mut outlet = outlet.lock();
-        outlet.subscribers.retain(|other| !Arc::ptr_eq(other, &self.subscriber));
+        let Feed { publisher, running, watches, status, .. } = &*self.feed;
+        let mut publisher = publisher.lock();
+        publisher.subscribers.retain(|other| !Arc::ptr_eq(other, &self.subscriber));
         // A stream of the user's could not be started again.
-        if outlet.subscribers.is_empty()
+        if publisher.subscribers.is_empty()
             && !watches.is_empty()
             && let Ok(mut running) = running.try_lock()
         {

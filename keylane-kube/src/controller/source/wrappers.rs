@@ -9,6 +9,7 @@ use kube::api::ObjectMeta;
 use kube::runtime::watcher::{self, Event};
 use parking_lot::Mutex;
 
+use crate::controller::object::slim_metadata;
 use crate::controller::watch::{Events, Unreadable};
 use crate::panics::catch;
 
@@ -37,10 +38,11 @@ impl<K: Resource + Send + 'static> Wrappers<K> {
         self.0.lock().is_empty()
     }
 
-    /// A panic is put down to the object that the wrappers took last, which then counts as unreadable.
+    /// A panic is put down to the object that the wrappers took last, which then counts as
+    /// unreadable.
     ///
-    /// They are polled on, so that nothing which they hold is lost. One that cannot go on after a panic
-    /// shows that with a second, and is made anew.
+    /// They are polled on, so that nothing which they hold is lost. One that cannot go on after a
+    /// panic shows that with a second, and is made anew.
     pub fn wrap(self: &Arc<Self>, events: Events<K>) -> Events<K> {
         if self.is_empty() {
             return events;
@@ -85,18 +87,11 @@ impl<K: Resource> Input<K> {
     }
 }
 
-/// All but the parts that can be most of an object, since this is copied for every event.
+/// What is needed to set an object aside. This is copied for every event, so it is kept small.
 fn essentials(meta: &ObjectMeta) -> ObjectMeta {
     ObjectMeta {
-        namespace: meta.namespace.clone(),
-        name: meta.name.clone(),
-        uid: meta.uid.clone(),
-        resource_version: meta.resource_version.clone(),
-        generation: meta.generation,
-        deletion_timestamp: meta.deletion_timestamp.clone(),
         finalizers: meta.finalizers.clone(),
-        labels: meta.labels.clone(),
         owner_references: meta.owner_references.clone(),
-        ..ObjectMeta::default()
+        ..slim_metadata(meta)
     }
 }

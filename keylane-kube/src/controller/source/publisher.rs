@@ -6,7 +6,8 @@ use std::sync::{Arc, Weak};
 use kube::runtime::reflector::store::Writer;
 use kube::runtime::watcher::{self, Event};
 
-use super::change::{Batch, Change};
+use super::batch::Batch;
+use super::change::Change;
 use super::contents::Contents;
 use crate::ObjectKey;
 use crate::controller::object::Object;
@@ -23,10 +24,11 @@ pub trait Listener<K>: Send + Sync {
     /// Works out what `batch` means, before the store has it.
     fn stage(&self, batch: &Batch<K>) -> Box<dyn Staged + '_>;
     /// Records the version from which the watch resumed.
-    fn date_list(&self, _revision: u64) {}
+    fn record_resume_version(&self, _revision: u64) {}
 }
 
-/// One batch on its way through one controller. The steps are apart because several share the store.
+/// One batch on its way through one listener. Several listeners share the store, so all commit
+/// around one write of it, and only then does each enqueue.
 pub trait Staged {
     fn commit(&mut self, write_store: &mut dyn FnMut()) {
         write_store();
@@ -35,7 +37,7 @@ pub trait Staged {
     fn enqueue(&self);
 }
 
-pub struct Outlet<K: Object> {
+pub struct Publisher<K: Object> {
     writer: Writer<K>,
     has_filled: bool,
     pub subscribers: Vec<Arc<Subscriber<K>>>,
@@ -43,7 +45,7 @@ pub struct Outlet<K: Object> {
     pub followers: Vec<Weak<dyn Listener<K>>>,
 }
 
-impl<K: Object> Outlet<K> {
+impl<K: Object> Publisher<K> {
     pub fn new(writer: Writer<K>, readers: Weak<dyn Listener<K>>) -> Self {
         Self { writer, has_filled: false, subscribers: Vec::new(), followers: vec![readers] }
     }
@@ -63,8 +65,10 @@ impl<K: Object> Outlet<K> {
         self.subscribers.iter().for_each(|subscriber| subscriber.errors.report(error, Some(watch)));
     }
 
-    pub fn date_list(&self, revision: u64) {
-        self.subscribers.iter().for_each(|subscriber| subscriber.listener.date_list(revision));
+    pub fn record_resume_version(&self, revision: u64) {
+        self.subscribers
+            .iter()
+            .for_each(|subscriber| subscriber.listener.record_resume_version(revision));
     }
 
     /// Changes the limits, then the indexes and the store, and then the queues.
@@ -82,14 +86,15 @@ impl<K: Object> Outlet<K> {
             .chain(batch.gone_unread.iter().map(|it| it.key.clone()))
             .collect();
         let unreadable = std::mem::take(&mut batch.unreadable);
-        batch.gone.iter().for_each(|object| contents.note_stored(object.meta(), false));
-        batch.present.iter().for_each(|change| contents.note_stored(change.now.meta(), true));
+        batch.gone.iter().for_each(|object| contents.record_stored(object.meta(), false));
+        batch.present.iter().for_each(|change| contents.record_stored(change.now.meta(), true));
 
         self.has_filled |= fills;
         let writer = &mut self.writer;
         let mut events = if fills { buffer(batch, writer) } else { edits(batch) };
         commit(&mut staged, &mut || {
-            // Marked first and cleared last, so that nobody takes an old version for the present one.
+            // Marked first and cleared last, so that nobody takes an old version for the present
+            // one.
             unreadable.iter().for_each(|it| {
                 contents.unreadables.insert(it.now.clone(), it.before.readable.is_some())
             });
@@ -100,8 +105,8 @@ impl<K: Object> Outlet<K> {
     }
 }
 
-/// Hands a whole list to the writer, and returns the event that makes the store show it. Each object
-/// is dropped as the writer copies it, so that the list is in memory only once.
+/// Hands a whole list to the writer, and returns the event that makes the store show it. Each
+/// object is dropped as the writer copies it, so that the list is in memory only once.
 fn buffer<K: Object>(batch: Batch<K>, writer: &mut Writer<K>) -> Vec<Event<K>> {
     writer.apply_watcher_event(&Event::Init);
     for Change { now, .. } in batch.present {
