@@ -4,11 +4,12 @@ use std::convert::identity;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread;
+use std::time::Duration;
 
 use super::shared::{Inner, Shared};
 use crate::explain::text::cut;
 use crate::queue::action::Action;
-use crate::queue::outcome::{Next, Outcome};
+use crate::queue::outcome::{Next, Outcome, Terms, Verdict};
 use crate::queue::state::{Finished, Now, Started};
 use crate::queue::store::RunId;
 use crate::time::Tick;
@@ -55,30 +56,52 @@ impl<K: Send + 'static> RunGuard<K> {
     #[track_caller]
     fn finish_then(&mut self, action: Action, starts_next: bool, start_next: impl StartNext<K>) {
         let Some(run) = self.run else { return };
-        let has_no_audience = self.shared.hooks.on_run_end.is_empty();
-        match action {
-            Action { next: Next::Nothing, terms, reason: None }
-                if terms.outcome == Outcome::Done && has_no_audience =>
-            {
+        let Action { next, terms, reason } =
+            self.shared.report_end(run, self.failures, action, true);
+        let is_success = terms.verdict == Verdict::Success && reason.is_none();
+        match next {
+            Next::Nothing if is_success && terms.outcome == Outcome::Done => {
                 self.finish_done(run, starts_next, start_next);
             }
-            // Taken apart, so that the short path need not build the action in memory.
-            Action { next, terms, reason } => {
-                self.finish_with_more(run, Action { next, terms, reason }, start_next);
+            Next::Requeue(delay) if is_success && !delay.is_zero() => {
+                self.finish_requeue(run, delay, terms, start_next);
             }
+            next => self.finish_with_more(run, Action { next, terms, reason }, start_next),
         }
     }
 
     fn finish_done(&mut self, run: RunId, starts_next: bool, start_next: impl StartNext<K>) {
+        self.finish_success(run, (None, Terms::of(Outcome::Done)), !starts_next, start_next);
+    }
+
+    fn finish_requeue(
+        &mut self,
+        run: RunId,
+        delay: Duration,
+        terms: Terms,
+        start_next: impl StartNext<K>,
+    ) {
+        self.finish_success(run, (Some(delay), terms), false, start_next);
+    }
+
+    /// Inlined into the two above, so that each keeps only its own case.
+    #[inline(always)]
+    fn finish_success(
+        &mut self,
+        run: RunId,
+        (delay, terms): (Option<Duration>, Terms),
+        may_be_untimed: bool,
+        start_next: impl StartNext<K>,
+    ) {
         self.run = None;
         // Declared outside the step, so that it is dropped outside the mutex even in a panic.
         let mut _key = None;
         self.shared.quick_step(
             &mut self.shared.now(),
-            |state| !starts_next && state.can_finish_untimed(run),
+            |state| may_be_untimed && state.can_finish_untimed(run),
             #[inline(always)]
             |inner, now| {
-                _key = inner.state.finish_done(run, now);
+                _key = inner.state.finish_success(run, delay, terms, now);
                 if let Some((run, failures)) = start_next(inner, now) {
                     (self.run, self.failures) = (Some(run), failures);
                 }
@@ -89,7 +112,6 @@ impl<K: Send + 'static> RunGuard<K> {
 
     #[track_caller]
     fn finish_with_more(&mut self, run: RunId, action: Action, start_next: impl StartNext<K>) {
-        self.shared.report_end(run, self.failures, &action, true);
         self.run = None;
         let (reason, Action { next, terms, .. }) = (action.reason().map(cut), action);
         let (mut awaited, mut _key, mut watcher) = (None, None, None);
@@ -146,10 +168,9 @@ impl<K> RunGuard<K> {
 
     #[cold]
     fn abandon(&self, run: RunId) {
-        let retry = Next::Retry(std::time::Duration::ZERO);
+        let retry = Next::Retry(Duration::ZERO);
         let outcome = if thread::panicking() { Outcome::Panic } else { Outcome::Cancelled };
-        let action = Action::failure(outcome);
-        self.shared.report_end(run, self.failures, &action, false);
+        let action = self.shared.report_end(run, self.failures, Action::failure(outcome), false);
         self.shared.step(|inner, now| inner.state.finish(run, retry, action.terms, None, now));
     }
 }

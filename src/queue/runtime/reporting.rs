@@ -14,13 +14,23 @@ impl<K> Shared<K> {
     /// For a run that still holds its key, so that the reports of one key come in order, and a
     /// drain waits for them. A panic in here is caught.
     #[inline(always)]
-    pub(super) fn report_end(&self, run: RunId, failures: u32, action: &Action, may_log: bool) {
+    pub(super) fn report_end(
+        &self,
+        run: RunId,
+        failures: u32,
+        action: Action,
+        may_log: bool,
+    ) -> Action {
         let is_grave =
             matches!(action.outcome(), Outcome::Panic | Outcome::Timeout | Outcome::GiveUp);
         let logs = may_log && (is_grave || action.terms.has_error);
         if logs || !self.hooks.on_run_end.is_empty() {
-            self.tell_of_end(run, failures, action, logs);
+            // Moved, so that the action of a run with no audience need not be built in memory.
+            let reported = action;
+            self.tell_of_end(run, failures, &reported, logs);
+            return reported;
         }
+        action
     }
 
     #[inline(never)]

@@ -16,7 +16,7 @@ use crate::queue::state::{Now, Started, State};
 use crate::queue::store::RunId;
 use crate::sync::signal::{Listener, Signal};
 use crate::sync::{Mutex, MutexGuard};
-use crate::time::{Clock, Tick};
+use crate::time::Clock;
 
 pub(crate) struct Shared<K> {
     inner: Mutex<Inner<K>>,
@@ -47,8 +47,6 @@ pub(crate) struct Inner<K> {
     /// Whether anybody may wait or observe, so that a step has to be followed up. Whoever begins to
     /// wait sets it.
     pub(crate) is_attended: bool,
-    /// The latest time that a step has had.
-    latest: Tick,
 }
 
 impl<K> Inner<K> {
@@ -96,7 +94,6 @@ impl<K> Shared<K> {
                 runners: WaitList::default(),
                 idle_is_awaited: false,
                 is_attended: series.is_some(),
-                latest: Tick::START,
             }),
             hasher: DefaultHashBuilder::default(),
             clock: Clock::new(),
@@ -138,10 +135,7 @@ impl<K> Shared<K> {
     #[inline(always)]
     pub(crate) fn step<R>(&self, step: impl FnOnce(&mut Inner<K>, &mut Now<'_>) -> R) -> R {
         let now = &mut self.now();
-        let mut inner = self.lock(now, |_| false);
-        if inner.state.is_behind() {
-            inner = self.catch_up_fully(inner, now);
-        }
+        let mut inner = self.lock(now, |_| false, false);
         let result = step(&mut inner, now);
         self.unlock(inner, now, || result)
     }
@@ -159,10 +153,7 @@ impl<K> Shared<K> {
         step: impl FnOnce(&mut Inner<K>, &mut Now<'_>) -> T,
         wrap: impl FnOnce(T) -> R,
     ) -> R {
-        let mut inner = self.lock(now, is_untimed);
-        if inner.state.is_behind() && !inner.state.may_lag() {
-            inner = self.catch_up_fully(inner, now);
-        }
+        let mut inner = self.lock(now, is_untimed, true);
         let result = step(&mut inner, now);
         self.unlock(inner, now, || wrap(result))
     }
@@ -174,21 +165,25 @@ impl<K> Shared<K> {
         look(&self.inner.lock().state, now)
     }
 
+    /// Takes the mutex, and catches up with the clock unless the step `is_untimed`. If that takes more than one
+    /// part, it lets other callers in between them, or leaves the rest if the step `may_lag`.
     #[inline(always)]
     fn lock(
         &self,
         now: &mut Now<'_>,
         is_untimed: impl FnOnce(&State<K>) -> bool,
+        may_lag: bool,
     ) -> MutexGuard<'_, Inner<K>> {
         let mut inner = self.inner.lock();
-        now.align_with(&mut inner.latest);
         if inner.state.has_deadlines() && (inner.is_attended || !is_untimed(&inner.state)) {
             inner.state.catch_up(now);
+            if inner.state.is_behind() && !(may_lag && inner.state.may_lag()) {
+                return self.catch_up_fully(inner, now);
+            }
         }
         inner
     }
 
-    /// Lets other callers in between its parts.
     #[cold]
     fn catch_up_fully<'a>(
         &'a self,
@@ -196,9 +191,9 @@ impl<K> Shared<K> {
         now: &mut Now<'_>,
     ) -> MutexGuard<'a, Inner<K>> {
         while inner.state.is_behind() {
-            now.align_with(&mut inner.latest);
             drop(inner);
-            inner = self.lock(now, |_| false);
+            inner = self.inner.lock();
+            inner.state.catch_up(now);
         }
         inner
     }
@@ -206,11 +201,10 @@ impl<K> Shared<K> {
     #[inline(always)]
     fn unlock<R>(
         &self,
-        mut inner: MutexGuard<'_, Inner<K>>,
+        inner: MutexGuard<'_, Inner<K>>,
         now: &mut Now<'_>,
         result: impl FnOnce() -> R,
     ) -> R {
-        now.align_with(&mut inner.latest);
         if !inner.is_attended && inner.state.discards.is_empty() {
             drop(inner);
             return result();
@@ -253,7 +247,6 @@ impl<K> Shared<K> {
         }
         let report = inner.state.take_report(now);
         inner.is_attended = inner.has_waiters() || report.is_some();
-        now.align_with(&mut inner.latest);
         let _discards = std::mem::take(&mut inner.state.discards);
         drop(guard);
 

@@ -27,7 +27,7 @@ impl<K> State<K> {
 
     #[inline(always)]
     fn has_more_than_timers(&self) -> bool {
-        self.has_chores | self.is_behind | !self.reminders.is_empty()
+        self.has_chores || !self.reminders.is_empty()
     }
 
     #[inline(always)]
@@ -47,10 +47,10 @@ impl<K> State<K> {
         !self.has_more_than_timers() && self.no_timer_can_overtake()
     }
 
-    /// Whether `finish_done` comes to the same without `catch_up`.
+    /// Whether a `done` comes to the same without `catch_up`.
     #[inline(always)]
     pub(crate) fn can_finish_untimed(&self, run: RunId) -> bool {
-        !self.has_more_than_timers() && !self.settings.has_labels && self.just_leaves(run)
+        !self.has_more_than_timers() && !self.settings.has_labels && self.is_plain(run)
     }
 
     /// Whether a key is in line that would still be next if every timer ran out.
@@ -63,11 +63,14 @@ impl<K> State<K> {
 
     #[inline(always)]
     pub(crate) fn catch_up(&mut self, now: &mut Now<'_>) {
-        let tick = now.get();
+        self.latest = now.get_no_earlier_than(self.latest);
         if self.has_chores {
-            self.do_chores(tick);
+            self.do_chores();
         }
-        self.is_behind = self.next_deadline() <= tick && self.fire_some(now);
+        if self.next_deadline() <= self.latest {
+            self.is_behind = self.fire_some(now);
+            self.has_chores |= self.is_behind;
+        }
     }
 
     #[inline]
@@ -76,15 +79,17 @@ impl<K> State<K> {
         self.reminders.first().map_or(timer, |&(at, _)| at.min(timer))
     }
 
-    #[inline(never)]
-    fn do_chores(&mut self, now: Tick) {
+    #[inline]
+    fn do_chores(&mut self) {
         if self.settings.has_tenants {
-            self.order.rotation.advance_to(now);
+            self.order.rotation.advance_to(self.latest);
         }
         if self.departed.has_reviews() {
-            self.departed.review(now, &mut self.discards);
+            self.departed.review(self.latest, &mut self.discards);
         }
-        self.has_chores = self.settings.has_tenants || self.departed.has_reviews();
+        self.is_behind = false;
+        // Observers and a meter need the times of all steps to be in order.
+        self.has_chores = self.is_observed || self.meter.is_some() || self.departed.has_reviews();
     }
 
     /// Fires them in their order, a timer before a reminder of the same time. Says whether more have run out.

@@ -110,8 +110,10 @@ pub(super) struct State<K> {
     /// Whether a hand-out has more to consider than the keys in line: a meter, a tuning, woken runs, or
     /// blocked ones.
     is_contested: bool,
-    /// Whether a step has to catch up on more than timers.
+    /// Whether a step has to catch up although no timer or reminder is set.
     has_chores: bool,
+    /// The time up to which the last step has caught up.
+    latest: Tick,
     /// Whether timers have run out that the last step had no time for.
     is_behind: bool,
     /// The last timer whose key could go ahead of the plain `Normal` keys is due no later than this.
@@ -158,7 +160,8 @@ impl<K> State<K> {
             rng: Rng::with_seed(seed),
             is_observed: keeps_times || tuner.is_some() || settings.has_tenants,
             is_contested: settings.rate.is_some() || tuner.is_some(),
-            has_chores: settings.has_tenants,
+            has_chores: true,
+            latest: Tick::START,
             is_behind: false,
             last_overtaker: Tick::START,
             tally: reports.then(Box::default),

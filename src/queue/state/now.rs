@@ -23,13 +23,11 @@ impl<'a> Now<'a> {
     }
 
     /// Keeps time from going backwards. Between a reading and its step, another thread may have taken a
-    /// step with a later one, which is `latest`. If this has been read, both become the later of the two.
+    /// step with a later one.
     #[inline(always)]
-    pub(crate) fn align_with(&mut self, latest: &mut Tick) {
-        if let Some(tick) = &mut self.tick {
-            *tick = (*tick).max(*latest);
-            *latest = *tick;
-        }
+    pub(super) fn get_no_earlier_than(&mut self, latest: Tick) -> Tick {
+        let tick = self.get().max(latest);
+        *self.tick.insert(tick)
     }
 
     #[inline]

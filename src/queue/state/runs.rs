@@ -91,29 +91,47 @@ impl<K: Clone> State<K> {
 }
 
 impl<K> State<K> {
-    /// Ends a run whose action is a plain `done`.
+    /// As `finish`, for what most runs end in: a success that has no reason, and asks for no further run or
+    /// for one after a `delay` that is not zero.
     #[inline(always)]
-    pub(crate) fn finish_done(&mut self, run_id: RunId, now: &mut Now<'_>) -> Option<K>
+    pub(crate) fn finish_success(
+        &mut self,
+        run: RunId,
+        delay: Option<Duration>,
+        terms: Terms,
+        now: &mut Now<'_>,
+    ) -> Option<K>
     where
         K: Send + 'static,
     {
-        const DONE: Terms = Terms::of(Outcome::Done);
-        if !self.just_leaves(run_id) {
+        if !self.is_plain(run) {
             self.learn_to_box_keys();
-            return self.finish(run_id, Next::Nothing, DONE, None, now).key;
+            return self
+                .finish(run, delay.map_or(Next::Nothing, Next::Requeue), terms, None, now)
+                .key;
         }
-        let id = self.keys.run(run_id).0;
-        self.end_run(run_id, DONE, now);
-        Some(self.forget(id))
+        let id = self.keys.run(run).0;
+        let Some(delay) = delay else {
+            self.end_run(run, terms, now);
+            return Some(self.forget(id));
+        };
+        self.requeue(run, delay, terms, now);
+        self.end_run(run, terms, now);
+        self.keys.set_activity(id, Activity::Resting);
+        self.keys[id].set_last_outcome(Some(terms.outcome));
+        if let Some(stamps) = self.keys.stamps_mut(id) {
+            stamps.last_run_ended = now.get();
+        }
+        None
     }
 
-    /// Whether a `done` has nothing to do but to delete the run's key.
+    /// Whether nothing but its action decides what becomes of a run's key.
     #[inline(always)]
-    pub(super) fn just_leaves(&self, run: RunId) -> bool {
+    pub(super) fn is_plain(&self, run: RunId) -> bool {
         let (id, run) = self.keys.run(run);
         let entry = &self.keys[id];
         entry.location() == Location::Nowhere
-            && !(run.is_awaited | run.is_linked | entry.has_extra())
+            && !(run.is_awaited | run.is_linked | run.removed | entry.has_extra())
     }
 
     pub(crate) fn finish(
