@@ -293,7 +293,7 @@ impl<K: Hash + Eq + Clone> WorkQueue<K> {
         if self.shared.hooks.has_labels() {
             return self.arrive_labelled(key, enter);
         }
-        enter(&mut Arrival { hash: self.shared.hash(&key), key: Some(key), labels: None })
+        enter(&mut self.unlabelled(key))
     }
 
     #[inline(never)]
@@ -305,18 +305,26 @@ impl<K: Hash + Eq + Clone> WorkQueue<K> {
 
     #[inline(always)]
     fn request(&self, key: K, timing: Timing) {
-        self.arrive(
-            key,
+        // Not through `arrive`, whose closure would keep a constant `timing` in memory for both ways.
+        if self.shared.hooks.has_labels() {
+            return self.arrive_labelled(key, move |arrival| self.enter(arrival, timing));
+        }
+        self.enter(&mut self.unlabelled(key), timing);
+    }
+
+    #[inline(always)]
+    fn unlabelled(&self, key: K) -> Arrival<'static, K> {
+        Arrival { hash: self.shared.hash(&key), key: Some(key), labels: None }
+    }
+
+    #[inline(always)]
+    fn enter(&self, arrival: &mut Arrival<'_, K>, timing: Timing) {
+        self.shared.quick_step(
+            &mut self.shared.now(),
+            |_| false,
             #[inline(always)]
-            |arrival| {
-                self.shared.quick_step(
-                    &mut self.shared.now(),
-                    |_| false,
-                    #[inline(always)]
-                    |inner, now| inner.state.request(arrival, timing, now),
-                    identity,
-                )
-            },
+            move |inner, now| inner.state.request(arrival, timing, now),
+            identity,
         );
     }
 }

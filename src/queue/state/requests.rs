@@ -46,6 +46,8 @@ impl<K: Eq> State<K> {
                 };
                 self.observe_due(id, Tick::START, now);
             }
+            // Built anew, so that the short way need not have it in memory.
+            Timing::Add(options) => _ = self.merge(known, arrival, Timing::Add(options), now),
             timing => _ = self.merge(known, arrival, timing, now),
         }
     }
