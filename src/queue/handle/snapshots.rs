@@ -47,7 +47,7 @@ impl<K: Hash + Eq + Clone> WorkQueue<K> {
         while !scan.is_finished() {
             self.shared.step(|inner, _| {
                 for (key, summary) in inner.state.scan_part(&mut scan, start) {
-                    let age = (summary.worked.or(summary.elapsed), Reverse(summary.place));
+                    let age = (summary.worked.or(summary.elapsed), Reverse(summary.seq));
                     match (summary.state, summary.cause) {
                         (KeyState::Running, Cause::Running) => running.offer(age, key),
                         (KeyState::Running, _) => aside.offer(age, key),
@@ -68,9 +68,9 @@ impl<K: Hash + Eq + Clone> WorkQueue<K> {
         }
 
         let mut dependent = Shortlist::new();
-        let departed =
-            self.shared.step(|inner, _| Vec::from_iter(inner.state.departed_dependents()));
-        for part in departed.chunks(KEYS_PER_LOCK) {
+        let tombstones =
+            self.shared.step(|inner, _| Vec::from_iter(inner.state.resting_dependents()));
+        for part in tombstones.chunks(KEYS_PER_LOCK) {
             self.shared.step(|inner, _| {
                 for (key, rank) in
                     part.iter().filter_map(|id| inner.state.resting_dependent(*id, start))

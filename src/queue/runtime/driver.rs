@@ -33,10 +33,10 @@ pub(super) struct Driver {
     /// Boxed, so that a run that never waits on this crate does not pay for it.
     rest: Option<Box<Rest>>,
     /// Kept from poll to poll while the queue depends on the end of an unknown wait.
-    patience: Option<Box<Patience>>,
+    wait_timeout: Option<Box<WaitTimeout>>,
 }
 
-struct Patience {
+struct WaitTimeout {
     ends: Tick,
     alarm: Alarm,
     /// `Waits::ended` when it began.
@@ -53,14 +53,14 @@ struct Rest {
 impl Driver {
     #[inline]
     pub(super) fn new<K: Send + 'static>(shared: &Arc<Shared<K>>, run: RunId) -> Self {
-        Self { context: RunContext::of_run(shared.clone(), run), rest: None, patience: None }
+        Self { context: RunContext::of_run(shared.clone(), run), rest: None, wait_timeout: None }
     }
 
     /// For the next run of the same task.
     #[inline]
     pub(super) fn restart(&mut self, run: RunId) {
         if self.context.link().is_some() {
-            (self.rest, self.patience) = (None, None);
+            (self.rest, self.wait_timeout) = (None, None);
         }
         self.context.restart(run);
     }
@@ -91,9 +91,9 @@ impl Driver {
         };
         match link.set_task(cx.waker()).0 {
             WorkerState::AtWork => {}
-            // Nothing that the run waits for has woken it, but perhaps its patience has run out.
+            // Nothing that the run waits for has woken it, but perhaps its wait has timed out.
             WorkerState::Blocked
-                if self.patience.as_ref().is_some_and(|it| it.ends <= shared.clock.now()) =>
+                if self.wait_timeout.as_ref().is_some_and(|it| it.ends <= shared.clock.now()) =>
             {
                 let waits = Waits { are_all: true, ..rest.waits };
                 self.begin_rest(shared, waits, cx);
@@ -113,7 +113,7 @@ impl Driver {
         Poll::Ready(rest.map_or(Duration::ZERO, |rest| shared.clock.now().since(rest.since)))
     }
 
-    /// If this is pending, the caller has to pass `waits` on to `note_pending`, or end the run.
+    /// If this is pending, the caller has to pass `waits` on to `record_pending`, or end the run.
     #[inline(always)]
     pub(super) fn poll<T>(
         &mut self,
@@ -126,7 +126,7 @@ impl Driver {
 
     /// Says whether the run has lent its worker.
     #[inline]
-    pub(super) fn note_pending<K>(
+    pub(super) fn record_pending<K>(
         &mut self,
         shared: &Shared<K>,
         waits: Option<Waits>,
@@ -139,7 +139,7 @@ impl Driver {
             Some(_) if !coop::has_budget_remaining() => cx.waker().wake_by_ref(),
             Some(waits) => self.begin_rest(shared, waits, cx),
             None => {
-                self.patience = None;
+                self.wait_timeout = None;
                 if is_woken {
                     cx.waker().wake_by_ref();
                 }
@@ -164,13 +164,14 @@ impl Driver {
         });
         self.rest = Some(Box::new(Rest { waits, is_suspended, since }));
 
-        let earlier = self.patience.take().filter(|patience| patience.ended_waits == waits.ended);
+        let earlier =
+            self.wait_timeout.take().filter(|wait_timeout| wait_timeout.ended_waits == waits.ended);
         if is_urgent && !waits.are_all {
-            let patience = self.patience.insert(earlier.unwrap_or_else(|| {
+            let wait_timeout = self.wait_timeout.insert(earlier.unwrap_or_else(|| {
                 let ends = since.after(LONGEST_UNKNOWN_WAIT);
-                Box::new(Patience { ends, alarm: Alarm::default(), ended_waits: waits.ended })
+                Box::new(WaitTimeout { ends, alarm: Alarm::default(), ended_waits: waits.ended })
             }));
-            if patience.alarm.poll_until(&shared.clock, patience.ends, cx).is_ready() {
+            if wait_timeout.alarm.poll_until(&shared.clock, wait_timeout.ends, cx).is_ready() {
                 cx.waker().wake_by_ref();
             }
         }
@@ -219,7 +220,7 @@ pub(super) async fn step_item_aside<K: Send + 'static, F: Future>(
         let polled =
             driver.poll(cx, &mut waits, |cx| aside.poll(at, cx, |cx| future.as_mut().poll(cx)));
         if polled.is_pending() {
-            driver.note_pending(shared, waits, cx);
+            driver.record_pending(shared, waits, cx);
         }
         polled
     })

@@ -1,4 +1,4 @@
-//! Publishing, outside the mutex, what the state's tally has counted under it.
+//! Publishing, outside the mutex, what the state's metrics has counted under it.
 //! `docs/monitoring.md` says what the series mean.
 
 #[cfg(feature = "metrics")]

@@ -80,8 +80,8 @@ impl<K> Shared<K> {
         }
     }
 
-    fn shielded(&self, culprit: &str, foreign_code: impl FnOnce()) {
-        if catch_unwind(AssertUnwindSafe(foreign_code)).is_err() {
+    fn shielded(&self, culprit: &str, user_code: impl FnOnce()) {
+        if catch_unwind(AssertUnwindSafe(user_code)).is_err() {
             tracing::error!(queue = self.hooks.name, "{culprit} panicked at the end of a run");
         }
     }

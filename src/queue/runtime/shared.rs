@@ -1,4 +1,11 @@
 //! The state machine under its mutex, and who is woken after each step.
+//!
+//! A *step* is one hold of the mutex. It catches up with the clock, makes one call of the state machine, and
+//! works out who can now go on. Invariants:
+//!
+//! - Whoever waits has set `is_attended` under the mutex, so no later step can miss it.
+//! - Wakers, destructors and the metrics recorder run only after the mutex is released. Any of them may call
+//!   back into the queue, or panic.
 
 use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;

@@ -168,7 +168,7 @@ impl<K, Fut: Future<Output: IntoAction>> Task<K, Fut> {
             this.driver.note_timeout();
             return Poll::Ready(Action::failure(Outcome::Timeout));
         }
-        if this.driver.note_pending(shared, waits, cx) {
+        if this.driver.record_pending(shared, waits, cx) {
             *this.alarm = Alarm::default();
         }
         self.unless_cut_by_shutdown()

@@ -50,8 +50,8 @@ impl<K> State<K> {
             Next::Advance(delay) => {
                 if before.advances < self.settings.max_advances {
                     advances = before.advances + 1;
-                    self.keys[id].place = run.place;
-                    self.note_if_overtaker(id);
+                    self.keys[id].seq = run.seq;
+                    self.record_if_overtaker(id);
                 }
                 Some((now.after(delay), Priority::High))
             }

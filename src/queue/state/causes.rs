@@ -4,10 +4,10 @@ use std::borrow::Borrow;
 use std::time::Duration;
 
 use super::State;
-use super::departed::{DepartureId, Memory};
 use super::messages::{KeyDetail, KeySummary};
 use super::now::Now;
 use super::records::Worker;
+use super::tombstones::{Memory, TombstoneId};
 use crate::Priority;
 use crate::context::{RunLink, WaitSite};
 use crate::explain::Cause;
@@ -15,7 +15,7 @@ use crate::explain::shortlist::KEYS_PER_LOCK;
 use crate::queue::explanation::LastRun;
 use crate::queue::outcome::Outcome;
 use crate::queue::status::{KeyState, KeyStatus};
-use crate::queue::store::{Failures, Id, NO_PLACE, RunId, Scan};
+use crate::queue::store::{Failures, Id, NO_SEQ, RunId, Scan};
 use crate::time::Tick;
 
 impl<K> State<K> {
@@ -25,7 +25,7 @@ impl<K> State<K> {
         Q: Eq + ?Sized,
     {
         let Some(id) = self.keys.find(hash, key) else {
-            return self.detail_of_departure(&self.departed.find(hash, key)?.1.memory, now.get());
+            return self.detail_of_tombstone(&self.tombstones.find(hash, key)?.1.memory, now.get());
         };
         Some(KeyDetail {
             summary: self.summary(id, now.get()),
@@ -38,7 +38,7 @@ impl<K> State<K> {
         })
     }
 
-    fn detail_of_departure(&self, memory: &Memory, now: Tick) -> Option<KeyDetail> {
+    fn detail_of_tombstone(&self, memory: &Memory, now: Tick) -> Option<KeyDetail> {
         let give_up = memory.give_up.as_ref().filter(|give_up| give_up.is_listed);
         let (state, cause) = match give_up {
             Some(_) => (KeyState::GivenUp, Cause::GivenUp),
@@ -49,7 +49,7 @@ impl<K> State<K> {
         let ended = (memory.give_up.as_ref().map(|it| (Outcome::GiveUp, it.at, &it.reason)))
             .or(memory.done.as_ref().map(|(at, reason)| (Outcome::Done, *at, reason)));
         let elapsed = ended.map(|(_, at, _)| now.since(at));
-        let (blocker, if_passed_over, worked, place) = (None, cause, None, NO_PLACE);
+        let (blocker, if_passed_over, worked, seq) = (None, cause, None, NO_SEQ);
         let last_run = ended.map(|(outcome, _, reason)| LastRun {
             outcome,
             reason: reason.clone(),
@@ -63,7 +63,7 @@ impl<K> State<K> {
                 if_passed_over,
                 elapsed,
                 worked,
-                place,
+                seq,
                 failures,
             },
             status: KeyStatus { state, priority, failures, due_in: None },
@@ -75,26 +75,26 @@ impl<K> State<K> {
         })
     }
 
-    pub(crate) fn given_up(&self) -> impl Iterator<Item = (DepartureId, &K)> {
-        self.departed.listed()
+    pub(crate) fn given_up(&self) -> impl Iterator<Item = (TombstoneId, &K)> {
+        self.tombstones.listed()
     }
 
     /// A key that is owed no run until a notification. With it come whether its last run gave a reason, and
     /// how long ago that ended.
     pub(crate) fn resting_dependent(
         &self,
-        id: DepartureId,
+        id: TombstoneId,
         now: Tick,
     ) -> Option<(&K, (bool, Option<Duration>))> {
-        let departure = self.departed.get(id)?;
+        let tombstone = self.tombstones.get(id)?;
         let KeyDetail { summary, last_run, .. } =
-            self.detail_of_departure(&departure.memory, now)?;
+            self.detail_of_tombstone(&tombstone.memory, now)?;
         let rank = (last_run.is_some_and(|it| it.reason.is_some()), summary.elapsed);
-        (summary.cause == Cause::Dependency).then_some((&departure.key, rank))
+        (summary.cause == Cause::Dependency).then_some((&tombstone.key, rank))
     }
 
     pub(crate) fn give_ups(&self) -> u64 {
-        self.departed.give_ups()
+        self.tombstones.give_ups()
     }
 
     pub(crate) fn begin_scan(&self) -> Scan {
@@ -115,12 +115,12 @@ impl<K> State<K> {
         let (entry, extra, state) = (&self.keys[id], self.keys.extra(id), self.state_of(id));
         // A key that was added during its run came due then, and has been ready only since its end.
         let mut since = self.keys.stamps_of(id).map(|it| it.since.max(it.last_run_ended));
-        let (mut place, mut blocker, mut worked) = (entry.place, None, None);
+        let (mut seq, mut blocker, mut worked) = (entry.seq, None, None);
         let Failures { backoff_ends, not_before, spacing, count: failures, .. } = extra.failures;
         let cause = match (entry.run(), extra.wait) {
             (Some(run_id), _) => {
                 let (_, run) = self.keys.run(run_id);
-                (since, place) = (since.and(Some(run.began)), run.place);
+                (since, seq) = (since.and(Some(run.began)), run.seq);
                 worked = since.filter(|_| !run.is_suspended).map(|_| now.since(run.work_began));
                 let (cause, site) = self.cause_of_run(run_id);
                 blocker = site.blocker;
@@ -144,7 +144,7 @@ impl<K> State<K> {
         };
         let if_passed_over = self.held_back(id).unwrap_or(Cause::CannotRun);
         let elapsed = since.map(|since| now.since(since));
-        KeySummary { state, cause, blocker, if_passed_over, elapsed, worked, place, failures }
+        KeySummary { state, cause, blocker, if_passed_over, elapsed, worked, seq, failures }
     }
 
     fn cause_of_run(&self, run: RunId) -> (Cause, WaitSite) {

@@ -12,7 +12,7 @@ use super::State;
 use super::now::Now;
 use super::records::Reminder;
 use crate::Priority;
-use crate::queue::store::{Id, Location, NO_PLACE, RunId};
+use crate::queue::store::{Id, Location, NO_SEQ, RunId};
 use crate::time::Tick;
 
 /// How many timers and reminders are fired in one hold of the mutex. The models reach it with a few keys.
@@ -27,7 +27,7 @@ impl<K> State<K> {
 
     #[inline(always)]
     fn has_more_than_timers(&self) -> bool {
-        self.has_chores || !self.reminders.is_empty()
+        self.needs_upkeep || !self.reminders.is_empty()
     }
 
     #[inline(always)]
@@ -53,7 +53,7 @@ impl<K> State<K> {
         !self.has_more_than_timers() && !self.settings.has_labels && self.is_plain(run)
     }
 
-    /// Whether a key is in line that would still be next if every timer ran out.
+    /// Whether a key is queued that would still be next if every timer ran out.
     #[inline(always)]
     pub(super) fn no_timer_can_overtake(&self) -> bool {
         !(self.settings.has_labels | self.is_contested)
@@ -64,12 +64,12 @@ impl<K> State<K> {
     #[inline(always)]
     pub(crate) fn catch_up(&mut self, now: &mut Now<'_>) {
         self.latest = now.get_no_earlier_than(self.latest);
-        if self.has_chores {
-            self.do_chores();
+        if self.needs_upkeep {
+            self.do_upkeep();
         }
         if self.next_deadline() <= self.latest {
             self.is_behind = self.fire_some(now);
-            self.has_chores |= self.is_behind;
+            self.needs_upkeep |= self.is_behind;
         }
     }
 
@@ -80,16 +80,17 @@ impl<K> State<K> {
     }
 
     #[inline]
-    fn do_chores(&mut self) {
+    fn do_upkeep(&mut self) {
         if self.settings.has_tenants {
             self.order.rotation.advance_to(self.latest);
         }
-        if self.departed.has_reviews() {
-            self.departed.review(self.latest, &mut self.discards);
+        if self.tombstones.has_reviews() {
+            self.tombstones.review(self.latest, &mut self.discards);
         }
         self.is_behind = false;
         // Observers and a meter need the times of all steps to be in order.
-        self.has_chores = self.is_observed || self.meter.is_some() || self.departed.has_reviews();
+        self.needs_upkeep =
+            self.is_observed || self.meter.is_some() || self.tombstones.has_reviews();
     }
 
     /// Fires them in their order, a timer before a reminder of the same time. Says whether more have run out.
@@ -116,12 +117,12 @@ impl<K> State<K> {
     #[inline]
     pub(super) fn set_timer(&mut self, id: Id, due: Tick) {
         self.keys.set_timer(id, due);
-        self.note_if_overtaker(id);
+        self.record_if_overtaker(id);
     }
 
-    /// To be called whenever a key that may be on a timer gets another priority or place.
+    /// To be called whenever a key that may be on a timer gets another priority or sequence number.
     #[inline]
-    pub(super) fn note_if_overtaker(&mut self, id: Id) {
+    pub(super) fn record_if_overtaker(&mut self, id: Id) {
         if let Some(due) = self.timer_of_overtaker(id) {
             self.last_overtaker = due.max(self.last_overtaker);
         }
@@ -131,7 +132,7 @@ impl<K> State<K> {
     #[inline]
     fn timer_of_overtaker(&self, id: Id) -> Option<Tick> {
         let entry = &self.keys[id];
-        let is_overtaker = entry.priority != Priority::Normal || entry.place != NO_PLACE;
+        let is_overtaker = entry.priority != Priority::Normal || entry.seq != NO_SEQ;
         (is_overtaker && entry.location() == Location::Timer).then(|| self.keys.timer(id))?
     }
 

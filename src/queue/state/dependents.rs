@@ -1,14 +1,14 @@
 //! Keys that depend on something, in the queue or out of it.
 //!
-//! A key's dependent is named by its note while it has an entry, and by its departure while it has none. Each
+//! A key's dependent is named by its attachments while it has an entry, and by its tombstone while it has none. Each
 //! dependent in turn knows which of the two is its `home`, so a notification needs neither a hash nor an `Eq`.
 
 use std::sync::{Arc, Weak};
 
 use super::State;
-use super::departed::{Departure, DepartureId};
 use super::labels::Labels;
 use super::now::Now;
+use super::tombstones::{Tombstone, TombstoneId};
 use crate::context::{Dependent, Dependents, RunLink};
 use crate::queue::options::AddOptions;
 use crate::queue::outcome::{Terms, Verdict};
@@ -24,7 +24,7 @@ pub(super) struct DependentKey {
 #[derive(Clone, Copy)]
 enum Home {
     Entry(Handle),
-    Departure(DepartureId),
+    Tombstone(TombstoneId),
 }
 
 impl<K> State<K> {
@@ -54,9 +54,9 @@ impl<K> State<K> {
     }
 
     /// The dependents that have no entry.
-    pub(crate) fn departed_dependents(&self) -> impl Iterator<Item = DepartureId> {
+    pub(crate) fn resting_dependents(&self) -> impl Iterator<Item = TombstoneId> {
         self.dependents.iter().filter_map(|(_, known)| match known.home {
-            Home::Departure(departure) => Some(departure),
+            Home::Tombstone(tombstone) => Some(tombstone),
             Home::Entry(_) => None,
         })
     }
@@ -70,7 +70,7 @@ impl<K> State<K> {
     pub(crate) fn key_of(&self, dependent: &Dependent) -> Option<&K> {
         Some(match self.home_of(dependent)? {
             Home::Entry(handle) => &self.keys[self.keys.resolve(handle)].key,
-            Home::Departure(departure) => &self.departed.get(departure)?.key,
+            Home::Tombstone(tombstone) => &self.tombstones.get(tombstone)?.key,
         })
     }
 
@@ -82,16 +82,16 @@ impl<K> State<K> {
         now: &mut Now<'_>,
     ) {
         let Some(home) = self.home_of(dependent) else { return };
-        let labels = labels.map(|labels| self.order.enrol(labels));
+        let labels = labels.map(|labels| self.order.register(labels));
         let id = match home {
             Home::Entry(handle) => {
                 let id = self.keys.resolve(handle);
                 labels.into_iter().for_each(|labels| self.relabel(id, labels));
                 id
             }
-            Home::Departure(departure) => {
-                let Departure { key, hash, memory } =
-                    self.departed.remove(departure).expect(HOUSED);
+            Home::Tombstone(tombstone) => {
+                let Tombstone { key, hash, memory } =
+                    self.tombstones.remove(tombstone).expect(HOUSED);
                 let id = self.keys.insert(Entry::new(key, hash), labels.unwrap_or_default());
                 self.restart_clock(id, now);
                 self.recall(id, memory, now);
@@ -123,21 +123,21 @@ impl<K> State<K> {
             Some(Home::Entry(handle)) if self.keys[self.keys.resolve(handle)].run().is_none() => {
                 self.set_dependent(self.keys.resolve(handle), None);
             }
-            Some(Home::Departure(departure)) => {
-                self.departed.end_dependence(departure, &mut self.discards);
+            Some(Home::Tombstone(tombstone)) => {
+                self.tombstones.end_dependence(tombstone, &mut self.discards);
             }
             _ => return,
         }
         self.discard_dependent(dependent.id);
     }
 
-    pub(super) fn house_in_entry(&mut self, name: DependentId, id: Id) {
+    pub(super) fn attach_to_entry(&mut self, name: DependentId, id: Id) {
         self.dependents[name.get()].home = Home::Entry(self.keys.handle(id));
         self.set_dependent(id, Some(name));
     }
 
-    pub(super) fn house_in_departure(&mut self, name: DependentId, departure: DepartureId) {
-        self.dependents[name.get()].home = Home::Departure(departure);
+    pub(super) fn attach_to_tombstone(&mut self, name: DependentId, tombstone: TombstoneId) {
+        self.dependents[name.get()].home = Home::Tombstone(tombstone);
     }
 
     pub(super) fn discard_dependent(&mut self, name: DependentId) {
@@ -149,7 +149,7 @@ impl<K> State<K> {
         for (name, DependentKey { home, .. }) in self.dependents.iter() {
             let named = match *home {
                 Home::Entry(handle) => self.dependent_of(self.keys.resolve(handle)),
-                Home::Departure(it) => self.departed.get(it).and_then(|it| it.memory.dependent),
+                Home::Tombstone(it) => self.tombstones.get(it).and_then(|it| it.memory.dependent),
             };
             assert_eq!(named, DependentId::new(name), "a dependent has lost its key");
         }

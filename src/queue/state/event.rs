@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::queue::outcome::Terms;
-use crate::queue::store::{Place, RunId};
+use crate::queue::store::{RunId, Seq};
 use crate::time::Tick;
 
 #[derive(Debug, Clone, Copy)]
@@ -31,8 +31,8 @@ pub(super) enum Event {
     Ended {
         run: RunId,
         terms: Terms,
-        /// The one that its key had in line.
-        place: Place,
+        /// The one that its key had while it was queued.
+        seq: Seq,
         worked: Duration,
         was_aside: bool,
     },

@@ -11,9 +11,9 @@ use crate::queue::store::{GroupId, Id, LabelIds, NO_LABEL, RunId, TenantId};
 const TENANTS_COMPARED: usize = 8;
 
 impl<K> State<K> {
-    /// Puts a key in line.
+    /// Puts a queued key.
     #[inline(always)]
-    pub(super) fn join_line(&mut self, id: Id) {
+    pub(super) fn enqueue(&mut self, id: Id) {
         self.order.join(&mut self.keys, id);
         if !self.heirs.is_empty() {
             let LabelIds { group, tenant } = self.keys.labels(id);
@@ -25,7 +25,7 @@ impl<K> State<K> {
     pub(super) fn add_heir(&mut self, run_id: RunId) {
         let (run, link) = (self.keys.run(run_id).1, &self.links[run_id.get()].link);
         if run.group != NO_LABEL {
-            self.heirs.entry(run.group).or_default().insert(run.place, link.clone());
+            self.heirs.entry(run.group).or_default().insert(run.seq, link.clone());
             self.lend_to_group(run.group, None);
         }
     }
@@ -33,7 +33,7 @@ impl<K> State<K> {
     pub(super) fn remove_heir(&mut self, run_id: RunId) {
         let run = self.keys.run(run_id).1;
         let Some(heirs) = self.heirs.get_mut(&run.group) else { return };
-        heirs.remove(run.place);
+        heirs.remove(run.seq);
         // The group has room now, so nobody waits for its other runs.
         heirs.end_loan();
         if heirs.is_empty() {

@@ -9,7 +9,7 @@ use super::labels::Label;
 use super::messages::Phase;
 use super::now::Now;
 use crate::queue::status::{KeyState, KeyStatus, QueueStats};
-use crate::queue::store::{Activity, Id, LabelIds, Location, NO_PLACE};
+use crate::queue::store::{Activity, Id, LabelIds, Location, NO_SEQ};
 
 impl<K> State<K> {
     pub(crate) fn len(&self) -> usize {
@@ -26,7 +26,7 @@ impl<K> State<K> {
     pub(super) fn is_exhausted(&self) -> bool {
         match self.phase {
             Phase::Open => false,
-            Phase::Draining => self.count_stopped(&Location::IN_LINE) + self.owed_to_drain == 0,
+            Phase::Draining => self.count_stopped(&Location::QUEUED) + self.owed_to_drain == 0,
             Phase::Closed => true,
         }
     }
@@ -38,7 +38,7 @@ impl<K> State<K> {
 
     pub(crate) fn stats(&self) -> QueueStats {
         QueueStats {
-            ready: self.count_stopped(&Location::IN_LINE) + self.count_stopped(&[Location::Held]),
+            ready: self.count_stopped(&Location::QUEUED) + self.count_stopped(&[Location::Held]),
             delayed: self.keys.count(Activity::Resting, &[Location::Timer]),
             waiting: self.keys.count(Activity::Parked, &[Location::Nowhere, Location::Timer]),
             running: self.keys.running(),
@@ -98,7 +98,7 @@ impl<K> State<K> {
         entries
             .filter(|e| e.location() != Location::Nowhere || e.activity() == Activity::Parked)
             .map(|e| &e.key)
-            .chain(self.departed_dependents().filter_map(|id| Some(&self.departed.get(id)?.key)))
+            .chain(self.resting_dependents().filter_map(|id| Some(&self.tombstones.get(id)?.key)))
     }
 
     /// Counts the keys in these locations that are not running.
@@ -112,11 +112,11 @@ impl<K> State<K> {
         self.order.check_invariants(&self.keys, &Vec::from_iter(labels));
         self.check_offers();
         self.check_overtakers();
-        self.check_notes();
+        self.check_attachments();
         self.check_links();
         self.check_dependents();
 
-        let mut places = BTreeSet::new();
+        let mut numbers = BTreeSet::new();
         for (id, entry) in self.keys.iter() {
             let extra = self.keys.extra(id);
             let running = entry.activity() == Activity::Running;
@@ -124,18 +124,21 @@ impl<K> State<K> {
                 (entry.activity(), entry.location()) == (Activity::Resting, Location::Nowhere);
             assert!(!owed_nothing, "a key is kept for no reason");
             assert!(
-                !(running && Location::IN_LINE.contains(&entry.location())),
-                "a running key is in line"
+                !(running && Location::QUEUED.contains(&entry.location())),
+                "a running key is queued"
             );
             assert!(
                 entry.location() != Location::Held || running || !self.is_open(),
                 "a key is held back"
             );
             assert!(
-                entry.place != NO_PLACE || !entry.location().is_due(),
-                "a due key has no place"
+                entry.seq != NO_SEQ || !entry.location().is_due(),
+                "a due key has no sequence number"
             );
-            assert!(entry.place == NO_PLACE || places.insert(entry.place), "a place is shared");
+            assert!(
+                entry.seq == NO_SEQ || numbers.insert(entry.seq),
+                "a sequence number is shared"
+            );
             assert!(extra.wait.is_none_or(|wait| self.keys.resolve(self.waits[wait].key) == id));
             assert!(entry.activity() != Activity::Parked || extra.wait.is_some());
             assert!(extra.debounce_limit.is_none() || entry.location() == Location::Timer);

@@ -10,7 +10,7 @@ use crate::explain::blocker::Blocker;
 use crate::queue::explanation::LastRun;
 use crate::queue::options::AddOptions;
 use crate::queue::status::{KeyState, KeyStatus};
-use crate::queue::store::{Entry, Place, RunId, WaitId};
+use crate::queue::store::{Entry, RunId, Seq, WaitId};
 use crate::time::Tick;
 
 /// A key on its way in. The state takes what it has to keep, and the caller drops the rest once it
@@ -73,7 +73,7 @@ pub(crate) struct Finished<K> {
 /// As much about a key as a snapshot needs of every one.
 pub(crate) struct KeySummary {
     pub(crate) state: KeyState,
-    /// If the blocker is a limit's line, that limit knows better.
+    /// If the blocker is a limit's wait queue, that limit knows better.
     pub(crate) cause: Cause,
     pub(crate) blocker: Option<Blocker>,
     /// The cause if that limit says that the key could not run.
@@ -81,7 +81,7 @@ pub(crate) struct KeySummary {
     pub(crate) elapsed: Option<Duration>,
     /// For a run that has a worker, the time elapsed less its time aside.
     pub(crate) worked: Option<Duration>,
-    pub(crate) place: Place,
+    pub(crate) seq: Seq,
     pub(crate) failures: u32,
 }
 

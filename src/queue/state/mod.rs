@@ -1,20 +1,41 @@
-//! The queue as a state machine: no mutex, no task, no waker. It is given the time, and reports
-//! its next deadline.
+//! The queue's rules, as a state machine. It spawns nothing and wakes nobody: the runtime calls it under the
+//! queue's mutex, gives it the time, and asks for its next deadline. The only mutexes that it takes are
+//! those of the runs' links, which are innermost.
 //!
-//! The only foreign code that runs in here is `Eq` and `Clone`, always before anything changes.
-//! Whatever has a foreign `Drop` is handed to the caller.
+//! Each key has one entry in the store. An entry has an *activity* (resting, parked or running) and,
+//! independently, a *location* for the request of its next run (nowhere, on a timer, held, or in a wait queue).
+//!
+//! | File | Job |
+//! |---|---|
+//! | `requests` | An add merges with what the key is already owed |
+//! | `deadlines` | Timers run out |
+//! | `order` | Which queued key is next |
+//! | `runs`, `actions` | A key is handed out, and its run ends |
+//! | `suspension`, `inheritance` | A run waits on this crate, and lends its worker |
+//! | `waits` | A key is parked on a future |
+//! | `tombstones`, `attachments`, `dependents`, `promotions` | What only some keys have |
+//! | `metrics`, `tuning` | The observers of each `event` |
+//! | `inspect`, `causes` | Questions, and the checks of these invariants |
+//!
+//! Invariants:
+//!
+//! - An entry exists only while its key runs, is parked, or has a request.
+//! - A running key is in no wait queue, so no key runs twice at once. Its request is *held* until the run ends.
+//! - A key that is due has a sequence number that no other has.
+//! - The only user code that runs in here is a key's or a label's `Eq` and `Clone`, always before anything
+//!   changes. Whatever has a user's `Drop` is handed to the caller.
 
 mod actions;
+mod attachments;
 mod causes;
 mod deadlines;
-mod departed;
 mod dependents;
 mod event;
 mod inheritance;
 mod inspect;
 mod labels;
 mod messages;
-mod notes;
+mod metrics;
 mod now;
 mod order;
 mod promotions;
@@ -22,7 +43,7 @@ mod records;
 mod requests;
 mod runs;
 mod suspension;
-mod tally;
+mod tombstones;
 mod tuning;
 mod waits;
 
@@ -32,23 +53,23 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use fastrand::Rng;
 
-use self::departed::Departed;
 use self::dependents::DependentKey;
 use self::event::Event;
 pub(super) use self::labels::{Label, Labels};
 pub(super) use self::messages::*;
+#[cfg(feature = "metrics")]
+pub(super) use self::metrics::Levels;
+use self::metrics::Metrics;
+pub(super) use self::metrics::Report;
 pub(super) use self::now::Now;
 use self::order::Order;
-use self::records::{Linked, Note, Promotion, Reminder, Run, Wait};
-#[cfg(feature = "metrics")]
-pub(super) use self::tally::Levels;
-pub(super) use self::tally::Report;
-use self::tally::Tally;
+use self::records::{Attachments, Linked, Promotion, Reminder, Run, Wait};
+use self::tombstones::Tombstones;
 use self::tuning::Tuning;
 use super::reply::Reply;
 use super::settings::Settings;
 use super::store::{
-    Activity, Extra, GroupId, Id, IdMap, LabelIds, Location, NO_PLACE, Place, RunId, Store, WaitId,
+    Activity, Extra, GroupId, Id, IdMap, LabelIds, Location, NO_SEQ, RunId, Seq, Store, WaitId,
 };
 use crate::Rate;
 use crate::collections::wait_list::Wakeups;
@@ -94,24 +115,24 @@ pub(super) struct State<K> {
     paused_offers: BTreeSet<WaitId>,
     promotions: IdMap<Promotion>,
     reminders: BTreeSet<(Tick, Reminder)>,
-    notes: IdMap<Note>,
+    attachments: IdMap<Attachments>,
     replies_of_runs: IdMap<Reply>,
-    departed: Departed<K>,
+    tombstones: Tombstones<K>,
     dependents: IdMap<DependentKey>,
-    last_place: Place,
+    last_seq: Seq,
     /// The running keys whose next run a drain still has to hand out.
     owed_to_drain: usize,
     meter: Option<(Rate, Meter)>,
     rng: Rng,
-    tally: Option<Box<Tally>>,
+    metrics: Option<Box<Metrics>>,
     tuning: Option<Box<Tuning>>,
-    /// Whether runs are timed: for a tally, for a tuning, for their tenants, or to explain them.
+    /// Whether runs are timed: for metrics, for a tuning, for their tenants, or to explain them.
     is_observed: bool,
-    /// Whether a hand-out has more to consider than the keys in line: a meter, a tuning, woken runs, or
+    /// Whether a hand-out has more to consider than the queued keys: a meter, a tuning, woken runs, or
     /// blocked ones.
     is_contested: bool,
     /// Whether a step has to catch up although no timer or reminder is set.
-    has_chores: bool,
+    needs_upkeep: bool,
     /// The time up to which the last step has caught up.
     latest: Tick,
     /// Whether timers have run out that the last step had no time for.
@@ -150,21 +171,21 @@ impl<K> State<K> {
             paused_offers: BTreeSet::new(),
             promotions: IdMap::default(),
             reminders: BTreeSet::new(),
-            notes: IdMap::default(),
+            attachments: IdMap::default(),
             replies_of_runs: IdMap::default(),
-            departed: Departed::new(),
+            tombstones: Tombstones::new(),
             dependents: IdMap::default(),
-            last_place: NO_PLACE,
+            last_seq: NO_SEQ,
             owed_to_drain: 0,
             meter: settings.rate.map(|rate| (rate, Meter::new(&rate))),
             rng: Rng::with_seed(seed),
             is_observed: keeps_times || tuner.is_some() || settings.has_tenants,
             is_contested: settings.rate.is_some() || tuner.is_some(),
-            has_chores: true,
+            needs_upkeep: true,
             latest: Tick::START,
             is_behind: false,
             last_overtaker: Tick::START,
-            tally: reports.then(Box::default),
+            metrics: reports.then(Box::default),
             tuning: tuner.map(|tuner| Box::new(Tuning::new(tuner))),
             discards: Vec::new(),
         }
@@ -176,7 +197,7 @@ impl<K> State<K> {
         }
         let has_room = self.keys.running() < self.run_limit;
         // The metrics count a key when it comes due, even if it cannot be handed out then.
-        let watches_timers = self.tally().is_some() || (self.is_open() && has_room);
+        let watches_timers = self.metrics().is_some() || (self.is_open() && has_room);
         if self.is_behind && (watches_timers || has_room) {
             return Outlook::Take;
         }
@@ -266,20 +287,20 @@ impl<K> State<K> {
     }
 
     pub(super) fn next_refresh(&mut self, now: &mut Now<'_>) -> Tick {
-        self.tally().map_or(Tick::NEVER, |tally| tally.next_refresh(now.get()))
+        self.metrics().map_or(Tick::NEVER, |metrics| metrics.next_refresh(now.get()))
     }
 
     #[inline(always)]
     pub(super) fn take_report(&mut self, now: &mut Now<'_>) -> Option<Report> {
-        let tally = self.tally.as_mut().filter(|_| cfg!(feature = "metrics"))?;
+        let metrics = self.metrics.as_mut().filter(|_| cfg!(feature = "metrics"))?;
         let starts = || self.keys.runs().filter(|run| !run.is_suspended).map(|run| run.work_began);
-        Some(tally.take_report(now.get(), self.settings.concurrency, starts))
+        Some(metrics.take_report(now.get(), self.settings.concurrency, starts))
     }
 
     /// Without the feature this is a constant, and every use compiles to nothing.
     #[inline]
-    fn tally(&mut self) -> Option<&mut Tally> {
-        self.tally.as_deref_mut().filter(|_| cfg!(feature = "metrics"))
+    fn metrics(&mut self) -> Option<&mut Metrics> {
+        self.metrics.as_deref_mut().filter(|_| cfg!(feature = "metrics"))
     }
 
     #[inline(always)]
@@ -292,8 +313,8 @@ impl<K> State<K> {
     /// Inlined, so that each caller keeps only the arm for its event.
     #[inline(always)]
     fn tell_observers(&mut self, event: Event, now: Tick) {
-        if let Some(tally) = self.tally() {
-            tally.hear(event, now);
+        if let Some(metrics) = self.metrics() {
+            metrics.observe(event, now);
         }
         if self.tuning.is_some() && event.is_of_a_run() {
             self.tell_tuning(event, now);
@@ -307,7 +328,7 @@ impl<K> State<K> {
     fn tell_tuning(&mut self, event: Event, now: Tick) {
         if let Some(tuning) = &mut self.tuning {
             let was_in_outage = tuning.tuner.is_in_outage();
-            tuning.hear(event, now);
+            tuning.observe(event, now);
             let before = std::mem::replace(&mut self.settings.concurrency, tuning.tuner.limit());
             if (before, was_in_outage) != (tuning.tuner.limit(), tuning.tuner.is_in_outage()) {
                 self.update_run_limit();
@@ -344,20 +365,20 @@ impl<K> State<K> {
     }
 
     #[inline]
-    fn next_place(&mut self) -> Place {
-        self.last_place += 1;
-        self.last_place
+    fn next_seq(&mut self) -> Seq {
+        self.last_seq += 1;
+        self.last_seq
     }
 
     /// Makes a key due that was not, as of `at`.
     fn come_due(&mut self, id: Id, at: Tick, now: &mut Now<'_>) {
         self.keys.relocate(id, Location::Held);
         self.end_debounce(id);
-        if self.keys[id].place == NO_PLACE {
-            self.keys[id].place = self.next_place();
+        if self.keys[id].seq == NO_SEQ {
+            self.keys[id].seq = self.next_seq();
         }
         if self.keys[id].activity() != Activity::Running && self.phase == Phase::Open {
-            self.join_line(id);
+            self.enqueue(id);
         }
         self.observe_due(id, at, now);
     }
@@ -382,15 +403,15 @@ impl<K> State<K> {
 
     #[cold]
     fn offer_next_probe(&mut self, id: Id) {
-        let may_probe = Location::IN_LINE.contains(&self.keys[id].location())
+        let may_probe = Location::QUEUED.contains(&self.keys[id].location())
             && !self.keys.extra(id).failures.was_overloaded;
         let tuning = self.tuning.as_mut().filter(|_| may_probe);
-        if let Some(place) = tuning.and_then(|tuning| tuning.take_vacancy()) {
-            self.out_of_line(id, |state| state.keys[id].place = place.min(state.keys[id].place));
+        if let Some(seq) = tuning.and_then(|tuning| tuning.take_vacancy()) {
+            self.requeue_with(id, |state| state.keys[id].seq = seq.min(state.keys[id].seq));
         }
     }
 
-    /// Cancels the request for a key's next run, with its place.
+    /// Cancels the request for a key's next run, with its sequence number.
     fn withdraw(&mut self, id: Id, now: &mut Now<'_>) {
         let entry = &self.keys[id];
         let (location, run) = (entry.location(), entry.run());
@@ -398,7 +419,7 @@ impl<K> State<K> {
             Location::Listed | Location::Sorted => self.order.leave(&mut self.keys, id),
             _ => self.keys.relocate(id, Location::Nowhere),
         }
-        self.keys[id].place = NO_PLACE;
+        self.keys[id].seq = NO_SEQ;
         self.end_debounce(id);
         if let Some(run) = run {
             let was_owed = std::mem::take(&mut self.keys.run_mut(run).owed_to_drain);
@@ -425,15 +446,15 @@ impl<K> State<K> {
         }
     }
 
-    /// Lets go of a key's failures, future and note.
+    /// Releases a key's failures, future and attachments.
     fn clear_extra(&mut self, id: Id) {
         self.take_promotion(id);
         let extra = self.keys.edit_extra(id, |extra| std::mem::replace(extra, Extra::NONE));
         if let Some(wait) = extra.wait {
             self.discard_wait(wait);
         }
-        if let Some(note) = extra.note {
-            self.discard_note(note);
+        if let Some(attachments) = extra.attachments {
+            self.discard_attachments(attachments);
         }
     }
 

@@ -8,15 +8,15 @@ use crate::collections::wait_list::{WaiterId, Wakeups};
 use crate::context::{Epoch, RunLink, Status};
 use crate::queue::reply::Reply;
 use crate::queue::store::{
-    DependentId, GroupId, Handle, LabelIds, Place, PromotionId, TenantId, WaitId,
+    DependentId, GroupId, Handle, LabelIds, PromotionId, Seq, TenantId, WaitId,
 };
 use crate::time::Tick;
 
 #[derive(Clone, Copy)]
 pub(super) struct Run {
     pub(super) priority: Priority,
-    /// The place that the key had in line, which `advance` takes again.
-    pub(super) place: Place,
+    /// The sequence number that the key had, which `advance` takes again.
+    pub(super) seq: Seq,
     /// The group that the run counts against, wherever the key goes meanwhile.
     pub(super) group: GroupId,
     /// The tenant that it is charged to, and at which priority.
@@ -47,13 +47,13 @@ impl Run {
     #[inline(always)]
     pub(super) fn new(
         priority: Priority,
-        place: Place,
+        seq: Seq,
         labels: LabelIds,
         began_in_backoff: bool,
     ) -> Self {
         Self {
             priority,
-            place,
+            seq,
             group: labels.group,
             tenant: labels.tenant,
             level: priority,
@@ -99,7 +99,7 @@ pub(super) enum Worker {
 }
 
 /// A `wait_for`, from the run that returned it until the key has neither its future nor a place in a
-/// limit's line.
+/// limit's wait queue.
 pub(super) struct Wait {
     pub(super) key: Handle,
     pub(super) priority: Priority,
@@ -149,7 +149,7 @@ pub(super) enum Offer {
 }
 
 /// Kept only while it has a reason, a reply, a slot or a dependent.
-pub(super) struct Note {
+pub(super) struct Attachments {
     pub(super) key: Handle,
     pub(super) reason: Option<String>,
     pub(super) reply: Option<Reply>,
@@ -158,7 +158,7 @@ pub(super) struct Note {
     pub(super) dependent: Option<DependentId>,
 }
 
-impl Note {
+impl Attachments {
     pub(super) fn is_empty(&self) -> bool {
         self.reason.is_none()
             && self.reply.is_none()
@@ -174,7 +174,7 @@ pub(super) struct Promotion {
     pub(super) to: Priority,
 }
 
-/// Something to do at a time, for a key that may be in line and so can have no timer.
+/// Something to do at a time, for a key that may be queued and so can have no timer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Reminder {
     Promote(PromotionId),

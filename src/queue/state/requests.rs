@@ -4,10 +4,10 @@ use std::borrow::Borrow;
 use std::time::Duration;
 
 use super::State;
-use super::departed::{Departure, DepartureId, Memory, is_alive};
 use super::event::Event;
 use super::messages::{Arrival, Timing};
 use super::now::Now;
+use super::tombstones::{Memory, Tombstone, TombstoneId, is_alive};
 use crate::Priority;
 use crate::pace::jitter::random_below;
 use crate::queue::options::AddOptions;
@@ -30,17 +30,17 @@ impl<K: Eq> State<K> {
             && self.settings.debounce.is_none()
             && self.is_open()
             && !self.is_behind
-            && self.find_departure(arrival).is_none();
+            && self.find_tombstone(arrival).is_none();
         match timing {
             Timing::Add(options) if is_plain && !options.is_delayed() => {
-                let labels = arrival.labels.as_mut().map(|labels| self.order.enrol(labels));
+                let labels = arrival.labels.as_mut().map(|labels| self.order.register(labels));
                 let mut entry = arrival.take_entry();
-                (entry.priority, entry.place) = (options.priority, self.next_place());
+                (entry.priority, entry.seq) = (options.priority, self.next_seq());
                 let id = match labels {
                     None => self.keys.append_plain(entry),
                     Some(labels) => {
                         let id = self.keys.insert(entry, labels);
-                        self.join_line(id);
+                        self.enqueue(id);
                         id
                     }
                 };
@@ -60,13 +60,13 @@ impl<K: Eq> State<K> {
         timing: Timing,
         now: &mut Now<'_>,
     ) -> Id {
-        let departure = if known.is_none() { self.find_departure(arrival) } else { None };
+        let tombstone = if known.is_none() { self.find_tombstone(arrival) } else { None };
         let id = self.enter(known, arrival);
         if known.is_none() {
             self.restart_clock(id, now);
         }
-        if let Some(Departure { key, memory, .. }) =
-            departure.and_then(|it| self.departed.remove(it))
+        if let Some(Tombstone { key, memory, .. }) =
+            tombstone.and_then(|it| self.tombstones.remove(it))
         {
             arrival.key = Some(key);
             self.recall(id, memory, now);
@@ -94,12 +94,12 @@ impl<K: Eq> State<K> {
         Q: Eq + ?Sized,
     {
         let Some(id) = self.keys.find(hash, key) else {
-            let departure = self.departed.find(hash, key).map(|(id, _)| id);
-            let Some(departure) = departure.and_then(|id| self.departed.remove(id)) else {
+            let tombstone = self.tombstones.find(hash, key).map(|(id, _)| id);
+            let Some(tombstone) = tombstone.and_then(|id| self.tombstones.remove(id)) else {
                 return (false, None);
             };
-            let dependent = departure.memory.dependent.inspect(|&it| self.discard_dependent(it));
-            return (dependent.is_some(), Some(departure.key));
+            let dependent = tombstone.memory.dependent.inspect(|&it| self.discard_dependent(it));
+            return (dependent.is_some(), Some(tombstone.key));
         };
         let was_requested = self.keys[id].location() != Location::Nowhere;
         self.withdraw(id, now);
@@ -121,14 +121,14 @@ impl<K: Eq> State<K> {
     }
 
     #[inline(always)]
-    fn find_departure(&self, arrival: &Arrival<'_, K>) -> Option<DepartureId> {
-        Some(self.departed.find(arrival.hash, arrival.key.as_ref()?)?.0)
+    fn find_tombstone(&self, arrival: &Arrival<'_, K>) -> Option<TombstoneId> {
+        Some(self.tombstones.find(arrival.hash, arrival.key.as_ref()?)?.0)
     }
 
     /// Makes the entry of a key unless it is `known`, and puts it in its group and its tenant.
     #[inline(always)]
     fn enter(&mut self, known: Option<Id>, arrival: &mut Arrival<'_, K>) -> Id {
-        let labels = arrival.labels.as_mut().map(|labels| self.order.enrol(labels));
+        let labels = arrival.labels.as_mut().map(|labels| self.order.register(labels));
         let Some(id) = known else {
             return self.keys.insert(arrival.take_entry(), labels.unwrap_or_default());
         };
@@ -144,7 +144,7 @@ impl<K> State<K> {
     #[cold]
     pub(super) fn recall(&mut self, id: Id, memory: Memory, now: &mut Now<'_>) {
         self.set_hold(id, memory.hold.filter(is_alive));
-        memory.dependent.into_iter().for_each(|dependent| self.house_in_entry(dependent, id));
+        memory.dependent.into_iter().for_each(|dependent| self.attach_to_entry(dependent, id));
         let mut last_run = memory.done.map(|(at, reason)| (Outcome::Done, at, reason));
         if let Some(give_up) = memory.give_up {
             if give_up.is_recent(now.get()) {
@@ -154,18 +154,18 @@ impl<K> State<K> {
             last_run = give_up.is_listed.then_some((Outcome::GiveUp, give_up.at, give_up.reason));
         }
         if let Some((outcome, at, reason)) = last_run {
-            self.note_last_run(id, outcome, reason);
+            self.record_last_run(id, outcome, reason);
             if let Some(stamps) = self.keys.stamps_mut(id) {
                 stamps.last_run_ended = at;
             }
         }
     }
 
-    /// The key has been enrolled under its `new` labels.
+    /// The key has been registered under its `new` labels.
     pub(super) fn relabel(&mut self, id: Id, new: LabelIds) {
         let old = self.keys.labels(id);
         if new != old {
-            self.out_of_line(id, |state| _ = state.keys.labels_mut(id).map(|it| *it = new));
+            self.requeue_with(id, |state| _ = state.keys.labels_mut(id).map(|it| *it = new));
         }
         self.leave_labels(old);
     }
@@ -272,7 +272,7 @@ impl<K> State<K> {
         if let Some(timer) = timer.filter(|_| priority < own) {
             self.promote_later(id, timer, own);
             self.keys[id].priority = priority;
-            self.note_if_overtaker(id);
+            self.record_if_overtaker(id);
         }
     }
 
@@ -295,15 +295,15 @@ impl<K> State<K> {
         self.bring_forward(id, due, now);
     }
 
-    /// The highest priority wins, and a key in line keeps its place.
+    /// The highest priority wins, and a queued key keeps its sequence number.
     #[inline(always)]
     pub(super) fn raise_priority(&mut self, id: Id, priority: Priority) {
         let entry = &mut self.keys[id];
         if entry.location() == Location::Nowhere {
             entry.priority = priority;
         } else if entry.priority < priority {
-            self.out_of_line(id, |state| state.keys[id].priority = priority);
-            self.note_if_overtaker(id);
+            self.requeue_with(id, |state| state.keys[id].priority = priority);
+            self.record_if_overtaker(id);
         }
     }
 
@@ -341,16 +341,16 @@ impl<K> State<K> {
         }
     }
 
-    /// Changes something that decides where in line a key stands.
+    /// Changes something that decides which wait queue a key is in, or where.
     #[inline(never)]
-    pub(super) fn out_of_line(&mut self, id: Id, change: impl FnOnce(&mut Self)) {
-        let in_line = Location::IN_LINE.contains(&self.keys[id].location());
-        if in_line {
+    pub(super) fn requeue_with(&mut self, id: Id, change: impl FnOnce(&mut Self)) {
+        let is_queued = Location::QUEUED.contains(&self.keys[id].location());
+        if is_queued {
             self.order.leave(&mut self.keys, id);
         }
         change(self);
-        if in_line {
-            self.join_line(id);
+        if is_queued {
+            self.enqueue(id);
         }
     }
 }

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use super::State;
-use super::departed::{Departure, GiveUp, Memory};
 use super::event::Event;
 use super::messages::{Finished, Started};
 use super::now::Now;
 use super::records::{Links, Run, Worker};
+use super::tombstones::{GiveUp, Memory, Tombstone};
 use crate::Priority;
 use crate::queue::outcome::{Next, Outcome, Terms};
 use crate::queue::store::{Activity, Id, LabelIds, Location, NO_LABEL, RunId};
@@ -22,7 +22,7 @@ impl<K: Clone> State<K> {
             return None;
         }
         // Most hand-outs have no other level, group, rate or backoff to consider.
-        let plain_run = |priority, place| Run::new(priority, place, LabelIds::default(), false);
+        let plain_run = |priority, seq| Run::new(priority, seq, LabelIds::default(), false);
         let uncontested =
             if self.is_contested { None } else { self.keys.begin_uncontested_run(plain_run) };
         if let Some((key, run)) = uncontested {
@@ -54,16 +54,15 @@ impl<K: Clone> State<K> {
             meter.charge(rate, 1, now.get());
         }
         if let Some(contest) = contest {
-            self.order.settle_contest(contest, false, self.last_place + 1);
+            self.order.settle_contest(contest, false, self.last_seq + 1);
         }
         self.order.hand_out(&mut self.keys, choice);
         let (labels, failures) = (self.keys.labels(id), self.keys.extra(id).failures);
         let in_backoff = !now.has_reached(failures.backoff_ends);
-        let run = self
-            .keys
-            .begin_run(id, |priority, place| Run::new(priority, place, labels, in_backoff));
+        let run =
+            self.keys.begin_run(id, |priority, seq| Run::new(priority, seq, labels, in_backoff));
         if self.is_contested {
-            self.note_overflow(run, is_full);
+            self.record_overflow(run, is_full);
         }
         self.observe_start(run, now);
         self.pass_reply_to(run, id);
@@ -151,7 +150,7 @@ impl<K> State<K> {
         if may_hold {
             self.settle_dependencies(id, terms);
         }
-        // The action is applied while the key still counts as running, which keeps it out of line.
+        // The action is applied while the key still counts as running, which keeps it out of its wait queue.
         let mut wait = None;
         match next {
             Next::Wait(future) if run.removed => self.discards.push(future),
@@ -173,7 +172,7 @@ impl<K> State<K> {
             .set_activity(id, if wait.is_some() { Activity::Parked } else { Activity::Resting });
         let location = self.keys[id].location();
         if location == Location::Held && (self.is_open() || owed_to_drain) {
-            self.join_line(id);
+            self.enqueue(id);
         }
 
         if location == Location::Nowhere && wait.is_none() {
@@ -190,7 +189,7 @@ impl<K> State<K> {
         }
         self.update_link(id, now);
         if !run.removed {
-            self.note_last_run(id, terms.outcome, reason);
+            self.record_last_run(id, terms.outcome, reason);
         }
         if let Some(stamps) = self.keys.stamps_mut(id) {
             stamps.last_run_ended = now.get();
@@ -212,12 +211,12 @@ impl<K> State<K> {
         if give_up.is_none() && hold.is_none() && dependent.is_none() {
             return Some(key);
         }
-        self.has_chores = true;
+        self.needs_upkeep = true;
         let done = (dependent.is_some() && give_up.is_none()).then(|| (now.get(), reason));
         let memory = Memory { give_up, hold, dependent, done };
-        let (departure, unlisted) =
-            self.departed.insert(Departure { key, hash, memory }, now.get());
-        dependent.into_iter().for_each(|dependent| self.house_in_departure(dependent, departure));
+        let (tombstone, unlisted) =
+            self.tombstones.insert(Tombstone { key, hash, memory }, now.get());
+        dependent.into_iter().for_each(|dependent| self.attach_to_tombstone(dependent, tombstone));
         unlisted
     }
 
@@ -244,9 +243,9 @@ impl<K> State<K> {
 
     #[inline(never)]
     fn observe_end(&mut self, run: RunId, terms: Terms, now: &mut Now<'_>) {
-        let (worked, &Run { place, is_suspended: was_aside, .. }) =
+        let (worked, &Run { seq, is_suspended: was_aside, .. }) =
             (self.worked(run, now.get()), self.keys.run(run).1);
-        self.observe(Event::Ended { run, terms, place, worked, was_aside }, now);
+        self.observe(Event::Ended { run, terms, seq, worked, was_aside }, now);
     }
 
     /// A run's key, and how long it has worked if runs are timed.
@@ -268,6 +267,6 @@ impl<K: Send + 'static> State<K> {
     /// Lets any later step hand a remembered key to its caller, though not every caller has these bounds.
     #[inline]
     pub(crate) fn learn_to_box_keys(&mut self) {
-        self.departed.box_key = Some(|key| Box::new(key));
+        self.tombstones.box_key = Some(|key| Box::new(key));
     }
 }

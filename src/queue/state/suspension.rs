@@ -107,13 +107,13 @@ impl<K> State<K> {
         let rotation = &mut self.order.rotation;
         let is_ours = |it: &TenantKey| it.queue == self.serial && rotation.tenants.contains(it.id);
         let payer = standing.tenant.filter(is_ours).map_or(tenant, |it| it.id);
-        if let Some(place) = woken {
+        if let Some(seq) = woken {
             let moves_up = level < standing.priority
                 || rotation.woken_of(level, payer) + 1 < rotation.woken_of(level, tenant);
             if !moves_up {
                 return;
             }
-            rotation.remove_woken(level, tenant, place);
+            rotation.remove_woken(level, tenant, seq);
         }
         // It is charged to nobody now, so it can move to the priority and the tenant of an add or a loan.
         self.keys.run_mut(run).level = standing.priority;
@@ -186,10 +186,10 @@ impl<K> State<K> {
                 return;
             }
             let is_repeat = replace(&mut self.links[run.get()].has_resumed, true);
-            let place = self.next_place();
-            self.order.settle_contest(contest, is_repeat, place);
+            let seq = self.next_seq();
+            self.order.settle_contest(contest, is_repeat, seq);
             self.resume(run, now);
-            self.note_overflow(run, is_full);
+            self.record_overflow(run, is_full);
         }
     }
 
@@ -221,7 +221,7 @@ impl<K> State<K> {
     }
 
     /// For a run that has just got a worker, and `was_full` if none was free.
-    pub(super) fn note_overflow(&mut self, run: RunId, was_full: bool) {
+    pub(super) fn record_overflow(&mut self, run: RunId, was_full: bool) {
         if was_full {
             self.overflow = Some(run);
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::event::Event;
 use crate::pace::adaptive::{Answer, Call, Tuner};
 use crate::queue::outcome::{Outcome, Terms, Verdict};
-use crate::queue::store::{IdMap, Place, RunId};
+use crate::queue::store::{IdMap, RunId, Seq};
 use crate::time::Tick;
 
 /// A run that stands aside is no call in flight, and that time is no part of its latency.
@@ -21,9 +21,9 @@ pub(super) struct Tuning {
     runs: IdMap<TunedRun>,
     /// A bit for each of the last successes, set if its key had been overloaded before.
     recoveries: u8,
-    /// The place in line of the last probe that was refused, and the last such place to be taken.
-    vacancy: Option<Place>,
-    last_taken: Option<Place>,
+    /// The sequence number of the last probe that was refused, and the last such number to be taken.
+    vacancy: Option<Seq>,
+    last_taken: Option<Seq>,
 }
 
 impl Tuning {
@@ -31,7 +31,7 @@ impl Tuning {
         Self { tuner, runs: IdMap::default(), recoveries: 0, vacancy: None, last_taken: None }
     }
 
-    pub(super) fn hear(&mut self, event: Event, now: Tick) {
+    pub(super) fn observe(&mut self, event: Event, now: Tick) {
         match event {
             Event::Started { run, was_overloaded, .. } => {
                 let (call, is_probe) = (Some(self.tuner.begin(now)), self.tuner.is_in_outage());
@@ -48,11 +48,11 @@ impl Tuning {
                     if is_probe { self.tuner.begin(now) } else { self.tuner.resume(worked, now) };
                 (run.call, run.is_probe) = (Some(call), is_probe);
             }
-            Event::Ended { run, terms, place, .. } => {
+            Event::Ended { run, terms, seq, .. } => {
                 if let Some(TunedRun { call: Some(call), was_overloaded, .. }) =
                     self.runs.remove(run.get())
                 {
-                    self.end(call, terms, (was_overloaded, place), now);
+                    self.end(call, terms, (was_overloaded, seq), now);
                 }
             }
             Event::CameDue | Event::Withdrawn | Event::Delayed => {}
@@ -67,13 +67,13 @@ impl Tuning {
         }
         let is_due = self.tuner.next_start() <= now;
         if is_due {
-            self.hear(Event::SteppedAside { run }, now);
-            self.hear(Event::Returned { run, worked: Duration::ZERO }, now);
+            self.observe(Event::SteppedAside { run }, now);
+            self.observe(Event::Returned { run, worked: Duration::ZERO }, now);
         }
         is_due
     }
 
-    fn end(&mut self, call: Call, terms: Terms, (was_overloaded, place): (bool, Place), now: Tick) {
+    fn end(&mut self, call: Call, terms: Terms, (was_overloaded, seq): (bool, Seq), now: Tick) {
         // A key that is overloaded again may be broken. But where most successes are of keys that had
         // been overloaded, that sets no key apart.
         let is_suspect = was_overloaded && self.recoveries.count_ones() <= u8::BITS / 2;
@@ -89,16 +89,16 @@ impl Tuning {
         if answer == Answer::Served {
             self.recoveries = self.recoveries << 1 | u8::from(was_overloaded);
         }
-        // A place is taken over only once, so that newcomers cannot keep the line from its probes.
+        // A number is taken over only once, so that newcomers cannot keep the wait queue from its probes.
         if terms.outcome.is_overload() && self.tuner.is_in_outage() {
-            self.vacancy = Some(place).filter(|_| self.last_taken != Some(place));
+            self.vacancy = Some(seq).filter(|_| self.last_taken != Some(seq));
         }
     }
 
-    /// A place at the head of the line, for a key that comes due in an outage and has not been
-    /// overloaded. What looks like an outage may be a long line of broken keys.
-    pub(super) fn take_vacancy(&mut self) -> Option<Place> {
-        let place = self.vacancy.take().filter(|_| self.tuner.is_in_outage())?;
-        Some(*self.last_taken.insert(place))
+    /// A sequence number at the head of the wait queue, for a key that comes due in an outage and has not been
+    /// overloaded. What looks like an outage may be a long wait queue of broken keys.
+    pub(super) fn take_vacancy(&mut self) -> Option<Seq> {
+        let seq = self.vacancy.take().filter(|_| self.tuner.is_in_outage())?;
+        Some(*self.last_taken.insert(seq))
     }
 }

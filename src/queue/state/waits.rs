@@ -67,7 +67,7 @@ impl<K> State<K> {
     }
 
     /// For a run that has not parked its key again. Drops the future, and says whether the wait stays for
-    /// the key's places in line: those that the run has asked for, or all if it `keeps_old`.
+    /// the key's places in limits' wait queues: those that the run has asked for, or all if it `keeps_old`.
     pub(super) fn keep_places(
         &mut self,
         wait: WaitId,
@@ -168,7 +168,7 @@ impl<K> State<K> {
             }
             Status::CanRun
         } else if !is_due || self.waits[wait].future.is_none() {
-            // A key that has run since it parked may be far back in the queue's line, so it has to run first.
+            // A key that has run since it parked may be far back in the queue's wait queue, so it has to run first.
             Status::BackingOff
         } else if self.is_paused {
             self.waits[wait].offer = Offer::Paused;

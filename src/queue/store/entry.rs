@@ -24,9 +24,9 @@ pub(crate) type TenantId = LabelId;
 /// The group or the tenant of a key that has none.
 pub(crate) const NO_LABEL: LabelId = 0;
 
-/// The order in which keys came due. No two keys hold the same place.
-pub(crate) type Place = u64;
-pub(crate) const NO_PLACE: Place = 0;
+/// A sequence number: the order in which keys came due. No two keys have the same.
+pub(crate) type Seq = u64;
+pub(crate) const NO_SEQ: Seq = 0;
 
 pub(super) type Entries<K> = Ring<Entry<K>>;
 
@@ -45,16 +45,16 @@ pub(crate) enum Location {
     /// No run has been asked for.
     Nowhere,
     Timer,
-    /// Due, but in no line: the key still runs, or came due after the queue shut down.
+    /// Due, but in no wait queue: the key still runs, or came due after the queue shut down.
     Held,
-    /// In a line, in its list.
+    /// In a wait queue, in its list.
     Listed,
-    /// In a line, among the keys that joined it with an older place than its last.
+    /// In a wait queue, among the keys that joined it with an older sequence number than its last key.
     Sorted,
 }
 
 impl Location {
-    pub(crate) const IN_LINE: [Self; 2] = [Self::Listed, Self::Sorted];
+    pub(crate) const QUEUED: [Self; 2] = [Self::Listed, Self::Sorted];
 
     #[inline]
     pub(crate) fn is_due(self) -> bool {
@@ -66,9 +66,9 @@ impl Location {
 pub(crate) struct Entry<K> {
     pub(crate) key: K,
     /// Taken on coming due. A key on a timer has one only if it is advancing.
-    pub(crate) place: Place,
+    pub(crate) seq: Seq,
     pub(crate) hash: u32,
-    /// By location: a listed key's predecessor, a sorted key's line, or the position of a timer.
+    /// By location: a listed key's predecessor, a sorted key's wait queue, or the position of a timer.
     pub(super) first_link: u32,
     /// A listed key's successor, or the run of a running key, which is never listed.
     pub(super) second_link: u32,
@@ -85,7 +85,7 @@ impl<K> Entry<K> {
     pub(crate) fn new(key: K, hash: u32) -> Self {
         Self {
             key,
-            place: NO_PLACE,
+            seq: NO_SEQ,
             hash,
             first_link: 0,
             second_link: 0,
@@ -150,13 +150,13 @@ pub(crate) struct LabelIds {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Extra {
     pub(crate) failures: Failures,
-    /// How many runs in a row have kept the key's place.
+    /// How many runs in a row have kept the key's sequence number.
     pub(crate) advances: u32,
     /// While adds are being debounced, the latest that they may push the timer to.
     pub(crate) debounce_limit: Option<Tick>,
     pub(crate) wait: Option<WaitId>,
     pub(crate) promotion: Option<PromotionId>,
-    pub(crate) note: Option<NonZeroU32>,
+    pub(crate) attachments: Option<NonZeroU32>,
 }
 
 impl Extra {
@@ -166,7 +166,7 @@ impl Extra {
         debounce_limit: None,
         wait: None,
         promotion: None,
-        note: None,
+        attachments: None,
     };
 }
 

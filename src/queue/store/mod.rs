@@ -1,18 +1,18 @@
 //! The entries of a queue, and every structure that points at one.
 //!
 //! Entries are stored densely, so removing one gives another a new [`Id`]. The store mends its own
-//! structures then. The rules keep only names that do not change: a [`RunId`], a [`LineId`] or a
+//! structures then. The rules keep only names that do not change: a [`RunId`], a [`WaitQueueId`] or a
 //! [`Handle`].
 
 mod columns;
 mod entry;
 mod hash_index;
 mod id_map;
-mod lines;
 mod ring;
 mod slab;
 mod split_table;
 mod timers;
+mod wait_queues;
 
 use std::borrow::Borrow;
 use std::ops::{Index, IndexMut};
@@ -21,13 +21,13 @@ use self::columns::Columns;
 pub(super) use self::entry::*;
 use self::hash_index::HashIndex;
 pub(super) use self::id_map::{IdMap, widen};
-pub(super) use self::lines::LineId;
-use self::lines::Lines;
 use self::ring::Ring;
 pub(super) use self::ring::Scan;
 use self::slab::Slab;
 pub(super) use self::split_table::SplitTable;
 use self::timers::Timers;
+pub(super) use self::wait_queues::WaitQueueId;
+use self::wait_queues::WaitQueues;
 use crate::Priority;
 use crate::time::Tick;
 
@@ -39,10 +39,10 @@ pub(super) struct Store<K, R> {
     handles: IdMap<Id>,
     columns: Option<Box<Columns>>,
     timers: Timers,
-    lines: Lines,
+    queues: WaitQueues,
     runs: Slab<(Id, R)>,
     /// How many entries there are of each activity in each location.
-    census: [[usize; 5]; 3],
+    counts_by_state: [[usize; 5]; 3],
 }
 
 impl<K, R: Copy> Store<K, R> {
@@ -54,9 +54,9 @@ impl<K, R: Copy> Store<K, R> {
             handles: IdMap::default(),
             columns: Columns::new(keeps_times, has_labels),
             timers: Timers::default(),
-            lines: Lines::new(),
+            queues: WaitQueues::new(),
             runs: Slab::default(),
-            census: Default::default(),
+            counts_by_state: Default::default(),
         }
     }
 
@@ -78,7 +78,10 @@ impl<K, R: Copy> Store<K, R> {
     }
 
     pub(super) fn count(&self, activity: Activity, locations: &[Location]) -> usize {
-        locations.iter().map(|&location| self.census[activity as usize][location as usize]).sum()
+        locations
+            .iter()
+            .map(|&location| self.counts_by_state[activity as usize][location as usize])
+            .sum()
     }
 
     #[inline]
@@ -97,22 +100,22 @@ impl<K, R: Copy> Store<K, R> {
         let Entry { hash, activity, location, .. } = entry;
         let id = self.entries.push(entry);
         self.index.insert(hash, id, &self.entries);
-        self.census[activity as usize][location as usize] += 1;
+        self.counts_by_state[activity as usize][location as usize] += 1;
         if let Some(columns) = &mut self.columns {
             columns.push(labels);
         }
         id
     }
 
-    /// As `insert` and then `join_line`, for an entry that has the newest place and goes in the plain
-    /// line of its priority.
+    /// As `insert` and then `enqueue`, for an entry that has the newest sequence number and goes in the plain
+    /// wait queue of its priority.
     #[inline(always)]
     pub(super) fn append_plain(&mut self, mut entry: Entry<K>) -> Id {
         let priority = entry.priority;
         entry.location = Location::Listed;
-        (entry.first_link, entry.second_link) = self.lines.links_at_back(priority);
+        (entry.first_link, entry.second_link) = self.queues.links_at_back(priority);
         let id = self.insert(entry, LabelIds::default());
-        self.lines.append_linked(&mut self.entries, priority, id);
+        self.queues.append_linked(&mut self.entries, priority, id);
         id
     }
 
@@ -120,7 +123,7 @@ impl<K, R: Copy> Store<K, R> {
     #[inline(always)]
     pub(super) fn remove(&mut self, id: Id) -> K {
         let (Entry { key, hash, activity, location, .. }, moved) = self.entries.remove(id);
-        self.census[activity as usize][location as usize] -= 1;
+        self.counts_by_state[activity as usize][location as usize] -= 1;
         if let Some(columns) = &mut self.columns {
             columns.remove(id);
         }
@@ -138,7 +141,7 @@ impl<K, R: Copy> Store<K, R> {
         match self[id].location {
             Location::Nowhere | Location::Held => {}
             Location::Timer => self.timers.renumber(&self.entries, id),
-            Location::Listed | Location::Sorted => self.lines.renumber(&mut self.entries, id),
+            Location::Listed | Location::Sorted => self.queues.renumber(&mut self.entries, id),
         }
         if let Some(run) = self[id].run() {
             self.runs[run].0 = id;
@@ -154,8 +157,8 @@ impl<K, R: Copy> Store<K, R> {
     #[inline(always)]
     fn set(&mut self, id: Id, activity: Activity, location: Location) -> &mut Entry<K> {
         let entry = &mut self.entries[id];
-        self.census[entry.activity as usize][entry.location as usize] -= 1;
-        self.census[activity as usize][location as usize] += 1;
+        self.counts_by_state[entry.activity as usize][entry.location as usize] -= 1;
+        self.counts_by_state[activity as usize][location as usize] += 1;
         (entry.activity, entry.location) = (activity, location);
         entry
     }
@@ -165,13 +168,13 @@ impl<K, R: Copy> Store<K, R> {
         self.set(id, activity, self[id].location);
     }
 
-    /// Takes a key off its timer or out of its line. The caller puts it in any new one.
+    /// Takes a key off its timer or out of its wait queue. The caller puts it in any new one.
     #[inline(always)]
     pub(super) fn relocate(&mut self, id: Id, to: Location) {
         match self.set_location(id, to) {
             Location::Nowhere | Location::Held => {}
             Location::Timer => self.timers.remove(&mut self.entries, id),
-            from => self.lines.remove(&mut self.entries, id, from),
+            from => self.queues.remove(&mut self.entries, id, from),
         }
     }
 
@@ -179,7 +182,7 @@ impl<K, R: Copy> Store<K, R> {
     #[inline(always)]
     fn set_location(&mut self, id: Id, to: Location) -> Location {
         let entry = &mut self.entries[id];
-        let counts = &mut self.census[entry.activity as usize];
+        let counts = &mut self.counts_by_state[entry.activity as usize];
         counts[entry.location as usize] -= 1;
         counts[to as usize] += 1;
         std::mem::replace(&mut entry.location, to)
@@ -199,69 +202,69 @@ impl<K, R: Copy> Store<K, R> {
         self.timers.insert(&mut self.entries, id, due);
     }
 
-    pub(super) fn add_line(&mut self) -> LineId {
-        self.lines.add()
+    pub(super) fn add_queue(&mut self) -> WaitQueueId {
+        self.queues.add()
     }
 
-    pub(super) fn remove_empty_line(&mut self, line: LineId) {
-        self.lines.remove_empty(line);
+    pub(super) fn remove_empty_queue(&mut self, queue: WaitQueueId) {
+        self.queues.remove_empty(queue);
     }
 
-    /// For a key that is on no timer and in no line. Its place must not change while it is in line.
+    /// For a key that is on no timer and in no wait queue. Its sequence number must not change while it is queued.
     #[inline]
-    pub(super) fn join_line(&mut self, line: LineId, id: Id) {
-        let location = self.lines.insert(&mut self.entries, line, id);
+    pub(super) fn enqueue(&mut self, queue: WaitQueueId, id: Id) {
+        let location = self.queues.insert(&mut self.entries, queue, id);
         self.set_location(id, location);
     }
 
-    /// The key with the oldest place.
+    /// The key with the oldest sequence number.
     #[inline]
-    pub(super) fn first_in(&self, line: LineId) -> Option<Id> {
-        self.lines.first(&self.entries, line)
+    pub(super) fn first_in(&self, queue: WaitQueueId) -> Option<Id> {
+        self.queues.first(&self.entries, queue)
     }
 
-    /// For each priority, whether its plain line has a key.
+    /// For each priority, whether its plain wait queue has a key.
     #[inline]
-    pub(super) fn plain_lines_in_use(&self) -> [bool; 3] {
-        self.lines.plain_in_use()
+    pub(super) fn plain_queues_in_use(&self) -> [bool; 3] {
+        self.queues.plain_in_use()
     }
 
-    /// Whether some keys are in line, and all of them in the list of the plain `Normal` line.
+    /// Whether some keys are queued, and all of them in the list of the plain `Normal` wait queue.
     #[inline(always)]
     pub(super) fn has_uncontested(&self) -> bool {
-        self.lines.uncontested().is_some()
+        self.queues.uncontested().is_some()
     }
 
-    /// Copies the first key of the plain `Normal` line and begins its run, if every key in a line is
-    /// in that line's list and this one has no extra. It does what `relocate` and `begin_run` would, and
+    /// Copies the first key of the plain `Normal` wait queue and begins its run, if every key in a wait queue is
+    /// in that wait queue's list and this one has no extra. It does what `relocate` and `begin_run` would, and
     /// looks the entry up once.
     #[inline(always)]
     pub(super) fn begin_uncontested_run(
         &mut self,
-        make: impl Fn(Priority, Place) -> R,
+        make: impl Fn(Priority, Seq) -> R,
     ) -> Option<(K, RunId)>
     where
         K: Clone,
     {
-        let id = self.lines.uncontested()?;
+        let id = self.queues.uncontested()?;
         let entry = Some(&mut self.entries[id]).filter(|entry| !entry.has_extra())?;
         let (key, next) = (entry.key.clone(), entry.second_link);
-        let place = std::mem::replace(&mut entry.place, NO_PLACE);
-        let run = self.runs.add(move || (id, make(Priority::Normal, place)));
-        self.census[entry.activity as usize][Location::Listed as usize] -= 1;
-        self.census[Activity::Running as usize][Location::Nowhere as usize] += 1;
+        let seq = std::mem::replace(&mut entry.seq, NO_SEQ);
+        let run = self.runs.add(move || (id, make(Priority::Normal, seq)));
+        self.counts_by_state[entry.activity as usize][Location::Listed as usize] -= 1;
+        self.counts_by_state[Activity::Running as usize][Location::Nowhere as usize] += 1;
         (entry.activity, entry.location) = (Activity::Running, Location::Nowhere);
         entry.second_link = run.get();
-        self.lines.pop_listed(&mut self.entries, Priority::Normal, next);
+        self.queues.pop_listed(&mut self.entries, Priority::Normal, next);
         Some((key, run))
     }
 
-    /// For a key that is on no timer and in no line. `make` gets its priority and its place.
+    /// For a key that is on no timer and in no wait queue. `make` gets its priority and its sequence number.
     #[inline(always)]
-    pub(super) fn begin_run(&mut self, id: Id, make: impl Fn(Priority, Place) -> R) -> RunId {
+    pub(super) fn begin_run(&mut self, id: Id, make: impl Fn(Priority, Seq) -> R) -> RunId {
         let entry = self.set(id, Activity::Running, Location::Nowhere);
-        let (priority, place) = (entry.priority, std::mem::replace(&mut entry.place, NO_PLACE));
-        let run = self.runs.add(move || (id, make(priority, place)));
+        let (priority, seq) = (entry.priority, std::mem::replace(&mut entry.seq, NO_SEQ));
+        let run = self.runs.add(move || (id, make(priority, seq)));
         self.entries[id].second_link = run.get();
         run
     }
@@ -337,28 +340,31 @@ impl<K, R: Copy> Store<K, R> {
         labels.map_or(LabelIds::default(), |labels| labels[id])
     }
 
-    /// For a key that is in no line. `None` in a queue that has neither groups nor tenants.
+    /// For a key that is in no wait queue. `None` in a queue that has neither groups nor tenants.
     #[inline(always)]
     pub(super) fn labels_mut(&mut self, id: Id) -> Option<&mut LabelIds> {
         Some(&mut self.columns.as_mut()?.labels.as_mut()?[id])
     }
 
-    /// Returns the keys of each line.
-    pub(super) fn check_invariants(&self) -> Vec<(LineId, Vec<Id>)> {
-        let mut census = [[0; 5]; 3];
+    /// Returns the keys of each wait queue.
+    pub(super) fn check_invariants(&self) -> Vec<(WaitQueueId, Vec<Id>)> {
+        let mut counts_by_state = [[0; 5]; 3];
         for (id, entry) in self.iter() {
-            census[entry.activity as usize][entry.location as usize] += 1;
+            counts_by_state[entry.activity as usize][entry.location as usize] += 1;
             assert_eq!(entry.has_extra(), *self.extra(id) != Extra::NONE, "an empty extra is kept");
             assert!(entry.run().is_none_or(|run| self.runs[run].0 == id), "a run lost its key");
         }
-        assert_eq!(census, self.census);
-        assert_eq!(census[Activity::Running as usize].iter().sum::<usize>(), self.runs.len());
+        assert_eq!(counts_by_state, self.counts_by_state);
+        assert_eq!(
+            counts_by_state[Activity::Running as usize].iter().sum::<usize>(),
+            self.runs.len()
+        );
         assert_eq!(self.iter().filter(|(_, entry)| entry.has_extra()).count(), self.extras.len());
         assert!(self.handles.iter().all(|(handle, &id)| self.extras[id].1 == Some(handle)));
         self.columns.iter().for_each(|columns| columns.check_len(self.len()));
         self.index.check_invariants(&self.entries);
         self.timers.check_invariants(&self.entries);
-        self.lines.check_invariants(&self.entries)
+        self.queues.check_invariants(&self.entries)
     }
 }
 

@@ -6,7 +6,7 @@ use std::ops::{Index, IndexMut};
 use super::entry::Id;
 use crate::collections::shrink::smaller_capacity;
 
-/// Ids count round within `ID_MASK`, which leaves their top bit free for the lines.
+/// Ids count round within `ID_MASK`, which leaves their top bit free for the wait queues.
 #[cfg(not(test))]
 const ID_MASK: Id = Id::MAX >> 1;
 #[cfg(not(test))]

@@ -4,7 +4,7 @@ use super::entry::{Entries, Id, Location};
 use crate::collections::shrink::smaller_capacity;
 use crate::time::Tick;
 
-/// Four children fill a cache line, and halve the depth of a binary heap.
+/// Four children fill a cache wait queue, and halve the depth of a binary heap.
 const ARITY: usize = 4;
 
 /// From here on the heap grows by a quarter, since doubling could leave half of it unused.

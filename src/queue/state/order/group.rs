@@ -1,35 +1,35 @@
-//! A group's lines, and the keys that it serves out of turn so that none starves.
+//! A group's wait queues, and the keys that it serves out of turn so that none starves.
 
 use std::collections::BTreeSet;
 use std::iter::successors;
 
 use super::front_map::FrontMap;
-use super::rotation::Turn;
+use super::rotation::TenantRank;
 use crate::Priority;
 use crate::pace::priority::PassedOver;
-use crate::queue::store::{LineId, NO_LABEL, Place, TenantId};
+use crate::queue::store::{NO_LABEL, Seq, TenantId, WaitQueueId};
 
 /// A tenant that is busy elsewhere is never at the front when a slow group has room. So at one in
 /// this many of its hand-outs, a group visits the next of its own tenants.
 const HAND_OUTS_FOR_A_VISIT: u8 = 2;
 
 #[derive(Clone, Copy)]
-pub(super) struct GroupLine {
-    pub(super) line: LineId,
-    pub(super) oldest: Place,
-    /// The newest key that its tenant had been served when this line last was. A visit serves the line only
+pub(super) struct GroupQueue {
+    pub(super) queue: WaitQueueId,
+    pub(super) oldest: Seq,
+    /// The newest key that its tenant had been served when this wait queue last was. A visit serves the wait queue only
     /// once the tenant has had a newer one, so visits never outrun the tenant's own turns.
-    pub(super) served_after: Place,
-    /// The earliest turn that its tenant could have had when it was blocked.
-    pub(super) blocked_at: Option<Turn>,
+    pub(super) served_after: Seq,
+    /// The earliest rank that its tenant could have had when it was blocked.
+    pub(super) blocked_at: Option<TenantRank>,
 }
 
 #[derive(Default)]
 pub(in crate::queue::state) struct Group {
     pub(super) running: usize,
-    pub(super) lines: FrontMap<(Priority, TenantId), GroupLine>,
-    pub(super) lines_by_level: [u32; 3],
-    pub(super) blocked: BTreeSet<(Priority, Turn, TenantId)>,
+    pub(super) queues: FrontMap<(Priority, TenantId), GroupQueue>,
+    pub(super) queues_by_level: [u32; 3],
+    pub(super) blocked: BTreeSet<(Priority, TenantRank, TenantId)>,
     /// Counts only this group's hand-outs. The queue's own count forgets a level whenever the group
     /// is full, so that alone would let a busy group starve its own lower keys.
     pub(super) passed_over: PassedOver,
@@ -39,16 +39,16 @@ pub(in crate::queue::state) struct Group {
 
 impl Group {
     pub(in crate::queue::state) fn waiting(&self) -> [bool; 3] {
-        self.lines_by_level.map(|lines| lines > 0)
+        self.queues_by_level.map(|queues| queues > 0)
     }
 
-    /// The tenants that have keys in line at this priority.
+    /// The tenants that have queued keys at this priority.
     pub(in crate::queue::state) fn tenants(
         &self,
         level: Priority,
     ) -> impl Iterator<Item = TenantId> {
         let from =
-            move |tenant| self.lines.first_from((level, tenant)).filter(|it| it.0.0 == level);
+            move |tenant| self.queues.first_from((level, tenant)).filter(|it| it.0.0 == level);
         successors(from(NO_LABEL), move |((_, last), _)| from(last + 1))
             .map(|((_, tenant), _)| tenant)
     }
@@ -57,10 +57,10 @@ impl Group {
         self.visits[level as usize].1 >= HAND_OUTS_FOR_A_VISIT - 1
     }
 
-    pub(super) fn next_to_visit(&self, level: Priority) -> Option<(TenantId, GroupLine)> {
-        let from = |tenant| self.lines.first_from((level, tenant)).filter(|(at, _)| at.0 == level);
+    pub(super) fn next_to_visit(&self, level: Priority) -> Option<(TenantId, GroupQueue)> {
+        let from = |tenant| self.queues.first_from((level, tenant)).filter(|(at, _)| at.0 == level);
         let next = from(self.visits[level as usize].0 + 1).or_else(|| from(NO_LABEL));
-        next.map(|((_, tenant), line)| (tenant, line))
+        next.map(|((_, tenant), queue)| (tenant, queue))
     }
 
     #[inline]
@@ -68,11 +68,11 @@ impl Group {
         &mut self,
         (level, tenant): (Priority, TenantId),
         visited: Option<TenantId>,
-        newest_served: Place,
+        newest_served: Seq,
     ) {
         self.running += 1;
-        if let Some(line) = self.lines.get_mut((level, tenant)) {
-            line.served_after = newest_served;
+        if let Some(queue) = self.queues.get_mut((level, tenant)) {
+            queue.served_after = newest_served;
         }
         self.passed_over.serve(level, self.waiting());
         let visit = &mut self.visits[level as usize];

@@ -1,9 +1,9 @@
-//! Which key is next. The rest of the state machine only says who joins and leaves the line.
+//! Which key is next. The rest of the state machine only says who joins and leaves the wait queue.
 //!
-//! Keys with neither group nor tenant are in the store's plain lines. Any other key is in the line
-//! for its priority, tenant and group. A line is *open* in its tenant until it comes to the front
-//! while its group is full. Then it is *blocked* in that group, which opens its blocked lines one at
-//! a time once it has room. So a group that fills or empties touches none of its other lines.
+//! Keys with neither group nor tenant are in the store's plain wait queues. Any other key is in the wait queue
+//! for its priority, tenant and group. A wait queue is *open* in its tenant until it comes to the front
+//! while its group is full. Then it is *blocked* in that group, which opens its blocked wait queues one at
+//! a time once it has room. So a group that fills or empties touches none of its other wait queues.
 
 mod anticipation;
 mod front_map;
@@ -13,16 +13,16 @@ mod usage;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use self::group::{Group, GroupLine};
-use self::rotation::{Front, Rotation, Turn};
+use self::group::{Group, GroupQueue};
+use self::rotation::{Front, Rotation, TenantRank};
 use super::labels::{Labelled, Labels};
 use crate::Priority;
 use crate::pace::priority::PassedOver;
 use crate::queue::store::{
-    GroupId, Id, LabelIds, LineId, Location, NO_LABEL, NO_PLACE, Place, RunId, Store, TenantId,
+    GroupId, Id, LabelIds, Location, NO_LABEL, NO_SEQ, RunId, Seq, Store, TenantId, WaitQueueId,
 };
 
-/// A run's first return is owed to it, since it began before any key that is still in line. Later ones could
+/// A run's first return is owed to it, since it began before any key that is still queued. Later ones could
 /// go on for ever, so after this many in a row a new key goes first.
 const REPEATED_RETURNS: u8 = 9;
 /// A tenant is charged for its blocked runs, which may be waiting for one of its woken ones. So that this is
@@ -54,10 +54,10 @@ pub(super) struct Contest {
 pub(super) struct Order {
     pub(super) groups: Labelled<Group>,
     pub(super) rotation: Rotation,
-    /// For each priority, the groups that have had room since their lines were blocked, by the turn
-    /// of their first such line. That is the earliest turn that its tenant could come to have, so no line
+    /// For each priority, the groups that have had room since their wait queues were blocked, by the rank
+    /// of their first such wait queue. That is the earliest rank that its tenant could come to have, so no wait queue
     /// is due before its entry here is.
-    reopening: [BTreeSet<(Turn, GroupId)>; 3],
+    reopening: [BTreeSet<(TenantRank, GroupId)>; 3],
     passed_over: PassedOver,
     /// As `passed_over`, among new keys and woken runs together.
     passed_over_in_contests: PassedOver,
@@ -75,9 +75,9 @@ impl Order {
 
     /// Makes a key a member of its group and its tenant, and takes the names that are new.
     #[inline]
-    pub(super) fn enrol(&mut self, labels: &mut Labels) -> LabelIds {
+    pub(super) fn register(&mut self, labels: &mut Labels) -> LabelIds {
         let (groups, tenants) = (&mut self.groups, &mut self.rotation.tenants);
-        // Both before anything changes, since comparing names is foreign code.
+        // Both before anything changes, since comparing names is user code.
         let found = (groups.find(labels.group.as_ref()), tenants.find(labels.tenant.as_ref()));
         let group = found.0.unwrap_or_else(|| groups.create(&mut labels.group));
         let tenant = found.1.unwrap_or_else(|| tenants.create(&mut labels.tenant));
@@ -92,20 +92,20 @@ impl Order {
 
     #[inline]
     pub(super) fn has_runnable<K, R: Copy>(&mut self, keys: &Store<K, R>) -> bool {
-        keys.plain_lines_in_use().contains(&true)
+        keys.plain_queues_in_use().contains(&true)
             || Priority::ALL.into_iter().any(|level| self.first_open(level).is_some())
     }
 
     #[inline]
     pub(super) fn next<K, R: Copy>(&mut self, keys: &Store<K, R>) -> Option<Choice> {
-        let (mut waiting, mut fronts) = (keys.plain_lines_in_use(), [None; 3]);
+        let (mut waiting, mut fronts) = (keys.plain_queues_in_use(), [None; 3]);
         for level in Priority::ALL {
             fronts[level as usize] = self.first_open(level);
             waiting[level as usize] |= fronts[level as usize].is_some();
         }
         let level = self.passed_over.choose(waiting)?;
-        let plain = keys.first_in(LineId::plain(level));
-        let is_older = |front: &Front| plain.is_none_or(|id| front.oldest < keys[id].place);
+        let plain = keys.first_in(WaitQueueId::plain(level));
+        let is_older = |front: &Front| plain.is_none_or(|id| front.oldest < keys[id].seq);
         let Some(front) = fronts[level as usize].filter(is_older) else {
             return Some(Choice { id: plain?, waiting, visited: None });
         };
@@ -119,11 +119,11 @@ impl Order {
         });
         let visit = starved.or(group.owes_visit(level).then_some(level));
         let visit = visit.and_then(|level| group.next_to_visit(level));
-        let rescued = visit.filter(|&(tenant, line)| {
+        let rescued = visit.filter(|&(tenant, queue)| {
             starved.is_some()
-                || line.oldest.max(line.served_after) < self.rotation.newest_served(level, tenant)
+                || queue.oldest.max(queue.served_after) < self.rotation.newest_served(level, tenant)
         });
-        let id = keys.first_in(rescued.map_or(front.line, |(_, line)| line.line))?;
+        let id = keys.first_in(rescued.map_or(front.queue, |(_, queue)| queue.queue))?;
         Some(Choice { id, waiting, visited: visit.map(|(tenant, _)| tenant) })
     }
 
@@ -143,12 +143,12 @@ impl Order {
         keys: &Store<K, R>,
         could_start: bool,
     ) -> Option<Contest> {
-        let plain = keys.plain_lines_in_use();
+        let plain = keys.plain_queues_in_use();
         // For each level, the first new key's usage and the first woken run.
         let firsts = Priority::ALL.map(|level| {
             let open = could_start.then(|| self.first_open(level)).flatten();
             let plain = (could_start && plain[level as usize]).then_some(0);
-            (open.map(|front| front.turn.usage).or(plain), self.rotation.first_woken(level))
+            (open.map(|front| front.rank.usage).or(plain), self.rotation.first_woken(level))
         });
         let waiting = firsts.map(|(new, woken)| new.is_some() || woken.is_some());
         let level = self.passed_over_in_contests.choose(waiting)?;
@@ -157,7 +157,7 @@ impl Order {
         let of_tenant = woken.map_or(0, |(_, it, _)| self.rotation.repeated_returns(level, it));
         let is_overdue = self.repeated_returns[level as usize].max(of_tenant) >= REPEATED_RETURNS;
         let woken =
-            woken.filter(|(turn, ..)| new.is_none_or(|new| turn.usage <= new && !is_overdue));
+            woken.filter(|(rank, ..)| new.is_none_or(|new| rank.usage <= new && !is_overdue));
         let (last, contests) = self.rescues[level as usize];
         let rescued = (contests >= CONTESTS_FOR_A_RESCUE - 1)
             .then(|| self.rotation.next_beside_blocked(level, last))
@@ -169,9 +169,9 @@ impl Order {
 
     /// Counts the hand-out that a contest has decided. `is_repeat` if its run has come back before.
     ///
-    /// A woken run counts as a key with the `next_place`: its tenant's keys in full groups are overtaken by it,
+    /// A woken run counts as a key with the `next_seq`: its tenant's keys in full groups are overtaken by it,
     /// or they would get no visit while it keeps coming back.
-    pub(super) fn settle_contest(&mut self, contest: Contest, is_repeat: bool, next_place: Place) {
+    pub(super) fn settle_contest(&mut self, contest: Contest, is_repeat: bool, next_seq: Seq) {
         let Contest { woken, level, tenant, waiting, has_new_key, is_rescue } = contest;
         let rescue = &mut self.rescues[level as usize];
         *rescue = if is_rescue { (tenant, 0) } else { (rescue.0, rescue.1.saturating_add(1)) };
@@ -186,11 +186,11 @@ impl Order {
             let repeats = self.rotation.repeated_returns(level, tenant);
             let repeats = repeats.saturating_add((is_repeat && has_new_key).into());
             self.rotation.set_repeated_returns(level, tenant, repeats);
-            self.rotation.spend_turn(level, tenant, next_place);
+            self.rotation.spend_turn(level, tenant, next_seq);
         }
     }
 
-    /// Takes the key from `next` out of line, and counts it against its group and its tenant.
+    /// Takes the key from `next` out of its wait queue, and counts it against its group and its tenant.
     pub(super) fn hand_out<K, R: Copy>(&mut self, keys: &mut Store<K, R>, choice: Choice) {
         let (level, LabelIds { group, tenant }) =
             (keys[choice.id].priority, keys.labels(choice.id));
@@ -203,14 +203,14 @@ impl Order {
             self.rotation.set_repeated_returns(level, tenant, 0);
         }
         if spends_turn {
-            self.rotation.spend_turn(level, tenant, keys[choice.id].place);
+            self.rotation.spend_turn(level, tenant, keys[choice.id].seq);
         }
         if group != NO_LABEL {
             let newest_served = self.rotation.newest_served(level, tenant);
             self.groups.join(group).start_run((level, tenant), choice.visited, newest_served);
         }
         self.rotation.tenants.join(tenant);
-        self.leave_line(keys, choice.id, (level, tenant, group));
+        self.dequeue(keys, choice.id, (level, tenant, group));
     }
 
     /// What `next` and `hand_out` come to for the store's uncontested key.
@@ -237,49 +237,48 @@ impl Order {
         }
     }
 
-    /// Puts a key in line. Its priority, place, tenant and group must not change while it is.
+    /// Enqueues a key. Its priority, sequence number, tenant and group must not change while it is queued.
     #[inline]
     pub(super) fn join<K, R: Copy>(&mut self, keys: &mut Store<K, R>, id: Id) {
-        let (level, place) = (keys[id].priority, keys[id].place);
+        let (level, seq) = (keys[id].priority, keys[id].seq);
         let LabelIds { group: group_id, tenant } = keys.labels(id);
         if (group_id, tenant) == (NO_LABEL, NO_LABEL) {
-            return keys.join_line(LineId::plain(level), id);
+            return keys.enqueue(WaitQueueId::plain(level), id);
         }
         if tenant != NO_LABEL {
-            self.rotation.tenants[tenant].keys_in_line += 1;
+            self.rotation.tenants[tenant].queued_keys += 1;
         }
         let group = &mut self.groups[group_id];
-        let (line, closed) = match group.lines.get_mut((level, tenant)) {
-            Some(line) => {
-                let before = line.oldest;
-                line.oldest = before.min(place);
-                if before < place || line.blocked_at.is_some() {
-                    return keys.join_line(line.line, id);
+        let (queue, closed) = match group.queues.get_mut((level, tenant)) {
+            Some(queue) => {
+                let before = queue.oldest;
+                queue.oldest = before.min(seq);
+                if before < seq || queue.blocked_at.is_some() {
+                    return keys.enqueue(queue.queue, id);
                 }
-                (line.line, Some(before))
+                (queue.queue, Some(before))
             }
             None => {
-                let line = keys.add_line();
-                let new =
-                    GroupLine { line, oldest: place, served_after: NO_PLACE, blocked_at: None };
-                group.lines.insert((level, tenant), new);
-                group.lines_by_level[level as usize] += 1;
-                self.rotation.count_line(level, tenant);
-                (line, None)
+                let queue = keys.add_queue();
+                let new = GroupQueue { queue, oldest: seq, served_after: NO_SEQ, blocked_at: None };
+                group.queues.insert((level, tenant), new);
+                group.queues_by_level[level as usize] += 1;
+                self.rotation.count_queue(level, tenant);
+                (queue, None)
             }
         };
-        keys.join_line(line, id);
-        self.rotation.exchange(level, tenant, closed, Some((place, (line, group_id))));
+        keys.enqueue(queue, id);
+        self.rotation.exchange(level, tenant, closed, Some((seq, (queue, group_id))));
     }
 
-    /// Takes a key out of line, and leaves it located nowhere.
+    /// Takes a key out of its wait queue, and leaves it located nowhere.
     pub(super) fn leave<K, R: Copy>(&mut self, keys: &mut Store<K, R>, id: Id) {
         let LabelIds { group, tenant } = keys.labels(id);
-        self.leave_line(keys, id, (keys[id].priority, tenant, group));
+        self.dequeue(keys, id, (keys[id].priority, tenant, group));
     }
 
     #[inline]
-    fn leave_line<K, R: Copy>(
+    fn dequeue<K, R: Copy>(
         &mut self,
         keys: &mut Store<K, R>,
         id: Id,
@@ -290,27 +289,27 @@ impl Order {
             return;
         }
         if tenant != NO_LABEL {
-            self.rotation.tenants[tenant].keys_in_line -= 1;
+            self.rotation.tenants[tenant].queued_keys -= 1;
         }
         let group = &mut self.groups[group_id];
-        let line = group.lines.get_mut((level, tenant)).expect("a key in line has a line");
-        let (before, oldest) = (*line, keys.first_in(line.line).map(|first| keys[first].place));
+        let queue = group.queues.get_mut((level, tenant)).expect("a queued key has a wait queue");
+        let (before, oldest) = (*queue, keys.first_in(queue.queue).map(|first| keys[first].seq));
         if before.blocked_at.is_none() && oldest != Some(before.oldest) {
-            let opened = oldest.map(|place| (place, (before.line, group_id)));
+            let opened = oldest.map(|seq| (seq, (before.queue, group_id)));
             self.rotation.exchange(level, tenant, Some(before.oldest), opened);
         }
         if let Some(oldest) = oldest {
-            line.oldest = oldest;
+            queue.oldest = oldest;
             return;
         }
-        group.lines.remove((level, tenant));
-        group.lines_by_level[level as usize] -= 1;
-        before.blocked_at.map(|turn| group.blocked.remove(&(level, turn, tenant)));
-        self.rotation.uncount_line(level, tenant);
-        keys.remove_empty_line(before.line);
+        group.queues.remove((level, tenant));
+        group.queues_by_level[level as usize] -= 1;
+        before.blocked_at.map(|rank| group.blocked.remove(&(level, rank, tenant)));
+        self.rotation.uncount_queue(level, tenant);
+        keys.remove_empty_queue(before.queue);
     }
 
-    /// The first line of a level, other than its plain line, whose first key could run.
+    /// The first wait queue of a level, other than its plain wait queue, whose first key could run.
     #[inline]
     fn first_open(&mut self, level: Priority) -> Option<Front> {
         let is_empty = self.rotation.is_empty(level) && self.reopening[level as usize].is_empty();
@@ -321,7 +320,8 @@ impl Order {
         loop {
             let (front, reopening) =
                 (self.rotation.front(level), &mut self.reopening[level as usize]);
-            let is_due = |(turn, _): &(Turn, _)| front.is_none_or(|front| *turn <= front.turn);
+            let is_due =
+                |(rank, _): &(TenantRank, _)| front.is_none_or(|front| *rank <= front.rank);
             if let Some((_, group)) = reopening.first().copied().filter(is_due) {
                 reopening.pop_first();
                 if self.groups.contains(group) && !self.is_full(group) {
@@ -334,25 +334,25 @@ impl Order {
             if group.running < self.group_limit {
                 return front;
             }
-            let line = group.lines.get_mut((level, tenant)).expect("an open line exists");
-            let turn = self.rotation.earliest_turn(level, tenant);
-            line.blocked_at = Some(turn);
-            group.blocked.insert((level, turn, tenant));
+            let queue = group.queues.get_mut((level, tenant)).expect("an open wait queue exists");
+            let rank = self.rotation.earliest_rank(level, tenant);
+            queue.blocked_at = Some(rank);
+            group.blocked.insert((level, rank, tenant));
             self.rotation.exchange(level, tenant, Some(oldest), None);
         }
     }
 
-    /// Opens the first blocked line of a group that has room, and notes when the next is due.
+    /// Opens the first blocked wait queue of a group that has room, and notes when the next is due.
     fn reopen(&mut self, level: Priority, id: GroupId) {
         let group = &mut self.groups[id];
         let mut blocked =
-            group.blocked.range((level, Turn::default(), 0)..).take_while(|it| it.0 == level);
+            group.blocked.range((level, TenantRank::default(), 0)..).take_while(|it| it.0 == level);
         let Some(&first @ (_, _, tenant)) = blocked.next() else { return };
-        self.reopening[level as usize].extend(blocked.next().map(|&(_, turn, _)| (turn, id)));
+        self.reopening[level as usize].extend(blocked.next().map(|&(_, rank, _)| (rank, id)));
         group.blocked.remove(&first);
-        let line = group.lines.get_mut((level, tenant)).expect("a blocked line exists");
-        line.blocked_at = None;
-        self.rotation.exchange(level, tenant, None, Some((line.oldest, (line.line, id))));
+        let queue = group.queues.get_mut((level, tenant)).expect("a blocked wait queue exists");
+        queue.blocked_at = None;
+        self.rotation.exchange(level, tenant, None, Some((queue.oldest, (queue.queue, id))));
     }
 
     /// `runs` are the labels that the running keys started with.
@@ -364,40 +364,43 @@ impl Order {
         let running = self.groups.iter().map(|(_, group)| group.running).sum::<usize>();
         assert_eq!(running, runs.iter().filter(|run| run.group != NO_LABEL).count());
 
-        let mut lines = BTreeMap::from_iter(keys.check_invariants());
-        let mut oldest_of = |line, wanted| {
-            let ids = lines.remove(&line).expect("a line is missing");
+        let mut queues = BTreeMap::from_iter(keys.check_invariants());
+        let mut oldest_of = |queue, wanted| {
+            let ids = queues.remove(&queue).expect("a wait queue is missing");
             let class = |id| (keys[id].priority, keys.labels(id).tenant, keys.labels(id).group);
-            assert!(ids.iter().all(|&id| class(id) == wanted), "a key is in the wrong line");
-            ids.iter().map(|&id| keys[id].place).min()
+            assert!(ids.iter().all(|&id| class(id) == wanted), "a key is in the wrong wait queue");
+            ids.iter().map(|&id| keys[id].seq).min()
         };
         for level in Priority::ALL {
-            oldest_of(LineId::plain(level), (level, NO_LABEL, NO_LABEL));
+            oldest_of(WaitQueueId::plain(level), (level, NO_LABEL, NO_LABEL));
             let (mut open, mut count) = (BTreeMap::new(), 0);
             for (id, group) in self.groups.iter() {
                 assert!(group.running <= self.group_limit, "a group runs over its limit");
-                for ((_, tenant), line) in group.lines.iter().filter(|(at, _)| at.0 == level) {
-                    assert_eq!(oldest_of(line.line, (level, tenant, id)), Some(line.oldest));
-                    match line.blocked_at {
-                        None => _ = open.insert(line.oldest, line.line),
-                        Some(turn) => assert!(group.blocked.contains(&(level, turn, tenant))),
+                for ((_, tenant), queue) in group.queues.iter().filter(|(at, _)| at.0 == level) {
+                    assert_eq!(oldest_of(queue.queue, (level, tenant, id)), Some(queue.oldest));
+                    match queue.blocked_at {
+                        None => _ = open.insert(queue.oldest, queue.queue),
+                        Some(rank) => assert!(group.blocked.contains(&(level, rank, tenant))),
                     }
                 }
-                count += group.lines_by_level[level as usize] as usize;
-                if let Some(&(_, turn, _)) = group.blocked.iter().find(|it| it.0 == level) {
-                    let mut due = self.reopening[level as usize].range(..=(turn, id));
-                    assert!(self.is_full(id) || due.any(|it| it.1 == id), "a line is forgotten");
+                count += group.queues_by_level[level as usize] as usize;
+                if let Some(&(_, rank, _)) = group.blocked.iter().find(|it| it.0 == level) {
+                    let mut due = self.reopening[level as usize].range(..=(rank, id));
+                    assert!(
+                        self.is_full(id) || due.any(|it| it.1 == id),
+                        "a wait queue is forgotten"
+                    );
                 }
             }
             assert_eq!(self.rotation.check_invariants(level), (open, count));
         }
-        assert!(lines.is_empty(), "a line belongs to nobody");
-        let in_line =
-            keys.iter().filter(|(_, entry)| Location::IN_LINE.contains(&entry.location()));
-        let in_line = in_line.filter(|&(id, _)| keys.labels(id).tenant != NO_LABEL).count();
+        assert!(queues.is_empty(), "a wait queue belongs to nobody");
+        let is_queued =
+            keys.iter().filter(|(_, entry)| Location::QUEUED.contains(&entry.location()));
+        let is_queued = is_queued.filter(|&(id, _)| keys.labels(id).tenant != NO_LABEL).count();
         assert_eq!(
-            self.rotation.tenants.iter().map(|it| it.1.keys_in_line).sum::<usize>(),
-            in_line
+            self.rotation.tenants.iter().map(|it| it.1.queued_keys).sum::<usize>(),
+            is_queued
         );
     }
 }

@@ -14,24 +14,24 @@ use crate::Priority;
 use crate::collections::wait_list::{WaitList, WaiterId};
 use crate::context::SharedUsage;
 use crate::queue::state::labels::Labelled;
-use crate::queue::store::{GroupId, LineId, NO_LABEL, Place, RunId, TenantId};
+use crate::queue::store::{GroupId, NO_LABEL, RunId, Seq, TenantId, WaitQueueId};
 use crate::time::{Tick, nanos};
 
-/// A tenant's place among the tenants, the least first.
+/// A tenant's position among the tenants, the least first.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Turn {
+pub(super) struct TenantRank {
     pub(super) usage: u64,
     /// Unique, and renewed at the end of each turn.
     serial: u64,
 }
 
-/// The first line of the tenant whose turn it is.
+/// The first wait queue of the tenant whose turn it is.
 #[derive(Clone, Copy)]
 pub(super) struct Front {
-    pub(super) turn: Turn,
+    pub(super) rank: TenantRank,
     pub(super) tenant: TenantId,
-    pub(super) oldest: Place,
-    pub(super) line: LineId,
+    pub(super) oldest: Seq,
+    pub(super) queue: WaitQueueId,
     pub(super) group: GroupId,
 }
 
@@ -41,7 +41,7 @@ pub(in crate::queue::state) struct Tenant {
     pub(in crate::queue::state) usage: SharedUsage,
     /// Its runs that are suspended at a throttle or an adaptive limit.
     runs_at_budgets: usize,
-    pub(super) keys_in_line: usize,
+    pub(super) queued_keys: usize,
     /// Boxed, since the table of tenants moves its records when it grows.
     shares: Box<[Share; 3]>,
 }
@@ -49,7 +49,7 @@ pub(in crate::queue::state) struct Tenant {
 impl Tenant {
     /// Its keys that wait for a worker, a primitive or a future.
     pub(in crate::queue::state) fn backlog(&self) -> usize {
-        self.keys_in_line + self.usage.links()
+        self.queued_keys + self.usage.links()
     }
 }
 
@@ -57,18 +57,18 @@ impl Tenant {
 #[derive(Default)]
 struct Share {
     /// Its key in the level's maps.
-    turn: Turn,
+    rank: TenantRank,
     usage: Usage,
     /// The hand-outs that it has had in this turn.
     used: u32,
-    /// The newest place that it has been handed.
-    newest_served: Place,
-    lines: usize,
-    /// By their oldest places, those of its lines that have not been found blocked.
-    open: FrontMap<Place, (LineId, GroupId)>,
+    /// The sequence number of the newest key that it has been handed.
+    newest_served: Seq,
+    queues: usize,
+    /// By their oldest sequence numbers, those of its wait queues that have not been found blocked.
+    open: FrontMap<Seq, (WaitQueueId, GroupId)>,
     /// Its suspended runs that want a worker again.
     woken: WaitList<RunId>,
-    /// How often those have come back again, ahead of its own keys in line, since one of them was handed out.
+    /// How often those have come back again, ahead of its own queued keys, since one of them was handed out.
     repeated_returns: u8,
 }
 
@@ -82,7 +82,7 @@ enum Need {
 #[derive(Default)]
 struct Level {
     /// For each need, the tenants that have it.
-    turns: [FrontMap<Turn, TenantId>; 2],
+    ranking: [FrontMap<TenantRank, TenantId>; 2],
     /// What the tenant that was last at the front had spent. A tenant that comes back is moved up
     /// towards it, so it saves nothing up while it cannot use a worker.
     floor: u64,
@@ -91,14 +91,19 @@ struct Level {
 }
 
 impl Level {
-    /// Moves a tenant whose turn or needs have changed.
-    fn requeue(&mut self, tenant: TenantId, old: (Turn, [bool; 2]), new: (Turn, [bool; 2])) {
-        for (need, turns) in self.turns.iter_mut().enumerate() {
+    /// Moves a tenant whose rank or needs have changed.
+    fn requeue(
+        &mut self,
+        tenant: TenantId,
+        old: (TenantRank, [bool; 2]),
+        new: (TenantRank, [bool; 2]),
+    ) {
+        for (need, ranking) in self.ranking.iter_mut().enumerate() {
             if old.1[need] {
-                turns.remove(old.0);
+                ranking.remove(old.0);
             }
             if new.1[need] {
-                turns.insert(new.0, tenant);
+                ranking.insert(new.0, tenant);
             }
         }
     }
@@ -110,8 +115,8 @@ pub(in crate::queue::state) struct Rotation {
     pub(in crate::queue::state) tenants: Labelled<Tenant>,
     levels: [Level; 3],
     last_serial: u64,
-    /// All tenants' lines and woken runs.
-    lines: usize,
+    /// All tenants' wait queues and woken runs.
+    queues: usize,
     woken: usize,
     /// How many blocked runs each tenant has, if it has any.
     blocked: BTreeMap<TenantId, usize>,
@@ -127,7 +132,7 @@ pub(in crate::queue::state) struct Rotation {
 
 impl Rotation {
     pub(in crate::queue::state) fn advance_to(&mut self, now: Tick) {
-        if self.lines + self.woken > 0 {
+        if self.queues + self.woken > 0 {
             let time = now.0.saturating_sub(self.now.0);
             self.clock += time;
             self.work += u128::from(time) * u128::from(self.workers);
@@ -137,29 +142,29 @@ impl Rotation {
 
     #[inline]
     pub(super) fn is_empty(&self, level: Priority) -> bool {
-        self.levels[level as usize].turns[Need::NewKey as usize].is_empty()
+        self.levels[level as usize].ranking[Need::NewKey as usize].is_empty()
     }
 
     #[inline]
     pub(super) fn front(&mut self, level: Priority) -> Option<Front> {
-        let (turn, tenant) = self.first(level, Need::NewKey)?;
-        let (oldest, (line, group)) = self.share(level, tenant).open.first()?;
-        Some(Front { turn, tenant, oldest, line, group })
+        let (rank, tenant) = self.first(level, Need::NewKey)?;
+        let (oldest, (queue, group)) = self.share(level, tenant).open.first()?;
+        Some(Front { rank, tenant, oldest, queue, group })
     }
 
-    /// The run that is next among the woken, and its tenant's turn.
-    pub(super) fn first_woken(&mut self, level: Priority) -> Option<(Turn, TenantId, RunId)> {
-        let (turn, tenant) = self.first(level, Need::WokenRun)?;
-        Some((turn, tenant, *self.share(level, tenant).woken.front()?.1))
+    /// The run that is next among the woken, and its tenant's rank.
+    pub(super) fn first_woken(&mut self, level: Priority) -> Option<(TenantRank, TenantId, RunId)> {
+        let (rank, tenant) = self.first(level, Need::WokenRun)?;
+        Some((rank, tenant, *self.share(level, tenant).woken.front()?.1))
     }
 
     #[inline(always)]
-    fn first(&mut self, level: Priority, need: Need) -> Option<(Turn, TenantId)> {
+    fn first(&mut self, level: Priority, need: Need) -> Option<(TenantRank, TenantId)> {
         loop {
-            let (turn, tenant) = self.levels[level as usize].turns[need as usize].first()?;
+            let (rank, tenant) = self.levels[level as usize].ranking[need as usize].first()?;
             let Tenant { weight, shares, .. } = &self.tenants[tenant];
             if tenant == NO_LABEL || !shares[level as usize].usage.is_stale(self.clock, *weight) {
-                return Some((turn, tenant));
+                return Some((rank, tenant));
             }
             self.charge(level, tenant);
         }
@@ -172,7 +177,7 @@ impl Rotation {
 
     /// It may be a tenant whose turn has passed since the last hand-out.
     pub(in crate::queue::state) fn next_tenant(&self, level: Priority) -> Option<TenantId> {
-        self.levels[level as usize].turns[Need::NewKey as usize].first().map(|(_, tenant)| tenant)
+        self.levels[level as usize].ranking[Need::NewKey as usize].first().map(|(_, tenant)| tenant)
     }
 
     #[inline]
@@ -180,10 +185,10 @@ impl Rotation {
         &self.tenants[tenant].shares[level as usize]
     }
 
-    /// No later turn of the tenant comes before this.
-    pub(super) fn earliest_turn(&self, level: Priority, tenant: TenantId) -> Turn {
+    /// No later rank of the tenant comes before this.
+    pub(super) fn earliest_rank(&self, level: Priority, tenant: TenantId) -> TenantRank {
         let share = self.share(level, tenant);
-        Turn { usage: share.usage.spent(), ..share.turn }
+        TenantRank { usage: share.usage.spent(), ..share.rank }
     }
 
     /// Charges the tenant until now, changes its share, and moves it to where that puts it.
@@ -199,7 +204,7 @@ impl Rotation {
         let (priority, share, level) =
             (level, &mut shares[level as usize], &mut self.levels[level as usize]);
         let needs = |share: &Share| [!share.open.is_empty(), !share.woken.is_empty()];
-        let (before, had) = (share.turn, needs(share));
+        let (before, had) = (share.rank, needs(share));
         let is_charged = tenant != NO_LABEL;
         if is_charged {
             share.usage.charge_until(self.clock, *weight);
@@ -214,11 +219,11 @@ impl Rotation {
                 share.usage.forfeit(level.floor.saturating_sub(owed), self.work);
             }
             share.usage.note_work(self.work);
-            share.turn.usage = share.usage.committed(*weight);
-            shared.set(priority, share.turn.usage);
+            share.rank.usage = share.usage.committed(*weight);
+            shared.set(priority, share.rank.usage);
         }
-        if (before, had) != (share.turn, has) {
-            level.requeue(tenant, (before, had), (share.turn, has));
+        if (before, had) != (share.rank, has) {
+            level.requeue(tenant, (before, had), (share.rank, has));
         }
         result
     }
@@ -226,11 +231,11 @@ impl Rotation {
     /// A tenant that wanted nothing goes to the back of those that have had the least.
     fn arrive(&mut self, level: Priority, tenant: TenantId) {
         let share = self.share(level, tenant);
-        if share.lines == 0 && share.woken.is_empty() {
+        if share.queues == 0 && share.woken.is_empty() {
             self.raise_floor(level);
             self.last_serial += 1;
             let share = &mut self.tenants[tenant].shares[level as usize];
-            (share.turn.serial, share.used, share.newest_served) = (self.last_serial, 0, 0);
+            (share.rank.serial, share.used, share.newest_served) = (self.last_serial, 0, 0);
         }
     }
 
@@ -246,31 +251,31 @@ impl Rotation {
         }
     }
 
-    pub(super) fn count_line(&mut self, level: Priority, tenant: TenantId) {
+    pub(super) fn count_queue(&mut self, level: Priority, tenant: TenantId) {
         self.arrive(level, tenant);
-        self.tenants[tenant].shares[level as usize].lines += 1;
-        self.lines += 1;
+        self.tenants[tenant].shares[level as usize].queues += 1;
+        self.queues += 1;
     }
 
-    pub(super) fn uncount_line(&mut self, level: Priority, tenant: TenantId) {
-        self.tenants[tenant].shares[level as usize].lines -= 1;
-        self.lines -= 1;
+    pub(super) fn uncount_queue(&mut self, level: Priority, tenant: TenantId) {
+        self.tenants[tenant].shares[level as usize].queues -= 1;
+        self.queues -= 1;
     }
 
-    /// Closes the line that is open under the place `closed`, and opens another or the same.
+    /// Closes the wait queue that is open under the number `closed`, and opens another or the same.
     #[inline]
     pub(super) fn exchange(
         &mut self,
         level: Priority,
         tenant: TenantId,
-        closed: Option<Place>,
-        opened: Option<(Place, (LineId, GroupId))>,
+        closed: Option<Seq>,
+        opened: Option<(Seq, (WaitQueueId, GroupId))>,
     ) {
         let exchange = |share: &mut Share| {
-            closed.into_iter().for_each(|place| share.open.remove(place));
-            opened.into_iter().for_each(|(place, line)| share.open.insert(place, line));
+            closed.into_iter().for_each(|seq| share.open.remove(seq));
+            opened.into_iter().for_each(|(seq, queue)| share.open.insert(seq, queue));
         };
-        // A tenant that has an open line before and after keeps its turn.
+        // A tenant that has an open wait queue before and after keeps its rank.
         let share = &mut self.tenants[tenant].shares[level as usize];
         if share.open.len() > usize::from(opened.is_none()) {
             exchange(share);
@@ -307,10 +312,10 @@ impl Rotation {
         &mut self,
         level: Priority,
         tenant: TenantId,
-        place: WaiterId,
+        seq: WaiterId,
     ) {
         self.woken -= 1;
-        self.update(level, tenant, |share| share.woken.remove(place));
+        self.update(level, tenant, |share| share.woken.remove(seq));
     }
 
     /// A run of the tenant has taken a worker, or has given one up. `took` is the time of one that has ended.
@@ -373,7 +378,7 @@ impl Rotation {
         tenants.find_map(|(&tenant, _)| Some((tenant, *self.share(level, tenant).woken.front()?.1)))
     }
 
-    /// Zero unless it has a key in line that could start.
+    /// Zero unless it has a queued key that could start.
     pub(super) fn repeated_returns(&self, level: Priority, tenant: TenantId) -> u8 {
         let share = self.share(level, tenant);
         if share.open.is_empty() { 0 } else { share.repeated_returns }
@@ -384,35 +389,35 @@ impl Rotation {
     }
 
     /// The newest key on which the tenant has spent a turn. That one has overtaken its older keys.
-    pub(super) fn newest_served(&self, level: Priority, tenant: TenantId) -> Place {
+    pub(super) fn newest_served(&self, level: Priority, tenant: TenantId) -> Seq {
         self.share(level, tenant).newest_served
     }
 
     /// Counts a hand-out, which ends the tenant's turn once it has had as many as its weight.
-    pub(super) fn spend_turn(&mut self, level: Priority, tenant: TenantId, place: Place) {
+    pub(super) fn spend_turn(&mut self, level: Priority, tenant: TenantId, seq: Seq) {
         self.raise_floor(level);
         self.last_serial += 1;
         let (weight, serial) = (self.tenants[tenant].weight, self.last_serial);
         self.update(level, tenant, |share| {
-            (share.used, share.newest_served) = (share.used + 1, share.newest_served.max(place));
+            (share.used, share.newest_served) = (share.used + 1, share.newest_served.max(seq));
             if share.used >= weight {
-                (share.turn.serial, share.used) = (serial, 0);
+                (share.rank.serial, share.used) = (serial, 0);
             }
         });
     }
 
-    /// Returns the tenants' open lines, and how many lines they have in all.
-    pub(super) fn check_invariants(&self, level: Priority) -> (BTreeMap<Place, LineId>, usize) {
+    /// Returns the tenants' open wait queues, and how many wait queues they have in all.
+    pub(super) fn check_invariants(&self, level: Priority) -> (BTreeMap<Seq, WaitQueueId>, usize) {
         let shares = || self.tenants.iter().map(|(id, it)| (id, &it.shares[level as usize]));
         let needs: [fn(&Share) -> bool; 2] = [|it| !it.open.is_empty(), |it| !it.woken.is_empty()];
-        for (turns, has_need) in self.levels[level as usize].turns.iter().zip(needs) {
+        for (ranking, has_need) in self.levels[level as usize].ranking.iter().zip(needs) {
             let wanted = shares().filter(|(_, share)| has_need(share));
-            let wanted = BTreeMap::from_iter(wanted.map(|(id, it)| (it.turn, id)));
-            assert!(turns.iter().eq(wanted), "the turns are out of order");
+            let wanted = BTreeMap::from_iter(wanted.map(|(id, it)| (it.rank, id)));
+            assert!(ranking.iter().eq(wanted), "the turns are out of order");
         }
         let open = shares().flat_map(|(_, share)| share.open.iter());
-        let open = open.map(|(place, (line, _))| (place, line)).collect();
-        (open, shares().map(|(_, share)| share.lines).sum())
+        let open = open.map(|(seq, (queue, _))| (seq, queue)).collect();
+        (open, shares().map(|(_, share)| share.queues).sum())
     }
 }
 
@@ -450,7 +455,7 @@ impl Rotation {
         let ends = it.ends_for(rival.usage.estimate());
         // If it wants the worker now and has still lost it, that was for a rule against starvation.
         let is_away = own.open.is_empty() && own.woken.is_empty();
-        let is_kept = is_away && own.turn.usage < rival.turn.usage && self.now < ends;
+        let is_kept = is_away && own.rank.usage < rival.rank.usage && self.now < ends;
         if is_kept {
             let idle = Some((it.idle.map_or(self.now, |(since, _)| since), ends));
             self.anticipation = Some(Anticipation { idle, ..it });

@@ -17,7 +17,7 @@ const LISTED: usize = 100;
 /// Long enough for an add that the key's own run has caused to find it, at the widest spacing too.
 const MEMORY: Duration = LONGEST_SPACING.saturating_mul(2);
 
-pub(super) struct Departure<K> {
+pub(super) struct Tombstone<K> {
     pub(super) key: K,
     pub(super) hash: u32,
     pub(super) memory: Memory,
@@ -48,35 +48,35 @@ impl GiveUp {
     }
 }
 
-/// Names a departure without its key. A later one has a higher name.
+/// Names a tombstone without its key. A later one has a higher name.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct DepartureId {
+pub(crate) struct TombstoneId {
     serial: u64,
     hash: u32,
 }
 
 struct Record<K> {
-    id: DepartureId,
-    departure: Departure<K>,
-    /// It is in `Departed::reviews`.
+    id: TombstoneId,
+    tombstone: Tombstone<K>,
+    /// It is in `Tombstones::reviews`.
     awaits_review: bool,
 }
 
 type BoxKey<K> = fn(K) -> Box<dyn Send>;
 
 /// It has no key that is in the queue.
-pub(super) struct Departed<K> {
+pub(super) struct Tombstones<K> {
     table: SplitTable<Record<K>>,
     /// The latest give-ups that are still in the table, oldest first.
-    listed: VecDeque<DepartureId>,
+    listed: VecDeque<TombstoneId>,
     /// When to look whether a record is still needed, in order. A record may be gone by then.
-    reviews: VecDeque<(Tick, DepartureId)>,
+    reviews: VecDeque<(Tick, TombstoneId)>,
     pub(super) box_key: Option<BoxKey<K>>,
     last_serial: u64,
     give_ups: u64,
 }
 
-impl<K> Departed<K> {
+impl<K> Tombstones<K> {
     pub(super) fn new() -> Self {
         let (table, listed, reviews) = Default::default();
         Self { table, listed, reviews, box_key: None, last_serial: 0, give_ups: 0 }
@@ -85,50 +85,50 @@ impl<K> Departed<K> {
     /// Returns its name, and a key that has made room.
     pub(super) fn insert(
         &mut self,
-        departure: Departure<K>,
+        tombstone: Tombstone<K>,
         now: Tick,
-    ) -> (DepartureId, Option<K>) {
+    ) -> (TombstoneId, Option<K>) {
         self.last_serial += 1;
-        let id = DepartureId { serial: self.last_serial, hash: departure.hash };
-        let Memory { give_up, hold, .. } = &departure.memory;
+        let id = TombstoneId { serial: self.last_serial, hash: tombstone.hash };
+        let Memory { give_up, hold, .. } = &tombstone.memory;
         if give_up.is_some() {
             self.give_ups += 1;
             self.listed.push_back(id);
         }
         let awaits_review = give_up.is_some() || hold.is_some();
         self.reviews.extend(awaits_review.then(|| (now.after(MEMORY), id)));
-        let make = || Record { id, departure, awaits_review };
+        let make = || Record { id, tombstone, awaits_review };
         self.table.find_or_insert(widen(id.hash), |_| false, make, |it| widen(it.id.hash));
         (id, (self.listed.len() > LISTED).then(|| self.unlist_oldest()).flatten())
     }
 
     fn unlist_oldest(&mut self) -> Option<K> {
         let id = self.listed.pop_front()?;
-        let give_up = self.record_mut(id)?.departure.memory.give_up.as_mut()?;
+        let give_up = self.record_mut(id)?.tombstone.memory.give_up.as_mut()?;
         (give_up.reason, give_up.is_listed) = (None, false);
         self.remove_unless_needed(id)
     }
 
-    fn record_mut(&mut self, id: DepartureId) -> Option<&mut Record<K>> {
+    fn record_mut(&mut self, id: TombstoneId) -> Option<&mut Record<K>> {
         self.table.find_mut(widen(id.hash), |it| it.id == id)
     }
 
-    fn remove_unless_needed(&mut self, id: DepartureId) -> Option<K> {
+    fn remove_unless_needed(&mut self, id: TombstoneId) -> Option<K> {
         let record = self.record_mut(id)?;
-        let Memory { give_up, dependent, .. } = &record.departure.memory;
+        let Memory { give_up, dependent, .. } = &record.tombstone.memory;
         let is_listed = give_up.as_ref().is_some_and(|give_up| give_up.is_listed);
         let is_needed = record.awaits_review || is_listed || dependent.is_some();
         if is_needed { None } else { Some(self.remove(id)?.key) }
     }
 
-    fn discard_unless_needed(&mut self, id: DepartureId, discards: &mut Vec<Box<dyn Send>>) {
+    fn discard_unless_needed(&mut self, id: TombstoneId, discards: &mut Vec<Box<dyn Send>>) {
         let box_key = self.box_key.expect("a key departs only from a finished run");
         discards.extend(self.remove_unless_needed(id).map(box_key));
     }
 
-    pub(super) fn end_dependence(&mut self, id: DepartureId, discards: &mut Vec<Box<dyn Send>>) {
+    pub(super) fn end_dependence(&mut self, id: TombstoneId, discards: &mut Vec<Box<dyn Send>>) {
         if let Some(record) = self.record_mut(id) {
-            (record.departure.memory.dependent, record.departure.memory.done) = (None, None);
+            (record.tombstone.memory.dependent, record.tombstone.memory.done) = (None, None);
             self.discard_unless_needed(id, discards);
         }
     }
@@ -142,7 +142,7 @@ impl<K> Departed<K> {
         while let Some(&(_, id)) = self.reviews.front().filter(|&&(at, _)| at <= now) {
             self.reviews.pop_front();
             let Some(record) = self.record_mut(id) else { continue };
-            record.awaits_review = record.departure.memory.hold.as_ref().is_some_and(is_alive);
+            record.awaits_review = record.tombstone.memory.hold.as_ref().is_some_and(is_alive);
             if record.awaits_review {
                 self.reviews.push_back((now.after(MEMORY), id));
             } else {
@@ -155,7 +155,7 @@ impl<K> Departed<K> {
     }
 
     #[inline(always)]
-    pub(super) fn find<Q>(&self, hash: u32, key: &Q) -> Option<(DepartureId, &Departure<K>)>
+    pub(super) fn find<Q>(&self, hash: u32, key: &Q) -> Option<(TombstoneId, &Tombstone<K>)>
     where
         K: Borrow<Q>,
         Q: Eq + ?Sized,
@@ -164,27 +164,27 @@ impl<K> Departed<K> {
     }
 
     #[inline(never)]
-    fn search<Q>(&self, hash: u32, key: &Q) -> Option<(DepartureId, &Departure<K>)>
+    fn search<Q>(&self, hash: u32, key: &Q) -> Option<(TombstoneId, &Tombstone<K>)>
     where
         K: Borrow<Q>,
         Q: Eq + ?Sized,
     {
-        let is_wanted = |it: &Record<K>| it.id.hash == hash && it.departure.key.borrow() == key;
-        self.table.find(widen(hash), is_wanted).map(|record| (record.id, &record.departure))
+        let is_wanted = |it: &Record<K>| it.id.hash == hash && it.tombstone.key.borrow() == key;
+        self.table.find(widen(hash), is_wanted).map(|record| (record.id, &record.tombstone))
     }
 
-    pub(super) fn get(&self, id: DepartureId) -> Option<&Departure<K>> {
-        Some(&self.table.find(widen(id.hash), |it| it.id == id)?.departure)
+    pub(super) fn get(&self, id: TombstoneId) -> Option<&Tombstone<K>> {
+        Some(&self.table.find(widen(id.hash), |it| it.id == id)?.tombstone)
     }
 
-    pub(super) fn remove(&mut self, id: DepartureId) -> Option<Departure<K>> {
+    pub(super) fn remove(&mut self, id: TombstoneId) -> Option<Tombstone<K>> {
         if let Ok(at) = self.listed.binary_search(&id) {
             self.listed.remove(at);
         }
-        Some(self.table.remove(widen(id.hash), |it| it.id == id, |it| widen(it.id.hash))?.departure)
+        Some(self.table.remove(widen(id.hash), |it| it.id == id, |it| widen(it.id.hash))?.tombstone)
     }
 
-    pub(super) fn listed(&self) -> impl Iterator<Item = (DepartureId, &K)> {
+    pub(super) fn listed(&self) -> impl Iterator<Item = (TombstoneId, &K)> {
         self.listed.iter().filter_map(|&id| Some((id, &self.get(id)?.key)))
     }
 

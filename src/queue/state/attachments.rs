@@ -6,10 +6,10 @@ use std::sync::Weak;
 use std::time::Duration;
 
 use super::State;
-use super::departed::is_alive;
 use super::messages::{Arrival, Phase, Timing};
 use super::now::Now;
-use super::records::Note;
+use super::records::Attachments;
+use super::tombstones::is_alive;
 use crate::context::RunLink;
 use crate::queue::explanation::LastRun;
 use crate::queue::options::AddOptions;
@@ -27,7 +27,8 @@ impl<K: Eq> State<K> {
     ) -> Answer {
         let known = self.find_arrival(arrival);
         let id = self.merge(known, arrival, Timing::Awaited(options), now);
-        let answer = self.edit_note(id, |note| note.reply.get_or_insert_default().answer());
+        let answer = self
+            .edit_attachments(id, |attachments| attachments.reply.get_or_insert_default().answer());
         self.review_reply(id);
         answer
     }
@@ -36,45 +37,52 @@ impl<K: Eq> State<K> {
 impl<K> State<K> {
     /// For a key that stays in the queue.
     #[inline(always)]
-    pub(super) fn note_last_run(&mut self, id: Id, outcome: Outcome, reason: Option<String>) {
+    pub(super) fn record_last_run(&mut self, id: Id, outcome: Outcome, reason: Option<String>) {
         self.keys[id].set_last_outcome(Some(outcome));
-        if reason.is_some() || self.has_note(id) {
-            self.edit_note(id, |note| note.reason = reason);
+        if reason.is_some() || self.has_attachments(id) {
+            self.edit_attachments(id, |attachments| attachments.reason = reason);
         }
     }
 
     pub(super) fn last_run(&self, id: Id, now: Tick) -> Option<LastRun> {
         let outcome = self.keys[id].last_outcome()?;
-        let reason = self.keys.extra(id).note.and_then(|it| self.notes[it.get()].reason.clone());
+        let reason = self
+            .keys
+            .extra(id)
+            .attachments
+            .and_then(|it| self.attachments[it.get()].reason.clone());
         let ago = self.keys.stamps_of(id).map(|stamps| now.since(stamps.last_run_ended));
         Some(LastRun { outcome, reason, ago })
     }
 
     #[inline]
-    fn note_of(&self, id: Id) -> Option<&Note> {
-        let note = (!self.notes.is_empty()).then(|| self.keys.extra(id).note)??;
-        Some(&self.notes[note.get()])
+    fn attachments_of(&self, id: Id) -> Option<&Attachments> {
+        let attachments =
+            (!self.attachments.is_empty()).then(|| self.keys.extra(id).attachments)??;
+        Some(&self.attachments[attachments.get()])
     }
 
     pub(super) fn is_awaited(&self, id: Id) -> bool {
-        self.note_of(id).is_some_and(|note| note.reply.is_some())
+        self.attachments_of(id).is_some_and(|attachments| attachments.reply.is_some())
     }
 
     /// `Some` while the key holds a slot of a limit.
     #[inline]
     pub(super) fn hold_of(&self, id: Id) -> Option<Weak<()>> {
-        self.note_of(id)?.hold.clone().filter(is_alive)
+        self.attachments_of(id)?.hold.clone().filter(is_alive)
     }
 
     pub(super) fn set_hold(&mut self, id: Id, hold: Option<Weak<()>>) {
-        if hold.is_some() || self.note_of(id).is_some_and(|note| note.hold.is_some()) {
-            self.edit_note(id, |note| note.hold = hold);
+        if hold.is_some()
+            || self.attachments_of(id).is_some_and(|attachments| attachments.hold.is_some())
+        {
+            self.edit_attachments(id, |attachments| attachments.hold = hold);
         }
     }
 
     #[inline]
     pub(super) fn dependent_of(&self, id: Id) -> Option<DependentId> {
-        self.note_of(id)?.dependent
+        self.attachments_of(id)?.dependent
     }
 
     /// Returns the one that it had.
@@ -85,7 +93,7 @@ impl<K> State<K> {
     ) -> Option<DependentId> {
         let old = self.dependent_of(id);
         if old != new {
-            self.edit_note(id, |note| note.dependent = new);
+            self.edit_attachments(id, |attachments| attachments.dependent = new);
         }
         old
     }
@@ -131,8 +139,9 @@ impl<K> State<K> {
     }
 
     pub(super) fn review_all_replies(&mut self) {
-        let awaited = self.notes.iter().filter(|(_, note)| note.reply.is_some());
-        for key in Vec::from_iter(awaited.map(|(_, note)| note.key)) {
+        let awaited =
+            self.attachments.iter().filter(|(_, attachments)| attachments.reply.is_some());
+        for key in Vec::from_iter(awaited.map(|(_, attachments)| attachments.key)) {
             self.review_reply(self.keys.resolve(key));
         }
     }
@@ -144,60 +153,72 @@ impl<K> State<K> {
             Phase::Open => false,
             Phase::Draining => match self.keys[id].run() {
                 Some(run) => !self.keys.run(run).1.owed_to_drain,
-                None => !Location::IN_LINE.contains(&self.keys[id].location()),
+                None => !Location::QUEUED.contains(&self.keys[id].location()),
             },
             Phase::Closed => true,
         }
     }
 
     /// For a key that is being forgotten. If that one is still awaited, it was removed.
-    pub(super) fn discard_note(&mut self, note: NonZeroU32) {
-        let Some(Note { reply, dependent, .. }) = self.notes.remove(note.get()) else { return };
+    pub(super) fn discard_attachments(&mut self, attachments: NonZeroU32) {
+        let Some(Attachments { reply, dependent, .. }) = self.attachments.remove(attachments.get())
+        else {
+            return;
+        };
         dependent.into_iter().for_each(|dependent| self.discard_dependent(dependent));
         self.discards.extend(reply.map(|reply| reply.send(Err(NotRun::Removed))));
     }
 
     #[inline]
     fn take_reply(&mut self, id: Id) -> Option<Reply> {
-        if self.has_note(id) { self.edit_note(id, |note| note.reply.take()) } else { None }
+        if self.has_attachments(id) {
+            self.edit_attachments(id, |attachments| attachments.reply.take())
+        } else {
+            None
+        }
     }
 
     #[inline]
-    fn has_note(&self, id: Id) -> bool {
-        self.note_of(id).is_some()
+    fn has_attachments(&self, id: Id) -> bool {
+        self.attachments_of(id).is_some()
     }
 
     #[inline(never)]
-    fn edit_note<T>(&mut self, id: Id, edit: impl FnOnce(&mut Note) -> T) -> T {
-        let before = self.keys.extra(id).note;
-        let note_id = before.map(NonZeroU32::get).unwrap_or_else(|| {
+    fn edit_attachments<T>(&mut self, id: Id, edit: impl FnOnce(&mut Attachments) -> T) -> T {
+        let before = self.keys.extra(id).attachments;
+        let attachments_id = before.map(NonZeroU32::get).unwrap_or_else(|| {
             let key = self.keys.handle(id);
-            self.notes.add(1, Note { key, reason: None, reply: None, hold: None, dependent: None })
+            self.attachments
+                .add(1, Attachments { key, reason: None, reply: None, hold: None, dependent: None })
         });
-        let note = &mut self.notes[note_id];
-        let result = edit(note);
-        let is_kept = !note.is_empty();
+        let attachments = &mut self.attachments[attachments_id];
+        let result = edit(attachments);
+        let is_kept = !attachments.is_empty();
         if !is_kept {
-            self.notes.remove(note_id);
+            self.attachments.remove(attachments_id);
         }
         if before.is_none() || !is_kept {
-            let note = NonZeroU32::new(note_id).filter(|_| is_kept);
-            self.keys.edit_extra(id, |extra| extra.note = note);
+            let attachments = NonZeroU32::new(attachments_id).filter(|_| is_kept);
+            self.keys.edit_extra(id, |extra| extra.attachments = attachments);
         }
         result
     }
 
-    pub(super) fn check_notes(&self) {
-        for (note_id, note) in self.notes.iter() {
-            let id = self.keys.resolve(note.key);
-            assert_eq!(self.keys.extra(id).note, NonZeroU32::new(note_id), "a note lost its key");
-            assert!(!note.is_empty(), "an empty note is kept");
+    pub(super) fn check_attachments(&self) {
+        for (attachments_id, attachments) in self.attachments.iter() {
+            let id = self.keys.resolve(attachments.key);
+            assert_eq!(
+                self.keys.extra(id).attachments,
+                NonZeroU32::new(attachments_id),
+                "attachments lost their key"
+            );
+            assert!(!attachments.is_empty(), "empty attachments are kept");
             let will_run =
                 self.keys[id].location() != Location::Nowhere && !self.is_left_behind(id);
-            assert!(note.reply.is_none() || will_run, "a run is awaited that will not come");
+            assert!(attachments.reply.is_none() || will_run, "a run is awaited that will not come");
         }
-        let noted = self.keys.iter().filter(|&(id, _)| self.keys.extra(id).note.is_some());
-        assert_eq!(noted.count(), self.notes.len());
+        let noted = self.keys.iter().filter(|&(id, _)| self.keys.extra(id).attachments.is_some());
+        assert_eq!(noted.count(), self.attachments.len());
         let awaited = self.keys.runs().filter(|run| run.is_awaited);
         assert_eq!(awaited.count(), self.replies_of_runs.len());
     }

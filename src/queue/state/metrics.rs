@@ -33,7 +33,7 @@ pub(crate) struct Levels {
 }
 
 #[derive(Default)]
-pub(crate) struct Tally {
+pub(crate) struct Metrics {
     /// The runs that have a worker.
     working: usize,
     next_refresh: Tick,
@@ -41,9 +41,9 @@ pub(crate) struct Tally {
     report: Report,
 }
 
-impl Tally {
+impl Metrics {
     #[inline(always)]
-    pub(super) fn hear(&mut self, event: Event, now: Tick) {
+    pub(super) fn observe(&mut self, event: Event, now: Tick) {
         match event {
             Event::CameDue => {
                 self.report.depth_change += 1;
