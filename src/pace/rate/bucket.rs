@@ -4,7 +4,7 @@
 //! as `per` has nanoseconds, so nothing is rounded and nothing drifts. A `Duration` has 94 bits and
 //! a count 32, so their products fit in a `u128`.
 
-use super::Rate;
+use super::budget::Rate;
 use crate::time::Tick;
 
 #[derive(Debug, Clone, Copy, Default)]

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::Rate;
+use super::budget::Rate;
 use crate::collections::shrink::smaller_capacity;
 use crate::time::Tick;
 

@@ -8,24 +8,14 @@ use std::sync::{Arc, Weak};
 use super::State;
 use super::labels::Labels;
 use super::now::Now;
+use super::records::{DependentKey, Home};
 use super::tombstones::{Tombstone, TombstoneId};
 use crate::context::{Dependent, Dependents, RunLink};
 use crate::queue::options::AddOptions;
 use crate::queue::outcome::{Terms, Verdict};
-use crate::queue::store::{DependentId, Entry, Handle, Id};
+use crate::queue::store::{DependentId, Entry, Id};
 
-const HOUSED: &str = "a departure stays while it has a dependent";
-
-pub(super) struct DependentKey {
-    dependent: Arc<Dependent>,
-    home: Home,
-}
-
-#[derive(Clone, Copy)]
-enum Home {
-    Entry(Handle),
-    Tombstone(TombstoneId),
-}
+const HOUSED: &str = "a tombstone stays while it has a dependent";
 
 impl<K> State<K> {
     /// The dependent of a run's key, which is made now if it has none. `None` once the run has ended, or its

@@ -53,7 +53,6 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use fastrand::Rng;
 
-use self::dependents::DependentKey;
 use self::event::Event;
 pub(super) use self::labels::{Label, Labels};
 pub(super) use self::messages::*;
@@ -63,7 +62,7 @@ use self::metrics::Metrics;
 pub(super) use self::metrics::Report;
 pub(super) use self::now::Now;
 use self::order::Order;
-use self::records::{Attachments, Linked, Promotion, Reminder, Run, Wait};
+use self::records::{Attachments, DependentKey, Linked, Promotion, Reminder, Run, Wait};
 use self::tombstones::Tombstones;
 use self::tuning::Tuning;
 use super::reply::Reply;

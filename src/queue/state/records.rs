@@ -1,11 +1,12 @@
 //! What the rules keep about runs and keys, beside the store's entries.
 
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use super::tombstones::TombstoneId;
 use crate::Priority;
 use crate::collections::wait_list::{WaiterId, Wakeups};
-use crate::context::{Epoch, RunLink, Status};
+use crate::context::{Dependent, Epoch, RunLink, Status};
 use crate::queue::reply::Reply;
 use crate::queue::store::{
     DependentId, GroupId, Handle, LabelIds, PromotionId, Seq, TenantId, WaitId,
@@ -179,4 +180,16 @@ pub(super) struct Promotion {
 pub(super) enum Reminder {
     Promote(PromotionId),
     EndGrace(WaitId),
+}
+
+pub(super) struct DependentKey {
+    pub(super) dependent: Arc<Dependent>,
+    pub(super) home: Home,
+}
+
+/// Where the key of a dependent is stored.
+#[derive(Clone, Copy)]
+pub(super) enum Home {
+    Entry(Handle),
+    Tombstone(TombstoneId),
 }

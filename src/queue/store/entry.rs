@@ -3,14 +3,13 @@
 use std::num::NonZeroU32;
 use std::time::Duration;
 
+pub(crate) use super::ring::Id;
 use super::ring::Ring;
 use super::slab::SlabId;
 use crate::Priority;
 use crate::queue::outcome::Outcome;
 use crate::time::Tick;
 
-/// Names an entry until the next one is removed. Only the store may keep one for longer.
-pub(crate) type Id = u32;
 /// Names an entry for as long as it has an [`Extra`].
 pub(crate) type Handle = u32;
 pub(crate) type RunId = SlabId;

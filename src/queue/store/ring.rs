@@ -3,8 +3,10 @@
 use std::iter::repeat_with;
 use std::ops::{Index, IndexMut};
 
-use super::entry::Id;
 use crate::collections::shrink::smaller_capacity;
+
+/// Names a value until the next one is removed. Only the store may keep one for longer.
+pub(crate) type Id = u32;
 
 /// Ids count round within `ID_MASK`, which leaves their top bit free for the wait queues.
 #[cfg(not(test))]

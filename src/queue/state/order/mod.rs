@@ -1,4 +1,4 @@
-//! Which key is next. The rest of the state machine only says who joins and leaves the wait queue.
+//! Which key is next. The rest of the state machine only says which keys are enqueued and dequeued.
 //!
 //! Keys with neither group nor tenant are in the store's plain wait queues. Any other key is in the wait queue
 //! for its priority, tenant and group. A wait queue is *open* in its tenant until it comes to the front
