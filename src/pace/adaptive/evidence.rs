@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Answer;
+use super::call::Answer;
 
 /// So many ends with no overload between them show that the backend is there, as one success does:
 /// of those that took the time of a call, and of those too short to have reached it.

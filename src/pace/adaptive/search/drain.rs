@@ -3,7 +3,7 @@
 use super::cruise::Cruise;
 use super::floor::{Floor, target_queue};
 use super::window::{Latency, Measurement};
-use crate::pace::adaptive::Adaptive;
+use crate::pace::adaptive::bounds::Adaptive;
 
 /// A step takes away the queue and this much more, on the same scale, but at most half of the limit.
 /// On a shared backend it has to make up for clients that do not join.

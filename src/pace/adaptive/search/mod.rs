@@ -22,7 +22,8 @@ use self::cruise::Cruise;
 use self::drain::{Drain, Outcome};
 use self::floor::Floor;
 use self::window::{Measurement, Window};
-use super::{Adaptive, Calls};
+use super::bounds::Adaptive;
+use super::call::Calls;
 
 /// A window ends once its standard error is down to this. Doubling needs less precision.
 const ERROR: f64 = 0.06;

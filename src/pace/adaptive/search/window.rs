@@ -2,7 +2,7 @@
 
 use std::array::from_fn;
 
-use crate::pace::adaptive::Calls;
+use crate::pace::adaptive::call::Calls;
 
 /// Latencies are averaged as this power of themselves. A plain mean would be at the mercy of a few
 /// long calls, and a mean of logarithms would take a short queue for a long one.

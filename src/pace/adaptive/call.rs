@@ -1,0 +1,42 @@
+//! What the rule is told about calls.
+
+use crate::time::Tick;
+
+/// What a call's end says about the backend.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Answer {
+    /// A success, which may have been a no-op.
+    Served,
+    /// A step that is neither a success nor a failure.
+    Undecided,
+    /// A failure that is no overload.
+    Failed,
+    Overloaded,
+    /// An overload that is taken for the caller's own fault, since its last call had one too.
+    OverloadedAgain,
+    /// The call was cancelled or suspended, which says nothing.
+    Nothing,
+}
+
+/// A call in flight.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Call {
+    pub(super) serial: u64,
+    pub(super) started: Tick,
+}
+
+impl Call {
+    /// A later call has a higher one.
+    pub(crate) fn serial(self) -> u64 {
+        self.serial
+    }
+}
+
+/// The counts of all calls to one backend.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Calls {
+    pub(super) in_flight: usize,
+    pub(super) last_serial: u64,
+    /// The serial of the latest call that reached the limit.
+    pub(super) last_to_fill: u64,
+}
