@@ -175,3 +175,15 @@ async fn a_backend_says_its_limit_who_waits_and_when_it_is_next_probed() {
     );
     assert_eq!((limit.explain("north").limit, limit.len()), (8, 2));
 }
+
+/// A queue would take the short calls for no-ops, and the overloads for the long calls of an outage.
+#[tokio::test(start_paused = true)]
+async fn long_calls_that_stop_beside_broken_objects_are_no_outage() {
+    let call = |n| match n % 10 {
+        0 if n < 1000 => (secs(5), AdaptivePermit::succeeded as _),
+        5 => (millis(10), AdaptivePermit::overloaded as _),
+        _ => (millis(500), AdaptivePermit::succeeded as _),
+    };
+    let calls = calls_in_ten_minutes(call).await;
+    assert!(calls >= 8 * 1200, "{calls} calls");
+}

@@ -190,7 +190,7 @@ impl<K> Backends<K> {
         let (stance, step) = if !line.is_next(own, attempt.run) {
             (Stance::Behind, Step::WaitUntil { due: Tick::NEVER, keeps_worker: false })
         } else if ready_at > now {
-            let keeps_worker = line.was_overtaken(own) && !backend.tuner.is_in_outage();
+            let keeps_worker = line.was_overtaken(own) && !backend.tuner.spaces_calls();
             (Stance::Next, Step::WaitUntil { due: ready_at, keeps_worker })
         } else if attempt.gate == Gate::Open {
             (
@@ -237,7 +237,7 @@ impl<K> Backends<K> {
         leftovers: &mut Leftovers<K>,
     ) -> Answer {
         let backend = &mut *self.by_key[address];
-        if answer == Some(Answer::Served) {
+        if answer == Some(Answer::ServedCall) {
             (self.hears_of_successes, backend.overdue_drops) = (true, 0);
         }
         let answer = answer.unwrap_or_else(|| {

@@ -159,7 +159,7 @@ impl<K: Hash + Eq> AdaptiveLimit<K> {
     ///
     /// # Panics
     ///
-    /// If it has to wait out an outage outside a tokio runtime with timers enabled.
+    /// If it has to wait out an outage or a quota outside a tokio runtime with timers enabled.
     pub async fn acquire(&self, key: K) -> AdaptivePermit<K> {
         let (hash, mut key) = (self.0.hasher.hash_one(&key), Some(key));
         let (is_open, run) = (CallGate::is_open(), context::run_link());
@@ -304,7 +304,7 @@ impl<K> AdaptivePermit<K> {
 
     /// The backend served the call.
     pub fn succeeded(mut self) {
-        self.answer = Some(Answer::Served);
+        self.answer = Some(Answer::ServedCall);
     }
 
     /// The call failed for a reason other than the backend's load, however long it took.

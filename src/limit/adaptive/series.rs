@@ -27,7 +27,7 @@ impl Series {
 
     pub(super) fn count(&self, answer: Answer) {
         match answer {
-            Answer::Served => self.succeeded.count(),
+            Answer::ServedCall => self.succeeded.count(),
             Answer::Overloaded => self.overloaded.count(),
             _ => self.failed.count(),
         }

@@ -23,13 +23,13 @@ pub struct BackendStatus {
     pub limit: usize,
     /// How many are. That is more than the limit just after it has fallen.
     pub in_flight: usize,
-    /// The callers in line.
+    /// The callers that are waiting.
     pub waiting: usize,
-    /// Whether overloads keep the limit lower than it would be.
+    /// Whether overloads keep the limit or the rate lower than it would be.
     pub is_overloaded: bool,
     /// Whether the backend seems to be away, so that it gets only probes.
     pub is_in_outage: bool,
-    /// In an outage, how long no call may start.
+    /// In an outage or under a small quota, how long no call may start.
     #[cfg_attr(feature = "serde", serde(with = "crate::explain::seconds"))]
     pub paused_for: Option<Duration>,
 }
@@ -46,6 +46,7 @@ impl fmt::Display for BackendStatus {
         } else if self.is_overloaded {
             write!(f, ", lowered by overloads")?;
         }
-        self.paused_for.map_or(Ok(()), |pause| write!(f, ", the next probe in {}", Brief(pause)))
+        let next = if self.is_in_outage { "probe" } else { "call" };
+        self.paused_for.map_or(Ok(()), |pause| write!(f, ", the next {next} in {}", Brief(pause)))
     }
 }

@@ -7,6 +7,8 @@ use crate::time::Tick;
 pub(crate) enum Answer {
     /// A success, which may have been a no-op.
     Served,
+    /// A success that is known to have been a call, as one under a permit is.
+    ServedCall,
     /// A step that is neither a success nor a failure.
     Undecided,
     /// A failure that is no overload.

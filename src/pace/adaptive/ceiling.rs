@@ -60,7 +60,7 @@ impl Ceiling {
     }
 
     /// For a call that was refused. Returns whether it was the trial of a rise, which is then undone.
-    pub(super) fn take_back(&mut self, serial: u64, min: usize) -> bool {
+    pub(super) fn undo_trial(&mut self, serial: u64, min: usize) -> bool {
         let is_trial = self.trial == Some(serial) && (1..=LARGEST_TRIAL).contains(&self.step);
         let Some(limit) = self.limit.filter(|_| is_trial).map(|limit| limit - self.step) else {
             return false;
@@ -86,7 +86,7 @@ impl Ceiling {
     }
 
     /// For when the overloads that lowered it turn out to have said nothing about the capacity.
-    pub(super) fn hurry(&mut self) {
+    pub(super) fn skip_wait(&mut self) {
         (self.patience, self.sharing) = (0, 0.0);
     }
 }

@@ -9,7 +9,9 @@
 //! | `ceiling` | Keeps the concurrency below what the backend refuses |
 //! | `tolerance` | Forgives the overloads that do not depend on the load |
 //! | `evidence` | Tells calls from no-ops, and counts overloads since the backend last answered |
+//! | `long_calls` | Notices an outage that slow no-ops would hide |
 //! | `probes` | Spaces the calls during an outage |
+//! | `pacer` | Spaces the calls under a quota that even the minimum concurrency exceeds |
 //!
 //! Invariants:
 //!
@@ -23,6 +25,8 @@ mod bounds;
 mod call;
 mod ceiling;
 mod evidence;
+mod long_calls;
+mod pacer;
 mod probes;
 mod search;
 #[cfg(test)]

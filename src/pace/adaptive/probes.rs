@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use crate::time::Tick;
 
-const GAPS: [Duration; 2] = [Duration::from_millis(50), Duration::from_millis(4500)];
+const SHORTEST_GAP: Duration = Duration::from_millis(50);
+pub(super) const LONGEST_GAP: Duration = Duration::from_millis(4500);
 
 /// Only an overload makes others wait. A probe that ends in any other way gives its turn back, so
 /// no-ops and errors cannot keep the probes from the backend.
@@ -18,7 +19,7 @@ pub(super) struct Probes {
 
 impl Probes {
     pub(super) fn new() -> Self {
-        Self { gap: GAPS[0] / 2, next: Tick::START, pending: None }
+        Self { gap: SHORTEST_GAP / 2, next: Tick::START, pending: None }
     }
 
     #[inline]
@@ -48,7 +49,7 @@ impl Probes {
     }
 
     fn set_gap(&mut self, gap: Duration, now: Tick) {
-        self.gap = gap.clamp(GAPS[0], GAPS[1]);
+        self.gap = gap.clamp(SHORTEST_GAP, LONGEST_GAP);
         (self.next, self.pending) = (now.after(self.gap), None);
     }
 }

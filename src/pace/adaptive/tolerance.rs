@@ -42,7 +42,7 @@ struct Span {
     accepted: usize,
     overloads: usize,
     highest_limit: usize,
-    overloaded_at_least_load: bool,
+    overloaded_at_minimum: bool,
 }
 
 impl Tolerance {
@@ -55,11 +55,11 @@ impl Tolerance {
         self.background > LEAST_BACKGROUND
     }
 
-    /// Counts an overload, which came `at_least_load` if no lower limit could have spared it.
-    pub(super) fn forgives(&mut self, limit: usize, at_least_load: bool) -> bool {
+    /// Counts an overload, which came `at_minimum` if no lower limit could have spared it.
+    pub(super) fn forgives(&mut self, limit: usize, at_minimum: bool) -> bool {
         self.span.overloads += 1;
         self.span.highest_limit = self.span.highest_limit.max(limit);
-        self.span.overloaded_at_least_load |= at_least_load;
+        self.span.overloaded_at_minimum |= at_minimum;
         let forgives = self.debt + 1.0 <= self.burst();
         self.debt += f64::from(forgives);
         forgives
@@ -75,12 +75,12 @@ impl Tolerance {
     }
 
     fn end_span(&mut self, limit: usize) -> bool {
-        let Span { accepted, overloads, highest_limit, overloaded_at_least_load } =
+        let Span { accepted, overloads, highest_limit, overloaded_at_minimum } =
             std::mem::take(&mut self.span);
         let ratio = overloads as f64 / accepted as f64;
         let is_usual = ratio <= self.background + COST_OF_RISES;
         let is_lower =
-            overloaded_at_least_load || highest_limit as f64 <= MUCH_LOWER * self.peak as f64;
+            overloaded_at_minimum || highest_limit as f64 <= MUCH_LOWER * self.peak as f64;
         // A span can be usual by luck, so one alone must not make a slow fall look like none.
         // A rise that overshot within the span is no peak: three quarters of it may still be too much.
         self.peak = limit.max(if is_usual { self.peak.midpoint(limit) } else { self.peak });

@@ -300,8 +300,8 @@ impl<K> State<K> {
             || self.blocked + self.suspended > 0
             || self.overflow.is_some();
 
-        let is_in_outage = self.tuning.as_ref().is_some_and(|tuning| tuning.tuner.is_in_outage());
-        let holds_calls_back = (self.is_paused && is_running) || (is_in_outage && self.is_open());
+        let spaces_calls = self.tuning.as_ref().is_some_and(|tuning| tuning.tuner.spaces_calls());
+        let holds_calls_back = (self.is_paused && is_running) || (spaces_calls && self.is_open());
         self.holds_calls_back.store(holds_calls_back, Ordering::Relaxed);
     }
 

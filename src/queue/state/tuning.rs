@@ -12,7 +12,7 @@ use crate::time::Tick;
 struct TunedRun {
     call: Option<Call>,
     was_overloaded: bool,
-    /// It got its worker in an outage, and so has waited for its turn to probe the backend.
+    /// It got its worker while calls were spaced, and so has waited for its turn.
     is_probe: bool,
 }
 
@@ -34,7 +34,7 @@ impl Tuning {
     pub(super) fn hear(&mut self, event: Event, now: Tick) {
         match event {
             Event::Started { run, was_overloaded, .. } => {
-                let (call, is_probe) = (Some(self.tuner.begin(now)), self.tuner.is_in_outage());
+                let (call, is_probe) = (Some(self.tuner.begin(now)), self.tuner.spaces_calls());
                 self.runs.get_or_insert(run.get(), || TunedRun { call, was_overloaded, is_probe });
             }
             Event::SteppedAside { run } => {
@@ -43,7 +43,7 @@ impl Tuning {
                 }
             }
             Event::Returned { run, worked } => {
-                let (run, is_probe) = (&mut self.runs[run.get()], self.tuner.is_in_outage());
+                let (run, is_probe) = (&mut self.runs[run.get()], self.tuner.spaces_calls());
                 let call =
                     if is_probe { self.tuner.begin(now) } else { self.tuner.resume(worked, now) };
                 (run.call, run.is_probe) = (Some(call), is_probe);
@@ -59,10 +59,10 @@ impl Tuning {
         }
     }
 
-    /// Whether a run that has a worker may make a call. In an outage only a probe may, and this makes it
-    /// one if the next is due.
+    /// Whether a run that has a worker may make a call. While calls are spaced only a probe may, and this
+    /// makes it one if the next is due.
     pub(super) fn allow_call(&mut self, run: RunId, now: Tick) -> bool {
-        if !self.tuner.is_in_outage() || self.runs[run.get()].is_probe {
+        if !self.tuner.spaces_calls() || self.runs[run.get()].is_probe {
             return true;
         }
         let is_due = self.tuner.next_start() <= now;

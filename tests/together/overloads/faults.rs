@@ -41,7 +41,7 @@ async fn probes_that_step_aside_neither_flood_an_outage_nor_prolong_it() {
 
 #[tokio::test(start_paused = true)]
 async fn no_ops_do_not_end_an_outage() {
-    for (percent, time) in [(30, 0), (90, 0), (90, 5)] {
+    for (percent, time) in [(30, 0), (90, 0), (90, 5), (50, 15), (50, 40)] {
         let backend = Backend::new(64);
         let queue = backend.serve(adaptive().concurrency(64), 2000, move |backend, _| async move {
             if backend.draw(100) >= percent {
@@ -199,4 +199,40 @@ async fn broken_newcomers_leave_every_other_probe_to_the_line() {
         queue.check_invariants();
     }
     assert!(backend.served.load(Relaxed) > 0);
+}
+
+/// One call a second, where one at a time would make five.
+#[tokio::test(start_paused = true)]
+async fn a_small_quota_is_found_by_a_queue_and_by_a_limit() {
+    for case in ["a queue", "a queue whose runs step aside", "a limit"] {
+        let quota = Arc::new(Throttle::new(Rate::bucket(1, secs(1), 5)).unwrap());
+        let (backend, has_limit) = (Backend::new(64), case == "a limit");
+        let queue = if has_limit { WorkQueue::builder() } else { adaptive() };
+        let queue = backend.serve(queue, 200, move |backend, _| {
+            let quota = quota.clone();
+            async move {
+                if case == "a queue whose runs step aside" {
+                    step_aside(sleep(millis(20))).await;
+                }
+                let permit = if has_limit {
+                    Some(step_aside(backend.limit.acquire(())).await)
+                } else {
+                    None
+                };
+                if quota.try_acquire(()).is_ok() {
+                    let action = backend.call_then(Action::requeue()).await;
+                    permit.into_iter().for_each(AdaptivePermit::succeeded);
+                    return action;
+                }
+                backend.refused.fetch_add(1, Relaxed);
+                let action = refuse().await;
+                permit.into_iter().for_each(AdaptivePermit::overloaded);
+                action
+            }
+        });
+        backend.play(64, 1000).await;
+        let (served, refused) = backend.play(64, 2000).await;
+        assert!(served >= 1400 && refused <= served / 20, "{case}: {served}, {refused} refused");
+        queue.abort().await;
+    }
 }

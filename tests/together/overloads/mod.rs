@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use fastrand::Rng;
-use keylane::{Action, Adaptive, AdaptiveLimit, Batcher, Rate, Throttle};
+use keylane::{Action, Adaptive, AdaptiveLimit, AdaptivePermit, Batcher, Rate, Throttle};
 use keylane::{WorkQueue, WorkQueueBuilder, step_aside};
 use tokio::time::{Instant, sleep, timeout};
 

@@ -1,4 +1,8 @@
 //! Between two drains: steering the limit towards the target queue, and watching for a change.
+//!
+//! The backend *has room* while its queue is well under the target. Each step up is then twice the last,
+//! and once the steps are large the cruise is a *ramp*. Without room the limit moves a little towards
+//! the target. The cruise ends when the latency moves, when a ramp finds a queue, or when a drain is due.
 
 use super::floor::{Floor, target_queue};
 use super::window::{Latency, Measurement};
@@ -12,14 +16,14 @@ const ROOM_WHILE_RAMPING: f64 = 0.9;
 const ERRORS_IN_A_QUEUE: f64 = 2.0;
 const ERRORS_WHILE_RAMPING: f64 = 3.0;
 /// While there is room, each step up is twice the last. They are measured in target queues.
-const FIRST_PACE: f64 = 0.3;
-const RAMPING_PACE: f64 = 1.0;
-const FASTEST_PACE: f64 = 20.0;
+const FIRST_STRIDE: f64 = 0.3;
+const RAMPING_STRIDE: f64 = 1.0;
+const LONGEST_STRIDE: f64 = 20.0;
 const LARGEST_FACTOR: f64 = 2.0;
-/// Without room, a step is this share of the way to the target. The way is bounded, so that a stale
+/// Without room, a step is this share of the distance to the target. That is bounded, so that a stale
 /// floor does little harm before the next drain.
 const GAIN: f64 = 0.15;
-const LONGEST_WAY: f64 = 0.13;
+const LARGEST_DISTANCE: f64 = 0.13;
 /// The latency has moved if it is this many standard errors from the usual one.
 const ERRORS_IN_A_MOVE: f64 = 1.8;
 /// A rise calls for a drain only if it ends at more than this many target queues.
@@ -30,13 +34,13 @@ const SMOOTHING: f64 = 0.25;
 const ROUNDS_OF_PROBATION: u32 = 9;
 /// A window counts for less if a drain has little to find: with room that the limit may not use, or
 /// with a short queue on a shared backend, where a drain would only give away a share.
-const IDLE_WINDOW: f64 = 0.15;
+const QUIET_WINDOW: f64 = 0.15;
 
 #[derive(Debug, Default)]
 pub(super) struct Cruise {
     windows: f64,
     /// The size of the last step up, or zero if there was no room.
-    pace: f64,
+    stride: f64,
     /// The logarithm of the recent latency.
     usual: Option<f64>,
     /// The logarithm of the limit at which that was measured.
@@ -48,7 +52,7 @@ pub(super) struct Cruise {
 impl Cruise {
     /// Doubles the limit from the start.
     pub(super) fn ramp() -> Self {
-        Self { pace: FASTEST_PACE, ..Self::default() }
+        Self { stride: LONGEST_STRIDE, ..Self::default() }
     }
 
     pub(super) fn after_drain(higher_floor: Option<Latency>) -> Self {
@@ -56,7 +60,7 @@ impl Cruise {
     }
 
     pub(super) fn is_ramping(&self) -> bool {
-        self.pace > RAMPING_PACE
+        self.stride > RAMPING_STRIDE
     }
 
     /// Those in which a drain had little to find count for less.
@@ -94,23 +98,23 @@ impl Cruise {
 
         let usual = self.usual_latency(measured);
         let (rise, threshold) = (latency.log - usual, floor.threshold(ERRORS_IN_A_MOVE * error));
-        // Among small limits, one call more or less is enough to move the latency. That is no news.
+        // Among small limits, one call more or less is enough to move the latency. That calls for no drain.
         let log_limit = (limit as f64).ln();
         let own_fall = self.usual_limit.unwrap_or(log_limit) - log_limit;
         let has_risen = rise > threshold + (-own_fall).max(0.0)
             && queue > LONG_QUEUE * floor.sensitivity() * target;
         let has_moved = has_risen || -rise > threshold + own_fall.max(0.0);
         // A ramp ends where its queue begins, or in noise. Only a drain can tell which. Until then its
-        // latency is near the floor, and a move is no news.
+        // latency is near the floor, and a move calls for none.
         let is_doubling = self.is_ramping() && !is_capped;
-        let has_news = (has_moved && !is_doubling) || (self.is_ramping() && !has_room);
+        let needs_drain = (has_moved && !is_doubling) || (self.is_ramping() && !has_room);
         self.windows += match (has_room, is_capped) {
-            (true, true) => IDLE_WINDOW,
+            (true, true) => QUIET_WINDOW,
             (true, false) if self.is_ramping() => 0.0,
-            _ if floor.is_shared() && queue < target => IDLE_WINDOW,
+            _ if floor.is_shared() && queue < target => QUIET_WINDOW,
             _ => 1.0,
         };
-        if has_news || self.windows >= floor.windows_between_drains() {
+        if needs_drain || self.windows >= floor.windows_between_drains() {
             return None;
         }
         self.usual = Some(usual + SMOOTHING * rise);
@@ -124,14 +128,14 @@ impl Cruise {
             Some(1.0)
         } else if has_room && is_capped {
             // The ceiling may lift, and must not let a doubling through.
-            self.pace = self.pace.min(FIRST_PACE);
+            self.stride = self.stride.min(FIRST_STRIDE);
             Some(1.0)
         } else if has_room {
-            self.pace = (2.0 * self.pace).clamp(FIRST_PACE, FASTEST_PACE);
-            Some((self.pace * target).exp().min(LARGEST_FACTOR))
+            self.stride = (2.0 * self.stride).clamp(FIRST_STRIDE, LONGEST_STRIDE);
+            Some((self.stride * target).exp().min(LARGEST_FACTOR))
         } else {
-            self.pace = 0.0;
-            Some((GAIN * (target - queue).clamp(-LONGEST_WAY, LONGEST_WAY)).exp())
+            self.stride = 0.0;
+            Some((GAIN * (target - queue).clamp(-LARGEST_DISTANCE, LARGEST_DISTANCE)).exp())
         }
     }
 }

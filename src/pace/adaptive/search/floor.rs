@@ -10,7 +10,7 @@ const TARGET_EXPONENT: f64 = -0.37;
 const LEAST_CHANGE: f64 = 0.033;
 /// The first window's error counts so many times. If it has missed the long calls, it has missed their
 /// variance too, and no earlier window tells it so.
-const DOUBT_AT_FIRST: f64 = 1.5;
+const FIRST_ERROR_FACTOR: f64 = 1.5;
 /// The backend counts as shared for this many drains after one that showed other clients.
 const DRAINS_OF_SHARING: u32 = 20;
 /// The lowest of many noisy windows is too low, and no drain would ever reach it. So one that ends above
@@ -33,15 +33,17 @@ pub(super) struct Floor {
     pub(super) latency: Latency,
     /// For how many more drains the backend counts as shared.
     sharing: u32,
+    /// The windows between two drains.
     interval: f64,
 }
 
 impl Floor {
     pub(super) fn new(latency: Latency) -> Self {
-        let latency = Latency { error: DOUBT_AT_FIRST * latency.error, ..latency };
+        let latency = Latency { error: FIRST_ERROR_FACTOR * latency.error, ..latency };
         Self { latency, sharing: 0, interval: SHORTEST_INTERVAL }
     }
 
+    /// The logarithm of a latency over the floor.
     pub(super) fn queue(&self, latency: Latency) -> f64 {
         latency.log - self.latency.log
     }
@@ -50,6 +52,7 @@ impl Floor {
         self.sharing > 0
     }
 
+    /// A factor on every threshold.
     pub(super) fn sensitivity(&self) -> f64 {
         if self.is_shared() { SENSITIVITY_IF_SHARED } else { 1.0 }
     }
@@ -71,7 +74,7 @@ impl Floor {
     }
 
     /// For a drain that found it elsewhere. That may be noise, so the next comes soon.
-    pub(super) fn doubt(&mut self) {
+    pub(super) fn note_moved(&mut self) {
         self.interval = 2.0 * SHORTEST_INTERVAL;
         self.sharing = self.sharing.saturating_sub(1);
     }

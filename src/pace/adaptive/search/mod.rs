@@ -12,6 +12,9 @@
 //! The floor falls on any evidence. It rises only if the latency has held still through a drain and
 //! for a while after it. Otherwise each client would take the queue of the others for its floor and
 //! add its own on top, without end.
+//!
+//! How much a measurement takes depends on what calls cost. Slow ones are scarce, so it settles for less
+//! precision. Very fast ones may be no-ops, so a ramp asks for many of them.
 
 mod cruise;
 mod drain;
@@ -28,6 +31,17 @@ use super::call::Calls;
 /// A window ends once its standard error is down to this. Doubling needs less precision.
 const ERROR: f64 = 0.06;
 const ERROR_WHILE_RAMPING: f64 = 0.07;
+/// Where calls are few, that precision would take hours. So in a window that is older than this many seconds,
+/// the error allowed grows with the root of its age, up to these factors.
+const OLD_WINDOW: f64 = 600.0;
+const MOST_LENIENCE: f64 = 2.5;
+const MOST_LENIENCE_WHILE_RAMPING: f64 = 4.0;
+/// A resync of no-ops looks like a fast backend without a limit. So a step of a ramp takes the first number
+/// of runs if they are under `SURELY_A_CALL` seconds, and more by the square if under `SELDOM_A_CALL`.
+const SHORT_RUNS_IN_A_STEP: f64 = 1000.0;
+const CALLS_IN_A_STEP: f64 = 8.0;
+const SURELY_A_CALL: f64 = 0.05;
+const SELDOM_A_CALL: f64 = 0.01;
 /// Levels are rounded down more often than up, since among small limits one more is a long queue.
 const ROUNDING: f64 = 0.33;
 
@@ -37,6 +51,10 @@ pub(super) struct Search {
     exact_level: f64,
     level: usize,
     start: usize,
+    /// The share of the runs that the next step of a ramp takes, which have ended.
+    progress: f64,
+    /// Calls up to this serial began before the search last started over.
+    last_stale_call: u64,
     window: Window,
     floor: Option<Floor>,
     phase: Phase,
@@ -51,7 +69,16 @@ enum Phase {
 impl Search {
     pub(super) fn new(level: usize) -> Self {
         let (window, phase) = (Window::new(level), Phase::Cruising(Cruise::ramp()));
-        Self { exact_level: level as f64, level, start: level, window, floor: None, phase }
+        Self {
+            exact_level: level as f64,
+            level,
+            start: level,
+            progress: 0.0,
+            last_stale_call: 0,
+            window,
+            floor: None,
+            phase,
+        }
     }
 
     #[inline]
@@ -59,7 +86,9 @@ impl Search {
         self.level
     }
 
-    /// `limit` is the one in force, which a ceiling may hold under the level.
+    /// `latency` is in seconds, and is given only for a call that says what the limit does. `limit` is the
+    /// one in force, which a ceiling may hold under the level.
+    #[inline]
     pub(super) fn note_end(
         &mut self,
         serial: u64,
@@ -68,23 +97,55 @@ impl Search {
         calls: Calls,
         bounds: Adaptive,
     ) {
-        if latency.is_some() && limit.abs_diff(self.window.limit()) > self.window.limit() / 10 {
+        let Some(latency) = latency.filter(|_| serial > self.last_stale_call) else {
+            return self.window.note_end(serial, None, calls);
+        };
+        if limit.abs_diff(self.window.limit()) > self.window.limit() / 10 {
             // The ceiling has moved.
             self.window.restart(limit, calls);
         }
-        self.window.note_end(serial, latency, calls);
-        let is_ramping = matches!(&self.phase, Phase::Cruising(cruise) if cruise.is_ramping());
-        let error = if is_ramping { ERROR_WHILE_RAMPING } else { ERROR };
-        let Some(measured) = self.window.measurement().filter(|it| it.latency.error <= error)
-        else {
-            return;
-        };
-        // No-ops end first. So the first floor may be theirs, and then the ramp so far is void.
-        if self.floor.take_if(|floor| is_ramping && self.window.is_no_op(floor.latency)).is_some() {
-            (self.level, self.exact_level) = (self.start, self.start as f64);
-            self.phase = Phase::Cruising(Cruise::ramp());
-            return self.window.restart(self.start, calls);
+        self.window.note_end(serial, Some(latency), calls);
+        self.progress += progress_of(latency);
+        if self.is_floor_of_no_ops() {
+            self.start_over(calls);
+        } else if let Some(measured) = self.finished_measurement() {
+            self.step(measured, limit, calls, bounds);
         }
+    }
+
+    fn is_ramping(&self) -> bool {
+        matches!(&self.phase, Phase::Cruising(cruise) if cruise.is_ramping())
+    }
+
+    /// No-ops end first, and a controller begins with a resync of them, so the floor may be theirs. On a
+    /// shared backend a floor far below the latency is more likely to show the queue of the others.
+    fn is_floor_of_no_ops(&self) -> bool {
+        self.floor.as_ref().is_some_and(|floor| {
+            let has_climbed_alone = self.level > self.start && !floor.is_shared();
+            (self.is_ramping() || has_climbed_alone) && self.window.is_no_op(floor.latency)
+        })
+    }
+
+    /// The calls in flight may be a burst with a long queue of its own, so they must not set the next floor.
+    fn start_over(&mut self, calls: Calls) {
+        (self.level, self.exact_level) = (self.start, self.start as f64);
+        (self.floor, self.phase) = (None, Phase::Cruising(Cruise::ramp()));
+        self.last_stale_call = calls.last_serial;
+        self.window.restart(self.start, calls);
+    }
+
+    fn finished_measurement(&self) -> Option<Measurement> {
+        let (error, most_lenience) = match self.is_ramping() {
+            true if self.progress < 1.0 => return None,
+            true => (ERROR_WHILE_RAMPING, MOST_LENIENCE_WHILE_RAMPING),
+            false => (ERROR, MOST_LENIENCE),
+        };
+        let lenience = (self.window.age() / OLD_WINDOW).sqrt().clamp(1.0, most_lenience);
+        self.window.measurement().filter(|it| it.latency.error <= error * lenience)
+    }
+
+    fn step(&mut self, measured: Measurement, limit: usize, calls: Calls, bounds: Adaptive) {
+        self.progress = 0.0;
         let exact_level = self.next_level(Measurement { limit, ..measured }, bounds);
         self.exact_level = exact_level.clamp(bounds.min as f64, bounds.max as f64);
         let level = bounds.clamp((self.exact_level + ROUNDING) as usize);
@@ -110,7 +171,7 @@ impl Search {
                     }
                 }
             }
-            Phase::Draining(drain) => match drain.step(measured, bounds, floor) {
+            Phase::Draining(drain) => match drain.step(measured, floor) {
                 Outcome::Deeper(level) => level,
                 Outcome::Over { level, higher_floor } => {
                     self.phase = Phase::Cruising(Cruise::after_drain(higher_floor));
@@ -118,5 +179,14 @@ impl Search {
                 }
             },
         }
+    }
+}
+
+/// What one run adds to `Search::progress`.
+fn progress_of(latency: f64) -> f64 {
+    if latency >= SURELY_A_CALL {
+        1.0 / CALLS_IN_A_STEP
+    } else {
+        (latency / SELDOM_A_CALL).min(1.0).powi(2) / SHORT_RUNS_IN_A_STEP
     }
 }

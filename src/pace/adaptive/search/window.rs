@@ -1,4 +1,7 @@
 //! Measuring the latency at one limit.
+//!
+//! A *window* collects the latencies of calls until their mean is precise enough. It is counted in
+//! *rounds*, each of which is the time in which most calls in flight end. No-ops get a weight near zero.
 
 use std::array::from_fn;
 
@@ -51,6 +54,8 @@ pub(super) struct Measurement {
 pub(super) struct Window {
     limit: usize,
     rounds: u32,
+    /// The sum of the latencies, in seconds.
+    time_in_calls: f64,
     round: Round,
     /// Of the calls that began in this window, and of those up to `last_earlier_call`.
     fresh: WeightedMean,
@@ -70,6 +75,11 @@ impl Window {
 
     pub(super) fn limit(&self) -> usize {
         self.limit
+    }
+
+    /// The seconds for which it has been measuring. Idle time does not count.
+    pub(super) fn age(&self) -> f64 {
+        self.time_in_calls / self.limit as f64
     }
 
     pub(super) fn is_no_op(&self, latency: Latency) -> bool {
@@ -93,6 +103,7 @@ impl Window {
         // A paused clock gives latencies of zero.
         let Some(latency) = latency.map(|latency| latency.max(1e-6)) else { return };
         let weight = self.usual.weigh(latency);
+        self.time_in_calls += latency;
         if self.rounds > SETTLING_ROUNDS {
             let is_earlier = serial <= self.last_earlier_call;
             let samples = if is_earlier { &mut self.earlier } else { &mut self.fresh };

@@ -7,7 +7,11 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use self::simulation::{Backend, Figures, Simulation};
+use self::simulation::{Backend, Figures, Quota, Simulation};
+
+fn millis(time: u64) -> Duration {
+    Duration::from_millis(time)
+}
 
 fn alone(backend: Backend, seed: u64) -> Simulation {
     Simulation::new(backend, 1, Rng::with_seed(seed))
@@ -145,7 +149,7 @@ fn assert_clients_share(history: History) {
         history(&mut simulation, clients);
         simulation.play_seconds(1800);
         let figures = simulation.play_seconds(1800);
-        let Figures { throughput, refused, slowdown, least_share } = figures;
+        let Figures { throughput, refused, slowdown, least_share, .. } = figures;
         let is_good = slowdown <= 3.0 && throughput >= 0.85 && refused <= 0.05;
         assert!(
             is_good && least_share >= 1.0 / 3.0,
@@ -201,4 +205,170 @@ fn overloads_that_come_whatever_the_load_do_not_bring_it_down() {
             assert!(after.throughput >= 0.95 && after.refused <= 0.03, "after {share}: {after:?}");
         }
     }
+}
+
+/// At its capacity each backend serves 100 calls an hour, and at a limit of 8 the largest serves 12.
+#[test]
+fn a_hundred_calls_an_hour_are_enough_to_settle_in_half_a_day() {
+    for (seed, (capacity, tail)) in
+        (0..).zip([1, 2, 4, 16, 64].into_iter().flat_map(|it| [(it, 0.3), (it, 0.6), (it, 1.0)]))
+    {
+        let mean_call = Duration::from_secs(36 * capacity as u64);
+        let backend = Backend { mean_call, tail, ..Backend::serving(capacity) };
+        let mut simulation = alone(backend, seed);
+        simulation.play_seconds(12 * 3600);
+        let figures = simulation.play_seconds(12 * 3600);
+        assert!(figures.throughput >= 0.7 && figures.slowdown <= 3.0, "{figures:?} on {backend:?}");
+    }
+}
+
+#[test]
+fn a_resync_of_no_ops_at_the_start_does_not_prepare_a_burst() {
+    for (runs, time) in [(100_000, 1), (10_000, 5), (2000, 10), (2000, 49)] {
+        let mut simulation = alone(Backend { no_op_time: millis(time), ..Backend::serving(16) }, 0);
+        let limit = simulation.play_no_ops(runs);
+        assert!(limit <= 32, "{limit} after {runs} no-ops of {time} ms");
+    }
+}
+
+#[test]
+fn a_limit_that_no_ops_have_raised_is_given_up_when_calls_come() {
+    for (seed, time) in (0..).zip([5, 10, 20, 40]) {
+        let backend = Backend { no_op_time: millis(time), ..Backend::serving(16) };
+        let mut simulation = alone(backend, seed);
+        assert_eq!(simulation.play_no_ops(100_000), 512);
+        simulation.play_calls(2 * 512);
+        let figures = simulation.play_calls(5000);
+        assert!(figures.throughput >= 0.7 && figures.slowdown <= 3.0, "{time} ms: {figures:?}");
+    }
+}
+
+/// One at a time, it would make five calls a second.
+fn under_quota(interval: u64, burst: u32, refusal_share: f64) -> Simulation {
+    let quota = Some(Quota { interval: millis(interval), burst });
+    alone(
+        Backend { quota, refusal_share, mean_call: millis(200), ..Backend::serving(16) },
+        interval,
+    )
+}
+
+#[test]
+fn calls_are_spaced_under_a_quota_that_one_at_a_time_exceeds() {
+    for interval in [400, 1000, 2000] {
+        for (burst, refusal_share) in
+            [1, 5, 50].into_iter().flat_map(|it| [(it, 0.0), (it, 0.005), (it, 0.05), (it, 0.5)])
+        {
+            let mut simulation = under_quota(interval, burst, refusal_share);
+            simulation.play_calls(1000);
+            let Figures { counts: (served, _), refused, .. } =
+                simulation.play_seconds(5 * interval);
+            let is_good = served as f64 >= 0.7 * 5000.0 && refused <= 0.05;
+            assert!(is_good, "{served} served, {refused} refused on {:?}", simulation.backend);
+        }
+    }
+}
+
+#[test]
+fn spacing_ends_within_a_thousand_calls_once_the_quota_is_lifted() {
+    let mut simulation = under_quota(1000, 5, 0.05);
+    simulation.play_calls(1000);
+    assert!(simulation.clients[0].spaces_calls());
+    simulation.backend.quota = None;
+    simulation.play_calls(1000);
+    assert!(!simulation.clients[0].spaces_calls());
+    assert!(settled(&mut simulation).throughput >= 0.85);
+}
+
+#[test]
+fn no_ops_do_not_wait_for_a_quota() {
+    let mut simulation = under_quota(1000, 5, 0.05);
+    simulation.play_calls(1000);
+    simulation.backend.no_ops = 0.9;
+    let Figures { counts: (served, _), refused, .. } = simulation.play_seconds(1000);
+    assert!(served >= 700 && refused <= 0.05, "{served} served, {refused} refused");
+}
+
+/// Like a quota, it lets a call through now and then. It has the bound of an outage.
+#[test]
+fn a_backend_that_refused_most_calls_at_random_is_back_at_speed_in_90_seconds() {
+    for (seed, background) in (0..30).zip([0.5, 0.7, 0.9].into_iter().cycle()) {
+        let mut simulation =
+            alone(Backend { mean_call: millis(200), ..Backend::serving(64) }, seed);
+        simulation.play_calls(5000);
+        simulation.backend.background = background;
+        simulation.play_seconds(300);
+        simulation.backend.background = 0.0;
+        let is_back = (0..90 / 5).any(|_| simulation.play_seconds(5).throughput >= 0.85);
+        assert!(is_back, "seed {seed}, after {background}");
+    }
+}
+
+/// The refusals take 1 ms, so every no-op is slower than they are.
+#[test]
+fn slow_no_ops_do_not_hide_an_outage() {
+    let cases = [(200, 5), (200, 15), (2000, 20), (2000, 60), (2000, 150)];
+    for (seed, (call, no_op)) in (0..).zip(cases) {
+        for (no_ops, most_calls) in [(0.5, 300), (0.9, 1500)] {
+            let backend = Backend {
+                no_ops,
+                no_op_time: millis(no_op),
+                mean_call: millis(call),
+                refusal_share: 1.0 / call as f64,
+                refuses: true,
+                ..Backend::serving(64)
+            };
+            let mut simulation = alone(backend, seed);
+            simulation.play_calls(5000);
+            simulation.backend.capacity = 0;
+            let (_, calls) = simulation.play_seconds(600).counts;
+            simulation.backend.capacity = 64;
+            let after = settled(&mut simulation);
+            assert!(
+                calls <= most_calls && after.throughput >= 0.8,
+                "{calls}, {after:?}, {backend:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn calls_that_get_faster_beside_broken_objects_are_no_outage() {
+    for (seed, background) in (0..).zip([0.03, 0.1, 0.3]) {
+        let mut simulation = alone(Backend { background, ..Backend::serving(16) }, seed);
+        simulation.play_calls(10_000);
+        simulation.backend.mean_call /= 10;
+        let figures = simulation.play_calls(10_000);
+        assert!(figures.throughput >= 0.7, "{background}: {figures:?}");
+    }
+}
+
+#[test]
+fn as_many_clients_as_the_capacity_keep_the_queue_short() {
+    for (seed, clients) in (0..24).zip([2, 3, 5, 10].into_iter().cycle()) {
+        let tail = [0.3, 1.0][seed as usize / 4 % 2];
+        let mut simulation = alone(Backend { tail, ..Backend::serving(clients) }, seed);
+        [start_together, come_one_by_one, restart_three_times][seed as usize / 8](
+            &mut simulation,
+            clients,
+        );
+        simulation.play_seconds(1800);
+        let figures = simulation.play_seconds(1800);
+        assert!(figures.slowdown <= 3.0 && figures.throughput >= 0.85, "seed {seed}: {figures:?}");
+    }
+}
+
+/// To the rule this is an outage behind slow no-ops, but it must not stay one.
+#[test]
+fn long_calls_that_stop_beside_as_many_overloads_slow_it_for_two_hours_at_most() {
+    let backend = Backend { no_ops: 0.4, no_op_time: millis(100), ..Backend::serving(16) };
+    let mut simulation = alone(backend, 0);
+    simulation.play_calls(5000);
+    (simulation.backend.no_ops, simulation.backend.background) = (0.6, 0.4);
+    simulation.play_seconds(600);
+    assert!(simulation.clients[0].is_in_outage());
+    let has_ended = (0..110).any(|_| {
+        simulation.play_seconds(60);
+        simulation.clients[0].limit() > 1
+    });
+    assert!(has_ended);
 }

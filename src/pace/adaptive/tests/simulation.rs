@@ -12,7 +12,6 @@ use crate::time::Tick;
 
 const BOUNDS: Adaptive = Adaptive::between(1, 512);
 const START: usize = 8;
-const NO_OP_TIME: Duration = Duration::from_millis(5);
 
 #[derive(Debug, Clone, Copy)]
 pub struct Backend {
@@ -28,14 +27,34 @@ pub struct Backend {
     pub background: f64,
     /// The share of runs that succeed without reaching the backend.
     pub no_ops: f64,
+    pub no_op_time: Duration,
+    /// The time of a refusal or an error, as a share of the mean call.
+    pub refusal_share: f64,
+    pub quota: Option<Quota>,
+}
+
+/// A token bucket in front of the backend. A call that finds it empty is refused.
+#[derive(Debug, Clone, Copy)]
+pub struct Quota {
+    pub interval: Duration,
+    pub burst: u32,
 }
 
 impl Backend {
     /// One that queues, and takes about a second for a call.
     pub fn serving(capacity: usize) -> Self {
-        let (mean_call, (refuses, broken, background, no_ops)) =
-            (Duration::from_secs(1), Default::default());
-        Self { capacity, refuses, mean_call, tail: 0.3, broken, background, no_ops }
+        Self {
+            capacity,
+            refuses: false,
+            mean_call: Duration::from_secs(1),
+            tail: 0.3,
+            broken: [0.0; 2],
+            background: 0.0,
+            no_ops: 0.0,
+            no_op_time: Duration::from_millis(5),
+            refusal_share: 0.05,
+            quota: None,
+        }
     }
 
     pub fn random(rng: &mut Rng) -> Self {
@@ -61,6 +80,8 @@ pub struct Figures {
     /// The share of the backend's capacity that was in use.
     pub throughput: f64,
     pub refused: f64,
+    /// How many calls were served, and how many refused.
+    pub counts: (usize, usize),
     /// The mean time of a served call, against its time on an idle backend.
     pub slowdown: f64,
     /// The calls of the client that was served least, against an equal share.
@@ -96,6 +117,8 @@ pub struct Simulation {
     last_served: u64,
     serving: usize,
     queued: VecDeque<usize>,
+    /// When the quota's bucket will be full.
+    refilled_at: Tick,
 }
 
 impl Simulation {
@@ -115,6 +138,7 @@ impl Simulation {
             last_served,
             serving,
             queued,
+            refilled_at: Tick::START,
         }
     }
 
@@ -124,6 +148,18 @@ impl Simulation {
 
     pub fn restart_client(&mut self, client: usize) {
         self.clients[client].restart_at(START);
+    }
+
+    /// Plays a resync of so many no-ops, and returns the limit that the first client has then.
+    pub fn play_no_ops(&mut self, runs: usize) -> usize {
+        let usual = std::mem::replace(&mut self.backend.no_ops, 1.0);
+        for _ in 0..runs {
+            self.begin_calls();
+            self.now = self.ends.peek().unwrap().0.0;
+            self.end_call();
+        }
+        self.backend.no_ops = usual;
+        self.clients[0].limit()
     }
 
     pub fn play_calls(&mut self, calls: usize) -> Figures {
@@ -156,6 +192,7 @@ impl Simulation {
         Figures {
             throughput: time_served / room,
             refused: refused as f64 / (served + refused) as f64,
+            counts: (served, refused),
             slowdown: 1.0 + time_queued / time_served,
             least_share: (shares.iter().min().unwrap() * shares.len()) as f64 / served as f64,
         }
@@ -192,6 +229,7 @@ impl Simulation {
             luck if luck >= 1.0 - background => Fate::Other(Answer::Overloaded),
             luck if luck >= 1.0 - background - no_ops => Fate::Other(Answer::Served),
             _ if self.backend.refuses && is_full => Fate::Refused,
+            _ if !self.take_token() => Fate::Refused,
             _ => Fate::Served,
         };
         let flight = Flight { client, call: self.clients[client].begin(self.now), fate };
@@ -202,9 +240,19 @@ impl Simulation {
         }
         match fate {
             Fate::Served => self.queued.push_back(index),
-            Fate::Other(Answer::Served) => self.end_after(NO_OP_TIME, index),
-            _ => self.end_after(self.backend.mean_call / 20, index),
+            Fate::Other(Answer::Served) => self.end_after(self.backend.no_op_time, index),
+            _ => self.end_after(self.backend.mean_call.mul_f64(self.backend.refusal_share), index),
         }
+    }
+
+    fn take_token(&mut self) -> bool {
+        let Some(Quota { interval, burst }) = self.backend.quota else { return true };
+        let refilled_at = self.refilled_at.max(self.now).after(interval);
+        let has_token = refilled_at.since(self.now) <= interval * burst;
+        if has_token {
+            self.refilled_at = refilled_at;
+        }
+        has_token
     }
 
     fn end_after(&mut self, time: Duration, index: usize) {
