@@ -1,6 +1,7 @@
 //! A limit for each backend that finds itself.
 
 use std::cell::Cell;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
@@ -186,4 +187,20 @@ async fn long_calls_that_stop_beside_broken_objects_are_no_outage() {
     };
     let calls = calls_in_ten_minutes(call).await;
     assert!(calls >= 8 * 1200, "{calls} calls");
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_calls_to_one_backend_free_all_others_that_have_expired() {
+    let (limit, keys) = (between(1, 512), Vec::from_iter((0..1000).map(Arc::new)));
+    keys.iter().for_each(|key| limit.try_acquire(key.clone()).unwrap().overloaded());
+    advance(secs(300)).await;
+    limit.try_acquire(keys[0].clone()).unwrap().succeeded();
+    let kept = || {
+        limit.try_acquire(Arc::new(-1)).unwrap().succeeded();
+        keys.iter().filter(|key| Arc::strong_count(key) > 1).count()
+    };
+    for expected in [1000, 1, 0] {
+        assert_eq!(kept(), expected);
+        advance(secs(300)).await;
+    }
 }

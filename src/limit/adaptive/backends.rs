@@ -1,91 +1,124 @@
-//! Each backend's limit and line. The caller holds the mutex, and wakes and drops after it.
+//! The backends of one shard: which exist, and when they leave.
+//!
+//! Most calls find their backend idle, with nothing learnt, and leave it so. Such a *lone call* is stored
+//! as no more than its start. It gets its [`Backend`] only if something else happens meanwhile.
 
 use std::borrow::Borrow;
 use std::collections::BTreeSet;
-use std::mem;
+use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
-use super::series::{Figures, Gauges};
+use super::backend::{Backend, Deferred};
+use super::common::Common;
+use super::series::Figures;
 use super::status::BackendStatus;
 use crate::collections::addressed_map::{Address, AddressedMap};
-use crate::collections::wait_list::{WaiterId, Wakeups};
-use crate::context::{Heirs, RunLink};
-use crate::pace::adaptive::{Adaptive, Answer, Call, Tuner};
-use crate::ranked_line::{self, Attempt, Gate, Line, Seat, Stance, Step};
+use crate::collections::wait_list::WaiterId;
+use crate::context::RunLink;
+use crate::pace::adaptive::{Answer, Call};
+use crate::ranked_line::{Attempt, Seat, Step};
 use crate::time::Tick;
 
-/// Where a backend's limit starts, within the bounds. It is the queue's default too.
-const START: usize = 8;
 /// How long an idle backend keeps what it has learnt.
 const MEMORY: Duration = Duration::from_secs(600);
-/// So many overdue permits may be dropped between two successes, as slow calls that end in a `?` are.
-const DROPS_FORGIVEN: u8 = 8;
+/// How often a shard that is in use has the expired backends of all shards removed.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
-struct Backend {
-    tuner: Tuner,
-    /// Those in line, and those that are about to join it.
-    waiters: usize,
-    /// There is one only while somebody is in it.
-    line: Option<Line>,
-    /// The runs that hold a permit, by the serials of their calls.
-    heirs: Heirs,
-    overdue_drops: u8,
+#[derive(Clone, Copy)]
+pub(super) struct Caller {
+    /// Its queue is not holding its calls back.
+    pub(super) may_call: bool,
+    pub(super) will_wait: bool,
+}
+
+enum Entry {
+    LoneCall { started: Tick, run: Option<RunLink> },
+    Full(Box<Tracked>),
+}
+
+/// What every call writes comes first, in this and the types within it, so that it fills few cache lines.
+#[repr(C, align(64))]
+struct Tracked {
+    /// `NEVER` while it is in use.
+    expires_at: Tick,
+    backend: Backend,
+    /// What it has added to the gauges.
     reported: Figures,
-    leaves_at: Option<Tick>,
+    /// Its time in `Backends::expiries`, if it is there.
+    listed_at: Option<Tick>,
 }
 
-impl Backend {
-    /// When the next call may begin, unless one ends before.
-    fn ready_at(&self) -> Tick {
-        if self.tuner.has_room() { self.tuner.next_start() } else { Tick::NEVER }
+impl Entry {
+    #[inline]
+    fn expand(&mut self, common: &Common) -> &mut Tracked {
+        if let Self::LoneCall { started, run } = self {
+            *self = Self::full(common, Some((*started, run.take())));
+        }
+        let Self::Full(tracked) = self else { unreachable!("it has just been expanded") };
+        tracked
     }
-}
 
-fn begin(tuner: &mut Tuner, heirs: &mut Heirs, run: Option<&RunLink>, now: Tick) -> Call {
-    let call = tuner.begin(now);
-    run.into_iter().for_each(|run| heirs.insert(call.serial(), run.clone()));
-    call
-}
+    #[cold]
+    fn full(common: &Common, lone_call: Option<(Tick, Option<RunLink>)>) -> Self {
+        let (mut backend, mut reported) = (Backend::new(common.bounds), Figures::default());
+        if let Some((started, run)) = lone_call {
+            let call = backend.begin(run.as_ref(), started);
+            debug_assert_eq!(call.serial(), Call::first(started).serial());
+            reported = common.figures_of_lone_call();
+        }
+        Self::Full(Box::new(Tracked {
+            backend,
+            reported,
+            expires_at: Tick::NEVER,
+            listed_at: None,
+        }))
+    }
 
-/// What has to wait until the mutex is released.
-pub(super) struct Leftovers<K> {
-    line: ranked_line::Leftovers,
-    raised: Wakeups,
-    keys: Vec<K>,
-}
-
-impl<K> Default for Leftovers<K> {
-    fn default() -> Self {
-        Self {
-            line: ranked_line::Leftovers::default(),
-            raised: Wakeups::default(),
-            keys: Vec::new(),
+    fn reported(&self, common: &Common) -> Figures {
+        match self {
+            Self::LoneCall { .. } => common.figures_of_lone_call(),
+            Self::Full(tracked) => tracked.reported,
         }
     }
 }
 
+/// What has to wait until the mutex is released: wake-ups, and the drop of keys.
+pub(super) struct Leftovers<K> {
+    deferred: Option<Deferred>,
+    keys: Vec<K>,
+}
+
+impl<K> Default for Leftovers<K> {
+    #[inline]
+    fn default() -> Self {
+        Self { deferred: None, keys: Vec::new() }
+    }
+}
+
+/// The fields that every call writes come first, next to the mutex.
+#[repr(C)]
 pub(super) struct Backends<K> {
-    bounds: Adaptive,
-    by_key: AddressedMap<K, Box<Backend>>,
-    /// The idle ones, by the time at which they leave.
-    idle: BTreeSet<(Tick, Address)>,
-    next_place: WaiterId,
-    /// Until a caller has reported a success, a dropped permit may just as well be one.
-    hears_of_successes: bool,
-    /// They change under the mutex, so that each backend takes away exactly what it has added.
-    gauges: Option<Gauges>,
+    by_key: AddressedMap<K, Entry>,
+    /// The first time in `expiries`, or an earlier one.
+    next_expiry: Tick,
+    next_sweep: Tick,
+    /// Each idle backend, at or before the time at which it expires. Using a backend does not move it
+    /// here, which would be dear: it is put back later if its time comes too early.
+    expiries: BTreeSet<(Tick, Address)>,
+    next_waiter: WaiterId,
+    common: Arc<Common>,
 }
 
 impl<K> Backends<K> {
-    pub(super) fn new(bounds: Adaptive, name: Option<&str>) -> Self {
+    pub(super) fn new(common: Arc<Common>) -> Self {
         Self {
-            bounds,
             by_key: AddressedMap::new(),
-            idle: BTreeSet::new(),
-            next_place: WaiterId::MIN,
-            hears_of_successes: false,
-            gauges: name.map(Gauges::new),
+            next_expiry: Tick::NEVER,
+            next_sweep: Tick::START.after(SWEEP_INTERVAL),
+            expiries: BTreeSet::new(),
+            next_waiter: WaiterId::MIN,
+            common,
         }
     }
 
@@ -98,119 +131,67 @@ impl<K> Backends<K> {
     where
         K: Borrow<Q>,
     {
-        let status = |tuner: &Tuner, line: Option<&Line>| BackendStatus {
-            limit_name: None,
-            limit: tuner.limit(),
-            in_flight: tuner.in_flight(),
-            waiting: line.map_or(0, |line| line.lock().len()),
-            is_overloaded: tuner.is_held_back(),
-            is_in_outage: tuner.is_in_outage(),
-            paused_for: (tuner.next_start() > now).then(|| tuner.next_start().since(now)),
-        };
         match self.by_key.find(hash, |known| known.borrow() == key) {
-            Some((_, backend)) => status(&backend.tuner, backend.line.as_ref()),
-            None => status(&Tuner::new(self.bounds, START), None),
+            Some((_, entry)) => entry.expand(&self.common).backend.status(now),
+            None => Backend::new(self.common.bounds).status(now),
         }
     }
 
-    /// Takes the key if it is new. The caller has to `settle` the backend.
-    pub(super) fn enter(&mut self, hash: u64, key: &mut Option<K>) -> Address
+    /// Begins a call if the caller `may_call` and there is room. If not, and the caller `will_wait`, it counts
+    /// as a waiter from here on. Takes the key if the backend is new.
+    #[inline(always)]
+    pub(super) fn try_begin(
+        &mut self,
+        (hash, key): (u64, &mut Option<K>),
+        run: Option<&RunLink>,
+        Caller { may_call, will_wait }: Caller,
+        now: Tick,
+        leftovers: &mut Leftovers<K>,
+    ) -> (Address, Option<Call>)
     where
         K: Eq,
     {
-        let known = self.by_key.find(hash, |known| key.as_ref() == Some(known));
-        if let Some((address, _)) = known {
-            return address;
-        }
-        let (tuner, reported) = (Tuner::new(self.bounds, START), Figures::default());
-        let backend = Backend {
-            tuner,
-            waiters: 0,
-            line: None,
-            heirs: Heirs::default(),
-            overdue_drops: 0,
-            reported,
-            leaves_at: None,
+        let common = &*self.common;
+        let (address, entry) = match self.by_key.find(hash, |known| key.as_ref() == Some(known)) {
+            Some(found) => found,
+            None => {
+                let key = key.take().expect("a key enters once");
+                // At a limit of 1 the first call reaches the limit, which the tuner has to know.
+                if may_call && common.first_limit > 1 {
+                    let entry = Entry::LoneCall { started: now, run: run.cloned() };
+                    let address = self.by_key.insert(hash, key, entry);
+                    common.report(Figures::default(), common.figures_of_lone_call());
+                    return (address, Some(Call::first(now)));
+                }
+                let address = self.by_key.insert(hash, key, Entry::full(common, None));
+                (address, &mut self.by_key[address])
+            }
         };
-        self.by_key.insert(hash, key.take().expect("a key enters once"), Box::new(backend))
-    }
-
-    /// Begins a call if there is room, and no waiter that could use it.
-    pub(super) fn try_begin(
-        &mut self,
-        address: Address,
-        run: Option<&RunLink>,
-        now: Tick,
-    ) -> Option<Call> {
-        let backend = &mut *self.by_key[address];
-        let line = backend.line.as_ref().map(Line::lock);
-        if now < backend.ready_at() || line.as_ref().is_some_and(|line| line.backlog().is_some()) {
-            return None;
+        let tracked = entry.expand(common);
+        let call = if may_call { tracked.backend.try_begin(run, now) } else { None };
+        if call.is_none() && will_wait {
+            tracked.backend.add_waiter();
         }
-        let call = begin(&mut backend.tuner, &mut backend.heirs, run, now);
-        if let Some(mut line) = line {
-            line.overtake(None);
-            line.set_full(!backend.tuner.has_room());
+        if !tracked.settle(common, now, leftovers) {
+            self.list_or_remove(address, leftovers);
         }
-        Some(call)
+        (address, call)
     }
 
-    /// Keeps the backend for a caller, until that is served or cancels.
-    pub(super) fn add_waiter(&mut self, address: Address) {
-        self.by_key[address].waiters += 1;
-    }
-
-    /// Begins a waiter's call if it is its turn, and otherwise keeps it in line. It has a seat meanwhile.
-    pub(super) fn begin_or_stand(
+    /// Begins a waiter's call if it is its turn, and otherwise keeps it in the wait queue.
+    pub(super) fn begin_or_wait(
         &mut self,
         address: Address,
         seat: &mut Option<Seat>,
-        (attempt, waker): (&Attempt<'_>, &mut Option<Waker>),
+        attempt: (&Attempt<'_>, &mut Option<Waker>),
         now: Tick,
         leftovers: &mut Leftovers<K>,
     ) -> Step<Call> {
-        let backend = &mut *self.by_key[address];
-        let ready_at = backend.ready_at();
-        let mut line = backend.line.get_or_insert_default().lock();
-        seat.iter_mut().for_each(|seat| line.update(seat));
-        let standing = attempt.standing;
-        let old = seat.take_if(|it| it.can_move_up(standing, || line.offer(standing)));
-        let own = seat.get_or_insert_with(|| {
-            let place = self.next_place;
-            self.next_place = place.next();
-            let seat = Seat {
-                standing,
-                rank: line.offer(standing).rank(standing, place),
-                has_several_keys: false,
-            };
-            line.enter(&seat);
-            seat
-        });
-        old.iter().for_each(|old| line.leave(old, &mut leftovers.line));
-        let (stance, step) = if !line.is_next(own, attempt.run) {
-            (Stance::Behind, Step::WaitUntil { due: Tick::NEVER, keeps_worker: false })
-        } else if ready_at > now {
-            let keeps_worker = line.was_overtaken(own) && !backend.tuner.spaces_calls();
-            (Stance::Next, Step::WaitUntil { due: ready_at, keeps_worker })
-        } else if attempt.gate == Gate::Open {
-            (
-                Stance::Next,
-                Step::Done(begin(&mut backend.tuner, &mut backend.heirs, attempt.run, now)),
-            )
-        } else {
-            (attempt.gate.stance(), Step::AtGate)
-        };
-        line.set_full(!backend.tuner.has_room());
-        if matches!(step, Step::Done(_)) {
-            line.serve(own, &mut leftovers.line);
-            backend.waiters -= 1;
-        } else {
-            let waker = waker.take().expect("each attempt brings a waker");
-            line.stand(own, 1, stance, (waker, attempt.run), &mut leftovers.line);
-        }
-        drop(line);
-        self.settle(address, now, leftovers);
-        step
+        let id = self.next_waiter;
+        self.next_waiter = id.next();
+        self.change(address, now, leftovers, |backend, _, deferred| {
+            backend.begin_or_wait((id, seat), attempt, now, deferred.get_or_insert_default())
+        })
     }
 
     pub(super) fn cancel(
@@ -220,15 +201,22 @@ impl<K> Backends<K> {
         now: Tick,
         leftovers: &mut Leftovers<K>,
     ) {
-        let backend = &mut self.by_key[address];
-        backend.waiters -= 1;
-        if let Some((line, seat)) = backend.line.as_ref().zip(seat) {
-            line.lock().leave(seat, &mut leftovers.line);
-        }
-        self.settle(address, now, leftovers);
+        self.change(address, now, leftovers, |backend, _, deferred| {
+            backend.cancel(seat, deferred.get_or_insert_default());
+        });
+    }
+
+    /// Removes the backend if its call is still a lone one, for an end from which nothing is to be learnt.
+    /// The caller drops the result after the mutex.
+    #[inline]
+    pub(super) fn end_lone_call(&mut self, address: Address) -> Option<impl Sized + use<K>> {
+        let removed = self.by_key.remove_if(address, |it| matches!(it, Entry::LoneCall { .. }))?;
+        self.common.report(self.common.figures_of_lone_call(), Figures::default());
+        Some(removed)
     }
 
     /// Returns the answer that was counted, for a permit that was dropped with none too.
+    #[inline]
     pub(super) fn end(
         &mut self,
         address: Address,
@@ -236,75 +224,103 @@ impl<K> Backends<K> {
         now: Tick,
         leftovers: &mut Leftovers<K>,
     ) -> Answer {
-        let backend = &mut *self.by_key[address];
-        if answer == Some(Answer::ServedCall) {
-            (self.hears_of_successes, backend.overdue_drops) = (true, 0);
-        }
-        let answer = answer.unwrap_or_else(|| {
-            let is_overdue = self.hears_of_successes && backend.tuner.is_overdue(call, now);
-            backend.overdue_drops = backend.overdue_drops.saturating_add(is_overdue.into());
-            let is_timeout = is_overdue && backend.overdue_drops > DROPS_FORGIVEN;
-            if is_timeout { Answer::Overloaded } else { Answer::Failed }
-        });
-        backend.tuner.end(call, answer, now);
-        backend.heirs.remove(call.serial());
-        if let Some(mut line) = backend.line.as_ref().map(Line::lock) {
-            // In an outage the leader may then find that it has to wait for a probe, and sets its alarm.
-            line.set_full(!backend.tuner.has_room());
-            line.budget_changed(&mut leftovers.line);
-        }
-        self.settle(address, now, leftovers);
-        answer
+        self.change(address, now, leftovers, |backend, common, deferred| {
+            let answer =
+                answer.unwrap_or_else(|| backend.judge_drop(call, common.has_seen_success(), now));
+            backend.end(call, answer, now, deferred);
+            answer
+        })
     }
 
-    /// Reports a change, and starts or stops the wait of an idle backend. One that has learnt nothing
-    /// goes at once.
-    pub(super) fn settle(&mut self, address: Address, now: Tick, leftovers: &mut Leftovers<K>) {
-        let backend = &mut self.by_key[address];
-        if let Some(gauges) = &self.gauges {
-            let figures = Figures::of(&backend.tuner);
-            gauges.change(mem::replace(&mut backend.reported, figures), figures);
+    #[inline]
+    fn change<R>(
+        &mut self,
+        address: Address,
+        now: Tick,
+        leftovers: &mut Leftovers<K>,
+        change: impl FnOnce(&mut Backend, &Common, &mut Option<Deferred>) -> R,
+    ) -> R {
+        let tracked = self.by_key[address].expand(&self.common);
+        let result = change(&mut tracked.backend, &self.common, &mut leftovers.deferred);
+        if !tracked.settle(&self.common, now, leftovers) {
+            self.list_or_remove(address, leftovers);
         }
-        if let Some(time) = backend.leaves_at.take() {
-            self.idle.remove(&(time, address));
-        }
-        backend.line.take_if(|line| !line.lock().is_in_use());
-        match backend.line.as_ref().filter(|_| !backend.heirs.is_empty()) {
-            Some(line) => backend.heirs.lend(line.lock().lenders(), &mut leftovers.raised),
-            None => backend.heirs.end_loan(),
-        }
-        if backend.tuner.in_flight() > 0 || backend.waiters > 0 {
-            return;
-        }
-        if backend.tuner.has_learnt() || backend.overdue_drops > 0 {
-            self.idle.insert((*backend.leaves_at.insert(now.after(MEMORY)), address));
+        result
+    }
+
+    /// For an idle backend. One that is worth keeping must not be in `expiries` yet, and any other goes at once.
+    #[inline(never)]
+    fn list_or_remove(&mut self, address: Address, leftovers: &mut Leftovers<K>) {
+        let tracked = self.by_key[address].expand(&self.common);
+        if tracked.backend.is_worth_keeping() {
+            tracked.listed_at = Some(tracked.expires_at);
+            self.expiries.insert((tracked.expires_at, address));
+            self.next_expiry = self.next_expiry.min(tracked.expires_at);
         } else {
             self.remove(address, leftovers);
         }
     }
 
-    pub(super) fn forget_idle(&mut self, now: Tick, leftovers: &mut Leftovers<K>) {
-        while let Some(&(_, address)) = self.idle.first().filter(|&&(time, _)| time <= now) {
-            self.idle.pop_first();
-            self.remove(address, leftovers);
+    #[inline]
+    pub(super) fn remove_expired(&mut self, now: Tick, leftovers: &mut Leftovers<K>) {
+        if now >= self.next_expiry {
+            self.work_off_expiries(now, leftovers);
         }
+    }
+
+    #[cold]
+    fn work_off_expiries(&mut self, now: Tick, leftovers: &mut Leftovers<K>) {
+        while let Some(&(_, address)) = self.expiries.first().filter(|&&(time, _)| time <= now) {
+            self.expiries.pop_first();
+            let tracked = self.by_key[address].expand(&self.common);
+            tracked.listed_at = None;
+            match tracked.expires_at {
+                Tick::NEVER => {}
+                time if time <= now => self.remove(address, leftovers),
+                _ => self.list_or_remove(address, leftovers),
+            }
+        }
+        self.next_expiry = self.expiries.first().map_or(Tick::NEVER, |&(time, _)| time);
+    }
+
+    #[inline]
+    pub(super) fn is_sweep_due(&self, now: Tick) -> bool {
+        now >= self.next_sweep
+    }
+
+    pub(super) fn note_sweep(&mut self, now: Tick) {
+        self.next_sweep = now.after(SWEEP_INTERVAL);
     }
 
     fn remove(&mut self, address: Address, leftovers: &mut Leftovers<K>) {
-        let Some((key, (_, backend))) = self.by_key.remove_if(address, |_| true) else { return };
+        let Some((key, (_, entry))) = self.by_key.remove_if(address, |_| true) else { return };
         leftovers.keys.push(key);
-        self.withdraw(&backend);
-    }
-
-    fn withdraw(&self, backend: &Backend) {
-        if let Some(gauges) = &self.gauges {
-            gauges.change(backend.reported, Figures::default());
+        if let Entry::Full(tracked) = &entry {
+            tracked.listed_at.iter().for_each(|&time| _ = self.expiries.remove(&(time, address)));
         }
+        self.common.report(entry.reported(&self.common), Figures::default());
+    }
+}
+
+impl Tracked {
+    /// Follows every change of the backend. Returns `false` if it is left idle, and has to be listed or removed.
+    #[inline]
+    fn settle<K>(&mut self, common: &Common, now: Tick, leftovers: &mut Leftovers<K>) -> bool {
+        if common.has_gauges() {
+            let figures = self.backend.figures();
+            common.report(std::mem::replace(&mut self.reported, figures), figures);
+        }
+        self.backend.settle(&mut leftovers.deferred);
+        let is_idle = self.backend.is_idle();
+        self.expires_at = if is_idle { now.after(MEMORY) } else { Tick::NEVER };
+        !is_idle || (self.listed_at.is_some() && self.backend.is_worth_keeping())
     }
 }
 
 impl<K> Drop for Backends<K> {
     fn drop(&mut self) {
-        self.by_key.iter().for_each(|(_, backend)| self.withdraw(backend));
+        for (_, entry) in self.by_key.iter() {
+            self.common.report(entry.reported(&self.common), Figures::default());
+        }
     }
 }

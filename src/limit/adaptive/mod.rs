@@ -1,9 +1,25 @@
 //! A limit on the calls to each backend, which finds itself.
+//!
+//! Each `backend` has a tuner, which decides its limit, and a wait queue. The `backends` are spread over
+//! `shard`s by the hash of their keys. Nothing is handed to a waiter: it takes its room when it is polled.
+//!
+//! Invariants:
+//!
+//! - A backend exists while it has a call or a waiter, so the address in a permit or a waiter is valid.
+//! - The gauges are the sum of what the backends have reported. Both change under the shard's mutex.
+//! - A thread holds one shard's mutex at a time, and takes a wait queue's inside it. Waking, and dropping
+//!   a key, wait until both are released.
+//!
+//! No task cleans up. An acquisition removes the expired backends of its own shard, and about once a
+//! second those of all shards.
 
+mod backend;
 mod backends;
+mod common;
 #[cfg(test)]
 mod models;
 mod series;
+mod shard;
 mod status;
 
 use std::borrow::Borrow;
@@ -12,17 +28,19 @@ use std::future::poll_fn;
 use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
 
-use self::backends::{Backends, Leftovers};
-use self::series::Series;
+use self::backends::{Caller, Leftovers};
+use self::common::Common;
+use self::shard::Shard;
 pub use self::status::BackendStatus;
 use crate::collections::addressed_map::Address;
 use crate::context::{self, CallGate};
 use crate::explain::text::cut;
 use crate::pace::adaptive::{Answer, Call};
 use crate::ranked_line::{Attempt, Seat, Step, Wait};
-use crate::sync::Mutex;
-use crate::time::{Clock, Tick};
 use crate::{Adaptive, ConfigError, DefaultHashBuilder, coop};
+
+/// Loom explores every order of taking them, and two are enough for an order to matter.
+const SHARDS: usize = if cfg!(test) { 2 } else { 64 };
 
 /// A limit on the calls in flight to each backend, which finds itself by the rule of [`Adaptive`].
 ///
@@ -69,24 +87,62 @@ use crate::{Adaptive, ConfigError, DefaultHashBuilder, coop};
 pub struct AdaptiveLimit<K>(Arc<Shared<K>>);
 
 struct Shared<K> {
-    backends: Mutex<Backends<K>>,
+    shards: [Arc<Shard<K>>; SHARDS],
     hasher: DefaultHashBuilder,
-    clock: Clock,
-    name: Option<Arc<str>>,
-    series: Series,
+    common: Arc<Common>,
 }
 
 impl<K> Shared<K> {
-    fn step<R>(&self, step: impl FnOnce(&mut Backends<K>, Tick, &mut Leftovers<K>) -> R) -> R {
-        let mut leftovers = Leftovers::default();
-        let mut backends = self.backends.lock();
-        let now = self.clock.now();
-        backends.forget_idle(now, &mut leftovers);
-        let result = step(&mut backends, now, &mut leftovers);
-        // A panic in the leftovers drops the result, whose destructor may need the mutex.
+    /// Uses the middle of the hash, since the table within the shard uses both ends.
+    #[inline]
+    fn shard(&self, hash: u64) -> &Arc<Shard<K>> {
+        &self.shards[(hash >> 32) as usize % SHARDS]
+    }
+
+    /// Removes the expired backends of every shard, and counts the rest.
+    #[cold]
+    fn sweep(&self) -> usize {
+        let sweep = |shard: &Arc<Shard<K>>| {
+            shard.step(|backends, now, _| {
+                backends.note_sweep(now);
+                backends.len()
+            })
+        };
+        self.shards.iter().map(sweep).sum()
+    }
+
+    /// Begins a call if there is room and the caller `may_call`. Otherwise it fills `waiter`, if there is one.
+    #[inline(always)]
+    fn try_begin<'a>(
+        &'a self,
+        key: K,
+        may_call: bool,
+        waiter: Option<&mut Option<Waiter<'a, K>>>,
+    ) -> Option<AdaptivePermit<K>>
+    where
+        K: Hash + Eq,
+    {
+        let (hash, mut key) = (self.hasher.hash_one(&key), Some(key));
+        let (shard, run) = (self.shard(hash), context::run_link());
+        let (caller, mut leftovers) =
+            (Caller { may_call, will_wait: waiter.is_some() }, Leftovers::default());
+        let (mut backends, now) = shard.lock(&mut leftovers);
+        let (address, call) =
+            backends.try_begin((hash, &mut key), run.as_ref(), caller, now, &mut leftovers);
+        let is_sweep_due = backends.is_sweep_due(now);
         drop(backends);
+
+        // The permit or the waiter is made before any key is dropped, so that a panic there frees the room.
+        let permit = call.map(|call| AdaptivePermit::new(shard, address, call));
+        if let Some(waiter) = waiter.filter(|_| call.is_none()) {
+            *waiter = Some(Waiter { shard, address, seat: None, is_served: false });
+        }
         drop(leftovers);
-        result
+        drop(key);
+        if is_sweep_due {
+            self.sweep();
+        }
+        permit
     }
 }
 
@@ -111,7 +167,7 @@ impl<K> AdaptiveLimit<K> {
     /// | `keylane_adaptive_in_flight` | The permits that are held |
     /// | `keylane_adaptive_outages` | The backends that seem to be away |
     /// | `keylane_adaptive_calls_total` | Calls by `result`: `succeeded`, `failed` or `overloaded` |
-    /// | `keylane_adaptive_waiters` | The callers in line |
+    /// | `keylane_adaptive_waiters` | The callers that are waiting |
     /// | `keylane_adaptive_wait_seconds` | A histogram of the waits of those that had to wait |
     ///
     /// # Errors
@@ -123,18 +179,14 @@ impl<K> AdaptiveLimit<K> {
 
     fn with_name(name: Option<&str>, bounds: Adaptive) -> Result<Self, ConfigError> {
         bounds.validate()?;
-        Ok(Self(Arc::new(Shared {
-            backends: Mutex::new(Backends::new(bounds, name)),
-            hasher: DefaultHashBuilder::default(),
-            clock: Clock::new(),
-            name: name.map(Arc::from),
-            series: Series::new(name),
-        })))
+        let common = Arc::new(Common::new(bounds, name));
+        let shards = std::array::from_fn(|_| Arc::new(Shard::new(&common)));
+        Ok(Self(Arc::new(Shared { shards, hasher: DefaultHashBuilder::default(), common })))
     }
 
     /// How many backends are in use or remembered.
     pub fn len(&self) -> usize {
-        self.0.step(|backends, _, _| backends.len())
+        self.0.sweep()
     }
 
     /// Whether no backend is in use or remembered.
@@ -155,57 +207,30 @@ impl<K: Hash + Eq> AdaptiveLimit<K> {
     ///
     /// # Cancel safety
     ///
-    /// Cancelling loses only the place in line.
+    /// Cancelling loses only the place in the wait queue.
     ///
     /// # Panics
     ///
     /// If it has to wait out an outage or a quota outside a tokio runtime with timers enabled.
     pub async fn acquire(&self, key: K) -> AdaptivePermit<K> {
-        let (hash, mut key) = (self.0.hasher.hash_one(&key), Some(key));
-        let (is_open, run) = (CallGate::is_open(), context::run_link());
-        let first_try = self.0.step(|backends, now, leftovers| {
-            let address = backends.enter(hash, &mut key);
-            let call = if is_open { backends.try_begin(address, run.as_ref(), now) } else { None };
-            if call.is_none() {
-                backends.add_waiter(address);
+        // The wait is boxed, so that the future of a call that need not wait is small and cheap to move.
+        let waiting = {
+            let mut waiter = None;
+            if let Some(permit) = self.0.try_begin(key, CallGate::is_open(), Some(&mut waiter)) {
+                note_progress();
+                return permit;
             }
-            backends.settle(address, now, leftovers);
-            call.map(|call| AdaptivePermit::new(&self.0, address, call)).ok_or_else(|| Waiter {
-                shared: &self.0,
-                address,
-                seat: None,
-                is_served: false,
-            })
-        });
-        drop(key);
-        let permit = match first_try {
-            Ok(permit) => permit,
-            Err(mut waiter) => {
-                let (clock, mut wait) = (&self.0.clock, Wait::default());
-                let _waiting = self.0.series.waits.begin(clock);
-                let mut attempt = |attempt: &Attempt<'_>| waiter.begin_or_stand(attempt);
-                poll_fn(|cx| wait.poll(cx, ("adaptive limit", &self.0.name), clock, &mut attempt))
-                    .await
-            }
+            Box::pin(waiter.expect("it has no permit").wait(&self.0.common))
         };
-        context::note_work();
-        coop::spend_without_yielding();
+        let permit = waiting.await;
+        note_progress();
         permit
     }
 
     /// Takes room for one call, if there is some and no waiter could use it. A queue's pause does not
     /// hold it back.
     pub fn try_acquire(&self, key: K) -> Option<AdaptivePermit<K>> {
-        let (hash, mut key) = (self.0.hasher.hash_one(&key), Some(key));
-        let run = context::run_link();
-        let permit = self.0.step(|backends, now, leftovers| {
-            let address = backends.enter(hash, &mut key);
-            let call = backends.try_begin(address, run.as_ref(), now);
-            backends.settle(address, now, leftovers);
-            call.map(|call| AdaptivePermit::new(&self.0, address, call))
-        });
-        drop(key);
-        permit
+        self.0.try_begin(key, true, None)
     }
 
     /// How many calls to the backend `key` may be in flight now.
@@ -223,7 +248,7 @@ impl<K: Hash + Eq> AdaptiveLimit<K> {
         K: Borrow<Q>,
         Q: Hash + Eq + ?Sized,
     {
-        BackendStatus { limit_name: self.0.name.as_deref().map(cut), ..self.status(key) }
+        BackendStatus { limit_name: self.0.common.name.as_deref().map(cut), ..self.status(key) }
     }
 
     fn status<Q>(&self, key: &Q) -> BackendStatus
@@ -232,7 +257,7 @@ impl<K: Hash + Eq> AdaptiveLimit<K> {
         Q: Hash + Eq + ?Sized,
     {
         let hash = self.0.hasher.hash_one(key);
-        self.0.step(|backends, now, _| backends.status(hash, key, now))
+        self.0.shard(hash).step(|backends, now, _| backends.status(hash, key, now))
     }
 }
 
@@ -248,24 +273,39 @@ impl<K> fmt::Debug for AdaptiveLimit<K> {
     }
 }
 
+/// Tells the caller's queue and tokio that it has got a permit.
+#[inline]
+fn note_progress() {
+    context::note_work();
+    coop::spend_without_yielding();
+}
+
 /// Takes its room only when it is polled, so that the time of a call holds no wait for a worker.
 struct Waiter<'a, K> {
-    shared: &'a Arc<Shared<K>>,
+    shard: &'a Arc<Shard<K>>,
     address: Address,
     seat: Option<Seat>,
     is_served: bool,
 }
 
 impl<K> Waiter<'_, K> {
-    fn begin_or_stand(&mut self, attempt: &Attempt<'_>) -> Step<AdaptivePermit<K>> {
+    async fn wait(mut self, common: &Common) -> AdaptivePermit<K> {
+        let Common { clock, name, series, .. } = common;
+        let _waiting = series.waits.begin(clock);
+        let mut wait = Wait::default();
+        let mut attempt = |attempt: &Attempt<'_>| self.begin_or_wait(attempt);
+        poll_fn(|cx| wait.poll(cx, ("adaptive limit", name), clock, &mut attempt)).await
+    }
+
+    fn begin_or_wait(&mut self, attempt: &Attempt<'_>) -> Step<AdaptivePermit<K>> {
         let mut waker = Some(attempt.waker.clone());
-        let Self { shared, address, seat, is_served } = self;
-        shared.step(|backends, now, leftovers| {
+        let Self { shard, address, seat, is_served } = self;
+        shard.step(|backends, now, leftovers| {
             let step =
-                backends.begin_or_stand(*address, seat, (attempt, &mut waker), now, leftovers);
+                backends.begin_or_wait(*address, seat, (attempt, &mut waker), now, leftovers);
             step.map(|call| {
                 *is_served = true;
-                AdaptivePermit::new(shared, *address, call)
+                AdaptivePermit::new(shard, *address, call)
             })
         })
     }
@@ -274,7 +314,7 @@ impl<K> Waiter<'_, K> {
 impl<K> Drop for Waiter<'_, K> {
     fn drop(&mut self) {
         if !self.is_served {
-            self.shared.step(|backends, now, leftovers| {
+            self.shard.step(|backends, now, leftovers| {
                 backends.cancel(self.address, self.seat.as_ref(), now, leftovers);
             });
         }
@@ -291,39 +331,44 @@ impl<K> Drop for Waiter<'_, K> {
 /// have had any. Until the limit has heard of one success, none is: its callers may just not say.
 #[must_use = "the room is freed at once if the permit is dropped"]
 pub struct AdaptivePermit<K> {
-    shared: Arc<Shared<K>>,
+    /// `None` once the call has ended.
+    shard: Option<Arc<Shard<K>>>,
     address: Address,
     call: Call,
-    answer: Option<Answer>,
 }
 
 impl<K> AdaptivePermit<K> {
-    fn new(shared: &Arc<Shared<K>>, address: Address, call: Call) -> Self {
-        Self { shared: shared.clone(), address, call, answer: None }
+    #[inline]
+    fn new(shard: &Arc<Shard<K>>, address: Address, call: Call) -> Self {
+        Self { shard: Some(shard.clone()), address, call }
+    }
+
+    #[inline]
+    fn end(&mut self, answer: Option<Answer>) {
+        if let Some(shard) = self.shard.take() {
+            shard.end_call(self.address, self.call, answer);
+        }
     }
 
     /// The backend served the call.
     pub fn succeeded(mut self) {
-        self.answer = Some(Answer::ServedCall);
+        self.end(Some(Answer::ServedCall));
     }
 
     /// The call failed for a reason other than the backend's load, however long it took.
     pub fn failed(mut self) {
-        self.answer = Some(Answer::Failed);
+        self.end(Some(Answer::Failed));
     }
 
     /// The backend refused the call for its load, is away, or did not answer in time.
     pub fn overloaded(mut self) {
-        self.answer = Some(Answer::Overloaded);
+        self.end(Some(Answer::Overloaded));
     }
 }
 
 impl<K> Drop for AdaptivePermit<K> {
     fn drop(&mut self) {
-        let answer = self.shared.step(|backends, now, leftovers| {
-            backends.end(self.address, (self.call, self.answer), now, leftovers)
-        });
-        self.shared.series.count(answer);
+        self.end(None);
     }
 }
 

@@ -1,12 +1,14 @@
 //! Loom models. A lost wake-up shows as a deadlock.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use loom::cell::UnsafeCell;
 use loom::future::block_on;
 use loom::thread;
 
-use crate::sync::{bounded_model, poll_once};
+use crate::sync::{beside, bounded_model, poll_once};
+use crate::time::manual::advance;
 use crate::{Adaptive, AdaptiveLimit};
 
 fn one_at_a_time() -> AdaptiveLimit<u8> {
@@ -44,5 +46,49 @@ fn a_waiter_that_is_dropped_as_its_turn_comes_passes_it_on() {
         drop(cancelled);
         [behind, holder].into_iter().for_each(|thread| thread.join().unwrap());
         assert!(limit.try_acquire(1).is_some());
+    });
+}
+
+/// The first call is a lone one. It ends before the second begins, or is expanded by it.
+#[test]
+fn a_lone_call_that_ends_as_another_begins_is_counted_once() {
+    bounded_model(3, || {
+        let limit = AdaptiveLimit::new(Adaptive::between(3, 3)).unwrap();
+        let lone = limit.try_acquire(1).unwrap();
+        let ending = thread::spawn(move || lone.succeeded());
+        let second = limit.try_acquire(1).unwrap();
+        ending.join().unwrap();
+        assert_eq!(limit.explain(&1).in_flight, 1);
+        second.succeeded();
+        assert!(limit.is_empty());
+    });
+}
+
+#[test]
+fn a_lone_call_that_ends_wakes_a_waiter_that_came_meanwhile() {
+    bounded_model(3, || {
+        let limit = AdaptiveLimit::new(Adaptive::between(2, 2)).unwrap();
+        let lone = limit.try_acquire(1).unwrap();
+        let ending = thread::spawn(move || lone.succeeded());
+        let _held = [(); 2].map(|()| block_on(limit.acquire(1)));
+        ending.join().unwrap();
+        assert!(limit.try_acquire(1).is_none());
+    });
+}
+
+#[test]
+fn a_sweep_does_not_remove_a_backend_that_is_being_used_again() {
+    bounded_model(3, || {
+        let limit = one_at_a_time();
+        limit.try_acquire(1).unwrap().succeeded();
+        advance(Duration::from_secs(599));
+        let user = beside(&limit, |limit| limit.try_acquire(1).unwrap());
+        advance(Duration::from_secs(1));
+        assert!(limit.len() <= 1);
+        let permit = user.join().unwrap();
+        assert!(limit.try_acquire(1).is_none());
+        permit.succeeded();
+        advance(Duration::from_secs(600));
+        assert!(limit.is_empty());
     });
 }

@@ -1,6 +1,6 @@
 //! The series of a named adaptive limit.
 
-use crate::pace::adaptive::{Answer, Tuner};
+use crate::pace::adaptive::Answer;
 use crate::ranked_line::{Counter, Gauge, Reporter, WaitSeries};
 
 pub(super) struct Series {
@@ -25,6 +25,7 @@ impl Series {
         }
     }
 
+    #[inline]
     pub(super) fn count(&self, answer: Answer) {
         match answer {
             Answer::ServedCall => self.succeeded.count(),
@@ -39,8 +40,9 @@ impl Series {
 pub(super) struct Figures([usize; 3]);
 
 impl Figures {
-    pub(super) fn of(tuner: &Tuner) -> Self {
-        Self([tuner.limit(), tuner.in_flight(), tuner.is_in_outage().into()])
+    #[inline]
+    pub(super) fn new(limit: usize, in_flight: usize, is_in_outage: bool) -> Self {
+        Self([limit, in_flight, is_in_outage.into()])
     }
 }
 

@@ -28,6 +28,12 @@ pub(crate) struct Call {
 }
 
 impl Call {
+    /// What a new tuner would return for a call that begins now.
+    #[inline]
+    pub(crate) fn first(now: Tick) -> Self {
+        Self { serial: 1, started: now }
+    }
+
     /// A later call has a higher one.
     pub(crate) fn serial(self) -> u64 {
         self.serial

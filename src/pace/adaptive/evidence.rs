@@ -24,7 +24,9 @@ const SUCCESSES_REMEMBERED_IN_A_STREAK: u32 = 8192;
 /// When a call is overdue, if none has succeeded yet.
 const OVERDUE_AT_FIRST: Duration = Duration::from_secs(1);
 
+/// The fields that every call writes come first, as in the tuner.
 #[derive(Debug, Default)]
+#[repr(C)]
 pub(super) struct Evidence {
     streak: u32,
     /// Those earned since the last overload.

@@ -133,7 +133,8 @@ impl Pacer {
             sample.accepted = sample.accepted.saturating_add(1);
             sample.accepted / MOST_ACCEPTED_PER_OVERLOAD > sample.overloads
         });
-        if let Some(refused_since) = self.refused_since.take() {
+        if let Some(refused_since) = self.refused_since {
+            self.refused_since = None;
             self.note_quota_used_up(call, call.started.since(refused_since));
         }
     }

@@ -15,17 +15,19 @@ use crate::time::Tick;
 /// After this many overloads in a row, beyond those that are forgiven, the backend seems to be down.
 const OUTAGE_STREAK: f64 = 4.0;
 
+/// The fields that every call writes come first, so that threads pass few cache lines between them.
 #[derive(Debug)]
+#[repr(C)]
 pub(crate) struct Tuner {
+    calls: Calls,
+    last_end: Tick,
+    tolerance: Tolerance,
+    evidence: Evidence,
     bounds: Adaptive,
     search: Search,
     ceiling: Ceiling,
-    tolerance: Tolerance,
-    evidence: Evidence,
     outage: Option<Probes>,
     pacer: Pacer,
-    calls: Calls,
-    last_end: Tick,
 }
 
 impl Tuner {
@@ -137,7 +139,8 @@ impl Tuner {
             Answer::Served | Answer::ServedCall | Answer::Undecided | Answer::Failed
                 if !self.seems_down() =>
             {
-                if self.outage.take().is_some() {
+                if self.is_in_outage() {
+                    self.outage = None;
                     self.ceiling.skip_wait();
                 }
                 if self.evidence.counts_as_call(is_no_op) {

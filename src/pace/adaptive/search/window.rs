@@ -223,6 +223,9 @@ impl Round {
     }
 
     fn note_end(&mut self, serial: u64) {
+        if self.is_over() {
+            return;
+        }
         self.left = self.left.saturating_sub(usize::from(serial <= self.last_serial));
         self.ends_left = self.ends_left.saturating_sub(1);
     }
