@@ -16,15 +16,16 @@ use super::closures::Closures;
 use super::dispatch::Dispatcher;
 use super::object::Object;
 use super::sleep::sleep;
-use super::source::{Batch, Cause, Feed, Filter, ListKind, Listener, Staged};
+use super::source::{Batch, Cause, Feed, Filter, ListKind, Listener, ObjectEvent, Staged};
 use super::watch::{Unreadable, WatchErrors};
 use crate::ObjectKey;
 use crate::panics::catch;
 
-/// What a stream of the user's asks for.
+/// What a user's stream asks for.
 pub(super) enum Request<K: Object> {
     One(ObjectRef<K>),
-    /// A list names it. That may hide a fix, which the trigger at the list's end would not try at once.
+    /// A list names it. That may hide a fix, which the trigger at the list's end would not try at
+    /// once.
     IfFailing(ObjectRef<K>),
     All(Trigger),
 }
@@ -44,8 +45,7 @@ pub(super) struct Relation<K: Object, Other: Object> {
 impl<K: Object, Other: Object> Relation<K, Other> {
     pub fn with(self, feed: Arc<Feed<Other>>, errors: WatchErrors) -> Related<K> {
         Box::new(move |dispatcher| {
-            let kind = feed.status.kind.as_str().into();
-            let listener = Arc::new(Relative { relation: self, kind, dispatcher });
+            let listener = Arc::new(RelatedListener { relation: self, dispatcher });
             subscribe(&feed, listener, errors)
         })
     }
@@ -80,15 +80,14 @@ impl Staged for NoTriggers {
     fn enqueue(&self) {}
 }
 
-struct Relative<K: Object, Other: Object> {
+struct RelatedListener<K: Object, Other: Object> {
     relation: Relation<K, Other>,
-    kind: Arc<str>,
     dispatcher: Arc<Dispatcher<K>>,
 }
 
 /// The mapper is called only once the store has the batch, because it may read that store.
 struct Changes<'a, K: Object, Other: Object> {
-    relative: &'a Relative<K, Other>,
+    listener: &'a RelatedListener<K, Other>,
     changes: Vec<(Trigger, States<Other>)>,
     gone: Vec<ObjectKey>,
     /// A relist does not show what came and went before it.
@@ -103,36 +102,38 @@ pub(super) struct States<Other> {
     pub unreadable: Option<Arc<Unreadable>>,
 }
 
-impl<K: Object, Other: Object> Listener<Other> for Relative<K, Other> {
+impl<K: Object, Other: Object> Listener<Other> for RelatedListener<K, Other> {
     fn stage(&self, batch: &Batch<Other>) -> Box<dyn Staged + '_> {
-        let (Self { relation, kind, .. }, cause) = (self, batch.cause);
+        let (relation, cause) = (&self.relation, batch.cause);
         let (changes, gone) = Default::default();
-        let mut staged = Changes { relative: self, changes, gone, may_hide_others: false };
+        let mut staged = Changes { listener: self, changes, gone, may_hide_others: false };
         // No controller has a reconcile to repeat.
         if cause == Cause::List(ListKind::First) {
             return Box::new(staged);
         }
-        let mut add = |trigger, [before, now]: [_; 2], unreadable| {
-            staged.changes.push((trigger, States { before, now, unreadable }));
+        let mut add = |event: &ObjectEvent, [before, now]: [_; 2], unreadable| {
+            staged
+                .changes
+                .push((Trigger::of_event(event.clone()), States { before, now, unreadable }));
         };
-        let trigger = |meta, is_delete| Trigger::of_metadata(kind, meta, cause, is_delete);
-        for object in &batch.gone {
-            add(trigger(object.meta(), true), [Some(object.clone()), None], None);
+        let events = batch.events();
+        for (object, event) in batch.gone.iter().zip(&events.gone) {
+            add(event, [Some(object.clone()), None], None);
         }
-        for object in &batch.gone_unread {
-            add(trigger(&object.meta, true), [None, None], Some(object.clone()));
+        for (object, event) in batch.gone_unread.iter().zip(&events.gone_unread) {
+            add(event, [None, None], Some(object.clone()));
         }
-        for change in batch.unreadable.iter().filter(|it| !it.is_repeat()) {
-            let states = [change.before.readable.clone(), None];
-            add(trigger(&change.now.meta, false), states, Some(change.now.clone()));
+        for (change, event) in batch.unreadable.iter().zip(&events.unreadable) {
+            let Some(event) = event else { continue };
+            add(event, [change.before.readable.clone(), None], Some(change.now.clone()));
         }
-        for change in batch.present.iter().filter(|it| !it.is_repeat()) {
+        for (change, event) in batch.present.iter().zip(&events.present) {
+            let Some(event) = event else { continue };
             if relation.closures.move_on(change) | relation.filter.passes(change) {
-                let states = [change.before.clone(), Some(change.now.clone())];
-                add(Trigger::of_change(kind, change, cause), states, None);
+                add(event, [change.before.clone(), Some(change.now.clone())], None);
             }
         }
-        staged.gone = batch.gone.iter().map(|object| ObjectKey::of(&**object)).collect();
+        staged.gone = events.gone.iter().map(|event| event.object.clone()).collect();
         staged.may_hide_others = cause.is_list();
         Box::new(staged)
     }
@@ -140,9 +141,9 @@ impl<K: Object, Other: Object> Listener<Other> for Relative<K, Other> {
 
 impl<K: Object, Other: Object> Staged for Changes<'_, K, Other> {
     fn enqueue(&self) {
-        let Relative { relation, dispatcher, .. } = self.relative;
-        // The states before and after mostly name the same object. A second add could come after the
-        // first has started its run, and cause another.
+        let RelatedListener { relation, dispatcher, .. } = self.listener;
+        // The states before and after mostly name the same object. A second add could come after
+        // the first has started its run, and cause another.
         let mut seen = HashSet::new();
         for (trigger, states) in &self.changes {
             for reference in (relation.mapper)(states) {

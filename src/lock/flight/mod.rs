@@ -2,7 +2,7 @@
 
 mod caller;
 mod owned;
-mod parcel;
+mod shared;
 
 use std::borrow::Borrow;
 use std::convert::identity;
@@ -11,13 +11,15 @@ use std::future::poll_fn;
 use std::hash::{BuildHasher, Hash};
 use std::pin::pin;
 use std::sync::Arc;
+use std::task::Waker;
 
-use self::caller::Join;
-use self::parcel::{Flight, Flights};
+use self::caller::{Caller, Join};
+use self::shared::Flights;
 use super::lane::LaneInfo;
 use crate::DefaultHashBuilder;
 use crate::collections::key_arg::{ByValue, KeyArg};
 use crate::context::Call;
+use crate::coop::Yield;
 
 /// Lets callers that overlap share one call for each key.
 ///
@@ -40,9 +42,11 @@ use crate::context::Call;
 /// timeouts are all shorter than the call never get a result, and a caller that is kept but no longer
 /// polled stalls its key. A call that borrows nothing can outlive such callers: see [`run_owned`](Self::run_owned).
 ///
-/// A call that asks for its own key waits for ever.
-///
 /// # Panics
+///
+/// A call that asks for its own key, directly or through calls for other keys, panics instead of waiting
+/// for itself. That check does not see into other tasks: calls in two tasks that ask for each other's keys
+/// deadlock, as two locks do that are taken in opposite orders.
 ///
 /// A panic in the call reaches only the caller that made it, and the next makes its own. What
 /// [`KeyedMutex`](crate::KeyedMutex) says of keys that panic holds here. A result's `Clone` and `Drop`
@@ -107,12 +111,13 @@ impl<K, V, S> SingleFlight<K, V, S> {
         self.flights.lanes()
     }
 
+    #[cfg(feature = "test-hooks")]
     #[doc(hidden)]
     pub fn check_invariants(&self)
     where
         K: Eq,
     {
-        self.flights.check_invariants_with(Flight::is_open);
+        self.flights.check_invariants();
     }
 }
 
@@ -143,7 +148,7 @@ impl<K: Hash + Eq, V: Clone, S: BuildHasher> SingleFlight<K, V, S> {
     ///
     /// Callers that keep coming keep a call alive, so put a timeout inside it. A queue's
     /// [`timeout`](crate::WorkQueueBuilder::timeout) ends it too, once the caller that began it has timed out or left.
-    /// The next in line then makes its own.
+    /// The first of the others to be polled then makes its own, so a caller that is no longer polled holds up nobody.
     ///
     /// # Panics
     ///
@@ -168,11 +173,16 @@ impl<K: Hash + Eq, V: Clone, S: BuildHasher> SingleFlight<K, V, S> {
     /// # }
     /// ```
     pub async fn run_owned(&self, key: K, call: impl Future<Output = V> + Send + 'static) -> V {
-        let mut caller = Join::new(&self.flights, ByValue(key)).await;
+        // It yields for tokio's budget only at the end. A leader that yielded could be dropped before its call
+        // belongs to the key, and would pass the lane to a waiter that may no longer be polled.
+        let mut caller = Caller::join(&self.flights, ByValue(key), Waker::noop());
+        poll_fn(|cx| caller.poll_follower(cx)).await;
         if caller.shared().is_none() {
-            caller.hand_over(Box::pin(call));
+            caller.detach_call(Box::pin(call));
             poll_fn(|cx| caller.poll_follower(cx)).await;
         }
+        let mut budget = Yield::default();
+        poll_fn(|cx| budget.spend(cx)).await;
         caller.shared().expect("a caller's own call ends in a result or in a panic").clone()
     }
 
@@ -185,9 +195,8 @@ impl<K: Hash + Eq, V: Clone, S: BuildHasher> SingleFlight<K, V, S> {
     {
         let hash = self.flights.hasher.hash_one(key);
         let mut shard = self.flights.shard(hash);
-        let found = shard.find_entry(hash, |it, slot| it.borrow() == key && Flight::is_open(slot));
-        if let Some((_, slot)) = found {
-            Flight::of(slot.lane()).forget();
+        if let Some((address, _)) = shard.find(hash, |it| it.borrow() == key) {
+            shard.hide(address);
         }
     }
 
@@ -205,7 +214,8 @@ impl<K: Hash + Eq, V: Clone, S: BuildHasher> SingleFlight<K, V, S> {
         // The call moves here, so a cancel drops it before `caller` lets the next one start.
         let output = {
             let (mut call, mut work) = (pin!(call), Call::default());
-            poll_fn(|cx| work.poll(cx, |cx| call.as_mut().poll(cx))).await
+            poll_fn(|cx| work.poll(cx, |cx| caller.call_id().enter(|| call.as_mut().poll(cx))))
+                .await
         };
         let result = to_result(output);
         caller.finish(&result);

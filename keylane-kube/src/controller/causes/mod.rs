@@ -1,13 +1,13 @@
 //! Why each object runs, and what follows from that.
 //!
-//! - An event is news unless it is an *echo*, which the object's own reconcile has caused. News cuts a
-//!   backoff short. `echoes` tells the two apart.
-//! - News of an object's spec supersedes its run. That cannot wait for the run's end, so it is in doubt only
-//!   while the run has a write to the object in flight.
-//! - The echo of a run at low priority is low too. Otherwise the first objects of a list would run again
-//!   and again, ahead of those that have never run.
-//! - An object whose runs keep being triggered is in a loop, and its triggers are delayed. They are never
-//!   dropped, since nothing tells the last real change from the loop's.
+//! - An event is news unless it is an *echo*, which the object's own reconcile has caused. News
+//!   cuts a backoff short. `echoes` tells the two apart.
+//! - News of an object's spec supersedes its run. That cannot wait for the run's end, so it is in
+//!   doubt only while the run has a write to the object in flight.
+//! - The echo of a run at low priority is low too. Otherwise the first objects of a list would run
+//!   again and again, ahead of those that have never run.
+//! - An object whose runs keep being triggered is in a loop, and its triggers are delayed. They are
+//!   never dropped, since nothing tells the last real change from the loop's.
 //! - The trigger shows in the run's span and in `explain`.
 
 mod echoes;
@@ -25,11 +25,16 @@ pub(super) use self::trigger::Trigger;
 use super::source::ObjectEvent;
 use crate::ObjectKey;
 use crate::path::ResourcePath;
-use crate::shrink::smaller_capacity;
+use crate::shrink::Shrink;
 use crate::writes::{Cached, Effect, Observer, Write};
 
-/// A write is remembered for one to two of these. An echo that comes later is taken for news.
-const TIDY_EVERY: Duration = Duration::from_secs(60);
+/// How often old records are dropped. A write is remembered for one to two such periods, and an
+/// echo that comes later is taken for news.
+const CLEAN_UP_EVERY: Duration = Duration::from_secs(60);
+
+/// How long after a run a change of its object's status may still be that run's, on an untracked
+/// client.
+const ECHO_WINDOW: Duration = Duration::from_secs(10);
 
 /// How many runs an object gets from triggers: `burst` at once, and then one in each `period`.
 #[derive(Clone, Copy)]
@@ -62,25 +67,32 @@ struct Inner {
 
 #[derive(Default)]
 struct Record {
-    /// What has asked for its next run.
+    /// The trigger of its next run. Of several, the one that matters most.
     next: Option<Trigger>,
     run: Option<Box<Run>>,
-    /// Those of its last run.
+    /// What its last run asked the server to write.
     requests: Requests,
-    /// When it will have its whole burst again.
-    rested_at: Duration,
+    /// When its token bucket for triggers is full again.
+    refilled_at: Duration,
     /// When the `advance` that its last run returned is due.
     advances_at: Option<Duration>,
     /// Its loop has been logged.
     is_slowed: bool,
     /// Its latest run had low priority.
     ran_low: bool,
+    /// On an untracked client, until when a change of its status counts as the echo of that run.
+    guesses_low_until: Duration,
 }
 
 impl Record {
     /// Whether it has something that the next run needs.
     fn is_for_next_run(&self) -> bool {
         self.next.is_some() || self.advances_at.is_some() || !self.requests.is_empty()
+    }
+
+    /// Whether a recent run still bears on how a trigger is queued.
+    fn has_recent_run(&self, now: Duration) -> bool {
+        now < self.refilled_at.max(self.guesses_low_until)
     }
 }
 
@@ -89,19 +101,19 @@ struct Run {
     trigger: Option<Trigger>,
     requests: Requests,
     in_doubt: InDoubt,
-    /// Of those to the name of its own object.
+    /// How many of its writes to its own object have yet to be answered.
     writes_in_flight: usize,
 }
 
 /// How a trigger goes into the queue.
-pub(super) struct Terms {
+pub(super) struct AddPolicy {
     pub cuts_backoff: bool,
     pub supersedes: bool,
     pub delay: Duration,
     pub is_low: bool,
 }
 
-impl Terms {
+impl AddPolicy {
     fn new(key: &ObjectKey, trigger: &Trigger, delay: Duration) -> Self {
         let supersedes = trigger.supersedes(key);
         Self { cuts_backoff: trigger.cuts_backoff(), supersedes, delay, is_low: false }
@@ -113,13 +125,21 @@ impl Causes {
         Self { kind, limit, watched, epoch: Instant::now(), inner: Mutex::default() }
     }
 
-    /// Takes in a trigger of `key`.
-    pub fn note(&self, key: &ObjectKey, trigger: &Trigger) -> Terms {
+    /// Records a trigger of `key`, and returns how it is to be queued.
+    pub fn record(&self, key: &ObjectKey, trigger: &Trigger) -> AddPolicy {
         let mut inner = self.inner.lock();
         let Inner { objects, written } = &mut *inner;
         let record = objects.entry(key.clone()).or_default();
         // What only looks like an echo may be somebody else's change of a status.
-        let is_guess = matches!(trigger, Trigger::Echo(_));
+        let may_be_low = match trigger {
+            Trigger::Echo(guess) => {
+                guess.object == *key && self.epoch.elapsed() < record.guesses_low_until
+            }
+            _ => true,
+        };
+        // An event can overtake the reply to the write that caused it. So one that comes during a
+        // run is queued as an echo, and `end_run` queues it again as news if no write has explained
+        // it.
         let trigger = match (trigger, &mut record.run) {
             (Trigger::News(event), _) if written.explain(key, event) => {
                 Trigger::Echo(event.clone())
@@ -135,8 +155,8 @@ impl Causes {
             _ => trigger.clone(),
         };
         let delay = if trigger.may_loop() { self.delay(record) } else { Duration::ZERO };
-        let is_low = record.ran_low && matches!(trigger, Trigger::Echo(_)) && !is_guess;
-        let terms = Terms { is_low, ..Terms::new(key, &trigger, delay) };
+        let is_low = record.ran_low && matches!(trigger, Trigger::Echo(_)) && may_be_low;
+        let policy = AddPolicy { is_low, ..AddPolicy::new(key, &trigger, delay) };
         let begins_loop = !delay.is_zero() && !std::mem::replace(&mut record.is_slowed, true);
         let to_log = begins_loop.then(|| record.next.as_ref().unwrap_or(&trigger).to_string());
         let rank = |it: &Trigger| (it.cuts_backoff(), it.may_loop());
@@ -149,50 +169,57 @@ impl Causes {
             let message = "an object keeps being triggered, and is slowed to one such run in";
             tracing::warn!(kind, object = %key, trigger, "{message} {period:?}");
         }
-        terms
+        policy
     }
 
-    /// For an event that was in doubt.
-    fn note_news(&self, key: &ObjectKey, record: &mut Record, event: ObjectEvent) -> Terms {
+    /// Records that an event which was in doubt is news.
+    fn record_news(&self, key: &ObjectKey, record: &mut Record, event: ObjectEvent) -> AddPolicy {
         let delay = self.delay(record);
-        Terms::new(key, record.next.insert(Trigger::News(event)), delay)
+        AddPolicy::new(key, record.next.insert(Trigger::News(event)), delay)
     }
 
+    /// How long a trigger has to wait for a token.
     fn delay(&self, record: &Record) -> Duration {
         let TriggerLimit { burst, period } = self.limit;
-        let allowed_at = record.rested_at.saturating_sub(period.saturating_mul(burst - 1));
+        let allowed_at = record.refilled_at.saturating_sub(period.saturating_mul(burst - 1));
         allowed_at.saturating_sub(self.epoch.elapsed())
     }
 
-    /// Notes that a reconcile of `key` begins. Returns its trigger, unless its last action asked for it.
-    pub fn begin_run(&self, key: &ObjectKey, is_low: bool) -> Option<Trigger> {
+    /// Records that a reconcile of `key` begins. Returns its trigger, unless its last action asked
+    /// for it.
+    pub fn begin_run(&self, key: &ObjectKey, is_low: bool, is_tracked: bool) -> Option<Trigger> {
         let (mut inner, now) = (self.inner.lock(), self.epoch.elapsed());
         let record = inner.objects.entry(key.clone()).or_default();
         record.ran_low = is_low;
         let is_advance = record.advances_at.take().is_some_and(|due| due <= now);
         let trigger = record.next.take().filter(|_| !is_advance);
+        // Not twice in a row, or an object whose status somebody else keeps changing would stay
+        // low.
+        let guesses_low = is_low && !is_tracked && !matches!(trigger, Some(Trigger::Echo(_)));
+        record.guesses_low_until = if guesses_low { Duration::MAX } else { Duration::ZERO };
         if trigger.as_ref().is_some_and(Trigger::may_loop) {
             let TriggerLimit { burst, period } = self.limit;
-            // Its own timer may start runs faster than that, which must not pile up a debt.
+            // Its own timer may start runs faster than that, which must not leave it owing tokens.
             let latest = now.saturating_add(period.saturating_mul(burst));
-            record.rested_at = record.rested_at.max(now).saturating_add(period).min(latest);
+            record.refilled_at = record.refilled_at.max(now).saturating_add(period).min(latest);
         }
         record.run = Some(Box::new(Run { trigger: trigger.clone(), ..Run::default() }));
         trigger
     }
 
-    /// Notes that it has ended, perhaps with an `advance` after some delay. If a trigger from during the
-    /// run has turned out to be news, returns its terms.
-    pub fn end_run(&self, key: &ObjectKey, advance: Option<Duration>) -> Option<Terms> {
+    /// Records that it has ended, perhaps with an `advance` after some delay. If a trigger from
+    /// during the run has turned out to be news, returns its terms.
+    pub fn end_run(&self, key: &ObjectKey, advance: Option<Duration>) -> Option<AddPolicy> {
         let (mut inner, now) = (self.inner.lock(), self.epoch.elapsed());
         let record = inner.objects.get_mut(key)?;
         record.advances_at = advance.map(|delay| now.saturating_add(delay));
         let Run { requests, in_doubt, .. } = *record.run.take()?;
         record.requests = requests;
+        record.guesses_low_until = record.guesses_low_until.min(now + ECHO_WINDOW);
         if let Some(event) = in_doubt.into_news(key) {
-            return Some(self.note_news(key, record, event));
+            return Some(self.record_news(key, record, event));
         }
-        if !record.is_for_next_run() && record.rested_at <= now {
+        if !record.is_for_next_run() && !record.has_recent_run(now) {
             inner.objects.remove(key);
         }
         None
@@ -210,30 +237,29 @@ impl Causes {
         Some(text)
     }
 
-    /// Hears of the writes of one reconcile of `key`. It calls `add` if they turn out not to explain a new spec.
+    /// Observes the writes of one reconcile of `key`. It calls `add` if they turn out not to
+    /// explain a new spec.
     pub fn observer(
         self: &Arc<Self>,
         key: &ObjectKey,
-        add: impl Fn(&ObjectKey, Terms) + Send + Sync + 'static,
+        add: impl Fn(&ObjectKey, AddPolicy) + Send + Sync + 'static,
     ) -> Arc<dyn Observer> {
         Arc::new(RunObserver { causes: self.clone(), key: key.clone(), add })
     }
 
     /// Forgets old writes, and the objects that are at rest and not `is_queued`.
-    pub async fn tidy(&self, is_queued: impl Fn(&ObjectKey) -> bool) {
+    pub async fn clean_up(&self, is_queued: impl Fn(&ObjectKey) -> bool) {
         loop {
-            sleep(TIDY_EVERY).await;
+            sleep(CLEAN_UP_EVERY).await;
             let (Inner { objects, written }, now) = (&mut *self.inner.lock(), self.epoch.elapsed());
             written.age();
             objects.retain(|key, record| {
-                record.is_slowed &= now < record.rested_at;
+                record.is_slowed &= now < record.refilled_at;
                 record.run.is_some()
-                    || now < record.rested_at
+                    || record.has_recent_run(now)
                     || record.is_for_next_run() && is_queued(key)
             });
-            if let Some(capacity) = smaller_capacity(objects.len(), objects.capacity()) {
-                objects.shrink_to(capacity);
-            }
+            objects.shrink_if_sparse();
         }
     }
 }
@@ -244,7 +270,7 @@ struct RunObserver<F> {
     add: F,
 }
 
-impl<F: Fn(&ObjectKey, Terms) + Send + Sync> Observer for RunObserver<F> {
+impl<F: Fn(&ObjectKey, AddPolicy) + Send + Sync> Observer for RunObserver<F> {
     fn follows(&self, group: &str, plural: &str) -> bool {
         self.causes.watched.iter().any(|watched| (&*watched.0, &*watched.1) == (group, plural))
     }
@@ -253,7 +279,7 @@ impl<F: Fn(&ObjectKey, Terms) + Send + Sync> Observer for RunObserver<F> {
         Cached::new()
     }
 
-    fn note_in_flight(&self, path: &ResourcePath<'_>, is_in_flight: bool) {
+    fn record_in_flight(&self, path: &ResourcePath<'_>, is_in_flight: bool) {
         let Self { causes, key, add } = self;
         if path.name != Some(key.name()) {
             return;
@@ -261,15 +287,15 @@ impl<F: Fn(&ObjectKey, Terms) + Send + Sync> Observer for RunObserver<F> {
         let mut inner = causes.inner.lock();
         let Some(record) = inner.objects.get_mut(key) else { return };
         let Some(run) = &mut record.run else { return };
-        // A write may have been moved out of an earlier run.
+        // Saturating, because a write that began in an earlier run may end in this one.
         run.writes_in_flight =
             run.writes_in_flight.saturating_add_signed(if is_in_flight { 1 } else { -1 });
         if run.writes_in_flight == 0
             && let Some(event) = run.in_doubt.take_new_intent(key)
         {
-            let terms = causes.note_news(key, record, event);
+            let policy = causes.record_news(key, record, event);
             drop(inner);
-            add(key, terms);
+            add(key, policy);
         }
     }
 

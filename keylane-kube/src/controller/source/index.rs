@@ -1,7 +1,7 @@
 //! The objects of a source by values of the user's choice.
 //!
-//! An index is never behind its store. A run starts as soon as the store shows the writes of the last, and
-//! must find them here too.
+//! An index is never behind its store. A run starts as soon as the store shows the writes of the
+//! last, and must find them here too.
 
 use std::borrow::Borrow;
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -11,17 +11,17 @@ use std::sync::Arc;
 
 use parking_lot::{RwLock, RwLockWriteGuard};
 
-use super::change::Batch;
+use super::batch::Batch;
 use super::contents::Contents;
 use super::event::ObjectEvent;
 use super::feed::Feed;
-use super::outlet::{Listener, Staged};
+use super::publisher::{Listener, Staged};
 use super::readers::Readers;
 use super::status::Unindexed;
 use crate::ObjectKey;
 use crate::controller::object::Object;
 use crate::panics::catch;
-use crate::shrink::smaller_capacity;
+use crate::shrink::Shrink;
 
 /// Finds the objects of a [`Source`](crate::Source) by a value, with no scan. It comes from
 /// [`Source::index`](crate::Source::index), and its clones share one index.
@@ -65,12 +65,13 @@ impl<K: Object, V: Hash + Eq + Clone + Debug + Send + Sync + 'static> Index<K, V
 
     /// The objects that have `value`, by namespace and name.
     ///
-    /// In a reconcile it also depends on that value: the object runs again when one of these changes or
-    /// goes, or another gains the value. See [`dependencies`](crate::dependencies).
+    /// In a reconcile it also depends on that value: the object runs again when one of these
+    /// changes or goes, or another gains the value. See [`dependencies`](crate::dependencies).
     ///
     /// # Panics
     ///
-    /// In a reconcile of a controller that was not given the source, and anywhere if no controller was.
+    /// In a reconcile of a controller that was not given the source, and anywhere if no controller
+    /// was.
     #[track_caller]
     pub fn get<Q>(&self, value: &Q) -> Vec<Arc<K>>
     where
@@ -121,7 +122,7 @@ impl<K: Object, V> Shared<K, V> {
 impl<K: Object, V: Hash + Eq + Clone + Debug + Send + Sync + 'static> Listener<K> for Shared<K, V> {
     fn stage(&self, batch: &Batch<K>) -> Box<dyn Staged + '_> {
         let fills_store = batch.fills_store;
-        let edit = |(event, now): (ObjectEvent, Option<&Arc<K>>)| {
+        let edit = |(event, now): (&ObjectEvent, Option<&Arc<K>>)| {
             let values = match now {
                 Some(now) => self.values_of(&event.object, now),
                 None => {
@@ -130,13 +131,13 @@ impl<K: Object, V: Hash + Eq + Clone + Debug + Send + Sync + 'static> Listener<K
                 }
             };
             Edit {
-                event,
+                event: event.clone(),
                 values,
                 object: now.filter(|_| !fills_store).cloned(),
                 old: Box::default(),
             }
         };
-        let edits = ObjectEvent::all_of(&self.readers.kind, batch).map(edit).collect();
+        let edits = batch.store_events().map(edit).collect();
         Box::new(Edits { index: self, fills_store, edits })
     }
 }
@@ -158,10 +159,11 @@ struct Edit<K, V> {
 }
 
 impl<K: Object, V: Hash + Eq + Clone + Debug + Send + Sync + 'static> Staged for Edits<'_, K, V> {
-    /// A closure of the store's `find` may read the index, so the store is not written under the index's
-    /// lock. The index goes first, and afterwards swaps its copies for the store's.
+    /// A closure of the store's `find` may read the index, so the store is not written under the
+    /// index's lock. The index goes first, and afterwards swaps its copies for the store's.
     ///
-    /// An empty store calls no closure. A list that fills one goes there first, so that it is in memory only once.
+    /// An empty store calls no closure. A list that fills one goes there first, so that it is in
+    /// memory only once.
     fn commit(&mut self, write_store: &mut dyn FnMut()) {
         let mut table = self.index.table.write();
         if self.fills_store {
@@ -232,14 +234,8 @@ impl<K, V: Hash + Eq + Clone> Table<K, V> {
                 self.objects.remove(value);
             }
         }
-        shrink(&mut self.objects);
-        shrink(&mut self.values);
+        self.objects.shrink_if_sparse();
+        self.values.shrink_if_sparse();
         values
-    }
-}
-
-fn shrink<K: Hash + Eq, V>(map: &mut HashMap<K, V>) {
-    if let Some(capacity) = smaller_capacity(map.len(), map.capacity()) {
-        map.shrink_to(capacity);
     }
 }

@@ -27,7 +27,7 @@ use kube::runtime::watcher::{self, Event};
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 
-pub(super) use self::collection::{Collection, Listing, Stamp};
+pub(super) use self::collection::{Collection, Listing, ObjectVersion};
 pub(super) use self::edits::{Edit, Fingerprint, hash_of};
 pub(super) use self::history::history;
 pub(super) use self::parse::{Parsed, Unreadable};
@@ -64,8 +64,8 @@ impl Watch {
         Self { state: Arc::new(state), collection }
     }
 
-    /// A list, and then the changes. `feeds_store` says that each event is in the store before the next
-    /// is asked for.
+    /// A list, and then the changes. `feeds_store` says that each event is in the store before the
+    /// next is asked for.
     pub fn events<K>(&self, config: watcher::Config, feeds_store: bool) -> Events<K>
     where
         K: Resource + DeserializeOwned + Send + 'static,

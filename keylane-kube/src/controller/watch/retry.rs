@@ -26,8 +26,9 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(200);
 pub struct Retry {
     state: Arc<WatchState>,
     backoff: DefaultBackoff,
-    /// These two count from when a watch last worked.
+    /// There has been a 410 since a watch last worked.
     was_gone: bool,
+    /// The next watch that works does not reset the backoff.
     keeps_backoff: bool,
     /// When the series of errors began, and when to try again.
     pause: Option<(Instant, Instant)>,
@@ -39,7 +40,7 @@ impl Retry {
         Self { state, backoff, was_gone: false, keeps_backoff: false, pause: None }
     }
 
-    /// Notes that a watch works.
+    /// Records that a watch works.
     pub fn recover(&mut self) {
         self.was_gone = false;
         if !std::mem::take(&mut self.keeps_backoff) {
@@ -48,11 +49,12 @@ impl Retry {
         self.state.succeed(Success::Watch);
     }
 
-    /// Notes the error of a try that began at `began`, and has been failing since `time`.
+    /// Records the error of a try that began at `began`, and has been failing since `time`.
     pub fn fail(&mut self, error: &Error, (began, time): (Moment, Instant), lists_again: bool) {
         let (state, now, status) = (&self.state, Instant::now(), status_of(error));
         let code = status.map(|status| status.code);
-        // No replica works until its watch is back, and such a try costs the server next to nothing.
+        // No replica works until its watch is back, and such a try costs the server next to
+        // nothing.
         let pause = if state.lease().is_some() && found_no_server(error) {
             Duration::from_millis(fastrand::u64(1000..2000))
         } else {
@@ -63,7 +65,8 @@ impl Retry {
             // Routine for a watch that has worked: its revision was compacted, so it lists again.
             _ if code == Some(410) && !self.was_gone => {
                 self.was_gone = true;
-                // The server has taken a watch request, so an earlier failure to open one lacks only data.
+                // The server has taken a watch request, so an earlier failure to open one lacks
+                // only data.
                 if !state.is_stalled() {
                     state.let_failure_end_with(Success::Page);
                 }
@@ -86,7 +89,7 @@ impl Retry {
             state.set_out_of_reach(true);
         }
         let mut resume_at = now + pause;
-        match state.patience().map(|patience| since + patience) {
+        match state.max_wait().map(|max_wait| since + max_wait) {
             Some(verdict) if verdict <= now => state.set_stalled(true),
             // Try once more in time, so that the verdict is neither late nor on old evidence.
             Some(verdict) => resume_at = resume_at.min(verdict),
@@ -108,7 +111,7 @@ impl Retry {
         let pause = async {
             tokio::join!(
                 judge(Some(OUT_OF_REACH_AFTER), WatchState::set_out_of_reach),
-                judge(state.patience(), WatchState::set_stalled),
+                judge(state.max_wait(), WatchState::set_stalled),
                 sleep_until(resume_at),
             )
         };

@@ -1,11 +1,14 @@
-//! Runs a scenario once for each fault that can strike it, and compares each run with one that had none.
+//! Runs a scenario once for each fault that can strike it, and compares each run with one that had
+//! none.
+//!
+//! Each `settle`, and the end of the scenario, is a *checkpoint* at which the objects are compared.
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `workers`, `report` | Spread the trials over the cores, and tell the result |
-//! | `driver`, `turns`, `process` | Play one trial |
+//! | `workers`, `report` | Spread the trials over the cores, and report the result |
+//! | `driver`, `scheduler`, `process` | Play one trial |
 //! | `outcome` | How it went |
-//! | `trial` | What the scenario sees of it, and the moment of the fault |
+//! | `trial` | What the scenario sees of it, and the injection of the fault |
 //! | `snapshot`, `point` | What is compared, and where a fault can strike |
 
 mod driver;
@@ -13,9 +16,9 @@ mod outcome;
 mod point;
 mod process;
 mod report;
+mod scheduler;
 mod snapshot;
 mod trial;
-mod turns;
 mod workers;
 
 use std::{env, thread};
@@ -37,21 +40,23 @@ const CLEAN: &str = "clean";
 /// Before a fault is blamed, this many more runs without one have to agree with the first.
 const CONFIRMATIONS: usize = 8;
 
-/// Runs `scenario` without faults, and then once for each point at which one can strike: a crash, a lost
-/// reply, a refusal, a watch that is held back or loses events, downtime, or a stale list.
+/// Runs `scenario` without faults, and then once for each point at which one can strike: a crash, a
+/// lost reply, a refusal, a watch that is held back or loses events, downtime, or a stale list.
 ///
-/// It needs no runtime, and uses every core. The [module's page](super) has an example, the faults, and what is compared.
+/// It needs no runtime, and uses every core. The [module's page](super) has an example, the faults,
+/// and what is compared.
 ///
 /// # Errors
 ///
-/// At the first trial in which the scenario panics, the operator never settles, or the objects differ from
-/// those of the run without faults. Also if runs without faults fail, differ, or have no point for one.
+/// At the first trial in which the scenario panics, the operator never settles, or the objects
+/// differ from those of the run without faults. Also if runs without faults fail, differ, or have
+/// no point for one.
 pub fn explore<Fut>(scenario: impl Fn(Trial) -> Fut + Sync) -> Result<Report, Failure>
 where
     Fut: Future<Output = ()>,
 {
     // The logs of hundreds of trials would bury the story.
-    let quietly = |point: Option<(&Point, usize)>, watchdog: &CancellationToken| {
+    let quietly = |point: Option<(&Point, &Outcome)>, watchdog: &CancellationToken| {
         with_default(NoSubscriber::new(), || play(&scenario, point, watchdog))
     };
     let test = thread::current().name().filter(|it| *it != "main").unwrap_or_default().to_owned();
@@ -70,9 +75,9 @@ where
     let clean = &runs[0];
     agrees(&runs[1], clean)?;
 
-    let all = clean.course.points(&runs[1].course);
+    let all = clean.trace.points(&runs[1].trace);
     let refused = clean.requests(|it| matches!(it.code, 400 | 403 | 415 | 422));
-    if clean.course.writes.iter().all(|it| it.is_users) && clean.course.crash_points.is_empty() {
+    if clean.trace.writes.iter().all(|it| it.is_users) && clean.trace.crash_points.is_empty() {
         let failure =
             Failure::new("The operator has changed nothing, so there is nothing to explore.");
         let errors = clean.requests(|it| it.code >= 400);
@@ -80,20 +85,20 @@ where
     }
     let chosen = choose(&all, clean, wanted.as_deref().filter(|it| *it != CLEAN))?;
     let tried = play_all(chosen.len(), |number, watchdog| {
-        let (point, rests) = (chosen[number], clean.rests.len());
+        let point = chosen[number];
         let outcome = match wanted {
-            Some(_) if chosen.len() == 1 => replay(&scenario, Some((point, rests)), watchdog),
-            _ => quietly(Some((point, rests)), watchdog),
+            Some(_) if chosen.len() == 1 => replay(&scenario, Some((point, clean)), watchdog),
+            _ => quietly(Some((point, clean)), watchdog),
         };
         match outcome.difference(clean) {
-            None => Ok((outcome.struck_at.is_some(), outcome.exit)),
+            None => Ok((outcome.injected_at.is_some(), outcome.exit)),
             Some(difference) => Err((point, Box::new(outcome), difference)),
         }
     });
     let passed = match tried {
         Ok(passed) => passed,
         Err((point, outcome, difference)) => {
-            if outcome.struck_at.is_none() {
+            if outcome.injected_at.is_none() {
                 return Err(varies(&difference));
             }
             play_all(CONFIRMATIONS, |_, watchdog| {
@@ -110,7 +115,7 @@ where
     Ok(Report {
         points: all.len(),
         trials: chosen.len(),
-        not_reached: passed.iter().filter(|(has_struck, _)| !has_struck).count(),
+        not_reached: passed.iter().filter(|(was_injected, _)| !was_injected).count(),
         exit: passed.into_iter().find_map(|(_, exit)| exit),
         by_kind: count_by_kind(chosen.into_iter()),
         seed: clean.settings.seed,
@@ -153,7 +158,7 @@ fn choose<'a>(
 /// Plays one trial with the operator's log, and prints each request.
 fn replay<Fut: Future<Output = ()>>(
     scenario: impl FnOnce(Trial) -> Fut,
-    point: Option<(&Point, usize)>,
+    point: Option<(&Point, &Outcome)>,
     watchdog: &CancellationToken,
 ) -> Outcome {
     let log = tracing_subscriber::fmt().without_time().with_test_writer().finish();
