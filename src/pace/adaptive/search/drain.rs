@@ -29,10 +29,12 @@ const DEEPEST_WAIT: f64 = 0.3;
 const ERRORS_AT_THE_FLOOR: f64 = 1.6;
 /// A *thorough* drain goes on past the floor while the latency falls. Clients whose floors all include the
 /// same queue would otherwise confirm them to each other for ever. It costs throughput, so a drain is
-/// thorough only after a cruise of so many windows or at a small level, and only in windows of few rounds.
+/// thorough only after a cruise of so many windows, and only in windows of few rounds.
 const LONG_CRUISE: f64 = 24.0;
-const SMALL_LEVEL: f64 = 64.0;
 const SHORT_WINDOW: u32 = 6;
+/// At a latency of over this many seconds such a cruise takes too long, so at a small level every drain is thorough.
+const LONG_LATENCY: f64 = 3.0;
+const SMALL_LEVEL: f64 = 64.0;
 /// The latency has held still if all its windows lie within this many standard errors.
 const ERRORS_IN_STILLNESS: f64 = 2.0;
 /// A latency that stops falling this near the floor is no sign of other clients. It may miss by the second
@@ -84,7 +86,8 @@ impl Drain {
     ) -> (Self, f64) {
         let log = last.latency.log;
         let latency_before = log.max(cruise.usual_latency(last));
-        let is_thorough = cruise.windows() >= LONG_CRUISE || level_before < SMALL_LEVEL;
+        let is_thorough = cruise.windows() >= LONG_CRUISE
+            || (log.exp() > LONG_LATENCY && level_before < SMALL_LEVEL);
         let drain =
             Self { level_before, latency_before, lowest: log, highest: log, steps: 0, is_thorough };
         (drain, step_down(last.limit, floor.queue(last.latency).max(0.0), floor))

@@ -64,6 +64,8 @@ pub(super) struct Window {
     /// The limit against the last window's.
     growth: f64,
     usual: UsualLatency,
+    /// What `usual` took for the longest no-op when the samples began.
+    first_longest_no_op: f64,
     /// The logarithm of the last window's latency, and the variance of its samples.
     last: Option<(f64, f64)>,
 }
@@ -92,6 +94,7 @@ impl Window {
             last_earlier_call: calls.last_serial,
             growth: limit as f64 / self.limit as f64,
             usual: UsualLatency(self.usual.0.map(|sum| sum * USUAL_MEMORY)),
+            first_longest_no_op: self.usual.longest_no_op(),
             last: samples.map(|samples| samples.log_and_variance()).or(self.last),
             ..Self::new(limit)
         };
@@ -104,6 +107,12 @@ impl Window {
         let Some(latency) = latency.map(|latency| latency.max(1e-6)) else { return };
         let weight = self.usual.weigh(latency);
         self.time_in_calls += latency;
+        let longest_no_op = self.usual.longest_no_op();
+        if longest_no_op > 2.0 * self.first_longest_no_op {
+            // The samples so far may be no-ops that passed for calls, and would drown the rest in variance.
+            (self.fresh, self.earlier, self.last) = Default::default();
+            self.first_longest_no_op = longest_no_op;
+        }
         if self.rounds > SETTLING_ROUNDS {
             let is_earlier = serial <= self.last_earlier_call;
             let samples = if is_earlier { &mut self.earlier } else { &mut self.fresh };

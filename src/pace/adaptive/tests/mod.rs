@@ -372,3 +372,15 @@ fn long_calls_that_stop_beside_as_many_overloads_slow_it_for_two_hours_at_most()
     });
     assert!(has_ended);
 }
+
+/// Each newcomer takes the queue of the others for its floor.
+#[test]
+fn ten_clients_on_a_capacity_of_ten_find_the_floor_after_many_restarts() {
+    for seed in 0..20 {
+        let mut simulation = alone(Backend::serving(10), seed);
+        restart_three_times(&mut simulation, 10);
+        simulation.play_seconds(1800);
+        let figures = simulation.play_seconds(1800);
+        assert!(figures.slowdown <= 3.0 && figures.throughput >= 0.85, "seed {seed}: {figures:?}");
+    }
+}
