@@ -1,8 +1,11 @@
 //! Measuring the latency at one limit.
+//!
+//! A *window* collects the latencies of calls until their mean is precise enough. It is counted in
+//! *rounds*, each of which is the time in which most calls in flight end. No-ops get a weight near zero.
 
 use std::array::from_fn;
 
-use crate::pace::adaptive::Calls;
+use crate::pace::adaptive::call::Calls;
 
 /// Latencies are averaged as this power of themselves. A plain mean would be at the mercy of a few
 /// long calls, and a mean of logarithms would take a short queue for a long one.
@@ -51,6 +54,8 @@ pub(super) struct Measurement {
 pub(super) struct Window {
     limit: usize,
     rounds: u32,
+    /// The sum of the latencies, in seconds.
+    time_in_calls: f64,
     round: Round,
     /// Of the calls that began in this window, and of those up to `last_earlier_call`.
     fresh: WeightedMean,
@@ -59,6 +64,8 @@ pub(super) struct Window {
     /// The limit against the last window's.
     growth: f64,
     usual: UsualLatency,
+    /// What `usual` took for the longest no-op when the samples began.
+    first_longest_no_op: f64,
     /// The logarithm of the last window's latency, and the variance of its samples.
     last: Option<(f64, f64)>,
 }
@@ -72,6 +79,11 @@ impl Window {
         self.limit
     }
 
+    /// The seconds for which it has been measuring. Idle time does not count.
+    pub(super) fn age(&self) -> f64 {
+        self.time_in_calls / self.limit as f64
+    }
+
     pub(super) fn is_no_op(&self, latency: Latency) -> bool {
         latency.log.exp() < self.usual.longest_no_op()
     }
@@ -82,6 +94,7 @@ impl Window {
             last_earlier_call: calls.last_serial,
             growth: limit as f64 / self.limit as f64,
             usual: UsualLatency(self.usual.0.map(|sum| sum * USUAL_MEMORY)),
+            first_longest_no_op: self.usual.longest_no_op(),
             last: samples.map(|samples| samples.log_and_variance()).or(self.last),
             ..Self::new(limit)
         };
@@ -93,6 +106,13 @@ impl Window {
         // A paused clock gives latencies of zero.
         let Some(latency) = latency.map(|latency| latency.max(1e-6)) else { return };
         let weight = self.usual.weigh(latency);
+        self.time_in_calls += latency;
+        let longest_no_op = self.usual.longest_no_op();
+        if longest_no_op > 2.0 * self.first_longest_no_op {
+            // The samples so far may be no-ops that passed for calls, and would drown the rest in variance.
+            (self.fresh, self.earlier, self.last) = Default::default();
+            self.first_longest_no_op = longest_no_op;
+        }
         if self.rounds > SETTLING_ROUNDS {
             let is_earlier = serial <= self.last_earlier_call;
             let samples = if is_earlier { &mut self.earlier } else { &mut self.fresh };
@@ -212,6 +232,9 @@ impl Round {
     }
 
     fn note_end(&mut self, serial: u64) {
+        if self.is_over() {
+            return;
+        }
         self.left = self.left.saturating_sub(usize::from(serial <= self.last_serial));
         self.ends_left = self.ends_left.saturating_sub(1);
     }
