@@ -326,10 +326,10 @@ impl<K> State<K> {
     #[inline(never)]
     fn tell_tuning(&mut self, event: Event, now: Tick) {
         if let Some(tuning) = &mut self.tuning {
-            let was_in_outage = tuning.tuner.is_in_outage();
+            let spaced_calls = tuning.tuner.spaces_calls();
             tuning.observe(event, now);
             let before = std::mem::replace(&mut self.settings.concurrency, tuning.tuner.limit());
-            if (before, was_in_outage) != (tuning.tuner.limit(), tuning.tuner.is_in_outage()) {
+            if (before, spaced_calls) != (tuning.tuner.limit(), tuning.tuner.spaces_calls()) {
                 self.update_run_limit();
             }
         }
