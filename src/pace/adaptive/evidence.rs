@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use super::call::Answer;
 use super::long_calls::LongCalls;
+use crate::time::Tick;
 
 /// The points that prove the backend to be there. A success earns them all.
 const PROOF: u32 = 512;
@@ -21,6 +22,8 @@ const SUCCESSES_REMEMBERED: u32 = 256;
 /// The memory during a streak. The no-ops of an outage must not soon become what is usual, but they may
 /// be calls that have got faster.
 const SUCCESSES_REMEMBERED_IN_A_STREAK: u32 = 8192;
+/// For so many successes after an overload that the load does not explain, tiny runs count as calls.
+const TINY_CALLS: u16 = 512;
 /// When a call is overdue, if none has succeeded yet.
 const OVERDUE_AT_FIRST: Duration = Duration::from_secs(1);
 
@@ -32,6 +35,8 @@ pub(super) struct Evidence {
     /// Those earned since the last overload.
     points: u32,
     uncounted_no_ops: u8,
+    /// What is left of `TINY_CALLS`.
+    tiny_calls: u16,
     /// In seconds.
     usual_time: f64,
     successes: u32,
@@ -68,18 +73,17 @@ impl Evidence {
         let is_short = time < LONGEST_NO_OP[0]
             || (time < LONGEST_NO_OP[1] && time.as_secs_f64() < self.usual_time / 2.0);
         (is_short && time < overload_time)
-            || self.long_calls.is_tiny(time)
+            || (self.tiny_calls == 0 && self.long_calls.is_tiny(time))
             || (self.long_calls.are_refused() && !self.long_calls.is_long(time))
     }
 
     #[inline]
-    pub(super) fn note_end(&mut self, answer: Answer, time: Duration, is_no_op: bool) {
+    pub(super) fn note_end(&mut self, answer: Answer, time: Duration, is_no_op: bool, now: Tick) {
         self.points += match answer {
             Answer::Overloaded | Answer::OverloadedAgain => {
-                if answer == Answer::Overloaded {
-                    self.streak = self.streak.saturating_add(1);
-                    self.long_calls.note_overload();
-                }
+                let is_repeated = answer == Answer::OverloadedAgain;
+                self.streak = self.streak.saturating_add(u32::from(!is_repeated));
+                self.long_calls.note_overload(is_repeated);
                 (self.points, self.last_overload_time) = (0, Some(time));
                 return;
             }
@@ -98,13 +102,22 @@ impl Evidence {
             }
         }
         if matches!(answer, Answer::Served | Answer::ServedCall) {
+            self.tiny_calls = self.tiny_calls.saturating_sub(1);
             self.successes = SUCCESSES_REMEMBERED.min(self.successes + 1);
             let memory =
                 if self.streak == 0 { self.successes } else { SUCCESSES_REMEMBERED_IN_A_STREAK };
             self.usual_time += (time.as_secs_f64() - self.usual_time) / f64::from(memory);
         }
         if answer == Answer::Served {
-            self.long_calls.note_success(time);
+            self.long_calls.note_success(time, now);
+        }
+    }
+
+    /// For an overload. One that `is_unexplained` by the load may have hit a tiny run, so those may be calls.
+    /// Against the long calls alone, a small background would look like an outage.
+    pub(super) fn weigh_overload(&mut self, is_unexplained: bool, has_background: bool) {
+        if is_unexplained || (has_background && self.tiny_calls > 0) {
+            self.tiny_calls = TINY_CALLS;
         }
     }
 

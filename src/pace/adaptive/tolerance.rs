@@ -55,6 +55,10 @@ impl Tolerance {
         self.background > LEAST_BACKGROUND
     }
 
+    pub(super) fn has_any_background(&self) -> bool {
+        self.background > COST_OF_RISES
+    }
+
     /// Counts an overload, which came `at_minimum` if no lower limit could have spared it.
     pub(super) fn forgives(&mut self, limit: usize, at_minimum: bool) -> bool {
         self.span.overloads += 1;

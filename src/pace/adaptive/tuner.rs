@@ -127,7 +127,7 @@ impl Tuner {
         let (time, mut latency) = (now.since(call.started), None);
         let is_no_op = self.evidence.is_no_op(time);
         let at_minimum = limit == self.bounds.min && self.calls.in_flight < limit;
-        self.evidence.note_end(answer, time, is_no_op);
+        self.evidence.note_end(answer, time, is_no_op, now);
         match answer {
             Answer::Overloaded => self.pacer.note_overload(call, at_minimum, now),
             Answer::OverloadedAgain => {}
@@ -169,6 +169,7 @@ impl Tuner {
     /// lowers it by that share.
     fn note_overload(&mut self, call: Call, limit: usize, at_minimum: bool) {
         let min = self.bounds.min;
+        self.evidence.weigh_overload(at_minimum, self.tolerance.has_any_background());
         // Against a background, one refusal does not show that the backend is full.
         let shows_capacity = !self.tolerance.has_background() && !self.seems_down();
         if shows_capacity && self.ceiling.undo_trial(call.serial, min) {

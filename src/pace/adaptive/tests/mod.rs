@@ -357,7 +357,56 @@ fn as_many_clients_as_the_capacity_keep_the_queue_short() {
     }
 }
 
-/// To the rule this is an outage behind slow no-ops, but it must not stay one.
+/// The short runs are calls too, such as polls beside creations. Returns the share of the next ten minutes
+/// in which the limit was under 4.
+fn share_stalled(times: (u64, u64), long: f64, background: f64, long_calls_stop: bool) -> f64 {
+    let stalled = (0..8).map(|seed| {
+        let backend = Backend {
+            mean_call: millis(times.0),
+            no_op_time: millis(times.1),
+            no_ops: 1.0 - long - background,
+            background,
+            refusal_share: 10.0 / times.0 as f64,
+            ..Backend::serving(16)
+        };
+        let mut simulation = alone(backend, seed);
+        simulation.play_seconds(300);
+        simulation.backend.no_ops += if long_calls_stop { long } else { 0.0 };
+        simulation.demand = 8;
+        let is_stalled = |_: &u32| {
+            simulation.play_seconds(2);
+            simulation.clients[0].limit() < 4
+        };
+        (0..300).filter(is_stalled).count()
+    });
+    stalled.max().unwrap() as f64 / 300.0
+}
+
+/// Beside a background it promises 80% of the throughput.
+#[test]
+fn overloads_that_go_on_when_long_calls_stop_or_are_rare_are_no_outage() {
+    for times in [(2000, 200), (2000, 40), (10_000, 100)] {
+        for (long, background, stop) in
+            [(0.1, 0.1, true), (0.05, 0.03, true), (0.3, 0.3, true), (0.01, 0.05, false)]
+        {
+            let stalled = share_stalled(times, long, background, stop);
+            assert!(stalled <= 0.2, "{stalled} with {times:?}, {long} long and {background}");
+        }
+    }
+}
+
+#[test]
+fn a_background_with_long_tails_is_no_outage() {
+    for (seed, capacity) in (0..20).zip([16, 64].into_iter().cycle()) {
+        let backend = Backend { tail: 1.5, background: 0.3, ..Backend::serving(capacity) };
+        let mut simulation = alone(Backend { mean_call: millis(200), ..backend }, seed);
+        simulation.play_calls(10_000);
+        let figures = simulation.play_calls(20_000);
+        assert!(figures.throughput >= 0.7, "seed {seed}: {figures:?}");
+    }
+}
+
+/// The overloads begin just as the long calls stop. That looks like an outage, but must not stay one.
 #[test]
 fn long_calls_that_stop_beside_as_many_overloads_slow_it_for_two_hours_at_most() {
     let backend = Backend { no_ops: 0.4, no_op_time: millis(100), ..Backend::serving(16) };
