@@ -49,6 +49,9 @@ const SHARDS: usize = if cfg!(test) { 2 } else { 64 };
 /// [say which succeed](AdaptivePermit). Each backend starts at 8, within the bounds. Clones are
 /// handles to the same limit.
 ///
+/// A call keeps its run's worker, so a queue with the default concurrency of 8 never makes more than 8
+/// calls at once. Set its `concurrency` to as many as all backends together may get.
+///
 /// A backend that has reached its limit, been overloaded or seemed to hang is remembered for 10 minutes
 /// after its last call, and leaves at some later use of the limit. Any other leaves at once.
 ///

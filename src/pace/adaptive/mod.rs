@@ -11,7 +11,7 @@
 //! | `evidence` | Tells calls from no-ops, and counts overloads since the backend last answered |
 //! | `long_calls` | Notices an outage that slow no-ops would hide |
 //! | `probes` | Spaces the calls during an outage |
-//! | `pacer` | Spaces the calls under a quota that even the minimum concurrency exceeds |
+//! | `pacer` | Spaces the calls under a quota that no concurrency keeps to |
 //!
 //! Invariants:
 //!

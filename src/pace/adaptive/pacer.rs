@@ -1,12 +1,13 @@
-//! Spacing the calls to a backend whose quota is less than the minimum concurrency would use.
+//! Spacing the calls to a backend whose quota no concurrency keeps to.
 //!
-//! No lower limit is left to try, so the rule limits the rate instead. It measures the quota from one
-//! call that got through right after an overload to a later one: the quota was used up at both moments,
-//! so what was accepted between them is what it allows. It then starts calls a little slower than that,
-//! and speeds up until it is refused again or the spacing has become negligible.
+//! A refusal is quick, so even one call at a time can ask far too often. While most calls are refused, the
+//! rule measures the interval at which some get through, which is this client's share of the quota. It
+//! then keeps a *gap* between calls. Each overload widens the gap, and a *run* of accepted calls narrows it
+//! ever faster, until the next overload or until it has become negligible.
 //!
-//! Overloads that have another cause can look like a quota. So the first spacing lasts only a few
-//! calls, and the next lasts longer only if this one stopped the overloads.
+//! A client that slows down alone only leaves its share to the others. So it does not expect the
+//! overloads to stop at once: the others are refused too, and follow. Overloads that have another cause
+//! go on whatever the gap, so spacing is given up if even the widest does not stop them.
 
 use std::time::Duration;
 
@@ -14,63 +15,113 @@ use super::call::Call;
 use super::probes::LONGEST_GAP;
 use crate::time::Tick;
 
-/// A measurement of the quota takes this many overloads.
-const OVERLOADS_IN_A_SAMPLE: u32 = 6;
-/// It is abandoned if more calls than this are accepted for each of them.
-const MOST_ACCEPTED_PER_OVERLOAD: u32 = 10;
-/// The logarithm of the factor by which a new gap exceeds the measured one.
+/// Spacing begins once the overloads exceed this many for each call accepted, by the second number. A
+/// background of broken objects seldom gets that far.
+const LEAST_RATIO: f64 = 1.5;
+const LEAST_SURPLUS: f64 = 16.0;
+/// It takes this many until one has come at the minimum concurrency, since a lower limit may stop them.
+const SURPLUS_ABOVE_THE_MINIMUM: f64 = 48.0;
+/// A sample is abandoned once they fall so far short.
+const MOST_SHORTFALL: f64 = 4.0;
+/// The logarithm of the factor by which an overload widens the gap.
 const MARGIN: f64 = 0.1;
-/// The fewest and the most calls in which the gap shrinks by that margin, and the factor between one
-/// patience and the next.
-const PATIENCE: [u32; 2] = [2, 256];
-const PATIENCE_FACTOR: u32 = 4;
-/// From this patience on, spacing has been seen to work. Below it, it is tried only while two calls in
-/// three are refused, which a background of broken objects seldom does.
-const PROVEN_PATIENCE: u32 = 32;
-/// The gap has gone after three times the patience. The patience is remembered for so many calls more,
-/// in which the next sample can be taken.
-const CALLS_REMEMBERED: u32 = 32;
-/// An overload is followed by this share of the gap. And spacing ends once the gap has shrunk to this share.
-const SMALL_SHARE: f64 = 1.0 / 16.0;
+/// The *patience* is the run that takes this margin back. It is so many times the usual run, within bounds.
+/// So a gap that makes runs long is kept for long, and one that does not is gone after a few calls.
+const PATIENCE_IN_RUNS: f64 = 2.0;
+const PATIENCE: [f64; 2] = [2.0, 256.0];
+/// It is also at most this, over the root of the gap in seconds. So a client with a small share speeds up
+/// sooner than one with a large share, which evens them out.
+const PATIENCE_AT_A_SECOND: f64 = 64.0;
+/// The weight of the last run in the usual one.
+const SMOOTHING: f64 = 0.25;
+/// The narrowest and the widest gap, against the measured interval. The last client to slow down has
+/// measured the shares of the others too.
+const NARROWEST: f64 = 1.0 / 16.0;
+const WIDEST: f64 = 8.0;
+/// Spacing is given up after so many overloads at the widest gap.
+const MOST_FUTILE: u32 = 64;
 
 #[derive(Debug, Default)]
 pub(super) struct Pacer {
     sample: Option<Sample>,
     spacing: Option<Spacing>,
-    /// When the first overloaded call since the last accepted one began.
+    /// When the first overloaded call since the last accepted one began, unless calls are spaced.
     refused_since: Option<Tick>,
 }
 
-/// The calls since one that got through right after an overload.
-#[derive(Debug)]
+/// The calls since one that got through right after an overload. The quota was used up at that moment,
+/// so what is accepted until the next such moment is what it allows.
+#[derive(Debug, Default)]
 struct Sample {
     /// When that call began, plus the time since in which no call was wanted.
     since: Tick,
     accepted: u32,
     overloads: u32,
+    overloaded_at_minimum: bool,
 }
 
-#[derive(Debug)]
+impl Sample {
+    fn surplus(&self) -> f64 {
+        f64::from(self.overloads) - LEAST_RATIO * f64::from(self.accepted)
+    }
+
+    fn shows_quota(&self) -> bool {
+        self.surplus()
+            >= if self.overloaded_at_minimum { LEAST_SURPLUS } else { SURPLUS_ABOVE_THE_MINIMUM }
+    }
+}
+
+/// The interval and the gaps are in seconds.
+#[derive(Debug, Default)]
 struct Spacing {
-    first_gap: Duration,
-    /// The present gap, as a share of the first. It is zero once it has become negligible.
-    share: f64,
-    /// The calls in which the gap shrinks back to the measured one.
-    patience: u32,
-    accepted: u32,
-    accepted_before_overload: Option<u32>,
+    interval: f64,
+    /// When the run began, and its gap then.
+    since: Tick,
+    first_gap: f64,
+    run: u32,
+    sum_of_gaps: f64,
+    usual_run: f64,
+    /// The overloads at the widest gap, less one for each at a narrower one.
+    futile: u32,
     next_start: Tick,
     /// The serial of the call whose start set `next_start`.
     last_serial: u64,
 }
 
 impl Spacing {
-    fn gap(&self) -> Duration {
-        self.first_gap.mul_f64(self.share)
+    fn new(interval: Duration, last: Call, now: Tick) -> Self {
+        let interval = interval.as_secs_f64();
+        let mut spacing = Self { interval, since: now, ..Self::default() };
+        spacing.widen(interval);
+        spacing.note_start(last);
+        spacing
     }
 
-    fn has_stopped_overloads(&self) -> bool {
-        self.accepted_before_overload.is_none_or(|calls| calls >= self.patience / 2)
+    fn gap(&self) -> f64 {
+        let patience = (PATIENCE_IN_RUNS * self.usual_run)
+            .min(PATIENCE_AT_A_SECOND / self.first_gap.sqrt())
+            .clamp(PATIENCE[0], PATIENCE[1]);
+        self.first_gap * (-MARGIN * (f64::from(self.run) / patience).powi(3)).exp()
+    }
+
+    fn note_start(&mut self, call: Call) {
+        self.next_start = call.started.after(Duration::from_secs_f64(self.gap()));
+        self.last_serial = call.serial;
+    }
+
+    /// A burst lets the gap get far too narrow before a call is refused, so the run's mean gap counts.
+    fn end_run(&mut self, now: Tick) {
+        let run = f64::from(self.run);
+        self.widen((self.sum_of_gaps + self.first_gap) / (run + 1.0));
+        self.usual_run += SMOOTHING * (run - self.usual_run);
+        (self.since, self.run, self.sum_of_gaps) = (now, 0, 0.0);
+    }
+
+    fn widen(&mut self, gap: f64) {
+        let widest = (WIDEST * self.interval).min(LONGEST_GAP.as_secs_f64());
+        let gap = gap * MARGIN.exp();
+        self.first_gap = gap.min(widest);
+        self.futile = if gap > widest { self.futile + 1 } else { self.futile.saturating_sub(1) };
     }
 }
 
@@ -81,7 +132,7 @@ impl Pacer {
     }
 
     pub(super) fn is_spacing(&self) -> bool {
-        self.spacing.as_ref().is_some_and(|it| it.share > 0.0)
+        self.spacing.is_some()
     }
 
     /// For a call that began after a time `idle` in which it could have. That time says nothing of a quota.
@@ -91,8 +142,7 @@ impl Pacer {
             sample.since = sample.since.after(idle);
         }
         if let Some(spacing) = &mut self.spacing {
-            (spacing.next_start, spacing.last_serial) =
-                (call.started.after(spacing.gap()), call.serial);
+            spacing.note_start(call);
         }
     }
 
@@ -105,78 +155,49 @@ impl Pacer {
 
     /// For an overload, which came `at_minimum` if no lower limit could have spared it.
     pub(super) fn note_overload(&mut self, call: Call, at_minimum: bool, now: Tick) {
-        if let Some(spacing) = &mut self.spacing {
-            spacing.accepted_before_overload.get_or_insert(spacing.accepted);
-            spacing.next_start = now.after(spacing.gap().mul_f64(SMALL_SHARE));
+        match &mut self.spacing {
+            // It began under an earlier gap, which has been widened since.
+            Some(spacing) if call.started < spacing.since => {}
+            Some(spacing) => spacing.end_run(now),
+            None => _ = self.refused_since.get_or_insert(call.started),
         }
-        if at_minimum || self.spacing.is_some() {
-            self.refused_since.get_or_insert(call.started);
-        }
+        self.spacing.take_if(|spacing| spacing.futile > MOST_FUTILE);
         if let Some(sample) = &mut self.sample {
             sample.overloads = sample.overloads.saturating_add(1);
+            sample.overloaded_at_minimum |= at_minimum;
         }
     }
 
     #[inline]
-    pub(super) fn note_accepted(&mut self, call: Call) {
-        // The gap stays near the measured one for long, and then shrinks ever faster.
+    pub(super) fn note_accepted(&mut self, call: Call, now: Tick) {
         self.spacing.take_if(|spacing| {
-            spacing.accepted += 1;
-            let progress = f64::from(spacing.accepted) / f64::from(spacing.patience);
-            spacing.share = (-MARGIN * progress.powi(3)).exp();
-            if spacing.share < SMALL_SHARE {
-                spacing.share = 0.0;
-            }
-            spacing.accepted > 3 * spacing.patience + CALLS_REMEMBERED
+            spacing.sum_of_gaps += spacing.gap();
+            spacing.run += 1;
+            spacing.gap() < NARROWEST * spacing.interval
         });
         self.sample.take_if(|sample| {
             sample.accepted = sample.accepted.saturating_add(1);
-            sample.accepted / MOST_ACCEPTED_PER_OVERLOAD > sample.overloads
+            sample.surplus() < -MOST_SHORTFALL
         });
-        if let Some(refused_since) = self.refused_since {
-            self.refused_since = None;
-            self.note_quota_used_up(call, call.started.since(refused_since));
+        // An earlier call shows nothing about the quota since.
+        if let Some(refused_since) = self.refused_since.take_if(|since| *since <= call.started) {
+            self.note_quota_used_up(call, call.started.since(refused_since), now);
         }
     }
 
     /// For a call that got through after others had been refused for the time `refused_for`.
-    fn note_quota_used_up(&mut self, call: Call, refused_for: Duration) {
+    fn note_quota_used_up(&mut self, call: Call, refused_for: Duration, now: Tick) {
         // That was an outage, and its length is no measure of a quota.
         if refused_for > 2 * LONGEST_GAP {
             self.sample = None;
         }
-        match self.sample.take_if(|sample| sample.overloads >= OVERLOADS_IN_A_SAMPLE) {
-            Some(sample) => self.space(call, sample),
-            None => {
-                _ = self.sample.get_or_insert(Sample {
-                    since: call.started,
-                    accepted: 0,
-                    overloads: 0,
-                })
-            }
-        }
-    }
-
-    /// Replaces the spacing by one at the rate of the sample, or by none if that shows no quota.
-    fn space(&mut self, call: Call, sample: Sample) {
-        let patience = self.spacing.take().map_or(0, |last| match last.has_stopped_overloads() {
-            true => last.patience * PATIENCE_FACTOR,
-            false => last.patience / PATIENCE_FACTOR,
-        });
-        let interval = call.started.since(sample.since) / sample.accepted;
-        let is_mostly_refused = sample.overloads / 2 >= sample.accepted;
-        if interval > LONGEST_GAP || (patience < PROVEN_PATIENCE && !is_mostly_refused) {
+        let Some(sample) = self.sample.take_if(|sample| sample.shows_quota()) else {
+            self.sample.get_or_insert(Sample { since: call.started, ..Sample::default() });
             return;
+        };
+        let interval = call.started.since(sample.since) / sample.accepted;
+        if !interval.is_zero() && interval < LONGEST_GAP {
+            self.spacing = Some(Spacing::new(interval, call, now));
         }
-        let first_gap = interval.mul_f64(MARGIN.exp());
-        self.spacing = Some(Spacing {
-            first_gap,
-            share: 1.0,
-            patience: patience.clamp(PATIENCE[0], PATIENCE[1]),
-            accepted: 0,
-            accepted_before_overload: None,
-            next_start: call.started.after(first_gap),
-            last_serial: call.serial,
-        });
     }
 }

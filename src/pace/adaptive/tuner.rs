@@ -132,7 +132,7 @@ impl Tuner {
             Answer::Overloaded => self.pacer.note_overload(call, at_minimum, now),
             Answer::OverloadedAgain => {}
             _ if is_no_op => self.pacer.note_no_op(call),
-            _ => self.pacer.note_accepted(call),
+            _ => self.pacer.note_accepted(call, now),
         }
         match answer {
             Answer::Overloaded => self.note_overload(call, limit, at_minimum),

@@ -268,6 +268,36 @@ fn calls_are_spaced_under_a_quota_that_one_at_a_time_exceeds() {
     }
 }
 
+/// The largest quota is what two clients use with one call each.
+#[test]
+fn clients_that_share_a_small_quota_space_their_calls() {
+    for clients in [2, 3, 5] {
+        for (interval, burst) in [(100, 10), (260, 5), (260, 50), (400, 10), (700, 10)] {
+            let mut simulation = under_quota(interval, burst, 0.05);
+            (1..clients).for_each(|_| simulation.add_client());
+            simulation.play_calls(3000 * clients);
+            let figures = simulation.play_seconds(30 * interval);
+            let Figures { counts: (served, _), refused, least_share, .. } = figures;
+            assert!(
+                served as f64 >= 0.85 * 30_000.0 && refused <= 0.05 && least_share >= 1.0 / 3.0,
+                "{clients} clients: {figures:?} on {:?}",
+                simulation.backend
+            );
+        }
+    }
+}
+
+#[test]
+fn a_background_of_nearly_half_the_calls_is_no_quota() {
+    for (seed, background) in (0..6).zip([0.35, 0.4, 0.45].into_iter().cycle()) {
+        let backend = Backend { background, mean_call: millis(200), ..Backend::serving(32) };
+        let mut simulation = alone(backend, seed);
+        simulation.play_calls(10_000);
+        let figures = simulation.play_calls(20_000);
+        assert!(figures.throughput >= 0.8, "{background}: {figures:?}");
+    }
+}
+
 #[test]
 fn spacing_ends_within_a_thousand_calls_once_the_quota_is_lifted() {
     let mut simulation = under_quota(1000, 5, 0.05);
@@ -288,9 +318,9 @@ fn no_ops_do_not_wait_for_a_quota() {
     assert!(served >= 700 && refused <= 0.05, "{served} served, {refused} refused");
 }
 
-/// Like a quota, it lets a call through now and then. It has the bound of an outage.
+/// Like a quota, it lets a call through now and then.
 #[test]
-fn a_backend_that_refused_most_calls_at_random_is_back_at_speed_in_90_seconds() {
+fn a_backend_that_refused_most_calls_at_random_is_back_at_speed_in_20_seconds() {
     for (seed, background) in (0..30).zip([0.5, 0.7, 0.9].into_iter().cycle()) {
         let mut simulation =
             alone(Backend { mean_call: millis(200), ..Backend::serving(64) }, seed);
@@ -298,7 +328,7 @@ fn a_backend_that_refused_most_calls_at_random_is_back_at_speed_in_90_seconds() 
         simulation.backend.background = background;
         simulation.play_seconds(300);
         simulation.backend.background = 0.0;
-        let is_back = (0..90 / 5).any(|_| simulation.play_seconds(5).throughput >= 0.85);
+        let is_back = (0..20).any(|_| simulation.play_seconds(1).throughput >= 0.85);
         assert!(is_back, "seed {seed}, after {background}");
     }
 }
