@@ -7,6 +7,8 @@
 //! `TEXT` picks the rows whose names contain it. Counts do not depend on the machine's load, so
 //! they show a change of a few percent. They leave out cache misses and contention.
 
+#[path = "limits/admissions.rs"]
+mod admissions;
 #[path = "scopes/load.rs"]
 mod scopes_load;
 
@@ -17,6 +19,7 @@ use std::process::Command;
 use std::task::{Context, Waker};
 use std::time::Duration;
 
+use admissions::Driver;
 use keylane::{
     Action, KeyedMap, KeyedMutex, Phase, Pool, ProvisioningLimit, Rate, SingleFlight, Throttle,
     WorkQueue,
@@ -58,6 +61,9 @@ const ROWS: &[(&str, fn())] = &[
     ("limit: refuse, release, admit", || limit_hand_off(|_| ())),
     ("limit: those three, with scopes set", || limit_hand_off(cap_zones)),
     ("limit: permit", limit_permit),
+    ("limit: admit, release in a zone", || _ = admissions::in_a_zone(OPERATIONS, counted)),
+    ("limit: parked behind 1000 keys, with `run`", || limit_parked(Driver::Run)),
+    ("limit: the same with `run_owned`", || limit_parked(Driver::RunOwned)),
     ("scopes: hand-off, 100 wait for the whole", || scoped_hand_off(100, Bottleneck::Whole)),
     ("scopes: the same, 100,000 wait", || scoped_hand_off(100_000, Bottleneck::Whole)),
     ("scopes: hand-off, 100 wait for zones", || scoped_hand_off(100, Bottleneck::Zones)),
@@ -67,6 +73,7 @@ const ROWS: &[(&str, fn())] = &[
     ("scopes: hand-off, 300 wait for turns", || scoped_hand_off(300, Bottleneck::Turns)),
     ("scopes: the same, 3000 wait for turns", || scoped_hand_off(3000, Bottleneck::Turns)),
     ("throttle: bucket", || throttle(Rate::bucket(1, HOUR, 1000))),
+    ("throttle: the same through `acquire`", throttle_acquire),
     ("throttle: window", || throttle(Rate::window(1000, HOUR))),
     ("throttle: `set_rate` behind 100 waiters", || set_rate(100)),
     ("throttle: the same, behind 100,000", || set_rate(100_000)),
@@ -312,6 +319,10 @@ fn limit_permit() {
     });
 }
 
+fn limit_parked(driver: Driver) {
+    admissions::parked(driver, OPERATIONS, counted);
+}
+
 fn scoped_hand_off(waiters: usize, bottleneck: Bottleneck) {
     let mut crowd = Crowd::new(waiters, bottleneck);
     counted(&mut || (0..OPERATIONS).for_each(|_| crowd.turn_over()));
@@ -343,4 +354,14 @@ fn throttle(rate: Rate) {
     // The first round makes the keys.
     ask();
     counted(&mut ask);
+}
+
+fn throttle_acquire() {
+    let throttle = Throttle::new(Rate::bucket(1, HOUR, 1000)).unwrap();
+    (0..1000).for_each(|key| throttle.try_acquire(key).unwrap());
+    counted_async(async || {
+        for n in 0..OPERATIONS {
+            throttle.acquire(n % 1000).await;
+        }
+    });
 }

@@ -11,6 +11,7 @@ use foldhash::fast::RandomState as FoldHash;
 use governor::clock::{Clock, MonotonicClock, QuantaClock, QuantaUpkeepClock};
 use governor::{Quota, RateLimiter};
 use keylane::{Rate, Throttle};
+use tokio::runtime::Builder;
 
 use crate::support::{
     Timer, node_name, number, print_header, print_line, time_in_turns, time_on_threads,
@@ -29,6 +30,7 @@ fn main() {
         "and the std clock",
         "or a clock thread",
         "over the std clock",
+        "over the best",
     ];
     print_header("Work", columns.map(String::from));
 
@@ -36,6 +38,8 @@ fn main() {
     let names = (0..KEYS).map(node_name).collect();
     let (ample, spent) = (NonZeroU32::MAX, NonZeroU32::MIN);
     Requests { threads: vec![numbers(0)], burst: ample }.print("`u64`, passes");
+    let requests = Requests { threads: vec![numbers(0)], burst: ample };
+    requests.print_beside_governor("`u64`, passes through `acquire`", requests.awaited());
     Requests { threads: vec![numbers(0)], burst: spent }.print("`u64`, refused");
     Requests::<String> { threads: vec![names], burst: ample }.print("`String`, passes");
     Requests { threads: vec![numbers(0), numbers(KEYS)], burst: ample }
@@ -56,12 +60,37 @@ struct Requests<K> {
 }
 
 impl<K: Hash + Eq + Clone + Send + Sync> Requests<K> {
+    fn throttle(&self) -> Throttle<K> {
+        Throttle::new(Rate::bucket(1, PERIOD, self.burst.get())).unwrap()
+    }
+
     fn print(&self, name: &str) {
-        let throttle = Throttle::<K>::new(Rate::bucket(1, PERIOD, self.burst.get())).unwrap();
+        let throttle = self.throttle();
+        self.print_beside_governor(
+            name,
+            self.timer(move |key| throttle.try_acquire_ref(key).is_ok()),
+        );
+    }
+
+    /// In a task, which yields whenever tokio's cooperative budget is spent.
+    fn awaited(&self) -> Box<Timer<'_>> {
+        let throttle = self.throttle();
+        Box::new(move |requests| {
+            time_on_threads(&self.threads, |keys| {
+                Builder::new_current_thread().build().unwrap().block_on(async {
+                    for key in keys.iter().cycle().take(requests as usize) {
+                        throttle.acquire(key.clone()).await;
+                    }
+                });
+            })
+        })
+    }
+
+    fn print_beside_governor(&self, name: &str, ours: Box<Timer<'_>>) {
         // A thread stores the time once a millisecond, and a request only loads it.
         let coarse = QuantaUpkeepClock::from_interval(Duration::from_millis(1)).unwrap();
         let timers = [
-            self.timer(move |key| throttle.try_acquire_ref(key).is_ok()),
+            ours,
             self.governor::<RandomState>(QuantaClock::default()),
             self.governor::<FoldHash>(QuantaClock::default()),
             // The clock that tokio reads, and so the one that `Throttle` pays for.
@@ -69,8 +98,9 @@ impl<K: Hash + Eq + Clone + Send + Sync> Requests<K> {
             self.governor::<FoldHash>(coarse),
         ];
         let nanos = time_in_turns(timers.iter().map(|timer| &**timer as &Timer<'_>));
-        let speed = format!("{:.2}×", nanos[3] / nanos[0]);
-        print_line(name, nanos.iter().map(|it| format!("{it:.0}")).chain([speed]));
+        let best = nanos[1..].iter().copied().fold(f64::INFINITY, f64::min);
+        let speeds = [nanos[3], best].map(|peer| format!("{:.2}×", peer / nanos[0]));
+        print_line(name, nanos.iter().map(|it| format!("{it:.0}")).chain(speeds));
     }
 
     fn governor<S: BuildHasher + Default + Clone + Send + Sync + 'static>(

@@ -1,5 +1,8 @@
-//! The permits of a `ProvisioningLimit` beside tokio's semaphore. Prints a Markdown table.
+//! A `ProvisioningLimit` beside tokio's semaphore. Prints Markdown tables of permits and of named slots.
 
+mod admissions;
+mod peers;
+#[path = "../support/mod.rs"]
 mod support;
 
 use std::sync::Arc;
@@ -10,6 +13,7 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::sync::Semaphore;
 use tokio::task::{JoinSet, yield_now};
 
+use crate::admissions::Driver;
 use crate::support::{Timer, print_header, print_line, time_in_turns};
 
 const SLOTS: usize = 8;
@@ -44,6 +48,32 @@ impl Slots for BorrowedPermits {
 }
 
 fn main() {
+    print_permits();
+    println!();
+    print_admissions();
+}
+
+fn print_admissions() {
+    let columns = ["`ProvisioningLimit`", "tokio `Semaphore`", "over the peer"];
+    print_header("Nanoseconds for an admission", columns.map(String::from));
+    let parked = |driver| move |count| admissions::parked(driver, count, |work| work());
+    let rows: [(_, &Timer<'_>, &Timer<'_>); 3] = [
+        ("Parked behind 1000 keys, with `run`", &parked(Driver::Run), &peers::waiting_tasks),
+        ("The same with `run_owned`", &parked(Driver::RunOwned), &peers::waiting_tasks),
+        (
+            "Uncontended, in a zone",
+            &|count| admissions::in_a_zone(count, |work| work()),
+            &peers::nested_semaphores,
+        ),
+    ];
+    for (work, ours, peer) in rows {
+        let nanos = time_in_turns([ours, peer].into_iter());
+        let speed = format!("{:.2}×", nanos[1] / nanos[0]);
+        print_line(work, nanos.iter().map(|it| format!("{it:.0}")).chain([speed]));
+    }
+}
+
+fn print_permits() {
     let runtime = Builder::new_multi_thread().worker_threads(2).build().unwrap();
     let semaphore = || Arc::new(Semaphore::new(SLOTS));
     let columns = ["`ProvisioningLimit`", "tokio `Semaphore`, owned", "borrowed", "over the best"];
