@@ -14,9 +14,8 @@ pub(crate) struct Address {
 }
 
 impl Address {
-    /// The ends of a range that takes in every address.
+    /// Comes before every address.
     pub(crate) const MIN: Self = Self { hash: 0, serial: NonZeroU64::MIN };
-    pub(crate) const MAX: Self = Self { hash: u64::MAX, serial: NonZeroU64::MAX };
 }
 
 type Numbered<V> = (NonZeroU64, V);

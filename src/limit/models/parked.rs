@@ -167,3 +167,40 @@ fn a_late_report_of_the_old_link_does_not_move_a_place_that_was_linked_anew() {
         assert_eq!((limit.in_use(), limit.waiting()), (1, 0));
     });
 }
+
+/// A key that is refused in a run, and has not parked yet.
+fn refuse(limit: &ProvisioningLimit<u32>, key: u32) -> (RunLink, Ticket<u32>) {
+    let link = new_run(0, 0);
+    let ticket = within(&link, || limit.admit(key)).unwrap_err();
+    (link, ticket)
+}
+
+#[test]
+fn a_key_that_joins_as_its_cohort_is_blocked_gets_the_slot_while_it_runs() {
+    for block in [Status::GroupFull, Status::Paused] {
+        bounded_model(2, move || {
+            let limit = full();
+            let (link, _blocked) = park(&limit, 1, 0);
+            let queue = thread::spawn(move || tell(&link, block));
+            let (_run, _ticket) = refuse(&limit, 2);
+            queue.join().unwrap();
+            limit.check_invariants();
+            limit.release(&0);
+            assert!(limit.explain(&2).is_none() && limit.explain(&1).is_some());
+        });
+    }
+}
+
+#[test]
+fn a_block_stops_none_of_many_running_keys_and_all_that_have_parked_since() {
+    bounded_model(0, || {
+        let limit = full();
+        let keys = Vec::from_iter((1..=34).map(|key| refuse(&limit, key)));
+        tell(&keys[0].0, Status::Parked);
+        tell(&keys[33].0, Status::Parked);
+        tell(&keys[33].0, Status::GroupFull);
+        limit.check_invariants();
+        limit.set_limit(100);
+        assert_eq!((limit.in_use(), limit.waiting()), (33, 2));
+    });
+}

@@ -78,3 +78,15 @@ fn a_listing_a_raised_cap_and_a_cleared_failure_together_wake_a_heavy_waiter() {
         assert_eq!((limit.in_use(), limit.in_use_of("zone", "a")), (2, 2));
     });
 }
+
+#[test]
+fn two_keys_race_for_a_zone_that_nobody_waits_for() {
+    bounded_model(3, || {
+        let limit = ProvisioningLimit::named("nodes", 2);
+        limit.set_scope_limit("zone", 1);
+        let other = beside(&limit, |limit| limit.try_admit_with(0, zone("a")));
+        assert_ne!(limit.try_admit_with(1, zone("a")), other.join().unwrap());
+        assert_eq!((limit.in_use(), limit.in_use_of("zone", "a")), (1, 1));
+        limit.check_invariants();
+    });
+}

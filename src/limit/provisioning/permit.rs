@@ -35,7 +35,8 @@ impl Permit {
     #[inline(never)]
     fn note_run(&mut self) {
         let run = context::run_link();
-        self.slots.change_and_wake(|scheduler| self.heir = run.map(|run| scheduler.add_heir(run)));
+        let add = |scheduler: &mut Scheduler| self.heir = run.map(|run| scheduler.add_heir(run));
+        self.slots.change_heirs(&mut Wakeups::default(), add);
     }
 
     #[inline]
@@ -122,7 +123,7 @@ impl<S: Borrow<Arc<SharedSlots>>> WaitForPermit<S> {
     fn stay(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         let Progress::InLine(place, mut handle) = self.progress else { return Poll::Ready(()) };
         let (slots, progress) = (self.slots.borrow(), &mut self.progress);
-        slots.follow_standing(place);
+        context::run_link().inspect(|run| slots.follow_standing(place, run));
         // A run that is told that it needs no other run is woken if that stops being so.
         let is_hopeful = Cell::new(false);
         let blocker = || {

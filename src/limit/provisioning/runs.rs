@@ -50,7 +50,7 @@ impl RunEnd {
             let now = self.timeline.latest_listing.lock().later(self.timeline.clock.now());
             self.at.lock().get_or_insert(now);
             if let Some(slots) = self.slots.upgrade() {
-                slots.change(wakeups, |scheduler, _| scheduler.remove_heir(self.heir));
+                slots.change_heirs(wakeups, |scheduler| scheduler.remove_heir(self.heir));
             }
         }
     }
@@ -72,7 +72,7 @@ impl Runs {
             return;
         }
         self.hold = Some(run.hold());
-        let heir = slots.change(wakeups, |scheduler, _| scheduler.add_heir(run.clone()));
+        let heir = slots.change_heirs(wakeups, |scheduler| scheduler.add_heir(run.clone()));
         let (timeline, slots) = (timeline.clone(), Arc::downgrade(slots));
         let end = RunEnd { run: run.clone(), timeline, slots, heir, at: Mutex::new(None) };
         let end = Arc::new(end);

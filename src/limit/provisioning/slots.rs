@@ -6,7 +6,7 @@ use std::task::{Wake, Waker};
 use super::gauges::Gauges;
 use super::scheduler::Scheduler;
 use crate::collections::wait_list::{WaiterId, Wakeups};
-use crate::context::{self, RunLink};
+use crate::context::RunLink;
 use crate::explain::blocker::{Blocker, Line};
 use crate::explain::{Cause, Holdup};
 use crate::sync::Mutex;
@@ -51,6 +51,20 @@ impl SharedSlots {
         result
     }
 
+    /// A change of the runs that hold a slot, which moves no waiter and changes no count.
+    pub(super) fn change_heirs<R>(
+        &self,
+        wakeups: &mut Wakeups,
+        change: impl FnOnce(&mut Scheduler) -> R,
+    ) -> R {
+        let (scheduler, _) = &mut *self.state.lock();
+        let result = change(scheduler);
+        if scheduler.has_heirs() {
+            scheduler.lend_to_heir(wakeups);
+        }
+        result
+    }
+
     /// A change by a caller that holds no other mutex, so that waiters can be woken at once.
     #[inline]
     pub(super) fn change_and_wake<R>(&self, change: impl FnOnce(&mut Scheduler) -> R) -> R {
@@ -69,10 +83,9 @@ impl SharedSlots {
     }
 
     /// For a future that waits at `place`, and may be polled because its run's standing has improved.
-    pub(super) fn follow_standing(&self, place: WaiterId) {
-        if let Some(run) = context::run_link().filter(|run| run.standing() != run.origin().standing)
-        {
-            self.change_and_wake(|scheduler| scheduler.follow_standing(place, &run));
+    pub(super) fn follow_standing(&self, place: WaiterId, run: &RunLink) {
+        if run.standing() != run.origin().standing {
+            self.change_and_wake(|scheduler| scheduler.follow_standing(place, run));
         }
     }
 

@@ -59,11 +59,14 @@ impl<K> Future for Ticket<K> {
         const RESOLVED: &str = "a ticket was polled after it had resolved";
         let Reservation { names, place, handle, .. } = self.reservation.as_mut().expect(RESOLVED);
         let (slots, place) = (&names.slots, *place);
-        // An item from `get` asks outside any context, so its queue first shows here.
-        if let Some(run) = (*handle == Handle::Pending(None)).then(context::run_link).flatten() {
-            slots.change_and_wake(|scheduler| slots.link(scheduler, place, &run));
+        if let Some(run) = context::run_link() {
+            // An item from `get` asks outside any context, so its queue first shows here.
+            let is_first_poll = *handle == Handle::Pending(None);
+            if is_first_poll && slots.read(|scheduler| scheduler.lacks_link(place, &run)) {
+                slots.change_and_wake(|scheduler| slots.link(scheduler, place, &run));
+            }
+            slots.follow_standing(place, &run);
         }
-        slots.follow_standing(place);
         ready!(context::poll_wait(
             cx,
             || slots.blocker(place, true),

@@ -29,6 +29,10 @@ fn count<T: Ord + Copy>(reports: &mut BTreeMap<T, usize>, of: T, more: bool) -> 
 }
 
 impl Blocked {
+    pub(super) fn blocks_nobody(&self) -> bool {
+        self.paused.is_empty() && self.full.is_empty()
+    }
+
     pub(super) fn is_paused(&self, lane: Lane) -> bool {
         self.paused.contains_key(&lane)
     }
@@ -69,10 +73,12 @@ impl Blocked {
 
     /// A class that may be able to run again, and has nobody of its lane and level ahead of it for the
     /// whole limit. Each level is looked at, so that a low one is there to be counted as passed over.
+    #[inline]
     pub(super) fn next_to_return(&mut self, whole: &Line) -> Option<ClassId> {
-        if self.returning.is_empty() {
-            return None;
-        }
+        if self.returning.is_empty() { None } else { self.take_returning(whole) }
+    }
+
+    fn take_returning(&mut self, whole: &Line) -> Option<ClassId> {
         let lanes = self.returning.heads().map(|(lane, _)| lane);
         let mut parts = lanes.flat_map(|lane| Rank::levels().map(|level| (lane, level)));
         let next = parts.find_map(|(lane, level)| {

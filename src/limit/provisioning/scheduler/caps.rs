@@ -8,6 +8,7 @@ use std::collections::BTreeSet;
 use std::hash::BuildHasher;
 
 use super::line::{ClassId, Line};
+use super::sorted::SortedSet;
 use crate::collections::addressed_map::{Address, AddressedMap};
 use crate::collections::wait_list::WaiterId;
 use crate::explain::ScopeUsage;
@@ -98,7 +99,7 @@ pub(super) struct Scope {
     pub(super) usage: Usage,
     pub(super) line: Line,
     /// Every class that names it.
-    pub(super) classes: BTreeSet<ClassId>,
+    pub(super) classes: SortedSet<ClassId>,
     pub(super) turn: Option<Turn>,
     /// For each priority, how many classes are in its turn, and so keep that from ending.
     pub(super) keepers: [usize; 3],
@@ -181,13 +182,16 @@ impl Caps {
     }
 
     pub(super) fn find(&mut self, kind: KindId, name: &str) -> Option<ScopeId> {
-        let hash = self.hasher.hash_one((kind, name));
+        self.find_by_hash(self.hasher.hash_one((kind, name)), kind, name)
+    }
+
+    fn find_by_hash(&mut self, hash: u64, kind: KindId, name: &str) -> Option<ScopeId> {
         Some(self.scopes.find(hash, |key| key.0 == kind && *key.1 == *name)?.0)
     }
 
     pub(super) fn find_or_add(&mut self, kind: KindId, name: &str) -> ScopeId {
-        self.find(kind, name).unwrap_or_else(|| {
-            let hash = self.hasher.hash_one((kind, name));
+        let hash = self.hasher.hash_one((kind, name));
+        self.find_by_hash(hash, kind, name).unwrap_or_else(|| {
             self.scopes.insert(hash, (kind, name.into()), Scope { kind, ..Scope::default() })
         })
     }
@@ -207,6 +211,7 @@ impl Caps {
         scope.own_limit.unwrap_or(self.kinds[scope.kind].scope_limit)
     }
 
+    #[inline]
     pub(super) fn resolve(&mut self, demand: &Demand) -> Needs {
         let charges = demand.scopes.iter().map(|&(kind, ref name, weight)| {
             let kind = self.kind(kind);
@@ -223,6 +228,7 @@ impl Caps {
         needs.clone()
     }
 
+    #[inline]
     pub(super) fn free(&mut self, needs: &Needs) {
         for charge in &needs.charges {
             self.update(charge.scope, |scope| scope.usage.named -= 1);
@@ -258,6 +264,16 @@ impl Caps {
             old_vacancy.iter().for_each(|old| _ = kind.vacancies.remove(old));
             kind.vacancies.extend(vacancy);
         }
+    }
+
+    /// Whether every cap has room for these needs, and none of their scopes has to wait for a turn.
+    pub(super) fn has_room_without_turn(&self, needs: &Needs) -> bool {
+        self.whole.has_room(needs.weight)
+            && needs.charges.iter().all(|charge| {
+                let scope = &self.scopes[charge.scope];
+                self.kinds[charge.kind].active_limit == UNLIMITED
+                    && has_room(self.limit_of(scope), scope.usage.weight, charge.weight)
+            })
     }
 
     /// Whether any cap that these needs count against has more in use than it allows.

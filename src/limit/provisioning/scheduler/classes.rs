@@ -14,10 +14,11 @@ use super::blocked::Blocked;
 use super::caps::{Caps, Needs, ScopeId};
 use super::gates::{Gate, Passage, Spot};
 use super::line::{ClassId, Lane, Line};
+use super::sorted::SortedSet;
 use crate::Priority;
-use crate::collections::addressed_map::{Address, AddressedMap};
+use crate::collections::addressed_map::AddressedMap;
 use crate::collections::wait_list::WaiterId;
-use crate::context::Cohort;
+use crate::context::{Cohort, Status};
 use crate::pace::rank::{Rank, TenantKey};
 
 /// What the waiters of a class share besides their needs. With one tenant and priority, their order is
@@ -36,7 +37,7 @@ fn lane(cohort: Option<Cohort>) -> Lane {
 
 struct Class {
     /// Never empty.
-    members: BTreeSet<Rank>,
+    members: SortedSet<Rank>,
     /// The lists that it is on, and under which rank.
     spots: Vec<Spot>,
     rank: Rank,
@@ -57,7 +58,7 @@ impl Table {
 
     pub(super) fn mark(&mut self, id: ClassId) {
         let class = &mut self.by_id[id];
-        if let (false, Some(&first)) = (class.is_marked, class.members.first()) {
+        if let (false, Some(first)) = (class.is_marked, class.members.first()) {
             class.is_marked = true;
             self.marked.push(Reverse((first, id)));
         }
@@ -73,7 +74,7 @@ pub(super) struct Classes {
     pub(super) table: Table,
     blocked: Blocked,
     /// Every class by its weight, to find those that a new limit lets in or out.
-    by_weight: BTreeSet<(usize, ClassId)>,
+    by_weight: SortedSet<(usize, ClassId)>,
     /// The scopes whose lines have several lanes. Only there can a pause move anybody.
     shared: BTreeSet<ScopeId>,
     /// An empty list that keeps its allocation between two walks.
@@ -92,7 +93,8 @@ impl Classes {
         let by_id = &mut self.table.by_id;
         let known = by_id.find(hash, |key| key.0 == *needs && key.1 == traits).map(|(id, _)| id);
         let id = known.unwrap_or_else(|| {
-            let class = Class { members: BTreeSet::new(), spots: vec![], rank, is_marked: false };
+            let (members, spots) = Default::default();
+            let class = Class { members, spots, rank, is_marked: false };
             let id = by_id.insert(hash, (needs.clone(), traits), class);
             self.by_weight.insert((needs.weight, id));
             for charge in &needs.charges {
@@ -111,8 +113,8 @@ impl Classes {
     /// Says whether the waiter had become overdue.
     pub(super) fn remove(&mut self, id: ClassId, rank: Rank) -> bool {
         let class = &mut self.table.by_id[id];
-        let was_overdue = !class.members.remove(&rank) && class.members.remove(&rank.overdue());
-        let next = class.members.first().copied();
+        let was_overdue = !class.members.remove(rank) && class.members.remove(rank.overdue());
+        let next = class.members.first();
         if next.is_some() && class.rank.place != rank.place {
             return was_overdue;
         }
@@ -121,9 +123,9 @@ impl Classes {
         match self.table.by_id.remove_if(id, |_| next.is_none()) {
             None => self.table.mark(id),
             Some(((needs, _), _)) => {
-                self.by_weight.remove(&(needs.weight, id));
+                self.by_weight.remove((needs.weight, id));
                 for charge in &needs.charges {
-                    self.caps.scopes[charge.scope].classes.remove(&id);
+                    self.caps.scopes[charge.scope].classes.remove(id);
                 }
             }
         }
@@ -132,7 +134,7 @@ impl Classes {
 
     /// The rank that a waiter has now. It may have become overdue since it was inserted.
     pub(super) fn present_rank(&self, id: ClassId, rank: Rank) -> Rank {
-        if self.table.by_id[id].members.contains(&rank) { rank } else { rank.overdue() }
+        if self.table.by_id[id].members.contains(rank) { rank } else { rank.overdue() }
     }
 
     /// Takes a waiter through its gates, up to the first that stops it.
@@ -219,7 +221,7 @@ impl Classes {
             return;
         };
         let members = &mut self.table.by_id[id].members;
-        if members.remove(&rank) {
+        if members.remove(rank) {
             members.insert(rank.overdue());
             self.table.mark(id);
         }
@@ -238,17 +240,25 @@ impl Classes {
         }
     }
 
+    pub(super) fn blocks_nobody(&self) -> bool {
+        self.blocked.blocks_nobody()
+    }
+
     pub(super) fn is_blocked(&self, cohort: Cohort) -> bool {
         self.blocked.is_full(cohort) || self.blocked.is_paused(Lane::of(cohort.queue))
     }
 
-    /// Counts one waiter more, or one fewer, that has found its group full.
-    pub(super) fn count_full(&mut self, cohort: Cohort, more: bool) {
-        self.blocked.count_full(cohort, more);
+    /// Counts what one waiter's status says of its whole group or queue, or takes that back.
+    #[inline]
+    pub(super) fn count_report(&mut self, cohort: Cohort, status: Status, more: bool) {
+        match status {
+            Status::GroupFull => self.blocked.count_full(cohort, more),
+            Status::Paused => self.count_paused(cohort.queue, more),
+            _ => {}
+        }
     }
 
-    /// Counts one waiter more, or one fewer, that has found its queue paused.
-    pub(super) fn count_paused(&mut self, queue: u64, more: bool) {
+    fn count_paused(&mut self, queue: u64, more: bool) {
         if self.blocked.count_paused(Lane::of(queue), more) {
             self.shared.iter().for_each(|&id| self.table.mark_heads(&self.caps.scopes[id].line));
         }
@@ -258,17 +268,17 @@ impl Classes {
     pub(super) fn mark_weights(&mut self, old: usize, new: usize) {
         if old != new {
             let lightest = if old.min(new) == 0 { 0 } else { old.min(new) + 1 };
-            let range = (lightest, Address::MIN)..=(old.max(new), Address::MAX);
-            self.by_weight.range(range).for_each(|&(_, id)| self.table.mark(id));
+            let classes = self.by_weight.iter_from(|&(weight, _)| weight < lightest);
+            classes.take_while(|it| it.0 <= old.max(new)).for_each(|(_, id)| self.table.mark(id));
         }
     }
 
     pub(super) fn mark_scope(&mut self, scope: ScopeId) {
-        self.caps.scopes[scope].classes.iter().for_each(|&id| self.table.mark(id));
+        self.caps.scopes[scope].classes.iter().for_each(|id| self.table.mark(id));
     }
 
     pub(super) fn mark_all(&mut self) {
-        self.by_weight.iter().for_each(|&(_, id)| self.table.mark(id));
+        self.by_weight.iter().for_each(|(_, id)| self.table.mark(id));
     }
 
     #[inline]
@@ -276,10 +286,17 @@ impl Classes {
         self.table.marked.is_empty()
     }
 
+    #[inline]
     pub(super) fn settle(&mut self) {
+        if !self.is_settled() {
+            self.settle_marked();
+        }
+    }
+
+    fn settle_marked(&mut self) {
         while let Some(Reverse((_, id))) = self.table.marked.pop() {
             let Some(class) = self.table.by_id.get(id) else { continue };
-            let rank = *class.members.first().expect("a class has a member");
+            let rank = class.members.first().expect("a class has a member");
             if rank != class.rank {
                 self.unlist(id, rank);
             }
@@ -353,7 +370,7 @@ impl Classes {
         assert!(self.is_settled(), "a step was not finished");
         let (mut members, mut listed) = (0, 0);
         for ((needs, Traits { cohort, .. }), class) in self.table.by_id.iter() {
-            assert_eq!(class.members.first(), Some(&class.rank), "a class has a stale rank");
+            assert_eq!(class.members.first(), Some(class.rank), "a class has a stale rank");
             let mut spots = Vec::new();
             let _ = self.walk(needs, class.rank, *cohort, |spot| spots.push(spot));
             let is_blocked = |spots: &[Spot]| spots.last() == Some(&Spot::Blocked);

@@ -71,7 +71,7 @@ impl Scheduler {
     }
 
     fn reason(&self, waiter: &Waiter) -> Option<Reason<Gate>> {
-        let cohort = waiter.traits().cohort;
+        let cohort = waiter.cohort();
         let class = match waiter.stage {
             Stage::InLine(class) if !cohort.is_some_and(|it| self.classes.is_blocked(it)) => class,
             Stage::InLine(_) | Stage::Inactive => return Some(Reason::CannotRun),
@@ -96,9 +96,13 @@ impl Scheduler {
             Vec::from_iter(grants.iter().filter_map(|it| Some((it.as_deref()?, true))));
         for (&place, waiter) in self.waiters.iter() {
             let is_offered = waiter.stage == Stage::Offered;
-            assert_eq!(is_offered, self.offers.contains(&waiter.rank), "an offer is not listed");
+            assert_eq!(is_offered, self.offers.contains(waiter.rank), "an offer is not listed");
             assert!(!is_offered || !self.is_halted(), "a slot is set aside in a halt");
             assert!(waiter.pending + waiter.turns > 0 || waiter.link.is_some(), "a place is lost");
+            if waiter.expected_cohort.is_some() {
+                assert!(self.expected_to_park.contains(&place), "an expected cohort is not listed");
+                assert!(self.classes.blocks_nobody(), "a running key may be blocked");
+            }
             in_line += usize::from(matches!(waiter.stage, Stage::InLine(_)));
             on_roll.extend((!is_offered).then(|| (waiter.traits().tenant, waiter.rank)));
             if waiter.key_hash.is_some() {

@@ -4,7 +4,7 @@
 //! limit. It stands in the line of each cap up to the first that stops it, and keeps later waiters from
 //! those. Every line has the same order, so the best waiter in them lacks only what holders will free.
 
-use super::caps::{Caps, Charge, KindId, Needs, ScopeId, UNLIMITED, has_room};
+use super::caps::{Caps, KindId, Needs, ScopeId, UNLIMITED, has_room};
 use super::line::{Lane, Line};
 use crate::limit::provisioning::report::{Cap, Capped, Obstacle};
 use crate::pace::rank::Rank;
@@ -131,21 +131,24 @@ impl Caps {
                 Ok(())
             }
         };
-        for (limit, charge) in self.capped(needs) {
+        // The scopes go by their present caps, smallest first. Where scopes nest, that is as a rule the
+        // narrow one, at which a waiter holds up the fewest others.
+        let (mut few, mut many) = ([(0, 0); 4], Vec::new());
+        let order = few.get_mut(..needs.charges.len()).unwrap_or_else(|| {
+            many.resize(needs.charges.len(), (0, 0));
+            &mut many
+        });
+        for (index, charge) in needs.charges.iter().enumerate() {
+            order[index] = (self.limit_of(&self.scopes[charge.scope]), index);
+        }
+        order.sort_unstable();
+        for &(limit, index) in order.iter().take_while(|&&(limit, _)| limit != UNLIMITED) {
+            let charge = &needs.charges[index];
             let scope = &self.scopes[charge.scope];
             let has_room = has_room(limit, scope.usage.weight, charge.weight);
             pass(Gate::Scope(charge.scope), has_room, &scope.line)?;
         }
         pass(Gate::Whole, self.whole.has_room(needs.weight), &self.whole.line)
-    }
-
-    /// The charges that have a cap, by their present caps, smallest first. Where scopes nest, that is as
-    /// a rule the narrow one, at which a waiter holds up the fewest others.
-    fn capped<'a>(&self, needs: &'a Needs) -> Vec<(usize, &'a Charge)> {
-        let limits = needs.charges.iter().map(|it| (self.limit_of(&self.scopes[it.scope]), it));
-        let mut capped = Vec::from_iter(limits.filter(|&(limit, _)| limit != UNLIMITED));
-        capped.sort_by_key(|&(limit, _)| limit);
-        capped
     }
 
     pub(super) fn describe(&self, gate: Gate, needs: &Needs) -> Cap {

@@ -7,10 +7,13 @@ use std::mem;
 use std::task::Waker;
 
 use super::Scheduler;
-use super::waiter::{Handle, Link, Stage};
+use super::waiter::{Handle, Link, Request, Stage};
 use crate::collections::hashed_map::Position;
 use crate::collections::wait_list::{WaiterId, Wakeups};
-use crate::context::{RunLink, Status};
+use crate::context::{Cohort, RunLink, Status};
+
+/// The most waiters that have an expected cohort. The start of a block moves them all.
+const MOST_EXPECTED: usize = 32;
 
 impl Scheduler {
     /// Whether the place is still without a slot.
@@ -98,15 +101,51 @@ impl Scheduler {
         on_change: impl FnOnce() -> Waker,
     ) {
         let Some(at) = self.find(place) else { return };
-        if !self.waiters[at].link.as_ref().is_some_and(|link| link.run().is(run)) {
+        if !self.waiters[at].is_linked_to(run) {
             self.set_status(at, Status::Running);
-            self.follow_standing(place, run);
+            self.set_claim(at, self.waiters[at].claim.with_run(run));
             let link = &mut self.waiters[at].link;
             let parked_before = link.as_ref().is_some_and(Link::keeps_place);
             let subscription = run.watch_for_place(on_change());
             *link = Some(Link { subscription, status: Status::Running, parked_before });
         }
         self.follow_link(place);
+    }
+
+    /// Whether [`link`](Self::link) would change anything.
+    pub(crate) fn lacks_link(&self, place: WaiterId, run: &RunLink) -> bool {
+        self.find(place).is_some_and(|at| {
+            let waiter = &self.waiters[at];
+            !waiter.is_linked_to(run) || waiter.status() != run.status()
+        })
+    }
+
+    /// The [expected cohort](super::Waiter::expected_cohort) of a newcomer.
+    pub(super) fn expect_to_park(
+        &mut self,
+        place: WaiterId,
+        request: &Request<'_>,
+    ) -> Option<Cohort> {
+        let run = request.run.filter(|_| request.key_hash.is_some() && request.waits)?;
+        if !self.classes.blocks_nobody() {
+            return None;
+        }
+        if self.expected_to_park.len() == MOST_EXPECTED {
+            self.drop_expected_cohorts();
+        }
+        self.expected_to_park.push(place);
+        Some(run.origin().cohort)
+    }
+
+    fn drop_expected_cohorts(&mut self) {
+        while let Some(place) = self.expected_to_park.pop() {
+            let Some(at) = self.find(place) else { continue };
+            let waiter = &mut self.waiters[at];
+            if waiter.expected_cohort.take().is_some() && matches!(waiter.stage, Stage::InLine(_)) {
+                self.step_out(at);
+                self.step_in(at);
+            }
+        }
     }
 
     /// Gives a place the rank that this run now has.
@@ -136,34 +175,29 @@ impl Scheduler {
 
     /// Moves a waiter to where its key's status puts it.
     pub(super) fn set_status(&mut self, at: Position, status: Status) {
-        let waiter = &self.waiters[at];
-        let traits = waiter.traits();
-        self.count_report(at, false);
-        let Some(link) = &mut self.waiters[at].link else { return };
-        link.status = status;
-        self.count_report(at, true);
+        let waiter = &mut self.waiters[at];
+        let cohort = waiter.cohort();
+        let Some(link) = &mut waiter.link else { return };
+        let old = mem::replace(&mut link.status, status);
+        self.classes.count_report(link.cohort(), old, false);
+        self.classes.count_report(link.cohort(), status, true);
+        if status.has_run_ended() && waiter.expected_cohort.take().is_some() {
+            self.expected_to_park.retain(|&place| place != waiter.rank.place);
+        }
 
-        let waiter = &self.waiters[at];
         let stays = match waiter.stage {
             Stage::Offered => {
                 !matches!(status, Status::GroupFull | Status::Paused | Status::BackingOff)
             }
-            Stage::InLine(_) => status != Status::BackingOff && waiter.traits() == traits,
+            Stage::InLine(_) => status != Status::BackingOff && waiter.cohort() == cohort,
             Stage::Inactive => status == Status::BackingOff,
         };
         if !stays {
             self.step_out(at);
             self.step_in(at);
         }
-    }
-
-    /// Counts what a waiter's status says of its whole group or queue, or takes that back.
-    pub(super) fn count_report(&mut self, at: Position, more: bool) {
-        let Some(link) = &self.waiters[at].link else { return };
-        match link.status {
-            Status::GroupFull => self.classes.count_full(link.cohort(), more),
-            Status::Paused => self.classes.count_paused(link.cohort().queue, more),
-            _ => {}
+        if !self.classes.blocks_nobody() {
+            self.drop_expected_cohorts();
         }
     }
 }

@@ -3,9 +3,7 @@
 //! Each queue's classes are in a lane of their own, so that a paused queue is skipped without a visit
 //! to any of them. An operation takes logarithmic time for each lane, and queues are few.
 
-use std::collections::BTreeMap;
-use std::iter::successors;
-
+use super::sorted::SortedSet;
 use crate::Priority;
 use crate::collections::addressed_map::Address;
 use crate::pace::priority::PassedOver;
@@ -30,44 +28,79 @@ pub(super) type Ranked = (Rank, ClassId);
 
 #[derive(Default)]
 pub(super) struct Line {
-    classes: BTreeMap<(Lane, Rank), ClassId>,
+    /// In no order, and none is empty.
+    lanes: Vec<(Lane, SortedSet<Ranked>)>,
     pub(super) passed_over: PassedOver,
+}
+
+/// The first class on the level that begins at `start`.
+#[inline]
+fn first_on_level(classes: &SortedSet<Ranked>, start: Rank) -> Option<Ranked> {
+    classes.first_from(|&(rank, _)| rank < start).filter(|(rank, _)| rank.start_of_level() == start)
 }
 
 impl Line {
     pub(super) fn len(&self) -> usize {
-        self.classes.len()
+        self.lanes.iter().map(|(_, classes)| classes.len()).sum()
     }
 
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
-        self.classes.is_empty()
+        self.lanes.is_empty()
     }
 
     pub(super) fn insert(&mut self, lane: Lane, rank: Rank, class: ClassId) {
-        self.classes.insert((lane, rank), class);
+        let at = self.position(lane).unwrap_or_else(|| {
+            // Each scope has a line, and most have one lane.
+            self.lanes.reserve_exact(1);
+            self.lanes.push((lane, SortedSet::default()));
+            self.lanes.len() - 1
+        });
+        self.lanes[at].1.insert((rank, class));
     }
 
     pub(super) fn remove(&mut self, lane: Lane, rank: Rank) {
-        self.classes.remove(&(lane, rank));
+        let Some(at) = self.position(lane) else { return };
+        let classes = &mut self.lanes[at].1;
+        if classes.remove_by_key(rank, |&(rank, _)| rank) && classes.is_empty() {
+            self.lanes.swap_remove(at);
+        }
+    }
+
+    fn position(&self, lane: Lane) -> Option<usize> {
+        self.lanes.iter().position(|&(other, _)| other == lane)
     }
 
     /// The first class of each lane.
     pub(super) fn heads(&self) -> impl Iterator<Item = (Lane, Ranked)> {
-        let last = self.classes.last_key_value().map_or(Lane::NONE, |(key, _)| key.0);
-        successors(self.classes.first_key_value(), move |&(&(lane, _), _)| {
-            (lane < last).then(|| self.classes.range((Lane(lane.0 + 1), Rank::MIN)..).next())?
-        })
-        .map(|(&(lane, rank), &class)| (lane, (rank, class)))
+        self.lanes.iter().filter_map(|(lane, classes)| Some((*lane, classes.first()?)))
     }
 
     pub(super) fn has_several_lanes(&self) -> bool {
-        self.heads().nth(1).is_some()
+        self.lanes.len() > 1
+    }
+
+    /// The best class that `pick` finds in the lanes that count.
+    #[inline]
+    fn best(
+        &self,
+        counts: impl Fn(Lane) -> bool,
+        pick: impl Fn(&SortedSet<Ranked>) -> Option<Ranked>,
+    ) -> Option<Ranked> {
+        let mut best: Option<Ranked> = None;
+        for (lane, classes) in &self.lanes {
+            let Some(class) = pick(classes) else { continue };
+            if best.is_none_or(|best| class.0 < best.0) && counts(*lane) {
+                best = Some(class);
+            }
+        }
+        best
     }
 
     /// The first class in the lanes that count.
+    #[inline]
     pub(super) fn first(&self, counts: impl Fn(Lane) -> bool) -> Option<Ranked> {
-        self.heads().filter(|&(lane, _)| counts(lane)).map(|(_, head)| head).min()
+        self.best(counts, SortedSet::first)
     }
 
     pub(super) fn has_ahead(&self, rank: Rank, counts: impl Fn(Lane) -> bool) -> bool {
@@ -76,8 +109,7 @@ impl Line {
 
     /// The first class of a lane on the level that begins at `start`.
     pub(super) fn first_on_level(&self, lane: Lane, start: Rank) -> Option<Ranked> {
-        let (&(found, rank), &class) = self.classes.range((lane, start)..).next()?;
-        (found == lane && rank.start_of_level() == start).then_some((rank, class))
+        first_on_level(&self.lanes[self.position(lane)?].1, start)
     }
 
     /// The first class of this priority that is not overdue, in the lanes that count.
@@ -86,8 +118,7 @@ impl Line {
         priority: Priority,
         counts: impl Fn(Lane) -> bool,
     ) -> Option<Ranked> {
-        let lanes = self.heads().map(|(lane, _)| lane).filter(|&lane| counts(lane));
-        lanes.filter_map(|lane| self.first_on_level(lane, Rank::first_of(priority))).min()
+        self.best(counts, |classes| first_on_level(classes, Rank::first_of(priority)))
     }
 
     /// Notes that a class in this line passes, and returns the one that this makes overdue.
@@ -100,7 +131,9 @@ impl Line {
             self.passed_over = PassedOver::default();
             return None;
         }
-        let firsts = Priority::ALL.map(|priority| self.first_with(priority, &counts));
+        // The count of the level that is served starts again, whoever else is on it.
+        let first_with = |level| (level != served).then(|| self.first_with(level, &counts))?;
+        let firsts = Priority::ALL.map(first_with);
         let mut waiting = firsts.map(|first| first.is_some());
         let mut counted = self.passed_over;
         counted.serve(served, waiting);

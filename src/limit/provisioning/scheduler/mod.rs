@@ -14,7 +14,7 @@
 //! | `classes` | Keeps every waiter in the right lines |
 //! | `gates` | How far one waiter gets |
 //! | `blocked` | Paused queues and full groups |
-//! | `waiter`, `roll`, `caps`, `line` | The data |
+//! | `waiter`, `roll`, `caps`, `line`, `sorted` | The data |
 
 mod blocked;
 mod caps;
@@ -27,6 +27,7 @@ mod holders;
 mod line;
 mod roll;
 mod settings;
+mod sorted;
 mod turns;
 mod waiter;
 
@@ -39,6 +40,7 @@ use self::caps::{Needs, UNLIMITED};
 use self::classes::Classes;
 pub(super) use self::heirs::HeirId;
 use self::roll::Roll;
+use self::sorted::SortedSet;
 use self::turns::Turns;
 use self::waiter::{Claim, Stage, Waiter};
 pub(super) use self::waiter::{Handle, Request};
@@ -55,7 +57,7 @@ pub(super) struct Scheduler {
     ranks: Ranks,
     /// The waiters that have no slot set aside, and those that have one.
     roll: Roll,
-    offers: BTreeSet<Rank>,
+    offers: SortedSet<Rank>,
     /// The last place that has been given out.
     newest: WaiterId,
     failures: usize,
@@ -64,6 +66,8 @@ pub(super) struct Scheduler {
     permits: usize,
     /// The permits that wait in a run, and have told it that they do not depend on another run.
     hopeful: BTreeSet<WaiterId>,
+    /// The waiters that have an [expected cohort](Waiter::expected_cohort), and some that had one.
+    expected_to_park: Vec<WaiterId>,
     heirs: Heirs,
     last_heir: NonZeroU64,
     /// Whether this step has to look for offers that no longer fit.
@@ -102,6 +106,7 @@ impl Scheduler {
             failure_budget: UNLIMITED,
             permits: 0,
             hopeful,
+            expected_to_park: Vec::new(),
             heirs: Heirs::default(),
             last_heir: NonZeroU64::MIN,
             may_be_exceeded: false,
@@ -138,8 +143,18 @@ impl Scheduler {
 
     /// A newcomer asks.
     pub(super) fn ask(&mut self, request: &Request<'_>, wakeups: &mut Wakeups) -> Answer {
-        let (needs, claim) = (self.classes.caps.resolve(request.demand), Claim::new(request));
-        let place = self.newest.next();
+        let needs = self.classes.caps.resolve(request.demand);
+        // With nobody waiting, the caps alone decide.
+        if self.roll.len() == 0
+            && !self.is_halted()
+            && self.classes.caps.has_room_without_turn(&needs)
+        {
+            self.classes.count_use(&needs, true);
+            self.classes.caps.whole.line.passed_over = Default::default();
+            self.permits += usize::from(request.key_hash.is_none());
+            return Answer::Granted(needs.into_grant());
+        }
+        let (claim, place) = (Claim::new(request), self.newest.next());
         let rank = self.new_rank(claim.standing(), place, &needs);
         // Joining even for a moment could move others.
         if !request.waits && (self.is_halted() || !self.classes.would_pass(&needs, rank)) {
@@ -158,6 +173,7 @@ impl Scheduler {
             turns: 0,
             wakers: WaitList::default(),
             link: None,
+            expected_cohort: self.expect_to_park(place, request),
         };
         let at = self.waiters.insert(hash(place), place, Box::new(waiter));
         self.step_in(at);
@@ -201,7 +217,10 @@ impl Scheduler {
     }
 
     fn answer(&mut self, at: Position, request: &Request<'_>, wakeups: &mut Wakeups) -> Answer {
-        self.hand_out(wakeups);
+        // An offer that nothing has put in doubt is claimed as it is.
+        if self.may_be_exceeded || self.waiters[at].stage != Stage::Offered {
+            self.hand_out(wakeups);
+        }
         let waiter = &mut self.waiters[at];
         if waiter.stage != Stage::Offered {
             waiter.pending += u32::from(request.waits);
@@ -219,7 +238,7 @@ impl Scheduler {
     /// Turns an offer into a held slot.
     fn claim(&mut self, at: Position) -> Box<Waiter> {
         let (_, waiter) = self.waiters.remove(at);
-        self.offers.remove(&waiter.rank);
+        self.offers.remove(waiter.rank);
         waiter
     }
 
@@ -227,8 +246,10 @@ impl Scheduler {
     fn leave(&mut self, at: Position) -> Box<Waiter> {
         self.note_departure(at);
         self.step_out(at);
-        self.count_report(at, false);
         let (_, waiter) = self.waiters.remove(at);
+        if let Some(link) = &waiter.link {
+            self.classes.count_report(link.cohort(), link.status, false);
+        }
         self.classes.caps.free(&waiter.needs);
         self.note_advance(waiter.claim);
         waiter
@@ -308,7 +329,7 @@ impl Scheduler {
             Stage::InLine(class) => waiter.was_overdue = self.classes.remove(class, waiter.rank),
             Stage::Inactive => {}
             Stage::Offered => {
-                self.offers.remove(&waiter.rank);
+                self.offers.remove(waiter.rank);
                 self.permits -= usize::from(waiter.key_hash.is_none());
                 return self.classes.count_use(&waiter.needs, false);
             }
@@ -338,12 +359,13 @@ impl Scheduler {
         if mem::take(&mut self.may_be_exceeded) {
             self.take_back_offers();
         }
-        if !self.classes.caps.turn_kinds.is_empty() {
+        let has_turns = !self.classes.caps.turn_kinds.is_empty();
+        if has_turns {
             self.turns.begin_step(&mut self.classes, self.newest);
         }
         loop {
             self.classes.settle();
-            if !self.is_halted() && self.turns.advance(&mut self.classes) {
+            if has_turns && !self.is_halted() && self.turns.advance(&mut self.classes) {
                 continue;
             }
             if let Some(standing) = self.advanced.pop() {
@@ -388,7 +410,7 @@ impl Scheduler {
 
     /// Puts back in line the offers that the caps no longer allow, the worst rank first.
     fn take_back_offers(&mut self) {
-        for rank in Vec::from_iter(self.offers.iter().rev().copied()) {
+        for rank in Vec::from_iter(self.offers.iter().rev()) {
             let at = self.find(rank.place).expect("an offer has a waiter");
             if self.is_halted() || self.classes.caps.is_exceeded(&self.waiters[at].needs) {
                 self.step_out(at);

@@ -3,40 +3,19 @@
 //! Among the waiters of one tenant and priority, the order of the ranks is that of the ages. A waiter
 //! that comes from another priority, or back from an offer, has its tag adjusted to keep that so.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 
+use super::sorted::SortedSet;
 use crate::Priority;
 use crate::pace::rank::{Lenders, Rank, Standing, TenantKey};
 
-/// The most ranks in a block. Counting takes a step for each block, and a change moves half of one.
-const BLOCK: usize = 256;
-
 #[derive(Default)]
 pub(super) struct Roll {
-    backlogs: BTreeMap<(Option<TenantKey>, Priority), Backlog>,
+    /// By priority, the waiters that have no tenant.
+    without_tenant: [SortedSet<Rank>; 3],
+    /// None is empty.
+    of_tenants: BTreeMap<(TenantKey, Priority), SortedSet<Rank>>,
     lenders: Lenders,
-}
-
-/// A sorted list in blocks, none of which is empty.
-#[derive(Default)]
-struct Backlog(VecDeque<VecDeque<Rank>>);
-
-/// Sooner than a table does, since blocks are not merged, and each may be left with one rank.
-fn shrink<T>(list: &mut VecDeque<T>) {
-    if list.len() < list.capacity() / 4 {
-        list.shrink_to(2 * list.len());
-    }
-}
-
-impl Backlog {
-    /// The block and the index at which the ranks that come before end. The list must not be empty.
-    fn locate(&self, is_before: impl Fn(&Rank) -> bool) -> (usize, usize) {
-        let block = self.0.partition_point(|block| block.back().is_some_and(&is_before));
-        match self.0.get(block) {
-            Some(ranks) => (block, ranks.partition_point(is_before)),
-            None => (block - 1, self.0[block - 1].len()),
-        }
-    }
 }
 
 impl Roll {
@@ -51,74 +30,64 @@ impl Roll {
 
     /// Without a tenant, every line goes by priority and age, whatever the tags are.
     pub(super) fn has_tenants(&self) -> bool {
-        self.backlogs.last_key_value().is_some_and(|((tenant, _), _)| tenant.is_some())
+        !self.of_tenants.is_empty()
+    }
+
+    fn backlog(&self, of: Standing) -> Option<&SortedSet<Rank>> {
+        match of.tenant {
+            None => Some(&self.without_tenant[of.priority as usize]),
+            Some(tenant) => self.of_tenants.get(&(tenant, of.priority)),
+        }
+    }
+
+    fn backlog_mut(&mut self, of: Standing) -> &mut SortedSet<Rank> {
+        match of.tenant {
+            None => &mut self.without_tenant[of.priority as usize],
+            Some(tenant) => self.of_tenants.entry((tenant, of.priority)).or_default(),
+        }
+    }
+
+    fn backlogs(&self) -> impl Iterator<Item = (Option<TenantKey>, &SortedSet<Rank>)> {
+        let of_tenants = self.of_tenants.iter().map(|(&(tenant, _), ranks)| (Some(tenant), ranks));
+        self.without_tenant.iter().map(|ranks| (None, ranks)).chain(of_tenants)
     }
 
     pub(super) fn oldest(&self, of: Standing) -> Option<Rank> {
-        self.backlogs.get(&(of.tenant, of.priority))?.0.front()?.front().copied()
+        self.backlog(of)?.first()
     }
 
     pub(super) fn newest(&self, of: Standing) -> Option<Rank> {
-        self.backlogs.get(&(of.tenant, of.priority))?.0.back()?.back().copied()
+        self.backlog(of)?.last()
     }
 
     /// Returns the rank that the waiter has from now on.
     pub(super) fn insert(&mut self, standing: Standing, rank: Rank) -> Rank {
         self.lenders.insert(standing);
-        let backlog = self.backlogs.entry((standing.tenant, rank.priority)).or_default();
-        if backlog.0.is_empty() {
-            backlog.0.push_back([rank].into());
-            return rank;
-        }
-        let (block, index) = backlog.locate(|other| other.place < rank.place);
-        let blocks = &mut backlog.0;
-        let older = match index {
-            0 => block.checked_sub(1).and_then(|before| blocks[before].back()),
-            _ => blocks[block].get(index - 1),
-        };
-        let rank = rank.between(older.copied(), blocks[block].get(index).copied());
-        blocks[block].insert(index, rank);
-        if blocks[block].len() == BLOCK {
-            let newer = blocks[block].split_off(BLOCK / 2);
-            blocks[block].shrink_to_fit();
-            blocks.insert(block + 1, newer);
-        }
+        let backlog = self.backlog_mut(standing);
+        let (older, younger) = backlog.around(|other| other.place < rank.place);
+        let rank = rank.between(older, younger);
+        backlog.insert(rank);
         rank
     }
 
     pub(super) fn remove(&mut self, standing: Standing, rank: Rank) {
-        let tenant = standing.tenant;
         self.lenders.remove(standing);
-        let backlog = self.backlogs.get_mut(&(tenant, rank.priority)).expect("it is on the roll");
-        let (block, index) = backlog.locate(|other| other.place < rank.place);
-        let blocks = &mut backlog.0;
-        blocks[block].remove(index);
-        if !blocks[block].is_empty() {
-            shrink(&mut blocks[block]);
-        } else if blocks.len() > 1 {
-            blocks.remove(block);
-            shrink(blocks);
-        } else {
-            self.backlogs.remove(&(tenant, rank.priority));
+        let backlog = self.backlog_mut(standing);
+        backlog.remove_by_key(rank.place, |other| other.place);
+        if let Some(tenant) = standing.tenant.filter(|_| backlog.is_empty()) {
+            self.of_tenants.remove(&(tenant, standing.priority));
         }
     }
 
     pub(super) fn ahead_of(&self, rank: Rank) -> usize {
-        let ahead = |backlog: &Backlog| {
-            let (block, index) = backlog.locate(|&other| other < rank);
-            backlog.0.range(..block).map(VecDeque::len).sum::<usize>() + index
-        };
-        self.backlogs.values().map(ahead).sum()
+        self.backlogs().map(|(_, backlog)| backlog.count_before(|&other| other < rank)).sum()
     }
 
     pub(super) fn check_invariants(&self, mut waiters: Vec<(Option<TenantKey>, Rank)>) {
         assert_eq!(waiters.len(), self.len(), "the waiters are miscounted");
-        let mut listed = Vec::new();
-        for (&(tenant, _), backlog) in &self.backlogs {
-            assert!(backlog.0.iter().flatten().is_sorted(), "a tenant's waiters are not by age");
-            listed.extend(backlog.0.iter().flatten().map(|&rank| (tenant, rank)));
-        }
+        assert!(!self.of_tenants.values().any(SortedSet::is_empty), "an idle tenant is kept");
+        let listed = self.backlogs().flat_map(|(of, ranks)| ranks.iter().map(move |it| (of, it)));
         waiters.sort_unstable_by_key(|&(tenant, rank)| (tenant, rank.priority, rank.place));
-        assert_eq!(listed, waiters, "the roll names others than wait");
+        assert_eq!(Vec::from_iter(listed), waiters, "the roll is not the waiters by age");
     }
 }

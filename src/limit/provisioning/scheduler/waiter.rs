@@ -113,6 +113,9 @@ pub(super) struct Waiter {
     pub(super) turns: u32,
     pub(super) wakers: WaitList<Waker>,
     pub(super) link: Option<Link>,
+    /// The cohort in which its key is about to park. It is in that cohort's class already, which saves a
+    /// move. No block may stop a running key, so it has none while any cohort is blocked.
+    pub(super) expected_cohort: Option<Cohort>,
 }
 
 impl Waiter {
@@ -122,8 +125,17 @@ impl Waiter {
 
     pub(super) fn traits(&self) -> Traits {
         let Standing { priority, tenant, .. } = self.claim.standing();
-        let cohort = self.link.as_ref().filter(|it| it.status.has_run_ended()).map(Link::cohort);
-        Traits { priority, tenant, cohort }
+        Traits { priority, tenant, cohort: self.cohort() }
+    }
+
+    /// That of its class.
+    pub(super) fn cohort(&self) -> Option<Cohort> {
+        let parked = self.link.as_ref().filter(|link| link.status.has_run_ended());
+        parked.map(Link::cohort).or(self.expected_cohort)
+    }
+
+    pub(super) fn is_linked_to(&self, run: &RunLink) -> bool {
+        self.link.as_ref().is_some_and(|link| link.run().is(run))
     }
 
     pub(super) fn wake(&mut self, wakeups: &mut Wakeups) {
