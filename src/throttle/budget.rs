@@ -68,6 +68,7 @@ impl Budget {
         rate_of(&self.extras, default)
     }
 
+    #[inline]
     pub(super) fn check_weight(&self, default: &Rate, weight: u64) -> Result<u32, Overweight> {
         let burst = self.rate(default).burst();
         u32::try_from(weight).ok().filter(|&it| it <= burst).ok_or(Overweight { weight, burst })

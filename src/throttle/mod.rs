@@ -163,7 +163,9 @@ impl<K: Hash + Eq + Clone> Throttle<K> {
     ///
     /// It charges only as it returns, so cancelling loses the place in line and nothing else.
     pub async fn acquire(&self, key: K) {
-        self.acquire_many(key, 1).await.expect("every valid rate admits a weight of 1");
+        if !passes_at_once(&self.shards, || self.try_one(&key).is_ok()) {
+            self.wait(key, 1).await.expect("every valid rate admits a weight of 1");
+        }
     }
 
     /// As [`acquire`](Self::acquire), for a request that counts as `weight` requests.
@@ -179,9 +181,15 @@ impl<K: Hash + Eq + Clone> Throttle<K> {
         if passes_at_once(&self.shards, || self.try_weighted(&key, weight).is_ok()) {
             return Ok(());
         }
+        self.wait(key, weight).await
+    }
+
+    /// For a request that has failed to pass at once.
+    #[cold]
+    fn wait(&self, key: K, weight: u32) -> AcquireBudgets<'_, K> {
         let mut request = Request::new(Charges::new(&self.shards, [(key, weight)]));
         request.has_tried = true;
-        AcquireBudgets { request: Some(request) }.await
+        AcquireBudgets { request: Some(request) }
     }
 
     /// Waits until all the keys have room at the same moment, and charges each its weight.
@@ -232,7 +240,7 @@ impl<K: Hash + Eq> Throttle<K> {
     /// How long to wait, if the budget is spent, the key is paused or others are in line.
     #[inline]
     pub fn try_acquire(&self, key: K) -> Result<(), Throttled> {
-        self.try_one(ByValue(key))
+        self.shards.series.count(self.try_one(ByValue(key)))
     }
 
     /// As [`try_acquire`](Self::try_acquire), but it copies the key only if it is not yet known.
@@ -246,7 +254,7 @@ impl<K: Hash + Eq> Throttle<K> {
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned: Into<K>> + ?Sized,
     {
-        self.try_one(key)
+        self.shards.series.count(self.try_one(key))
     }
 
     /// As [`try_acquire`](Self::try_acquire), for a request that counts as `weight` requests.
@@ -260,9 +268,7 @@ impl<K: Hash + Eq> Throttle<K> {
 
     #[inline]
     fn try_one(&self, key: impl KeyArg<K>) -> Result<(), Throttled> {
-        let outcome =
-            self.shards.with_budget(key, |budget, default, now| budget.try_charge(default, 1, now));
-        self.shards.series.count(outcome)
+        self.shards.with_budget(key, |budget, default, now| budget.try_charge(default, 1, now))
     }
 
     fn try_weighted(&self, key: impl KeyArg<K>, weight: u32) -> Result<(), ThrottleError> {

@@ -100,14 +100,17 @@ impl<K> BudgetTable<K> {
         visit: impl FnOnce(&mut Budget, &Rate, Tick) -> R,
     ) -> R {
         let hash = self.hasher.hash_one(&key);
-        let mut guard = self.lock(shard_of(hash));
+        let mut guard = self.shards.lock_for(hash);
         let shard = &mut *guard;
         let now = self.clock.now();
-        let position = match shard.budgets.find_by(hash, |entry| key.matches(&entry.key)) {
-            Some(position) => position,
-            None => shard.insert(hash, key.into_key()),
+        let budget = match shard.budgets.value_by(hash, |entry| key.matches(&entry.key)) {
+            Some(budget) => budget,
+            None => {
+                let position = shard.insert(hash, key.into_key());
+                &mut shard.budgets[position]
+            }
         };
-        let result = visit(&mut shard.budgets[position], &shard.default, now);
+        let result = visit(budget, &shard.default, now);
         let sweep_is_due = now >= shard.sweep_at;
         drop(guard);
         if sweep_is_due {
