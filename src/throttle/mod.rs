@@ -150,6 +150,7 @@ impl<K> Throttle<K> {
     }
 
     /// Panics if an internal invariant is broken.
+    #[cfg(feature = "test-hooks")]
     #[doc(hidden)]
     pub fn check_invariants(&self) {
         self.shards.check_invariants();

@@ -1,9 +1,10 @@
-//! A pool's settings.
+//! [`PoolBuilder`].
 
 use std::fmt;
 use std::marker::PhantomData;
 
-use super::Pool;
+use super::bounds::Bounds;
+use super::handle::Pool;
 use crate::ConfigError;
 
 /// The settings of a new [`Pool`], from [`Pool::builder`]. All are in units of weight.
@@ -11,6 +12,13 @@ use crate::ConfigError;
 pub struct PoolBuilder<K> {
     bounds: Bounds,
     keys: PhantomData<fn() -> K>,
+}
+
+impl<K> Pool<K> {
+    /// The settings for a pool in which at most `max` weight is requested or running.
+    pub fn builder(max: u64) -> PoolBuilder<K> {
+        PoolBuilder::new(max)
+    }
 }
 
 impl<K> PoolBuilder<K> {
@@ -70,38 +78,5 @@ impl<K> fmt::Debug for PoolBuilder<K> {
             .field("quota", quota)
             .field("spare", spare)
             .finish()
-    }
-}
-
-/// Invariant: `min` is at most `max`.
-#[derive(Clone, Copy)]
-pub(super) struct Bounds {
-    pub(super) min: u64,
-    pub(super) max: u64,
-    pub(super) quota: Option<u64>,
-    pub(super) spare: u64,
-}
-
-impl Bounds {
-    pub(super) fn up_to(max: u64) -> Self {
-        Self { min: 0, max, quota: None, spare: 0 }
-    }
-
-    pub(super) fn quota(&self) -> u64 {
-        self.quota.unwrap_or(self.max)
-    }
-
-    pub(super) fn check_min(&self, min: u64) -> Result<(), ConfigError> {
-        if min > self.max {
-            return Err(ConfigError::new("min", min, "be at most the pool's max"));
-        }
-        Ok(())
-    }
-
-    pub(super) fn check_max(&self, max: u64) -> Result<(), ConfigError> {
-        if max < self.min {
-            return Err(ConfigError::new("max", max, "be at least the pool's min"));
-        }
-        Ok(())
     }
 }

@@ -5,8 +5,8 @@ use std::hash::Hash;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::state::PoolState;
-use super::{Phase, SharedPool};
+use super::report::Phase;
+use super::state::{PoolState, SharedPool};
 use crate::limit::registry::{Listed, Stamp};
 
 /// A sync in progress, from [`Pool::begin_sync`](crate::Pool::begin_sync). Finish it with the

@@ -2,10 +2,18 @@
 
 use std::collections::{BTreeMap, BinaryHeap};
 
-use super::builder::Bounds;
-use super::{Phase, PoolError, PoolStats};
+use super::bounds::Bounds;
+use super::report::{Phase, PoolError, PoolStats};
+use crate::DefaultHashBuilder;
 use crate::limit::registry::Registry;
-use crate::time::Tick;
+use crate::sync::Mutex;
+use crate::time::{Clock, Tick};
+
+pub(super) struct SharedPool<K> {
+    pub(super) state: Mutex<PoolState<K>>,
+    pub(super) hasher: DefaultHashBuilder,
+    pub(super) clock: Clock,
+}
 
 pub(super) struct PoolState<K> {
     pub(super) registry: Registry<K, Status>,

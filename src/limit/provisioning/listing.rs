@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Demand;
+use super::demand::Demand;
 use super::names::{KeyState, Names};
 use crate::collections::wait_list::Wakeups;
 use crate::limit::registry::{Listed, Stamp};

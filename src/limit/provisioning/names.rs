@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, Hash};
 use std::mem;
 use std::sync::Arc;
 
-use super::Demand;
+use super::demand::Demand;
 use super::runs::{Runs, Timeline};
 use super::scheduler::{Answer, Grant, Handle, Request, Scheduler};
 use super::slots::SharedSlots;
@@ -156,6 +156,7 @@ impl<K> Names<K> {
         self.timeline.clock.now()
     }
 
+    #[cfg(feature = "test-hooks")]
     pub(super) fn check_invariants(&self) {
         let keys = self.keys.lock();
         keys.registry.check_invariants();

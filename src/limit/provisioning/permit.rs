@@ -6,7 +6,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use super::Demand;
+use super::demand::Demand;
 use super::scheduler::{Answer, Handle, HeirId, Request, Scheduler};
 use super::slots::SharedSlots;
 use crate::collections::wait_list::{WaiterId, Wakeups};

@@ -3,8 +3,11 @@
 use std::borrow::Borrow;
 use std::hash::{BuildHasher, Hash};
 
+use super::demand::Demand;
+use super::handle::ProvisioningLimit;
 use super::names::IfFull;
-use super::{Demand, ProvisioningLimit, ScopeUsage, Ticket};
+use super::ticket::Ticket;
+use crate::explain::ScopeUsage;
 
 /// # Scopes
 ///

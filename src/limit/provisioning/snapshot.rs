@@ -7,13 +7,14 @@ use std::fmt;
 use std::hash::{BuildHasher, Hash};
 use std::time::Duration;
 
+use super::handle::ProvisioningLimit;
 use super::names::KeyState;
+use super::report::Holder;
 use super::scheduler::ScopeId;
-use super::{Holder, ProvisioningLimit, ScopeUsage};
 use crate::explain::blocker::Line;
 use crate::explain::shortlist::{KEYS_PER_LOCK, ROWS, Shortlist};
 use crate::explain::text::{Brief, cut, section};
-use crate::explain::{Cause, Holdup};
+use crate::explain::{Cause, Holdup, ScopeUsage};
 
 /// A whole limit, from [`ProvisioningLimit::snapshot`]. Each list has at most 10 rows.
 ///

@@ -13,7 +13,7 @@ use crate::collections::addressed_map::{Address, AddressedMap};
 use crate::collections::wait_list::WaiterId;
 use crate::explain::ScopeUsage;
 use crate::explain::text::cut;
-use crate::limit::provisioning::Demand;
+use crate::limit::provisioning::demand::Demand;
 use crate::limit::provisioning::report::saturated;
 use crate::pace::priority::PassedOver;
 use crate::{DefaultHashBuilder, Priority};

@@ -6,7 +6,7 @@
 use std::mem;
 use std::task::Waker;
 
-use super::Scheduler;
+use super::state::Scheduler;
 use super::waiter::{Handle, Link, Request, Stage};
 use crate::collections::hashed_map::Position;
 use crate::collections::wait_list::{WaiterId, Wakeups};
@@ -120,7 +120,7 @@ impl Scheduler {
         })
     }
 
-    /// The [expected cohort](super::Waiter::expected_cohort) of a newcomer.
+    /// The [expected cohort](super::waiter::Waiter::expected_cohort) of a newcomer.
     pub(super) fn expect_to_park(
         &mut self,
         place: WaiterId,

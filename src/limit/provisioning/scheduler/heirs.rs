@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU64;
 
-use super::Scheduler;
+use super::state::Scheduler;
 use crate::collections::wait_list::Wakeups;
 use crate::context::RunLink;
 

@@ -1,9 +1,9 @@
 //! The slots that are held. The scheduler only counts them, and each holder keeps its own grant.
 
-use super::Scheduler;
 use super::caps::{Grant, Needs};
+use super::state::Scheduler;
 use crate::collections::wait_list::{WaiterId, Wakeups};
-use crate::limit::provisioning::Demand;
+use crate::limit::provisioning::demand::Demand;
 
 impl Scheduler {
     #[inline]

@@ -2,7 +2,7 @@
 
 use std::mem::replace;
 
-use super::Scheduler;
+use super::state::Scheduler;
 
 impl Scheduler {
     pub(crate) fn set_limit(&mut self, limit: usize) {

@@ -8,7 +8,7 @@ use super::line::ClassId;
 use crate::Priority;
 use crate::collections::wait_list::{WaitList, WaiterId, Wakeups};
 use crate::context::{Cohort, RunLink, Status, Subscription};
-use crate::limit::provisioning::Demand;
+use crate::limit::provisioning::demand::Demand;
 use crate::pace::rank::{Rank, Standing};
 
 /// A call that asks for a slot.
