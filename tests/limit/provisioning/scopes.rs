@@ -211,3 +211,20 @@ fn a_share_rounds_and_clamps_and_refuses_more_than_the_whole() {
     let error = Share::percent(101).unwrap_err();
     assert_eq!(error.to_string(), "invalid percent 101: it must be at most 100");
 }
+
+#[test]
+fn a_demand_with_many_scopes_waits_at_the_smallest_cap_that_is_full() {
+    const KINDS: [&str; 6] = ["a", "b", "c", "d", "e", "f"];
+    let limit = ProvisioningLimit::new(10);
+    KINDS
+        .into_iter()
+        .zip([9, 8, 7, 3, 2, 1])
+        .for_each(|(kind, cap)| limit.set_scope_limit(kind, cap));
+    let demand = KINDS.into_iter().fold(Demand::new(), |demand, kind| demand.scope(kind, "x", 1));
+    assert!(limit.try_admit_with(0, Demand::new().scope("d", "x", 3).scope("e", "x", 2)));
+
+    let _ticket = limit.admit_with(1, demand).unwrap_err();
+    assert_eq!(limit.explain(&1).unwrap().scope.unwrap().kind, "e");
+    assert!(limit.try_admit_with(2, Demand::new().scope("a", "x", 1)));
+    assert!(!limit.try_admit_with(3, Demand::new().scope("f", "x", 1)));
+}
