@@ -72,12 +72,12 @@ pub mod notify;
 pub mod pace;
 #[cfg(feature = "queue")]
 pub mod queue;
-#[cfg(feature = "limit")]
-mod ranked_line;
 mod sync;
 #[cfg(feature = "limit")]
 pub mod throttle;
 mod time;
+#[cfg(feature = "limit")]
+mod wait_queue;
 
 #[cfg(feature = "batch")]
 pub use batch::*;

@@ -1,11 +1,16 @@
-//! The state of one key. It is given the time, and the rate that applies if it has none of its own.
+//! The budget of one key: its meter, and any pause, rate of its own or wait queue.
+//!
+//! It is given the time, and the rate that applies if it has none of its own. A budget that is full
+//! and has none of the extras behaves as a new one, so removing it changes nothing. A change that
+//! can let a waiter pass sooner wakes the wait queue. One that only delays it need not, since a
+//! waiter checks again before it passes.
 
 use super::error::{Overweight, Throttled};
 use super::status::BudgetStatus;
 use crate::Rate;
 use crate::pace::rate::Meter;
-use crate::ranked_line::{Leftovers, Line};
 use crate::time::Tick;
+use crate::wait_queue::{Deferred, WaitQueue};
 
 pub(super) struct Budget {
     meter: Meter,
@@ -20,20 +25,20 @@ struct Extras {
     /// Until then the key is still in use by a larger burst that it had, though its meter may be full.
     lowered_until: Tick,
     recovery: Option<Recovery>,
-    line: Option<Line>,
+    wait_queue: Option<WaitQueue>,
 }
 
 impl Extras {
-    /// Whether it changes anything, other than through its line.
+    /// Whether it changes anything, other than through its wait queue.
     fn has_effect(&self, default: &Rate, now: Tick) -> bool {
         self.own_rate.is_some()
             || self.paused_until.max(self.lowered_until) > now
             || self.recovery.as_ref().is_some_and(|recovery| !recovery.is_over(default, now))
     }
 
-    fn wake_line(&self, leftovers: &mut Leftovers) {
-        if let Some(line) = &self.line {
-            line.lock().budget_changed(leftovers);
+    fn wake_queue(&self, deferred: &mut Deferred) {
+        if let Some(wait_queue) = &self.wait_queue {
+            wait_queue.lock().budget_changed(deferred);
         }
     }
 }
@@ -74,7 +79,7 @@ impl Budget {
         u32::try_from(weight).ok().filter(|&it| it <= burst).ok_or(Overweight { weight, burst })
     }
 
-    /// The earliest moment, from `now` on, at which a request passes if it is its turn.
+    /// The earliest moment, from `now` on, at which a request passes if nobody is ahead of it.
     #[inline]
     pub(super) fn ready_at(&self, default: &Rate, weight: u32, now: Tick) -> Tick {
         match &self.extras {
@@ -91,7 +96,7 @@ impl Budget {
     /// Whether a newcomer passes now. The weight must be one that can pass.
     pub(super) fn check(&self, default: &Rate, weight: u32, now: Tick) -> Result<(), Throttled> {
         let ready_at = self.ready_at(default, weight, now);
-        let ready_at = self.estimate_behind_line(default, weight, now).unwrap_or(ready_at);
+        let ready_at = self.estimate_behind_queue(default, weight, now).unwrap_or(ready_at);
         pass_or_wait(ready_at, now)
     }
 
@@ -125,15 +130,15 @@ impl Budget {
     /// For a request that has passed [`check`](Self::check), and so overtakes only stalled runs.
     pub(super) fn charge_newcomer(&mut self, default: &Rate, weight: u32, now: Tick) {
         self.charge(default, weight, now);
-        if let Some(line) = self.line() {
-            line.lock().overtake(None);
+        if let Some(wait_queue) = self.wait_queue() {
+            wait_queue.lock().overtake(None);
         }
     }
 
-    fn estimate_behind_line(&self, default: &Rate, weight: u32, now: Tick) -> Option<Tick> {
+    fn estimate_behind_queue(&self, default: &Rate, weight: u32, now: Tick) -> Option<Tick> {
         let extras = self.extras.as_ref()?;
         let rate = self.rate(default);
-        let backlog = extras.line.as_ref()?.lock().backlog()? + u64::from(weight);
+        let backlog = extras.wait_queue.as_ref()?.lock().backlog()? + u64::from(weight);
         let from = now.max(extras.paused_until);
         let spaced = extras
             .recovery
@@ -162,26 +167,26 @@ impl Budget {
         default: &Rate,
         left: u32,
         now: Tick,
-        leftovers: &mut Leftovers,
+        deferred: &mut Deferred,
     ) {
         self.meter.set_left(rate_of(&self.extras, default), left, now);
         if let Some(extras) = &mut self.extras {
-            extras.wake_line(leftovers);
+            extras.wake_queue(deferred);
         }
     }
 
-    pub(super) fn line(&self) -> Option<&Line> {
-        self.extras.as_ref()?.line.as_ref()
+    pub(super) fn wait_queue(&self) -> Option<&WaitQueue> {
+        self.extras.as_ref()?.wait_queue.as_ref()
     }
 
-    pub(super) fn open_line(&mut self) -> &Line {
-        self.extras.get_or_insert_default().line.get_or_insert_default()
+    pub(super) fn open_queue(&mut self) -> &WaitQueue {
+        self.extras.get_or_insert_default().wait_queue.get_or_insert_default()
     }
 
-    /// After a request has passed. A line that a cancel leaves empty stays until the next sweep.
-    pub(super) fn close_line_if_unused(&mut self) {
+    /// After a request has passed. A wait queue that a cancel leaves empty stays until the next sweep.
+    pub(super) fn close_queue_if_unused(&mut self) {
         if let Some(extras) = &mut self.extras {
-            extras.line.take_if(|line| !line.lock().is_in_use());
+            extras.wait_queue.take_if(|wait_queue| !wait_queue.lock().is_in_use());
         }
     }
 
@@ -197,7 +202,7 @@ impl Budget {
             paused_for: pause.map(|extras| extras.paused_until.since(now)),
             remaining: self.meter.left(rate_of(&self.extras, default), now),
             burst: self.rate(default).burst(),
-            waiting: self.line().map_or(0, |line| line.lock().len()),
+            waiting: self.wait_queue().map_or(0, |wait_queue| wait_queue.lock().len()),
             wait: self.check(default, 1, now).err().map(|it| it.wait).unwrap_or_default(),
         }
     }
@@ -212,24 +217,24 @@ impl Budget {
         &mut self,
         default: &Rate,
         until: Tick,
-        leftovers: &mut Leftovers,
+        deferred: &mut Deferred,
     ) {
         self.pause(until);
         let rate = *self.rate(default);
         let extras = self.extras.get_or_insert_default();
         extras.recovery = Some(Recovery::new(&rate, extras.paused_until));
         // The recovery that this replaces may have ended later.
-        extras.wake_line(leftovers);
+        extras.wake_queue(deferred);
     }
 
-    pub(super) fn resume(&mut self, default: &Rate, now: Tick, leftovers: &mut Leftovers) {
+    pub(super) fn resume(&mut self, default: &Rate, now: Tick, deferred: &mut Deferred) {
         let rate = *self.rate(default);
         if let Some(extras) = &mut self.extras {
             if let Some(recovery) = extras.recovery.as_mut().filter(|it| it.from > now) {
                 *recovery = Recovery::new(&rate, now);
             }
             extras.paused_until = Tick::START;
-            extras.wake_line(leftovers);
+            extras.wake_queue(deferred);
         }
     }
 
@@ -238,11 +243,11 @@ impl Budget {
         default: &Rate,
         own_rate: Option<Rate>,
         now: Tick,
-        leftovers: &mut Leftovers,
+        deferred: &mut Deferred,
     ) {
         let old = *self.rate(default);
         self.extras.get_or_insert_default().own_rate = own_rate;
-        self.change_rate(&old, own_rate.as_ref().unwrap_or(default), now, leftovers);
+        self.change_rate(&old, own_rate.as_ref().unwrap_or(default), now, deferred);
     }
 
     pub(super) fn follow_default(
@@ -250,14 +255,14 @@ impl Budget {
         old: &Rate,
         new: &Rate,
         now: Tick,
-        leftovers: &mut Leftovers,
+        deferred: &mut Deferred,
     ) {
         if self.extras.as_ref().is_none_or(|extras| extras.own_rate.is_none()) {
-            self.change_rate(old, new, now, leftovers);
+            self.change_rate(old, new, now, deferred);
         }
     }
 
-    fn change_rate(&mut self, old: &Rate, new: &Rate, now: Tick, leftovers: &mut Leftovers) {
+    fn change_rate(&mut self, old: &Rate, new: &Rate, now: Tick, deferred: &mut Deferred) {
         let hides_use = self.extras.as_ref().is_some_and(|extras| now < extras.lowered_until);
         let full_at = self.meter.ready_at(old, old.burst(), now);
         if new.burst() < old.burst() && full_at > now {
@@ -270,24 +275,26 @@ impl Budget {
             if let Some(Recovery { from, meter }) = &mut extras.recovery {
                 meter.change_rate(&old.as_bucket(), &new.as_bucket(), now.max(*from), true);
             }
-            extras.wake_line(leftovers);
-            if let Some(line) = &extras.line {
-                line.lock().wake_heavier_than(new.burst(), leftovers);
+            extras.wake_queue(deferred);
+            if let Some(wait_queue) = &extras.wait_queue {
+                wait_queue.lock().wake_heavier_than(new.burst(), deferred);
             }
         }
     }
 
-    /// An idle key is still kept while a request that an earlier key holds up has a rank in its line.
+    /// An idle key is still kept while a request that an earlier key holds up has a rank in its
+    /// wait queue.
     pub(super) fn is_idle(&self, default: &Rate, now: Tick) -> bool {
         self.extras.as_ref().is_none_or(|extras| !extras.has_effect(default, now))
-            && self.line().is_none_or(|line| line.lock().len() == 0)
+            && self.wait_queue().is_none_or(|wait_queue| wait_queue.lock().len() == 0)
             && self.meter.is_full(default, now)
     }
 
     /// Frees what is no longer needed, and says whether the key can be removed.
     pub(super) fn tidy(&mut self, default: &Rate, now: Tick) -> bool {
-        self.close_line_if_unused();
-        self.extras.take_if(|extras| extras.line.is_none() && !extras.has_effect(default, now));
+        self.close_queue_if_unused();
+        self.extras
+            .take_if(|extras| extras.wait_queue.is_none() && !extras.has_effect(default, now));
         self.meter.forget_expired(rate_of(&self.extras, default), now);
         self.extras.is_none() && self.meter.is_full(default, now)
     }

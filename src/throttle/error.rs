@@ -13,7 +13,7 @@ pub struct Throttled {
 impl Throttled {
     /// How long to wait before asking again, as for `Action::requeue_after`. It is never zero.
     ///
-    /// With nobody in line it is exact, unless others spend the budget meanwhile. Behind waiters it
+    /// With nobody waiting it is exact, unless others spend the budget meanwhile. Behind waiters it
     /// is an estimate that counts their weight.
     pub fn wait(&self) -> Duration {
         self.wait

@@ -14,7 +14,7 @@ use super::request::Request;
 /// Polling it after it has resolved panics.
 #[must_use = "nothing is charged unless this is awaited"]
 pub struct AcquireBudgets<'a, K> {
-    /// Dropped as it resolves, since a request that fails is still in its lines.
+    /// Dropped as it resolves, since a request that fails is still in its wait queues.
     pub(super) request: Option<Request<'a, K>>,
 }
 

@@ -1,4 +1,22 @@
 //! [`Throttle`] keeps the requests for each key within a [`Rate`].
+//!
+//! This allows each account a burst of two calls, and then one a second:
+//!
+//! ```
+//! use std::time::Duration;
+//! use keylane::{Rate, Throttle};
+//!
+//! # #[tokio::main(flavor = "current_thread", start_paused = true)]
+//! # async fn main() -> Result<(), keylane::ConfigError> {
+//! let calls = Throttle::new(Rate::bucket(1, Duration::from_secs(1), 2))?;
+//! let start = tokio::time::Instant::now();
+//! for _ in 0..5 {
+//!     calls.acquire("account-a").await;
+//! }
+//! assert_eq!(start.elapsed(), Duration::from_secs(3));
+//! assert!(calls.try_acquire("account-b").is_ok()); // It has a budget of its own.
+//! # Ok(()) }
+//! ```
 
 mod budget;
 mod error;
@@ -24,7 +42,7 @@ pub use self::status::BudgetStatus;
 use self::table::{BudgetTable, shard_of};
 use crate::collections::key_arg::{ByValue, KeyArg};
 use crate::explain::text::cut;
-use crate::ranked_line::Leftovers;
+use crate::wait_queue::Deferred;
 use crate::{ConfigError, Rate};
 
 /// A budget of requests for each key: an operation group, a VM, a subscription. Clones share it.
@@ -60,10 +78,11 @@ use crate::{ConfigError, Rate};
 ///
 /// # Fairness
 ///
-/// Each key serves its waiters in order, so a heavy request that waits is not starved by light ones, and
-/// a `try_` form never overtakes a waiter that could go on. Outside a queue's handler that order is first
-/// in, first out. A future that is first in line and is kept but no longer polled stalls its key. The
-/// async forms take part in tokio's cooperative budget, and keep their place if they have to yield.
+/// Each key serves its waiters in order, so light requests do not starve a heavy one, and a `try_`
+/// form never overtakes a waiter that could go on. Outside a queue's handler that order is first
+/// in, first out. As with tokio's locks, poll or drop a future that has begun to wait, since those
+/// behind it wait for it. The async forms take part in tokio's cooperative budget, and keep their
+/// place if they have to yield.
 ///
 /// # In a queue's handler
 ///
@@ -71,13 +90,14 @@ use crate::{ConfigError, Rate};
 /// place. Do not requeue after a refused `try_`: a refusal keeps no place, so all the refused keys run
 /// again for each token, and a heavy one never passes beside light ones.
 ///
-/// - **The queue's order holds.** Waiters go by their run's [`Priority`](crate::Priority), with its bound
-///   on being passed over, then by their tenant's share, then by age. Each key shares its budget by itself,
-///   so a quiet tenant waits about one round of the others. Callers outside a run count as one tenant, at
-///   `Normal`. A run whose priority an add raises goes where a new key of that priority would.
-/// - **No budget is kept for a run that cannot go on.** While the first in line has no worker, the next
-///   that can go on passes, and the first keeps its place. Once it has a worker it keeps that until its
-///   next token, so that a busy queue does not lose every token to an idle one.
+/// - **The queue's order holds.** Waiters go by their run's [`Priority`](crate::Priority), with its
+///   bound on being passed over, then by their tenant's share, then by age. Each key shares its
+///   budget by itself, so a quiet tenant waits about one round of the others. Callers outside a run
+///   count as one tenant, at `Normal`. A run whose priority an add raises goes where a new key of
+///   that priority would.
+/// - **No budget is kept for a run that cannot go on.** While the first waiter has no worker, the
+///   next one that can go on passes, and the first keeps its place. Once it has a worker, it keeps
+///   that until its next token, so that a busy queue does not lose every token to an idle one.
 /// - **No run passes while its queue is paused**, and in an adaptive queue's outage only its probes do.
 ///   Other queues go on meanwhile. The `try_` forms are not held back.
 /// - A run that has passed is about to make a call, so `close` lets it finish.
@@ -109,8 +129,8 @@ impl<K> Throttle<K> {
 
     /// As [`new`](Self::new), with a name for [`explain`](Self::explain) and for metrics.
     ///
-    /// With the feature `metrics`, it reports these with the label `name`. Install the recorder first. No
-    /// series names a key, and throttles of one name add up.
+    /// With the feature `metrics`, it reports these with the label `name`. Install the recorder
+    /// first. No series names a key, and throttles of one name add up.
     ///
     /// | Series | Value |
     /// |---|---|
@@ -162,7 +182,7 @@ impl<K: Hash + Eq + Clone> Throttle<K> {
     ///
     /// # Cancel safety
     ///
-    /// It charges only as it returns, so cancelling loses the place in line and nothing else.
+    /// It charges only as it returns, so cancelling loses the place in the wait queue and nothing else.
     pub async fn acquire(&self, key: K) {
         if !passes_at_once(&self.shards, || self.try_one(&key).is_ok()) {
             self.wait(key, 1).await.expect("every valid rate admits a weight of 1");
@@ -206,7 +226,8 @@ impl<K: Hash + Eq + Clone> Throttle<K> {
     ///
     /// # Cancel safety
     ///
-    /// It charges only as it returns, so cancelling loses the places in line and nothing else.
+    /// It charges only as it returns, so cancelling loses the places in the wait queue and nothing
+    /// else.
     ///
     /// # Errors
     ///
@@ -238,7 +259,7 @@ impl<K: Hash + Eq> Throttle<K> {
     ///
     /// # Errors
     ///
-    /// How long to wait, if the budget is spent, the key is paused or others are in line.
+    /// How long to wait, if the budget is spent, the key is paused or others are waiting.
     #[inline]
     pub fn try_acquire(&self, key: K) -> Result<(), Throttled> {
         self.shards.series.count(self.try_one(ByValue(key)))
@@ -281,7 +302,7 @@ impl<K: Hash + Eq> Throttle<K> {
 
     /// Lets nothing pass for this key until `retry_after` is over, as a 429 asks.
     ///
-    /// It holds those already in line too. A pause never shortens an earlier one, and the budget
+    /// It holds those already waiting too. A pause never shortens an earlier one, and the budget
     /// refills meanwhile, so a burst may follow it. The call that the backend refused stays charged.
     pub fn pause(&self, key: K, retry_after: Duration) {
         self.shards.series.pauses.count();
@@ -295,9 +316,9 @@ impl<K: Hash + Eq> Throttle<K> {
     /// This suits a 429 that many callers are waiting behind.
     pub fn pause_without_burst(&self, key: K, retry_after: Duration) {
         self.shards.series.pauses.count();
-        let mut leftovers = Leftovers::default();
+        let mut deferred = Deferred::default();
         self.shards.with_budget(ByValue(key), |budget, default, now| {
-            budget.pause_without_burst(default, now.after(retry_after), &mut leftovers);
+            budget.pause_without_burst(default, now.after(retry_after), &mut deferred);
         });
     }
 
@@ -307,17 +328,17 @@ impl<K: Hash + Eq> Throttle<K> {
     /// there. A pause still holds. The server's count is older than your calls in flight, so take
     /// those off first.
     pub fn set_remaining(&self, key: K, remaining: u32) {
-        let mut leftovers = Leftovers::default();
+        let mut deferred = Deferred::default();
         self.shards.with_budget(ByValue(key), |budget, default, now| {
-            budget.set_left(default, remaining, now, &mut leftovers);
+            budget.set_left(default, remaining, now, &mut deferred);
         });
     }
 
     /// Ends the key's pause early.
     pub fn resume(&self, key: K) {
-        let mut leftovers = Leftovers::default();
+        let mut deferred = Deferred::default();
         self.shards.with_budget(ByValue(key), |budget, default, now| {
-            budget.resume(default, now, &mut leftovers)
+            budget.resume(default, now, &mut deferred)
         });
     }
 
@@ -343,9 +364,9 @@ impl<K: Hash + Eq> Throttle<K> {
     }
 
     fn set_own_rate(&self, key: K, rate: Option<Rate>) {
-        let mut leftovers = Leftovers::default();
+        let mut deferred = Deferred::default();
         self.shards.with_budget(ByValue(key), |budget, default, now| {
-            budget.set_own_rate(default, rate, now, &mut leftovers);
+            budget.set_own_rate(default, rate, now, &mut deferred);
         });
     }
 

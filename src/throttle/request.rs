@@ -1,4 +1,9 @@
 //! A request for one key or several, which are charged all or none, and the wait for it.
+//!
+//! Each attempt locks the shards of all its keys in the order of their indices, so two requests cannot
+//! deadlock. It checks and charges under that one hold, so no other request spends the budget in
+//! between. A request that has to wait is charged nothing, and so has nothing to give back when it
+//! is cancelled.
 
 use std::hash::{BuildHasher, Hash};
 use std::task::{Context, Poll, ready};
@@ -11,30 +16,33 @@ use crate::collections::hashed_map::{HashedMap, Position};
 use crate::context::{self, CallGate};
 use crate::coop::{Yield, spend_without_yielding};
 use crate::pace::rank::{Offer, Standing};
-use crate::ranked_line::{Attempt, Gate, Leftovers, Line, Seat, Stance, Step, Wait, Waiting};
 use crate::sync::BriefMutexGuard;
 use crate::time::Tick;
+use crate::wait_queue::{
+    Attempt, Deferred, Permission, Registration, Step, Wait, WaitQueue, WaitState, Waiting,
+};
 
 pub(super) struct Request<'a, K> {
     charges: Charges<'a, K>,
-    /// Whether it has tried to pass without joining a line.
+    /// Whether it has tried to pass without joining a wait queue.
     pub(super) has_tried: bool,
     wait: Wait,
     waiting: Option<Waiting<'a>>,
     coop: Yield,
 }
 
-/// While it waits, a request stands in the lines of its keys up to the first that holds it up.
+/// While it waits, a request is enqueued at its keys up to the first that holds it up.
 ///
-/// Standing in all of them would let a request that waits for its VM block the whole subscription.
+/// If it were enqueued at all of them, a request that waits for its VM would block the whole
+/// subscription.
 pub(super) struct Charges<'a, K> {
     shards: &'a BudgetTable<K>,
     /// One for each distinct key, in the caller's order.
     parts: Vec<Part<K>>,
     /// The shards of the parts, ascending and distinct.
     lock_order: Vec<usize>,
-    /// `Some` while it waits, with the line of each part.
-    seat: Option<(Seat, Vec<Line>)>,
+    /// `Some` while it waits, with the wait queue of each part.
+    registration: Option<(Registration, Vec<WaitQueue>)>,
 }
 
 enum Outcome {
@@ -66,7 +74,7 @@ impl<'a, K: Hash + Eq + Clone> Request<'a, K> {
         }
         loop {
             let must_yield = self.coop.is_due();
-            let attempt = |attempt: &Attempt<'_>| self.charges.pass_or_stand(attempt, must_yield);
+            let attempt = |attempt: &Attempt<'_>| self.charges.pass_or_enqueue(attempt, must_yield);
             match self.wait.poll(cx, ("throttle", &shards.name), &shards.clock, attempt) {
                 Poll::Ready(Outcome::Passed) => {
                     note_passed(shards, true);
@@ -86,8 +94,8 @@ impl<'a, K: Hash + Eq + Clone> Request<'a, K> {
     }
 }
 
-/// Lets an async form try for its budget without joining a line, unless its task has to yield or its queue
-/// holds calls back. Outside a run it looks for the context only once.
+/// Lets an async form try for its budget without joining a wait queue, unless its task has to yield
+/// or its queue holds calls back. Outside a run it looks for the context only once.
 #[inline(always)]
 pub(super) fn passes_at_once<K>(shards: &BudgetTable<K>, pass: impl FnOnce() -> bool) -> bool {
     let is_in_run = context::is_set();
@@ -120,7 +128,7 @@ impl<'a, K: Hash + Eq + Clone> Charges<'a, K> {
         let mut lock_order: Vec<_> = parts.iter().map(|part| shard_of(part.hash)).collect();
         lock_order.sort_unstable();
         lock_order.dedup();
-        Self { shards, parts, lock_order, seat: None }
+        Self { shards, parts, lock_order, registration: None }
     }
 
     /// Passes now or not at all.
@@ -139,78 +147,91 @@ impl<'a, K: Hash + Eq + Clone> Charges<'a, K> {
         Ok(())
     }
 
-    fn pass_or_stand(&mut self, attempt: &Attempt<'_>, must_yield: bool) -> Step<Outcome> {
-        // Those that no line takes are dropped outside the mutexes.
+    fn pass_or_enqueue(&mut self, attempt: &Attempt<'_>, must_yield: bool) -> Step<Outcome> {
+        // Those that no wait queue takes are dropped outside the mutexes.
         let mut wakers = vec![attempt.waker.clone(); self.parts.len()];
-        let mut leftovers = Leftovers::default();
+        let mut deferred = Deferred::default();
         let mut locked = self.lock();
         let parts = match locked.find_parts(&self.parts) {
             Ok(parts) => parts,
             Err(overweight) => return Step::Done(Outcome::Refused(overweight)),
         };
         let now = locked.now;
-        if let Some((seat, lines)) = &mut self.seat {
-            lines.iter().for_each(|line| line.lock().update(seat));
+        if let Some((registration, wait_queues)) = &mut self.registration {
+            wait_queues.iter().for_each(|wait_queue| wait_queue.lock().update(registration));
         }
         let standing = attempt.standing;
-        let can_move_up = |(seat, lines): &mut (Seat, Vec<_>)| {
-            seat.can_move_up(standing, || offer(lines, standing))
+        let can_move_up = |(registration, wait_queues): &mut (Registration, Vec<_>)| {
+            registration.can_move_up(standing, || offer(wait_queues, standing))
         };
-        let old = self.seat.take_if(can_move_up);
-        let (seat, lines) =
-            self.seat.get_or_insert_with(|| locked.enter(&parts, standing, self.shards));
-        if let Some((seat, lines)) = old {
-            lines.iter().for_each(|line| line.lock().leave(&seat, &mut leftovers));
+        let old = self.registration.take_if(can_move_up);
+        let (registration, wait_queues) =
+            self.registration.get_or_insert_with(|| locked.register(&parts, standing, self.shards));
+        if let Some((registration, wait_queues)) = old {
+            wait_queues
+                .iter()
+                .for_each(|wait_queue| wait_queue.lock().leave(&registration, &mut deferred));
         }
 
-        // How many lines it has reached, and its stance in the last of them.
-        let holdup = parts.iter().zip(&*lines).zip(1..).find_map(|((part, line), reached)| {
-            if !line.lock().is_next(seat, attempt.run) {
-                return Some((
-                    reached,
-                    Stance::Behind,
-                    Step::WaitUntil { due: Tick::NEVER, keeps_worker: false },
-                ));
-            }
-            let (budget, default) = locked.budget(part);
-            let due = budget.ready_at(default, part.weight, now);
-            (due > now).then(|| {
-                let keeps_worker = attempt.run.is_some()
-                    && !budget.is_paused(now)
-                    && lines.iter().any(|line| line.lock().was_overtaken(seat));
-                (reached, Stance::Next, Step::WaitUntil { due, keeps_worker })
-            })
-        });
-        let (reached, last_stance, step) = match holdup {
+        // How many wait queues it has reached, and its state in the last of them.
+        let holdup =
+            parts.iter().zip(&*wait_queues).zip(1..).find_map(|((part, wait_queue), reached)| {
+                if !wait_queue.lock().is_next(registration, attempt.run) {
+                    return Some((
+                        reached,
+                        WaitState::Behind,
+                        Step::WaitUntil { due: Tick::NEVER, keeps_worker: false },
+                    ));
+                }
+                let (budget, default) = locked.budget(part);
+                let due = budget.ready_at(default, part.weight, now);
+                (due > now).then(|| {
+                    let keeps_worker = attempt.run.is_some()
+                        && !budget.is_paused(now)
+                        && wait_queues
+                            .iter()
+                            .any(|wait_queue| wait_queue.lock().was_overtaken(registration));
+                    (reached, WaitState::Next, Step::WaitUntil { due, keeps_worker })
+                })
+            });
+        let (reached, last_state, step) = match holdup {
             Some(holdup) => holdup,
-            None if must_yield => (parts.len(), Stance::Next, Step::Done(Outcome::Yield)),
-            None if attempt.gate != Gate::Open => {
-                (parts.len(), attempt.gate.stance(), Step::AtGate)
+            None if must_yield => (parts.len(), WaitState::Next, Step::Done(Outcome::Yield)),
+            None if attempt.permission != Permission::Granted => {
+                (parts.len(), attempt.permission.wait_state(), Step::NeedsPermission)
             }
             None => {
                 locked.charge(&parts, Budget::charge);
-                lines.iter().for_each(|line| line.lock().serve(seat, &mut leftovers));
-                parts.iter().for_each(|part| locked.budget(part).0.close_line_if_unused());
-                self.seat = None;
+                wait_queues
+                    .iter()
+                    .for_each(|wait_queue| wait_queue.lock().serve(registration, &mut deferred));
+                parts.iter().for_each(|part| locked.budget(part).0.close_queue_if_unused());
+                self.registration = None;
                 return Step::Done(Outcome::Passed);
             }
         };
 
         // A run that is behind others is not woken, so nothing would show that its queue is stalled or
         // paused. It must not keep its earlier keys from other queues meanwhile.
-        let earlier_stance = match last_stance {
-            Stance::Behind if attempt.run.is_some() => Stance::Away,
-            Stance::Behind => Stance::Next,
-            stance => stance,
+        let earlier_state = match last_state {
+            WaitState::Behind if attempt.run.is_some() => WaitState::Blocked,
+            WaitState::Behind => WaitState::Next,
+            state => state,
         };
-        for ((part, line), number) in parts.iter().zip(&*lines).zip(1..) {
+        for ((part, wait_queue), number) in parts.iter().zip(&*wait_queues).zip(1..) {
             if number > reached {
-                line.lock().step_out(seat, &mut leftovers);
+                wait_queue.lock().dequeue(registration, &mut deferred);
                 continue;
             }
-            let stance = if number == reached { last_stance } else { earlier_stance };
+            let state = if number == reached { last_state } else { earlier_state };
             let waker = wakers.pop().expect("each part has a waker");
-            line.lock().stand(seat, part.weight, stance, (waker, attempt.run), &mut leftovers);
+            wait_queue.lock().enqueue(
+                registration,
+                part.weight,
+                state,
+                (waker, attempt.run),
+                &mut deferred,
+            );
         }
         step
     }
@@ -234,14 +255,20 @@ impl<'a, K: Hash + Eq + Clone> Charges<'a, K> {
 
 impl<K> Drop for Charges<'_, K> {
     fn drop(&mut self) {
-        let Some((seat, lines)) = &self.seat else { return };
-        let mut leftovers = Leftovers::default();
-        lines.iter().for_each(|line| line.lock().leave(seat, &mut leftovers));
+        let Some((registration, wait_queues)) = &self.registration else { return };
+        let mut deferred = Deferred::default();
+        wait_queues
+            .iter()
+            .for_each(|wait_queue| wait_queue.lock().leave(registration, &mut deferred));
     }
 }
 
-fn offer(lines: &[Line], standing: Standing) -> Offer {
-    lines.iter().map(|line| line.lock().offer(standing)).max().unwrap_or(Offer::Alone(0))
+fn offer(wait_queues: &[WaitQueue], standing: Standing) -> Offer {
+    wait_queues
+        .iter()
+        .map(|wait_queue| wait_queue.lock().offer(standing))
+        .max()
+        .unwrap_or(Offer::Alone(0))
 }
 
 /// Adds the weight of each repeated key to its first mention.
@@ -274,7 +301,7 @@ struct LockedPart {
 }
 
 impl<K: Eq + Clone> LockedShards<'_, K> {
-    /// Runs all the foreign code of a step, before the step changes anything.
+    /// Runs all the user code of a step, before the step changes anything.
     fn find_parts(&mut self, parts: &[Part<K>]) -> Result<Vec<LockedPart>, Overweight> {
         // An insertion moves other entries, so positions are taken only after the last one.
         for Part { hash, key, .. } in parts {
@@ -293,19 +320,19 @@ impl<K: Eq + Clone> LockedShards<'_, K> {
         parts.iter().map(find).collect()
     }
 
-    /// Gives a request its one rank, and enters it in the lines of all its keys.
-    fn enter(
+    /// Gives a request its one rank, and registers it in the wait queues of all its keys.
+    fn register(
         &mut self,
         parts: &[LockedPart],
         standing: Standing,
         shards: &BudgetTable<K>,
-    ) -> (Seat, Vec<Line>) {
-        let lines =
-            Vec::from_iter(parts.iter().map(|part| self.budget(part).0.open_line().clone()));
-        let rank = offer(&lines, standing).rank(standing, shards.next_place());
-        let seat = Seat { standing, rank, has_several_keys: parts.len() > 1 };
-        lines.iter().for_each(|line| line.lock().enter(&seat));
-        (seat, lines)
+    ) -> (Registration, Vec<WaitQueue>) {
+        let wait_queues =
+            Vec::from_iter(parts.iter().map(|part| self.budget(part).0.open_queue().clone()));
+        let rank = offer(&wait_queues, standing).rank(standing, shards.next_waiter_id());
+        let registration = Registration { standing, rank, has_several_keys: parts.len() > 1 };
+        wait_queues.iter().for_each(|wait_queue| wait_queue.lock().register(&registration));
+        (registration, wait_queues)
     }
 
     fn charge(&mut self, parts: &[LockedPart], charge: fn(&mut Budget, &Rate, u32, Tick)) {

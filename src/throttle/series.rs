@@ -1,6 +1,6 @@
 //! The series of a named throttle.
 
-use crate::ranked_line::{Counter, Reporter, WaitSeries};
+use crate::wait_queue::{Counter, Reporter, WaitSeries};
 
 pub(super) struct Series {
     pub(super) passed: Counter,

@@ -22,12 +22,12 @@ pub struct BudgetStatus {
     pub remaining: u32,
     /// The most that it can hold: a bucket's `burst`, or a window's `n`.
     pub burst: u32,
-    /// The requests in this key's line. One that an earlier key holds up is not yet among them.
+    /// The requests in this key's wait queue. One that an earlier key holds up is not yet among them.
     pub waiting: usize,
     /// What is left of a [`pause`](crate::Throttle::pause).
     #[cfg_attr(feature = "serde", serde(with = "crate::explain::seconds"))]
     pub paused_for: Option<Duration>,
-    /// How long a new request of weight 1 would wait at the end of the line, as
+    /// How long a new request of weight 1 would wait at the end of the wait queue, as
     /// [`Throttled::wait`](crate::Throttled::wait) says. It is zero if one would pass now.
     #[cfg_attr(feature = "serde", serde(with = "crate::explain::seconds"))]
     pub wait: Duration,

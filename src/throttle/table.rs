@@ -13,9 +13,9 @@ use crate::collections::hashed_map::{HashedMap, Position};
 use crate::collections::key_arg::KeyArg;
 use crate::collections::sharded::Sharded;
 use crate::collections::wait_list::WaiterId;
-use crate::ranked_line::Leftovers;
 use crate::sync::{BriefMutexGuard, Mutex};
 use crate::time::{Clock, Tick};
+use crate::wait_queue::Deferred;
 use crate::{DefaultHashBuilder, Rate};
 
 // Loom explores every order of taking them, and two are enough for an order to matter.
@@ -29,10 +29,11 @@ const KEYS_PER_INTERVAL: usize = 4096;
 /// A call starts on no further shard once it has swept this many keys. The next call goes on.
 const KEYS_PER_CALL: usize = 4096;
 
-/// Several shards are locked in the order of their indices, and `next_place` or a line after them.
+/// Several shards are locked in the order of their indices, and `next_waiter_id` or a wait queue
+/// after them.
 pub(super) struct BudgetTable<K> {
     shards: Sharded<BudgetShard<K>, LEAST_SHARDS>,
-    next_place: Mutex<WaiterId>,
+    next_waiter_id: Mutex<WaiterId>,
     pub(super) hasher: DefaultHashBuilder,
     /// Read under a shard's mutex, so that no budget sees time go back.
     pub(super) clock: Clock,
@@ -71,7 +72,7 @@ impl<K> BudgetTable<K> {
         let shard = || BudgetShard { budgets: HashedMap::default(), default, sweep_at };
         Self {
             shards: Sharded::new(shard),
-            next_place: Mutex::new(WaiterId::MIN),
+            next_waiter_id: Mutex::new(WaiterId::MIN),
             hasher: DefaultHashBuilder::default(),
             clock: Clock::new(),
             name: name.map(Arc::from),
@@ -85,11 +86,11 @@ impl<K> BudgetTable<K> {
     }
 
     /// The order of arrival, counted across all keys.
-    pub(super) fn next_place(&self) -> WaiterId {
-        let mut next = self.next_place.lock();
-        let place = *next;
-        *next = place.next();
-        place
+    pub(super) fn next_waiter_id(&self) -> WaiterId {
+        let mut next = self.next_waiter_id.lock();
+        let waiter_id = *next;
+        *next = waiter_id.next();
+        waiter_id
     }
 
     /// Runs `visit` on one key's budget, with the default rate and the time.
@@ -153,14 +154,14 @@ impl<K> BudgetTable<K> {
     }
 
     pub(super) fn set_default(&self, rate: Rate) {
-        let mut leftovers = Leftovers::default();
+        let mut deferred = Deferred::default();
         // All at once, or two calls could leave the shards with different defaults.
         let mut shards = Vec::from_iter(self.shards.lock_each());
         let now = self.clock.now();
         for shard in &mut shards {
             let old = std::mem::replace(&mut shard.default, rate);
             for budget in shard.budgets.values_mut() {
-                budget.follow_default(&old, &rate, now, &mut leftovers);
+                budget.follow_default(&old, &rate, now, &mut deferred);
             }
         }
     }
@@ -169,8 +170,8 @@ impl<K> BudgetTable<K> {
         let shards = Vec::from_iter(self.shards.lock_each());
         for shard in &shards {
             assert_eq!(shard.default, shards[0].default, "the shards have different defaults");
-            let lines = shard.budgets.iter().filter_map(|(_, budget)| budget.line());
-            lines.for_each(|line| line.lock().check_invariants());
+            let wait_queues = shard.budgets.iter().filter_map(|(_, budget)| budget.wait_queue());
+            wait_queues.for_each(|wait_queue| wait_queue.lock().check_invariants());
         }
     }
 }

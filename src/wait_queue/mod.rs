@@ -1,13 +1,13 @@
-//! The line in which callers wait for one key of a throttle, or one backend of an adaptive limit.
+//! The queue in which callers wait for one key of a throttle, or one backend of an adaptive limit.
 //!
 //! Nothing is handed to a waiter. It takes its budget in its own poll, when its run has a worker and is
-//! about to make the call. The line only says whose turn it is, and wakes that waiter.
+//! about to make the call. The wait queue only says who is next, and wakes that waiter.
 //!
 //! | File | Job |
 //! |---|---|
 //! | `waiter` | Who waits, and what it found at its last poll |
-//! | `order` | Whose turn it is |
-//! | `usages` | Which tenant is owed a worker most |
+//! | `order` | Who is next |
+//! | `usages` | Which tenant has had the least of the workers |
 //! | `wait` | The poll of a waiter: the clock, its queue's pause, and its run's worker |
 //! | `series` | What a named throttle or limit reports |
 
@@ -19,7 +19,7 @@ mod usages;
 mod wait;
 mod waiter;
 
-pub(crate) use order::{Leftovers, Line};
+pub(crate) use order::{Deferred, WaitQueue};
 pub(crate) use series::{Counter, Gauge, Reporter, WaitSeries, Waiting};
-pub(crate) use wait::{Attempt, Gate, Step, Wait};
-pub(crate) use waiter::{Seat, Stance};
+pub(crate) use wait::{Attempt, Permission, Step, Wait};
+pub(crate) use waiter::{Registration, WaitState};

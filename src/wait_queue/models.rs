@@ -1,4 +1,5 @@
-//! Loom models of runs in a line, at a throttle and at an adaptive limit. A lost wake-up shows as a deadlock.
+//! Loom models of runs in a wait queue, at a throttle and at an adaptive limit. A lost wake-up
+//! shows as a deadlock.
 //!
 //! The queue is a stand-in, so that a model can stall or suspend a run at any moment.
 
@@ -76,7 +77,7 @@ impl Run {
         RunContext::of_run(self.clone(), NonZeroU32::MIN).enter(|| future.poll(cx))
     }
 
-    fn join_line<F: Future>(self: &Arc<Self>, future: Pin<&mut F>) {
+    fn join_queue<F: Future>(self: &Arc<Self>, future: Pin<&mut F>) {
         assert!(self.poll(future, &mut Context::from_waker(Waker::noop())).is_pending());
     }
 
@@ -114,7 +115,7 @@ fn a_run_that_stalls_as_another_joins_behind_it_passes_its_token_on() {
         bounded_model(3, move || {
             let (throttle, first) = (spent_throttle(), Run::new(1, Priority::Normal));
             let mut stalled = pin!(throttle.acquire(0));
-            first.join_line(stalled.as_mut());
+            first.join_queue(stalled.as_mut());
             advance(PERIOD);
             let stall = beside(&first, |first| first.stall());
             Run::new(queue, Priority::Normal).block_on(throttle.acquire(0));
@@ -131,8 +132,8 @@ fn a_run_that_stalls_as_it_becomes_first_passes_the_room_on() {
         let limit = AdaptiveLimit::new(Adaptive::between(1, 1)).unwrap();
         let (permit, run) = (limit.try_acquire(0).unwrap(), Run::new(1, Priority::Normal));
         let (mut cancelled, mut stalled) = (Box::pin(limit.acquire(0)), pin!(limit.acquire(0)));
-        Run::new(2, Priority::Normal).join_line(cancelled.as_mut());
-        run.join_line(stalled.as_mut());
+        Run::new(2, Priority::Normal).join_queue(cancelled.as_mut());
+        run.join_queue(stalled.as_mut());
         let mut last = pin!(limit.acquire(0));
         assert!(poll_once(last.as_mut()).is_pending());
         permit.succeeded();
@@ -155,11 +156,11 @@ fn a_run_that_is_held_by_a_pause_passes_its_token_on() {
     bounded_model(2, || {
         let (throttle, paused) = (spent_throttle(), Run::new(1, Priority::High));
         let mut held = pin!(throttle.acquire(0));
-        paused.join_line(held.as_mut());
+        paused.join_queue(held.as_mut());
         paused.is_paused.store(true, SeqCst);
         advance(PERIOD);
         let outside = beside(&throttle, |throttle| block_on(throttle.acquire(0)));
-        paused.join_line(held.as_mut());
+        paused.join_queue(held.as_mut());
         outside.join().unwrap();
     });
 }
@@ -187,7 +188,7 @@ fn a_waiter_that_is_overtaken_by_one_that_cancels_gets_its_turn_back() {
         let low =
             beside(&throttle, |throttle| Run::new(1, Priority::Low).block_on(throttle.acquire(0)));
         let mut high = Box::pin(throttle.acquire(0));
-        Run::new(2, Priority::High).join_line(high.as_mut());
+        Run::new(2, Priority::High).join_queue(high.as_mut());
         advance(PERIOD);
         drop(high);
         low.join().unwrap();

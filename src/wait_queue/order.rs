@@ -1,30 +1,31 @@
-//! Whose turn it is in one line.
+//! Who is next in one wait queue.
 //!
-//! Waiters go by [`Rank`], but no budget is kept for a run that cannot go on. To find one that can
-//! without waking each in turn, they are split in [`Class`]es, of which only the first counts. The *leader*
-//! is the best of those firsts that can go on. The *candidates* are the leader and the stalled firsts ahead
-//! of it, which may get a worker at any moment.
+//! Waiters go by [`Rank`], but no budget is kept for a run that is *stalled*: woken, and without a
+//! worker. To find one that can go on without waking them all, waiters are split in
+//! [`StallSet`]s, of which only the first counts. The *leader* is the best of those firsts that
+//! can go on. The *candidates* are the leader and the stalled firsts ahead of it, which may get a
+//! worker at any moment.
 //!
-//! While a first lacks a worker, it is the workers that are scarce, and its queue that knows which tenant is
-//! owed one. So the line *invites* the oldest waiters of the tenants that have had the least of the workers: it
-//! wakes them, and those that the queue prefers overtake.
+//! While a first lacks a worker, workers are scarcer than budget, and its work queue knows which
+//! tenant is owed one. So the wait queue *invites* the oldest waiters of the tenants that have had
+//! the least of the workers: it wakes them, and those that the work queue polls first overtake.
 //!
 //! Invariants, which `settle` restores after every change:
 //!
-//! - While there is room, each candidate watches the clock, is away, or has been woken.
-//! - The line follows the leader's run, and settles again if that stalls.
-//! - A request has one rank in all its lines. A line that moves it up changes its own copy and wakes
-//!   it, and its next poll changes the others. So a request only ever waits for a better one, and lines
-//!   cannot deadlock.
+//! - While there is room, each candidate has set its alarm, is blocked, or has been woken.
+//! - The wait queue is subscribed to the leader's run, and settles again if that stalls.
+//! - A request has one rank in all its wait queues. One that moves it up changes its own copy and wakes
+//!   it, and its next poll changes the others. So a request only ever waits for a better one, and wait
+//!   queues cannot deadlock.
 //!
-//! The line's mutex is taken inside its budget's, and a run's link inside that.
+//! Mutexes are taken in this order: the budget, the wait queue, a run's link.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Weak};
 use std::task::{Wake, Waker};
 
 use super::usages::Usages;
-use super::waiter::{Class, Seat, Stance, Waiter};
+use super::waiter::{Registration, StallSet, WaitState, Waiter};
 use crate::Priority;
 use crate::collections::wait_list::{WaiterId, Wakeups};
 use crate::context::{RunLink, Subscription};
@@ -32,29 +33,32 @@ use crate::pace::priority::PassedOver;
 use crate::pace::rank::{Lenders, Offer, Rank, Ranks, Standing, TenantKey};
 use crate::sync::{Mutex, MutexGuard};
 
-/// How many rounds of all tenants may pass the oldest waiter by, where tags come from several lines.
+/// How many rounds of all tenants may pass the oldest waiter by, where tags come from several wait
+/// queues.
 const ROUNDS_OF_PATIENCE: u64 = 10;
-/// How many tenants are invited at each stall, pass or return of room. More than the one that passes, and too few for a herd.
+/// How many tenants are invited at each stall, pass or return of room. More than the one that
+/// passes, and too few for a herd.
 const INVITATIONS: usize = 2;
 
 /// What is woken and dropped once every mutex is released. Declare it before the guards.
 #[derive(Default)]
-pub(crate) struct Leftovers {
+pub(crate) struct Deferred {
     wakeups: Wakeups,
     waiters: Vec<Waiter>,
 }
 
-/// A handle to a line. It has a mutex of its own, so that a run which stalls can reach it without the key.
+/// A handle to a wait queue. It has a mutex of its own, so that a run which stalls can reach it
+/// without the key.
 #[derive(Clone)]
-pub(crate) struct Line(Arc<Mutex<Order>>);
+pub(crate) struct WaitQueue(Arc<Mutex<Order>>);
 
-impl Default for Line {
+impl Default for WaitQueue {
     fn default() -> Self {
         Self(Arc::new_cyclic(|this| Mutex::new(Order { this: this.clone(), ..Order::default() })))
     }
 }
 
-impl Line {
+impl WaitQueue {
     pub(crate) fn lock(&self) -> MutexGuard<'_, Order> {
         self.0.lock()
     }
@@ -64,27 +68,28 @@ struct OnStall(Weak<Mutex<Order>>);
 
 impl Wake for OnStall {
     fn wake(self: Arc<Self>) {
-        let mut leftovers = Leftovers::default();
+        let mut deferred = Deferred::default();
         if let Some(order) = self.0.upgrade() {
             let mut order = order.lock();
-            order.settle(&mut leftovers);
-            order.invite(&mut leftovers);
+            order.settle(&mut deferred);
+            order.invite(&mut deferred);
         }
     }
 }
 
-/// A request *enters* all its lines at once, which fixes its rank. It *stands* only in those that it has
-/// reached.
+/// A request *registers* in the wait queues of all its keys at once, which fixes its rank. It is
+/// *enqueued* only in those up to the first that holds it up.
 #[derive(Default)]
 pub(crate) struct Order {
     this: Weak<Mutex<Order>>,
     ranks: Ranks,
-    /// Those that have entered.
+    /// The standings of the registered requests.
     lenders: Lenders,
-    /// Those that stand here, oldest first. Boxed, since most lines hold one, and a node has room for 11.
+    /// The enqueued requests, oldest first. Boxed, since most queues hold one, and a node has room
+    /// for 11.
     waiters: BTreeMap<WaiterId, Box<Waiter>>,
     /// None is empty.
-    classes: Vec<(Class, BTreeSet<Rank>)>,
+    stall_sets: Vec<(StallSet, BTreeSet<Rank>)>,
     by_tenant: BTreeSet<(Priority, Option<TenantKey>, WaiterId)>,
     /// The sum of the waiters' costs.
     cost: u64,
@@ -110,115 +115,117 @@ impl Order {
     /// The rank from which a round is counted for this tenant.
     fn front(&self, standing: Standing) -> Option<Rank> {
         let queue = standing.tenant.map(|tenant| tenant.queue);
-        // Another queue's stalled runs fall behind the times, and are no measure for a newcomer.
-        let classes = self.classes.iter().filter(|(class, ranks)| {
-            (queue.is_some() && class.queue() == queue) || self.first_of(ranks).can_go_on()
+        // The tags of another work queue's stalled runs are old, and are no measure for a newcomer.
+        let stall_sets = self.stall_sets.iter().filter(|(stall_set, ranks)| {
+            (queue.is_some() && stall_set.queue() == queue) || self.first_of(ranks).can_go_on()
         });
-        classes.filter_map(|(_, ranks)| best_of(ranks, standing.priority)).min()
+        stall_sets.filter_map(|(_, ranks)| best_of(ranks, standing.priority)).min()
     }
 
-    /// It has to [`leave`](Self::leave).
-    pub(crate) fn enter(&mut self, seat: &Seat) {
-        let priority = seat.standing.priority;
-        let is_alone = self.classes.iter().all(|(_, ranks)| best_of(ranks, priority).is_none());
-        self.ranks.enter(seat.standing, seat.rank, is_alone);
-        self.lenders.insert(seat.standing);
+    /// Registers a request, which has to [`leave`](Self::leave) later.
+    pub(crate) fn register(&mut self, registration: &Registration) {
+        let priority = registration.standing.priority;
+        let is_alone = self.stall_sets.iter().all(|(_, ranks)| best_of(ranks, priority).is_none());
+        self.ranks.enter(registration.standing, registration.rank, is_alone);
+        self.lenders.insert(registration.standing);
     }
 
-    /// Takes over the rank that this line has given a request that it moved up.
-    pub(crate) fn update(&self, seat: &mut Seat) {
-        if let Some(waiter) = self.waiters.get(&seat.rank.place) {
-            seat.rank = seat.rank.min(waiter.seat.rank);
+    /// Takes over the rank that this wait queue has given a request that it moved up.
+    pub(crate) fn update(&self, registration: &mut Registration) {
+        if let Some(waiter) = self.waiters.get(&registration.rank.place) {
+            registration.rank = registration.rank.min(waiter.registration.rank);
         }
     }
 
-    /// Whether it is the turn of a request that is being polled. It then has to stand, step out or leave.
-    pub(crate) fn is_next(&mut self, seat: &Seat, run: Option<&RunLink>) -> bool {
-        self.sort_out_suspended();
-        let own = Class::of(run);
-        self.classes.iter().all(|(class, ranks)| {
+    /// Whether a request that is being polled is next. The caller then enqueues it, dequeues it or
+    /// has it leave.
+    pub(crate) fn is_next(&mut self, registration: &Registration, run: Option<&RunLink>) -> bool {
+        self.move_suspended();
+        let own = StallSet::of(run);
+        self.stall_sets.iter().all(|(stall_set, ranks)| {
             let first = self.first_of(ranks);
-            let is_ahead = first.seat.rank < seat.rank;
-            !is_ahead || (*class != own && !first.can_go_on())
+            let is_ahead = first.registration.rank < registration.rank;
+            !is_ahead || (*stall_set != own && !first.can_go_on())
         })
     }
 
-    pub(crate) fn was_overtaken(&self, seat: &Seat) -> bool {
-        self.waiters.get(&seat.rank.place).is_some_and(|waiter| waiter.was_overtaken)
+    pub(crate) fn was_overtaken(&self, registration: &Registration) -> bool {
+        self.waiters.get(&registration.rank.place).is_some_and(|waiter| waiter.was_overtaken)
     }
 
-    /// Joins those that stand here, or stays among them.
-    pub(crate) fn stand(
+    /// Enqueues a registered request, or updates one that is enqueued.
+    pub(crate) fn enqueue(
         &mut self,
-        seat: &Seat,
+        registration: &Registration,
         cost: u32,
-        stance: Stance,
+        state: WaitState,
         (waker, run): (Waker, Option<&RunLink>),
-        leftovers: &mut Leftovers,
+        deferred: &mut Deferred,
     ) {
-        let (place, class, was_overtaken) =
-            (seat.rank.place, Class::of(run), self.was_overtaken(seat));
-        self.remove(place, leftovers);
-        let (seat, run, waker) = (*seat, run.cloned(), Some(waker));
+        let (waiter_id, stall_set, was_overtaken) =
+            (registration.rank.place, StallSet::of(run), self.was_overtaken(registration));
+        self.remove(waiter_id, deferred);
+        let (registration, run, waker) = (*registration, run.cloned(), Some(waker));
         let is_overtaking = self.stalled_tenants().any(|(rank, _, tenant)| {
-            rank < seat.rank
-                && seat
+            rank < registration.rank
+                && registration
                     .standing
                     .tenant
                     .is_some_and(|own| own.queue == tenant.queue && own != tenant)
         });
-        self.file(class, seat.rank);
+        self.index(stall_set, registration.rank);
         self.waiters.insert(
-            place,
+            waiter_id,
             Box::new(Waiter {
-                seat,
+                registration,
                 cost,
-                class,
+                stall_set,
                 run,
-                stance,
+                state,
                 was_overtaken,
                 is_overtaking,
                 waker,
             }),
         );
-        self.by_tenant.insert((seat.standing.priority, seat.standing.tenant, place));
+        let Standing { priority, tenant, .. } = registration.standing;
+        self.by_tenant.insert((priority, tenant, waiter_id));
         self.cost += u64::from(cost);
-        self.heavy.extend((cost > 1).then_some((cost, place)));
-        self.watchers.extend((stance == Stance::Next).then_some(place));
-        self.renew_invitation(seat.standing);
-        self.catch_up(seat.standing, leftovers);
-        self.settle(leftovers);
+        self.heavy.extend((cost > 1).then_some((cost, waiter_id)));
+        self.watchers.extend((state == WaitState::Next).then_some(waiter_id));
+        self.renew_invitation(registration.standing);
+        self.catch_up(registration.standing, deferred);
+        self.settle(deferred);
     }
 
-    /// For a request that an earlier key holds up. It keeps its rank.
-    pub(crate) fn step_out(&mut self, seat: &Seat, leftovers: &mut Leftovers) {
-        self.remove(seat.rank.place, leftovers);
-        self.renew_invitation(seat.standing);
-        self.settle(leftovers);
+    /// Dequeues a request that an earlier key holds up. It stays registered, and keeps its rank.
+    pub(crate) fn dequeue(&mut self, registration: &Registration, deferred: &mut Deferred) {
+        self.remove(registration.rank.place, deferred);
+        self.renew_invitation(registration.standing);
+        self.settle(deferred);
     }
 
-    pub(crate) fn leave(&mut self, seat: &Seat, leftovers: &mut Leftovers) {
-        self.remove(seat.rank.place, leftovers);
+    pub(crate) fn leave(&mut self, registration: &Registration, deferred: &mut Deferred) {
+        self.remove(registration.rank.place, deferred);
         if self.ranks.tenants() == 1 {
             // Nobody is owed the gap that it leaves, so the next tenant's tags start after it.
-            self.ranks.serve(seat.rank);
+            self.ranks.serve(registration.rank);
         }
-        self.renew_invitation(seat.standing);
-        self.catch_up(seat.standing, leftovers);
-        self.ranks.leave(seat.standing);
-        self.lenders.remove(seat.standing);
-        self.settle(leftovers);
+        self.renew_invitation(registration.standing);
+        self.catch_up(registration.standing, deferred);
+        self.ranks.leave(registration.standing);
+        self.lenders.remove(registration.standing);
+        self.settle(deferred);
     }
 
     /// As [`leave`](Self::leave), for a request that has taken its budget.
-    pub(crate) fn serve(&mut self, seat: &Seat, leftovers: &mut Leftovers) {
-        self.remove(seat.rank.place, leftovers);
-        self.ranks.serve_offered(seat.standing, seat.rank);
-        self.overtake(Some(seat.rank));
-        self.bound_priorities(seat.rank, leftovers);
-        self.bound_age(seat, leftovers);
-        self.leave(seat, leftovers);
-        self.invite(leftovers);
+    pub(crate) fn serve(&mut self, registration: &Registration, deferred: &mut Deferred) {
+        self.remove(registration.rank.place, deferred);
+        self.ranks.serve_offered(registration.standing, registration.rank);
+        self.overtake(Some(registration.rank));
+        self.bound_priorities(registration.rank, deferred);
+        self.bound_age(registration, deferred);
+        self.leave(registration, deferred);
+        self.invite(deferred);
     }
 }
 
@@ -232,22 +239,23 @@ impl Order {
         &self.lenders
     }
 
-    /// Whether any request has entered and not left.
+    /// Whether any request is registered.
     pub(crate) fn is_in_use(&self) -> bool {
         self.ranks.tenants() > 0
     }
 
-    /// The cost of those that stand here, if any of them can go on. If none can, a newcomer may pass.
+    /// The cost of the enqueued requests, if any of them can go on. If none can, a newcomer may
+    /// pass.
     pub(crate) fn backlog(&self) -> Option<u64> {
         self.leader().map(|_| self.cost)
     }
 
-    /// Notes that budget has gone to a request of this rank, or to one that never entered.
+    /// Notes that budget has gone to a request of this rank, or to one that never registered.
     pub(crate) fn overtake(&mut self, by: Option<Rank>) {
-        for first in self.classes.iter().filter_map(|(_, ranks)| ranks.first()) {
-            let waiter = self.waiters.get_mut(&first.place).expect(STANDS);
+        for first in self.stall_sets.iter().filter_map(|(_, ranks)| ranks.first()) {
+            let waiter = self.waiters.get_mut(&first.place).expect(QUEUED);
             waiter.was_overtaken |=
-                waiter.stance != Stance::Away && by.is_none_or(|by| *first < by);
+                waiter.state != WaitState::Blocked && by.is_none_or(|by| *first < by);
         }
     }
 
@@ -257,48 +265,54 @@ impl Order {
     }
 
     /// Only the candidates watch the clock, so they alone have to hear of it.
-    pub(crate) fn budget_changed(&mut self, leftovers: &mut Leftovers) {
+    pub(crate) fn budget_changed(&mut self, deferred: &mut Deferred) {
         self.watchers.clear();
-        self.settle(leftovers);
-        self.invite(leftovers);
+        self.settle(deferred);
+        self.invite(deferred);
     }
 
-    pub(crate) fn wake_heavier_than(&mut self, burst: u32, leftovers: &mut Leftovers) {
-        for (_, place) in self.heavy.iter().rev().take_while(|&&(cost, _)| cost > burst) {
-            wake(self.waiters.get_mut(place).expect(STANDS), leftovers);
+    pub(crate) fn wake_heavier_than(&mut self, burst: u32, deferred: &mut Deferred) {
+        for (_, waiter_id) in self.heavy.iter().rev().take_while(|&&(cost, _)| cost > burst) {
+            wake(self.waiters.get_mut(waiter_id).expect(QUEUED), deferred);
         }
     }
 
     pub(crate) fn check_invariants(&self) {
         let costs = self.waiters.values().map(|waiter| u64::from(waiter.cost));
-        assert_eq!(self.cost, costs.sum(), "a line's cost differs from its waiters'");
-        let filed =
-            self.classes.iter().flat_map(|(class, ranks)| ranks.iter().map(move |it| (class, it)));
-        assert_eq!(filed.clone().count(), self.waiters.len(), "a waiter is not in one class");
-        for (class, rank) in filed {
+        assert_eq!(self.cost, costs.sum(), "a wait queue's cost differs from its waiters'");
+        let filed = self
+            .stall_sets
+            .iter()
+            .flat_map(|(stall_set, ranks)| ranks.iter().map(move |it| (stall_set, it)));
+        assert_eq!(filed.clone().count(), self.waiters.len(), "a waiter is not in one stall set");
+        for (stall_set, rank) in filed {
             let waiter = &self.waiters[&rank.place];
-            assert_eq!((waiter.class, waiter.seat.rank), (*class, *rank), "a waiter is misfiled");
+            assert_eq!(
+                (waiter.stall_set, waiter.registration.rank),
+                (*stall_set, *rank),
+                "a waiter is misfiled"
+            );
         }
     }
 }
 
 impl Order {
     fn first_of(&self, ranks: &BTreeSet<Rank>) -> &Waiter {
-        &self.waiters[&ranks.first().expect("no class is empty").place]
+        &self.waiters[&ranks.first().expect("no stall set is empty").place]
     }
 
     fn leader(&self) -> Option<&Waiter> {
-        let firsts = self.classes.iter().map(|(_, ranks)| self.first_of(ranks));
-        firsts.filter(|first| first.can_go_on()).min_by_key(|first| first.seat.rank)
+        let firsts = self.stall_sets.iter().map(|(_, ranks)| self.first_of(ranks));
+        firsts.filter(|first| first.can_go_on()).min_by_key(|first| first.registration.rank)
     }
 
-    fn settle(&mut self, leftovers: &mut Leftovers) {
+    fn settle(&mut self, deferred: &mut Deferred) {
         // A run may stall just before it is followed, so the leader is sought again after that.
         let leader = loop {
-            self.sort_out_suspended();
+            self.move_suspended();
             let leader = self.leader();
             let (rank, run) =
-                (leader.map(|it| it.seat.rank), leader.and_then(|it| it.run.as_ref()));
+                (leader.map(|it| it.registration.rank), leader.and_then(|it| it.run.as_ref()));
             match (run, &self.leaders_run) {
                 (None, None) => break rank,
                 (Some(run), Some(followed)) if followed.link().is(run) => break rank,
@@ -308,46 +322,51 @@ impl Order {
                 }
             }
         };
-        let firsts = self.classes.iter().filter_map(|(_, ranks)| ranks.first());
+        let firsts = self.stall_sets.iter().filter_map(|(_, ranks)| ranks.first());
         let candidates = firsts.filter(|&&first| leader.is_none_or(|leader| first <= leader));
-        self.watchers.retain(|&place| candidates.clone().any(|it| it.place == place));
-        for Rank { place, .. } in candidates {
-            let waiter = self.waiters.get_mut(place).expect(STANDS);
-            if !self.is_full && waiter.stance != Stance::Away && !self.watchers.contains(place) {
-                wake(waiter, leftovers);
+        self.watchers.retain(|&waiter_id| candidates.clone().any(|it| it.place == waiter_id));
+        for Rank { place: waiter_id, .. } in candidates {
+            let waiter = self.waiters.get_mut(waiter_id).expect(QUEUED);
+            if !self.is_full
+                && waiter.state != WaitState::Blocked
+                && !self.watchers.contains(waiter_id)
+            {
+                wake(waiter, deferred);
             }
         }
     }
 
-    /// Whether a run lends its worker is decided after its poll, and `step_aside` only asks for it. So a
-    /// waiter changes its class when it is first and is seen to have none.
-    fn sort_out_suspended(&mut self) {
+    /// Whether a run lends its worker is decided after its poll, and `step_aside` only asks for it.
+    /// So a waiter changes its stall set when it is first and is seen to have no worker.
+    fn move_suspended(&mut self) {
         let suspended = |order: &Self| {
-            order.classes.iter().find_map(|(class, ranks)| {
-                let Class::WithWorker(queue) = *class else { return None };
+            order.stall_sets.iter().find_map(|(stall_set, ranks)| {
+                let StallSet::WithWorker(queue) = *stall_set else { return None };
                 let first = order.first_of(ranks);
-                first.run.as_ref()?.is_suspended().then_some((first.seat.rank, queue))
+                first.run.as_ref()?.is_suspended().then_some((first.registration.rank, queue))
             })
         };
         while let Some((rank, queue)) = suspended(self) {
-            self.refile(rank.place, |waiter| {
-                let class = if waiter.is_overtaking { Class::Overtaking } else { Class::Suspended };
-                waiter.class = class(queue);
+            self.reindex(rank.place, |waiter| {
+                let stall_set =
+                    if waiter.is_overtaking { StallSet::Overtaking } else { StallSet::Suspended };
+                waiter.stall_set = stall_set(queue);
             });
         }
     }
 
     /// The firsts that lack a worker and have a tenant.
     fn stalled_tenants(&self) -> impl Iterator<Item = (Rank, Priority, TenantKey)> {
-        self.classes.iter().filter_map(|(_, ranks)| {
+        self.stall_sets.iter().filter_map(|(_, ranks)| {
             let first = self.first_of(ranks);
-            let Standing { priority, tenant, .. } = first.seat.standing;
-            Some((first.seat.rank, priority, tenant.filter(|_| first.lacks_worker())?))
+            let Standing { priority, tenant, .. } = first.registration.standing;
+            Some((first.registration.rank, priority, tenant.filter(|_| first.lacks_worker())?))
         })
     }
 
-    /// For each first that lacks a worker, wakes the oldest waiters of the tenants that have had the least.
-    fn invite(&mut self, leftovers: &mut Leftovers) {
+    /// For each first that lacks a worker, wakes the oldest waiters of the tenants that have had
+    /// the least.
+    fn invite(&mut self, deferred: &mut Deferred) {
         if self.is_full || self.ranks.tenants() < 2 {
             return;
         }
@@ -355,9 +374,9 @@ impl Order {
             for _ in 0..INVITATIONS {
                 let Some(tenant) = self.usages.invite_next(priority, stalled) else { break };
                 let oldest = self.oldest_of(priority, Some(tenant));
-                let waiter = oldest.and_then(|place| self.waiters.get_mut(&place));
-                if let Some(waiter) = waiter.filter(|it| it.stance != Stance::Away) {
-                    wake(waiter, leftovers);
+                let waiter = oldest.and_then(|waiter_id| self.waiters.get_mut(&waiter_id));
+                if let Some(waiter) = waiter.filter(|it| it.state != WaitState::Blocked) {
+                    wake(waiter, deferred);
                 }
             }
         }
@@ -368,10 +387,11 @@ impl Order {
         oldest.filter(|it| (it.0, it.1) == (priority, tenant)).map(|it| it.2)
     }
 
-    /// For a tenant whose waiter has been polled, or has left.
+    /// Lets a tenant be invited again, after its waiter has been polled or has left.
     fn renew_invitation(&mut self, standing: Standing) {
         let Standing { priority, tenant: Some(tenant), .. } = standing else { return };
-        let oldest = self.oldest_of(priority, standing.tenant).map(|place| &self.waiters[&place]);
+        let oldest =
+            self.oldest_of(priority, standing.tenant).map(|waiter_id| &self.waiters[&waiter_id]);
         let origin = oldest.and_then(|waiter| waiter.run.as_ref()).map(RunLink::origin);
         // A run that has inherited this tenant's turn knows only the usage of its own.
         match origin
@@ -383,37 +403,40 @@ impl Order {
         }
     }
 
-    /// Waiters that give up leave a gap in their tenant's tags, and must not push it ever further back. So
-    /// the tenant's oldest is kept within a round of the front. A tenant that is alone goes by age.
-    fn catch_up(&mut self, standing: Standing, leftovers: &mut Leftovers) {
+    /// Waiters that give up leave a gap in their tenant's tags, and must not push it ever further
+    /// back. So the tenant's oldest is kept within a round of the front. A tenant that is alone
+    /// goes by age.
+    fn catch_up(&mut self, standing: Standing, deferred: &mut Deferred) {
         if self.ranks.tenants() == 1 {
             return;
         }
-        let Some(place) = self.oldest_of(standing.priority, standing.tenant) else { return };
-        let Waiter { seat, stance, .. } = *self.waiters[&place];
-        let due = self.ranks.after(seat.standing, place, None, self.front(seat.standing));
+        let Some(waiter_id) = self.oldest_of(standing.priority, standing.tenant) else { return };
+        let Waiter { registration, state, .. } = *self.waiters[&waiter_id];
+        let front = self.front(registration.standing);
+        let due = self.ranks.after(registration.standing, waiter_id, None, front);
         // A key that a request has already cleared must not move it up at the one where it waits.
-        if (stance == Stance::Behind || !seat.has_several_keys) && due < seat.rank {
-            let waiter = self.refile(place, |waiter| waiter.seat.rank = due);
-            if seat.has_several_keys {
-                wake(waiter, leftovers);
+        if (state == WaitState::Behind || !registration.has_several_keys) && due < registration.rank
+        {
+            let waiter = self.reindex(waiter_id, |waiter| waiter.registration.rank = due);
+            if registration.has_several_keys {
+                wake(waiter, deferred);
             }
         }
     }
 
     /// No priority is passed over more often than [`PassedOver`] allows.
-    fn bound_priorities(&mut self, served: Rank, leftovers: &mut Leftovers) {
-        // A class whose first is overdue gets the next turn that it can use. It may stay stalled for long,
-        // and must not draw every promotion meanwhile.
-        let classes = self.classes.iter().map(|(_, ranks)| ranks);
-        let classes =
-            classes.filter(|ranks| ranks.first().is_some_and(|first| !first.is_overdue()));
+    fn bound_priorities(&mut self, served: Rank, deferred: &mut Deferred) {
+        // A stall set whose first is overdue is served as soon as it can go on. It may stay stalled for
+        // long, and must not draw every promotion meanwhile.
+        let stall_sets = self.stall_sets.iter().map(|(_, ranks)| ranks);
+        let stall_sets =
+            stall_sets.filter(|ranks| ranks.first().is_some_and(|first| !first.is_overdue()));
         let best =
-            Priority::ALL.map(|level| classes.clone().filter_map(|it| best_of(it, level)).min());
+            Priority::ALL.map(|level| stall_sets.clone().filter_map(|it| best_of(it, level)).min());
         let waiting = best.map(|rank| rank.is_some());
-        // A waiter behind a stalled one of a higher priority is overtaken by newer ones of its own. Those
-        // must not count as its level's turn, or it would never be overdue.
-        let is_out_of_order = classes.clone().any(|ranks| {
+        // A waiter behind a stalled one of a higher priority is overtaken by newer ones of its own.
+        // Those must not count as its level's turn, or it would never be overdue.
+        let is_out_of_order = stall_sets.clone().any(|ranks| {
             ranks.first().is_some_and(|first| first.priority > served.priority)
                 && best_of(ranks, served.priority).is_some_and(|best| best < served)
         });
@@ -421,73 +444,76 @@ impl Order {
         self.passed_over.serve(level, waiting);
         if let Some(rank) = self.passed_over.overdue(waiting).and_then(|level| best[level as usize])
         {
-            self.promote(rank.place, leftovers);
+            self.promote(rank.place, deferred);
         }
     }
 
-    /// A request for several keys has its tag from one of their lines, whose tags may be far ahead of this
-    /// one's, or far behind. That must starve neither it nor the others.
-    fn bound_age(&mut self, served: &Seat, leftovers: &mut Leftovers) {
-        let Some((&place, oldest)) = self.waiters.first_key_value() else { return };
-        let oldest = oldest.seat;
-        if served.rank.place < place || !(served.has_several_keys || oldest.has_several_keys) {
+    /// A request for several keys has its tag from one of their wait queues, whose tags may be far
+    /// ahead of this one's, or far behind. That must starve neither it nor the others.
+    fn bound_age(&mut self, served: &Registration, deferred: &mut Deferred) {
+        let Some((&waiter_id, oldest)) = self.waiters.first_key_value() else { return };
+        let oldest = oldest.registration;
+        if served.rank.place < waiter_id || !(served.has_several_keys || oldest.has_several_keys) {
             return;
         }
-        let times = self.oldest_passed_over.filter(|it| it.0 == place).map_or(1, |it| it.1 + 1);
-        self.oldest_passed_over = Some((place, times));
+        let times = self.oldest_passed_over.filter(|it| it.0 == waiter_id).map_or(1, |it| it.1 + 1);
+        self.oldest_passed_over = Some((waiter_id, times));
         let turns = served.standing.weight.max(1).div_ceil(oldest.standing.weight.max(1));
         let round = self.ranks.tenants() as u64 * u64::from(turns);
         if times >= round.saturating_mul(ROUNDS_OF_PATIENCE) && !oldest.rank.is_overdue() {
-            self.promote(place, leftovers);
+            self.promote(waiter_id, deferred);
         }
     }
 
-    fn promote(&mut self, place: WaiterId, leftovers: &mut Leftovers) {
-        wake(self.refile(place, |waiter| waiter.seat.rank = waiter.seat.rank.overdue()), leftovers);
+    fn promote(&mut self, waiter_id: WaiterId, deferred: &mut Deferred) {
+        let overdue = self.waiters[&waiter_id].registration.rank.overdue();
+        wake(self.reindex(waiter_id, |waiter| waiter.registration.rank = overdue), deferred);
     }
 
-    fn refile(&mut self, place: WaiterId, change: impl FnOnce(&mut Waiter)) -> &mut Waiter {
-        let waiter = self.waiters.get_mut(&place).expect(STANDS);
-        let old = (waiter.class, waiter.seat.rank);
+    fn reindex(&mut self, waiter_id: WaiterId, change: impl FnOnce(&mut Waiter)) -> &mut Waiter {
+        let waiter = self.waiters.get_mut(&waiter_id).expect(QUEUED);
+        let old = (waiter.stall_set, waiter.registration.rank);
         change(waiter);
-        let new = (waiter.class, waiter.seat.rank);
-        self.unfile(old.0, old.1);
-        self.file(new.0, new.1);
-        self.waiters.get_mut(&place).expect(STANDS)
+        let new = (waiter.stall_set, waiter.registration.rank);
+        self.unindex(old.0, old.1);
+        self.index(new.0, new.1);
+        self.waiters.get_mut(&waiter_id).expect(QUEUED)
     }
 
-    fn file(&mut self, class: Class, rank: Rank) {
-        match self.classes.iter_mut().find(|it| it.0 == class) {
+    fn index(&mut self, stall_set: StallSet, rank: Rank) {
+        match self.stall_sets.iter_mut().find(|it| it.0 == stall_set) {
             Some((_, ranks)) => _ = ranks.insert(rank),
-            None => self.classes.push((class, BTreeSet::from([rank]))),
+            None => self.stall_sets.push((stall_set, BTreeSet::from([rank]))),
         }
     }
 
-    fn unfile(&mut self, class: Class, rank: Rank) {
-        self.classes
-            .retain_mut(|(own, ranks)| !(*own == class && ranks.remove(&rank) && ranks.is_empty()));
+    fn unindex(&mut self, stall_set: StallSet, rank: Rank) {
+        self.stall_sets.retain_mut(|(own, ranks)| {
+            !(*own == stall_set && ranks.remove(&rank) && ranks.is_empty())
+        });
     }
 
-    fn remove(&mut self, place: WaiterId, leftovers: &mut Leftovers) {
-        let Some(waiter) = self.waiters.remove(&place) else { return };
-        self.unfile(waiter.class, waiter.seat.rank);
+    fn remove(&mut self, waiter_id: WaiterId, deferred: &mut Deferred) {
+        let Some(waiter) = self.waiters.remove(&waiter_id) else { return };
+        self.unindex(waiter.stall_set, waiter.registration.rank);
         self.cost -= u64::from(waiter.cost);
-        self.heavy.remove(&(waiter.cost, place));
-        self.by_tenant.remove(&(waiter.seat.standing.priority, waiter.seat.standing.tenant, place));
-        self.watchers.retain(|&watcher| watcher != place);
-        leftovers.waiters.push(*waiter);
+        self.heavy.remove(&(waiter.cost, waiter_id));
+        let Standing { priority, tenant, .. } = waiter.registration.standing;
+        self.by_tenant.remove(&(priority, tenant, waiter_id));
+        self.watchers.retain(|&watcher| watcher != waiter_id);
+        deferred.waiters.push(*waiter);
     }
 }
 
-const STANDS: &str = "every rank in a class is that of a waiter";
+const QUEUED: &str = "every rank in a stall set is that of a waiter";
 
 /// The best of this priority that is not overdue.
 fn best_of(ranks: &BTreeSet<Rank>, priority: Priority) -> Option<Rank> {
     ranks.range(Rank::first_of(priority)..).next().filter(|rank| rank.priority == priority).copied()
 }
 
-fn wake(waiter: &mut Waiter, leftovers: &mut Leftovers) {
+fn wake(waiter: &mut Waiter, deferred: &mut Deferred) {
     if let Some(waker) = waiter.waker.take() {
-        leftovers.wakeups.push(waker);
+        deferred.wakeups.push(waker);
     }
 }

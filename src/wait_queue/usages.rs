@@ -1,4 +1,4 @@
-//! The tenants that stand in one line, by how much of their queue's workers they have had.
+//! The tenants in one wait queue, by how much of their work queue's workers they have had.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,8 +6,8 @@ use crate::Priority;
 use crate::context::SharedUsage;
 use crate::pace::rank::TenantKey;
 
-/// A tenant's key in the order is brought up to date only when it comes to the front. That is enough, since a
-/// stale key is too low.
+/// A tenant's key in the order is brought up to date only when it comes to the front. That is
+/// enough, since a stale key is too low.
 #[derive(Default)]
 pub(super) struct Usages {
     /// Each with its key in `uninvited`.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
-use super::waiter::Stance;
+use super::waiter::WaitState;
 use crate::context::{self, CallGate, RunLink};
 use crate::explain::blocker::Blocker;
 use crate::pace::rank::Standing;
@@ -11,18 +11,18 @@ use crate::time::{Alarm, Clock, Tick};
 
 /// Whether the caller's queue lets it make a call.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Gate {
-    Open,
+pub(crate) enum Permission {
+    Granted,
     /// The queue is paused or in an outage. It is asked only once the budget is there, since a yes may
     /// spend the outage's next probe.
     Unasked,
-    Closed,
+    Denied,
 }
 
-impl Gate {
-    /// For a waiter that has its turn and its budget, and stays in line all the same.
-    pub(crate) fn stance(self) -> Stance {
-        if self == Self::Closed { Stance::Away } else { Stance::Next }
+impl Permission {
+    /// The state of a waiter that is next and has its budget, and still waits.
+    pub(crate) fn wait_state(self) -> WaitState {
+        if self == Self::Denied { WaitState::Blocked } else { WaitState::Next }
     }
 }
 
@@ -32,19 +32,19 @@ pub(crate) struct Attempt<'a> {
     pub(crate) standing: Standing,
     /// `None` for a parked future too, which needs no worker.
     pub(crate) run: Option<&'a RunLink>,
-    pub(crate) gate: Gate,
+    pub(crate) permission: Permission,
 }
 
 /// What came of an [`Attempt`].
 pub(crate) enum Step<T> {
     Done(T),
-    /// It would have passed if the gate were open.
-    AtGate,
+    /// It would have passed if its queue permitted calls.
+    NeedsPermission,
     /// When to try again, unless it is woken.
     WaitUntil {
         due: Tick,
-        /// It is next, and has lost a turn for want of a worker. If it lent its worker again, a busy queue
-        /// would lose every turn to an idle one.
+        /// It is next, and has been overtaken for want of a worker. If it lent its worker again, a
+        /// busy work queue would lose every token to an idle one.
         keeps_worker: bool,
     },
 }
@@ -53,7 +53,7 @@ impl<T> Step<T> {
     pub(crate) fn map<U>(self, map: impl FnOnce(T) -> U) -> Step<U> {
         match self {
             Self::Done(outcome) => Step::Done(map(outcome)),
-            Self::AtGate => Step::AtGate,
+            Self::NeedsPermission => Step::NeedsPermission,
             Self::WaitUntil { due, keeps_worker } => Step::WaitUntil { due, keeps_worker },
         }
     }
@@ -66,7 +66,7 @@ pub(crate) struct Wait {
 }
 
 impl Wait {
-    /// Makes attempts until one is done or has to wait. Each leaves its waker in the line.
+    /// Makes attempts until one is done or has to wait. Each leaves its waker in the wait queue.
     pub(crate) fn poll<T>(
         &mut self,
         cx: &mut Context<'_>,
@@ -79,15 +79,16 @@ impl Wait {
         let run = link.as_ref().filter(|link| !link.status().has_run_ended());
         let poll = |cx: &mut Context<'_>| {
             self.gate = CallGate::default();
-            let mut gate = if CallGate::is_open() { Gate::Open } else { Gate::Unasked };
+            let mut permission =
+                if CallGate::is_open() { Permission::Granted } else { Permission::Unasked };
             loop {
-                match attempt(&Attempt { waker: cx.waker(), standing, run, gate }) {
+                match attempt(&Attempt { waker: cx.waker(), standing, run, permission }) {
                     Step::Done(outcome) => return Poll::Ready(outcome),
-                    Step::AtGate if gate == Gate::Unasked => {
+                    Step::NeedsPermission if permission == Permission::Unasked => {
                         let is_open = self.gate.poll_open(cx).is_ready();
-                        gate = if is_open { Gate::Open } else { Gate::Closed };
+                        permission = if is_open { Permission::Granted } else { Permission::Denied };
                     }
-                    Step::AtGate => {
+                    Step::NeedsPermission => {
                         self.alarm = Alarm::default();
                         return Poll::Pending;
                     }

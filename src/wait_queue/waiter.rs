@@ -1,22 +1,22 @@
-//! Who waits in a line, and what it found at its last poll.
+//! Who waits in a wait queue, and what it found at its last poll.
 
 use std::task::Waker;
 
 use crate::context::{RunLink, Status};
 use crate::pace::rank::{Offer, Rank, Standing};
 
-/// A request's claim on a place. It is the same in the lines of all its keys.
+/// What a request is registered with. It is the same in the wait queues of all its keys.
 #[derive(Clone, Copy)]
-pub(crate) struct Seat {
+pub(crate) struct Registration {
     pub(crate) standing: Standing,
     pub(crate) rank: Rank,
     pub(crate) has_several_keys: bool,
 }
 
-impl Seat {
-    /// Whether an add or a loan has improved its run's standing, so that the lines' `offer` for that moves it
-    /// up. The request then enters its lines anew, and only then leaves its old seat: a gap that a lone tenant
-    /// leaves would put the new one further back. One that is overdue is ahead already.
+impl Registration {
+    /// Whether an add or a loan has improved its run's standing, so that registering again with
+    /// this `offer` moves it up. The request registers anew before it leaves, since the gap that a
+    /// lone tenant leaves would put it further back. One that is overdue is ahead already.
     pub(crate) fn can_move_up(&self, standing: Standing, offer: impl FnOnce() -> Offer) -> bool {
         standing.is_better_than(self.standing)
             && offer().rank(standing, self.rank.place) < self.rank
@@ -25,19 +25,19 @@ impl Seat {
 
 /// What a waiter found at its last poll, and so who has to wake it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Stance {
-    /// It is not its turn. The line wakes it.
+pub(crate) enum WaitState {
+    /// It is not next. The wait queue wakes it.
     Behind,
-    /// It is its turn, and it watches the clock. The line wakes it if the budget changes.
+    /// It is next, and has set its alarm. The wait queue wakes it if the budget changes.
     Next,
-    /// It cannot use its turn, so other queues may. Its queue holds calls back and will wake it, or it is
-    /// behind others at a later key, whose line will.
-    Away,
+    /// It cannot go on, so other work queues may pass. Either its work queue holds calls back, or
+    /// it is behind others at a later key. Whichever it is will wake it.
+    Blocked,
 }
 
 /// Waiters that stall together: if the first cannot go on, nor can the others.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Class {
+pub(super) enum StallSet {
     /// Callers outside a run, and parked futures. They never stall.
     Outside,
     /// A queue's runs that have not been seen to lend their workers since their last poll.
@@ -48,7 +48,7 @@ pub(super) enum Class {
     Overtaking(u64),
 }
 
-impl Class {
+impl StallSet {
     /// For a waiter that is being polled.
     pub(super) fn of(run: Option<&RunLink>) -> Self {
         run.map_or(Self::Outside, |run| Self::WithWorker(run.origin().cohort.queue))
@@ -65,15 +65,15 @@ impl Class {
 }
 
 pub(super) struct Waiter {
-    pub(super) seat: Seat,
+    pub(super) registration: Registration,
     /// What it takes from the budget.
     pub(super) cost: u32,
-    pub(super) class: Class,
+    pub(super) stall_set: StallSet,
     pub(super) run: Option<RunLink>,
-    pub(super) stance: Stance,
-    /// Somebody has taken its turn while its run had no worker.
+    pub(super) state: WaitState,
+    /// Somebody has overtaken it while its run had no worker.
     pub(super) was_overtaken: bool,
-    /// Its class if its run turns out to have lent its worker.
+    /// Decides its stall set if its run turns out to have lent its worker.
     pub(super) is_overtaking: bool,
     /// `None` from its wake-up to its next poll.
     pub(super) waker: Option<Waker>,
@@ -82,7 +82,7 @@ pub(super) struct Waiter {
 impl Waiter {
     /// Whether it would go on if its queue gave it a worker.
     pub(super) fn lacks_worker(&self) -> bool {
-        self.stance != Stance::Away
+        self.state != WaitState::Blocked
             && self
                 .run
                 .as_ref()
@@ -90,7 +90,7 @@ impl Waiter {
     }
 
     pub(super) fn can_go_on(&self) -> bool {
-        self.stance != Stance::Away
+        self.state != WaitState::Blocked
             && self.run.as_ref().is_none_or(|run| run.status() != Status::Stalled)
     }
 }

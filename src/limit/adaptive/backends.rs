@@ -12,8 +12,8 @@ use crate::collections::addressed_map::{Address, AddressedMap};
 use crate::collections::wait_list::{WaiterId, Wakeups};
 use crate::context::{Heirs, RunLink};
 use crate::pace::adaptive::{Adaptive, Answer, Call, Tuner};
-use crate::ranked_line::{self, Attempt, Gate, Line, Seat, Stance, Step};
 use crate::time::Tick;
+use crate::wait_queue::{self, Attempt, Permission, Registration, Step, WaitQueue, WaitState};
 
 /// Where a backend's limit starts, within the bounds. It is the queue's default too.
 const START: usize = 8;
@@ -27,7 +27,7 @@ struct Backend {
     /// Those in line, and those that are about to join it.
     waiters: usize,
     /// There is one only while somebody is in it.
-    line: Option<Line>,
+    line: Option<WaitQueue>,
     /// The runs that hold a permit, by the serials of their calls.
     heirs: Heirs,
     overdue_drops: u8,
@@ -50,18 +50,14 @@ fn begin(tuner: &mut Tuner, heirs: &mut Heirs, run: Option<&RunLink>, now: Tick)
 
 /// What has to wait until the mutex is released.
 pub(super) struct Leftovers<K> {
-    line: ranked_line::Leftovers,
+    line: wait_queue::Deferred,
     raised: Wakeups,
     keys: Vec<K>,
 }
 
 impl<K> Default for Leftovers<K> {
     fn default() -> Self {
-        Self {
-            line: ranked_line::Leftovers::default(),
-            raised: Wakeups::default(),
-            keys: Vec::new(),
-        }
+        Self { line: wait_queue::Deferred::default(), raised: Wakeups::default(), keys: Vec::new() }
     }
 }
 
@@ -98,7 +94,7 @@ impl<K> Backends<K> {
     where
         K: Borrow<Q>,
     {
-        let status = |tuner: &Tuner, line: Option<&Line>| BackendStatus {
+        let status = |tuner: &Tuner, line: Option<&WaitQueue>| BackendStatus {
             limit_name: None,
             limit: tuner.limit(),
             in_flight: tuner.in_flight(),
@@ -143,7 +139,7 @@ impl<K> Backends<K> {
         now: Tick,
     ) -> Option<Call> {
         let backend = &mut *self.by_key[address];
-        let line = backend.line.as_ref().map(Line::lock);
+        let line = backend.line.as_ref().map(WaitQueue::lock);
         if now < backend.ready_at() || line.as_ref().is_some_and(|line| line.backlog().is_some()) {
             return None;
         }
@@ -164,7 +160,7 @@ impl<K> Backends<K> {
     pub(super) fn begin_or_stand(
         &mut self,
         address: Address,
-        seat: &mut Option<Seat>,
+        seat: &mut Option<Registration>,
         (attempt, waker): (&Attempt<'_>, &mut Option<Waker>),
         now: Tick,
         leftovers: &mut Leftovers<K>,
@@ -178,27 +174,27 @@ impl<K> Backends<K> {
         let own = seat.get_or_insert_with(|| {
             let place = self.next_place;
             self.next_place = place.next();
-            let seat = Seat {
+            let seat = Registration {
                 standing,
                 rank: line.offer(standing).rank(standing, place),
                 has_several_keys: false,
             };
-            line.enter(&seat);
+            line.register(&seat);
             seat
         });
         old.iter().for_each(|old| line.leave(old, &mut leftovers.line));
         let (stance, step) = if !line.is_next(own, attempt.run) {
-            (Stance::Behind, Step::WaitUntil { due: Tick::NEVER, keeps_worker: false })
+            (WaitState::Behind, Step::WaitUntil { due: Tick::NEVER, keeps_worker: false })
         } else if ready_at > now {
             let keeps_worker = line.was_overtaken(own) && !backend.tuner.is_in_outage();
-            (Stance::Next, Step::WaitUntil { due: ready_at, keeps_worker })
-        } else if attempt.gate == Gate::Open {
+            (WaitState::Next, Step::WaitUntil { due: ready_at, keeps_worker })
+        } else if attempt.permission == Permission::Granted {
             (
-                Stance::Next,
+                WaitState::Next,
                 Step::Done(begin(&mut backend.tuner, &mut backend.heirs, attempt.run, now)),
             )
         } else {
-            (attempt.gate.stance(), Step::AtGate)
+            (attempt.permission.wait_state(), Step::NeedsPermission)
         };
         line.set_full(!backend.tuner.has_room());
         if matches!(step, Step::Done(_)) {
@@ -206,7 +202,7 @@ impl<K> Backends<K> {
             backend.waiters -= 1;
         } else {
             let waker = waker.take().expect("each attempt brings a waker");
-            line.stand(own, 1, stance, (waker, attempt.run), &mut leftovers.line);
+            line.enqueue(own, 1, stance, (waker, attempt.run), &mut leftovers.line);
         }
         drop(line);
         self.settle(address, now, leftovers);
@@ -216,7 +212,7 @@ impl<K> Backends<K> {
     pub(super) fn cancel(
         &mut self,
         address: Address,
-        seat: Option<&Seat>,
+        seat: Option<&Registration>,
         now: Tick,
         leftovers: &mut Leftovers<K>,
     ) {
@@ -248,7 +244,7 @@ impl<K> Backends<K> {
         });
         backend.tuner.end(call, answer, now);
         backend.heirs.remove(call.serial());
-        if let Some(mut line) = backend.line.as_ref().map(Line::lock) {
+        if let Some(mut line) = backend.line.as_ref().map(WaitQueue::lock) {
             // In an outage the leader may then find that it has to wait for a probe, and sets its alarm.
             line.set_full(!backend.tuner.has_room());
             line.budget_changed(&mut leftovers.line);

@@ -19,9 +19,9 @@ use crate::collections::addressed_map::Address;
 use crate::context::{self, CallGate};
 use crate::explain::text::cut;
 use crate::pace::adaptive::{Answer, Call};
-use crate::ranked_line::{Attempt, Seat, Step, Wait};
 use crate::sync::Mutex;
 use crate::time::{Clock, Tick};
+use crate::wait_queue::{Attempt, Registration, Step, Wait};
 use crate::{Adaptive, ConfigError, DefaultHashBuilder, coop};
 
 /// A limit on the calls in flight to each backend, which finds itself by the rule of [`Adaptive`].
@@ -252,7 +252,7 @@ impl<K> fmt::Debug for AdaptiveLimit<K> {
 struct Waiter<'a, K> {
     shared: &'a Arc<Shared<K>>,
     address: Address,
-    seat: Option<Seat>,
+    seat: Option<Registration>,
     is_served: bool,
 }
 

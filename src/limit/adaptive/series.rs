@@ -1,7 +1,7 @@
 //! The series of a named adaptive limit.
 
 use crate::pace::adaptive::{Answer, Tuner};
-use crate::ranked_line::{Counter, Gauge, Reporter, WaitSeries};
+use crate::wait_queue::{Counter, Gauge, Reporter, WaitSeries};
 
 pub(super) struct Series {
     succeeded: Counter,

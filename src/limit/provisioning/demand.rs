@@ -54,7 +54,7 @@ impl Demand {
         self
     }
 
-    /// Sets the priority in line, in place of the run's. It takes no slot from a holder.
+    /// Sets the priority in the wait queue, in place of the run's. It takes no slot from a holder.
     pub fn priority(mut self, priority: Priority) -> Self {
         self.priority = Some(priority);
         self

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use super::demand::Demand;
 use super::listing::Listing;
-use super::names::{IfFull, KeyState, Names};
+use super::names::{IfFull, KeyState, NamedSlots};
 use super::permit::{AcquirePermit, Permit, WaitForPermit};
 use super::report::Holder;
 use super::ticket::Ticket;
@@ -32,7 +32,7 @@ use crate::coop::{Yield, spend_without_yielding};
 /// # #[tokio::main(flavor = "current_thread")] async fn main() {
 /// let limit = ProvisioningLimit::new(1);
 /// assert!(limit.admit("host-a").is_ok());
-/// let ticket = limit.admit("host-b").unwrap_err(); // Full, so host-b is now in line.
+/// let ticket = limit.admit("host-b").unwrap_err(); // Full, so host-b is now waiting.
 ///
 /// limit.release(&"host-a");
 /// let _turn = ticket.await;               // The slot is set aside for host-b,
@@ -64,29 +64,29 @@ use crate::coop::{Yield, spend_without_yielding};
 ///
 /// # Fairness
 ///
-/// Names and permits wait in one line, first in, first out unless a [`Demand`] or a queue says
-/// otherwise. A freed slot goes straight to the front, so no newcomer can take it first. It stays set
-/// aside until it is claimed or its waiter is dropped: a waiter that is kept but forgotten keeps a slot
-/// from the others.
+/// Keys and permits share one wait queue. It is first in, first out, unless a [`Demand`] or a work
+/// queue gives them priorities. A freed slot is set aside for the first waiter, so no newcomer can
+/// take it. As with tokio's `Semaphore`, it stays set aside until that waiter claims it or is
+/// dropped.
 ///
 /// # In a queue
 ///
-/// A limit knows the run that calls it.
+/// When a `WorkQueue`'s handler calls a limit, the two work together:
 ///
-/// - **The queue's order holds.** Waiters go by their run's priority, then by their tenant's share, then
-///   by age. A `Low` run counts as `Normal`, so that a list loses no place to newcomers, and a demand's
-///   own priority wins. A key that asks again in a more urgent run moves up.
+/// - **The queue's order holds.** Waiters go by their run's priority, then by their tenant's share,
+///   then by age. A `Low` run counts as `Normal`, so that a list loses no place to newcomers, and a
+///   demand's own priority wins. A key that asks again in a more urgent run moves up.
 /// - **A place [belongs to the key](Ticket#in-a-queue)**, and no slot is kept for one that cannot run.
 /// - **A [listing](Listing::finish) frees no slot** while the run that was admitted is alive.
 /// - **A holder's next run goes ahead of a backlog**, so that it can release its slot.
 pub struct ProvisioningLimit<K> {
-    pub(super) names: Arc<Names<K>>,
+    pub(super) names: Arc<NamedSlots<K>>,
 }
 
 impl<K> ProvisioningLimit<K> {
     /// A limit of `limit` slots. A limit of 0 admits nobody.
     pub fn new(limit: usize) -> Self {
-        Self { names: Arc::new(Names::new(None, limit)) }
+        Self { names: Arc::new(NamedSlots::new(None, limit)) }
     }
 
     /// As [`new`](Self::new), with a name of its own for metrics.
@@ -101,7 +101,7 @@ impl<K> ProvisioningLimit<K> {
     /// | `keylane_limit_holders` | [`in_use`](Self::in_use) |
     /// | `keylane_limit_waiters` | [`waiting`](Self::waiting) |
     pub fn named(name: &str, limit: usize) -> Self {
-        Self { names: Arc::new(Names::new(Some(name), limit)) }
+        Self { names: Arc::new(NamedSlots::new(Some(name), limit)) }
     }
 
     /// Waits for a slot without a name, which is freed when the permit is dropped.
@@ -110,12 +110,12 @@ impl<K> ProvisioningLimit<K> {
     ///
     /// # Fairness
     ///
-    /// The future joins the line at its first poll. It takes part in tokio's cooperative budget.
+    /// The future joins the wait queue at its first poll. It takes part in tokio's cooperative budget.
     ///
     /// # Cancel safety
     ///
-    /// Cancelling loses the place in line and nothing else. A slot that had been set aside for
-    /// this call passes on.
+    /// Cancelling loses the place in the wait queue and nothing else. A slot that had been set
+    /// aside for this call passes on.
     pub async fn acquire(&self) -> Permit {
         WaitForPermit::new(&self.names.slots).await
     }
@@ -161,7 +161,7 @@ impl<K> ProvisioningLimit<K> {
         self.names.slots.read(|scheduler| scheduler.in_use())
     }
 
-    /// How many keys and calls of [`acquire`](Self::acquire) are in line.
+    /// How many keys and calls of [`acquire`](Self::acquire) are waiting.
     pub fn waiting(&self) -> usize {
         self.names.slots.read(|scheduler| scheduler.waiting())
     }
@@ -195,12 +195,12 @@ impl<K> ProvisioningLimit<K> {
 impl<K: Hash + Eq> ProvisioningLimit<K> {
     /// Asks for a slot, which the key then holds until it is [released](Self::release).
     ///
-    /// A holder that asks again succeeds at once and takes no second slot. In a queue's handler the slot
-    /// is [tied to the run](Self#in-a-queue).
+    /// A holder that asks again succeeds at once and takes no second slot. In a queue's handler the
+    /// slot is [tied to the run](Self#in-a-queue).
     ///
     /// # Errors
     ///
-    /// If no slot is free, the key joins the line, or keeps the place that it has. Await the
+    /// If no slot is free, the key joins the wait queue, or keeps the place that it has. Await the
     /// [`Ticket`], or hand it to `Action::wait_for`, and then ask again.
     pub fn admit(&self, key: K) -> Result<(), Ticket<K>> {
         self.join(key, None)
@@ -209,11 +209,14 @@ impl<K: Hash + Eq> ProvisioningLimit<K> {
     #[inline]
     pub(super) fn join(&self, key: K, demand: Option<&Demand>) -> Result<(), Ticket<K>> {
         self.names.ask(key, demand, IfFull::Join).map_err(|reservation| {
-            Ticket::new(reservation.expect("a key that joins the line is given a reservation"))
+            Ticket::new(
+                reservation.expect("a key that joins the wait queue is given a reservation"),
+            )
         })
     }
 
-    /// As [`admit`](Self::admit), but it never joins the line. It never overtakes a waiter either.
+    /// As [`admit`](Self::admit), but it never joins the wait queue. It never overtakes a waiter
+    /// either.
     #[must_use = "the key holds a slot only if this is true"]
     pub fn try_admit(&self, key: K) -> bool {
         self.names.ask(key, None, IfFull::GiveUp).is_ok()
@@ -227,13 +230,13 @@ impl<K: Hash + Eq> ProvisioningLimit<K> {
     ///
     /// # Fairness
     ///
-    /// A key that is released while it waits here joins the line again, at the back. The call takes
-    /// part in tokio's cooperative budget, and yields before it joins if that is spent.
+    /// A key that is released while it waits here joins the wait queue again, at the back. The call
+    /// takes part in tokio's cooperative budget, and yields before it joins if that is spent.
     ///
     /// # Cancel safety
     ///
-    /// A cancelled call has taken no slot. It loses the place in line, as a dropped [`Ticket`]
-    /// does.
+    /// A cancelled call has taken no slot. It loses the place in the wait queue, as a dropped
+    /// [`Ticket`] does.
     pub async fn wait_for_slot(&self, key: K)
     where
         K: Clone,
@@ -257,7 +260,7 @@ impl<K: Hash + Eq> ProvisioningLimit<K> {
         spend_without_yielding();
     }
 
-    /// Frees the key's slot, or its place in line, and says whether it had either.
+    /// Frees the key's slot, or its place in the wait queue, and says whether it had either.
     ///
     /// The tickets of a waiting key resolve, and a [failure](Self::fail) of the key is cleared. A
     /// [`Listing`] that has already begun, or begins within its grace, will not adopt the key, even
@@ -272,7 +275,7 @@ impl<K: Hash + Eq> ProvisioningLimit<K> {
 
     /// Counts an operation that is already in flight, even past the limit.
     ///
-    /// A holder takes no second slot. A waiting key leaves the line with the demand that it waited
+    /// A holder takes no second slot. A waiting key leaves the wait queue with the demand that it waited
     /// with, and its tickets resolve.
     pub fn adopt(&self, key: K) {
         self.names.adopt(key, None);
@@ -280,8 +283,9 @@ impl<K: Hash + Eq> ProvisioningLimit<K> {
 
     /// Whether the key holds a slot. One that is set aside is not held until the key asks again.
     ///
-    /// This is no asking to a [`Listing`]. In a queue's handler, it tells the queue that its key holds a
-    /// slot which was adopted.
+    /// A [`Listing`] does not count this as a request for the slot. Called in a queue's handler, it
+    /// tells the queue that the key holds a slot, so that the key's runs go ahead of a backlog even
+    /// if that slot was adopted.
     pub fn holds<Q>(&self, key: &Q) -> bool
     where
         K: Borrow<Q>,

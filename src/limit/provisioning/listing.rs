@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::demand::Demand;
-use super::names::{KeyState, Names};
+use super::names::{KeyState, NamedSlots};
 use crate::collections::wait_list::Wakeups;
 use crate::limit::registry::{Listed, Stamp};
 
@@ -18,12 +18,12 @@ use crate::limit::registry::{Listed, Stamp};
 /// each key that is released.
 #[must_use = "a listing changes nothing until it is finished"]
 pub struct Listing<K> {
-    names: Arc<Names<K>>,
+    names: Arc<NamedSlots<K>>,
     began: Stamp,
 }
 
 impl<K> Listing<K> {
-    pub(super) fn begin(names: &Arc<Names<K>>) -> Self {
+    pub(super) fn begin(names: &Arc<NamedSlots<K>>) -> Self {
         let mut keys = names.keys.lock();
         let began = keys.registry.open_listing(names.now());
         *names.timeline.latest_listing.lock() = began;
@@ -63,7 +63,7 @@ impl<K: Hash + Eq> Listing<K> {
         grace: Duration,
         demand_of: impl Fn(&T) -> Option<&Demand>,
     ) {
-        let Names { keys, slots, hasher, .. } = &*self.names;
+        let NamedSlots { keys, slots, hasher, .. } = &*self.names;
         let mut listed: Vec<_> =
             in_flight.into_iter().map(|(key, report)| Listed::new(hasher, key, report)).collect();
         let mut removed = Vec::new();
@@ -74,6 +74,7 @@ impl<K: Hash + Eq> Listing<K> {
         }
         let now = self.names.now();
         slots
+            // Adoptions and evictions are one step, or a newcomer could take a slot in between.
             .change(&mut wakeups, |scheduler, wakeups| {
                 // A key's `Eq` may panic part of the way through, and must leave no waiter stranded.
                 let adopted = catch_unwind(AssertUnwindSafe(|| {

@@ -1,4 +1,9 @@
 //! The keys that hold a slot, wait for one, or have failed.
+//!
+//! A key's record and the scheduler change under one hold of the keys' mutex, so they always agree,
+//! with one exception: a queue can end a waiter through a waker that cannot reach the keys. Its
+//! record then stays until the next release, listing or dropped ticket, and its id finds no waiter
+//! meanwhile.
 
 use std::borrow::Borrow;
 use std::hash::{BuildHasher, Hash};
@@ -20,7 +25,7 @@ use crate::time::{Clock, Tick};
 /// The mutex of `keys` is taken before that of `slots`, and a run's link is asked for before either.
 ///
 /// Wakers and removed keys are declared before the guard of `keys`, and so outlive it.
-pub(super) struct Names<K> {
+pub(super) struct NamedSlots<K> {
     pub(super) keys: Mutex<KnownKeys<K>>,
     pub(super) slots: Arc<SharedSlots>,
     pub(super) hasher: DefaultHashBuilder,
@@ -33,9 +38,9 @@ pub(super) struct KnownKeys<K> {
 }
 
 pub(super) enum KeyState {
-    /// In line, or with a slot set aside. The place may also have been abandoned a moment ago.
+    /// Waiting, or with a slot set aside. The waiter may also have been abandoned a moment ago.
     Waiting {
-        place: WaiterId,
+        waiter_id: WaiterId,
         since: Tick,
     },
     Holding {
@@ -58,11 +63,11 @@ impl KeyState {
             demand.into_iter().for_each(|demand| scheduler.restate(grant, demand));
             return Self::Holding { since: *since, grant: grant.take(), runs: runs.take() };
         }
-        let grant = scheduler.adopt(before.and_then(|it| it.place()), demand, wakeups);
+        let grant = scheduler.adopt(before.and_then(|it| it.waiter_id()), demand, wakeups);
         Self::Holding { since: now, grant, runs: None }
     }
 
-    /// Gives up the slot or the place, and says whether there was one.
+    /// Frees the slot or removes the waiter, and says whether there was one.
     #[inline(always)]
     fn end(&self, scheduler: &mut Scheduler, wakeups: &mut Wakeups) -> bool {
         match self {
@@ -71,13 +76,13 @@ impl KeyState {
                 runs.iter().for_each(|runs| runs.release(scheduler));
                 true
             }
-            Self::Waiting { place, .. } => scheduler.dismiss(*place, wakeups),
+            Self::Waiting { waiter_id, .. } => scheduler.dismiss(*waiter_id, wakeups),
         }
     }
 
-    pub(super) fn place(&self) -> Option<WaiterId> {
+    pub(super) fn waiter_id(&self) -> Option<WaiterId> {
         match *self {
-            Self::Waiting { place, .. } => Some(place),
+            Self::Waiting { waiter_id, .. } => Some(waiter_id),
             Self::Holding { .. } => None,
         }
     }
@@ -85,12 +90,14 @@ impl KeyState {
 
 impl<K> KnownKeys<K> {
     #[inline]
-    fn waiting_at(&self, hash: u64, place: WaiterId) -> Option<Position> {
-        self.registry.members.find_by_value(hash, |record| record.value.place() == Some(place))
+    fn waiting_at(&self, hash: u64, waiter_id: WaiterId) -> Option<Position> {
+        self.registry
+            .members
+            .find_by_value(hash, |record| record.value.waiter_id() == Some(waiter_id))
     }
 
-    /// Removes the keys whose places had no ticket left, and have gone with their links. A queue reports
-    /// that through a waker, which cannot reach keys of a type that may not be `Send`.
+    /// Removes the keys whose waiters had no ticket left, and have gone with their links. A queue
+    /// reports that through a waker, which cannot reach keys of a type that may not be `Send`.
     #[inline]
     pub(super) fn forget_abandoned(&mut self, scheduler: &mut Scheduler, removed: &mut Vec<K>) {
         if !scheduler.abandoned.is_empty() {
@@ -99,9 +106,9 @@ impl<K> KnownKeys<K> {
     }
 
     #[cold]
-    fn forget(&mut self, places: Vec<(u64, WaiterId)>, removed: &mut Vec<K>) {
-        for (hash, place) in places {
-            if let Some(member) = self.waiting_at(hash, place) {
+    fn forget(&mut self, waiter_ids: Vec<(u64, WaiterId)>, removed: &mut Vec<K>) {
+        for (hash, waiter_id) in waiter_ids {
+            if let Some(member) = self.waiting_at(hash, waiter_id) {
                 removed.push(self.registry.members.remove(member).0);
             }
         }
@@ -114,12 +121,12 @@ pub(super) enum IfFull {
     GiveUp,
 }
 
-/// Keeps a key's place in line, or the slot that was set aside for it.
+/// Keeps a key's waiter, or the slot that was set aside for it.
 ///
-/// Places are never reused, so a reservation that outlives its place affects nothing.
+/// Ids are never reused, so a reservation that outlives its waiter affects nothing.
 pub(super) struct Reservation<K> {
-    pub(super) names: Arc<Names<K>>,
-    pub(super) place: WaiterId,
+    pub(super) names: Arc<NamedSlots<K>>,
+    pub(super) waiter_id: WaiterId,
     pub(super) handle: Handle,
     hash: u64,
 }
@@ -128,10 +135,10 @@ impl<K> Drop for Reservation<K> {
     fn drop(&mut self) {
         let (mut wakeups, mut removed, mut waker);
         let mut keys = self.names.keys.lock();
-        let Some(member) = keys.waiting_at(self.hash, self.place) else { return };
+        let Some(member) = keys.waiting_at(self.hash, self.waiter_id) else { return };
         (wakeups, removed, waker) = (Wakeups::default(), Vec::new(), None);
         self.names.slots.change(&mut wakeups, |scheduler, _| {
-            if scheduler.drop_handle(self.place, self.handle, &mut waker) {
+            if scheduler.drop_handle(self.waiter_id, self.handle, &mut waker) {
                 removed.push(keys.registry.members.remove(member).0);
             }
             keys.forget_abandoned(scheduler, &mut removed);
@@ -139,7 +146,7 @@ impl<K> Drop for Reservation<K> {
     }
 }
 
-impl<K> Names<K> {
+impl<K> NamedSlots<K> {
     pub(super) fn new(name: Option<&str>, limit: usize) -> Self {
         let keys = KnownKeys { registry: Registry::default(), failed: HashedMap::default() };
         let timeline = Timeline { clock: Clock::new(), latest_listing: Mutex::new(Stamp::START) };
@@ -160,25 +167,25 @@ impl<K> Names<K> {
     pub(super) fn check_invariants(&self) {
         let keys = self.keys.lock();
         keys.registry.check_invariants();
-        let (mut places, mut grants) = (Vec::new(), Vec::new());
+        let (mut waiter_ids, mut grants) = (Vec::new(), Vec::new());
         for (_, record) in keys.registry.members.iter() {
             match &record.value {
-                KeyState::Waiting { place, .. } => places.push(*place),
+                KeyState::Waiting { waiter_id, .. } => waiter_ids.push(*waiter_id),
                 KeyState::Holding { grant, .. } => grants.push(grant),
             }
         }
-        places.sort_unstable();
+        waiter_ids.sort_unstable();
         self.slots.read(|scheduler| {
             let mut known = scheduler.check_invariants(&grants);
-            let abandoned = scheduler.abandoned.iter().map(|&(_, place)| place);
-            known.extend(abandoned.filter(|place| places.binary_search(place).is_ok()));
+            let abandoned = scheduler.abandoned.iter().map(|&(_, waiter_id)| waiter_id);
+            known.extend(abandoned.filter(|waiter_id| waiter_ids.binary_search(waiter_id).is_ok()));
             known.sort_unstable();
-            assert_eq!(known, places, "the line and the registry name different keys");
+            assert_eq!(known, waiter_ids, "the wait queue and the registry name different keys");
             assert_eq!(scheduler.failures().0, keys.failed.len(), "the failures are miscounted");
         });
     }
 
-    /// The state that a key has after asking, or `None` if it is refused and has no place.
+    /// The state that a key has after asking, or `None` if it is refused and does not wait.
     #[inline(never)]
     fn ask_scheduler(
         &self,
@@ -188,22 +195,23 @@ impl<K> Names<K> {
         now: Tick,
         wakeups: &mut Wakeups,
     ) -> Option<KeyState> {
-        let again = before.and_then(|(place, since)| {
-            Some((scheduler.ask_again(place, request, wakeups)?, since))
+        let again = before.and_then(|(waiter_id, since)| {
+            Some((scheduler.ask_again(waiter_id, request, wakeups)?, since))
         });
         match again.unwrap_or_else(|| (scheduler.ask(request, wakeups), now)) {
             (Answer::Granted(grant), _) => {
                 Some(KeyState::Holding { since: now, grant, runs: None })
             }
-            (Answer::InLine(place), since) => {
-                request.run.into_iter().for_each(|run| self.slots.link(scheduler, place, run));
-                Some(KeyState::Waiting { place, since })
+            (Answer::Queued(waiter_id), since) => {
+                request.run.into_iter().for_each(|run| self.slots.link(scheduler, waiter_id, run));
+                Some(KeyState::Waiting { waiter_id, since })
             }
             (Answer::Refused, _) => None,
         }
     }
 
-    /// Ties a holder to the run that has asked, and returns the place of a key that is no holder.
+    /// Ties a holder to the run that has asked. For a key that waits, it returns the id of its
+    /// waiter.
     #[inline(always)]
     fn note_run(
         &self,
@@ -214,23 +222,24 @@ impl<K> Names<K> {
         if let (KeyState::Holding { runs, .. }, Some(run)) = (&mut *state, run) {
             runs.get_or_insert_default().admit(run, &self.timeline, &self.slots, wakeups);
         }
-        state.place()
+        state.waiter_id()
     }
 
     #[inline]
     fn reserve(
         self: &Arc<Self>,
         hash: u64,
-        place: Option<WaiterId>,
+        waiter_id: Option<WaiterId>,
         waits: bool,
     ) -> Result<(), Option<Reservation<K>>> {
-        let (Some(place), handle) = (place, Handle::Pending(None)) else { return Ok(()) };
-        Err(waits.then(|| Reservation { names: Arc::clone(self), place, handle, hash }))
+        let (Some(waiter_id), handle) = (waiter_id, Handle::Pending(None)) else { return Ok(()) };
+        Err(waits.then(|| Reservation { names: Arc::clone(self), waiter_id, handle, hash }))
     }
 }
 
-impl<K: Hash + Eq> Names<K> {
-    /// `Ok` if the key now holds a slot. A refusal has a reservation if the key was to join the line.
+impl<K: Hash + Eq> NamedSlots<K> {
+    /// `Ok` if the key now holds a slot. A refusal has a reservation if the key was to join the
+    /// wait queue.
     #[inline]
     pub(super) fn ask(
         self: &Arc<Self>,
@@ -260,10 +269,10 @@ impl<K: Hash + Eq> Names<K> {
                 }
             });
             let mut state = state.ok_or(None)?;
-            let place = self.note_run(&mut state, run, &mut wakeups);
+            let waiter_id = self.note_run(&mut state, run, &mut wakeups);
             registry.insert(hash, key, state, now);
             drop(keys);
-            let reservation = self.reserve(hash, place, waits);
+            let reservation = self.reserve(hash, waiter_id, waits);
             drop(wakeups);
             return reservation;
         };
@@ -273,9 +282,15 @@ impl<K: Hash + Eq> Names<K> {
             (KeyState::Holding { grant, .. }, Some(demand)) => {
                 self.slots.change(&mut wakeups, |scheduler, _| scheduler.restate(grant, demand));
             }
-            (&mut KeyState::Waiting { place, since }, _) => {
+            (&mut KeyState::Waiting { waiter_id, since }, _) => {
                 let state = self.slots.change(&mut wakeups, |scheduler, wakeups| {
-                    self.ask_scheduler(scheduler, Some((place, since)), &request(), now, wakeups)
+                    self.ask_scheduler(
+                        scheduler,
+                        Some((waiter_id, since)),
+                        &request(),
+                        now,
+                        wakeups,
+                    )
                 });
                 let Some(state) = state else {
                     let _removed = registry.members.remove(member);
@@ -285,10 +300,10 @@ impl<K: Hash + Eq> Names<K> {
                 *known = state;
             }
         }
-        let place = self.note_run(known, run, &mut wakeups);
+        let waiter_id = self.note_run(known, run, &mut wakeups);
         drop(keys);
-        let reservation = self.reserve(hash, place, waits);
-        // A panic in a drop after the return would leak the return value, and so the place.
+        let reservation = self.reserve(hash, waiter_id, waits);
+        // A panic in a drop after the return would leak the return value, and so the waiter.
         drop(wakeups);
         drop(key);
         reservation
@@ -365,6 +380,8 @@ impl<K: Hash + Eq> Names<K> {
             keys.failed.insert(hash, key, ());
         }
         self.slots.change(&mut wakeups, |scheduler, wakeups| {
+            // In the same step as the release, or a waiter could get the slot of the failure that
+            // halts.
             scheduler.set_failures(keys.failed.len());
             if let Some((_, state)) = &member {
                 state.end(scheduler, wakeups);

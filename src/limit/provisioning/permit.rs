@@ -51,7 +51,8 @@ impl Permit {
     }
 }
 
-/// Asks afresh after a first try has failed. The caller may rank ahead of those who wait.
+/// Asks again after a first try has failed. A slot may have been released since, or the caller may
+/// rank ahead of those who wait. The check and the joining are one step, so no release is missed.
 #[inline(never)]
 fn ask(slots: &SharedSlots, waits: bool, wakeups: &mut Wakeups) -> Answer {
     let run = context::run_link();
@@ -93,14 +94,14 @@ debug_as_name!(AcquirePermit);
 pub(super) struct WaitForPermit<S: Borrow<Arc<SharedSlots>>> {
     slots: S,
     progress: Progress,
-    /// Yielding comes last, so that it cannot cost the place in line.
+    /// Yielding comes last, so that it cannot cost the place in the wait queue.
     budget: Yield,
 }
 
 #[derive(Clone, Copy)]
 enum Progress {
     New,
-    InLine(WaiterId, Handle),
+    Queued(WaiterId, Handle),
     Granted,
     Resolved,
 }
@@ -113,7 +114,7 @@ impl<S: Borrow<Arc<SharedSlots>>> WaitForPermit<S> {
 
     fn join(&mut self, wakeups: &mut Wakeups) {
         self.progress = match ask(self.slots.borrow(), true, wakeups) {
-            Answer::InLine(place) => Progress::InLine(place, Handle::Pending(None)),
+            Answer::Queued(waiter_id) => Progress::Queued(waiter_id, Handle::Pending(None)),
             _ => Progress::Granted,
         };
     }
@@ -121,24 +122,29 @@ impl<S: Borrow<Arc<SharedSlots>>> WaitForPermit<S> {
     /// Claims the slot if one was set aside, and otherwise has `cx` woken when one is.
     #[inline(never)]
     fn stay(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        let Progress::InLine(place, mut handle) = self.progress else { return Poll::Ready(()) };
+        let Progress::Queued(waiter_id, mut handle) = self.progress else { return Poll::Ready(()) };
         let (slots, progress) = (self.slots.borrow(), &mut self.progress);
-        context::run_link().inspect(|run| slots.follow_standing(place, run));
+        context::run_link().inspect(|run| slots.follow_standing(waiter_id, run));
         // A run that is told that it needs no other run is woken if that stops being so.
-        let is_hopeful = Cell::new(false);
+        let awaits_permit = Cell::new(false);
         let blocker = || {
-            is_hopeful.set(!slots.read(|scheduler| scheduler.needs_a_run()));
-            slots.blocker(place, !is_hopeful.get())
+            awaits_permit.set(!slots.read(|scheduler| scheduler.needs_a_run()));
+            slots.blocker(waiter_id, !awaits_permit.get())
         };
         context::poll_wait(cx, blocker, |cx| {
             let mut waker = Some(cx.waker().clone());
             slots.change(&mut Wakeups::default(), |scheduler, wakeups| {
-                if scheduler.poll_permit(place, &mut handle, &mut waker, is_hopeful.get(), wakeups)
-                {
+                if scheduler.poll_permit(
+                    waiter_id,
+                    &mut handle,
+                    &mut waker,
+                    awaits_permit.get(),
+                    wakeups,
+                ) {
                     *progress = Progress::Granted;
                     Poll::Ready(())
                 } else {
-                    *progress = Progress::InLine(place, handle);
+                    *progress = Progress::Queued(waiter_id, handle);
                     Poll::Pending
                 }
             })
@@ -159,7 +165,7 @@ impl<S: Borrow<Arc<SharedSlots>> + Unpin> Future for WaitForPermit<S> {
                 self.join(&mut Wakeups::default());
                 ready!(self.stay(cx));
             }
-            Progress::InLine(..) => ready!(self.stay(cx)),
+            Progress::Queued(..) => ready!(self.stay(cx)),
             Progress::Granted => {}
             Progress::Resolved => panic!("a permit's future was polled after it had resolved"),
         }
@@ -174,9 +180,9 @@ impl<S: Borrow<Arc<SharedSlots>>> Drop for WaitForPermit<S> {
     fn drop(&mut self) {
         let slots = self.slots.borrow();
         match self.progress {
-            Progress::InLine(place, handle) => {
+            Progress::Queued(waiter_id, handle) => {
                 let mut waker = None;
-                slots.change_and_wake(|it| it.drop_handle(place, handle, &mut waker));
+                slots.change_and_wake(|it| it.drop_handle(waiter_id, handle, &mut waker));
             }
             Progress::Granted => drop(Permit { slots: Arc::clone(slots), heir: None }),
             Progress::New | Progress::Resolved => {}

@@ -1,8 +1,9 @@
 //! What a limit knows of a holder's runs.
 //!
-//! A run that was admitted may take any time to reach the backend, so no listing says anything about its
-//! slot until it has ended. Its end is stamped by a waker, which cannot reach the keys. Until that waker
-//! has run, the run counts as alive, so a listing that races the end of a run frees nothing.
+//! A run that was admitted may take any time to reach the backend, so no listing says anything
+//! about its slot until it has ended. Its end is stamped by a waker, which cannot reach the keys.
+//! Until that waker has run, the run counts as alive, so a listing that races the end of a run
+//! frees nothing.
 
 use std::sync::{Arc, Weak};
 use std::task::Wake;
@@ -78,7 +79,8 @@ impl Runs {
         let end = Arc::new(end);
         self.asked.reserve_exact(1);
         self.asked.push((end.clone(), run.watch(end.clone().into())));
-        // A parked future can ask too, and its run has already ended.
+        // Checked after subscribing, so that an end in between is not missed. A parked future can
+        // ask too, and its run has already ended.
         end.note_if_ended(wakeups);
     }
 
@@ -88,8 +90,8 @@ impl Runs {
         self.asked.iter().for_each(|(end, _)| scheduler.remove_heir(end.heir));
     }
 
-    /// Notes that a run has found the slot held. That is no asking, and the run may be another key's, so
-    /// it does not displace a run that was admitted.
+    /// Notes that a run has found the slot held. That is no request for it, and the run may be that
+    /// of another key, so it does not displace a run that was admitted.
     pub(super) fn look(&mut self, run: &RunLink) {
         if self.asked.is_empty() {
             self.hold = Some(run.hold());

@@ -31,16 +31,18 @@ use crate::explain::ScopeUsage;
 /// assert!(why.to_string().ends_with(r#"whose zone "west-a" has 1 of 1 in use"#));
 /// ```
 ///
-/// - **Order.** Priority comes first, then [a tenant's share](Self#in-a-queue), then age. In any one scope, and in the whole limit, a lower
-///   priority is passed over at most 9 times in a row: its oldest waiter then goes before all.
-/// - **Who holds up whom.** A waiter meets its scopes in the order of their present caps, smallest first,
-///   and the whole limit last. It keeps later waiters from those up to the first that it lacks, and
-///   from no other. So nobody starves, however heavy, while holders keep releasing. Choose units in
-///   which a scope has a smaller cap than the one around it, or a full zone holds up its region.
+/// - **Order.** Priority comes first, then [a tenant's share](Self#in-a-queue), then age. In any
+///   one scope, and in the whole limit, a lower priority is passed over at most 9 times in a row.
+///   Its oldest waiter then goes first.
+/// - **Who holds up whom.** A waiter is checked against its scopes from the smallest cap to the
+///   largest, and then against the whole limit. It holds up later waiters at each of those up to
+///   the first that is full, and nowhere else. So even a heavy demand is served, as long as holders
+///   keep releasing. Give a zone a smaller cap than its region, so that a waiter for a full zone
+///   holds up only that zone.
 /// - **A demand larger than a cap** waits, since caps change, and holds up nobody.
 ///   [`explain`](Self::explain) says so.
-/// - **Lowering a cap** takes no slot from a holder, and adoption may pass any cap. After either, a slot
-///   that was set aside is claimed only if it still fits.
+/// - **Lowering a cap** takes no slot from a holder, and adoption may pass any cap. After either, a
+///   slot that was set aside is claimed only if it still fits.
 /// - **Cost.** Asking and releasing take logarithmic time for each waiter that they move, which is
 ///   a few where scopes nest or stand side by side. Where demands overlap in a chain, as hosts 1 and
 ///   2, 2 and 3 and so on, one release can move the whole chain. A new cap or a change of turn
@@ -70,20 +72,21 @@ impl<K> ProvisioningLimit<K> {
 
     /// Caps how many scopes of this kind are in use at once: 1 means one zone at a time.
     ///
-    /// Scopes take turns, in the order of their first waiters. A turn lets in everybody who has
-    /// asked for the scope by its first release with a rival waiting, so a zone is finished before
-    /// the next begins, and a zone whose work never ends still makes way. A waiter of a higher
-    /// priority in another scope ends the turn early. Keys that name no scope of the kind are not
-    /// affected, so leave the zone out of a repair that must take the next free slot.
+    /// Scopes take turns, in the order of their first waiters. A scope's turn admits all its
+    /// waiters, and accepts new ones until it has a release while another scope waits. So a zone is
+    /// finished before the next begins, and a zone whose work never ends cannot starve the others.
+    /// A waiter of a higher priority in another scope ends the turn early. Keys that name no scope
+    /// of the kind are not affected, so leave the zone out of a repair that must take the next free
+    /// slot.
     ///
-    /// A scope keeps its turn while it has holders or waiters of that turn: through a pause, a halt, a
-    /// limit of 0 and a full group, and while its waiters lack room elsewhere. A key keeps no turn from
-    /// another scope if it backs off, is too large for a cap, or its group is full of runs that await a slot.
-    /// While more scopes have holders
-    /// than the cap allows, none of them admits anybody.
+    /// A scope keeps its turn while it has holders, or waiters that belong to that turn. That also
+    /// holds during a pause, a halt or a limit of 0, and while those waiters lack room elsewhere or
+    /// their group is full. A waiter does not count if it is backing off, is too large for a cap,
+    /// or its group is full of runs that await a slot. While more scopes have holders than the cap
+    /// allows, none of them admits anybody.
     ///
-    /// Several kinds can take turns at once. The kind with fewer scopes changes more slowly, so a zone is
-    /// finished rack by rack.
+    /// Several kinds can take turns at once. The kind with fewer scopes changes more slowly, so a
+    /// zone is finished rack by rack.
     ///
     /// ```
     /// use keylane::{Demand, ProvisioningLimit};
@@ -117,9 +120,9 @@ impl<K> ProvisioningLimit<K> {
     ///
     /// A waiter that asks with another demand has that one from now on, and keeps its age.
     ///
-    /// A holder keeps what it was given, and also counts from now on in the scopes of each kind that it
-    /// had not named, even past their caps. One that had a plain slot, as after a plain
-    /// [`finish`](crate::Listing::finish), takes the weight too.
+    /// A key that already holds a slot keeps it. If the demand names a kind of scope that the key
+    /// did not, it counts in those scopes from now on, even past their caps. If it held a plain
+    /// slot, as after [`finish`](crate::Listing::finish), it takes the demand's weight too.
     ///
     /// # Errors
     ///
@@ -149,8 +152,8 @@ impl<K> ProvisioningLimit<K> {
         self.wait(key, demand.unless_plain()).await;
     }
 
-    /// As [`adopt`](Self::adopt), for a demand. To a holder it does what [`admit_with`](Self::admit_with)
-    /// does.
+    /// As [`adopt`](Self::adopt), for a demand. To a holder it does what
+    /// [`admit_with`](Self::admit_with) does.
     pub fn adopt_with(&self, key: K, demand: Demand)
     where
         K: Hash + Eq,

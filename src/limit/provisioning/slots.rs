@@ -23,13 +23,13 @@ impl SharedSlots {
         Self { name: name.map(Box::from), state: Mutex::new((scheduler, gauges)) }
     }
 
-    /// For whatever leaves the counts and the lines as they are.
+    /// For whatever changes no count and moves no waiter.
     #[inline]
     pub(super) fn read<R>(&self, read: impl FnOnce(&mut Scheduler) -> R) -> R {
         read(&mut self.state.lock().0)
     }
 
-    /// Makes a change, and then hands whatever is free to those in line.
+    /// Makes a change, and then offers whatever is free to the waiters.
     #[inline(always)]
     pub(super) fn change<R>(
         &self,
@@ -38,8 +38,8 @@ impl SharedSlots {
     ) -> R {
         let (scheduler, gauges) = &mut *self.state.lock();
         let result = change(scheduler, wakeups);
-        if !scheduler.is_at_rest() {
-            scheduler.hand_out(wakeups);
+        if !scheduler.is_idle() {
+            scheduler.dispatch(wakeups);
         }
         if scheduler.has_heirs() {
             scheduler.lend_to_heir(wakeups);
@@ -71,39 +71,39 @@ impl SharedSlots {
         self.change(&mut Wakeups::default(), |scheduler, _| change(scheduler))
     }
 
-    /// Within a change, has the waiter at `place` follow what a queue says of its key.
+    /// Has a waiter follow what a queue says of its key. Call it within a change.
     pub(super) fn link(
         self: &Arc<Self>,
         scheduler: &mut Scheduler,
-        place: WaiterId,
+        waiter_id: WaiterId,
         run: &RunLink,
     ) {
-        let on_change = || Waker::from(Arc::new(FollowLink(Arc::downgrade(self), place)));
-        scheduler.link(place, run, on_change);
+        let on_change = || Waker::from(Arc::new(FollowLink(Arc::downgrade(self), waiter_id)));
+        scheduler.link(waiter_id, run, on_change);
     }
 
-    /// For a future that waits at `place`, and may be polled because its run's standing has improved.
-    pub(super) fn follow_standing(&self, place: WaiterId, run: &RunLink) {
+    /// Moves a waiter up if the standing of its run has improved.
+    pub(super) fn follow_standing(&self, waiter_id: WaiterId, run: &RunLink) {
         if run.standing() != run.origin().standing {
-            self.change_and_wake(|scheduler| scheduler.follow_standing(place, run));
+            self.change_and_wake(|scheduler| scheduler.follow_standing(waiter_id, run));
         }
     }
 
-    /// What a future that waits at `place` tells its queue.
-    pub(super) fn blocker(self: &Arc<Self>, place: WaiterId, needs_a_run: bool) -> Blocker {
-        Blocker::Line { line: Arc::<Self>::downgrade(self), place, needs_a_run }
+    /// What the future of this waiter tells its queue.
+    pub(super) fn blocker(self: &Arc<Self>, waiter_id: WaiterId, needs_a_run: bool) -> Blocker {
+        Blocker::Line { line: Arc::<Self>::downgrade(self), place: waiter_id, needs_a_run }
     }
 }
 
 impl Line for SharedSlots {
-    fn holdup(&self, place: WaiterId) -> Option<Holdup> {
+    fn holdup(&self, waiter_id: WaiterId) -> Option<Holdup> {
         let ((reason, ahead), waiting) =
-            self.read(|it| Some((it.explain(place)?, it.waiting())))?;
+            self.read(|it| Some((it.explain(waiter_id)?, it.waiting())))?;
         Some(reason.into_holdup(self.name.as_deref(), ahead + 1, waiting))
     }
 
-    fn cause(&self, place: WaiterId) -> Option<Cause> {
-        Some(self.read(|scheduler| scheduler.cause(place))?.0)
+    fn cause(&self, waiter_id: WaiterId) -> Option<Cause> {
+        Some(self.read(|scheduler| scheduler.cause(waiter_id))?.0)
     }
 }
 

@@ -39,20 +39,20 @@ pub struct LimitSnapshot<K> {
     pub blocking_scopes: Vec<ScopeUsage>,
     /// The keys that have held a slot the longest.
     pub longest_holding: Vec<Holder<K>>,
-    /// The keys that have been in line the longest.
+    /// The keys that have been waiting the longest.
     pub longest_waiting: Vec<WaitingKey<K>>,
     /// Some of the keys that have failed. [`ProvisioningLimit::failed`] gives all.
     pub failed: Vec<K>,
 }
 
-/// A key in line, in a [`LimitSnapshot`].
+/// A key in the wait queue, in a [`LimitSnapshot`].
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct WaitingKey<K> {
     /// The name that it asked under.
     pub key: K,
-    /// How long ago it joined the line.
+    /// How long ago it joined the wait queue.
     #[cfg_attr(feature = "serde", serde(with = "crate::explain::seconds"))]
     pub age: Duration,
     /// Why it has no slot.
@@ -72,7 +72,7 @@ impl<K> ProvisioningLimit<K> {
     {
         let hash = self.names.hasher.hash_one(key);
         let members = &self.names.keys.lock().registry.members;
-        self.names.slots.holdup(members[members.find(hash, key)?].value.place()?)
+        self.names.slots.holdup(members[members.find(hash, key)?].value.waiter_id()?)
     }
 
     /// Counts the waiting keys by cause, and picks out the keys and scopes that stand out.
@@ -104,10 +104,10 @@ impl<K> ProvisioningLimit<K> {
                 for (key, record) in part {
                     match record.value {
                         KeyState::Holding { since, .. } => holders.offer(Reverse(since), key),
-                        KeyState::Waiting { place, since } => {
-                            let Some(stop) = scheduler.cause(place) else { continue };
+                        KeyState::Waiting { waiter_id, since } => {
+                            let Some(stop) = scheduler.cause(waiter_id) else { continue };
                             stops.push(stop);
-                            waiters.offer(Reverse((place, since)), key);
+                            waiters.offer(Reverse((waiter_id, since)), key);
                         }
                     }
                 }
@@ -129,8 +129,12 @@ impl<K> ProvisioningLimit<K> {
 
         let now = self.names.now();
         let holders = holders.finish().map(|(since, key)| Holder { key, age: now.since(since.0) });
-        let waiters = waiters.finish().filter_map(|(Reverse((place, since)), key)| {
-            Some(WaitingKey { key, age: now.since(since), holdup: self.names.slots.holdup(place)? })
+        let waiters = waiters.finish().filter_map(|(Reverse((waiter_id, since)), key)| {
+            Some(WaitingKey {
+                key,
+                age: now.since(since),
+                holdup: self.names.slots.holdup(waiter_id)?,
+            })
         });
         LimitSnapshot {
             name: self.names.slots.name.as_deref().map(cut),

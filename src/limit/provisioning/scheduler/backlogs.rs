@@ -1,4 +1,5 @@
-//! Everybody who waits, by tenant and priority. It gives a waiter its rank and its number in line.
+//! All waiters by tenant and priority. This gives a newcomer its rank, and `explain` a waiter's
+//! position.
 //!
 //! Among the waiters of one tenant and priority, the order of the ranks is that of the ages. A waiter
 //! that comes from another priority, or back from an offer, has its tag adjusted to keep that so.
@@ -10,7 +11,7 @@ use crate::Priority;
 use crate::pace::rank::{Lenders, Rank, Standing, TenantKey};
 
 #[derive(Default)]
-pub(super) struct Roll {
+pub(super) struct Backlogs {
     /// By priority, the waiters that have no tenant.
     without_tenant: [SortedSet<Rank>; 3],
     /// None is empty.
@@ -18,7 +19,7 @@ pub(super) struct Roll {
     lenders: Lenders,
 }
 
-impl Roll {
+impl Backlogs {
     #[inline]
     pub(super) fn len(&self) -> usize {
         self.lenders.len()
@@ -28,7 +29,7 @@ impl Roll {
         &self.lenders
     }
 
-    /// Without a tenant, every line goes by priority and age, whatever the tags are.
+    /// Without a tenant, waiters go by priority and age, whatever their tags are.
     pub(super) fn has_tenants(&self) -> bool {
         !self.of_tenants.is_empty()
     }

@@ -1,24 +1,25 @@
-//! The queues and groups that cannot run a key, and the classes that have left the lines for a group.
+//! The work queues that are paused and the groups that are full, whose keys cannot use a slot.
 //!
 //! One key's report blocks all of its queue or group, until that key's status changes. A paused queue's
-//! classes stay where they are, since each line can skip its lane. Groups are too many for lanes, and
-//! one fills and empties with every run, so neither change may visit all its classes. A class leaves the
-//! lines only when it is next looked at, and returns only when it could be next.
+//! classes stay where they are, since each wait queue can skip their partition. Groups are too many for
+//! partitions, and one fills and empties with every run, so neither change may visit all its classes. A
+//! class of a full group leaves the wait queues only when it is next looked at, and returns only
+//! when it could be served next.
 
 use std::collections::BTreeMap;
 
-use super::line::{ClassId, Lane, Line};
+use super::class_queue::{ClassId, ClassQueue, Partition};
 use crate::context::Cohort;
 use crate::pace::rank::Rank;
 
 #[derive(Default)]
 pub(super) struct Blocked {
     /// How many waiters report each queue as paused, and each group as full.
-    paused: BTreeMap<Lane, usize>,
+    paused: BTreeMap<Partition, usize>,
     full: BTreeMap<Cohort, usize>,
     classes: BTreeMap<(Cohort, Rank), ClassId>,
     /// Among others, the first class on each level of every group that is no longer full.
-    returning: Line,
+    returning: ClassQueue,
 }
 
 /// Counts one report more or fewer, and says whether it is the first or was the last.
@@ -33,8 +34,8 @@ impl Blocked {
         self.paused.is_empty() && self.full.is_empty()
     }
 
-    pub(super) fn is_paused(&self, lane: Lane) -> bool {
-        self.paused.contains_key(&lane)
+    pub(super) fn is_paused(&self, partition: Partition) -> bool {
+        self.paused.contains_key(&partition)
     }
 
     pub(super) fn is_full(&self, cohort: Cohort) -> bool {
@@ -42,13 +43,13 @@ impl Blocked {
     }
 
     /// Says whether that has changed the state of the queue.
-    pub(super) fn count_paused(&mut self, lane: Lane, more: bool) -> bool {
-        count(&mut self.paused, lane, more)
+    pub(super) fn count_paused(&mut self, partition: Partition, more: bool) -> bool {
+        count(&mut self.paused, partition, more)
     }
 
     pub(super) fn count_full(&mut self, cohort: Cohort, more: bool) {
         if count(&mut self.full, cohort, more) {
-            Rank::levels().into_iter().for_each(|level| self.call_first(cohort, level));
+            Rank::levels().into_iter().for_each(|level| self.schedule_return(cohort, level));
         }
     }
 
@@ -58,37 +59,40 @@ impl Blocked {
 
     pub(super) fn remove(&mut self, cohort: Cohort, rank: Rank) {
         self.classes.remove(&(cohort, rank));
-        self.returning.remove(Lane::of(cohort.queue), rank);
-        self.call_first(cohort, rank.start_of_level());
+        self.returning.remove(Partition::of(cohort.queue), rank);
+        self.schedule_return(cohort, rank.start_of_level());
     }
 
-    fn call_first(&mut self, cohort: Cohort, level: Rank) {
+    fn schedule_return(&mut self, cohort: Cohort, level: Rank) {
         let Some((&(of, rank), &class)) = self.classes.range((cohort, level)..).next() else {
             return;
         };
         if of == cohort && !self.is_full(cohort) {
-            self.returning.insert(Lane::of(cohort.queue), rank, class);
+            self.returning.insert(Partition::of(cohort.queue), rank, class);
         }
     }
 
-    /// A class that may be able to run again, and has nobody of its lane and level ahead of it for the
-    /// whole limit. Each level is looked at, so that a low one is there to be counted as passed over.
+    /// A class whose group has room again, and that would be first of its partition and level for
+    /// the whole limit. Every level is looked at, so that a low one is present to be counted as
+    /// passed over.
     #[inline]
-    pub(super) fn next_to_return(&mut self, whole: &Line) -> Option<ClassId> {
+    pub(super) fn next_to_return(&mut self, whole: &ClassQueue) -> Option<ClassId> {
         if self.returning.is_empty() { None } else { self.take_returning(whole) }
     }
 
-    fn take_returning(&mut self, whole: &Line) -> Option<ClassId> {
-        let lanes = self.returning.heads().map(|(lane, _)| lane);
-        let mut parts = lanes.flat_map(|lane| Rank::levels().map(|level| (lane, level)));
-        let next = parts.find_map(|(lane, level)| {
-            let (rank, class) = self.returning.first_on_level(lane, level)?;
-            let is_next = whole.first_on_level(lane, level).is_none_or(|(first, _)| first > rank);
-            is_next.then_some((lane, rank, class))
+    fn take_returning(&mut self, whole: &ClassQueue) -> Option<ClassId> {
+        let partitions = self.returning.heads().map(|(partition, _)| partition);
+        let mut parts =
+            partitions.flat_map(|partition| Rank::levels().map(|level| (partition, level)));
+        let next = parts.find_map(|(partition, level)| {
+            let (rank, class) = self.returning.first_on_level(partition, level)?;
+            let is_next =
+                whole.first_on_level(partition, level).is_none_or(|(first, _)| first > rank);
+            is_next.then_some((partition, rank, class))
         });
         drop(parts);
-        let (lane, rank, class) = next?;
-        self.returning.remove(lane, rank);
+        let (partition, rank, class) = next?;
+        self.returning.remove(partition, rank);
         Some(class)
     }
 

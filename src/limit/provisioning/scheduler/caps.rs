@@ -1,13 +1,13 @@
-//! The caps, what is in use of each, and the lines in front of them.
+//! The caps, what is in use of each, and their wait queues.
 //!
-//! A scope exists while a demand names it or it has a limit of its own. Every change to its usage or its
-//! turn goes through [`Caps::update`], which keeps the sums of its kind.
+//! A scope exists while a demand names it or it has a limit of its own. Every change to its usage
+//! or its activation goes through [`Caps::update`], which keeps the sums of its kind.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::hash::BuildHasher;
 
-use super::line::{ClassId, Line};
+use super::class_queue::{ClassId, ClassQueue};
 use super::sorted::SortedSet;
 use crate::collections::addressed_map::{Address, AddressedMap};
 use crate::collections::wait_list::WaiterId;
@@ -29,7 +29,7 @@ pub(super) fn has_room(limit: usize, in_use: u128, weight: usize) -> bool {
     limit == UNLIMITED || (limit > 0 && in_use + weight as u128 <= limit as u128)
 }
 
-/// The room that a [`Demand`] takes. Its scopes exist until it is [freed](Caps::free).
+/// A [`Demand`] with its names resolved. Its scopes exist until it is [freed](Caps::free).
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Needs {
     /// In the order of the demand, so that equal demands have equal needs.
@@ -76,17 +76,17 @@ impl Usage {
 
 /// A scope's permission to have holders, where its kind caps the active scopes.
 #[derive(Clone, Copy)]
-pub(super) struct Turn {
-    /// Turns are numbered as they begin.
+pub(super) struct Activation {
+    /// Activations are numbered as they begin.
     pub(super) number: u64,
-    /// For each priority, the newest place that belongs to this turn. `None` takes in all that come.
+    /// For each priority, the newest waiter that it includes. `None` includes all that come.
     pub(super) last: [Option<WaiterId>; 3],
 }
 
-/// A turn without a holder. They sort in the order in which they are given up.
+/// An activation without a holder. They sort in the order in which they end.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Vacancy {
-    /// Whether waiters of that turn are left.
+pub(super) struct IdleActivation {
+    /// Whether it still has eligible waiters.
     pub(super) is_kept: bool,
     number: Reverse<u64>,
     pub(super) scope: ScopeId,
@@ -97,20 +97,20 @@ pub(super) struct Scope {
     pub(super) kind: KindId,
     pub(super) own_limit: Option<usize>,
     pub(super) usage: Usage,
-    pub(super) line: Line,
+    pub(super) wait_queue: ClassQueue,
     /// Every class that names it.
     pub(super) classes: SortedSet<ClassId>,
-    pub(super) turn: Option<Turn>,
-    /// For each priority, how many classes are in its turn, and so keep that from ending.
-    pub(super) keepers: [usize; 3],
-    /// The classes that wait for it to have a turn which lets them in.
-    pub(super) outside: BTreeSet<ClassId>,
+    pub(super) activation: Option<Activation>,
+    /// For each priority, how many classes may use its activation, and so keep that from ending.
+    pub(super) eligible: [usize; 3],
+    /// The classes that wait for an activation that includes them.
+    pub(super) excluded: BTreeSet<ClassId>,
 }
 
 impl Scope {
-    pub(super) fn vacancy(&self, scope: ScopeId) -> Option<Vacancy> {
-        let number = Reverse(self.turn.as_ref().filter(|_| self.usage.holders == 0)?.number);
-        Some(Vacancy { is_kept: self.keepers != [0; 3], number, scope })
+    pub(super) fn idle_activation(&self, scope: ScopeId) -> Option<IdleActivation> {
+        let number = Reverse(self.activation.as_ref().filter(|_| self.usage.holders == 0)?.number);
+        Some(IdleActivation { is_kept: self.eligible != [0; 3], number, scope })
     }
 }
 
@@ -120,7 +120,7 @@ pub(super) struct ScopeCounts {
     pub(super) named: usize,
     /// Those with a holder.
     pub(super) active: usize,
-    pub(super) with_turn: usize,
+    pub(super) activated: usize,
 }
 
 #[derive(Default)]
@@ -130,20 +130,21 @@ pub(super) struct Kind {
     pub(super) active_limit: usize,
     pub(super) usage: Usage,
     pub(super) scopes: ScopeCounts,
-    /// The classes that wait for a turn. It has one lane, since turns take no notice of pauses.
-    pub(super) line: Line,
-    pub(super) vacancies: BTreeSet<Vacancy>,
-    /// The lowest priority that may enter in its turn, or `None` while there are too many turns.
-    pub(super) floor: Option<Priority>,
-    /// The classes that belong to a present turn, whether or not the floor lets them in.
-    pub(super) in_turn: BTreeSet<(Priority, ClassId)>,
+    /// The classes that wait for an activation. It has one partition, since rotation ignores
+    /// pauses.
+    pub(super) wait_queue: ClassQueue,
+    pub(super) idle_activations: BTreeSet<IdleActivation>,
+    /// The lowest priority that is eligible, or `None` while too many scopes are activated.
+    pub(super) min_priority: Option<Priority>,
+    /// The classes that a present activation includes, whatever their priority.
+    pub(super) included: BTreeSet<(Priority, ClassId)>,
 }
 
 #[derive(Default)]
 pub(super) struct Whole {
     pub(super) limit: usize,
     pub(super) in_use: u128,
-    pub(super) line: Line,
+    pub(super) wait_queue: ClassQueue,
 }
 
 impl Whole {
@@ -157,16 +158,16 @@ pub(super) struct Caps {
     pub(super) scopes: AddressedMap<(KindId, Box<str>), Scope>,
     /// Kinds are named in the program's text, so they are few, and are never removed.
     pub(super) kinds: Vec<Kind>,
-    /// The kinds that cap their active scopes, in the order in which a waiter gets their turns.
-    pub(super) turn_kinds: Vec<KindId>,
+    /// The kinds that cap their active scopes, in the order in which a waiter is activated.
+    pub(super) rotating_kinds: Vec<KindId>,
     pub(super) hasher: DefaultHashBuilder,
 }
 
 impl Caps {
     pub(super) fn new(limit: usize) -> Self {
-        let (kinds, turn_kinds, hasher) = Default::default();
+        let (kinds, rotating_kinds, hasher) = Default::default();
         let whole = Whole { limit, ..Whole::default() };
-        Self { whole, scopes: AddressedMap::new(), kinds, turn_kinds, hasher }
+        Self { whole, scopes: AddressedMap::new(), kinds, rotating_kinds, hasher }
     }
 
     pub(super) fn find_kind(&self, name: &str) -> Option<KindId> {
@@ -175,8 +176,15 @@ impl Caps {
 
     pub(super) fn kind(&mut self, name: &'static str) -> KindId {
         self.find_kind(name).unwrap_or_else(|| {
-            let (active_limit, scope_limit, floor) = (UNLIMITED, UNLIMITED, Some(Priority::Low));
-            self.kinds.push(Kind { name, scope_limit, active_limit, floor, ..Kind::default() });
+            let (active_limit, scope_limit, min_priority) =
+                (UNLIMITED, UNLIMITED, Some(Priority::Low));
+            self.kinds.push(Kind {
+                name,
+                scope_limit,
+                active_limit,
+                min_priority,
+                ..Kind::default()
+            });
             self.kinds.len() - 1
         })
     }
@@ -222,7 +230,7 @@ impl Caps {
         Needs { charges: charges.collect(), weight: demand.weight }
     }
 
-    /// A copy that has to be freed too.
+    /// Copies needs and counts their scopes again, so the copy has to be freed too.
     pub(super) fn name_again(&mut self, needs: &Needs) -> Needs {
         needs.charges.iter().for_each(|it| self.update(it.scope, |scope| scope.usage.named += 1));
         needs.clone()
@@ -240,14 +248,15 @@ impl Caps {
     pub(super) fn update(&mut self, id: ScopeId, change: impl FnOnce(&mut Scope)) {
         let scope = &mut self.scopes[id];
         let kind = &mut self.kinds[scope.kind];
-        let (old, had_turn, old_vacancy) = (scope.usage, scope.turn.is_some(), scope.vacancy(id));
+        let (old, was_activated, was_idle) =
+            (scope.usage, scope.activation.is_some(), scope.idle_activation(id));
         change(scope);
         let new = scope.usage;
         if new.waiting() == 0 {
-            scope.line.passed_over = PassedOver::default();
+            scope.wait_queue.passed_over = PassedOver::default();
         }
         if new.named == 0 {
-            scope.turn = None;
+            scope.activation = None;
         }
 
         kind.usage.named = kind.usage.named + new.named - old.named;
@@ -258,16 +267,17 @@ impl Caps {
         };
         recount(&mut kind.scopes.named, old.named > 0, new.named > 0);
         recount(&mut kind.scopes.active, old.holders > 0, new.holders > 0);
-        recount(&mut kind.scopes.with_turn, had_turn, scope.turn.is_some());
-        let vacancy = scope.vacancy(id);
-        if vacancy != old_vacancy {
-            old_vacancy.iter().for_each(|old| _ = kind.vacancies.remove(old));
-            kind.vacancies.extend(vacancy);
+        recount(&mut kind.scopes.activated, was_activated, scope.activation.is_some());
+        let idle_activation = scope.idle_activation(id);
+        if idle_activation != was_idle {
+            was_idle.iter().for_each(|old| _ = kind.idle_activations.remove(old));
+            kind.idle_activations.extend(idle_activation);
         }
     }
 
-    /// Whether every cap has room for these needs, and none of their scopes has to wait for a turn.
-    pub(super) fn has_room_without_turn(&self, needs: &Needs) -> bool {
+    /// Whether every cap has room for these needs, and none of their scopes is of a kind that
+    /// rotates.
+    pub(super) fn has_room_without_rotation(&self, needs: &Needs) -> bool {
         self.whole.has_room(needs.weight)
             && needs.charges.iter().all(|charge| {
                 let scope = &self.scopes[charge.scope];

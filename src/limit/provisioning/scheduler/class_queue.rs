@@ -1,7 +1,7 @@
-//! The classes that wait at one gate, in the order of their ranks.
+//! The classes that wait at one constraint, in the order of their ranks.
 //!
-//! Each queue's classes are in a lane of their own, so that a paused queue is skipped without a visit
-//! to any of them. An operation takes logarithmic time for each lane, and queues are few.
+//! The classes of each work queue are in a partition of their own, so that a paused queue is skipped
+//! without a visit to any of them. An operation visits each partition, and work queues are few.
 
 use super::sorted::SortedSet;
 use crate::Priority;
@@ -13,9 +13,9 @@ pub(super) type ClassId = Address;
 
 /// The queue in which a waiter's key is parked, if there is one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Lane(u64);
+pub(super) struct Partition(u64);
 
-impl Lane {
+impl Partition {
     pub(super) const NONE: Self = Self(0);
 
     pub(super) fn of(queue: u64) -> Self {
@@ -27,9 +27,9 @@ impl Lane {
 pub(super) type Ranked = (Rank, ClassId);
 
 #[derive(Default)]
-pub(super) struct Line {
+pub(super) struct ClassQueue {
     /// In no order, and none is empty.
-    lanes: Vec<(Lane, SortedSet<Ranked>)>,
+    partitions: Vec<(Partition, SortedSet<Ranked>)>,
     pub(super) passed_over: PassedOver,
 }
 
@@ -39,93 +39,96 @@ fn first_on_level(classes: &SortedSet<Ranked>, start: Rank) -> Option<Ranked> {
     classes.first_from(|&(rank, _)| rank < start).filter(|(rank, _)| rank.start_of_level() == start)
 }
 
-impl Line {
+impl ClassQueue {
     pub(super) fn len(&self) -> usize {
-        self.lanes.iter().map(|(_, classes)| classes.len()).sum()
+        self.partitions.iter().map(|(_, classes)| classes.len()).sum()
     }
 
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
-        self.lanes.is_empty()
+        self.partitions.is_empty()
     }
 
-    pub(super) fn insert(&mut self, lane: Lane, rank: Rank, class: ClassId) {
-        let at = self.position(lane).unwrap_or_else(|| {
-            // Each scope has a line, and most have one lane.
-            self.lanes.reserve_exact(1);
-            self.lanes.push((lane, SortedSet::default()));
-            self.lanes.len() - 1
+    pub(super) fn insert(&mut self, partition: Partition, rank: Rank, class: ClassId) {
+        let at = self.position(partition).unwrap_or_else(|| {
+            // Each scope has a wait queue, and most have one partition.
+            self.partitions.reserve_exact(1);
+            self.partitions.push((partition, SortedSet::default()));
+            self.partitions.len() - 1
         });
-        self.lanes[at].1.insert((rank, class));
+        self.partitions[at].1.insert((rank, class));
     }
 
-    pub(super) fn remove(&mut self, lane: Lane, rank: Rank) {
-        let Some(at) = self.position(lane) else { return };
-        let classes = &mut self.lanes[at].1;
+    pub(super) fn remove(&mut self, partition: Partition, rank: Rank) {
+        let Some(at) = self.position(partition) else { return };
+        let classes = &mut self.partitions[at].1;
         if classes.remove_by_key(rank, |&(rank, _)| rank) && classes.is_empty() {
-            self.lanes.swap_remove(at);
+            self.partitions.swap_remove(at);
         }
     }
 
-    fn position(&self, lane: Lane) -> Option<usize> {
-        self.lanes.iter().position(|&(other, _)| other == lane)
+    fn position(&self, partition: Partition) -> Option<usize> {
+        self.partitions.iter().position(|&(other, _)| other == partition)
     }
 
-    /// The first class of each lane.
-    pub(super) fn heads(&self) -> impl Iterator<Item = (Lane, Ranked)> {
-        self.lanes.iter().filter_map(|(lane, classes)| Some((*lane, classes.first()?)))
+    /// The first class of each partition.
+    pub(super) fn heads(&self) -> impl Iterator<Item = (Partition, Ranked)> {
+        self.partitions
+            .iter()
+            .filter_map(|(partition, classes)| Some((*partition, classes.first()?)))
     }
 
-    pub(super) fn has_several_lanes(&self) -> bool {
-        self.lanes.len() > 1
+    pub(super) fn has_several_partitions(&self) -> bool {
+        self.partitions.len() > 1
     }
 
-    /// The best class that `pick` finds in the lanes that count.
+    /// The best class that `pick` finds in the partitions that count.
     #[inline]
     fn best(
         &self,
-        counts: impl Fn(Lane) -> bool,
+        counts: impl Fn(Partition) -> bool,
         pick: impl Fn(&SortedSet<Ranked>) -> Option<Ranked>,
     ) -> Option<Ranked> {
         let mut best: Option<Ranked> = None;
-        for (lane, classes) in &self.lanes {
+        for (partition, classes) in &self.partitions {
             let Some(class) = pick(classes) else { continue };
-            if best.is_none_or(|best| class.0 < best.0) && counts(*lane) {
+            if best.is_none_or(|best| class.0 < best.0) && counts(*partition) {
                 best = Some(class);
             }
         }
         best
     }
 
-    /// The first class in the lanes that count.
+    /// The first class in the partitions that count.
     #[inline]
-    pub(super) fn first(&self, counts: impl Fn(Lane) -> bool) -> Option<Ranked> {
+    pub(super) fn first(&self, counts: impl Fn(Partition) -> bool) -> Option<Ranked> {
         self.best(counts, SortedSet::first)
     }
 
-    pub(super) fn has_ahead(&self, rank: Rank, counts: impl Fn(Lane) -> bool) -> bool {
-        self.heads().any(|(lane, (head, _))| head < rank && counts(lane))
+    pub(super) fn has_ahead(&self, rank: Rank, counts: impl Fn(Partition) -> bool) -> bool {
+        self.heads().any(|(partition, (head, _))| head < rank && counts(partition))
     }
 
-    /// The first class of a lane on the level that begins at `start`.
-    pub(super) fn first_on_level(&self, lane: Lane, start: Rank) -> Option<Ranked> {
-        first_on_level(&self.lanes[self.position(lane)?].1, start)
+    /// The first class of a partition on the level that begins at `start`.
+    pub(super) fn first_on_level(&self, partition: Partition, start: Rank) -> Option<Ranked> {
+        first_on_level(&self.partitions[self.position(partition)?].1, start)
     }
 
-    /// The first class of this priority that is not overdue, in the lanes that count.
+    /// The first class of this priority that is not overdue, in the partitions that count.
     pub(super) fn first_with(
         &self,
         priority: Priority,
-        counts: impl Fn(Lane) -> bool,
+        counts: impl Fn(Partition) -> bool,
     ) -> Option<Ranked> {
         self.best(counts, |classes| first_on_level(classes, Rank::first_of(priority)))
     }
 
-    /// Notes that a class in this line passes, and returns the one that this makes overdue.
+    /// Counts the levels that a served class passes over, and returns the class that this makes
+    /// overdue.
     pub(super) fn serve(
         &mut self,
         served: Priority,
-        counts: impl Fn(Lane) -> bool,
+        counts: impl Fn(Partition) -> bool,
     ) -> Option<Ranked> {
         if self.len() == 1 {
             self.passed_over = PassedOver::default();

@@ -1,9 +1,9 @@
-//! Keeps every waiter in the right lines, looking only at those that a change can move.
+//! Keeps each class in the right wait queues, looking only at those that a change can move.
 //!
-//! Waiters that ask for the same form a *class*, and only its first competes. A class passes a gate only
-//! as the first in that line, so a change to a gate *marks* that class alone, and [`Classes::settle`]
-//! walks the marked ones through their gates again. After that, each class is on exactly the lists that
-//! a new walk would give it, except for those that `blocked` moves late.
+//! Waiters that ask for the same form a *class*, and only its first competes. A class passes a
+//! constraint only as the first in its wait queue. So a change to a constraint *marks* that class
+//! alone, and [`Classes::settle`] checks the marked ones again. After that, each class has exactly
+//! the memberships that a new check would give it, except for those that `blocked` moves late.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, BinaryHeap};
@@ -12,8 +12,8 @@ use std::mem;
 
 use super::blocked::Blocked;
 use super::caps::{Caps, Needs, ScopeId};
-use super::gates::{Gate, Passage, Spot};
-use super::line::{ClassId, Lane, Line};
+use super::class_queue::{ClassId, ClassQueue, Partition};
+use super::constraints::{Constraint, Membership, Verdict};
 use super::sorted::SortedSet;
 use crate::Priority;
 use crate::collections::addressed_map::AddressedMap;
@@ -21,37 +21,38 @@ use crate::collections::wait_list::WaiterId;
 use crate::context::{Cohort, Status};
 use crate::pace::rank::{Rank, TenantKey};
 
-/// What the waiters of a class share besides their needs. With one tenant and priority, their order is
-/// that of their ages, so those that belong to a turn come before those that are too late for it.
+/// What the waiters of a class share besides their needs. With one tenant and priority they go by
+/// age, so those that an activation includes come before those that were too late for it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Traits {
+pub(super) struct Attributes {
     pub(super) priority: Priority,
     pub(super) tenant: Option<TenantKey>,
-    /// `None` for a key that is running or in no queue, which no pause and no full group blocks.
+    /// `None` for waiters that no pause and no full group may block: keys that are running or in no queue.
+    /// A running key can have one while nothing is blocked, if it is expected to park.
     pub(super) cohort: Option<Cohort>,
 }
 
-fn lane(cohort: Option<Cohort>) -> Lane {
-    cohort.map_or(Lane::NONE, |cohort| Lane::of(cohort.queue))
+fn partition(cohort: Option<Cohort>) -> Partition {
+    cohort.map_or(Partition::NONE, |cohort| Partition::of(cohort.queue))
 }
 
 struct Class {
     /// Never empty.
     members: SortedSet<Rank>,
     /// The lists that it is on, and under which rank.
-    spots: Vec<Spot>,
+    memberships: Vec<Membership>,
     rank: Rank,
     is_marked: bool,
 }
 
-pub(super) struct Table {
-    by_id: AddressedMap<(Needs, Traits), Class>,
+pub(super) struct ClassTable {
+    by_id: AddressedMap<(Needs, Attributes), Class>,
     /// A class is moved only by those that rank before it, so taking the best first settles each about
     /// once.
     marked: BinaryHeap<Reverse<(Rank, ClassId)>>,
 }
 
-impl Table {
+impl ClassTable {
     pub(super) fn needs(&self, id: ClassId) -> &Needs {
         &self.by_id.entry(id).0.0
     }
@@ -64,38 +65,39 @@ impl Table {
         }
     }
 
-    pub(super) fn mark_heads(&mut self, line: &Line) {
-        line.heads().for_each(|(_, (_, id))| self.mark(id));
+    pub(super) fn mark_heads(&mut self, wait_queue: &ClassQueue) {
+        wait_queue.heads().for_each(|(_, (_, id))| self.mark(id));
     }
 }
 
 pub(super) struct Classes {
     pub(super) caps: Caps,
-    pub(super) table: Table,
+    pub(super) table: ClassTable,
     blocked: Blocked,
     /// Every class by its weight, to find those that a new limit lets in or out.
     by_weight: SortedSet<(usize, ClassId)>,
-    /// The scopes whose lines have several lanes. Only there can a pause move anybody.
-    shared: BTreeSet<ScopeId>,
+    /// The scopes whose wait queues have several partitions. Only there can a pause move anybody.
+    shared_scopes: BTreeSet<ScopeId>,
     /// An empty list that keeps its allocation between two walks.
-    spare: Vec<Spot>,
+    spare: Vec<Membership>,
 }
 
 impl Classes {
     pub(super) fn new(limit: usize) -> Self {
-        let table = Table { by_id: AddressedMap::new(), marked: BinaryHeap::new() };
-        let (blocked, by_weight, shared, spare) = Default::default();
-        Self { caps: Caps::new(limit), table, blocked, by_weight, shared, spare }
+        let table = ClassTable { by_id: AddressedMap::new(), marked: BinaryHeap::new() };
+        let (blocked, by_weight, shared_scopes, spare) = Default::default();
+        Self { caps: Caps::new(limit), table, blocked, by_weight, shared_scopes, spare }
     }
 
-    pub(super) fn insert(&mut self, rank: Rank, needs: &Needs, traits: Traits) -> ClassId {
-        let hash = self.caps.hasher.hash_one((needs, traits));
+    pub(super) fn insert(&mut self, rank: Rank, needs: &Needs, attributes: Attributes) -> ClassId {
+        let hash = self.caps.hasher.hash_one((needs, attributes));
         let by_id = &mut self.table.by_id;
-        let known = by_id.find(hash, |key| key.0 == *needs && key.1 == traits).map(|(id, _)| id);
+        let known =
+            by_id.find(hash, |key| key.0 == *needs && key.1 == attributes).map(|(id, _)| id);
         let id = known.unwrap_or_else(|| {
-            let (members, spots) = Default::default();
-            let class = Class { members, spots, rank, is_marked: false };
-            let id = by_id.insert(hash, (needs.clone(), traits), class);
+            let (members, memberships) = Default::default();
+            let class = Class { members, memberships, rank, is_marked: false };
+            let id = by_id.insert(hash, (needs.clone(), attributes), class);
             self.by_weight.insert((needs.weight, id));
             for charge in &needs.charges {
                 self.caps.scopes[charge.scope].classes.insert(id);
@@ -118,7 +120,7 @@ impl Classes {
         if next.is_some() && class.rank.place != rank.place {
             return was_overdue;
         }
-        // At once, since the waiter may take its rank to another class in the same lines.
+        // At once, since the waiter may take its rank to another class in the same wait queues.
         self.unlist(id, next.unwrap_or(rank));
         match self.table.by_id.remove_if(id, |_| next.is_none()) {
             None => self.table.mark(id),
@@ -137,50 +139,67 @@ impl Classes {
         if self.table.by_id[id].members.contains(rank) { rank } else { rank.overdue() }
     }
 
-    /// Takes a waiter through its gates, up to the first that stops it.
+    /// Checks the constraints of a waiter up to the first that stops it, and visits each membership
+    /// that this gives it.
     pub(super) fn walk(
         &self,
         needs: &Needs,
         rank: Rank,
         cohort: Option<Cohort>,
-        mut visit: impl FnMut(Spot),
-    ) -> Passage {
+        mut visit: impl FnMut(Membership),
+    ) -> Verdict {
         self.caps.check_size(needs)?;
-        // Turns come first, so that the waiters of an idle zone keep no region from the active one.
-        for &kind in &self.caps.turn_kinds {
-            self.caps.pass_turn(kind, needs, rank, &mut visit)?;
+        // Activations come first, so that the waiters of an inactive zone keep no region from the
+        // active one.
+        for &kind in &self.caps.rotating_kinds {
+            self.caps.check_activation(kind, needs, rank, &mut visit)?;
         }
         if cohort.is_some_and(|cohort| self.blocked.is_full(cohort)) {
-            visit(Spot::Blocked);
+            visit(Membership::Blocked);
             return Ok(());
         }
-        // The classes of a paused queue still line up behind each other, ready for its end.
-        let own = lane(cohort);
-        self.caps.pass_caps(needs, rank, |lane| lane == own || !self.blocked.is_paused(lane), visit)
+        // The classes of a paused queue still wait behind each other, ready for the end of the
+        // pause.
+        let own = partition(cohort);
+        self.caps.check_caps(
+            needs,
+            rank,
+            |partition| partition == own || !self.blocked.is_paused(partition),
+            visit,
+        )
     }
 
-    /// Whether a newcomer would get its slot at once, without cutting any turn short.
+    /// Whether a newcomer would get its slot at once, without cutting any activation short.
     pub(super) fn would_pass(&self, needs: &Needs, rank: Rank) -> bool {
         let caps = &self.caps;
-        let gets_turn = |&kind: &usize| {
-            caps.pass_turn(kind, needs, rank, |_| ()).is_ok()
-                || !caps.kinds[kind].line.has_ahead(rank, |_| true)
-                    && caps.turns_to_take(kind, needs).is_some()
+        let gets_activation = |&kind: &usize| {
+            caps.check_activation(kind, needs, rank, |_| ()).is_ok()
+                || !caps.kinds[kind].wait_queue.has_ahead(rank, |_| true)
+                    && caps.activations_to_end(kind, needs).is_some()
         };
         caps.check_size(needs).is_ok()
-            && caps.turn_kinds.iter().all(gets_turn)
-            && caps.pass_caps(needs, rank, |lane| !self.blocked.is_paused(lane), |_| ()).is_ok()
+            && caps.rotating_kinds.iter().all(gets_activation)
+            && caps
+                .check_caps(needs, rank, |partition| !self.blocked.is_paused(partition), |_| ())
+                .is_ok()
     }
 
-    /// The first waiter of this priority in the lines that a waiter of this rank would have to stand in.
+    /// The first waiter of the same priority in the wait queues that a waiter of this rank would
+    /// join.
     pub(super) fn front(&self, needs: &Needs, rank: Rank) -> Option<Rank> {
         let caps = &self.caps;
-        let lacks_turn = |&&kind: &&usize| caps.pass_turn(kind, needs, rank, |_| ()).is_err();
-        let turns = caps.turn_kinds.iter().filter(lacks_turn).map(|&kind| Gate::Turn(kind));
-        let scopes = needs.charges.iter().map(|charge| Gate::Scope(charge.scope));
-        let firsts = turns.chain(scopes).chain([Gate::Whole]).filter_map(|gate| {
-            caps.line(gate).first_with(rank.priority, |lane| !self.blocked.is_paused(lane))
-        });
+        let lacks_activation =
+            |&&kind: &&usize| caps.check_activation(kind, needs, rank, |_| ()).is_err();
+        let activations = caps
+            .rotating_kinds
+            .iter()
+            .filter(lacks_activation)
+            .map(|&kind| Constraint::Activation(kind));
+        let scopes = needs.charges.iter().map(|charge| Constraint::Scope(charge.scope));
+        let constraints = activations.chain(scopes).chain([Constraint::Whole]);
+        let counts = |partition| !self.blocked.is_paused(partition);
+        let firsts =
+            constraints.filter_map(|it| caps.wait_queue(it).first_with(rank.priority, counts));
         firsts.map(|(first, _)| first).min()
     }
 
@@ -188,12 +207,13 @@ impl Classes {
     pub(super) fn next(&mut self) -> Option<WaiterId> {
         loop {
             let whole = &self.caps.whole;
-            let id = match self.blocked.next_to_return(&whole.line) {
+            let id = match self.blocked.next_to_return(&whole.wait_queue) {
                 Some(returning) => returning,
                 None => {
-                    let (rank, id) = whole.line.first(|lane| !self.blocked.is_paused(lane))?;
-                    let (needs, traits) = self.table.by_id.entry(id).0;
-                    if !traits.cohort.is_some_and(|cohort| self.blocked.is_full(cohort)) {
+                    let (rank, id) =
+                        whole.wait_queue.first(|partition| !self.blocked.is_paused(partition))?;
+                    let (needs, attributes) = self.table.by_id.entry(id).0;
+                    if !attributes.cohort.is_some_and(|cohort| self.blocked.is_full(cohort)) {
                         return whole.has_room(needs.weight).then_some(rank.place);
                     }
                     id
@@ -206,18 +226,20 @@ impl Classes {
 
     /// Counts the waiters that the first of this class passes over, before it is removed.
     pub(super) fn serve(&mut self, id: ClassId) {
-        let Class { spots, rank, .. } = &self.table.by_id[id];
-        let (count, priority) = (spots.len(), rank.priority);
+        let Class { memberships, rank, .. } = &self.table.by_id[id];
+        let (count, priority) = (memberships.len(), rank.priority);
         for index in 0..count {
-            if let Spot::Line(gate) = self.table.by_id[id].spots[index] {
-                self.serve_at(gate, priority);
+            if let Membership::Queue(constraint) = self.table.by_id[id].memberships[index] {
+                self.serve_at(constraint, priority);
             }
         }
     }
 
-    pub(super) fn serve_at(&mut self, gate: Gate, served: Priority) {
-        let line = self.caps.line_mut(gate);
-        let Some((rank, id)) = line.serve(served, |lane| !self.blocked.is_paused(lane)) else {
+    pub(super) fn serve_at(&mut self, constraint: Constraint, served: Priority) {
+        let wait_queue = self.caps.wait_queue_mut(constraint);
+        let Some((rank, id)) =
+            wait_queue.serve(served, |partition| !self.blocked.is_paused(partition))
+        else {
             return;
         };
         let members = &mut self.table.by_id[id].members;
@@ -236,7 +258,7 @@ impl Classes {
                 scope.usage.holders = add(scope.usage.holders as u128, 1) as usize;
                 scope.usage.weight = add(scope.usage.weight, charge.weight as u128);
             });
-            self.table.mark_heads(&self.caps.scopes[charge.scope].line);
+            self.table.mark_heads(&self.caps.scopes[charge.scope].wait_queue);
         }
     }
 
@@ -245,7 +267,7 @@ impl Classes {
     }
 
     pub(super) fn is_blocked(&self, cohort: Cohort) -> bool {
-        self.blocked.is_full(cohort) || self.blocked.is_paused(Lane::of(cohort.queue))
+        self.blocked.is_full(cohort) || self.blocked.is_paused(Partition::of(cohort.queue))
     }
 
     /// Counts what one waiter's status says of its whole group or queue, or takes that back.
@@ -259,8 +281,10 @@ impl Classes {
     }
 
     fn count_paused(&mut self, queue: u64, more: bool) {
-        if self.blocked.count_paused(Lane::of(queue), more) {
-            self.shared.iter().for_each(|&id| self.table.mark_heads(&self.caps.scopes[id].line));
+        if self.blocked.count_paused(Partition::of(queue), more) {
+            self.shared_scopes
+                .iter()
+                .for_each(|&id| self.table.mark_heads(&self.caps.scopes[id].wait_queue));
         }
     }
 
@@ -301,16 +325,16 @@ impl Classes {
                 self.unlist(id, rank);
             }
             let mut new = mem::take(&mut self.spare);
-            let (needs, Traits { cohort, .. }) = self.table.by_id.entry(id).0;
+            let (needs, Attributes { cohort, .. }) = self.table.by_id.entry(id).0;
             let cohort = *cohort;
-            let _ = self.walk(needs, rank, cohort, |spot| new.push(spot));
+            let _ = self.walk(needs, rank, cohort, |membership| new.push(membership));
 
-            let mut old = mem::take(&mut self.table.by_id[id].spots);
+            let mut old = mem::take(&mut self.table.by_id[id].memberships);
             let kept = old.iter().zip(&new).take_while(|(old, new)| old == new).count();
-            old.drain(..).skip(kept).for_each(|spot| self.list(spot, id, rank, cohort, false));
-            new[kept..].iter().for_each(|&spot| self.list(spot, id, rank, cohort, true));
+            old.drain(..).skip(kept).for_each(|lost| self.list(lost, id, rank, cohort, false));
+            new[kept..].iter().for_each(|&gained| self.list(gained, id, rank, cohort, true));
             let class = &mut self.table.by_id[id];
-            (class.spots, class.is_marked, self.spare) = (new, false, old);
+            (class.memberships, class.is_marked, self.spare) = (new, false, old);
         }
         self.table.marked.shrink_to(16);
     }
@@ -319,43 +343,61 @@ impl Classes {
     fn unlist(&mut self, id: ClassId, new_rank: Rank) {
         let cohort = self.table.by_id.entry(id).0.1.cohort;
         let class = &mut self.table.by_id[id];
-        let (mut spots, rank) =
-            (mem::take(&mut class.spots), mem::replace(&mut class.rank, new_rank));
-        spots.drain(..).for_each(|spot| self.list(spot, id, rank, cohort, false));
-        self.table.by_id[id].spots = spots;
+        let (mut memberships, rank) =
+            (mem::take(&mut class.memberships), mem::replace(&mut class.rank, new_rank));
+        memberships.drain(..).for_each(|membership| self.list(membership, id, rank, cohort, false));
+        self.table.by_id[id].memberships = memberships;
     }
 
     /// Puts a class on one list or takes it off, and marks those that this can move.
-    fn list(&mut self, spot: Spot, id: ClassId, rank: Rank, cohort: Option<Cohort>, on: bool) {
+    fn list(
+        &mut self,
+        membership: Membership,
+        id: ClassId,
+        rank: Rank,
+        cohort: Option<Cohort>,
+        on: bool,
+    ) {
         fn set<T: Ord>(set: &mut BTreeSet<T>, item: T, on: bool) {
             _ = if on { set.insert(item) } else { set.remove(&item) };
         }
-        let set_in = |line: &mut Line, lane| {
-            if on { line.insert(lane, rank, id) } else { line.remove(lane, rank) }
-        };
-        match spot {
-            // Being first in these two changes no other line.
-            Spot::Line(Gate::Whole) => set_in(&mut self.caps.whole.line, lane(cohort)),
-            Spot::Line(Gate::Turn(kind)) => set_in(&mut self.caps.kinds[kind].line, Lane::NONE),
-            Spot::Line(Gate::Scope(scope)) => {
-                let (line, own) = (&mut self.caps.scopes[scope].line, lane(cohort));
-                let is_first = !line.has_ahead(rank, |lane| lane == own);
-                if is_first && on {
-                    self.table.mark_heads(line);
-                }
-                set_in(line, own);
-                if is_first && !on {
-                    self.table.mark_heads(line);
-                }
-                set(&mut self.shared, scope, line.has_several_lanes());
+        let set_in = |wait_queue: &mut ClassQueue, partition| {
+            if on {
+                wait_queue.insert(partition, rank, id)
+            } else {
+                wait_queue.remove(partition, rank)
             }
-            Spot::InTurn(kind) => set(&mut self.caps.kinds[kind].in_turn, (rank.priority, id), on),
-            Spot::Outside(scope) => set(&mut self.caps.scopes[scope].outside, id, on),
-            Spot::Keeps(scope) => self.caps.update(scope, |scope| {
-                let keepers = &mut scope.keepers[rank.priority as usize];
-                *keepers = if on { *keepers + 1 } else { *keepers - 1 };
+        };
+        match membership {
+            // Being first in these two changes no other wait queue.
+            Membership::Queue(Constraint::Whole) => {
+                set_in(&mut self.caps.whole.wait_queue, partition(cohort))
+            }
+            Membership::Queue(Constraint::Activation(kind)) => {
+                set_in(&mut self.caps.kinds[kind].wait_queue, Partition::NONE)
+            }
+            Membership::Queue(Constraint::Scope(scope)) => {
+                let (wait_queue, own) =
+                    (&mut self.caps.scopes[scope].wait_queue, partition(cohort));
+                let is_first = !wait_queue.has_ahead(rank, |partition| partition == own);
+                if is_first && on {
+                    self.table.mark_heads(wait_queue);
+                }
+                set_in(wait_queue, own);
+                if is_first && !on {
+                    self.table.mark_heads(wait_queue);
+                }
+                set(&mut self.shared_scopes, scope, wait_queue.has_several_partitions());
+            }
+            Membership::Included(kind) => {
+                set(&mut self.caps.kinds[kind].included, (rank.priority, id), on)
+            }
+            Membership::Excluded(scope) => set(&mut self.caps.scopes[scope].excluded, id, on),
+            Membership::Eligible(scope) => self.caps.update(scope, |scope| {
+                let eligible = &mut scope.eligible[rank.priority as usize];
+                *eligible = if on { *eligible + 1 } else { *eligible - 1 };
             }),
-            Spot::Blocked => {
+            Membership::Blocked => {
                 let cohort = cohort.expect("only a key in a queue is blocked");
                 if on {
                     self.blocked.insert(cohort, rank, id)
@@ -366,33 +408,38 @@ impl Classes {
         }
     }
 
-    pub(super) fn check_invariants(&self, in_line: usize) {
+    pub(super) fn check_invariants(&self, queued: usize) {
         assert!(self.is_settled(), "a step was not finished");
         let (mut members, mut listed) = (0, 0);
-        for ((needs, Traits { cohort, .. }), class) in self.table.by_id.iter() {
+        for ((needs, Attributes { cohort, .. }), class) in self.table.by_id.iter() {
             assert_eq!(class.members.first(), Some(class.rank), "a class has a stale rank");
-            let mut spots = Vec::new();
-            let _ = self.walk(needs, class.rank, *cohort, |spot| spots.push(spot));
-            let is_blocked = |spots: &[Spot]| spots.last() == Some(&Spot::Blocked);
-            match (is_blocked(&class.spots), is_blocked(&spots)) {
+            let mut memberships = Vec::new();
+            let _ =
+                self.walk(needs, class.rank, *cohort, |membership| memberships.push(membership));
+            let is_blocked =
+                |memberships: &[Membership]| memberships.last() == Some(&Membership::Blocked);
+            match (is_blocked(&class.memberships), is_blocked(&memberships)) {
                 (true, false) => {
                     let level = class.rank.start_of_level();
-                    let first = self.caps.whole.line.first_on_level(lane(*cohort), level);
+                    let first =
+                        self.caps.whole.wait_queue.first_on_level(partition(*cohort), level);
                     assert!(first.is_some_and(|it| it.0 < class.rank), "a class is left out");
                 }
-                (false, true) => assert!(class.spots.starts_with(&spots[..spots.len() - 1])),
-                _ => assert_eq!(class.spots, spots, "a class is on the wrong lists"),
+                (false, true) => {
+                    assert!(class.memberships.starts_with(&memberships[..memberships.len() - 1]))
+                }
+                _ => assert_eq!(class.memberships, memberships, "a class is on the wrong lists"),
             }
             members += class.members.len();
-            listed += class.spots.len();
+            listed += class.memberships.len();
         }
-        assert_eq!(members, in_line, "the classes hold other waiters than are in line");
+        assert_eq!(members, queued, "the classes hold other waiters than are waiting");
         let scopes = self.caps.scopes.entries().map(|(id, _, scope)| {
-            assert_eq!(self.shared.contains(&id), scope.line.has_several_lanes());
-            scope.line.len() + scope.outside.len() + scope.keepers.iter().sum::<usize>()
+            assert_eq!(self.shared_scopes.contains(&id), scope.wait_queue.has_several_partitions());
+            scope.wait_queue.len() + scope.excluded.len() + scope.eligible.iter().sum::<usize>()
         });
-        let kinds = self.caps.kinds.iter().map(|kind| kind.line.len() + kind.in_turn.len());
-        let others = self.caps.whole.line.len() + self.blocked.len();
+        let kinds = self.caps.kinds.iter().map(|kind| kind.wait_queue.len() + kind.included.len());
+        let others = self.caps.whole.wait_queue.len() + self.blocked.len();
         assert_eq!(scopes.chain(kinds).sum::<usize>() + others, listed, "a list has a stray class");
     }
 }

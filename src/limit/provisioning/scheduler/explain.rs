@@ -1,7 +1,7 @@
 //! Reading the state: what is in use, and what stops one waiter. Asking changes nothing.
 
 use super::caps::ScopeId;
-use super::gates::Gate;
+use super::constraints::Constraint;
 use super::state::Scheduler;
 use super::waiter::{Stage, Waiter};
 use crate::collections::wait_list::WaiterId;
@@ -18,7 +18,7 @@ impl Scheduler {
     }
 
     pub(crate) fn waiting(&self) -> usize {
-        self.roll.len()
+        self.backlogs.len()
     }
 
     pub(crate) fn in_use_of(&mut self, kind: &str, name: &str) -> usize {
@@ -52,36 +52,37 @@ impl Scheduler {
     }
 
     /// What holds a waiter up, and at which scope.
-    pub(crate) fn cause(&self, place: WaiterId) -> Option<(Cause, Option<ScopeId>)> {
-        let reason = self.reason(&self.waiters[self.find(place)?])?;
-        let scope = if let Reason::At(_, Gate::Scope(scope)) = reason { Some(scope) } else { None };
+    pub(crate) fn cause(&self, waiter_id: WaiterId) -> Option<(Cause, Option<ScopeId>)> {
+        let reason = self.reason(&self.waiters[self.find(waiter_id)?])?;
+        let scope =
+            if let Reason::At(_, Constraint::Scope(scope)) = reason { Some(scope) } else { None };
         Some((reason.cause(), scope))
     }
 
     /// Why a waiter waits, and how many are ahead of it.
     pub(in crate::limit::provisioning) fn explain(
         &self,
-        place: WaiterId,
+        waiter_id: WaiterId,
     ) -> Option<(Reason<Cap>, usize)> {
-        let waiter = &self.waiters[self.find(place)?];
-        let describe = |gate| self.classes.caps.describe(gate, &waiter.needs);
-        Some((self.reason(waiter)?.map(describe), self.roll.ahead_of(waiter.rank)))
+        let waiter = &self.waiters[self.find(waiter_id)?];
+        let describe = |constraint| self.classes.caps.describe(constraint, &waiter.needs);
+        Some((self.reason(waiter)?.map(describe), self.backlogs.ahead_of(waiter.rank)))
     }
 
-    fn reason(&self, waiter: &Waiter) -> Option<Reason<Gate>> {
+    fn reason(&self, waiter: &Waiter) -> Option<Reason<Constraint>> {
         let cohort = waiter.cohort();
         let class = match waiter.stage {
-            Stage::InLine(class) if !cohort.is_some_and(|it| self.classes.is_blocked(it)) => class,
-            Stage::InLine(_) | Stage::Inactive => return Some(Reason::CannotRun),
+            Stage::Queued(class) if !cohort.is_some_and(|it| self.classes.is_blocked(it)) => class,
+            Stage::Queued(_) | Stage::Dormant => return Some(Reason::CannotRun),
             Stage::Offered => return None,
         };
         let rank = self.classes.present_rank(class, waiter.rank);
         let stop = self.classes.walk(&waiter.needs, rank, cohort, |_| ()).err();
-        let (obstacle, gate) = stop.unwrap_or((Obstacle::Behind, Gate::Whole));
+        let (obstacle, constraint) = stop.unwrap_or((Obstacle::Behind, Constraint::Whole));
         Some(if self.is_halted() && obstacle != Obstacle::TooLarge {
             Reason::Halted { failures: self.failures, budget: self.failure_budget }
         } else {
-            Reason::At(obstacle, gate)
+            Reason::At(obstacle, constraint)
         })
     }
 }

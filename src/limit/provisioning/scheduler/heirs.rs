@@ -30,6 +30,6 @@ impl Scheduler {
 
     #[inline(never)]
     pub(crate) fn lend_to_heir(&mut self, wakeups: &mut Wakeups) {
-        self.heirs.lend(self.roll.lenders(), wakeups);
+        self.heirs.lend(self.backlogs.lenders(), wakeups);
     }
 }

@@ -37,25 +37,25 @@ impl Scheduler {
 
     #[inline(never)]
     fn give_back_needs(&mut self, needs: &Needs) {
-        self.turns.note_release(&self.classes, needs);
+        self.activations.note_release(&self.classes, needs);
         self.classes.count_use(needs, false);
         self.classes.caps.free(needs);
     }
 
-    /// Counts an operation that is in flight, whatever the caps say. A key that was waiting at `place`
-    /// leaves the line, and unless there is a `demand` it counts with the one that it waited with.
+    /// Counts an operation that is in flight, even past the caps. If the key had a waiter, that is
+    /// removed, and its demand applies unless `demand` is given.
     pub(crate) fn adopt(
         &mut self,
-        place: Option<WaiterId>,
+        waiter_id: Option<WaiterId>,
         demand: Option<&Demand>,
         wakeups: &mut Wakeups,
     ) -> Grant {
-        let waiter = place.and_then(|place| self.find(place));
+        let waiter = waiter_id.and_then(|waiter_id| self.find(waiter_id));
         let needs = match (demand, waiter) {
             (None, Some(at)) => self.classes.caps.name_again(&self.waiters[at].needs),
             _ => self.classes.caps.resolve(demand.unwrap_or(Demand::PLAIN)),
         };
-        // Before the waiter leaves, so that its scope's turn goes on.
+        // Before the waiter leaves, so that its scope's activation goes on.
         self.count_adopted(&needs);
         if let Some(at) = waiter {
             self.leave(at).wake(wakeups);
@@ -85,6 +85,6 @@ impl Scheduler {
 
     fn count_adopted(&mut self, needs: &Needs) {
         self.classes.count_use(needs, true);
-        self.turns.note_adoption(&mut self.classes, needs);
+        self.activations.note_adoption(&mut self.classes, needs);
     }
 }

@@ -8,31 +8,34 @@ use super::waiter::Stage;
 use crate::collections::wait_list::WaiterId;
 
 impl Scheduler {
-    /// Takes the grants of the named holders, and returns the places of the waiting keys.
+    /// Takes the grants of the named holders, and returns the ids of the waiters that are keys.
     pub(crate) fn check_invariants(&self, grants: &[&Grant]) -> Vec<WaiterId> {
         let caps = &self.classes.caps;
-        let (mut in_line, mut on_roll, mut keys) = (0, Vec::new(), Vec::new());
+        let (mut queued, mut waiting, mut keys) = (0, Vec::new(), Vec::new());
         let mut in_use = (self.permits + grants.iter().filter(|it| it.is_none()).count()) as u128;
         let mut demands =
             Vec::from_iter(grants.iter().filter_map(|it| Some((it.as_deref()?, true))));
-        for (&place, waiter) in self.waiters.iter() {
+        for (&waiter_id, waiter) in self.waiters.iter() {
             let is_offered = waiter.stage == Stage::Offered;
             assert_eq!(is_offered, self.offers.contains(waiter.rank), "an offer is not listed");
             assert!(!is_offered || !self.is_halted(), "a slot is set aside in a halt");
             assert!(waiter.pending + waiter.turns > 0 || waiter.link.is_some(), "a place is lost");
             if waiter.expected_cohort.is_some() {
-                assert!(self.expected_to_park.contains(&place), "an expected cohort is not listed");
+                assert!(
+                    self.expected_to_park.contains(&waiter_id),
+                    "an expected cohort is not listed"
+                );
                 assert!(self.classes.blocks_nobody(), "a running key may be blocked");
             }
-            in_line += usize::from(matches!(waiter.stage, Stage::InLine(_)));
-            on_roll.extend((!is_offered).then(|| (waiter.traits().tenant, waiter.rank)));
+            queued += usize::from(matches!(waiter.stage, Stage::Queued(_)));
+            waiting.extend((!is_offered).then(|| (waiter.attributes().tenant, waiter.rank)));
             if waiter.key_hash.is_some() {
-                keys.push(place);
+                keys.push(waiter_id);
                 demands.push((&waiter.needs, is_offered));
             }
         }
-        assert_eq!(on_roll.len() + self.offers.len(), self.waiters.len());
-        self.roll.check_invariants(on_roll);
+        assert_eq!(waiting.len() + self.offers.len(), self.waiters.len());
+        self.backlogs.check_invariants(waiting);
 
         let mut recount = BTreeMap::<_, Usage>::new();
         for (needs, holds) in demands {
@@ -50,20 +53,23 @@ impl Scheduler {
             assert_eq!(scope.usage, recount.remove(&id).unwrap_or_default());
             assert!(scope.usage.named > 0 || scope.own_limit.is_some(), "an unused scope is kept");
             let kind = &caps.kinds[scope.kind];
-            let needs_turn = scope.usage.holders > 0 && kind.active_limit != UNLIMITED;
-            assert!(scope.turn.is_some() || !needs_turn, "a scope is active out of turn");
-            assert!(scope.vacancy(id).is_none_or(|it| kind.vacancies.contains(&it)));
-            let (counts, vacancies) = &mut counts[scope.kind];
+            let needs_activation = scope.usage.holders > 0 && kind.active_limit != UNLIMITED;
+            assert!(
+                scope.activation.is_some() || !needs_activation,
+                "a scope is active out of turn"
+            );
+            assert!(scope.idle_activation(id).is_none_or(|it| kind.idle_activations.contains(&it)));
+            let (counts, idle_activations) = &mut counts[scope.kind];
             counts.named += usize::from(scope.usage.named > 0);
             counts.active += usize::from(scope.usage.holders > 0);
-            counts.with_turn += usize::from(scope.turn.is_some());
-            *vacancies += usize::from(scope.vacancy(id).is_some());
+            counts.activated += usize::from(scope.activation.is_some());
+            *idle_activations += usize::from(scope.idle_activation(id).is_some());
         }
         assert_eq!(
             counts,
-            Vec::from_iter(caps.kinds.iter().map(|it| (it.scopes, it.vacancies.len())))
+            Vec::from_iter(caps.kinds.iter().map(|it| (it.scopes, it.idle_activations.len())))
         );
-        self.classes.check_invariants(in_line);
+        self.classes.check_invariants(queued);
         keys
     }
 }

@@ -1,4 +1,4 @@
-//! Changing the caps while waiters are in line.
+//! Changing the caps while there are waiters.
 
 use std::mem::replace;
 
@@ -11,7 +11,8 @@ impl Scheduler {
         self.may_be_exceeded |= limit < old;
     }
 
-    /// A new cap can change the order of a waiter's gates, so it concerns every class in the scope.
+    /// A new cap can change the order of a waiter's constraints, so it concerns every class in the
+    /// scope.
     pub(crate) fn set_scope_limit(&mut self, kind: &'static str, limit: usize) {
         let kind = self.classes.caps.kind(kind);
         let old = replace(&mut self.classes.caps.kinds[kind].scope_limit, limit);
@@ -38,7 +39,7 @@ impl Scheduler {
     pub(crate) fn set_active_scopes(&mut self, kind: &'static str, limit: usize) {
         let kind = self.classes.caps.kind(kind);
         self.may_be_exceeded |= limit < self.classes.caps.kinds[kind].active_limit;
-        self.turns.set_limit(&mut self.classes, kind, limit);
+        self.activations.set_limit(&mut self.classes, kind, limit);
     }
 
     pub(crate) fn set_failure_budget(&mut self, budget: usize) {

@@ -1,9 +1,9 @@
 //! An ordered set that is cheap to use as a queue.
 //!
 //! Nearly every waiter joins at the back and leaves at the front, and many sets hold one item. A B-tree
-//! searches from its root for each of those, and allocates for the one item. Here the least item is inline,
-//! and the others are in blocks. A change at either end takes constant time. Any other takes two binary
-//! searches, and moves at most half a block.
+//! searches from its root for each of those, and allocates for the one item. Here the least item is
+//! inline, and the others are in blocks. A change at either end takes constant time. Any other
+//! takes two binary searches, and moves at most half a block.
 
 use std::cmp::Ordering;
 use std::collections::VecDeque;

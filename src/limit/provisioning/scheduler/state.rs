@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 use std::num::NonZeroU64;
 
+use super::activations::Activations;
+use super::backlogs::Backlogs;
 use super::caps::UNLIMITED;
 use super::classes::Classes;
-use super::roll::Roll;
 use super::sorted::SortedSet;
-use super::turns::Turns;
 use super::waiter::Waiter;
 use crate::collections::hashed_map::{HashedMap, Position};
 use crate::collections::wait_list::WaiterId;
@@ -18,19 +18,20 @@ pub(crate) struct Scheduler {
     /// Boxed, since a table has several times as many buckets as entries.
     pub(super) waiters: HashedMap<WaiterId, Box<Waiter>>,
     pub(super) classes: Classes,
-    pub(super) turns: Turns,
+    pub(super) activations: Activations,
     pub(super) ranks: Ranks,
     /// The waiters that have no slot set aside, and those that have one.
-    pub(super) roll: Roll,
+    pub(super) backlogs: Backlogs,
     pub(super) offers: SortedSet<Rank>,
-    /// The last place that has been given out.
+    /// The id of the latest waiter.
     pub(super) newest: WaiterId,
     pub(super) failures: usize,
     pub(super) failure_budget: usize,
     /// The slots that permits hold or have set aside.
     pub(super) permits: usize,
-    /// The permits that wait in a run, and have told it that they do not depend on another run.
-    pub(super) hopeful: BTreeSet<WaiterId>,
+    /// The permits that wait in a run, and have told it that the end of another permit will let
+    /// them in. They are woken if that stops being so.
+    pub(super) awaiting_permits: BTreeSet<WaiterId>,
     /// The waiters that have an [expected cohort](Waiter::expected_cohort), and some that had one.
     pub(super) expected_to_park: Vec<WaiterId>,
     pub(super) heirs: Heirs,
@@ -39,32 +40,32 @@ pub(crate) struct Scheduler {
     pub(super) may_be_exceeded: bool,
     /// The tenants whose oldest waiter may have changed in this step.
     pub(super) advanced: Vec<Standing>,
-    /// The places that have gone with their links, each with the hash of its key.
+    /// The waiters that have gone with their links, each with the hash of its key.
     pub(crate) abandoned: Vec<(u64, WaiterId)>,
 }
 
-/// Places are consecutive and not chosen by users, so one multiplication spreads them.
-pub(super) fn hash(place: WaiterId) -> u64 {
-    let product = place.get().wrapping_mul(0x9e37_79b9_7f4a_7c15);
+/// Ids are consecutive and not chosen by users, so one multiplication spreads them.
+pub(super) fn hash(waiter_id: WaiterId) -> u64 {
+    let product = waiter_id.get().wrapping_mul(0x9e37_79b9_7f4a_7c15);
     product ^ (product >> 32)
 }
 
 impl Scheduler {
     pub(crate) fn new(limit: usize) -> Self {
-        let (waiters, turns, ranks, roll, offers, hopeful, advanced, abandoned) =
+        let (waiters, activations, ranks, backlogs, offers, awaiting_permits, advanced, abandoned) =
             Default::default();
         Self {
             waiters,
             classes: Classes::new(limit),
-            turns,
+            activations,
             ranks,
-            roll,
+            backlogs,
             offers,
             newest: WaiterId::MIN,
             failures: 0,
             failure_budget: UNLIMITED,
             permits: 0,
-            hopeful,
+            awaiting_permits,
             expected_to_park: Vec::new(),
             heirs: Heirs::default(),
             last_heir: NonZeroU64::MIN,
@@ -74,12 +75,12 @@ impl Scheduler {
         }
     }
 
-    /// Whether [`hand_out`](Self::hand_out) would find nothing to do.
+    /// Whether [`dispatch`](Self::dispatch) would find nothing to do.
     #[inline]
-    pub(crate) fn is_at_rest(&self) -> bool {
+    pub(crate) fn is_idle(&self) -> bool {
         self.waiters.len() == 0
             && self.classes.is_settled()
-            && self.classes.caps.turn_kinds.is_empty()
+            && self.classes.caps.rotating_kinds.is_empty()
     }
 
     #[inline]
@@ -87,7 +88,7 @@ impl Scheduler {
         self.failures >= self.failure_budget
     }
 
-    pub(super) fn find(&self, place: WaiterId) -> Option<Position> {
-        self.waiters.find(hash(place), &place)
+    pub(super) fn find(&self, waiter_id: WaiterId) -> Option<Position> {
+        self.waiters.find(hash(waiter_id), &waiter_id)
     }
 }

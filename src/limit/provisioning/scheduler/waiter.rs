@@ -1,10 +1,10 @@
-//! One place in line, and what keeps it.
+//! One waiter, and the request that it comes from.
 
 use std::task::Waker;
 
 use super::caps::Needs;
-use super::classes::Traits;
-use super::line::ClassId;
+use super::class_queue::ClassId;
+use super::classes::Attributes;
 use crate::Priority;
 use crate::collections::wait_list::{WaitList, WaiterId, Wakeups};
 use crate::context::{Cohort, RunLink, Status, Subscription};
@@ -23,7 +23,7 @@ pub(crate) struct Request<'a> {
     pub(crate) waits: bool,
 }
 
-/// What a caller holds of a place.
+/// What a caller holds of a waiter.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Handle {
     /// A ticket or a permit's future, with the position of its waker once it has been polled.
@@ -33,19 +33,19 @@ pub(crate) enum Handle {
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Stage {
-    InLine(ClassId),
-    /// It keeps its rank, but is in no line until its key can run again.
-    Inactive,
+    Queued(ClassId),
+    /// It keeps its rank, but is in no class until its key can run again.
+    Dormant,
     /// Its demand is set aside, and counts as in use.
     Offered,
 }
 
-/// A place's tie to its key's queue.
+/// A waiter's link to its key's queue.
 pub(super) struct Link {
     pub(super) subscription: Subscription,
     /// What the link last said, or `Running` if the key has asked since then.
     pub(super) status: Status,
-    /// Whether the key was parked under an earlier link of this place.
+    /// Whether the key was parked under an earlier link of this waiter.
     pub(super) parked_before: bool,
 }
 
@@ -58,24 +58,24 @@ impl Link {
         self.run().origin().cohort
     }
 
-    /// Whether the place outlasts its last ticket or turn.
-    pub(super) fn keeps_place(&self) -> bool {
+    /// Whether the waiter outlasts its last handle.
+    pub(super) fn keeps_waiter(&self) -> bool {
         (self.parked_before || self.run().has_parked()) && self.run().status() != Status::Gone
     }
 }
 
 /// What a waiter's rank comes from.
 #[derive(Clone, Copy)]
-pub(super) struct Claim {
+pub(super) struct Precedence {
     /// That of its runs, or the default outside one.
     of_runs: Standing,
     own_priority: Option<Priority>,
 }
 
-impl Claim {
+impl Precedence {
     pub(super) fn new(request: &Request<'_>) -> Self {
         let mut of_runs = request.run.map(RunLink::standing).unwrap_or_default();
-        // A list runs at `Low`, and must not lose its place to newcomers.
+        // The keys of an initial list run at `Low`, and newcomers must not overtake them here.
         of_runs.priority = of_runs.priority.max(Priority::Normal);
         Self { of_runs, own_priority: request.demand.priority }
     }
@@ -89,7 +89,7 @@ impl Claim {
         let standing = run.standing();
         let raised = if run.origin().is_woken_by_wait { Priority::Low } else { standing.priority };
         let priority = self.of_runs.priority.max(raised);
-        // A tenant's backlog differs from run to run, which must not cost the place its rank.
+        // A tenant's backlog differs from run to run, which must not cost the waiter its rank.
         let since = if standing.tenant == self.of_runs.tenant { self.of_runs } else { standing };
         Self { of_runs: Standing { priority, backlog: since.backlog, ..standing }, ..self }
     }
@@ -101,8 +101,8 @@ impl Claim {
 
 pub(super) struct Waiter {
     pub(super) needs: Needs,
-    pub(super) claim: Claim,
-    /// Never an overdue one. While the waiter is in line, its class knows whether it is overdue.
+    pub(super) precedence: Precedence,
+    /// Never an overdue one. While the waiter is waiting, its class knows whether it is overdue.
     pub(super) rank: Rank,
     pub(super) was_overdue: bool,
     pub(super) stage: Stage,
@@ -113,8 +113,8 @@ pub(super) struct Waiter {
     pub(super) turns: u32,
     pub(super) wakers: WaitList<Waker>,
     pub(super) link: Option<Link>,
-    /// The cohort in which its key is about to park. It is in that cohort's class already, which saves a
-    /// move. No block may stop a running key, so it has none while any cohort is blocked.
+    /// The cohort in which its key is about to park. It is in that cohort's class already, which
+    /// saves a move. No block may stop a running key, so it has none while any cohort is blocked.
     pub(super) expected_cohort: Option<Cohort>,
 }
 
@@ -123,12 +123,12 @@ impl Waiter {
         self.link.as_ref().map_or(Status::Running, |link| link.status)
     }
 
-    pub(super) fn traits(&self) -> Traits {
-        let Standing { priority, tenant, .. } = self.claim.standing();
-        Traits { priority, tenant, cohort: self.cohort() }
+    pub(super) fn attributes(&self) -> Attributes {
+        let Standing { priority, tenant, .. } = self.precedence.standing();
+        Attributes { priority, tenant, cohort: self.cohort() }
     }
 
-    /// That of its class.
+    /// The cohort of its class.
     pub(super) fn cohort(&self) -> Option<Cohort> {
         let parked = self.link.as_ref().filter(|link| link.status.has_run_ended());
         parked.map(Link::cohort).or(self.expected_cohort)
