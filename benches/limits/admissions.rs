@@ -15,6 +15,7 @@ use keylane::{Action, Demand, ProvisioningLimit, WorkQueue};
 
 pub const SLOTS: usize = 20;
 pub const WAITING: usize = 1000;
+const WARM_UP: u64 = (SLOTS + WAITING) as u64;
 pub const ZONES: [&str; 3] = ["eu-west-1a", "eu-west-1b", "eu-west-1c"];
 
 /// Tells when the first round of all keys is over, and when `admissions` more have been made.
@@ -27,15 +28,18 @@ pub struct Progress {
 
 impl Progress {
     pub fn new(admissions: u64) -> Self {
-        let next_milestone = AtomicU64::new((SLOTS + WAITING) as u64);
+        let next_milestone = AtomicU64::new(WARM_UP);
         Self { made: AtomicU64::new(0), admissions, next_milestone, milestone: Notify::new() }
     }
 
-    pub fn count(&self) {
+    /// Counts an admission, and says whether it was the last.
+    pub fn count(&self) -> bool {
         let made = self.made.fetch_add(1, Relaxed) + 1;
-        if made == self.next_milestone.load(Relaxed) {
+        let is_milestone = made == self.next_milestone.load(Relaxed);
+        if is_milestone {
             self.milestone.notify_one();
         }
+        is_milestone && made > WARM_UP
     }
 
     /// Runs to the second milestone, and times that from the first. The work may run a little past either.
@@ -74,7 +78,10 @@ impl Controller {
         match self.limit.admit(host) {
             Ok(()) => {
                 self.is_provisioning[host].store(true, Relaxed);
-                self.progress.count();
+                // The queue could make many more before it yields, which a count of instructions would include.
+                if self.progress.count() {
+                    self.limit.set_limit(0);
+                }
                 Action::advance()
             }
             Err(ticket) => Action::wait_for(ticket),
