@@ -204,3 +204,17 @@ fn a_block_stops_none_of_many_running_keys_and_all_that_have_parked_since() {
         assert_eq!((limit.in_use(), limit.waiting()), (33, 2));
     });
 }
+
+#[test]
+fn a_newcomer_takes_a_free_slot_at_once_while_its_cohort_is_blocked() {
+    for block in [Status::GroupFull, Status::Paused] {
+        bounded_model(2, move || {
+            let limit = full();
+            let (link, _blocked) = park(&limit, 1, 0);
+            tell(&link, block);
+            limit.release(&0);
+            assert!(within(&new_run(0, 0), || limit.admit(2)).is_ok());
+            limit.check_invariants();
+        });
+    }
+}

@@ -228,3 +228,22 @@ fn a_demand_with_many_scopes_waits_at_the_smallest_cap_that_is_full() {
     assert!(limit.try_admit_with(2, Demand::new().scope("a", "x", 1)));
     assert!(!limit.try_admit_with(3, Demand::new().scope("f", "x", 1)));
 }
+
+#[test]
+fn an_admission_that_passes_nobody_over_starts_the_count_again() {
+    let limit = ProvisioningLimit::new(1);
+    let urgent = || Demand::new().priority(keylane::Priority::High);
+    let urgent_keys_served_before_a_plain_one = |most: u32| {
+        assert!(limit.try_admit_with(0, urgent()));
+        let _plain = limit.admit(100).unwrap_err();
+        let passes = |key: &u32| {
+            let _ticket = limit.admit_with(*key, urgent());
+            limit.release(&(key - 1));
+            limit.try_admit_with(*key, urgent())
+        };
+        (1..=most).take_while(passes).count()
+    };
+    assert_eq!(urgent_keys_served_before_a_plain_one(5), 5);
+    limit.release(&5);
+    assert_eq!(urgent_keys_served_before_a_plain_one(20), 9);
+}
