@@ -1,9 +1,25 @@
-//! [`Batcher`] serves many requests for one key with one call.
+//! [`Batcher`] serves many requests for one key with one backend call.
+//!
+//! ```
+//! use keylane::Batcher;
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let attach = Batcher::new(64, |_vm: &str, disks: Vec<u32>| async move {
+//!     // Update the VM once, and return one result for each disk.
+//!     vec![format!("attached {disks:?}"); disks.len()]
+//! })?;
+//!
+//! let (first, second) = tokio::join!(attach.submit("vm-1", 1), attach.submit("vm-1", 2));
+//! assert_eq!([first?, second?], ["attached [1, 2]"; 2]);
+//! # Ok(())
+//! # }
+//! ```
 
 mod backlog;
 mod driver;
 mod error;
-mod line;
+mod key_queue;
 #[cfg(test)]
 mod models;
 mod reply;
@@ -71,7 +87,7 @@ where
     /// Creates a batcher that starts a call as soon as a key has an item and no call running.
     ///
     /// `call` gets a key and from 1 to `max_batch` items. It returns one result for each item, in
-    /// the same order. It must not await a `submit` for its own key, which would wait for it.
+    /// the same order. If it awaits a `submit` for its own key, which would wait for it, that panics.
     ///
     /// # Errors
     ///
@@ -125,7 +141,8 @@ where
     ///
     /// # Panics
     ///
-    /// Panics outside a tokio runtime, unless the key has a call running or items waiting.
+    /// Panics outside a tokio runtime, unless the key has a call running or items waiting. Also panics
+    /// inside the key's own call, whose batch then fails with [`BatchError::Panicked`].
     pub async fn submit(&self, key: K, item: T) -> Result<R, BatchError> {
         self.backlog.submit(key, item, Runtime::try_current().ok()).await
     }
@@ -157,6 +174,7 @@ impl<K, T, R> Batcher<K, T, R> {
         self.len() == 0
     }
 
+    #[cfg(feature = "test-hooks")]
     #[doc(hidden)]
     pub fn check_invariants(&self) {
         self.backlog.check_invariants();

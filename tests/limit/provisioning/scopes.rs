@@ -232,7 +232,7 @@ fn a_demand_with_many_scopes_waits_at_the_smallest_cap_that_is_full() {
 #[test]
 fn an_admission_that_passes_nobody_over_starts_the_count_again() {
     let limit = ProvisioningLimit::new(1);
-    let urgent = || Demand::new().priority(keylane::Priority::High);
+    let urgent = || Demand::new().priority(Priority::High);
     let urgent_keys_served_before_a_plain_one = |most: u32| {
         assert!(limit.try_admit_with(0, urgent()));
         let _plain = limit.admit(100).unwrap_err();
