@@ -15,7 +15,6 @@ use keylane::{Action, Demand, ProvisioningLimit, WorkQueue};
 
 pub const SLOTS: usize = 20;
 pub const WAITING: usize = 1000;
-const WARM_UP: u64 = (SLOTS + WAITING) as u64;
 pub const ZONES: [&str; 3] = ["eu-west-1a", "eu-west-1b", "eu-west-1c"];
 
 /// Tells when the first round of all keys is over, and when `admissions` more have been made.
@@ -28,18 +27,15 @@ pub struct Progress {
 
 impl Progress {
     pub fn new(admissions: u64) -> Self {
-        let next_milestone = AtomicU64::new(WARM_UP);
+        let next_milestone = AtomicU64::new((SLOTS + WAITING) as u64);
         Self { made: AtomicU64::new(0), admissions, next_milestone, milestone: Notify::new() }
     }
 
-    /// Counts an admission, and says whether it was the last.
-    pub fn count(&self) -> bool {
+    pub fn count(&self) {
         let made = self.made.fetch_add(1, Relaxed) + 1;
-        let is_milestone = made == self.next_milestone.load(Relaxed);
-        if is_milestone {
+        if made == self.next_milestone.load(Relaxed) {
             self.milestone.notify_one();
         }
-        is_milestone && made > WARM_UP
     }
 
     /// Runs to the second milestone, and times that from the first. The work may run a little past either.
@@ -78,10 +74,7 @@ impl Controller {
         match self.limit.admit(host) {
             Ok(()) => {
                 self.is_provisioning[host].store(true, Relaxed);
-                // The queue could make many more before it yields, which a count of instructions would include.
-                if self.progress.count() {
-                    self.limit.set_limit(0);
-                }
+                self.progress.count();
                 Action::advance()
             }
             Err(ticket) => Action::wait_for(ticket),
