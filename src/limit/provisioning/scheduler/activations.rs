@@ -58,7 +58,7 @@ impl Activations {
 
     /// Activates each scope that an adoption has put in use, even past the cap.
     pub(super) fn note_adoption(&mut self, classes: &mut Classes, needs: &Needs) {
-        for charge in &needs.charges {
+        for charge in needs.charges.iter() {
             if classes.caps.kinds[charge.kind].active_limit != UNLIMITED {
                 self.activate_if_held(classes, charge.scope);
             }

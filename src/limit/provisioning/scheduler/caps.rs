@@ -6,6 +6,8 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::hash::BuildHasher;
+use std::ops::Deref;
+use std::slice;
 
 use super::class_queue::{ClassId, ClassQueue};
 use super::sorted::SortedSet;
@@ -33,7 +35,7 @@ pub(super) fn has_room(limit: usize, in_use: u128, weight: usize) -> bool {
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Needs {
     /// In the order of the demand, so that equal demands have equal needs.
-    pub(super) charges: Box<[Charge]>,
+    pub(super) charges: Charges,
     pub(super) weight: usize,
 }
 
@@ -42,6 +44,36 @@ pub(super) struct Charge {
     pub(super) scope: ScopeId,
     pub(super) kind: KindId,
     pub(super) weight: usize,
+}
+
+/// A list of charges. Most demands name one scope, which then needs no allocation.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) enum Charges {
+    One(Charge),
+    /// Never of length 1, so that equal lists compare equal.
+    Other(Box<[Charge]>),
+}
+
+impl Charges {
+    #[inline]
+    pub(super) fn new(mut charges: impl ExactSizeIterator<Item = Charge>) -> Self {
+        match charges.len() {
+            0 => Self::Other(Box::default()),
+            1 => Self::One(charges.next().expect("its length is 1")),
+            _ => Self::Other(charges.collect()),
+        }
+    }
+}
+
+impl Deref for Charges {
+    type Target = [Charge];
+
+    fn deref(&self) -> &[Charge] {
+        match self {
+            Self::One(charge) => slice::from_ref(charge),
+            Self::Other(charges) => charges,
+        }
+    }
 }
 
 /// What a holder has. `None` is one plain slot.
@@ -227,7 +259,7 @@ impl Caps {
             self.update(scope, |scope| scope.usage.named += 1);
             Charge { scope, kind, weight }
         });
-        Needs { charges: charges.collect(), weight: demand.weight }
+        Needs { charges: Charges::new(charges), weight: demand.weight }
     }
 
     /// Copies needs and counts their scopes again, so the copy has to be freed too.
@@ -238,7 +270,7 @@ impl Caps {
 
     #[inline]
     pub(super) fn free(&mut self, needs: &Needs) {
-        for charge in &needs.charges {
+        for charge in needs.charges.iter() {
             self.update(charge.scope, |scope| scope.usage.named -= 1);
             self.remove_if_unused(charge.scope);
         }

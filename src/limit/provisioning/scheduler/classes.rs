@@ -99,7 +99,7 @@ impl Classes {
             let class = Class { members, memberships, rank, is_marked: false };
             let id = by_id.insert(hash, (needs.clone(), attributes), class);
             self.by_weight.insert((needs.weight, id));
-            for charge in &needs.charges {
+            for charge in needs.charges.iter() {
                 self.caps.scopes[charge.scope].classes.insert(id);
             }
             id
@@ -126,7 +126,7 @@ impl Classes {
             None => self.table.mark(id),
             Some(((needs, _), _)) => {
                 self.by_weight.remove((needs.weight, id));
-                for charge in &needs.charges {
+                for charge in needs.charges.iter() {
                     self.caps.scopes[charge.scope].classes.remove(id);
                 }
             }
@@ -253,7 +253,7 @@ impl Classes {
     pub(super) fn count_use(&mut self, needs: &Needs, more: bool) {
         let add = |sum: u128, weight| if more { sum + weight } else { sum - weight };
         self.caps.whole.in_use = add(self.caps.whole.in_use, needs.weight as u128);
-        for charge in &needs.charges {
+        for charge in needs.charges.iter() {
             self.caps.update(charge.scope, |scope| {
                 scope.usage.holders = add(scope.usage.holders as u128, 1) as usize;
                 scope.usage.weight = add(scope.usage.weight, charge.weight as u128);

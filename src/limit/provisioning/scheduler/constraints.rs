@@ -56,7 +56,7 @@ impl Caps {
     /// Fails with a constraint that could not hold the demand even if it were empty.
     pub(super) fn check_size(&self, needs: &Needs) -> Verdict {
         let too_large = |constraint| Err((Obstacle::TooLarge, constraint));
-        for charge in &needs.charges {
+        for charge in needs.charges.iter() {
             if !has_room(self.limit_of(&self.scopes[charge.scope]), 0, charge.weight) {
                 return too_large(Constraint::Scope(charge.scope));
             }

@@ -1,6 +1,6 @@
 //! The slots that are held. The scheduler only counts them, and each holder keeps its own grant.
 
-use super::caps::{Grant, Needs};
+use super::caps::{Charges, Grant, Needs};
 use super::state::Scheduler;
 use crate::collections::wait_list::{WaiterId, Wakeups};
 use crate::limit::provisioning::demand::Demand;
@@ -78,7 +78,8 @@ impl Scheduler {
         let mut needs = caps.resolve(&Demand { scopes, weight, priority: None });
         self.count_adopted(&needs);
         if let Some(old) = grant.take() {
-            needs = Needs { charges: [old.charges, needs.charges].concat().into(), ..*old };
+            let charges = [&*old.charges, &*needs.charges].concat();
+            needs = Needs { charges: Charges::new(charges.into_iter()), weight: old.weight };
         }
         *grant = needs.into_grant();
     }

@@ -40,7 +40,7 @@ impl Scheduler {
         let mut recount = BTreeMap::<_, Usage>::new();
         for (needs, holds) in demands {
             in_use += needs.weight as u128 * u128::from(holds);
-            for charge in &needs.charges {
+            for charge in needs.charges.iter() {
                 let usage = recount.entry(charge.scope).or_default();
                 usage.named += 1;
                 usage.holders += usize::from(holds);
