@@ -13,13 +13,13 @@ use crate::ObjectKey;
 use crate::controller::object::Object;
 use crate::controller::source::Feed;
 use crate::controller::watch::{Collection, Parsed, Watch, history};
-use crate::shrink::smaller_capacity;
+use crate::shrink::Shrink;
 
 /// The watch that was replaced was at least 10 s behind, and this one may be too.
 const DEADLINE: Duration = Duration::from_secs(30);
 
-/// Gives `visit` each event after `revision`, and whether it is a delete, as far as the server has them.
-/// The event of an object that does not parse is left out.
+/// Gives `visit` each event after `revision`, and whether it is a delete, as far as the server has
+/// them. The event of an object that does not parse is left out.
 pub async fn replay<K: Object>(
     collection: &Collection,
     revision: u64,
@@ -37,8 +37,8 @@ pub async fn replay<K: Object>(
 /// One request for all that one list has hidden. It is sent when the first last run needs it.
 pub type Replay<K> = Shared<BoxFuture<'static, Arc<HashMap<ObjectKey, Arc<K>>>>>;
 
-/// The final states of the objects whose delete was hidden by a list that we asked for. The store had
-/// them as they were some time before, perhaps without what their last reconcile wrote.
+/// The final states of the objects whose delete was hidden by a list that we asked for. The store
+/// had them as they were some time before, perhaps without what their last reconcile wrote.
 pub struct FinalStates<K>(Mutex<HashMap<ObjectKey, Hidden<K>>>);
 
 struct Hidden<K> {
@@ -52,8 +52,8 @@ impl<K: Object> FinalStates<K> {
         Self(Mutex::default())
     }
 
-    /// Takes in the objects that a list lacks, while the watches' progress is still from before it.
-    pub fn note_hidden(&self, feed: &Feed<K>, gone: &[Arc<K>]) {
+    /// Records the objects that a list lacks, while the watches' progress is still from before it.
+    pub fn record_hidden(&self, feed: &Feed<K>, gone: &[Arc<K>]) {
         self.forget_unused();
         for Watch { collection, state } in &feed.watches {
             let gone = gone.iter().filter(|it| collection.spans(it.meta().namespace.as_deref()));
@@ -99,9 +99,7 @@ impl<K: Object> FinalStates<K> {
     fn remove<T>(&self, take: impl FnOnce(&mut HashMap<ObjectKey, Hidden<K>>) -> T) {
         let mut hidden = self.0.lock();
         let taken = take(&mut hidden);
-        if let Some(capacity) = smaller_capacity(hidden.len(), hidden.capacity()) {
-            hidden.shrink_to(capacity);
-        }
+        hidden.shrink_if_sparse();
         drop((hidden, taken));
     }
 }

@@ -4,8 +4,8 @@
 //! cluster limit. Only the replica that asked for such a slot frees it on an event. Any other asks
 //! the server first.
 //!
-//! What cannot be read may be in flight. Such an object takes one slot, and a namespace that was left
-//! behind takes all of a local limit. A cluster limit has that namespace's slots on record.
+//! What cannot be read may be in flight. Such an object takes one slot, and a namespace that was
+//! left behind takes all of a local limit. A cluster limit has that namespace's slots on record.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -21,8 +21,8 @@ use crate::controller::closures::Closures;
 use crate::controller::object::Object;
 use crate::controller::objects::Objects;
 use crate::controller::ownership::Ownership;
-use crate::controller::source::{Cause, FeedStatus, Spoiled};
-use crate::replicas::{ClusterLimit, LeaseFailures, SlotName, Witness};
+use crate::controller::source::{Cause, FeedStatus, UnreadableChange};
+use crate::replicas::{ClusterLimit, IdleCheck, LeaseFailures, SlotName};
 use crate::{Error, ObjectKey};
 
 const DEFAULT_GRACE: Duration = Duration::from_secs(10);
@@ -105,11 +105,12 @@ impl<K: Object> LimitSettings<K> {
             departed,
             presumed_in_flight: Mutex::default(),
         });
-        for limit in &limits.tracked {
+        for (index, limit) in limits.tracked.iter().enumerate() {
             if let Limit::Cluster(limit, _) = limit {
                 bind_kind::<K>(limit, limits.objects.dyntype())?;
-                // So that it can tell an object that starts from one that is in flight and asks again.
-                limit.add_witness(Arc::<Limits<K>>::downgrade(&limits));
+                // So that it can tell an object that starts from one that is in flight and asks
+                // again.
+                limit.add_idle_check(Arc::<Limits<K>>::downgrade(&limits), index);
             }
         }
         Ok(limits)
@@ -126,7 +127,8 @@ pub struct Limits<K: Object> {
     /// The holders that have left the watch, but may only have left its selectors. `None` if it has
     /// no selectors.
     pub(super) departed: Option<Mutex<BTreeSet<ObjectKey>>>,
-    /// The objects that count as in flight for being unreadable. It may have some that no longer are.
+    /// The objects that count as in flight for being unreadable. It may have some that no longer
+    /// are.
     presumed_in_flight: Mutex<BTreeSet<ObjectKey>>,
 }
 
@@ -163,10 +165,15 @@ impl<K: Object> Limits<K> {
         changes
     }
 
-    /// An object that cannot be read keeps any slot that it has. It also takes one if it may be in flight,
-    /// which it cannot be for having been created or given a new spec, while only we could admit it.
-    pub fn changes_if_unreadable(&self, change: &Spoiled<K>, cause: Cause) -> Vec<SlotChange> {
-        let Spoiled { before, now } = change;
+    /// An object that cannot be read keeps any slot that it has. It also takes one if it may be in
+    /// flight, which it cannot be for having been created or given a new spec, while only we could
+    /// admit it.
+    pub fn changes_if_unreadable(
+        &self,
+        change: &UnreadableChange<K>,
+        cause: Cause,
+    ) -> Vec<SlotChange> {
+        let UnreadableChange { before, now } = change;
         let is_new_spec = before.meta().is_none_or(|it| it.generation != now.meta.generation);
         let is_idle = is_new_spec && !cause.is_list() && self.ownership.owns(&now.key);
         if self.tracked.is_empty() || is_idle || change.is_repeat() {
@@ -183,7 +190,8 @@ impl<K: Object> Limits<K> {
         self.tracked.iter().enumerate().map(adopt).collect()
     }
 
-    /// Lets the local limits admit nobody while a namespace is left behind, and again once it has listed.
+    /// Lets the local limits admit nobody while a namespace is left behind, and again once it has
+    /// listed.
     pub fn account_for_namespaces(&self) {
         let watches = self.source.watches.iter().filter(|it| it.has_been_out_of_reach());
         for watch in watches.filter(|_| self.locals().next().is_some()) {
@@ -195,8 +203,9 @@ impl<K: Object> Limits<K> {
 
     /// Adopts before it releases, so that no waiter gets a slot that another object already uses.
     ///
-    /// A list is fresh, so every replica adopts cluster slots from it. An event may be stale, and is
-    /// left to the object's owner: a lagging replica would take slots for work that has long ended.
+    /// A list is fresh, so every replica adopts cluster slots from it. An event may be stale, and
+    /// is left to the object's owner: a lagging replica would take slots for work that has long
+    /// ended.
     pub fn apply<'a>(
         &self,
         changes: impl Iterator<Item = (&'a ObjectKey, &'a SlotChange)> + Clone,
@@ -219,7 +228,7 @@ impl<K: Object> Limits<K> {
                 && let Limit::Cluster(limit, _) = &self.tracked[index]
                 && (listed || self.ownership.owns(key))
             {
-                limit.note_in_flight(key.slot_name());
+                limit.record_in_flight(key.slot_name());
             }
         }
         for (index, limit) in self.tracked.iter().enumerate() {
@@ -237,8 +246,8 @@ impl<K: Object> Limits<K> {
         }
     }
 
-    /// Frees the slots of an object that has left the watch, or has the audit check them. Those of a
-    /// cluster limit are left to the replica that made the last run.
+    /// Frees the slots of an object that has left the watch, or has the audit check them. Those of
+    /// a cluster limit are left to the replica that made the last run.
     pub fn release_deleted(&self, key: &ObjectKey, made_here: bool) {
         self.presumed_in_flight.lock().remove(key);
         for limit in &self.tracked {
@@ -257,7 +266,7 @@ impl<K: Object> Limits<K> {
         match limit {
             Limit::Local(local) => _ = local.limit.release(key),
             Limit::Cluster(limit, _) => {
-                if limit.note_landed(key.slot_name()) && self.ownership.owns(key) {
+                if limit.record_finished(key.slot_name()) && self.ownership.owns(key) {
                     self.audit_soon();
                 }
             }
@@ -270,8 +279,8 @@ impl<K: Object> Limits<K> {
         self.locals().for_each(|local| local.release_unused(&self.objects));
     }
 
-    /// Counts what may have got in flight unseen: in a namespace that is left behind, and for the cluster
-    /// limits while no replica owned it.
+    /// Counts what may have got in flight unseen: in a namespace that is left behind, and for the
+    /// cluster limits while no replica owned it.
     pub fn adopt_owned(&self) {
         self.account_for_namespaces();
         let mut unreadable = self.presumed_in_flight.lock().clone();
@@ -280,7 +289,7 @@ impl<K: Object> Limits<K> {
             let Limit::Cluster(limit, in_flight) = limit else { continue };
             let is_in_flight = |key: &_, object: &K| in_flight(object) && self.ownership.owns(key);
             for key in self.objects.keys_where(is_in_flight).iter().chain(&unreadable) {
-                limit.note_in_flight(key.slot_name());
+                limit.record_in_flight(key.slot_name());
             }
         }
     }
@@ -290,17 +299,16 @@ impl<K: Object> Limits<K> {
     }
 }
 
-impl<K: Object> Witness for Limits<K> {
-    fn sees_idle(&self, limit: &ClusterLimit, slot: &str) -> bool {
+impl<K: Object> IdleCheck for Limits<K> {
+    fn sees_idle(&self, limit: usize, slot: &str) -> bool {
         let key = ObjectKey::from_slot_name(slot).filter(|key| !self.objects.is_unreadable(key));
         let Some(object) = key.and_then(|key| self.objects.live(&key)) else { return false };
-        self.tracked.iter().any(|tracked| {
-            matches!(tracked, Limit::Cluster(it, in_flight) if it.is(limit) && !in_flight(&object))
-        })
+        matches!(&self.tracked[limit], Limit::Cluster(_, in_flight) if !in_flight(&object))
     }
 }
 
-/// A slot's name does not tell its kind, so that of another kind's object looks like a deleted one's.
+/// A slot's name does not tell its kind, so that of another kind's object looks like a deleted
+/// one's.
 pub(super) fn bind_kind<K: Object>(
     limit: &ClusterLimit,
     dyntype: &K::DynamicType,

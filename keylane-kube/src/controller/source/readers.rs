@@ -1,7 +1,8 @@
 //! Which objects have read what of a source, and so run again when that changes.
 //!
-//! No change is missed: a read depends first and looks second, and a change is stored first and notified
-//! second. The dependencies themselves are the queue's, so each run replaces those of the last.
+//! No change is missed: a read depends first and looks second, and a change is stored first and
+//! notified second. The dependencies themselves are the queue's, so each run replaces those of the
+//! last.
 
 use std::borrow::Borrow;
 use std::fmt::{self, Debug};
@@ -13,12 +14,12 @@ use std::task::Poll;
 
 use keylane::KeyedNotify;
 
-use super::change::{Batch, Cause, ListKind};
+use super::batch::Batch;
+use super::change::{Cause, ListKind};
 use super::event::ObjectEvent;
-use super::outlet::{Listener, Staged};
+use super::publisher::{Listener, Staged};
 use super::status::FeedStatus;
 use crate::controller::object::Object;
-use crate::controller::watch::Unreadable;
 use crate::key::FullName;
 use crate::panics::catch;
 
@@ -42,8 +43,9 @@ impl Reader {
         Arc::new(Self { sources, is_last_run, fault: OnceLock::new() })
     }
 
-    /// Polls `run` no more once a read has failed, so that it sends no request on the strength of that one.
-    /// An unwind from the read would stop it sooner, but poisons mutexes, and may abort the process.
+    /// Polls `run` no more once a read has failed, so that it sends no request on the strength of
+    /// that one. An unwind from the read would stop it sooner, but poisons mutexes, and may abort
+    /// the process.
     pub async fn run<T>(
         self: Arc<Self>,
         run: impl Future<Output = Result<T, String>>,
@@ -141,11 +143,8 @@ impl<K: Object> Listener<K> for Readers<FullName> {
         let mut events = Vec::new();
         if may_be_read {
             // A read of one that could never be parsed has failed, and now would not.
-            let gone = |it: &Arc<Unreadable>| {
-                ObjectEvent::of_metadata(&self.kind, &it.meta, batch.cause, true)
-            };
-            events.extend(batch.gone_unread.iter().map(gone));
-            events.extend(ObjectEvent::all_of(&self.kind, batch).map(|(event, _)| event));
+            events.extend_from_slice(&batch.events().gone_unread);
+            events.extend(batch.store_events().map(|(event, _)| event.clone()));
         }
         Box::new(Changes { readers: self, events })
     }

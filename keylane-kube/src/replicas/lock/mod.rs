@@ -1,20 +1,33 @@
 //! A keyed lock across the cluster.
+//!
+//! Each key is one Lease. Callers in this process first queue on a local keyed mutex, so only one
+//! of them at a time makes an `attempt` on the server. `protocol::lock` says what to write.
+//!
+//! # Invariants
+//!
+//! - A holder counts its time from when it sent its last write, and the others from when they saw
+//!   it. So its fence ends before anyone may take over.
+//! - The local mutex stays locked until the Lease is released or given up, so two callers in this
+//!   process never race for it.
+//! - A caller that goes away leaves no lock behind: the requests run in a task, and a guard that
+//!   nobody receives unlocks.
 
-mod bid;
+mod attempt;
+mod guard;
+mod shared;
 
 use std::fmt;
 use std::sync::{Arc, Weak};
 
-use keylane::KeyedMutex;
-use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep};
 
-pub(super) use self::bid::LastTerm;
-use self::bid::{Bid, Hold};
-use super::metrics::Counter;
+use self::attempt::Attempt;
+pub use self::guard::ClusterLockGuard;
+pub(super) use self::shared::LastTerm;
+use self::shared::Shared;
 use super::protocol::lock::LockData;
 use super::store::{Kind, Store, Stored};
-use super::{Error, Fence, Replica, joined};
+use super::{Error, Replica};
 
 /// A lock for each key, shared by all replicas that open the same name.
 ///
@@ -42,16 +55,6 @@ use super::{Error, Fence, Replica, joined};
 #[derive(Clone)]
 pub struct ClusterLock(Arc<Shared>);
 
-struct Shared {
-    replica: Replica,
-    store: Store,
-    /// By Lease name. Only the first in each lane sends requests.
-    lanes: Arc<KeyedMutex<String>>,
-    losses: Counter,
-    /// Only for an election, which has one key.
-    last_term: Option<LastTerm>,
-}
-
 impl ClusterLock {
     /// Opens the locks called `name`, and from then on deletes those that dead replicas left.
     ///
@@ -67,12 +70,12 @@ impl ClusterLock {
 
     pub(super) fn over(replica: &Replica, store: Store, last_term: Option<LastTerm>) -> Self {
         let (replica, losses) = (replica.clone(), store.loss_counter());
-        Self(Arc::new(Shared { replica, store, lanes: Arc::default(), losses, last_term }))
+        Self(Arc::new(Shared { replica, store, local_locks: Arc::default(), losses, last_term }))
     }
 
     /// Waits until this handle has no guard for `key`, and no request for it under way.
     pub(super) async fn idle(&self, key: &[u8]) {
-        drop(self.0.lanes.lock(self.0.store.family.lease_name_for(key)).await);
+        drop(self.0.local_locks.lock(self.0.store.family.lease_name_for(key)).await);
     }
 
     /// Waits for the lock on `key`, which can be any bytes. It is not reentrant.
@@ -86,14 +89,14 @@ impl ClusterLock {
     ///
     /// Dropping the future loses its place. A lock that it was about to get is unlocked again.
     pub async fn lock(&self, key: impl AsRef<[u8]>) -> Result<ClusterLockGuard, Error> {
-        let bid = Bid::new(&self.0, key.as_ref());
-        let mut lane = self.0.lanes.clone().lock_owned(bid.lease.clone()).await;
+        let attempt = Attempt::new(&self.0, key.as_ref());
+        let mut local = self.0.local_locks.clone().lock_owned(attempt.lease.clone()).await;
         loop {
-            match bid.clone().place(lane).await? {
+            match attempt.clone().acquire(local).await? {
                 Ok(guard) => return Ok(guard),
-                Err(same_lane) => lane = same_lane,
+                Err(same_guard) => local = same_guard,
             }
-            self.0.store.vacated(&bid.lease).await;
+            self.0.store.vacated(&attempt.lease).await;
         }
     }
 
@@ -107,9 +110,9 @@ impl ClusterLock {
     ///
     /// As for [`lock`](Self::lock).
     pub async fn try_lock(&self, key: impl AsRef<[u8]>) -> Result<Option<ClusterLockGuard>, Error> {
-        let bid = Bid::new(&self.0, key.as_ref());
-        match self.0.lanes.clone().try_lock_owned(bid.lease.clone()) {
-            Some(lane) => Ok(bid.place(lane).await?.ok()),
+        let attempt = Attempt::new(&self.0, key.as_ref());
+        match self.0.local_locks.clone().try_lock_owned(attempt.lease.clone()) {
+            Some(local) => Ok(attempt.acquire(local).await?.ok()),
             None => Ok(None),
         }
     }
@@ -118,48 +121,6 @@ impl ClusterLock {
 impl fmt::Debug for ClusterLock {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("ClusterLock").field(&self.0.store.family).finish()
-    }
-}
-
-/// Holds one key of a [`ClusterLock`], and renews it in the background.
-///
-/// Dropping it unlocks in the background. Before the process exits, call [`unlock`](Self::unlock),
-/// or the others have to wait for the Lease to expire.
-#[derive(Debug)]
-#[must_use = "the key is unlocked when the guard is dropped"]
-pub struct ClusterLockGuard {
-    hold: Hold,
-    released: JoinHandle<Result<(), Error>>,
-}
-
-impl ClusterLockGuard {
-    /// The fencing token: see [`Fence::token`].
-    pub fn token(&self) -> u64 {
-        self.fence().token()
-    }
-
-    /// Ends when the lock may be lost: see [`Fence::lost`].
-    pub async fn lost(&self) {
-        self.fence().lost().await;
-    }
-
-    /// This period of holding the lock, to clone into other tasks or to run work under.
-    pub fn fence(&self) -> &Fence {
-        &self.hold.fence
-    }
-
-    /// Unlocks, and waits until the API server has it so. A lock that was lost is left alone.
-    ///
-    /// # Errors
-    ///
-    /// As for [`ClusterLock::lock`]. The Lease is no longer renewed, so it expires.
-    ///
-    /// # Cancel safety
-    ///
-    /// Dropping the future unlocks in the background.
-    pub async fn unlock(self) -> Result<(), Error> {
-        drop(self.hold);
-        joined(self.released).await
     }
 }
 

@@ -12,9 +12,9 @@ use kube::Client;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::point::{Point, Site, Sites, Strike, USER};
+use super::point::{FaultKind, Point, Site, Sites, USER};
+use super::scheduler::Scheduler;
 use super::snapshot::{FIRST_REVISION, Mask};
-use super::turns::Turns;
 use crate::testing::{ApiServer, Fault, Link, Request};
 
 /// One run of a scenario, with at most one fault. Clones are handles to the same run.
@@ -27,7 +27,7 @@ pub(super) struct Shared {
     pub server: ApiServer,
     user: Link,
     pub script: Mutex<Script>,
-    pub turns: Arc<Turns>,
+    pub scheduler: Arc<Scheduler>,
 }
 
 /// Starts one process of an operator.
@@ -55,44 +55,45 @@ pub(super) struct Script {
     /// The server's revision when the first was started.
     pub started_at: Option<u64>,
     pub settlers: Vec<oneshot::Sender<()>>,
-    /// The process whose turn it is.
+    /// The process that is running.
     pub running: Option<usize>,
     pub sites: Sites,
     pub crash_points: Vec<Site>,
     /// `None` once it has struck.
     pub point: Option<Point>,
-    pub struck: Option<Struck>,
+    pub injected: Option<Injected>,
     /// The link of each process that is up.
     pub links: Vec<Option<Link>>,
     /// These are to be dropped, and reach the server no more.
     pub killed: Vec<usize>,
 }
 
-#[derive(Clone)]
-pub(super) struct Struck {
-    pub strike: Strike,
+pub(super) struct Injected {
+    pub kind: FaultKind,
     /// The server's, just before.
     pub revision: u64,
+    /// The driver's time at the end of the round in which it struck. `None` until then.
+    pub began: Option<Duration>,
 }
 
 impl Trial {
     /// On the runtime that the server and the scenario share.
-    pub(super) fn new(point: Option<Point>, turns: Arc<Turns>) -> Self {
+    pub(super) fn new(point: Option<Point>, scheduler: Arc<Scheduler>) -> Self {
         let server = ApiServer::new();
         server.0.state.lock().storage.revision = FIRST_REVISION;
         server.set_garbage_collection(true);
         let (user, script) = (server.link(USER), Mutex::new(Script { point, ..Script::default() }));
-        let trial = Self(Arc::new(Shared { server, user, script, turns }));
+        let trial = Self(Arc::new(Shared { server, user, script, scheduler }));
         trial.intercept(&trial.0.user, None);
         trial
     }
 
-    /// Starts a process that runs `operator`, and starts it anew after each crash. Call it again for a second
-    /// replica, or for another operator.
+    /// Starts a process that runs `operator`, and starts it anew after each crash. Call it again
+    /// for a second replica, or for another operator.
     ///
-    /// Make all that a crash should lose inside `operator`, and all that it should not, such as a mock
-    /// backend, outside. The process ends when the future does. After a fault it is then restarted, as a Pod is,
-    /// and without one that is a failure.
+    /// Make all that a crash should lose inside `operator`, and all that it should not, such as a
+    /// mock backend, outside. The process ends when the future does. After a fault it is then
+    /// restarted, as a Pod is, and without one that is a failure.
     pub fn start<Fut: Future + 'static>(
         &self,
         operator: impl Fn(Client) -> Fut + Send + Sync + 'static,
@@ -112,8 +113,8 @@ impl Trial {
         &self.0.server
     }
 
-    /// Waits until the fault is over and nothing has changed for the [quiet time](Self::set_quiet_time).
-    /// The state is then compared with that of the run without faults.
+    /// Waits until the fault is over and nothing has changed for the [quiet
+    /// time](Self::set_quiet_time). The state is then compared with that of the run without faults.
     ///
     /// An operator that goes on to requeue, to read, or to write what does not count has settled.
     pub async fn settle(&self) {
@@ -122,8 +123,8 @@ impl Trial {
         _ = settled.await;
     }
 
-    /// Marks a point at which the calling process can crash. Put it in a mock backend, before and after
-    /// each effect. Outside a process it does nothing.
+    /// Marks a point at which the calling process can crash. Put it in a mock backend, before and
+    /// after each effect. Outside a process it does nothing.
     #[track_caller]
     pub fn crash_point(&self) -> impl Future<Output = ()> + Send + use<> {
         let (trial, at) = (self.clone(), Location::caller());
@@ -134,8 +135,9 @@ impl Trial {
         }
     }
 
-    /// Leaves a field of `resource` out of the comparison, such as `mask("secrets", "/data/password")`. In the
-    /// JSON `pointer`, `*` stands for any key or index. An empty one leaves out the whole resource.
+    /// Leaves a field of `resource` out of the comparison, such as
+    /// `mask("secrets", "/data/password")`. In the JSON `pointer`, `*` stands for any key or index.
+    /// An empty one leaves out the whole resource.
     ///
     /// # Panics
     ///
@@ -149,8 +151,8 @@ impl Trial {
         self.0.script.lock().settings.masks.push((resource.into(), pointer.into()));
     }
 
-    /// How long nothing has to change for the operator to have settled: 11 minutes unless set. It has to
-    /// be longer than any step or retry of the operator.
+    /// How long nothing has to change for the operator to have settled: 11 minutes unless set. It
+    /// has to be longer than any step or retry of the operator.
     ///
     /// # Panics
     ///
@@ -162,7 +164,8 @@ impl Trial {
         self.0.script.lock().settings.quiet_time = time;
     }
 
-    /// If there are more points than `trials`, that many are drawn from `seed`: 1000 and 0 unless set.
+    /// If there are more points than `trials`, that many are drawn from `seed`: 1000 and 0 unless
+    /// set.
     ///
     /// # Panics
     ///
@@ -174,7 +177,8 @@ impl Trial {
         (settings.budget, settings.seed) = (trials, seed);
     }
 
-    /// Lets the fault strike at the requests of `link`, which is that of a process or else the user's.
+    /// Lets the fault strike at the requests of `link`, which is that of a process or else the
+    /// user's.
     pub(super) fn intercept(&self, link: &Link, process: Option<usize>) {
         let shared = Arc::downgrade(&self.0);
         link.intercept(move |request| Self(shared.upgrade()?).on_request(process, request));
@@ -187,7 +191,7 @@ impl Trial {
         }
         let sites = script.sites.visit_write(process.map_or(USER, |_| ""), request)?;
         let point = script.point.take_if(|point| sites.contains(&point.site))?;
-        self.strike(script, point.strike, process)
+        self.inject(script, point.kind, process)
     }
 
     /// Returns whether the calling process is dead.
@@ -196,31 +200,37 @@ impl Trial {
         let Some(process) = script.running else { return false };
         let site = script.sites.visit(format!("the crash point at {}:{}", at.file(), at.line()));
         if let Some(point) = script.point.take_if(|point| point.site == site) {
-            self.strike(script, point.strike, Some(process));
+            self.inject(script, point.kind, Some(process));
         }
         script.crash_points.push(site);
         script.killed.contains(&process)
     }
 
-    fn strike(&self, script: &mut Script, strike: Strike, process: Option<usize>) -> Option<Fault> {
-        script.struck = Some(Struck { strike: strike.clone(), revision: self.0.server.revision() });
-        match strike {
-            Strike::CrashBefore | Strike::CrashAfter => {
+    fn inject(
+        &self,
+        script: &mut Script,
+        kind: FaultKind,
+        process: Option<usize>,
+    ) -> Option<Fault> {
+        script.injected =
+            Some(Injected { kind: kind.clone(), revision: self.0.server.revision(), began: None });
+        match kind {
+            FaultKind::CrashBefore | FaultKind::CrashAfter => {
                 script.killed.extend(process);
-                self.0.turns.interrupt();
-                return Some(if strike == Strike::CrashAfter {
+                self.0.scheduler.interrupt();
+                return Some(if kind == FaultKind::CrashAfter {
                     Fault::HangReply
                 } else {
                     Fault::Hang
                 });
             }
-            Strike::LoseReply => return Some(Fault::LoseReply),
-            Strike::Refuse => return Some(Fault::Refuse(500)),
-            Strike::HoldWatch(resource) | Strike::LoseEvents(resource) => {
+            FaultKind::LoseReply => return Some(Fault::LoseReply),
+            FaultKind::Refuse => return Some(Fault::Refuse(500)),
+            FaultKind::HoldWatch(resource) | FaultKind::LoseEvents(resource) => {
                 script.links.iter().flatten().for_each(|it| it.hold_watches(Some(&resource)));
             }
-            Strike::Down => script.killed.extend(0..script.links.len()),
-            Strike::StaleRestart => {}
+            FaultKind::Down => script.killed.extend(0..script.links.len()),
+            FaultKind::StaleRestart => {}
         }
         None
     }
