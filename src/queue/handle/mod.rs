@@ -308,12 +308,12 @@ impl<K: Hash + Eq + Clone> WorkQueue<K> {
         self.arrive(
             key,
             #[inline(always)]
-            |arrival| {
+            move |arrival| {
                 self.shared.quick_step(
                     &mut self.shared.now(),
                     |_| false,
                     #[inline(always)]
-                    |inner, now| inner.state.request(arrival, timing, now),
+                    move |inner, now| inner.state.request(arrival, timing, now),
                     identity,
                 )
             },

@@ -104,13 +104,13 @@ impl<K> State<K> {
     where
         K: Send + 'static,
     {
+        let id = self.keys.run(run).0;
         if !self.is_plain(run) {
             self.learn_to_box_keys();
             return self
                 .finish(run, delay.map_or(Next::Nothing, Next::Requeue), terms, None, now)
                 .key;
         }
-        let id = self.keys.run(run).0;
         let Some(delay) = delay else {
             self.end_run(run, terms, now);
             return Some(self.forget(id));
