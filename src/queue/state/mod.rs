@@ -53,7 +53,6 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use fastrand::Rng;
 
-use self::dependents::DependentKey;
 use self::event::Event;
 pub(super) use self::labels::{Label, Labels};
 pub(super) use self::messages::*;
@@ -63,7 +62,7 @@ use self::metrics::Metrics;
 pub(super) use self::metrics::Report;
 pub(super) use self::now::Now;
 use self::order::Order;
-use self::records::{Attachments, Linked, Promotion, Reminder, Run, Wait};
+use self::records::{Attachments, DependentKey, Linked, Promotion, Reminder, Run, Wait};
 use self::tombstones::Tombstones;
 use self::tuning::Tuning;
 use super::reply::Reply;
@@ -266,8 +265,8 @@ impl<K> State<K> {
             || self.blocked + self.suspended > 0
             || self.overflow.is_some();
 
-        let is_in_outage = self.tuning.as_ref().is_some_and(|tuning| tuning.tuner.is_in_outage());
-        let holds_calls_back = (self.is_paused && is_running) || (is_in_outage && self.is_open());
+        let spaces_calls = self.tuning.as_ref().is_some_and(|tuning| tuning.tuner.spaces_calls());
+        let holds_calls_back = (self.is_paused && is_running) || (spaces_calls && self.is_open());
         self.holds_calls_back.store(holds_calls_back, Ordering::Relaxed);
     }
 
@@ -327,10 +326,10 @@ impl<K> State<K> {
     #[inline(never)]
     fn tell_tuning(&mut self, event: Event, now: Tick) {
         if let Some(tuning) = &mut self.tuning {
-            let was_in_outage = tuning.tuner.is_in_outage();
+            let spaced_calls = tuning.tuner.spaces_calls();
             tuning.observe(event, now);
             let before = std::mem::replace(&mut self.settings.concurrency, tuning.tuner.limit());
-            if (before, was_in_outage) != (tuning.tuner.limit(), tuning.tuner.is_in_outage()) {
+            if (before, spaced_calls) != (tuning.tuner.limit(), tuning.tuner.spaces_calls()) {
                 self.update_run_limit();
             }
         }
