@@ -49,6 +49,9 @@ impl Heirs {
         }
         let Some((&age, heir)) = self.holders.first_key_value() else { return self.end_loan() };
         let standing = lenders.best_for(heir.origin().standing);
+        if !standing.is_better_than(heir.origin().standing) {
+            return self.end_loan();
+        }
         if self.loan.as_ref().is_none_or(|(at, loan)| (*at, loan.standing()) != (age, standing)) {
             // The old loan ends after the new one has begun, so a worse one wakes nobody.
             self.loan = Some((age, heir.lend(standing, wakeups)));

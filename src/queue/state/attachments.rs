@@ -39,7 +39,7 @@ impl<K> State<K> {
     #[inline(always)]
     pub(super) fn record_last_run(&mut self, id: Id, outcome: Outcome, reason: Option<String>) {
         self.keys[id].set_last_outcome(Some(outcome));
-        if reason.is_some() || self.has_attachments(id) {
+        if reason.is_some() || self.attachments_of(id).is_some_and(|it| it.reason.is_some()) {
             self.edit_attachments(id, |attachments| attachments.reason = reason);
         }
     }
@@ -73,9 +73,8 @@ impl<K> State<K> {
     }
 
     pub(super) fn set_hold(&mut self, id: Id, hold: Option<Weak<()>>) {
-        if hold.is_some()
-            || self.attachments_of(id).is_some_and(|attachments| attachments.hold.is_some())
-        {
+        let before = self.attachments_of(id).and_then(|attachments| attachments.hold.as_ref());
+        if hold.as_ref().map(Weak::as_ptr) != before.map(Weak::as_ptr) {
             self.edit_attachments(id, |attachments| attachments.hold = hold);
         }
     }
@@ -171,16 +170,11 @@ impl<K> State<K> {
 
     #[inline]
     fn take_reply(&mut self, id: Id) -> Option<Reply> {
-        if self.has_attachments(id) {
+        if self.is_awaited(id) {
             self.edit_attachments(id, |attachments| attachments.reply.take())
         } else {
             None
         }
-    }
-
-    #[inline]
-    fn has_attachments(&self, id: Id) -> bool {
-        self.attachments_of(id).is_some()
     }
 
     #[inline(never)]

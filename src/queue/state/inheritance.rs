@@ -55,6 +55,6 @@ impl<K> State<K> {
         }
         let mut wakeups = Wakeups::default();
         self.heirs.entry(id).and_modify(|heirs| heirs.lend(&lenders, &mut wakeups));
-        self.wake_later(|later| *later = wakeups);
+        self.discards.wake(|later| *later = wakeups);
     }
 }

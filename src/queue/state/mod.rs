@@ -14,6 +14,7 @@
 //! | `suspension`, `inheritance` | A run waits on this crate, and lends its worker |
 //! | `waits` | A key is parked on a future |
 //! | `tombstones`, `attachments`, `dependents`, `promotions` | What only some keys have |
+//! | `discards` | What the caller drops once it has released the mutex |
 //! | `metrics`, `tuning` | The observers of each `event` |
 //! | `inspect`, `causes` | Questions, and the checks of these invariants |
 //!
@@ -30,6 +31,7 @@ mod attachments;
 mod causes;
 mod deadlines;
 mod dependents;
+mod discards;
 mod event;
 mod inheritance;
 mod inspect;
@@ -53,6 +55,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use fastrand::Rng;
 
+use self::discards::Discards;
 use self::event::Event;
 pub(super) use self::labels::{Label, Labels};
 pub(super) use self::messages::*;
@@ -71,7 +74,6 @@ use super::store::{
     Activity, Extra, GroupId, Id, IdMap, LabelIds, Location, NO_SEQ, RunId, Seq, Store, WaitId,
 };
 use crate::Rate;
-use crate::collections::wait_list::Wakeups;
 use crate::context::Heirs;
 use crate::pace::adaptive::Tuner;
 use crate::pace::rate::Meter;
@@ -139,7 +141,7 @@ pub(super) struct State<K> {
     /// The last timer whose key could go ahead of the plain `Normal` keys is due no later than this.
     last_overtaker: Tick,
     /// Labels, futures and wake-ups, for the caller to drop once it has released its mutex.
-    pub(super) discards: Vec<Box<dyn Send>>,
+    pub(super) discards: Discards,
 }
 
 impl<K> State<K> {
@@ -186,7 +188,7 @@ impl<K> State<K> {
             last_overtaker: Tick::START,
             metrics: reports.then(Box::default),
             tuning: tuner.map(|tuner| Box::new(Tuning::new(tuner))),
-            discards: Vec::new(),
+            discards: Discards::default(),
         }
     }
 
@@ -345,15 +347,6 @@ impl<K> State<K> {
         };
         let &Run { level, tenant, .. } = self.keys.run(run).1;
         self.order.rotation.count_worker(level, tenant, is_at_work, took);
-    }
-
-    /// For the caller to wake once it has released its mutex.
-    fn wake_later(&mut self, gather: impl FnOnce(&mut Wakeups)) {
-        let mut wakeups = Wakeups::default();
-        gather(&mut wakeups);
-        if !wakeups.is_empty() {
-            self.discards.push(Box::new(wakeups));
-        }
     }
 
     #[inline]

@@ -237,7 +237,7 @@ impl<K> State<K> {
         let Some(run) = run else { return };
         self.keys.run_mut(run).is_superseded = true;
         if let Some(signal) = self.links.get(run.get()).map(|linked| linked.link.superseded()) {
-            self.wake_later(|wakeups| signal.fire(wakeups));
+            self.discards.wake(|wakeups| signal.fire(wakeups));
         }
     }
 

@@ -6,7 +6,7 @@ use super::State;
 use super::event::Event;
 use super::messages::{Finished, Started};
 use super::now::Now;
-use super::records::{Links, Run, Worker};
+use super::records::{Run, Worker};
 use super::tombstones::{GiveUp, Memory, Tombstone};
 use crate::Priority;
 use crate::queue::outcome::{Next, Outcome, Terms};
@@ -162,7 +162,7 @@ impl<K> State<K> {
         }
         let owed_to_drain = self.end_run(run_id, terms, now);
         if let Some(link) = link {
-            self.discards.push(Box::new(Links(vec![link])));
+            self.discards.end_link(link);
         }
         if run.is_awaited {
             self.reply_for(run_id, terms.outcome, reason.clone());

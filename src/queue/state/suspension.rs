@@ -139,14 +139,14 @@ impl<K> State<K> {
     #[inline(never)]
     pub(super) fn raise_run(&mut self, run: RunId, priority: Priority) {
         let link = self.links[run.get()].link.clone();
-        self.wake_later(|wakeups| link.raise_priority(priority, wakeups));
+        self.discards.wake(|wakeups| link.raise_priority(priority, wakeups));
     }
 
     /// Tells the budgets at which a woken run waits that it cannot use them yet.
     pub(crate) fn mark_if_stalled(&mut self, link: &RunLink) {
         let worker = self.run_of(link).map(|run| self.links[run.get()].worker);
         if let Some(Worker::Suspended { woken: Some(_), .. }) = worker {
-            self.wake_later(|wakeups| link.set_status(Status::Stalled, wakeups));
+            self.discards.wake(|wakeups| link.set_status(Status::Stalled, wakeups));
         }
     }
 
@@ -160,7 +160,7 @@ impl<K> State<K> {
     fn resume(&mut self, run: RunId, now: &mut Now<'_>) {
         self.set_worker(run, Worker::AtWork, false, now);
         let link = self.links[run.get()].link.clone();
-        self.wake_later(|wakeups| {
+        self.discards.wake(|wakeups| {
             link.set_status(Status::Running, wakeups);
             link.take_task().into_iter().for_each(|task| wakeups.push(task));
         });
@@ -330,7 +330,7 @@ impl<K> State<K> {
             Vec::from_iter(links.filter_map(|(id, it)| Some((id, it.link.take_task()?))));
         // In an order that does not depend on a hash table.
         tasks.sort_unstable_by_key(|&(id, _)| id);
-        self.wake_later(|wakeups| tasks.into_iter().for_each(|(_, task)| wakeups.push(task)));
+        self.discards.wake(|wakeups| tasks.into_iter().for_each(|(_, task)| wakeups.push(task)));
     }
 
     pub(super) fn check_links(&self) {
@@ -374,7 +374,7 @@ impl<K> State<K> {
                     || self.tuning.as_mut().is_none_or(|it| it.allow_call(run, now.get()))));
         if !is_allowed {
             self.has_held_calls = true;
-            self.wake_later(|wakeups| link.set_status(Status::Stalled, wakeups));
+            self.discards.wake(|wakeups| link.set_status(Status::Stalled, wakeups));
         }
         is_allowed
     }

@@ -9,6 +9,7 @@ use std::collections::VecDeque;
 use std::sync::Weak;
 use std::time::Duration;
 
+use super::discards::Discards;
 use crate::Priority;
 use crate::queue::store::{DependentId, LONGEST_SPACING, Spacing, SplitTable, widen};
 use crate::time::Tick;
@@ -121,12 +122,12 @@ impl<K> Tombstones<K> {
         if is_needed { None } else { Some(self.remove(id)?.key) }
     }
 
-    fn discard_unless_needed(&mut self, id: TombstoneId, discards: &mut Vec<Box<dyn Send>>) {
+    fn discard_unless_needed(&mut self, id: TombstoneId, discards: &mut Discards) {
         let box_key = self.box_key.expect("a key departs only from a finished run");
         discards.extend(self.remove_unless_needed(id).map(box_key));
     }
 
-    pub(super) fn end_dependence(&mut self, id: TombstoneId, discards: &mut Vec<Box<dyn Send>>) {
+    pub(super) fn end_dependence(&mut self, id: TombstoneId, discards: &mut Discards) {
         if let Some(record) = self.record_mut(id) {
             (record.tombstone.memory.dependent, record.tombstone.memory.done) = (None, None);
             self.discard_unless_needed(id, discards);
@@ -138,7 +139,7 @@ impl<K> Tombstones<K> {
     }
 
     /// Forgets the keys that are needed no longer.
-    pub(super) fn review(&mut self, now: Tick, discards: &mut Vec<Box<dyn Send>>) {
+    pub(super) fn review(&mut self, now: Tick, discards: &mut Discards) {
         while let Some(&(_, id)) = self.reviews.front().filter(|&&(at, _)| at <= now) {
             self.reviews.pop_front();
             let Some(record) = self.record_mut(id) else { continue };

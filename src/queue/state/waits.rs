@@ -79,7 +79,7 @@ impl<K> State<K> {
         self.discards.extend(wait.future.take());
         let old = std::mem::take(&mut wait.links.0).into_iter();
         let (mut kept, gone): (Vec<_>, _) = old.partition(|it| keeps_old && it.has_places());
-        self.discards.push(Box::new(Links(gone)));
+        gone.into_iter().for_each(|link| self.discards.end_link(link));
         kept.extend(link.take_if(|link| is_open && link.has_places()));
         (wait.links.0, wait.offer, wait.has_ended) = (kept, Offer::Settled, false);
         is_open && !wait.links.0.is_empty()
@@ -90,7 +90,10 @@ impl<K> State<K> {
         // Before its ticket is dropped. Only that drop can reach the limit's copy of the key, and it
         // frees that copy if the link is gone.
         self.tell(wait, Status::Gone);
-        self.discards.extend(self.waits.remove(wait).map(|wait| Box::new(wait) as Box<dyn Send>));
+        if let Some(Wait { future, links, .. }) = &mut self.waits.remove(wait) {
+            self.discards.extend(future.take());
+            links.0.drain(..).for_each(|link| self.discards.end_link(link));
+        }
     }
 
     /// For a shutdown. The waits stay, since their keys are still owed a run.
@@ -225,9 +228,8 @@ impl<K> State<K> {
     fn tell(&mut self, id: WaitId, status: Status) {
         let wait = &mut self.waits[id];
         wait.is_fulfilled &= status == Status::CanRun;
-        let links = std::mem::take(&mut wait.links.0);
-        self.wake_later(|wakeups| links.iter().for_each(|link| link.set_status(status, wakeups)));
-        self.waits[id].links.0 = links;
+        self.discards
+            .wake(|wakeups| wait.links.0.iter().for_each(|it| it.set_status(status, wakeups)));
     }
 
     pub(super) fn check_offers(&self) {

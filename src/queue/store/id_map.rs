@@ -13,7 +13,7 @@ pub(crate) fn widen(bits: u32) -> u64 {
 
 /// The bounds on the size of a map's array, which is a power of two.
 const FEWEST_SLOTS: usize = 8;
-const MOST_SLOTS: usize = 256;
+const MOST_SLOTS: usize = 4096;
 
 /// Unlike a slab, it shrinks however its survivors are scattered.
 ///
@@ -86,10 +86,10 @@ impl<V> IdMap<V> {
         }
     }
 
-    /// It is called only while there are few values, and places them all anew.
+    /// Places all values anew. There are never more than half of `MOST_SLOTS` when it is called.
     #[cold]
     fn resize(&mut self) {
-        let size = (4 * self.len).next_power_of_two().clamp(FEWEST_SLOTS, MOST_SLOTS);
+        let size = (2 * self.len).next_power_of_two().clamp(FEWEST_SLOTS, MOST_SLOTS);
         let slots = replace(&mut self.slots, repeat_with(|| None).take(size).collect());
         for (id, value) in slots.into_iter().flatten().chain(take(&mut self.overflow).into_values())
         {

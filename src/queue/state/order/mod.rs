@@ -15,6 +15,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use self::group::{Group, GroupQueue};
 use self::rotation::{Front, Rotation, TenantRank};
+use super::discards::Discards;
 use super::labels::{Labelled, Labels};
 use crate::Priority;
 use crate::pace::priority::PassedOver;
@@ -220,7 +221,7 @@ impl Order {
     }
 
     /// The name of a group or a tenant that has lost its last member goes to `discards`.
-    pub(super) fn end_run(&mut self, labels: LabelIds, discards: &mut Vec<Box<dyn Send>>) {
+    pub(super) fn end_run(&mut self, labels: LabelIds, discards: &mut Discards) {
         let LabelIds { group: id, tenant } = labels;
         if id != NO_LABEL {
             let group = &mut self.groups[id];
