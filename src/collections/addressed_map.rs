@@ -25,9 +25,8 @@ pub(crate) struct Address {
 }
 
 impl Address {
-    /// The ends of a range that takes in every address.
+    /// Comes before every address.
     pub(crate) const MIN: Self = Self { hash: 0, serial: NonZeroU64::MIN };
-    pub(crate) const MAX: Self = Self { hash: u64::MAX, serial: NonZeroU64::MAX };
 
     /// The hash under which the entry is stored once it is hidden. It always differs from `hash`, and it
     /// differs for each serial, so the hidden entries of one key spread over the table.

@@ -7,8 +7,8 @@ use super::status::BackendStatus;
 use crate::collections::wait_list::{WaiterId, Wakeups};
 use crate::context::{Heirs, RunLink};
 use crate::pace::adaptive::{Adaptive, Answer, Call, Tuner};
-use crate::ranked_line::{Attempt, Gate, Leftovers, Line, Seat, Stance, Step};
 use crate::time::Tick;
+use crate::wait_queue::{self, Attempt, Permission, Registration, Step, WaitQueue, WaitState};
 
 /// Where a backend's limit starts, within the bounds. It is the queue's default too.
 pub(super) const START: usize = 8;
@@ -18,7 +18,7 @@ const DROPS_FORGIVEN: u8 = 8;
 /// The wake-ups that have to wait until the mutex is released.
 #[derive(Default)]
 pub(super) struct Deferred {
-    wait_queue: Leftovers,
+    wait_queue: wait_queue::Deferred,
     /// Of holders that have inherited a higher priority.
     holders: Wakeups,
 }
@@ -29,7 +29,7 @@ pub(super) struct Backend {
     /// Those in the wait queue, and those that are about to join it.
     waiters: usize,
     /// There is one only while somebody is in it.
-    wait_queue: Option<Line>,
+    wait_queue: Option<WaitQueue>,
     /// The runs that hold a permit, by the serials of their calls. The oldest inherits from the waiters.
     holders: Heirs,
     /// The overdue permits that have been dropped since the last success.
@@ -91,7 +91,7 @@ impl Backend {
 
     /// Begins a call if there is room, and no waiter that could use it.
     pub(super) fn try_begin(&mut self, run: Option<&RunLink>, now: Tick) -> Option<Call> {
-        let queue = self.wait_queue.as_ref().map(Line::lock);
+        let queue = self.wait_queue.as_ref().map(WaitQueue::lock);
         if now < self.ready_at() || queue.as_ref().is_some_and(|queue| queue.backlog().is_some()) {
             return None;
         }
@@ -112,32 +112,35 @@ impl Backend {
     /// joins the queue, or joins it again with a higher rank, takes the sequence number `id`.
     pub(super) fn begin_or_wait(
         &mut self,
-        (id, seat): (WaiterId, &mut Option<Seat>),
+        (id, registration): (WaiterId, &mut Option<Registration>),
         (attempt, waker): (&Attempt<'_>, &mut Option<Waker>),
         now: Tick,
         deferred: &mut Deferred,
     ) -> Step<Call> {
         let ready_at = self.ready_at();
         let mut queue = self.wait_queue.get_or_insert_default().lock();
-        seat.iter_mut().for_each(|seat| queue.update(seat));
+        registration.iter_mut().for_each(|registration| queue.update(registration));
         let standing = attempt.standing;
-        let old = seat.take_if(|it| it.can_move_up(standing, || queue.offer(standing)));
-        let own = seat.get_or_insert_with(|| {
+        let old = registration.take_if(|it| it.can_move_up(standing, || queue.offer(standing)));
+        let own = registration.get_or_insert_with(|| {
             let rank = queue.offer(standing).rank(standing, id);
-            let seat = Seat { standing, rank, has_several_keys: false };
-            queue.enter(&seat);
-            seat
+            let registration = Registration { standing, rank, has_several_keys: false };
+            queue.register(&registration);
+            registration
         });
         old.iter().for_each(|old| queue.leave(old, &mut deferred.wait_queue));
-        let (stance, step) = if !queue.is_next(own, attempt.run) {
-            (Stance::Behind, Step::WaitUntil { due: Tick::NEVER, keeps_worker: false })
+        let (state, step) = if !queue.is_next(own, attempt.run) {
+            (WaitState::Behind, Step::WaitUntil { due: Tick::NEVER, keeps_worker: false })
         } else if ready_at > now {
             let keeps_worker = queue.was_overtaken(own) && !self.tuner.spaces_calls();
-            (Stance::Next, Step::WaitUntil { due: ready_at, keeps_worker })
-        } else if attempt.gate == Gate::Open {
-            (Stance::Next, Step::Done(begin(&mut self.tuner, &mut self.holders, attempt.run, now)))
+            (WaitState::Next, Step::WaitUntil { due: ready_at, keeps_worker })
+        } else if attempt.permission == Permission::Granted {
+            (
+                WaitState::Next,
+                Step::Done(begin(&mut self.tuner, &mut self.holders, attempt.run, now)),
+            )
         } else {
-            (attempt.gate.stance(), Step::AtGate)
+            (attempt.permission.wait_state(), Step::NeedsPermission)
         };
         queue.set_full(!self.tuner.has_room());
         if matches!(step, Step::Done(_)) {
@@ -145,15 +148,15 @@ impl Backend {
             self.waiters -= 1;
         } else {
             let waker = waker.take().expect("each attempt brings a waker");
-            queue.stand(own, 1, stance, (waker, attempt.run), &mut deferred.wait_queue);
+            queue.enqueue(own, 1, state, (waker, attempt.run), &mut deferred.wait_queue);
         }
         step
     }
 
-    pub(super) fn cancel(&mut self, seat: Option<&Seat>, deferred: &mut Deferred) {
+    pub(super) fn cancel(&mut self, registration: Option<&Registration>, deferred: &mut Deferred) {
         self.waiters -= 1;
-        if let Some((queue, seat)) = self.wait_queue.as_ref().zip(seat) {
-            queue.lock().leave(seat, &mut deferred.wait_queue);
+        if let Some((queue, registration)) = self.wait_queue.as_ref().zip(registration) {
+            queue.lock().leave(registration, &mut deferred.wait_queue);
         }
     }
 
@@ -184,7 +187,7 @@ impl Backend {
         if !self.holders.is_empty() {
             self.holders.remove(call.serial());
         }
-        if let Some(mut queue) = self.wait_queue.as_ref().map(Line::lock) {
+        if let Some(mut queue) = self.wait_queue.as_ref().map(WaitQueue::lock) {
             // The first waiter may then find that calls are spaced, and sets its alarm.
             queue.set_full(!self.tuner.has_room());
             queue.budget_changed(&mut deferred.get_or_insert_default().wait_queue);

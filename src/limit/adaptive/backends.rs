@@ -17,8 +17,8 @@ use crate::collections::addressed_map::{Address, AddressedMap};
 use crate::collections::wait_list::WaiterId;
 use crate::context::RunLink;
 use crate::pace::adaptive::{Answer, Call};
-use crate::ranked_line::{Attempt, Seat, Step};
 use crate::time::Tick;
+use crate::wait_queue::{Attempt, Registration, Step};
 
 /// How long an idle backend keeps what it has learnt.
 const MEMORY: Duration = Duration::from_secs(600);
@@ -182,7 +182,7 @@ impl<K> Backends<K> {
     pub(super) fn begin_or_wait(
         &mut self,
         address: Address,
-        seat: &mut Option<Seat>,
+        registration: &mut Option<Registration>,
         attempt: (&Attempt<'_>, &mut Option<Waker>),
         now: Tick,
         leftovers: &mut Leftovers<K>,
@@ -190,19 +190,24 @@ impl<K> Backends<K> {
         let id = self.next_waiter;
         self.next_waiter = id.next();
         self.change(address, now, leftovers, |backend, _, deferred| {
-            backend.begin_or_wait((id, seat), attempt, now, deferred.get_or_insert_default())
+            backend.begin_or_wait(
+                (id, registration),
+                attempt,
+                now,
+                deferred.get_or_insert_default(),
+            )
         })
     }
 
     pub(super) fn cancel(
         &mut self,
         address: Address,
-        seat: Option<&Seat>,
+        registration: Option<&Registration>,
         now: Tick,
         leftovers: &mut Leftovers<K>,
     ) {
         self.change(address, now, leftovers, |backend, _, deferred| {
-            backend.cancel(seat, deferred.get_or_insert_default());
+            backend.cancel(registration, deferred.get_or_insert_default());
         });
     }
 

@@ -36,7 +36,7 @@ use crate::collections::addressed_map::Address;
 use crate::context::{self, CallGate};
 use crate::explain::text::cut;
 use crate::pace::adaptive::{Answer, Call};
-use crate::ranked_line::{Attempt, Seat, Step, Wait};
+use crate::wait_queue::{Attempt, Registration, Step, Wait};
 use crate::{Adaptive, ConfigError, DefaultHashBuilder, coop};
 
 /// Loom explores every order of taking them, and two are enough for an order to matter.
@@ -138,7 +138,7 @@ impl<K> Shared<K> {
         // The permit or the waiter is made before any key is dropped, so that a panic there frees the room.
         let permit = call.map(|call| AdaptivePermit::new(shard, address, call));
         if let Some(waiter) = waiter.filter(|_| call.is_none()) {
-            *waiter = Some(Waiter { shard, address, seat: None, is_served: false });
+            *waiter = Some(Waiter { shard, address, registration: None, is_served: false });
         }
         drop(leftovers);
         drop(key);
@@ -287,7 +287,7 @@ fn note_progress() {
 struct Waiter<'a, K> {
     shard: &'a Arc<Shard<K>>,
     address: Address,
-    seat: Option<Seat>,
+    registration: Option<Registration>,
     is_served: bool,
 }
 
@@ -302,10 +302,15 @@ impl<K> Waiter<'_, K> {
 
     fn begin_or_wait(&mut self, attempt: &Attempt<'_>) -> Step<AdaptivePermit<K>> {
         let mut waker = Some(attempt.waker.clone());
-        let Self { shard, address, seat, is_served } = self;
+        let Self { shard, address, registration, is_served } = self;
         shard.step(|backends, now, leftovers| {
-            let step =
-                backends.begin_or_wait(*address, seat, (attempt, &mut waker), now, leftovers);
+            let step = backends.begin_or_wait(
+                *address,
+                registration,
+                (attempt, &mut waker),
+                now,
+                leftovers,
+            );
             step.map(|call| {
                 *is_served = true;
                 AdaptivePermit::new(shard, *address, call)
@@ -318,7 +323,7 @@ impl<K> Drop for Waiter<'_, K> {
     fn drop(&mut self) {
         if !self.is_served {
             self.shard.step(|backends, now, leftovers| {
-                backends.cancel(self.address, self.seat.as_ref(), now, leftovers);
+                backends.cancel(self.address, self.registration.as_ref(), now, leftovers);
             });
         }
     }

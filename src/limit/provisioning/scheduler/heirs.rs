@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU64;
 
-use super::Scheduler;
+use super::state::Scheduler;
 use crate::collections::wait_list::Wakeups;
 use crate::context::RunLink;
 
@@ -30,6 +30,6 @@ impl Scheduler {
 
     #[inline(never)]
     pub(crate) fn lend_to_heir(&mut self, wakeups: &mut Wakeups) {
-        self.heirs.lend(self.roll.lenders(), wakeups);
+        self.heirs.lend(self.backlogs.lenders(), wakeups);
     }
 }

@@ -1,399 +1,53 @@
-//! Who gets the next slot. It is a state machine with no mutex and no clock, and it knows no keys.
+//! Decides who gets the next slot. It is a state machine with no mutex of its own, no clock and no
+//! keys.
 //!
-//! A step is any number of changes and then [`Scheduler::hand_out`]. After each step, no waiter could be
-//! given a slot. A slot that was set aside is claimed only if it still fits all the caps.
+//! A *waiter* is a key or a permit that was refused. It has a *rank*: its priority, then its tenant's
+//! share, then its age. It must pass several *constraints* at once: its scopes must be active, each
+//! must have room, and so must the whole limit. Each constraint has a wait queue in rank order. A
+//! waiter that passes them all gets an *offer*: its demand counts as in use, and it is woken to
+//! claim the slot.
+//!
+//! A step is any number of changes, followed by [`Scheduler::dispatch`]. After each step:
+//!
+//! - No waiter could be given an offer.
+//! - The weight in use is that of the holders and the offers. Only an adoption or a lowered cap takes
+//!   it over a cap, and an offer is claimed only if it still fits.
+//! - Waiters with the same demand, priority, tenant and cohort form one *class*, of which only the
+//!   first is in any wait queue. So a step's cost does not grow with the length of a class.
 //!
 //! | File | Job |
 //! |---|---|
-//! | this one | Follows a waiter from the line to its slot |
-//! | `handles` | What keeps a place: tickets, turns, and the link to a queue |
-//! | `holders` | The slots that are held |
-//! | `heirs` | The holders' runs, which inherit the waiters' priority |
-//! | `settings`, `explain` | Changing the caps, and reading the state |
-//! | `turns` | Which scopes may be active |
-//! | `classes` | Keeps every waiter in the right lines |
-//! | `gates` | How far one waiter gets |
+//! | `admission` | Follows a waiter from its request to its slot |
+//! | `handles` | What keeps a waiter alive: its tickets, and the link to its key's queue |
+//! | `holders`, `heirs` | The slots that are held, and the runs that inherit the waiters' priority |
+//! | `settings`, `explain`, `invariants` | Changing the caps, reading the state, and checking it |
+//! | `activations` | Which scopes may have holders |
+//! | `classes` | Keeps each class in the right wait queues |
+//! | `constraints` | Which constraint stops one waiter |
 //! | `blocked` | Paused queues and full groups |
-//! | `waiter`, `roll`, `caps`, `line` | The data |
+//! | `state`, `waiter`, `backlogs`, `caps`, `class_queue`, `sorted` | The data |
 
+mod activations;
+mod admission;
+mod backlogs;
 mod blocked;
 mod caps;
+mod class_queue;
 mod classes;
+mod constraints;
 mod explain;
-mod gates;
 mod handles;
 mod heirs;
 mod holders;
-mod line;
-mod roll;
+#[cfg(feature = "test-hooks")]
+mod invariants;
 mod settings;
-mod turns;
+mod sorted;
+mod state;
 mod waiter;
 
-use std::collections::BTreeSet;
-use std::mem;
-use std::num::NonZeroU64;
-
+pub(super) use self::admission::Answer;
 pub(super) use self::caps::{Grant, ScopeId};
-use self::caps::{Needs, UNLIMITED};
-use self::classes::Classes;
 pub(super) use self::heirs::HeirId;
-use self::roll::Roll;
-use self::turns::Turns;
-use self::waiter::{Claim, Stage, Waiter};
+pub(super) use self::state::Scheduler;
 pub(super) use self::waiter::{Handle, Request};
-use crate::collections::hashed_map::{HashedMap, Position};
-use crate::collections::wait_list::{WaitList, WaiterId, Wakeups};
-use crate::context::{Heirs, Status};
-use crate::pace::rank::{Rank, Ranks, Standing};
-
-pub(super) struct Scheduler {
-    /// Boxed, since a table has several times as many buckets as entries.
-    waiters: HashedMap<WaiterId, Box<Waiter>>,
-    classes: Classes,
-    turns: Turns,
-    ranks: Ranks,
-    /// The waiters that have no slot set aside, and those that have one.
-    roll: Roll,
-    offers: BTreeSet<Rank>,
-    /// The last place that has been given out.
-    newest: WaiterId,
-    failures: usize,
-    failure_budget: usize,
-    /// The slots that permits hold or have set aside.
-    permits: usize,
-    /// The permits that wait in a run, and have told it that they do not depend on another run.
-    hopeful: BTreeSet<WaiterId>,
-    heirs: Heirs,
-    last_heir: NonZeroU64,
-    /// Whether this step has to look for offers that no longer fit.
-    may_be_exceeded: bool,
-    /// The tenants whose oldest waiter may have changed in this step.
-    advanced: Vec<Standing>,
-    /// The places that have gone with their links, each with the hash of its key.
-    pub(super) abandoned: Vec<(u64, WaiterId)>,
-}
-
-pub(super) enum Answer {
-    Granted(Grant),
-    InLine(WaiterId),
-    Refused,
-}
-
-/// Places are consecutive and not chosen by users, so one multiplication spreads them.
-fn hash(place: WaiterId) -> u64 {
-    let product = place.get().wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    product ^ (product >> 32)
-}
-
-impl Scheduler {
-    pub(super) fn new(limit: usize) -> Self {
-        let (waiters, turns, ranks, roll, offers, hopeful, advanced, abandoned) =
-            Default::default();
-        Self {
-            waiters,
-            classes: Classes::new(limit),
-            turns,
-            ranks,
-            roll,
-            offers,
-            newest: WaiterId::MIN,
-            failures: 0,
-            failure_budget: UNLIMITED,
-            permits: 0,
-            hopeful,
-            heirs: Heirs::default(),
-            last_heir: NonZeroU64::MIN,
-            may_be_exceeded: false,
-            advanced,
-            abandoned,
-        }
-    }
-
-    /// Whether [`hand_out`](Self::hand_out) would find nothing to do.
-    #[inline]
-    pub(super) fn is_at_rest(&self) -> bool {
-        self.waiters.len() == 0
-            && self.classes.is_settled()
-            && self.classes.caps.turn_kinds.is_empty()
-    }
-
-    #[inline]
-    pub(super) fn is_halted(&self) -> bool {
-        self.failures >= self.failure_budget
-    }
-
-    /// Takes one plain slot if that overtakes nobody. This is all that an uncontended call does.
-    #[inline]
-    pub(super) fn try_take(&mut self) -> bool {
-        let is_halted = self.is_halted();
-        let whole = &mut self.classes.caps.whole;
-        let is_free = whole.in_use < whole.limit as u128 && whole.line.is_empty() && !is_halted;
-        if is_free {
-            whole.in_use += 1;
-            whole.line.passed_over = Default::default();
-        }
-        is_free
-    }
-
-    /// A newcomer asks.
-    pub(super) fn ask(&mut self, request: &Request<'_>, wakeups: &mut Wakeups) -> Answer {
-        let (needs, claim) = (self.classes.caps.resolve(request.demand), Claim::new(request));
-        let place = self.newest.next();
-        let rank = self.new_rank(claim.standing(), place, &needs);
-        // Joining even for a moment could move others.
-        if !request.waits && (self.is_halted() || !self.classes.would_pass(&needs, rank)) {
-            self.classes.caps.free(&needs);
-            return Answer::Refused;
-        }
-        self.newest = place;
-        let waiter = Waiter {
-            needs,
-            claim,
-            rank,
-            was_overdue: false,
-            stage: Stage::Inactive,
-            key_hash: request.key_hash,
-            pending: 0,
-            turns: 0,
-            wakers: WaitList::default(),
-            link: None,
-        };
-        let at = self.waiters.insert(hash(place), place, Box::new(waiter));
-        self.step_in(at);
-        let answer = self.answer(at, request, wakeups);
-        if request.waits || matches!(answer, Answer::Granted(_)) {
-            return answer;
-        }
-        self.leave(at);
-        Answer::Refused
-    }
-
-    /// A waiter asks again, and claims its slot if one has been set aside for this demand. `None` if the
-    /// place has been given up.
-    pub(super) fn ask_again(
-        &mut self,
-        place: WaiterId,
-        request: &Request<'_>,
-        wakeups: &mut Wakeups,
-    ) -> Option<Answer> {
-        let at = self.find(place)?;
-        // A key that asks is running, whatever blocks the rest of its group.
-        self.set_status(at, Status::Running);
-        let needs = self.classes.caps.resolve(request.demand);
-        let waiter = &self.waiters[at];
-        let claim = waiter.claim.with_demand(request.demand);
-        let claim = request.run.map_or(claim, |run| claim.with_run(run));
-        if needs == waiter.needs {
-            self.classes.caps.free(&needs);
-            self.set_claim(at, claim);
-            self.check_offer(at);
-        } else {
-            self.note_departure(at);
-            self.step_out(at);
-            let old = mem::replace(&mut self.waiters[at].needs, needs);
-            self.classes.caps.free(&old);
-            self.waiters[at].was_overdue = false;
-            self.rank_anew(at, claim);
-            self.step_in(at);
-        }
-        Some(self.answer(at, request, wakeups))
-    }
-
-    fn answer(&mut self, at: Position, request: &Request<'_>, wakeups: &mut Wakeups) -> Answer {
-        self.hand_out(wakeups);
-        let waiter = &mut self.waiters[at];
-        if waiter.stage != Stage::Offered {
-            waiter.pending += u32::from(request.waits);
-            return Answer::InLine(waiter.rank.place);
-        }
-        Answer::Granted(self.claim(at).needs.into_grant())
-    }
-
-    /// For a waiter that is about to claim its slot. An adoption may have passed a cap since the offer.
-    fn check_offer(&mut self, at: Position) {
-        let Waiter { needs, stage, .. } = &*self.waiters[at];
-        self.may_be_exceeded |= *stage == Stage::Offered && self.classes.caps.is_exceeded(needs);
-    }
-
-    /// Turns an offer into a held slot.
-    fn claim(&mut self, at: Position) -> Box<Waiter> {
-        let (_, waiter) = self.waiters.remove(at);
-        self.offers.remove(&waiter.rank);
-        waiter
-    }
-
-    /// Gives up a place or an offer. Its wakers are the caller's to wake or to drop.
-    fn leave(&mut self, at: Position) -> Box<Waiter> {
-        self.note_departure(at);
-        self.step_out(at);
-        self.count_report(at, false);
-        let (_, waiter) = self.waiters.remove(at);
-        self.classes.caps.free(&waiter.needs);
-        self.note_advance(waiter.claim);
-        waiter
-    }
-
-    /// To a scope's turn, an offer that is not taken up is a release.
-    fn note_departure(&mut self, at: Position) {
-        let waiter = &self.waiters[at];
-        if waiter.stage == Stage::Offered {
-            self.turns.note_release(&self.classes, &waiter.needs);
-        }
-    }
-
-    fn find(&self, place: WaiterId) -> Option<Position> {
-        self.waiters.find(hash(place), &place)
-    }
-
-    /// One step after the tenant's newest waiter, or after the front of the lines that it has to stand in.
-    /// Scopes are served at different speeds, so the tag that was served last says too little.
-    fn new_rank(&self, standing: Standing, place: WaiterId, needs: &Needs) -> Rank {
-        let rank = self.ranks.after(standing, place, self.roll.newest(standing), None);
-        if standing.tenant.is_none() && !self.roll.has_tenants() {
-            return rank;
-        }
-        let front = self.classes.front(needs, rank);
-        self.ranks.after(standing, place, self.roll.newest(standing), front)
-    }
-
-    /// Moves a waiter to the rank that a new claim gives it. An offer stands.
-    fn set_claim(&mut self, at: Position, claim: Claim) {
-        let waiter = &mut self.waiters[at];
-        if claim.standing() == waiter.claim.standing() {
-            waiter.claim = claim;
-        } else if waiter.stage != Stage::Offered {
-            self.step_out(at);
-            self.rank_anew(at, claim);
-            self.step_in(at);
-        }
-    }
-
-    /// For a waiter that has stepped out. It keeps its age.
-    fn rank_anew(&mut self, at: Position, claim: Claim) {
-        let Waiter { needs, rank, claim: old, .. } = &*self.waiters[at];
-        if claim.standing() != old.standing() {
-            let rank = self.new_rank(claim.standing(), rank.place, needs);
-            (self.waiters[at].rank, self.waiters[at].was_overdue) = (rank, false);
-        }
-        self.waiters[at].claim = claim;
-    }
-
-    fn note_advance(&mut self, claim: Claim) {
-        if self.roll.has_tenants() && self.advanced.last() != Some(&claim.standing()) {
-            self.advanced.push(claim.standing());
-        }
-    }
-
-    /// Brings a tenant's oldest waiter within one round of the front of its lines. It is further back if
-    /// those before it were in a faster scope, or gave up.
-    fn catch_up(&mut self, standing: Standing) {
-        let Some(at) = self.roll.oldest(standing).and_then(|it| self.find(it.place)) else {
-            return;
-        };
-        let Waiter { needs, rank, stage, .. } = &*self.waiters[at];
-        let due = self.ranks.after(standing, rank.place, None, self.classes.front(needs, *rank));
-        if due < *rank && *stage != Stage::Inactive {
-            self.step_out(at);
-            self.waiters[at].rank = due;
-            self.step_in(at);
-            self.classes.settle();
-        }
-    }
-
-    /// Undoes a waiter's stage. The caller gives it another, or removes it.
-    fn step_out(&mut self, at: Position) {
-        let waiter = &mut self.waiters[at];
-        match waiter.stage {
-            Stage::InLine(class) => waiter.was_overdue = self.classes.remove(class, waiter.rank),
-            Stage::Inactive => {}
-            Stage::Offered => {
-                self.offers.remove(&waiter.rank);
-                self.permits -= usize::from(waiter.key_hash.is_none());
-                return self.classes.count_use(&waiter.needs, false);
-            }
-        }
-        self.roll.remove(waiter.claim.standing(), waiter.rank);
-        if waiter.key_hash.is_none() {
-            self.hopeful.remove(&waiter.rank.place);
-        }
-    }
-
-    /// Puts a waiter that has stepped out in line, unless its key is backing off.
-    fn step_in(&mut self, at: Position) {
-        let waiter = &mut self.waiters[at];
-        let traits = waiter.traits();
-        waiter.rank = self.roll.insert(waiter.claim.standing(), waiter.rank);
-        waiter.stage = if waiter.status() == Status::BackingOff {
-            Stage::Inactive
-        } else {
-            let rank = if waiter.was_overdue { waiter.rank.overdue() } else { waiter.rank };
-            Stage::InLine(self.classes.insert(rank, &waiter.needs, traits))
-        };
-    }
-
-    /// Sets aside a slot for everybody who can have one. It adds and removes no waiter.
-    #[inline(never)]
-    pub(super) fn hand_out(&mut self, wakeups: &mut Wakeups) {
-        if mem::take(&mut self.may_be_exceeded) {
-            self.take_back_offers();
-        }
-        if !self.classes.caps.turn_kinds.is_empty() {
-            self.turns.begin_step(&mut self.classes, self.newest);
-        }
-        loop {
-            self.classes.settle();
-            if !self.is_halted() && self.turns.advance(&mut self.classes) {
-                continue;
-            }
-            if let Some(standing) = self.advanced.pop() {
-                self.catch_up(standing);
-                continue;
-            }
-            let next = self.classes.next().filter(|_| !self.is_halted());
-            let Some(at) = next.and_then(|place| self.find(place)) else { break };
-            self.offer(at, wakeups);
-        }
-        self.advanced.shrink_to(4);
-        if !self.hopeful.is_empty() && self.needs_a_run() {
-            for place in mem::take(&mut self.hopeful) {
-                let at = self.find(place).expect("a hopeful permit waits");
-                self.waiters[at].wake(wakeups);
-            }
-        }
-    }
-
-    fn offer(&mut self, at: Position, wakeups: &mut Wakeups) {
-        let waiter = &mut self.waiters[at];
-        let Stage::InLine(class) = waiter.stage else { unreachable!("it is first in line") };
-        // Only now, and not when its ticket was dropped. A future that ends with a timeout would
-        // otherwise give up, each time, the room that is being kept for it and its scope's turn.
-        if waiter.cannot_be_woken() {
-            waiter.was_overdue = self.classes.remove(class, waiter.rank);
-            waiter.stage = Stage::Inactive;
-            return;
-        }
-        self.classes.serve(class);
-        self.step_out(at);
-        let waiter = &mut self.waiters[at];
-        self.classes.count_use(&waiter.needs, true);
-        self.permits += usize::from(waiter.key_hash.is_none());
-        self.ranks.serve(waiter.rank);
-        self.offers.insert(waiter.rank);
-        waiter.stage = Stage::Offered;
-        waiter.wake(wakeups);
-        let claim = waiter.claim;
-        self.note_advance(claim);
-    }
-
-    /// Puts back in line the offers that the caps no longer allow, the worst rank first.
-    fn take_back_offers(&mut self) {
-        for rank in Vec::from_iter(self.offers.iter().rev().copied()) {
-            let at = self.find(rank.place).expect("an offer has a waiter");
-            if self.is_halted() || self.classes.caps.is_exceeded(&self.waiters[at].needs) {
-                self.step_out(at);
-                self.step_in(at);
-            }
-        }
-    }
-}
