@@ -2,8 +2,8 @@
 //!
 //! A refusal is quick, so even one call at a time can ask far too often. While most calls are refused, the
 //! rule measures the interval at which some get through, which is this client's share of the quota. It
-//! then keeps a *gap* between calls. Each overload widens the gap, and a *run* of accepted calls narrows it
-//! ever faster, until the next overload or until it has become negligible.
+//! then keeps a *gap* between calls. Overloads in a row widen the gap, and a *run* of calls without those
+//! narrows it ever faster, until they return or it has become negligible.
 //!
 //! A client that slows down alone only leaves its share to the others. So it does not expect the
 //! overloads to stop at once: the others are refused too, and follow. Overloads that have another cause
@@ -19,10 +19,17 @@ use crate::time::Tick;
 /// background of broken objects seldom gets that far.
 const LEAST_RATIO: f64 = 1.5;
 const LEAST_SURPLUS: f64 = 16.0;
-/// It takes this many until one has come at the minimum concurrency, since a lower limit may stop them.
-const SURPLUS_ABOVE_THE_MINIMUM: f64 = 48.0;
+/// A lower limit may stop them, so it takes this surplus unless the second number came at the minimum.
+const SURPLUS_ABOVE_THE_MINIMUM: f64 = 256.0;
+const OVERLOADS_AT_THE_MINIMUM: u32 = 16;
 /// A sample is abandoned once they fall so far short.
 const MOST_SHORTFALL: f64 = 4.0;
+/// Some overloads in a row show that the quota is used up. Until then the next call starts at once, and gets
+/// through if they were a background. It takes as many as a background brings with this chance, within bounds.
+const CHANCE_OF_STREAK: f64 = 0.001;
+const STREAK: [u32; 2] = [2, 10];
+/// The weight of the last accepted call in the background.
+const BACKGROUND_STEP: f64 = 1.0 / 128.0;
 /// The logarithm of the factor by which an overload widens the gap.
 const MARGIN: f64 = 0.1;
 /// The *patience* is the run that takes this margin back. It is so many times the usual run, within bounds.
@@ -31,7 +38,7 @@ const PATIENCE_IN_RUNS: f64 = 2.0;
 const PATIENCE: [f64; 2] = [2.0, 256.0];
 /// It is also at most this, over the root of the gap in seconds. So a client with a small share speeds up
 /// sooner than one with a large share, which evens them out.
-const PATIENCE_AT_A_SECOND: f64 = 64.0;
+const PATIENCE_AT_A_SECOND: f64 = 80.0;
 /// The weight of the last run in the usual one.
 const SMOOTHING: f64 = 0.25;
 /// The narrowest and the widest gap, against the measured interval. The last client to slow down has
@@ -57,7 +64,7 @@ struct Sample {
     since: Tick,
     accepted: u32,
     overloads: u32,
-    overloaded_at_minimum: bool,
+    overloads_at_minimum: u32,
 }
 
 impl Sample {
@@ -66,8 +73,8 @@ impl Sample {
     }
 
     fn shows_quota(&self) -> bool {
-        self.surplus()
-            >= if self.overloaded_at_minimum { LEAST_SURPLUS } else { SURPLUS_ABOVE_THE_MINIMUM }
+        let is_at_minimum = self.overloads_at_minimum >= OVERLOADS_AT_THE_MINIMUM;
+        self.surplus() >= if is_at_minimum { LEAST_SURPLUS } else { SURPLUS_ABOVE_THE_MINIMUM }
     }
 }
 
@@ -81,6 +88,12 @@ struct Spacing {
     run: u32,
     sum_of_gaps: f64,
     usual_run: f64,
+    /// The overloads since the last two accepted calls in a row.
+    streak: u32,
+    /// Whether the last call was.
+    was_accepted: bool,
+    /// The streaks that were too short to show a quota, for each call accepted.
+    background: f64,
     /// The overloads at the widest gap, less one for each at a narrower one.
     futile: u32,
     next_start: Tick,
@@ -98,7 +111,9 @@ impl Spacing {
     }
 
     fn gap(&self) -> f64 {
+        // A gap far above the interval may come of the others' overloads, so it is the sooner tried again.
         let patience = (PATIENCE_IN_RUNS * self.usual_run)
+            .min(PATIENCE[1] * self.interval / self.first_gap)
             .min(PATIENCE_AT_A_SECOND / self.first_gap.sqrt())
             .clamp(PATIENCE[0], PATIENCE[1]);
         self.first_gap * (-MARGIN * (f64::from(self.run) / patience).powi(3)).exp()
@@ -107,6 +122,30 @@ impl Spacing {
     fn note_start(&mut self, call: Call) {
         self.next_start = call.started.after(Duration::from_secs_f64(self.gap()));
         self.last_serial = call.serial;
+    }
+
+    fn note_overload(&mut self, now: Tick) {
+        (self.streak, self.was_accepted) = (self.streak + 1, false);
+        if self.is_used_up() {
+            self.end_run(now);
+        } else {
+            self.next_start = Tick::START;
+        }
+    }
+
+    /// One accepted call does not end a streak, since the quota may have grown by one meanwhile.
+    fn note_accepted(&mut self) {
+        let ends_streak = std::mem::replace(&mut self.was_accepted, true);
+        let was_background = ends_streak && self.streak > 0 && !self.is_used_up();
+        self.background += BACKGROUND_STEP * (f64::from(was_background) - self.background);
+        self.sum_of_gaps += self.gap();
+        (self.run, self.streak) = (self.run + 1, if ends_streak { 0 } else { self.streak });
+    }
+
+    fn is_used_up(&self) -> bool {
+        // A streak goes on if either of the next two calls is overloaded.
+        let is_rare = || (2.0 * self.background).powf(self.streak.into()) < CHANCE_OF_STREAK;
+        self.streak >= STREAK[1] || (self.streak >= STREAK[0] && is_rare())
     }
 
     /// A burst lets the gap get far too narrow before a call is refused, so the run's mean gap counts.
@@ -158,21 +197,21 @@ impl Pacer {
         match &mut self.spacing {
             // It began under an earlier gap, which has been widened since.
             Some(spacing) if call.started < spacing.since => {}
-            Some(spacing) => spacing.end_run(now),
+            Some(spacing) => spacing.note_overload(now),
             None => _ = self.refused_since.get_or_insert(call.started),
         }
         self.spacing.take_if(|spacing| spacing.futile > MOST_FUTILE);
         if let Some(sample) = &mut self.sample {
             sample.overloads = sample.overloads.saturating_add(1);
-            sample.overloaded_at_minimum |= at_minimum;
+            sample.overloads_at_minimum =
+                sample.overloads_at_minimum.saturating_add(at_minimum.into());
         }
     }
 
     #[inline]
     pub(super) fn note_accepted(&mut self, call: Call, now: Tick) {
         self.spacing.take_if(|spacing| {
-            spacing.sum_of_gaps += spacing.gap();
-            spacing.run += 1;
+            spacing.note_accepted();
             spacing.gap() < NARROWEST * spacing.interval
         });
         self.sample.take_if(|sample| {

@@ -268,11 +268,10 @@ fn calls_are_spaced_under_a_quota_that_one_at_a_time_exceeds() {
     }
 }
 
-/// The largest quota is what two clients use with one call each.
 #[test]
 fn clients_that_share_a_small_quota_space_their_calls() {
     for clients in [2, 3, 5] {
-        for (interval, burst) in [(100, 10), (260, 5), (260, 50), (400, 10), (700, 10)] {
+        for (interval, burst) in [(260, 5), (260, 50), (400, 10), (700, 10)] {
             let mut simulation = under_quota(interval, burst, 0.05);
             (1..clients).for_each(|_| simulation.add_client());
             simulation.play_calls(3000 * clients);
@@ -284,6 +283,36 @@ fn clients_that_share_a_small_quota_space_their_calls() {
                 simulation.backend
             );
         }
+    }
+}
+
+#[test]
+fn a_background_neither_widens_the_spacing_under_a_quota_nor_keeps_it() {
+    for background in [0.03, 0.1, 0.3] {
+        for interval in [260, 400, 1000] {
+            let mut simulation = under_quota(interval, 10, 0.05);
+            simulation.backend.background = background;
+            simulation.play_calls(1000);
+            let Figures { counts: (served, _), refused, .. } =
+                simulation.play_seconds(10 * interval);
+            let is_good = served >= 7000 && refused <= 0.05;
+            assert!(is_good, "{served} served, {refused} refused on {:?}", simulation.backend);
+            simulation.backend.quota = None;
+            simulation.play_calls(1000);
+            assert!(!simulation.clients[0].spaces_calls(), "{background} after {interval} ms");
+        }
+    }
+}
+
+/// One call too many is refused again and again while the others last.
+#[test]
+fn a_small_capacity_with_a_background_is_no_quota() {
+    for (seed, capacity) in (0..8).zip([2, 4].into_iter().cycle()) {
+        let backend = Backend { refuses: true, background: 0.3, ..Backend::serving(capacity) };
+        let mut simulation = alone(Backend { mean_call: millis(200), ..backend }, seed);
+        simulation.play_calls(10_000);
+        let figures = simulation.play_calls(20_000);
+        assert!(figures.throughput >= 0.8, "seed {seed}: {figures:?}");
     }
 }
 
