@@ -41,16 +41,15 @@ pub fn report() {
 
 pub fn report_timers() {
     println!(
-        "\n| Timers that ran out at scattered times | Longest hold of the mutex | Until all are in line |"
+        "\n| Timers that ran out together | Longest hold of the mutex | Until all are in line |"
     );
-    println!("|--:|--:|--:|");
-    for keys in [1000, 100_000, 1_000_000] {
-        let (longest, in_all) = (0..3).map(|_| avalanche(keys)).unzip();
-        println!(
-            "| {keys} | {:.1?} | {:.1?} |",
-            median::<Duration>(longest),
-            median::<Duration>(in_all)
-        );
+    println!("|---|--:|--:|");
+    for keys in [100_000, 1_000_000] {
+        for (times, spread) in [("one time", Duration::ZERO), ("scattered times", HOUR)] {
+            let (longest, in_all) = (0..3).map(|_| avalanche(keys, spread)).unzip();
+            let (longest, in_all) = (median::<Duration>(longest), median::<Duration>(in_all));
+            println!("| {keys}, set for {times} | {longest:.1?} | {in_all:.1?} |");
+        }
     }
 }
 
@@ -122,12 +121,12 @@ fn beside(blocked: u32) -> Duration {
 }
 
 /// An add holds the mutex once, and puts some hundreds of timers in line. Returns the longest, and their sum.
-fn avalanche(keys: usize) -> (Duration, Duration) {
+fn avalanche(keys: usize, spread: Duration) -> (Duration, Duration) {
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
     runtime.unwrap().block_on(async {
         let queue = WorkQueue::new();
-        let options = keylane::AddOptions::new().after(HOUR).spread(HOUR);
+        let options = keylane::AddOptions::new().after(HOUR).spread(spread);
         (0..keys).for_each(|key| queue.add_with(key, options));
         tokio::time::advance(2 * HOUR).await;
         let mut longest = Some(Duration::ZERO);

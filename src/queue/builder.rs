@@ -240,10 +240,9 @@ impl<K> WorkQueueBuilder<K> {
         self
     }
 
-    /// Makes [`WorkQueue::run`] cancel a handler after this long, which counts as
+    /// Makes [`WorkQueue::run`] cancel a handler this long after its key was handed out, which counts as
     /// [`Action::retry`](crate::Action::retry). Time for which it has [lent its worker](crate::step_aside) does not
-    /// count. Items
-    /// from `get` have no timeout.
+    /// count. Items from `get` have no timeout.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.settings.timeout = Some(timeout);
         self

@@ -242,3 +242,19 @@ async fn a_tenant_that_comes_late_has_no_claim_on_the_time_before() {
     let late = runs.all().into_iter().filter(|(_, at)| *at > secs(1000));
     assert!((180..=220).contains(&late.filter(|(job, _)| job.0 == 'a').count()));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_newcomer_does_not_wait_for_the_time_that_another_tenant_is_owed() {
+    let mut queue = builder().fair_by(|job: &Job| job.0).build().unwrap();
+    serve(&queue, |job, _| {
+        work(secs(if job == ('b', 0) { 3600 } else { 1 }), Action::requeue_after(secs(100_000)))
+    });
+    // `a` waits an hour for `b`, and is then idle for a moment.
+    queue.extend([('b', 0), ('a', 0), ('b', 1)]);
+    sleep(secs(3603)).await;
+    queue.extend(jobs('a', 10_000));
+    sleep(secs(10)).await;
+    let start = Instant::now();
+    queue.add_and_wait(('c', 0)).await.unwrap();
+    assert!(start.elapsed() <= secs(3), "{:?}", start.elapsed());
+}

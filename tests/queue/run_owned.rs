@@ -239,3 +239,35 @@ async fn idle_tasks_spread_over_every_thread_too() {
     }
     assert!(queue.is_empty());
 }
+
+#[tokio::test]
+async fn a_handler_that_keeps_waking_itself_is_not_polled_long_after_its_timeout() {
+    let (queue, polls) = (builder().timeout(millis(2)).build().unwrap(), Arc::new(Mutex::new(0)));
+    let counted = polls.clone();
+    serve(&queue, move |(), _| {
+        let polls = counted.clone();
+        std::future::poll_fn(move |cx| {
+            *polls.lock().unwrap() += 1;
+            std::thread::sleep(millis(1));
+            cx.waker().wake_by_ref();
+            std::task::Poll::<Action>::Pending
+        })
+    });
+    assert_eq!(queue.add_and_wait(()).await.unwrap().outcome, Outcome::Timeout);
+    assert!(*polls.lock().unwrap() <= 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_empty_queue_does_not_move_a_paused_clock() {
+    let queue = builder().timeout(secs(3600)).build().unwrap();
+    serve(&queue, |(), _| work(secs(1), Action::done()));
+    queue.add_and_wait(()).await.unwrap();
+    let (start, (reply, replied)) = (tokio::time::Instant::now(), tokio::sync::oneshot::channel());
+    std::thread::spawn(|| {
+        // Whatever the timing it has to pass. This lets the runtime fall idle.
+        std::thread::sleep(millis(20));
+        reply.send(())
+    });
+    replied.await.unwrap();
+    assert_eq!(start.elapsed(), secs(0));
+}

@@ -2,13 +2,17 @@
 
 use std::future::{pending, ready};
 use std::pin::pin;
+use std::sync::Arc;
 
 use loom::future::block_on;
 
 use super::{SECOND, queue_of};
+use crate::collections::wait_list::Wakeups;
+use crate::sync::signal::Signal;
 use crate::sync::{bounded_model, poll_once};
 use crate::time::manual::advance;
-use crate::{Action, AddOptions, Outcome};
+use crate::time::{Clock, Tick};
+use crate::{Action, Outcome};
 
 #[test]
 fn a_key_that_comes_as_the_last_run_ends_finds_a_task() {
@@ -17,6 +21,8 @@ fn a_key_that_comes_as_the_last_run_ends_finds_a_task() {
         let mut run = pin!(queue.run_owned(|_| ready(Action::done())));
         assert!(poll_once(run.as_mut()).is_pending());
         assert_eq!(block_on(queue.add_and_wait(2)).unwrap().outcome, Outcome::Done);
+        // The ways in which three tasks can end would multiply the model. Others check the end.
+        loom::skip_branch();
         queue.close();
         block_on(run);
         assert!(queue.is_empty());
@@ -38,14 +44,33 @@ fn an_abort_ends_every_task_at_any_moment_and_keeps_the_key() {
 #[test]
 fn a_timer_that_the_last_run_has_set_finds_a_task() {
     bounded_model(2, || {
-        let queue = queue_of(1, &[]);
-        let mut run = pin!(queue.run_owned(|_| ready(Action::requeue_after(SECOND))));
+        let (queue, ran_again) = (queue_of(1, &[]), Arc::<Signal>::default());
+        let (first_run, signal) = (queue.add_and_wait(1), ran_again.clone());
+        let mut run = pin!(queue.run_owned(move |_| {
+            if Clock.now() > Tick::START {
+                loom::skip_branch();
+                signal.fire(&mut Wakeups::default());
+            }
+            ready(Action::requeue_after(SECOND))
+        }));
         assert!(poll_once(run.as_mut()).is_pending());
-        block_on(queue.add_and_wait(1)).unwrap();
-        let second_run = queue.add_and_wait_with(1, AddOptions::new().after(SECOND));
+        block_on(first_run).unwrap();
+        // No call of the queue follows, which would wake a task in any case.
         advance(SECOND);
-        assert_eq!(block_on(second_run).unwrap().outcome, Outcome::Requeue);
+        block_on(ran_again.first_firing());
         queue.close();
         block_on(run);
+    });
+}
+
+#[test]
+fn a_drain_ends_every_task_whether_it_runs_or_is_idle() {
+    bounded_model(2, || {
+        let queue = queue_of(1, &[1]);
+        let mut run = pin!(queue.run_owned(|_| ready(Action::done())));
+        assert!(poll_once(run.as_mut()).is_pending());
+        drop(queue.drain());
+        block_on(run);
+        assert!(queue.is_empty());
     });
 }

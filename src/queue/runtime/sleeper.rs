@@ -24,12 +24,18 @@ pub(super) struct Sleeper<'a, K> {
     /// Kept after being woken, until the wake-up has been used or passed on.
     id: Option<WaiterId>,
     alarm: Alarm,
+    has_deadline: bool,
 }
 
 impl<'a, K> Sleeper<'a, K> {
     #[inline]
     pub(super) fn new(shared: &'a Shared<K>, getter: Getter) -> Self {
-        Self { shared, getter, id: None, alarm: Alarm::default() }
+        Self { shared, getter, id: None, alarm: Alarm::default(), has_deadline: false }
+    }
+
+    /// Whether the queue was waiting for a time when this went to sleep.
+    pub(super) fn has_deadline(&self) -> bool {
+        self.has_deadline
     }
 
     /// `take` runs under the mutex, and says whether it has begun a run. It must leave that run with a guard,
@@ -55,6 +61,7 @@ impl<'a, K> Sleeper<'a, K> {
                     Outlook::Exhausted => return Some(Found::End),
                     Outlook::SleepUntil(deadline) => deadline,
                 };
+                self.has_deadline = deadline != Tick::NEVER;
                 let (id, waker) = (&mut self.id, waker.take().expect("just cloned"));
                 let joined = inner.getters.join(self.getter, waker, deadline, is_new);
                 (*id, alarm, inner.is_attended) = (Some(joined.0), joined.1, true);

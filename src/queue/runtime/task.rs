@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::borrow::Cow;
+use std::mem::replace;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::Arc;
@@ -65,6 +66,7 @@ pin_project! {
         guard: RunGuard<K>,
         deadline: Tick,
         alarm: Alarm,
+        has_been_pending: bool,
         cancelled: Option<Listener>,
         scope: Arc<RunScope>,
     }
@@ -81,7 +83,16 @@ impl<K, Fut: Future<Output: IntoAction>> Task<K, Fut> {
     ) -> Self {
         let (future, deadline) = handler.map_or((None, Tick::NEVER), |it| (Some(it.0), it.1));
         let (scope, alarm) = (scope.clone(), Alarm::default());
-        Self { future, driver, guard, deadline, alarm, cancelled: None, scope }
+        Self {
+            future,
+            driver,
+            guard,
+            deadline,
+            alarm,
+            has_been_pending: false,
+            cancelled: None,
+            scope,
+        }
     }
 
     #[inline]
@@ -99,6 +110,7 @@ impl<K, Fut: Future<Output: IntoAction>> Task<K, Fut> {
     ) -> (Span, Option<Action>) {
         let mut this = self.project();
         *this.deadline = deadline(&this.guard.shared, || began);
+        *this.has_been_pending = false;
         this.driver.restart(this.guard.run());
         let (span, called) = call_in_span(this.guard, this.driver, handler, key);
         (span, called.map(|future| this.future.set(Some(future))).err())
@@ -108,6 +120,10 @@ impl<K, Fut: Future<Output: IntoAction>> Task<K, Fut> {
     #[inline]
     pub(super) fn rest(self: Pin<&mut Self>) {
         self.project().driver.restart(RunId::MIN);
+    }
+
+    pub(super) fn clear_alarm(self: Pin<&mut Self>) {
+        *self.project().alarm = Alarm::default();
     }
 
     /// Ready once the call of `run` or `run_owned` has been cancelled.
@@ -164,7 +180,11 @@ impl<K, Fut: Future<Output: IntoAction>> Task<K, Fut> {
         }
         let this = self.as_mut().project();
         let shared = &this.guard.shared;
-        if this.alarm.poll_lazily(&shared.clock, *this.deadline, cx).is_ready() {
+        // Tokio looks at its timers only now and then, which is too late for a handler that keeps waking itself.
+        let is_overdue = replace(this.has_been_pending, true)
+            && *this.deadline != Tick::NEVER
+            && *this.deadline <= shared.clock.now();
+        if is_overdue || this.alarm.poll_lazily(&shared.clock, *this.deadline, cx).is_ready() {
             this.driver.note_timeout();
             return Poll::Ready(Action::failure(Outcome::Timeout));
         }

@@ -9,7 +9,6 @@ use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -28,7 +27,7 @@ use crate::queue::action::IntoAction;
 use crate::queue::state::Now;
 use crate::queue::store::RunId;
 use crate::sync::signal::Signal;
-use crate::sync::{self, AtomicUsize, Mutex};
+use crate::sync::{self, Mutex};
 use crate::time::Tick;
 
 /// A task lets tokio look at its timers and its other tasks after so many runs, or so much time. A task
@@ -36,8 +35,9 @@ use crate::time::Tick;
 const RUNS_IN_A_SLICE: u32 = 32;
 const SLICE: Duration = Duration::from_micros(100);
 
-/// So many idle tasks are kept: those of the default concurrency, and their spare.
-const IDLE_TASKS: usize = 9;
+/// So many idle tasks are kept: those of the default concurrency, and their spare. The models reach it
+/// with few keys.
+const IDLE_TASKS: usize = if cfg!(test) { 2 } else { 9 };
 
 type Panic = Box<dyn Any + Send>;
 
@@ -52,7 +52,7 @@ where
     let workers = Workers {
         handler,
         shared: shared.clone(),
-        idle: AtomicUsize::new(1),
+        idle: Mutex::new(1),
         threads: sync::runtime_threads(),
         span: Span::current(),
         stopped: stopped.clone(),
@@ -73,7 +73,7 @@ where
 struct Workers<K, F> {
     handler: F,
     shared: Arc<Shared<K>>,
-    idle: AtomicUsize,
+    idle: Mutex<usize>,
     threads: usize,
     span: Span,
     /// Fires once no task will wait for a key again.
@@ -138,25 +138,27 @@ where
             let look = |cx: &mut Context<'_>| {
                 self.poll_key(task.as_mut(), &mut sleeper, &mut slice, &mut key, cx)
             };
-            match (poll_fn(look).await, key, &mut slice) {
-                (Some(Found::Key), Some(key), Some(slice)) => {
+            match poll_fn(look).await {
+                Found::Key => {
+                    let (key, slice) = key.zip(slice.as_mut()).expect("a run has begun");
                     self.leave_idle();
                     self.run_from(task.as_mut(), key, slice).await;
                     task.as_mut().rest();
-                    self.idle.fetch_add(1, Ordering::Relaxed);
+                    if !self.enter_idle() {
+                        return;
+                    }
                 }
-                (Some(Found::MoreToDo), ..) => {
+                Found::MoreToDo => {
                     slice = None;
                     yield_now().await;
                 }
                 // It goes on counting as idle, so that no other task takes its place.
-                (Some(Found::End), ..) => return self.stopped.fire(&mut Wakeups::default()),
-                _ => return,
+                Found::End => return self.stopped.fire(&mut Wakeups::default()),
             }
         }
     }
 
-    /// `None` if this task is one too many. `slice` is `None` if the task has yielded since its last run.
+    /// Leaves the key of a run that it begins in `key`. `slice` is `None` if the task has yielded since its last run.
     fn poll_key(
         &self,
         mut task: Pin<&mut Task<K, Fut>>,
@@ -164,13 +166,13 @@ where
         slice: &mut Option<Slice>,
         key: &mut Option<K>,
         cx: &mut Context<'_>,
-    ) -> Poll<Option<Found>> {
+    ) -> Poll<Found> {
         if task.as_mut().poll_cancelled(cx).is_ready() {
-            return Poll::Ready(Some(Found::End));
+            return Poll::Ready(Found::End);
         }
         let clock = &self.shared.clock;
         let present = slice.get_or_insert_with(|| Slice::new(clock.now()));
-        let (may_take, guard) = (present.time < present.deadline(), task.guard());
+        let (may_take, guard) = (present.time < present.deadline(), task.as_mut().guard());
         let found = sleeper.poll(cx, &mut Now::at(clock, present.time), |inner, now| {
             present.time = now.get();
             let started = may_take.then(|| inner.start_for_task(now)).flatten();
@@ -179,27 +181,30 @@ where
         });
         if found.is_pending() {
             *slice = None;
-            if self.retire() {
-                return Poll::Ready(None);
+            // A queue that waits for no time must have no timer, or it would move a test's paused clock.
+            if !sleeper.has_deadline() {
+                task.clear_alarm();
             }
         }
-        found.map(Some)
+        found
     }
 
-    /// Stops counting this task if enough others are idle. That is more than there are threads, since one
+    /// Counts this task as idle, unless enough others are. That is more than there are threads, since one
     /// that has been woken can be stuck behind each handler.
-    fn retire(&self) -> bool {
-        let one_less = |idle: usize| (idle > IDLE_TASKS.max(self.threads + 1)).then(|| idle - 1);
-        self.idle.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_less).is_ok()
+    fn enter_idle(&self) -> bool {
+        let mut idle = self.idle.lock();
+        let is_needed = *idle < IDLE_TASKS.max(self.threads + 1);
+        *idle += usize::from(is_needed);
+        is_needed
     }
 
     fn leave_idle(self: &Arc<Self>) {
-        let others = self.idle.fetch_sub(1, Ordering::Relaxed) - 1;
+        let mut idle = self.idle.lock();
         // Two, because tokio keeps the task that was spawned last from other threads.
-        for _ in 0..self.threads.saturating_sub(others).min(2) {
-            self.idle.fetch_add(1, Ordering::Relaxed);
-            self.clone().spawn();
-        }
+        let spares = self.threads.saturating_sub(*idle - 1).min(2);
+        *idle = *idle - 1 + spares;
+        drop(idle);
+        (0..spares).for_each(|_| self.clone().spawn());
     }
 
     /// Runs one key after another, until none is to be had or it is time to yield.

@@ -1,7 +1,8 @@
 //! Catching up with the clock: the timers and reminders that have run out since the last step.
 //!
 //! A step begins with this, so that the order of keys does not depend on whether a getter was there to see
-//! them come due. There are two exceptions, and neither changes that order:
+//! them come due. There are two exceptions. They keep that order, up to which of two tenants that have had the
+//! same time goes first:
 //!
 //! - A step whose result no timer could change leaves them to the next, and so needs no reading of the clock.
 //! - One step fires a bounded number, and may leave the queue *behind*. A key that is added meanwhile gets a

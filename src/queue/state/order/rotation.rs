@@ -83,9 +83,12 @@ enum Need {
 struct Level {
     /// For each need, the tenants that have it.
     ranking: [FrontMap<TenantRank, TenantId>; 2],
-    /// What the tenant that was last at the front had spent. A tenant that comes back is moved up
+    /// The most that a tenant at the front has spent. A tenant that comes back is moved up
     /// towards it, so it saves nothing up while it cannot use a worker.
     floor: u64,
+    /// What the tenant that is now at the front has spent. That is below the floor while a tenant that is still
+    /// owed time is back. A new tenant starts here, or it would have to wait until all that time is made up.
+    least: u64,
     /// The nanoseconds of the longest recent run. Shorter ones wear it down by their own time.
     longest_run: u64,
 }
@@ -216,7 +219,8 @@ impl Rotation {
                 // A tenant that waits at a budget is not idle. Its turn there may come only when the others
                 // are a run ahead, and the one that set the floor may be a run ahead of those.
                 let owed = if *runs_at_budgets > 0 { 2 * usage::of(level.longest_run) } else { 0 };
-                share.usage.forfeit(level.floor.saturating_sub(owed), self.work);
+                let floor = if share.usage.is_new() { level.least } else { level.floor };
+                share.usage.forfeit(floor.saturating_sub(owed), self.work);
             }
             share.usage.note_work(self.work);
             share.rank.usage = share.usage.committed(*weight);
@@ -246,8 +250,8 @@ impl Rotation {
         };
         if let Some((_, tenant)) = first {
             let spent = self.share(level, tenant).usage.spent();
-            let floor = &mut self.levels[level as usize].floor;
-            *floor = spent.max(*floor);
+            let Level { floor, least, .. } = &mut self.levels[level as usize];
+            (*floor, *least) = (spent.max(*floor), spent);
         }
     }
 

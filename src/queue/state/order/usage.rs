@@ -57,6 +57,10 @@ impl Usage {
         self.spent.saturating_add(self.workers.saturating_mul(self.estimate / 2) / unit(weight))
     }
 
+    pub(super) fn is_new(&self) -> bool {
+        self.work_seen.is_none()
+    }
+
     pub(super) fn estimate(&self) -> Duration {
         Duration::from_nanos(self.estimate)
     }
