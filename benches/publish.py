@@ -1,9 +1,10 @@
 #!/usr/bin/env python3
-"""Regenerates the tables and the charts of docs/performance.md. Run it on a quiet machine.
+"""Regenerates the tables and the charts of docs/performance.md and the README. Run it on a quiet machine.
 
 Each table there follows a comment such as `<!-- table 2 of 5 runs: COMMAND -->`. This runs the
 command that many times, and writes its second table with the median of each cell. A ratio also gets
-its range. Commands that draw a chart write it themselves.
+its range. `<!-- first 3 rows of table ...` writes only those. Commands that draw a chart write it
+themselves.
 """
 
 import argparse
@@ -12,9 +13,10 @@ import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PAGE = ROOT / "docs/performance.md"
+PAGES = [ROOT / "docs/performance.md", ROOT / "README.md"]
 TABLE = r"(?:^\|.*\n)+"
-MARKED = re.compile(rf"^(<!-- table (\d+) of (\d+) runs?: (.+) -->\n\n?)(?:{TABLE}\n?)?", re.M)
+MARK = r"<!-- (?:first (?P<rows>\d+) rows of )?table (?P<table>\d+) of (?P<runs>\d+) runs?: (?P<command>.+) -->"
+MARKED = re.compile(rf"^(?P<mark>{MARK})\n\n?(?:{TABLE}\n?)?", re.M)
 FIGURE = re.compile(r"([\d.]+) ?(ns|µs|ms|kB|MB)?")
 SCALES = {"ns": 1e-9, "µs": 1e-6, "ms": 1e-3, "kB": 1e3, "MB": 1e6, None: 1}
 
@@ -67,7 +69,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", nargs="?", default="", help="only the commands that contain this")
     wanted = parser.parse_args().text
-    commands = {marked[4]: int(marked[3]) for marked in MARKED.finditer(PAGE.read_text())}
+    marks = [marked for page in PAGES for marked in MARKED.finditer(page.read_text())]
+    commands = {marked["command"]: int(marked["runs"]) for marked in marks}
     commands = {command: runs for command, runs in commands.items() if wanted in command}
     if not commands:
         parser.error(f"no table comes from a command that contains {wanted!r}")
@@ -76,11 +79,14 @@ def main() -> None:
         outputs = [tables_of(command) for _ in range(runs)]
 
         def refill(marked: re.Match[str]) -> str:
-            if marked[4] != command:
+            if marked["command"] != command:
                 return marked[0]
-            return marked[1] + merge([tables[int(marked[2]) - 1] for tables in outputs]) + "\n"
+            lines = merge([tables[int(marked["table"]) - 1] for tables in outputs]).splitlines(True)
+            kept = lines[: 2 + int(marked["rows"])] if marked["rows"] else lines
+            return f"{marked['mark']}\n\n{''.join(kept)}\n"
 
-        PAGE.write_text(MARKED.sub(refill, PAGE.read_text()).rstrip() + "\n")
+        for page in PAGES:
+            page.write_text(MARKED.sub(refill, page.read_text()).rstrip() + "\n")
 
 
 if __name__ == "__main__":
