@@ -1,10 +1,10 @@
 //! The work of `admissions` on tokio's semaphore, which has no names, listings or priorities.
 
-use std::collections::HashMap;
 use std::hint::black_box;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use foldhash::{HashMap, HashMapExt};
 use tokio::runtime::Builder;
 use tokio::sync::Semaphore;
 use tokio::task::yield_now;
@@ -33,7 +33,8 @@ pub fn waiting_tasks(admissions: u64) -> Duration {
 /// A semaphore for each zone and one for all, with each key's permits in a map until it is released.
 pub fn nested_semaphores(admissions: u64) -> Duration {
     let semaphore = |permits| Arc::new(Semaphore::new(permits));
-    let (whole, zones) = (semaphore(SLOTS), HashMap::from(ZONES.map(|zone| (zone, semaphore(3)))));
+    let (whole, zones) =
+        (semaphore(SLOTS), HashMap::from_iter(ZONES.map(|zone| (zone, semaphore(3)))));
     let holders = Mutex::new(HashMap::new());
     let start = Instant::now();
     for (host, &zone) in (0..admissions).zip(ZONES.iter().cycle()) {

@@ -43,6 +43,8 @@ pub(super) struct Frame {
     pub(super) has_stepped_aside: bool,
     /// The wait that is being polled has asked the run to keep its worker.
     pub(super) keeps_worker: bool,
+    /// The present poll has found such a wait that ends at a set time.
+    pub(super) keeps_worker_briefly: bool,
     /// Rises whenever a wait is polled and is pending.
     pub(super) waits_seen: u32,
 }
@@ -56,6 +58,7 @@ impl Frame {
             site: WaitSite::default(),
             has_stepped_aside: false,
             keeps_worker: false,
+            keeps_worker_briefly: false,
             waits_seen: 0,
         })
     }
@@ -108,6 +111,8 @@ pub(crate) struct Waits {
     pub(crate) are_all: bool,
     /// And it has asked to lend its worker meanwhile.
     pub(crate) lend_worker: bool,
+    /// One of them has asked to keep the worker, and ends at a set time, whatever other runs do.
+    pub(crate) keep_worker_briefly: bool,
     /// One of them is for a slot that only another key's run can free.
     pub(crate) include_slot: bool,
     /// The run has done anything but wait so far.
@@ -229,7 +234,7 @@ impl RunContext {
         let (mut has_call, mut has_waits) = (true, true);
         for _ in 0..polls {
             let frame = self.current().frame();
-            frame.has_stepped_aside = false;
+            (frame.has_stepped_aside, frame.keeps_worker_briefly) = (false, false);
             link.begin_poll();
             let mut relay = Relay::new(link.clone(), None, Role::Work);
             let polled =
@@ -256,6 +261,7 @@ impl RunContext {
             *waits = Some(Waits {
                 are_all: !has_call,
                 lend_worker: !has_call && may_lend && pending.plain_waits == 0,
+                keep_worker_briefly: keeps_worker && frame.keeps_worker_briefly,
                 include_slot: pending.slot_waits > 0,
                 has_worked,
                 ended: pending.ended_waits,

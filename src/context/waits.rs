@@ -81,8 +81,13 @@ fn is_aside() -> bool {
 
 /// Within [`poll_wait`], has the run keep its worker until that wait is next woken or polled, although it
 /// steps aside. That outlasts a poll of the run in which a combinator leaves the wait out.
-pub(crate) fn keep_worker() {
-    with_current(|current| current.frame().keeps_worker = true);
+/// `is_timed` says that the wait ends at a set time.
+pub(crate) fn keep_worker(is_timed: bool) {
+    with_current(|current| {
+        let frame = current.frame();
+        frame.keeps_worker = true;
+        frame.keeps_worker_briefly |= is_timed;
+    });
 }
 
 /// A wait for any future. Its relay stays the same from poll to poll.

@@ -94,7 +94,7 @@ impl Wait {
                     }
                     Step::WaitUntil { due, keeps_worker } => {
                         if keeps_worker {
-                            context::keep_worker();
+                            context::keep_worker(due != Tick::NEVER);
                         }
                         ready!(self.alarm.poll_until(clock, due, cx));
                     }

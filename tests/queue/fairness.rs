@@ -244,17 +244,43 @@ async fn a_tenant_that_comes_late_has_no_claim_on_the_time_before() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_newcomer_does_not_wait_for_the_time_that_another_tenant_is_owed() {
-    let mut queue = builder().fair_by(|job: &Job| job.0).build().unwrap();
-    serve(&queue, |job, _| {
-        work(secs(if job == ('b', 0) { 3600 } else { 1 }), Action::requeue_after(secs(100_000)))
-    });
-    // `a` waits an hour for `b`, and is then idle for a moment.
-    queue.extend([('b', 0), ('a', 0), ('b', 1)]);
-    sleep(secs(3603)).await;
-    queue.extend(jobs('a', 10_000));
-    sleep(secs(10)).await;
-    let start = Instant::now();
-    queue.add_and_wait(('c', 0)).await.unwrap();
-    assert!(start.elapsed() <= secs(3), "{:?}", start.elapsed());
+async fn nobody_waits_for_the_time_that_a_tenant_was_owed_before_it_fell_idle() {
+    // One that is new, one that is known, and the one that had the time.
+    for (late, idle) in [('c', 1), ('k', 1), ('b', 1), ('b', 86_400)] {
+        let mut queue = builder().fair_by(|job: &Job| job.0).build().unwrap();
+        serve(&queue, |job, _| {
+            work(secs(if job == ('b', 0) { 3600 } else { 1 }), Action::requeue_after(secs(1 << 30)))
+        });
+        // `a` waits an hour for `b`.
+        queue.extend([('k', 0), ('b', 0), ('a', 0), ('b', 1)]);
+        sleep(secs(3603 + idle)).await;
+        queue.extend(jobs(if idle > 1 { 'n' } else { 'a' }, 10_000));
+        sleep(secs(10)).await;
+        let start = Instant::now();
+        queue.add_and_wait((late, 7)).await.unwrap();
+        assert!(start.elapsed() <= secs(3), "{late}: {:?}", start.elapsed());
+        queue.abort().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn tenants_that_come_and_go_do_not_starve_one_with_a_backlog() {
+    for time in [millis(1), secs(1), secs(60)] {
+        let mut queue = builder().concurrency(8).fair_by(|job: &Job| job.0).build().unwrap();
+        let runs = serve(&queue, move |_, _| work(time, Action::done()));
+        queue.extend(jobs('#', 10_000));
+        for tenant in 'a'..='x' {
+            let queue = queue.clone();
+            tokio::spawn(async move {
+                while queue.add_and_wait((tenant, 0)).await.is_ok() {
+                    sleep(time).await;
+                }
+            });
+        }
+        sleep(600 * time).await;
+        let count = |tenant| runs.all().iter().filter(|run| run.0.0 == tenant).count();
+        let (backlog, small) = (count('#'), count('a'));
+        assert!(10 * backlog >= 9 * small && small >= 150, "{time:?}: {backlog} and {small}");
+        queue.abort().await;
+    }
 }

@@ -81,9 +81,11 @@ impl<K> State<K> {
     /// the queue depends on its getting on.
     pub(crate) fn wait(&mut self, link: &RunLink, waits: Waits, now: &mut Now<'_>) -> (bool, bool) {
         let Some(run) = self.run_of(link) else { return (false, false) };
-        // The overflow run must leave its worker to the next, or one more plain wait would deadlock.
+        // The overflow run must leave its worker to the next, or one more plain wait would deadlock. A timed wait
+        // cannot, and a heavy request that only ever got this worker would otherwise be overtaken for ever.
         let is_overflow = self.overflow == Some(run);
-        let is_suspended = waits.lend_worker || (is_overflow && waits.are_all);
+        let is_suspended =
+            waits.lend_worker || (is_overflow && waits.are_all && !waits.keep_worker_briefly);
         let since = if self.is_observed { now.get() } else { Tick::START };
         let worker =
             if is_suspended { Worker::Suspended { since, woken: None } } else { Worker::Blocked };

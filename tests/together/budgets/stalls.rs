@@ -208,3 +208,29 @@ async fn close_cancels_the_runs_that_wait_and_lets_those_finish_that_have_passed
         assert_eq!((calls.of('a'), calls.of('r'), budget.waiting()), (10, 10, 0), "{budget:?}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_heavy_request_passes_though_it_only_ever_gets_the_worker_above_the_concurrency() {
+    let throttle = Throttle::new(Rate::window(4, secs(2))).unwrap();
+    let locks = Arc::new(keylane::KeyedMutex::new());
+    let _never_free = locks.lock(()).await;
+    throttle.try_acquire(()).unwrap();
+    let shared = locks.clone();
+    let queue = serve(workers(1), move |key| {
+        let (throttle, locks) = (throttle.clone(), shared.clone());
+        async move {
+            if key.0 == 'h' {
+                step_aside(throttle.acquire_many((), 4)).await.unwrap();
+                return Action::done();
+            }
+            sleep(secs(3)).await;
+            throttle.acquire(()).await;
+            // Beside a wait its call counts as blocked, which lets one more run go on.
+            let _ = timeout(secs(1), locks.lock(())).await;
+            Action::requeue()
+        }
+    });
+    let heavy = queue.add_and_wait(('h', 0));
+    queue.add(('l', 0));
+    assert!(timeout(secs(20), heavy).await.is_ok());
+}

@@ -86,9 +86,11 @@ struct Level {
     /// The most that a tenant at the front has spent. A tenant that comes back is moved up
     /// towards it, so it saves nothing up while it cannot use a worker.
     floor: u64,
-    /// What the tenant that is now at the front has spent. That is below the floor while a tenant that is still
-    /// owed time is back. A new tenant starts here, or it would have to wait until all that time is made up.
-    least: u64,
+    /// Where a new tenant starts. Behind another that has never run, that is one run above the floor. Otherwise
+    /// tenants that come and go would all start at the floor, and starve any that has had a run.
+    entry: u64,
+    /// A moving mean of the runs' nanoseconds, which a single long one raises little.
+    typical_run: u64,
     /// The nanoseconds of the longest recent run. Shorter ones wear it down by their own time.
     longest_run: u64,
 }
@@ -218,9 +220,13 @@ impl Rotation {
             if had == [false; 2] {
                 // A tenant that waits at a budget is not idle. Its turn there may come only when the others
                 // are a run ahead, and the one that set the floor may be a run ahead of those.
-                let owed = if *runs_at_budgets > 0 { 2 * usage::of(level.longest_run) } else { 0 };
-                let floor = if share.usage.is_new() { level.least } else { level.floor };
-                share.usage.forfeit(floor.saturating_sub(owed), self.work);
+                let owed =
+                    if *runs_at_budgets > 0 { 2 * usage::of(level.longest_run, 1) } else { 0 };
+                // A run that has a worker and a link may be on its way to a budget, or keep its worker at one.
+                let is_held_up =
+                    *runs_at_budgets > 0 || (share.usage.is_at_work() && shared.links() > 0);
+                let floor = if share.usage.is_new() { level.entry } else { level.floor };
+                share.usage.forfeit(floor.saturating_sub(owed), is_held_up.then_some(self.work));
             }
             share.usage.note_work(self.work);
             share.rank.usage = share.usage.committed(*weight);
@@ -248,10 +254,14 @@ impl Rotation {
             (Some(new), Some(woken)) => Some(new.min(woken)),
             (new, woken) => new.or(woken),
         };
+        let Level { floor, entry, typical_run, .. } = &mut self.levels[level as usize];
+        *entry = *floor;
         if let Some((_, tenant)) = first {
-            let spent = self.share(level, tenant).usage.spent();
-            let Level { floor, least, .. } = &mut self.levels[level as usize];
-            (*floor, *least) = (spent.max(*floor), spent);
+            let Tenant { weight, shares, .. } = &self.tenants[tenant];
+            let usage = &shares[level as usize].usage;
+            *floor = usage.spent().max(*floor);
+            let lead = if usage.has_run() { 0 } else { usage::of(*typical_run, *weight) };
+            *entry = floor.saturating_add(lead);
         }
     }
 
@@ -334,8 +344,10 @@ impl Rotation {
         let took = took.map(nanos);
         self.update(level, tenant, |share| share.usage.count_worker(is_taken, took));
         if let Some(took) = took {
-            let longest = &mut self.levels[level as usize].longest_run;
-            *longest = longest.saturating_sub(took).max(took);
+            let Level { longest_run, typical_run, .. } = &mut self.levels[level as usize];
+            *longest_run = longest_run.saturating_sub(took).max(took);
+            *typical_run =
+                *typical_run / 2 + took.min(typical_run.saturating_mul(8).max(1_000_000)) / 2;
         }
         if self.anticipates() {
             self.charge_for_idle_worker();

@@ -21,6 +21,7 @@ pub(super) struct Usage {
     /// A moving mean of its runs' times, in nanoseconds.
     estimate: u64,
     work_seen: Option<u128>,
+    has_run: bool,
 }
 
 impl Default for Usage {
@@ -33,6 +34,7 @@ impl Default for Usage {
             exempt: 0,
             estimate: nanos(FIRST_ESTIMATE),
             work_seen: None,
+            has_run: false,
         }
     }
 }
@@ -41,9 +43,9 @@ fn unit(weight: u32) -> u64 {
     1_000_000 * u64::from(weight.max(1))
 }
 
-/// What so many nanoseconds of a worker's time add at a weight of 1.
-pub(super) fn of(nanos: u64) -> u64 {
-    nanos / unit(1)
+/// What so many nanoseconds of a worker's time add, rounded up.
+pub(super) fn of(nanos: u64, weight: u32) -> u64 {
+    nanos.div_ceil(unit(weight))
 }
 
 impl Usage {
@@ -59,6 +61,14 @@ impl Usage {
 
     pub(super) fn is_new(&self) -> bool {
         self.work_seen.is_none()
+    }
+
+    pub(super) fn is_at_work(&self) -> bool {
+        self.workers > 0
+    }
+
+    pub(super) fn has_run(&self) -> bool {
+        self.has_run
     }
 
     pub(super) fn estimate(&self) -> Duration {
@@ -87,11 +97,12 @@ impl Usage {
         self.remainder = time % unit(weight);
     }
 
-    /// For a tenant that has wanted no worker since `note_work`. It loses what it has saved up since, which is
-    /// no more than all the `work` that was done meanwhile. So a moment's gap costs it no share that it is owed.
-    pub(super) fn forfeit(&mut self, floor: u64, work: u128) {
-        let missed =
-            self.work_seen.map_or(u128::MAX, |seen| (work - seen).div_ceil(unit(1).into()));
+    /// For a tenant that has wanted no worker since `note_work`. It loses what it has saved up, or others would
+    /// have to wait for all of that. One that was only held up at a budget passes the `work` that all have done,
+    /// and loses no more than was done meanwhile. So a moment's gap there costs it no share that it is owed.
+    pub(super) fn forfeit(&mut self, floor: u64, work: Option<u128>) {
+        let since = work.zip(self.work_seen).map(|(work, seen)| work - seen);
+        let missed = since.map_or(u128::MAX, |work| work.div_ceil(unit(1).into()));
         let most = self.spent.saturating_add(u64::try_from(missed).unwrap_or(u64::MAX));
         self.spent = floor.clamp(self.spent, most);
     }
@@ -102,6 +113,7 @@ impl Usage {
 
     /// It must have been charged until now. `took` is the nanoseconds of a run that has ended.
     pub(super) fn count_worker(&mut self, is_taken: bool, took: Option<u64>) {
+        self.has_run = true;
         self.workers = if is_taken { self.workers + 1 } else { self.workers - 1 };
         if let Some(took) = took {
             self.estimate = self.estimate / 2 + took / 2;
