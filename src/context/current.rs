@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use super::link::{Queue, RunLink, WaitSite};
-use super::relay::{Parent, Relay, Role};
+use super::relay::{KeepWorker, Parent, Relay, Role};
 
 /// It is empty when its thread ends. Without a destructor, a look at it needs no check for one.
 type Slot = ManuallyDrop<RefCell<Option<Current>>>;
@@ -41,10 +41,8 @@ pub(super) struct Frame {
     pub(super) site: WaitSite,
     /// What the present poll has found.
     pub(super) has_stepped_aside: bool,
-    /// The wait that is being polled has asked the run to keep its worker.
-    pub(super) keeps_worker: bool,
-    /// The present poll has found such a wait that ends at a set time.
-    pub(super) keeps_worker_briefly: bool,
+    /// Whether the wait that is being polled has asked the run to keep its worker.
+    pub(super) keeps_worker: Option<KeepWorker>,
     /// Rises whenever a wait is polled and is pending.
     pub(super) waits_seen: u32,
 }
@@ -57,8 +55,7 @@ impl Frame {
             scope_is_aside: false,
             site: WaitSite::default(),
             has_stepped_aside: false,
-            keeps_worker: false,
-            keeps_worker_briefly: false,
+            keeps_worker: None,
             waits_seen: 0,
         })
     }
@@ -234,7 +231,7 @@ impl RunContext {
         let (mut has_call, mut has_waits) = (true, true);
         for _ in 0..polls {
             let frame = self.current().frame();
-            (frame.has_stepped_aside, frame.keeps_worker_briefly) = (false, false);
+            frame.has_stepped_aside = false;
             link.begin_poll();
             let mut relay = Relay::new(link.clone(), None, Role::Work);
             let polled =
@@ -261,7 +258,7 @@ impl RunContext {
             *waits = Some(Waits {
                 are_all: !has_call,
                 lend_worker: !has_call && may_lend && pending.plain_waits == 0,
-                keep_worker_briefly: keeps_worker && frame.keeps_worker_briefly,
+                keep_worker_briefly: pending.keeping_worker_briefly > 0,
                 include_slot: pending.slot_waits > 0,
                 has_worked,
                 ended: pending.ended_waits,

@@ -101,6 +101,8 @@ pub(super) struct PendingCounts {
     pub(super) slot_waits: isize,
     /// Those of the waits that have asked the run to keep its worker.
     pub(super) keeping_worker: isize,
+    /// Those of them that end at a set time.
+    pub(super) keeping_worker_briefly: isize,
     /// How many waits have been woken. It wraps.
     pub(super) ended_waits: u32,
 }

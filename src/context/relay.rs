@@ -28,6 +28,13 @@ pub(super) enum Role {
 /// an `Arc` so that passing it on runs no user code.
 pub(super) type Parent = Option<Arc<Waker>>;
 
+/// A wait's request that its run keep its worker.
+#[derive(Clone, Copy)]
+pub(super) struct KeepWorker {
+    /// The wait ends at a set time, whatever other runs do.
+    pub(super) is_timed: bool,
+}
+
 /// Passes a wake-up on to its parent and to its run.
 pub(super) struct Relay {
     link: RunLink,
@@ -37,15 +44,25 @@ pub(super) struct Relay {
     role: Role,
     is_counted: AtomicBool,
     keeps_worker: AtomicBool,
+    keeps_worker_briefly: AtomicBool,
     was_woken: AtomicBool,
 }
 
 impl Relay {
     pub(super) fn new(link: RunLink, parent: Parent, role: Role) -> Arc<Self> {
-        let (is_counted, keeps_worker, was_woken) = Default::default();
+        let (is_counted, keeps_worker, keeps_worker_briefly, was_woken) = Default::default();
         let combinator = parent.clone().filter(|_| matches!(role, Role::Wait { .. }));
         let combinator = combinator.map(|waker| link.add_combinator(waker));
-        Arc::new(Self { link, parent, combinator, role, is_counted, keeps_worker, was_woken })
+        Arc::new(Self {
+            link,
+            parent,
+            combinator,
+            role,
+            is_counted,
+            keeps_worker,
+            keeps_worker_briefly,
+            was_woken,
+        })
     }
 
     /// Whether it can stand in for a new one with this link and parent.
@@ -70,16 +87,23 @@ impl Relay {
 
     /// Has the run keep its worker until this is woken or dropped. If another thread has just woken it, the
     /// wait's next poll drops it.
-    pub(super) fn set_keeps_worker(&self, keeps_worker: bool) {
-        if self.keeps_worker.swap(keeps_worker, Ordering::Relaxed) != keeps_worker {
-            let change = if keeps_worker { 1 } else { -1 };
-            self.link.count_pending(|counts| counts.keeping_worker += change);
+    pub(super) fn set_keeps_worker(&self, request: Option<KeepWorker>) {
+        let change = |flag: &AtomicBool, is_set: bool| {
+            isize::from(is_set) - isize::from(flag.swap(is_set, Ordering::Relaxed))
+        };
+        let at_all = change(&self.keeps_worker, request.is_some());
+        let briefly = change(&self.keeps_worker_briefly, request.is_some_and(|it| it.is_timed));
+        if (at_all, briefly) != (0, 0) {
+            self.link.count_pending(|counts| {
+                counts.keeping_worker += at_all;
+                counts.keeping_worker_briefly += briefly;
+            });
         }
     }
 
     fn count(&self, is_pending: bool, has_ended: bool) {
         if !is_pending {
-            self.set_keeps_worker(false);
+            self.set_keeps_worker(None);
         }
         if self.is_counted.swap(is_pending, Ordering::Relaxed) == is_pending {
             return;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use super::current::{Route, is_set, note_work, with_current};
-use super::relay::{OwnedRelay, Relay, Role};
+use super::relay::{KeepWorker, OwnedRelay, Relay, Role};
 use crate::explain::blocker::Blocker;
 
 /// Polls a wait on one of this crate's primitives. Call it only once a first try has failed, and
@@ -33,8 +33,8 @@ pub(crate) fn poll_wait<T>(
             let keeps_worker = with_current(|current| mem::take(&mut current.frame().keeps_worker));
             if polled.is_ready() {
                 relay.set_pending(false);
-            } else if keeps_worker == Some(true) {
-                relay.set_keeps_worker(true);
+            } else if let Some(request @ Some(_)) = keeps_worker {
+                relay.set_keeps_worker(request);
             }
             polled
         }
@@ -83,11 +83,7 @@ fn is_aside() -> bool {
 /// steps aside. That outlasts a poll of the run in which a combinator leaves the wait out.
 /// `is_timed` says that the wait ends at a set time.
 pub(crate) fn keep_worker(is_timed: bool) {
-    with_current(|current| {
-        let frame = current.frame();
-        frame.keeps_worker = true;
-        frame.keeps_worker_briefly |= is_timed;
-    });
+    with_current(|current| current.frame().keeps_worker = Some(KeepWorker { is_timed }));
 }
 
 /// A wait for any future. Its relay stays the same from poll to poll.

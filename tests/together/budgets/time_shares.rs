@@ -176,3 +176,31 @@ async fn no_worker_is_kept_for_a_tenant_that_only_waits_for_anothers_run() {
         assert_eq!(stats.running - stats.aside, 1, "{:?}", queue.explain(&('s', 99)));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_run_that_goes_on_while_all_are_blocked_does_not_starve_its_tenants_other_keys() {
+    let locks = Arc::new(keylane::KeyedMutex::new());
+    let _never_free = locks.lock(()).await;
+    let shared = locks.clone();
+    let queue = serve(fair().concurrency(1), move |key| {
+        let locks = shared.clone();
+        async move {
+            match key {
+                ('p', 0) => loop {
+                    step_aside(sleep(millis(1))).await;
+                    sleep(secs(5)).await;
+                },
+                ('p', _) => Action::done(),
+                _ => {
+                    // Its worker is blocked, so the other run goes on, for five times as long.
+                    let _ = timeout(secs(1), locks.lock(())).await;
+                    Action::requeue()
+                }
+            }
+        }
+    });
+    queue.add(('p', 0));
+    queue.add(('b', 0));
+    sleep(secs(60)).await;
+    assert!(timeout(secs(600), queue.add_and_wait(('p', 1))).await.is_ok());
+}

@@ -26,6 +26,9 @@ use crate::queue::store::{
 /// A run's first return is owed to it, since it began before any key that is still queued. Later ones could
 /// go on for ever, so after this many in a row a new key goes first.
 const REPEATED_RETURNS: u8 = 9;
+/// A run also gets a worker when no new key can, and its tenant is charged for that. After this many returns
+/// the tenant's own next key goes, whatever its share, or one run could use that up for ever.
+const RETURNS_FOR_A_KEY: u8 = 2 * REPEATED_RETURNS;
 /// A tenant is charged for its blocked runs, which may be waiting for one of its woken ones. So that this is
 /// no deadlock, one contest in this many goes to such a tenant, whatever its share.
 const CONTESTS_FOR_A_RESCUE: u8 = 10;
@@ -66,6 +69,8 @@ pub(super) struct Order {
     repeated_returns: [u8; 3],
     /// For each priority, the tenant that was rescued last, and the contests since.
     rescues: [(TenantId, u8); 3],
+    /// For each priority, a tenant whose runs have returned `RETURNS_FOR_A_KEY` times ahead of its own keys.
+    owed_a_key: [Option<TenantId>; 3],
     group_limit: usize,
 }
 
@@ -107,7 +112,8 @@ impl Order {
         let level = self.passed_over.choose(waiting)?;
         let plain = keys.first_in(WaitQueueId::plain(level));
         let is_older = |front: &Front| plain.is_none_or(|id| front.oldest < keys[id].seq);
-        let Some(front) = fronts[level as usize].filter(is_older) else {
+        let Some(front) = self.front_of_owed(level).or(fronts[level as usize]).filter(is_older)
+        else {
             return Some(Choice { id: plain?, waiting, visited: None });
         };
 
@@ -126,6 +132,13 @@ impl Order {
         });
         let id = keys.first_in(rescued.map_or(front.queue, |(_, queue)| queue.queue))?;
         Some(Choice { id, waiting, visited: visit.map(|(tenant, _)| tenant) })
+    }
+
+    #[inline]
+    fn front_of_owed(&self, level: Priority) -> Option<Front> {
+        let tenant =
+            self.owed_a_key[level as usize].filter(|&it| self.rotation.tenants.contains(it))?;
+        self.rotation.front_of(level, tenant).filter(|front| !self.is_full(front.group))
     }
 
     /// `None` unless a run is woken. Woken runs and new keys share one order, by priority and then by
@@ -185,7 +198,10 @@ impl Order {
         };
         if tenant != NO_LABEL {
             let repeats = self.rotation.repeated_returns(level, tenant);
-            let repeats = repeats.saturating_add((is_repeat && has_new_key).into());
+            let repeats = repeats.saturating_add(is_repeat.into());
+            if repeats >= RETURNS_FOR_A_KEY {
+                self.owed_a_key[level as usize] = Some(tenant);
+            }
             self.rotation.set_repeated_returns(level, tenant, repeats);
             self.rotation.spend_turn(level, tenant, next_seq);
         }
@@ -202,6 +218,7 @@ impl Order {
         self.passed_over.serve(level, choice.waiting);
         if tenant != NO_LABEL {
             self.rotation.set_repeated_returns(level, tenant, 0);
+            self.owed_a_key[level as usize].take_if(|owed| *owed == tenant);
         }
         if spends_turn {
             self.rotation.spend_turn(level, tenant, keys[choice.id].seq);

@@ -152,8 +152,14 @@ impl Rotation {
 
     #[inline]
     pub(super) fn front(&mut self, level: Priority) -> Option<Front> {
-        let (rank, tenant) = self.first(level, Need::NewKey)?;
-        let (oldest, (queue, group)) = self.share(level, tenant).open.first()?;
+        let (_, tenant) = self.first(level, Need::NewKey)?;
+        self.front_of(level, tenant)
+    }
+
+    #[inline]
+    pub(super) fn front_of(&self, level: Priority, tenant: TenantId) -> Option<Front> {
+        let Share { rank, ref open, .. } = *self.share(level, tenant);
+        let (oldest, (queue, group)) = open.first()?;
         Some(Front { rank, tenant, oldest, queue, group })
     }
 
