@@ -27,6 +27,15 @@ impl<K> State<K> {
         now: &mut Now<'_>,
     ) -> Option<(WaitId, RunLink)> {
         let (id, &run) = self.keys.run(run_id);
+        // A plain success of a key that has no history: nothing holds its next run back.
+        if let (Next::Requeue(delay), Verdict::Success, false) =
+            (&next, verdict, self.keys[id].has_extra())
+        {
+            let due = self.after_jitter(*delay, now);
+            let wanted = priority.unwrap_or(run.priority.min(Priority::Normal));
+            self.ask_after_run(id, run, due, wanted, now);
+            return None;
+        }
         let promotion = self.take_promotion(id);
         let before = *self.keys.extra(id);
         let mut failures = match verdict {
