@@ -106,7 +106,9 @@ pub(crate) fn note_work() {
 pub(crate) struct Waits {
     /// It waits for nothing else, so it has no call in flight.
     pub(crate) are_all: bool,
-    /// And it has asked to lend its worker meanwhile.
+    /// That is only presumed, since the queue has waited long enough for whatever else it waits for.
+    pub(crate) has_timed_out: bool,
+    /// It waits for nothing else, and has asked to lend its worker meanwhile.
     pub(crate) lend_worker: bool,
     /// One of them has asked to keep the worker, and ends at a set time, whatever other runs do.
     pub(crate) keep_worker_briefly: bool,
@@ -257,6 +259,7 @@ impl RunContext {
             let may_lend = frame.has_stepped_aside && !keeps_worker;
             *waits = Some(Waits {
                 are_all: !has_call,
+                has_timed_out: false,
                 lend_worker: !has_call && may_lend && pending.plain_waits == 0,
                 keep_worker_briefly: pending.keeping_worker_briefly > 0,
                 include_slot: pending.slot_waits > 0,

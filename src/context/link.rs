@@ -157,8 +157,7 @@ struct State {
     loans: WaitList<Standing>,
     /// The wakers of the combinators that its waits are inside of. A poll of the run alone would not reach them.
     combinators: WaitList<Arc<Waker>>,
-    /// Each with whether it stands for a place in a limit's line.
-    subscribers: WaitList<(Waker, bool)>,
+    subscribers: WaitList<(Waker, Interest)>,
     places: usize,
     hold: Weak<()>,
     site: WaitSite,
@@ -170,7 +169,21 @@ struct State {
     superseded: Option<Arc<Signal>>,
 }
 
+/// What a subscriber is woken for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Interest {
+    Status,
+    /// The same, for a place in a limit's line.
+    Place,
+    Worker,
+}
+
 impl State {
+    fn notify(&self, is_told: impl Fn(Interest) -> bool, wakeups: &mut Wakeups) {
+        let subscribers = self.subscribers.iter().filter(|(_, interest)| is_told(*interest));
+        subscribers.for_each(|(waker, _)| wakeups.push(waker.clone()));
+    }
+
     fn standing(&self, origin: &Origin) -> Standing {
         let priority = self.loans.iter().fold(self.priority, |it, loan| it.max(loan.priority));
         let better = |best, &loan: &Standing| if loan.is_better_than(best) { loan } else { best };
@@ -186,6 +199,16 @@ impl RunLink {
 
     pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// Tells it from every other link that is alive.
+    pub(crate) fn address(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
+    /// Whether any of its waits is inside a combinator, so that a poll of the run may leave it out.
+    pub(crate) fn has_combinators(&self) -> bool {
+        !self.0.1.lock().combinators.is_empty()
     }
 
     /// The origin's, unless an add or a loan has improved it. The run's waits are then polled again.
@@ -210,19 +233,24 @@ impl RunLink {
     /// Has `waker` woken after each later change of the status, other than back to `Running`. Read the
     /// status after this call, so that no change is missed.
     pub(crate) fn watch(&self, waker: Waker) -> Subscription {
-        self.subscribe(waker, false)
+        self.subscribe(waker, Interest::Status)
     }
 
     /// As `watch`, for a place in a limit's line. If the run parks its key, or the key was parked before,
     /// the queue keeps this link until a later run ends without failing, or the key leaves.
     pub(crate) fn watch_for_place(&self, waker: Waker) -> Subscription {
-        self.subscribe(waker, true)
+        self.subscribe(waker, Interest::Place)
     }
 
-    fn subscribe(&self, waker: Waker, is_place: bool) -> Subscription {
+    /// Has `waker` woken whenever the run lends its worker, or gets one back.
+    pub(crate) fn watch_worker(&self, waker: Waker) -> Subscription {
+        self.subscribe(waker, Interest::Worker)
+    }
+
+    fn subscribe(&self, waker: Waker, interest: Interest) -> Subscription {
         let mut state = self.0.1.lock();
-        state.places += usize::from(is_place);
-        Subscription { link: self.clone(), id: state.subscribers.push_back((waker, is_place)) }
+        state.places += usize::from(interest == Interest::Place);
+        Subscription { link: self.clone(), id: state.subscribers.push_back((waker, interest)) }
     }
 
     pub(crate) fn has_timed_out(&self) -> bool {
@@ -333,7 +361,7 @@ impl Drop for Subscription {
         let _subscriber;
         let mut state = self.link.0.1.lock();
         _subscriber = state.subscribers.remove(self.id);
-        state.places -= usize::from(matches!(_subscriber, Some((_, true))));
+        state.places -= usize::from(matches!(_subscriber, Some((_, Interest::Place))));
     }
 }
 
@@ -381,15 +409,27 @@ impl RunLink {
         let mut state = self.0.1.lock();
         state.has_parked |= status == Status::Parked;
         if replace(&mut state.status, status) != status && status != Status::Running {
-            state.subscribers.iter().for_each(|(waker, _)| wakeups.push(waker.clone()));
+            state.notify(|interest| interest != Interest::Worker, wakeups);
         }
     }
 
     /// Returns whether the run has been woken since its last poll began.
-    pub(crate) fn set_worker(&self, worker: WorkerState) -> bool {
+    pub(crate) fn set_worker(&self, worker: WorkerState, wakeups: &mut Wakeups) -> bool {
         let mut state = self.0.1.lock();
-        state.worker = worker;
+        let was_suspended = replace(&mut state.worker, worker) == WorkerState::Suspended;
+        if was_suspended != (worker == WorkerState::Suspended) {
+            state.notify(|interest| interest == Interest::Worker, wakeups);
+        }
         state.is_woken
+    }
+
+    /// Says whether no more than `ended` of the run's waits have ended. If so, it takes back the last wake-up, so
+    /// that the queue hears of the next.
+    pub(crate) fn doze(&self, ended: u32) -> bool {
+        let mut state = self.0.1.lock();
+        let is_dormant = state.pending.ended_waits == ended;
+        state.is_woken &= !is_dormant;
+        is_dormant
     }
 
     /// The waker of the run's task, unless that has been woken since its last poll.

@@ -61,6 +61,17 @@ impl PassedOver {
         self.0[level as usize] > PATIENCE
     }
 
+    /// As `serve`, but a level that cannot go now keeps its count. Otherwise one whose group is often full
+    /// would begin anew each time.
+    #[cfg(feature = "queue")]
+    #[inline]
+    pub(crate) fn serve_keeping_counts(&mut self, served: Priority, waiting: [bool; 3]) {
+        for (times, is_waiting) in self.0.iter_mut().zip(waiting) {
+            *times = times.saturating_add(is_waiting.into());
+        }
+        self.0[served as usize] = 0;
+    }
+
     #[inline]
     pub(crate) fn serve(&mut self, served: Priority, waiting: [bool; 3]) {
         for (level, times) in self.0.iter_mut().enumerate() {

@@ -7,10 +7,12 @@
 //! |---|---|
 //! | `waiter` | Who waits, and what it found at its last poll |
 //! | `order` | Who is next |
+//! | `followed` | The runs of which it has to hear when they lend a worker or get one |
 //! | `usages` | Which tenant has had the least of the workers |
 //! | `wait` | The poll of a waiter: the clock, its queue's pause, and its run's worker |
 //! | `series` | What a named throttle or limit reports |
 
+mod followed;
 #[cfg(all(test, feature = "queue"))]
 mod models;
 mod order;

@@ -87,7 +87,7 @@ impl Run {
     }
 
     fn stall(&self) {
-        self.link.set_worker(WorkerState::Suspended);
+        self.link.set_worker(WorkerState::Suspended, &mut Default::default());
         self.link.set_status(Status::Stalled, &mut Wakeups::default());
     }
 }

@@ -24,6 +24,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Weak};
 use std::task::{Wake, Waker};
 
+use super::followed::Followed;
 use super::usages::Usages;
 use super::waiter::{Registration, StallSet, WaitState, Waiter};
 use crate::Priority;
@@ -33,9 +34,8 @@ use crate::pace::priority::PassedOver;
 use crate::pace::rank::{Lenders, Offer, Rank, Ranks, Standing, TenantKey};
 use crate::sync::{Mutex, MutexGuard};
 
-/// How many rounds of all tenants may pass the oldest waiter by, where tags come from several wait
-/// queues.
-const ROUNDS_OF_PATIENCE: u64 = 10;
+/// How many rounds of all tenants may pass the oldest waiter by.
+const ROUNDS_OF_PATIENCE: f64 = 10.0;
 /// How many tenants are invited at each stall, pass or return of room. More than the one that
 /// passes, and too few for a herd.
 const INVITATIONS: usize = 2;
@@ -64,15 +64,29 @@ impl WaitQueue {
     }
 }
 
-struct OnStall(Weak<Mutex<Order>>);
+/// What a wait queue hears from a run.
+enum News {
+    LeaderStalled,
+    /// The run whose link has this address has lent its worker, or got one back.
+    WorkerChanged(usize),
+}
 
-impl Wake for OnStall {
+struct OnNews(Weak<Mutex<Order>>, News);
+
+impl Wake for OnNews {
     fn wake(self: Arc<Self>) {
         let mut deferred = Deferred::default();
-        if let Some(order) = self.0.upgrade() {
-            let mut order = order.lock();
-            order.settle(&mut deferred);
-            order.invite(&mut deferred);
+        let Some(order) = self.0.upgrade() else { return };
+        let mut order = order.lock();
+        match self.1 {
+            News::LeaderStalled => {
+                order.settle(&mut deferred);
+                order.invite(&mut deferred);
+            }
+            News::WorkerChanged(run) => {
+                order.move_resumed(run);
+                order.settle(&mut deferred);
+            }
         }
     }
 }
@@ -98,10 +112,11 @@ pub(crate) struct Order {
     /// The candidates that have seen the budget as it is, and have set their alarms by it.
     watchers: Vec<WaiterId>,
     leaders_run: Option<Subscription>,
+    followed: Followed,
     usages: Usages,
     passed_over: PassedOver,
-    /// The oldest waiter, and how often younger ones have been served before it.
-    oldest_passed_over: Option<(WaiterId, u64)>,
+    /// The oldest waiter, and how many turns of tenants younger ones have had before it.
+    oldest_passed_over: Option<(WaiterId, f64)>,
     /// No time would help the leader, so it is not woken.
     is_full: bool,
 }
@@ -165,6 +180,10 @@ impl Order {
         let (waiter_id, stall_set, was_overtaken) =
             (registration.rank.place, StallSet::of(run), self.was_overtaken(registration));
         self.remove(waiter_id, deferred);
+        if let Some(run) = run.filter(|run| state == WaitState::Blocked || run.has_combinators()) {
+            let news = || OnNews(self.this.clone(), News::WorkerChanged(run.address()));
+            self.followed.insert(run, waiter_id, || Arc::new(news()).into());
+        }
         let (registration, run, waker) = (*registration, run.cloned(), Some(waker));
         let is_overtaking = self.stalled_tenants().any(|(rank, _, tenant)| {
             rank < registration.rank
@@ -317,7 +336,8 @@ impl Order {
                 (None, None) => break rank,
                 (Some(run), Some(followed)) if followed.link().is(run) => break rank,
                 _ => {
-                    let on_stall = || Arc::new(OnStall(self.this.clone())).into();
+                    let on_stall =
+                        || Arc::new(OnNews(self.this.clone(), News::LeaderStalled)).into();
                     self.leaders_run = run.map(|run| run.watch(on_stall()));
                 }
             }
@@ -355,6 +375,13 @@ impl Order {
         }
     }
 
+    /// The reverse, for a followed run. Its oldest waiter stands for all, so that a wide fan-out costs little.
+    fn move_resumed(&mut self, run: usize) {
+        if let Some(waiter_id) = self.followed.oldest_with_worker(run) {
+            self.reindex(waiter_id, |waiter| waiter.stall_set = StallSet::of(waiter.run.as_ref()));
+        }
+    }
+
     /// The firsts that lack a worker and have a tenant.
     fn stalled_tenants(&self) -> impl Iterator<Item = (Rank, Priority, TenantKey)> {
         self.stall_sets.iter().filter_map(|(_, ranks)| {
@@ -375,7 +402,8 @@ impl Order {
                 let Some(tenant) = self.usages.invite_next(priority, stalled) else { break };
                 let oldest = self.oldest_of(priority, Some(tenant));
                 let waiter = oldest.and_then(|waiter_id| self.waiters.get_mut(&waiter_id));
-                if let Some(waiter) = waiter.filter(|it| it.state != WaitState::Blocked) {
+                // A run that is stalled would only stall again, and so be invited again.
+                if let Some(waiter) = waiter.filter(|it| it.can_go_on()) {
                     wake(waiter, deferred);
                 }
             }
@@ -448,19 +476,22 @@ impl Order {
         }
     }
 
-    /// A request for several keys has its tag from one of their wait queues, whose tags may be far
-    /// ahead of this one's, or far behind. That must starve neither it nor the others.
+    /// Whatever its rank, the oldest waiter is passed over only so often. Ranks alone do not see to that. A
+    /// request for several keys has its tag from another wait queue, and others of a waiter's priority may take
+    /// that priority's turns while it has no worker.
     fn bound_age(&mut self, served: &Registration, deferred: &mut Deferred) {
         let Some((&waiter_id, oldest)) = self.waiters.first_key_value() else { return };
         let oldest = oldest.registration;
-        if served.rank.place < waiter_id || !(served.has_several_keys || oldest.has_several_keys) {
+        if served.rank.place < waiter_id {
             return;
         }
-        let times = self.oldest_passed_over.filter(|it| it.0 == waiter_id).map_or(1, |it| it.1 + 1);
-        self.oldest_passed_over = Some((waiter_id, times));
-        let turns = served.standing.weight.max(1).div_ceil(oldest.standing.weight.max(1));
-        let round = self.ranks.tenants() as u64 * u64::from(turns);
-        if times >= round.saturating_mul(ROUNDS_OF_PATIENCE) && !oldest.rank.is_overdue() {
+        // A heavier tenant's turn is several requests long.
+        let turn =
+            f64::from(oldest.standing.weight.max(1)) / f64::from(served.standing.weight.max(1));
+        let before = self.oldest_passed_over.filter(|it| it.0 == waiter_id).map_or(0.0, |it| it.1);
+        let turns = before + turn.min(1.0);
+        self.oldest_passed_over = Some((waiter_id, turns));
+        if turns >= self.ranks.tenants() as f64 * ROUNDS_OF_PATIENCE && !oldest.rank.is_overdue() {
             self.promote(waiter_id, deferred);
         }
     }
@@ -501,6 +532,10 @@ impl Order {
         let Standing { priority, tenant, .. } = waiter.registration.standing;
         self.by_tenant.remove(&(priority, tenant, waiter_id));
         self.watchers.retain(|&watcher| watcher != waiter_id);
+        if let Some(run) = waiter.run.as_ref().map(RunLink::address) {
+            self.followed.remove(run, waiter_id);
+            self.move_resumed(run);
+        }
         deferred.waiters.push(*waiter);
     }
 }

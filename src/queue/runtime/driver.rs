@@ -95,7 +95,7 @@ impl Driver {
             WorkerState::Blocked
                 if self.wait_timeout.as_ref().is_some_and(|it| it.ends <= shared.clock.now()) =>
             {
-                let waits = Waits { are_all: true, ..rest.waits };
+                let waits = Waits { are_all: true, has_timed_out: true, ..rest.waits };
                 self.begin_rest(shared, waits, cx);
                 if self.is_suspended() || self.is_cut_by_shutdown(shared) {
                     return Poll::Pending;

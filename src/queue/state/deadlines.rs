@@ -83,7 +83,7 @@ impl<K> State<K> {
     #[inline]
     fn do_upkeep(&mut self) {
         if self.settings.has_tenants {
-            self.order.rotation.advance_to(self.latest);
+            self.order.advance_to(self.latest);
         }
         if self.tombstones.has_reviews() {
             self.tombstones.review(self.latest, &mut self.discards);

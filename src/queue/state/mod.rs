@@ -11,7 +11,7 @@
 //! | `deadlines` | Timers run out |
 //! | `order` | Which queued key is next |
 //! | `runs`, `actions` | A key is handed out, and its run ends |
-//! | `suspension`, `inheritance` | A run waits on this crate, and lends its worker |
+//! | `suspension`, `dormant`, `inheritance` | A run waits on this crate, and lends its worker |
 //! | `waits` | A key is parked on a future |
 //! | `tombstones`, `attachments`, `dependents`, `promotions` | What only some keys have |
 //! | `discards` | What the caller drops once it has released the mutex |
@@ -32,6 +32,7 @@ mod causes;
 mod deadlines;
 mod dependents;
 mod discards;
+mod dormant;
 mod event;
 mod inheritance;
 mod inspect;
@@ -74,6 +75,7 @@ use super::store::{
     Activity, Extra, GroupId, Id, IdMap, LabelIds, Location, NO_SEQ, RunId, Seq, Store, WaitId,
 };
 use crate::Rate;
+use crate::collections::wait_list::WaitList;
 use crate::context::Heirs;
 use crate::pace::adaptive::Tuner;
 use crate::pace::rate::Meter;
@@ -96,6 +98,8 @@ pub(super) struct State<K> {
     blocked: usize,
     /// Those of both that wait for a slot which only another key's run can free.
     slot_waiters: BTreeSet<(GroupId, RunId)>,
+    /// The dormant runs that have been woken, oldest first. At most the first is among the woken runs.
+    dormant: WaitList<RunId>,
     /// The one run that is at work above the concurrency, because all the others were blocked.
     overflow: Option<RunId>,
     /// Whether a pause or an outage keeps runs from making calls, and whether one has been kept from it.
@@ -159,6 +163,7 @@ impl<K> State<K> {
             suspended: 0,
             blocked: 0,
             slot_waiters: BTreeSet::new(),
+            dormant: WaitList::default(),
             overflow: None,
             holds_calls_back: Arc::default(),
             has_held_calls: false,
@@ -345,7 +350,9 @@ impl<K> State<K> {
             Event::Ended { run, worked, was_aside: false, .. } => (run, false, Some(worked)),
             _ => return,
         };
-        let &Run { level, tenant, .. } = self.keys.run(run).1;
+        let (id, &Run { level, tenant, .. }) = self.keys.run(run);
+        // A run that a tenant has only paid for says nothing about its own.
+        let took = took.filter(|_| self.keys.labels(id).tenant == tenant);
         self.order.rotation.count_worker(level, tenant, is_at_work, took);
     }
 

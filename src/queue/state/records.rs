@@ -86,6 +86,10 @@ pub(super) struct Linked {
     pub(super) has_worked: bool,
     /// It has come back from a suspension before.
     pub(super) has_resumed: bool,
+    /// If its wait has timed out, how many of its waits had ended by then.
+    pub(super) timed_out_after: Option<u32>,
+    /// Its place in `State::dormant`.
+    pub(super) dormant: Option<WaiterId>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

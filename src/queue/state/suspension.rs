@@ -36,6 +36,8 @@ impl<K> State<K> {
                 is_at_budget: false,
                 has_worked: false,
                 has_resumed: false,
+                timed_out_after: None,
+                dormant: None,
             };
             self.links.get_or_insert(run_id.get(), || linked);
         }
@@ -89,7 +91,9 @@ impl<K> State<K> {
         let since = if self.is_observed { now.get() } else { Tick::START };
         let worker =
             if is_suspended { Worker::Suspended { since, woken: None } } else { Worker::Blocked };
-        self.links[run.get()].has_worked = waits.has_worked;
+        let linked = &mut self.links[run.get()];
+        linked.has_worked = waits.has_worked;
+        linked.timed_out_after = waits.has_timed_out.then_some(waits.ended);
         if self.set_worker(run, worker, waits.include_slot, now) {
             self.wake(link, now);
         }
@@ -102,39 +106,50 @@ impl<K> State<K> {
     /// Something that the run waits for has happened.
     pub(crate) fn wake(&mut self, link: &RunLink, now: &mut Now<'_>) {
         let Some(run) = self.run_of(link) else { return };
-        let Worker::Suspended { since, woken } = self.links[run.get()].worker else {
-            return self.resume(run, now);
+        if !self.keys.run(run).1.is_suspended {
+            self.resume(run, now);
+        } else if !self.stays_dormant(run) {
+            self.rank_woken(run);
+        }
+    }
+
+    /// Puts a suspended run among those that want a worker, or moves it up there.
+    pub(super) fn rank_woken(&mut self, run: RunId) {
+        let Linked { worker: Worker::Suspended { since, woken }, ref link, .. } =
+            self.links[run.get()]
+        else {
+            return;
         };
         let (&Run { level, tenant, .. }, standing) = (self.keys.run(run).1, link.standing());
         let rotation = &mut self.order.rotation;
         let is_ours = |it: &TenantKey| it.queue == self.serial && rotation.tenants.contains(it.id);
         let payer = standing.tenant.filter(is_ours).map_or(tenant, |it| it.id);
-        if let Some(seq) = woken {
+        if let Some(waiter) = woken {
             let moves_up = level < standing.priority
                 || rotation.woken_of(level, payer) + 1 < rotation.woken_of(level, tenant);
             if !moves_up {
                 return;
             }
-            rotation.remove_woken(level, tenant, seq);
+            rotation.remove_woken(level, tenant, waiter);
         }
         // It is charged to nobody now, so it can move to the priority and the tenant of an add or a loan.
-        self.keys.run_mut(run).level = standing.priority;
-        if payer != tenant {
-            self.charge_run_to(run, payer);
+        if (standing.priority, payer) != (level, tenant) {
+            self.charge_run_to(run, standing.priority, payer);
         }
         let woken = Some(self.order.rotation.add_woken(standing.priority, payer, run));
         self.links[run.get()].worker = Worker::Suspended { since, woken };
     }
 
     /// For a suspended run that is not among the woken.
-    fn charge_run_to(&mut self, run: RunId, payer: TenantId) {
-        let rotation = &mut self.order.rotation;
-        let before = replace(&mut self.keys.run_mut(run).tenant, payer);
+    fn charge_run_to(&mut self, run: RunId, priority: Priority, payer: TenantId) {
+        let (rotation, record) = (&mut self.order.rotation, self.keys.run_mut(run));
+        let level = replace(&mut record.level, priority);
+        let tenant = replace(&mut record.tenant, payer);
         rotation.tenants.join(payer);
         if take(&mut self.links[run.get()].is_at_budget) {
-            rotation.count_at_budget(before, false);
+            rotation.count_at_budget(level, tenant, false);
         }
-        self.discards.extend(rotation.tenants.leave(before));
+        self.discards.extend(rotation.tenants.leave(tenant));
     }
 
     /// For an add that has to wait for the end of a linked run. The run takes on the add's priority.
@@ -170,7 +185,8 @@ impl<K> State<K> {
 
     /// Gives the free workers to the woken runs that are next in the queue's order.
     pub(crate) fn resume_runs(&mut self, has_taker: bool, now: &mut Now<'_>) {
-        while self.order.rotation.has_woken() {
+        while self.has_woken_runs() {
+            self.rouse_dormant();
             let is_full = self.is_full();
             if (is_full && !self.may_overflow()) || !self.is_probe_due(has_taker, now) {
                 return;
@@ -193,6 +209,11 @@ impl<K> State<K> {
             self.resume(run, now);
             self.record_overflow(run, is_full);
         }
+    }
+
+    #[inline]
+    fn has_woken_runs(&self) -> bool {
+        self.order.rotation.has_woken() || !self.dormant.is_empty()
     }
 
     /// Whether the next free worker is a new key's, given that one could start.
@@ -248,20 +269,21 @@ impl<K> State<K> {
             Worker::Blocked => WorkerState::Blocked,
             Worker::Suspended { .. } => WorkerState::Suspended,
         };
-        let (is_woken, is_suspended) =
-            (linked.link.set_worker(state), state == WorkerState::Suspended);
+        let (mut is_woken, is_suspended) = (false, state == WorkerState::Suspended);
+        self.discards.wake(|wakeups| is_woken = linked.link.set_worker(state, wakeups));
         if state == WorkerState::Blocked {
             self.count_blocked(run, true, awaits_slot);
         }
         self.suspended += usize::from(is_suspended);
         if is_suspended && self.settings.has_tenants {
-            let (linked, tenant) = (&mut self.links[run.get()], self.keys.run(run).1.tenant);
+            let (linked, &Run { level, tenant, .. }) =
+                (&mut self.links[run.get()], self.keys.run(run).1);
             // A tenant that only pays for the run is not expected back, so no worker is kept for it.
             let is_own = linked.link.origin().standing.tenant.is_some_and(|it| it.id == tenant);
             linked.is_at_budget =
                 is_own && matches!(linked.link.site().blocker, Some(Blocker::Budget(..)));
             if linked.is_at_budget {
-                self.order.rotation.count_at_budget(tenant, true);
+                self.order.rotation.count_at_budget(level, tenant, true);
             }
         }
         if awaits_slot {
@@ -283,6 +305,7 @@ impl<K> State<K> {
     }
 
     fn uncount(&mut self, run: RunId) {
+        self.forget_dormant(run);
         let linked = &mut self.links[run.get()];
         let awaits_slot = take(&mut linked.awaits_slot);
         if awaits_slot {
@@ -295,7 +318,7 @@ impl<K> State<K> {
                 self.suspended -= 1;
                 let &Run { level, tenant, .. } = self.keys.run(run).1;
                 if take(&mut linked.is_at_budget) {
-                    self.order.rotation.count_at_budget(tenant, false);
+                    self.order.rotation.count_at_budget(level, tenant, false);
                 }
                 woken
                     .into_iter()
@@ -317,7 +340,7 @@ impl<K> State<K> {
         self.uncount(run);
         self.remove_heir(run);
         let link = self.links.remove(run.get()).expect("a linked run has a record").link;
-        link.set_worker(WorkerState::AtWork);
+        self.discards.wake(|wakeups| _ = link.set_worker(WorkerState::AtWork, wakeups));
         self.discards.extend(link.take_task().map(|task| Box::new(task) as Box<dyn Send>));
     }
 
@@ -341,6 +364,7 @@ impl<K> State<K> {
         };
         assert_eq!(count(|it| it.worker == Worker::Blocked), self.blocked);
         assert_eq!(count(|it| matches!(it.worker, Worker::Suspended { .. })), self.suspended);
+        assert_eq!(count(|it| it.dormant.is_some()), self.dormant.len());
         assert_eq!(count(|it| it.awaits_slot), self.slot_waiters.len());
         assert_eq!(count(|it| it.is_at_budget), self.order.rotation.runs_at_budgets());
         assert!(self.heirs.keys().all(|&it| self.keys.runs().any(|run| run.group == it)));
@@ -360,7 +384,7 @@ impl<K> State<K> {
     /// Whether a later step may let a run go on that cannot now.
     #[inline]
     pub(crate) fn has_stalled_runs(&self) -> bool {
-        self.has_held_calls || self.order.rotation.has_woken()
+        self.has_held_calls || self.has_woken_runs()
     }
 
     pub(crate) fn allow_call(

@@ -158,7 +158,10 @@ impl Order {
         let chosen = possible.find(|(next, _)| Some(next.key) == choice);
         let (next, visited) = chosen.or_else(|| self.next(line, None))?;
         let spends_turn = self.level(line) == Some(next.level);
-        self.passed_over.serve(next.level, levels(line, |it| it.has_room));
+        // Only its turn clears the queue's count of a level.
+        let waiting = levels(line, |it| it.has_room);
+        (0..3).for_each(|level| self.passed_over.0[level] += u32::from(waiting[level]));
+        self.passed_over.0[next.level] = 0;
         if let Some(group) = next.group {
             let Group { passed_over, visits } = self.groups.entry(group).or_default();
             passed_over.serve(next.level, levels(line, |it| it.group == next.group));

@@ -4,15 +4,17 @@
 //! to lend it, without asking the queue.
 
 use std::future::{pending, poll_fn, ready};
+use std::mem::replace;
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
+use std::task::Poll;
 
 use futures::future::{BoxFuture, join_all};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use keylane::{Item, interruption, step_aside, superseded};
 use tokio::sync::Notify;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::books::{self, Pending, Resource};
 use super::object::{FanOut, Object, Role, Shape};
@@ -21,6 +23,8 @@ use super::world::{NEVER_FREE, World};
 
 /// How many ticks a timer beside a wait takes.
 pub const SHORT_TIMER: u32 = 2;
+/// A run that is polled this often while the clock stands still is spinning.
+const POLLS_OF_A_SPIN: u32 = 10_000;
 
 pub struct Run {
     pub world: Arc<World>,
@@ -122,7 +126,14 @@ impl Run {
         let _group = world.group_of(key).map(|(group, limit)| world.enter(group, limit));
         let mut handler = pin!(handler);
         let mut end = End { run: self, is_cancelled: false };
+        let (mut instant, mut polls) = (Instant::now(), 0);
         poll_fn(|cx| {
+            polls = if replace(&mut instant, Instant::now()) == instant { polls + 1 } else { 0 };
+            if polls > POLLS_OF_A_SPIN {
+                // The paused clock moves only once this stops.
+                world.books().ensure(false, || format!("key {key} spins"));
+                return Poll::Pending;
+            }
             world.books().keys[key].polls += 1;
             world.books().count_time(key, self.object.tenant);
             end.is_cancelled = false;

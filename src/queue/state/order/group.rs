@@ -30,8 +30,8 @@ pub(in crate::queue::state) struct Group {
     pub(super) queues: FrontMap<(Priority, TenantId), GroupQueue>,
     pub(super) queues_by_level: [u32; 3],
     pub(super) blocked: BTreeSet<(Priority, TenantRank, TenantId)>,
-    /// Counts only this group's hand-outs. The queue's own count forgets a level whenever the group
-    /// is full, so that alone would let a busy group starve its own lower keys.
+    /// Counts only this group's hand-outs. Keys elsewhere may take each turn that the queue gives a level, so
+    /// the queue's count alone would let a busy group starve its own lower keys.
     pub(super) passed_over: PassedOver,
     /// For each level: the tenant that was visited last, and the hand-outs since.
     visits: [(TenantId, u8); 3],

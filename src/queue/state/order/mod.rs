@@ -5,16 +5,14 @@
 //! while its group is full. Then it is *blocked* in that group, which opens its blocked wait queues one at
 //! a time once it has room. So a group that fills or empties touches none of its other wait queues.
 
-mod anticipation;
 mod front_map;
 mod group;
 mod rotation;
-mod usage;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use self::group::{Group, GroupQueue};
-use self::rotation::{Front, Rotation, TenantRank};
+use self::rotation::{Front, Need, Rotation, TenantRank};
 use super::discards::Discards;
 use super::labels::{Labelled, Labels};
 use crate::Priority;
@@ -22,13 +20,11 @@ use crate::pace::priority::PassedOver;
 use crate::queue::store::{
     GroupId, Id, LabelIds, Location, NO_LABEL, NO_SEQ, RunId, Seq, Store, TenantId, WaitQueueId,
 };
+use crate::time::Tick;
 
 /// A run's first return is owed to it, since it began before any key that is still queued. Later ones could
 /// go on for ever, so after this many in a row a new key goes first.
 const REPEATED_RETURNS: u8 = 9;
-/// A run also gets a worker when no new key can, and its tenant is charged for that. After this many returns
-/// the tenant's own next key goes, whatever its share, or one run could use that up for ever.
-const RETURNS_FOR_A_KEY: u8 = 2 * REPEATED_RETURNS;
 /// A tenant is charged for its blocked runs, which may be waiting for one of its woken ones. So that this is
 /// no deadlock, one contest in this many goes to such a tenant, whatever its share.
 const CONTESTS_FOR_A_RESCUE: u8 = 10;
@@ -69,14 +65,23 @@ pub(super) struct Order {
     repeated_returns: [u8; 3],
     /// For each priority, the tenant that was rescued last, and the contests since.
     rescues: [(TenantId, u8); 3],
-    /// For each priority, a tenant whose runs have returned `RETURNS_FOR_A_KEY` times ahead of its own keys.
-    owed_a_key: [Option<TenantId>; 3],
     group_limit: usize,
 }
 
 impl Order {
     pub(super) fn new(group_limit: usize) -> Self {
         Self { group_limit, ..Self::default() }
+    }
+
+    #[inline]
+    pub(super) fn advance_to(&mut self, now: Tick) {
+        self.rotation.advance_to(now);
+        if self.rotation.is_aging_due() {
+            for (level, has_overdue) in Priority::ALL.into_iter().zip(self.rotation.age()) {
+                // The rank at which an overdue tenant's wait queue was to reopen may never come.
+                while has_overdue && self.reopen_first(level) {}
+            }
+        }
     }
 
     /// Makes a key a member of its group and its tenant, and takes the names that are new.
@@ -112,8 +117,7 @@ impl Order {
         let level = self.passed_over.choose(waiting)?;
         let plain = keys.first_in(WaitQueueId::plain(level));
         let is_older = |front: &Front| plain.is_none_or(|id| front.oldest < keys[id].seq);
-        let Some(front) = self.front_of_owed(level).or(fronts[level as usize]).filter(is_older)
-        else {
+        let Some(front) = fronts[level as usize].filter(is_older) else {
             return Some(Choice { id: plain?, waiting, visited: None });
         };
 
@@ -128,17 +132,11 @@ impl Order {
         let visit = visit.and_then(|level| group.next_to_visit(level));
         let rescued = visit.filter(|&(tenant, queue)| {
             starved.is_some()
+                || self.rotation.has_overdue_key(level, tenant)
                 || queue.oldest.max(queue.served_after) < self.rotation.newest_served(level, tenant)
         });
         let id = keys.first_in(rescued.map_or(front.queue, |(_, queue)| queue.queue))?;
         Some(Choice { id, waiting, visited: visit.map(|(tenant, _)| tenant) })
-    }
-
-    #[inline]
-    fn front_of_owed(&self, level: Priority) -> Option<Front> {
-        let tenant =
-            self.owed_a_key[level as usize].filter(|&it| self.rotation.tenants.contains(it))?;
-        self.rotation.front_of(level, tenant).filter(|front| !self.is_full(front.group))
     }
 
     /// `None` unless a run is woken. Woken runs and new keys share one order, by priority and then by
@@ -199,11 +197,8 @@ impl Order {
         if tenant != NO_LABEL {
             let repeats = self.rotation.repeated_returns(level, tenant);
             let repeats = repeats.saturating_add(is_repeat.into());
-            if repeats >= RETURNS_FOR_A_KEY {
-                self.owed_a_key[level as usize] = Some(tenant);
-            }
             self.rotation.set_repeated_returns(level, tenant, repeats);
-            self.rotation.spend_turn(level, tenant, next_seq);
+            self.rotation.spend_turn(level, tenant, Need::WokenRun, next_seq);
         }
     }
 
@@ -215,13 +210,12 @@ impl Order {
         // keys outside the group might never get one.
         let spends_turn =
             tenant != NO_LABEL && self.passed_over.choose(choice.waiting) == Some(level);
-        self.passed_over.serve(level, choice.waiting);
+        self.passed_over.serve_keeping_counts(level, choice.waiting);
         if tenant != NO_LABEL {
             self.rotation.set_repeated_returns(level, tenant, 0);
-            self.owed_a_key[level as usize].take_if(|owed| *owed == tenant);
         }
         if spends_turn {
-            self.rotation.spend_turn(level, tenant, keys[choice.id].seq);
+            self.rotation.spend_turn(level, tenant, Need::NewKey, keys[choice.id].seq);
         }
         if group != NO_LABEL {
             let newest_served = self.rotation.newest_served(level, tenant);
@@ -234,7 +228,7 @@ impl Order {
     /// What `next` and `hand_out` come to for the store's uncontested key.
     #[inline(always)]
     pub(super) fn hand_out_uncontested(&mut self) {
-        self.passed_over = PassedOver::default();
+        self.passed_over.serve_keeping_counts(Priority::Normal, [false; 3]);
     }
 
     /// The name of a group or a tenant that has lost its last member goes to `discards`.
@@ -336,15 +330,11 @@ impl Order {
 
     fn settle(&mut self, level: Priority) -> Option<Front> {
         loop {
-            let (front, reopening) =
-                (self.rotation.front(level), &mut self.reopening[level as usize]);
+            let front = self.rotation.front(level);
             let is_due =
                 |(rank, _): &(TenantRank, _)| front.is_none_or(|front| *rank <= front.rank);
-            if let Some((_, group)) = reopening.first().copied().filter(is_due) {
-                reopening.pop_first();
-                if self.groups.contains(group) && !self.is_full(group) {
-                    self.reopen(level, group);
-                }
+            if self.reopening[level as usize].first().is_some_and(is_due) {
+                self.reopen_first(level);
                 continue;
             }
             let Front { tenant, oldest, group, .. } = front?;
@@ -358,6 +348,15 @@ impl Order {
             group.blocked.insert((level, rank, tenant));
             self.rotation.exchange(level, tenant, Some(oldest), None);
         }
+    }
+
+    /// Says whether any group was reopening.
+    fn reopen_first(&mut self, level: Priority) -> bool {
+        let Some((_, group)) = self.reopening[level as usize].pop_first() else { return false };
+        if self.groups.contains(group) && !self.is_full(group) {
+            self.reopen(level, group);
+        }
+        true
     }
 
     /// Opens the first blocked wait queue of a group that has room, and notes when the next is due.

@@ -4,12 +4,17 @@
 //! turns. A tenant's time grows while its runs are at work, but its key in the order is brought up to date
 //! only when it comes to the front. That is enough, since a stale key is too low.
 
+mod aging;
+mod anticipation;
+mod usage;
+
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::anticipation::Anticipation;
+use self::aging::Age;
+use self::anticipation::Anticipation;
+use self::usage::Usage;
 use super::front_map::FrontMap;
-use super::usage::{self, Usage};
 use crate::Priority;
 use crate::collections::wait_list::{WaitList, WaiterId};
 use crate::context::SharedUsage;
@@ -39,8 +44,6 @@ pub(super) struct Front {
 pub(in crate::queue::state) struct Tenant {
     pub(in crate::queue::state) weight: u32,
     pub(in crate::queue::state) usage: SharedUsage,
-    /// Its runs that are suspended at a throttle or an adaptive limit.
-    runs_at_budgets: usize,
     pub(super) queued_keys: usize,
     /// Boxed, since the table of tenants moves its records when it grows.
     shares: Box<[Share; 3]>,
@@ -68,21 +71,42 @@ struct Share {
     open: FrontMap<Seq, (WaitQueueId, GroupId)>,
     /// Its suspended runs that want a worker again.
     woken: WaitList<RunId>,
+    /// Its runs that are suspended at a throttle or an adaptive limit.
+    runs_at_budgets: usize,
     /// How often those have come back again, ahead of its own queued keys, since one of them was handed out.
     repeated_returns: u8,
+    /// For each need.
+    ages: [Age; 2],
+    /// How often it has been served as overdue since it last gave up a worker. Each time doubles its patience,
+    /// or runs that take hours would come to fill the workers.
+    times_overdue: u8,
+}
+
+impl Share {
+    /// Which needs a worker would meet now.
+    #[inline]
+    fn needs(&self) -> [bool; 2] {
+        [!self.open.is_empty(), !self.woken.is_empty()]
+    }
 }
 
 /// What a tenant can want a worker for.
 #[derive(Clone, Copy)]
-enum Need {
+pub(super) enum Need {
     NewKey,
     WokenRun,
+}
+
+impl Need {
+    const ALL: [Self; 2] = [Self::NewKey, Self::WokenRun];
 }
 
 #[derive(Default)]
 struct Level {
     /// For each need, the tenants that have it.
     ranking: [FrontMap<TenantRank, TenantId>; 2],
+    /// For each need, those that were overdue at the last look, the first of them last.
+    overdue: [Vec<TenantId>; 2],
     /// The most that a tenant at the front has spent. A tenant that comes back is moved up
     /// towards it, so it saves nothing up while it cannot use a worker.
     floor: u64,
@@ -97,7 +121,7 @@ struct Level {
 
 impl Level {
     /// Moves a tenant whose rank or needs have changed.
-    fn requeue(
+    fn reindex(
         &mut self,
         tenant: TenantId,
         old: (TenantRank, [bool; 2]),
@@ -127,6 +151,7 @@ pub(in crate::queue::state) struct Rotation {
     blocked: BTreeMap<TenantId, usize>,
     /// The nanoseconds for which anybody has waited for a worker. Time that nobody else wanted is free.
     clock: u64,
+    aged_at: u64,
     /// How many workers are taken, and their time by that clock in nanoseconds.
     workers: u64,
     work: u128,
@@ -136,7 +161,7 @@ pub(in crate::queue::state) struct Rotation {
 }
 
 impl Rotation {
-    pub(in crate::queue::state) fn advance_to(&mut self, now: Tick) {
+    pub(super) fn advance_to(&mut self, now: Tick) {
         if self.queues + self.woken > 0 {
             let time = now.0.saturating_sub(self.now.0);
             self.clock += time;
@@ -152,14 +177,8 @@ impl Rotation {
 
     #[inline]
     pub(super) fn front(&mut self, level: Priority) -> Option<Front> {
-        let (_, tenant) = self.first(level, Need::NewKey)?;
-        self.front_of(level, tenant)
-    }
-
-    #[inline]
-    pub(super) fn front_of(&self, level: Priority, tenant: TenantId) -> Option<Front> {
-        let Share { rank, ref open, .. } = *self.share(level, tenant);
-        let (oldest, (queue, group)) = open.first()?;
+        let (rank, tenant) = self.first(level, Need::NewKey)?;
+        let (oldest, (queue, group)) = self.share(level, tenant).open.first()?;
         Some(Front { rank, tenant, oldest, queue, group })
     }
 
@@ -169,8 +188,18 @@ impl Rotation {
         Some((rank, tenant, *self.share(level, tenant).woken.front()?.1))
     }
 
+    /// An overdue tenant has the least rank that there is.
     #[inline(always)]
     fn first(&mut self, level: Priority, need: Need) -> Option<(TenantRank, TenantId)> {
+        let has_overdue = !self.levels[level as usize].overdue[need as usize].is_empty();
+        match has_overdue.then(|| self.first_overdue(level, need)).flatten() {
+            Some(tenant) => Some((TenantRank::default(), tenant)),
+            None => self.least_served(level, need),
+        }
+    }
+
+    #[inline(always)]
+    fn least_served(&mut self, level: Priority, need: Need) -> Option<(TenantRank, TenantId)> {
         loop {
             let (rank, tenant) = self.levels[level as usize].ranking[need as usize].first()?;
             let Tenant { weight, shares, .. } = &self.tenants[tenant];
@@ -210,27 +239,24 @@ impl Rotation {
         tenant: TenantId,
         change: impl FnOnce(&mut Share) -> R,
     ) -> R {
-        let Tenant { weight, shares, usage: shared, runs_at_budgets, .. } =
-            &mut self.tenants[tenant];
+        let Tenant { weight, shares, usage: shared, .. } = &mut self.tenants[tenant];
         let (priority, share, level) =
             (level, &mut shares[level as usize], &mut self.levels[level as usize]);
-        let needs = |share: &Share| [!share.open.is_empty(), !share.woken.is_empty()];
-        let (before, had) = (share.rank, needs(share));
+        let (before, had) = (share.rank, share.needs());
         let is_charged = tenant != NO_LABEL;
         if is_charged {
             share.usage.charge_until(self.clock, *weight);
         }
         let result = change(share);
-        let has = needs(share);
+        let has = share.needs();
         if is_charged {
             if had == [false; 2] {
                 // A tenant that waits at a budget is not idle. Its turn there may come only when the others
                 // are a run ahead, and the one that set the floor may be a run ahead of those.
-                let owed =
-                    if *runs_at_budgets > 0 { 2 * usage::of(level.longest_run, 1) } else { 0 };
+                let is_at_budget = share.runs_at_budgets > 0;
+                let owed = if is_at_budget { 2 * usage::of(level.longest_run, 1) } else { 0 };
                 // A run that has a worker and a link may be on its way to a budget, or keep its worker at one.
-                let is_held_up =
-                    *runs_at_budgets > 0 || (share.usage.is_at_work() && shared.links() > 0);
+                let is_held_up = is_at_budget || (share.usage.is_at_work() && shared.links() > 0);
                 let floor = if share.usage.is_new() { level.entry } else { level.floor };
                 share.usage.forfeit(floor.saturating_sub(owed), is_held_up.then_some(self.work));
             }
@@ -239,7 +265,7 @@ impl Rotation {
             shared.set(priority, share.rank.usage);
         }
         if (before, had) != (share.rank, has) {
-            level.requeue(tenant, (before, had), (share.rank, has));
+            level.reindex(tenant, (before, had), (share.rank, has));
         }
         result
     }
@@ -256,7 +282,8 @@ impl Rotation {
     }
 
     fn raise_floor(&mut self, level: Priority) {
-        let first = match (self.first(level, Need::NewKey), self.first(level, Need::WokenRun)) {
+        let new = self.least_served(level, Need::NewKey);
+        let first = match (new, self.least_served(level, Need::WokenRun)) {
             (Some(new), Some(woken)) => Some(new.min(woken)),
             (new, woken) => new.or(woken),
         };
@@ -332,10 +359,10 @@ impl Rotation {
         &mut self,
         level: Priority,
         tenant: TenantId,
-        seq: WaiterId,
+        waiter: WaiterId,
     ) {
         self.woken -= 1;
-        self.update(level, tenant, |share| share.woken.remove(seq));
+        self.update(level, tenant, |share| share.woken.remove(waiter));
     }
 
     /// A run of the tenant has taken a worker, or has given one up. `took` is the time of one that has ended.
@@ -348,7 +375,12 @@ impl Rotation {
     ) {
         self.workers = if is_taken { self.workers + 1 } else { self.workers - 1 };
         let took = took.map(nanos);
-        self.update(level, tenant, |share| share.usage.count_worker(is_taken, took));
+        self.update(level, tenant, |share| {
+            share.usage.count_worker(is_taken, took);
+            if !is_taken {
+                share.times_overdue = 0;
+            }
+        });
         if let Some(took) = took {
             let Level { longest_run, typical_run, .. } = &mut self.levels[level as usize];
             *longest_run = longest_run.saturating_sub(took).max(took);
@@ -358,7 +390,7 @@ impl Rotation {
         if self.anticipates() {
             self.charge_for_idle_worker();
         }
-        if !is_taken && self.tenants[tenant].runs_at_budgets > 0 {
+        if !is_taken && self.share(level, tenant).runs_at_budgets > 0 {
             let (estimate, since) = (self.share(level, tenant).usage.estimate(), self.now);
             if self
                 .anticipation
@@ -416,11 +448,12 @@ impl Rotation {
     }
 
     /// Counts a hand-out, which ends the tenant's turn once it has had as many as its weight.
-    pub(super) fn spend_turn(&mut self, level: Priority, tenant: TenantId, seq: Seq) {
+    pub(super) fn spend_turn(&mut self, level: Priority, tenant: TenantId, need: Need, seq: Seq) {
         self.raise_floor(level);
         self.last_serial += 1;
         let (weight, serial) = (self.tenants[tenant].weight, self.last_serial);
         self.update(level, tenant, |share| {
+            share.note_served(need);
             (share.used, share.newest_served) = (share.used + 1, share.newest_served.max(seq));
             if share.used >= weight {
                 (share.rank.serial, share.used) = (serial, 0);
@@ -431,76 +464,13 @@ impl Rotation {
     /// Returns the tenants' open wait queues, and how many wait queues they have in all.
     pub(super) fn check_invariants(&self, level: Priority) -> (BTreeMap<Seq, WaitQueueId>, usize) {
         let shares = || self.tenants.iter().map(|(id, it)| (id, &it.shares[level as usize]));
-        let needs: [fn(&Share) -> bool; 2] = [|it| !it.open.is_empty(), |it| !it.woken.is_empty()];
-        for (ranking, has_need) in self.levels[level as usize].ranking.iter().zip(needs) {
-            let wanted = shares().filter(|(_, share)| has_need(share));
+        for (need, ranking) in self.levels[level as usize].ranking.iter().enumerate() {
+            let wanted = shares().filter(|(_, share)| share.needs()[need]);
             let wanted = BTreeMap::from_iter(wanted.map(|(id, it)| (it.rank, id)));
             assert!(ranking.iter().eq(wanted), "the turns are out of order");
         }
         let open = shares().flat_map(|(_, share)| share.open.iter());
         let open = open.map(|(seq, (queue, _))| (seq, queue)).collect();
         (open, shares().map(|(_, share)| share.queues).sum())
-    }
-}
-
-/// # Anticipation
-impl Rotation {
-    pub(in crate::queue::state) fn count_at_budget(&mut self, tenant: TenantId, is_there: bool) {
-        let runs = &mut self.tenants[tenant].runs_at_budgets;
-        *runs = if is_there { *runs + 1 } else { *runs - 1 };
-        if *runs == 0 && self.anticipation.is_some_and(|it| it.tenant == tenant) {
-            self.charge_for_idle_worker();
-            self.anticipation = None;
-        }
-    }
-
-    pub(in crate::queue::state) fn runs_at_budgets(&self) -> usize {
-        self.tenants.iter().map(|(_, tenant)| tenant.runs_at_budgets).sum()
-    }
-
-    #[inline]
-    pub(in crate::queue::state) fn anticipates(&self) -> bool {
-        self.anticipation.is_some()
-    }
-
-    /// For a tenant that would get the last free worker. Says whether it has to wait.
-    pub(in crate::queue::state) fn keep_worker_from(
-        &mut self,
-        level: Priority,
-        rival: TenantId,
-    ) -> bool {
-        let Some(it) = self.anticipation.filter(|it| it.level == level && it.tenant != rival)
-        else {
-            return false;
-        };
-        let (own, rival) = (self.share(level, it.tenant), self.share(level, rival));
-        let ends = it.ends_for(rival.usage.estimate());
-        // If it wants the worker now and has still lost it, that was for a rule against starvation.
-        let is_away = own.open.is_empty() && own.woken.is_empty();
-        let is_kept = is_away && own.rank.usage < rival.rank.usage && self.now < ends;
-        if is_kept {
-            let idle = Some((it.idle.map_or(self.now, |(since, _)| since), ends));
-            self.anticipation = Some(Anticipation { idle, ..it });
-        }
-        is_kept
-    }
-
-    /// When a rival that is being kept from a worker has to ask again.
-    pub(in crate::queue::state) fn worker_kept_until(&self) -> Tick {
-        let ends = self.anticipation.and_then(|it| it.idle).map(|(_, ends)| ends);
-        ends.filter(|&ends| self.now < ends).unwrap_or(Tick::NEVER)
-    }
-
-    pub(in crate::queue::state) fn keeps_worker(&self) -> bool {
-        self.worker_kept_until() != Tick::NEVER
-    }
-
-    fn charge_for_idle_worker(&mut self) {
-        let Some(Anticipation { level, tenant, idle, .. }) = &mut self.anticipation else { return };
-        let (level, tenant) = (*level, *tenant);
-        if let Some((since, ends)) = idle.take() {
-            let (idle, weight) = (self.now.min(ends).0 - since.0, self.tenants[tenant].weight);
-            self.update(level, tenant, |share| share.usage.charge(idle, weight));
-        }
     }
 }
