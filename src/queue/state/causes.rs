@@ -9,7 +9,7 @@ use super::now::Now;
 use super::records::Worker;
 use super::tombstones::{Memory, TombstoneId};
 use crate::Priority;
-use crate::context::{RunLink, WaitSite};
+use crate::context::WaitSite;
 use crate::explain::Cause;
 use crate::explain::shortlist::KEYS_PER_LOCK;
 use crate::queue::explanation::LastRun;
@@ -128,7 +128,7 @@ impl<K> State<K> {
             }
             _ if self.is_left_behind(id) => Cause::ShutDown,
             (_, Some(wait)) if state == KeyState::Waiting => {
-                let site = self.waits[wait].links.0.last().map(RunLink::site).unwrap_or_default();
+                let site = self.waits[wait].links.last().map(|it| it.0.site()).unwrap_or_default();
                 (since, blocker) = (Some(self.waits[wait].since), site.blocker);
                 Cause::Future
             }

@@ -15,8 +15,8 @@ enum Discard {
     Other(Box<dyn Send>),
 }
 
-/// Dropping it gives up the link's places, and wakes their limits.
-struct EndedLink(RunLink);
+/// The link of a run that has ended. Dropping it gives up the link's places, and wakes their limits.
+pub(super) struct EndedLink(pub(super) RunLink);
 
 impl Drop for EndedLink {
     fn drop(&mut self) {
@@ -39,8 +39,8 @@ impl Discards {
         value.into_iter().for_each(|value| self.push(value));
     }
 
-    pub(super) fn end_link(&mut self, link: RunLink) {
-        self.0.push(Discard::Link(EndedLink(link)));
+    pub(super) fn end_link(&mut self, link: EndedLink) {
+        self.0.push(Discard::Link(link));
     }
 
     #[inline]

@@ -57,6 +57,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use fastrand::Rng;
 
 use self::discards::Discards;
+use self::dormant::Dormant;
 use self::event::Event;
 pub(super) use self::labels::{Label, Labels};
 pub(super) use self::messages::*;
@@ -75,7 +76,6 @@ use super::store::{
     Activity, Extra, GroupId, Id, IdMap, LabelIds, Location, NO_SEQ, RunId, Seq, Store, WaitId,
 };
 use crate::Rate;
-use crate::collections::wait_list::WaitList;
 use crate::context::Heirs;
 use crate::pace::adaptive::Tuner;
 use crate::pace::rate::Meter;
@@ -98,8 +98,7 @@ pub(super) struct State<K> {
     blocked: usize,
     /// Those of both that wait for a slot which only another key's run can free.
     slot_waiters: BTreeSet<(GroupId, RunId)>,
-    /// The dormant runs that have been woken, oldest first. At most the first is among the woken runs.
-    dormant: WaitList<RunId>,
+    dormant: Dormant,
     /// The one run that is at work above the concurrency, because all the others were blocked.
     overflow: Option<RunId>,
     /// Whether a pause or an outage keeps runs from making calls, and whether one has been kept from it.
@@ -163,7 +162,7 @@ impl<K> State<K> {
             suspended: 0,
             blocked: 0,
             slot_waiters: BTreeSet::new(),
-            dormant: WaitList::default(),
+            dormant: Dormant::default(),
             overflow: None,
             holds_calls_back: Arc::default(),
             has_held_calls: false,
@@ -350,9 +349,12 @@ impl<K> State<K> {
             Event::Ended { run, worked, was_aside: false, .. } => (run, false, Some(worked)),
             _ => return,
         };
-        let (id, &Run { level, tenant, .. }) = self.keys.run(run);
-        // A run that a tenant has only paid for says nothing about its own.
-        let took = took.filter(|_| self.keys.labels(id).tenant == tenant);
+        let (id, &Run { level, tenant, is_linked, .. }) = self.keys.run(run);
+        // The next runs' time does not follow from another tenant's run, or from a wait that was not charged.
+        let took = took.filter(|_| {
+            self.keys.labels(id).tenant == tenant
+                && !(is_linked && self.links[run.get()].was_exempt)
+        });
         self.order.rotation.count_worker(level, tenant, is_at_work, took);
     }
 

@@ -3,10 +3,11 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use super::discards::EndedLink;
 use super::tombstones::TombstoneId;
 use crate::Priority;
-use crate::collections::wait_list::{WaiterId, Wakeups};
-use crate::context::{Dependent, Epoch, RunLink, Status};
+use crate::collections::wait_list::WaiterId;
+use crate::context::{Dependent, Epoch, RunLink};
 use crate::queue::reply::Reply;
 use crate::queue::store::{
     DependentId, GroupId, Handle, LabelIds, PromotionId, Seq, TenantId, WaitId,
@@ -86,6 +87,8 @@ pub(super) struct Linked {
     pub(super) has_worked: bool,
     /// It has come back from a suspension before.
     pub(super) has_resumed: bool,
+    /// It has kept its worker while it awaited a slot, for which no tenant is charged.
+    pub(super) was_exempt: bool,
     /// If its wait has timed out, how many of its waits had ended by then.
     pub(super) timed_out_after: Option<u32>,
     /// Its place in `State::dormant`.
@@ -110,7 +113,8 @@ pub(super) struct Wait {
     pub(super) priority: Priority,
     /// Dropping it cancels the future, or drops its output. `None` after the next run or a shutdown.
     pub(super) future: Option<Box<dyn Send>>,
-    pub(super) links: Links,
+    /// Those of the runs in which the key last asked for each of its places. The last is that of its future.
+    pub(super) links: Vec<EndedLink>,
     /// When the key began to wait. The next wait takes it over, unless this one is fulfilled.
     pub(super) since: Tick,
     pub(super) has_ended: bool,
@@ -120,20 +124,10 @@ pub(super) struct Wait {
     /// When the key first found its group full.
     pub(super) blocked_since: Option<Tick>,
     /// How long the key may keep a slot while its group is full. Without this, a group that is always
-    /// busy would make its keys lose every slot. A key earns it by losing one, and has it once.
-    pub(super) grace: Option<Duration>,
-}
-
-/// The links of the runs in which a key last asked for each of its places. The last is that of its future.
-/// Dropping this gives the places up, and wakes their limits.
-#[derive(Default)]
-pub(super) struct Links(pub(super) Vec<RunLink>);
-
-impl Drop for Links {
-    fn drop(&mut self) {
-        let mut wakeups = Wakeups::default();
-        self.0.iter().for_each(|link| link.set_status(Status::Gone, &mut wakeups));
-    }
+    /// busy would make its keys lose every slot. It is twice the longest that the key has been held up.
+    pub(super) grace: Duration,
+    /// A key earns its grace by losing a slot, and has it once.
+    pub(super) has_grace: bool,
 }
 
 /// Whether a limit may be keeping a slot for the key.

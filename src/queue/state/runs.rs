@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::State;
+use super::discards::EndedLink;
 use super::event::Event;
 use super::messages::{Finished, Started};
 use super::now::Now;
@@ -62,7 +63,7 @@ impl<K: Clone> State<K> {
         let run =
             self.keys.begin_run(id, |priority, seq| Run::new(priority, seq, labels, in_backoff));
         if self.is_contested {
-            self.record_overflow(run, is_full);
+            self.record_hand_out(run, is_full);
         }
         self.observe_start(run, now);
         self.pass_reply_to(run, id);
@@ -162,7 +163,7 @@ impl<K> State<K> {
         }
         let owed_to_drain = self.end_run(run_id, terms, now);
         if let Some(link) = link {
-            self.discards.end_link(link);
+            self.discards.end_link(EndedLink(link));
         }
         if run.is_awaited {
             self.reply_for(run_id, terms.outcome, reason.clone());

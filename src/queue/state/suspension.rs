@@ -36,6 +36,7 @@ impl<K> State<K> {
                 is_at_budget: false,
                 has_worked: false,
                 has_resumed: false,
+                was_exempt: false,
                 timed_out_after: None,
                 dormant: None,
             };
@@ -186,7 +187,6 @@ impl<K> State<K> {
     /// Gives the free workers to the woken runs that are next in the queue's order.
     pub(crate) fn resume_runs(&mut self, has_taker: bool, now: &mut Now<'_>) {
         while self.has_woken_runs() {
-            self.rouse_dormant();
             let is_full = self.is_full();
             if (is_full && !self.may_overflow()) || !self.is_probe_due(has_taker, now) {
                 return;
@@ -197,6 +197,7 @@ impl<K> State<K> {
                 let allowed = self.pace_allows_at(now);
                 now.has_reached(allowed)
             };
+            self.rouse_dormant(could_start);
             let Some(contest) = self.order.contest(&self.keys, could_start) else { return };
             let Some(run) = contest.woken else { return };
             let &Run { level, tenant, .. } = self.keys.run(run).1;
@@ -207,13 +208,13 @@ impl<K> State<K> {
             let seq = self.next_seq();
             self.order.settle_contest(contest, is_repeat, seq);
             self.resume(run, now);
-            self.record_overflow(run, is_full);
+            self.record_hand_out(run, is_full);
         }
     }
 
     #[inline]
     fn has_woken_runs(&self) -> bool {
-        self.order.rotation.has_woken() || !self.dormant.is_empty()
+        self.order.rotation.has_woken() || !self.dormant.runs.is_empty()
     }
 
     /// Whether the next free worker is a new key's, given that one could start.
@@ -244,7 +245,8 @@ impl<K> State<K> {
     }
 
     /// For a run that has just got a worker, and `was_full` if none was free.
-    pub(super) fn record_overflow(&mut self, run: RunId, was_full: bool) {
+    pub(super) fn record_hand_out(&mut self, run: RunId, was_full: bool) {
+        self.dormant.pass_over();
         if was_full {
             self.overflow = Some(run);
         }
@@ -264,6 +266,7 @@ impl<K> State<K> {
         self.uncount(run);
         let linked = &mut self.links[run.get()];
         (linked.worker, linked.awaits_slot) = (new, awaits_slot);
+        linked.was_exempt |= new == Worker::Blocked && awaits_slot;
         let state = match new {
             Worker::AtWork => WorkerState::AtWork,
             Worker::Blocked => WorkerState::Blocked,
@@ -364,7 +367,7 @@ impl<K> State<K> {
         };
         assert_eq!(count(|it| it.worker == Worker::Blocked), self.blocked);
         assert_eq!(count(|it| matches!(it.worker, Worker::Suspended { .. })), self.suspended);
-        assert_eq!(count(|it| it.dormant.is_some()), self.dormant.len());
+        assert_eq!(count(|it| it.dormant.is_some()), self.dormant.runs.len());
         assert_eq!(count(|it| it.awaits_slot), self.slot_waiters.len());
         assert_eq!(count(|it| it.is_at_budget), self.order.rotation.runs_at_budgets());
         assert!(self.heirs.keys().all(|&it| self.keys.runs().any(|run| run.group == it)));

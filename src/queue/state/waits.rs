@@ -7,8 +7,9 @@
 use std::time::Duration;
 
 use super::State;
+use super::discards::EndedLink;
 use super::now::Now;
-use super::records::{Links, Offer, Reminder, Wait};
+use super::records::{Offer, Reminder, Wait};
 use crate::Priority;
 use crate::context::{RunLink, Status};
 use crate::queue::store::{Activity, GroupId, Id, NO_LABEL, RunId, WaitId};
@@ -24,7 +25,7 @@ impl<K> State<K> {
         let Some(wait) = self.waits.get_mut(wait).filter(is_pending) else { return };
         let (id, priority) = (self.keys.resolve(wait.key), wait.priority);
         (wait.has_ended, wait.is_fulfilled) = (true, true);
-        if wait.links.0.iter().any(RunLink::has_places) {
+        if wait.links.iter().any(|link| link.0.has_places()) {
             wait.offer = Offer::Settled;
         }
         if self.keys[id].activity() == Activity::Parked {
@@ -47,11 +48,12 @@ impl<K> State<K> {
         let before = self.keys.extra(id).wait.map(|before| &self.waits[before]);
         let wait = Wait {
             since: before.filter(|before| !before.is_fulfilled).map_or(now, |before| before.since),
-            grace: before.and_then(|before| before.grace),
+            grace: before.map_or(SHORTEST_GRACE, |before| before.grace),
+            has_grace: before.is_some_and(|before| before.has_grace),
             key: self.keys.handle(id),
             priority,
             future: Some(future),
-            links: Links(vec![link]),
+            links: vec![EndedLink(link)],
             has_ended: false,
             is_fulfilled: false,
             offer: Offer::Untracked,
@@ -77,12 +79,12 @@ impl<K> State<K> {
         self.settle_offer(wait);
         let (is_open, wait) = (self.is_open(), &mut self.waits[wait]);
         self.discards.extend(wait.future.take());
-        let old = std::mem::take(&mut wait.links.0).into_iter();
-        let (mut kept, gone): (Vec<_>, _) = old.partition(|it| keeps_old && it.has_places());
+        let old = std::mem::take(&mut wait.links).into_iter();
+        let (mut kept, gone): (Vec<_>, _) = old.partition(|it| keeps_old && it.0.has_places());
         gone.into_iter().for_each(|link| self.discards.end_link(link));
-        kept.extend(link.take_if(|link| is_open && link.has_places()));
-        (wait.links.0, wait.offer, wait.has_ended) = (kept, Offer::Settled, false);
-        is_open && !wait.links.0.is_empty()
+        kept.extend(link.take_if(|link| is_open && link.has_places()).map(EndedLink));
+        (wait.links, wait.offer, wait.has_ended) = (kept, Offer::Settled, false);
+        is_open && !wait.links.is_empty()
     }
 
     pub(super) fn discard_wait(&mut self, wait: WaitId) {
@@ -92,7 +94,7 @@ impl<K> State<K> {
         self.tell(wait, Status::Gone);
         if let Some(Wait { future, links, .. }) = &mut self.waits.remove(wait) {
             self.discards.extend(future.take());
-            links.0.drain(..).for_each(|link| self.discards.end_link(link));
+            links.drain(..).for_each(|link| self.discards.end_link(link));
         }
     }
 
@@ -167,11 +169,12 @@ impl<K> State<K> {
         let status = if runs {
             let wait = &mut self.waits[wait];
             if let Some(since) = wait.blocked_since.take() {
-                wait.grace = Some(now.get().since(since).saturating_mul(2).max(SHORTEST_GRACE));
+                wait.grace = now.get().since(since).saturating_mul(2).max(wait.grace);
+                wait.has_grace = true;
             }
             Status::CanRun
         } else if !is_due || self.waits[wait].future.is_none() {
-            // A key that has run since it parked may be far back in the queue's wait queue, so it has to run first.
+            // A key that has run since it parked may be far back in the queue, so it has to run first.
             Status::BackingOff
         } else if self.is_paused {
             self.waits[wait].offer = Offer::Paused;
@@ -193,15 +196,16 @@ impl<K> State<K> {
         let wait = &mut self.waits[id];
         wait.blocked_since.get_or_insert(now);
         // One key of a group at a time, so that a group which hangs holds up one slot at most.
-        if let Some(grace) = wait.grace.take_if(|_| !self.grace_periods.contains_key(&group)) {
-            wait.offer = Offer::InGrace(group, now.after(grace));
+        if !self.grace_periods.contains_key(&group) && std::mem::take(&mut wait.has_grace) {
+            let ends = now.after(wait.grace);
+            wait.offer = Offer::InGrace(group, ends);
             self.grace_periods.insert(group, id);
-            self.reminders.insert((now.after(grace), Reminder::EndGrace(id)));
+            self.reminders.insert((ends, Reminder::EndGrace(id)));
             Status::CanRun
         } else if has_slot_waiter {
             // A key of a full group keeps its zone's turn, whose end the run in its way may be waiting for.
             Status::BackingOff
-        } else if wait.links.0.iter().all(|link| link.origin().cohort.group == group) {
+        } else if wait.links.iter().all(|link| link.0.origin().cohort.group == group) {
             wait.offer = Offer::Blocked(group);
             self.blocked_offers.insert((group, id));
             Status::GroupFull
@@ -229,7 +233,7 @@ impl<K> State<K> {
         let wait = &mut self.waits[id];
         wait.is_fulfilled &= status == Status::CanRun;
         self.discards
-            .wake(|wakeups| wait.links.0.iter().for_each(|it| it.set_status(status, wakeups)));
+            .wake(|wakeups| wait.links.iter().for_each(|it| it.0.set_status(status, wakeups)));
     }
 
     pub(super) fn check_offers(&self) {

@@ -171,8 +171,12 @@ fn assert_work_is_linear(world: &World) {
     let allowed = sum(|it| it.failed + it.runs_lost + RUNS_FOR_EACH_KEY);
     assert!(runs <= allowed, "{runs} runs for {} keys", finite.clone().count());
     // The other keys' awaits are in the sum, and pay for what they cause.
-    let overtakes =
-        |it: &Object| it.role.is_endless() && it.priority == Priority::High && it.weight > 0;
+    let lowest = finite.clone().map(|(_, it)| it.priority).min().unwrap_or(Priority::High);
+    let overtakes = |it: &Object| {
+        it.role.is_endless()
+            && it.weight > 0
+            && (it.priority > lowest || it.priority == Priority::High)
+    };
     let overtakers = books.keys.iter().zip(&world.objects).filter(|(_, it)| overtakes(it));
     let overtaken = overtakers.map(|(it, _)| it.runs).sum::<u32>();
     assert!(
