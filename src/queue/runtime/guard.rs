@@ -63,7 +63,7 @@ impl<K: Send + 'static> RunGuard<K> {
             Next::Nothing if is_success && terms.outcome == Outcome::Done => {
                 self.finish_done(run, starts_next, start_next);
             }
-            Next::Requeue(delay) if is_success && !delay.is_zero() => {
+            Next::Requeue(delay) if is_success => {
                 self.finish_requeue(run, delay, terms, start_next);
             }
             next => self.finish_with_more(run, Action { next, terms, reason }, start_next),

@@ -223,14 +223,20 @@ impl<K> Shared<K> {
 
     #[inline(never)]
     fn follow_up(&self, mut guard: MutexGuard<'_, Inner<K>>, now: &mut Now<'_>) {
-        // With metrics on, every step comes here, and most have nobody to wake.
-        let is_quiet = !guard.has_waiters() && guard.state.discards.is_empty();
-        if let Some(series) = self.series.as_ref().filter(|_| is_quiet) {
-            let report = guard.state.take_report(now);
-            drop(guard);
-            return report.into_iter().for_each(|report| series.publish(&report));
+        // With metrics on, or during a drain, every step comes here, and most have nobody to wake.
+        let Inner { state, getters, idle_is_awaited, .. } = &*guard;
+        let may_wake =
+            !getters.is_empty() || state.has_stalled_runs() || !state.discards.is_empty();
+        if may_wake || (*idle_is_awaited && state.is_idle()) {
+            return self.wake_and_publish(guard, now);
         }
-        self.wake_and_publish(guard, now);
+        let Some(series) = &self.series else {
+            guard.is_attended = *idle_is_awaited;
+            return;
+        };
+        let report = guard.state.take_report(now);
+        drop(guard);
+        report.into_iter().for_each(|report| series.publish(&report));
     }
 
     #[inline(never)]

@@ -136,12 +136,15 @@ impl<K, Fut: Future<Output: IntoAction>> Task<K, Fut> {
     /// Ready once the handler has ended and been dropped.
     #[inline]
     pub(super) fn poll_action(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Action> {
-        let polled = catch_unwind(AssertUnwindSafe(|| self.as_mut().poll_handler(cx)));
-        let action = ready!(polled.unwrap_or_else(|panic| Poll::Ready(panicked(panic))));
-
-        let mut this = self.project();
-        let dropped = catch_unwind(AssertUnwindSafe(|| this.future.set(None)));
-        Poll::Ready(dropped.map_or_else(panicked, |()| action))
+        let mut polled = match catch_unwind(AssertUnwindSafe(|| self.as_mut().poll_handler(cx))) {
+            Ok(Poll::Pending) => return Poll::Pending,
+            Ok(ready) => ready,
+            Err(panic) => Poll::Ready(panicked(panic)),
+        };
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| self.project().future.set(None))) {
+            polled = Poll::Ready(panicked(panic));
+        }
+        polled
     }
 
     #[inline(always)]

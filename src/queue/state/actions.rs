@@ -27,15 +27,6 @@ impl<K> State<K> {
         now: &mut Now<'_>,
     ) -> Option<(WaitId, RunLink)> {
         let (id, &run) = self.keys.run(run_id);
-        // A plain success of a key that has no history: nothing holds its next run back.
-        if let (Next::Requeue(delay), Verdict::Success, false) =
-            (&next, verdict, self.keys[id].has_extra())
-        {
-            let due = self.after_jitter(*delay, now);
-            let wanted = priority.unwrap_or(run.priority.min(Priority::Normal));
-            self.ask_after_run(id, run, due, wanted, now);
-            return None;
-        }
         let promotion = self.take_promotion(id);
         let before = *self.keys.extra(id);
         let mut failures = match verdict {
@@ -119,14 +110,18 @@ impl<K> State<K> {
         parked
     }
 
-    /// What `apply` comes to for a requeue with a delay, of a key that has no history and no other request.
+    /// What `apply` comes to for a requeue of a key that has no history and no other request.
     #[inline(always)]
     pub(super) fn requeue(&mut self, run: RunId, delay: Duration, terms: Terms, now: &mut Now<'_>) {
         let (id, &Run { priority, .. }) = self.keys.run(run);
         let due = self.after_jitter(delay, now);
         self.keys[id].priority = terms.priority.unwrap_or(priority.min(Priority::Normal));
-        self.set_timer(id, due);
-        self.observe(Event::Delayed, now);
+        if due == Tick::START {
+            self.bring_forward(id, due, now);
+        } else {
+            self.set_timer(id, due);
+            self.observe(Event::Delayed, now);
+        }
     }
 
     fn set_history(&mut self, id: Id, failures: Failures, advances: u32, wait: Option<WaitId>) {

@@ -23,12 +23,12 @@ impl<K> State<K> {
     /// Whether `catch_up` could have anything to do.
     #[inline(always)]
     pub(crate) fn has_deadlines(&self) -> bool {
-        self.has_more_than_timers() || self.keys.first_timer().is_some()
+        self.needs_upkeep || self.keys.first_timer().is_some()
     }
 
-    #[inline(always)]
-    fn has_more_than_timers(&self) -> bool {
-        self.needs_upkeep || !self.reminders.is_empty()
+    pub(super) fn remind(&mut self, at: Tick, reminder: Reminder) {
+        self.reminders.insert((at, reminder));
+        self.needs_upkeep = true;
     }
 
     #[inline(always)]
@@ -45,13 +45,13 @@ impl<K> State<K> {
     /// Whether `start` comes to the same without `catch_up`.
     #[inline(always)]
     pub(crate) fn can_start_untimed(&self) -> bool {
-        !self.has_more_than_timers() && self.no_timer_can_overtake()
+        !self.needs_upkeep && self.no_timer_can_overtake()
     }
 
     /// Whether a `done` comes to the same without `catch_up`.
     #[inline(always)]
     pub(crate) fn can_finish_untimed(&self, run: RunId) -> bool {
-        !self.has_more_than_timers() && !self.settings.has_labels && self.is_plain(run)
+        !self.needs_upkeep && !self.settings.has_labels && self.key_if_plain(run).is_some()
     }
 
     /// Whether a key is queued that would still be next if every timer ran out.
@@ -80,7 +80,7 @@ impl<K> State<K> {
         self.reminders.first().map_or(timer, |&(at, _)| at.min(timer))
     }
 
-    #[inline]
+    #[inline(always)]
     fn do_upkeep(&mut self) {
         if self.settings.has_tenants {
             self.order.advance_to(self.latest);
@@ -90,8 +90,10 @@ impl<K> State<K> {
         }
         self.is_behind = false;
         // Observers and a meter need the times of all steps to be in order.
-        self.needs_upkeep =
-            self.is_observed || self.meter.is_some() || self.tombstones.has_reviews();
+        self.needs_upkeep = self.is_observed
+            || self.meter.is_some()
+            || self.tombstones.has_reviews()
+            || !self.reminders.is_empty();
     }
 
     /// Fires them in their order, a timer before a reminder of the same time. Says whether more have run out.

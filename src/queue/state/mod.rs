@@ -135,7 +135,7 @@ pub(super) struct State<K> {
     /// Whether a hand-out has more to consider than the queued keys: a meter, a tuning, woken runs, or
     /// blocked ones.
     is_contested: bool,
-    /// Whether a step has to catch up although no timer or reminder is set.
+    /// Whether a step has to catch up although no timer is set.
     needs_upkeep: bool,
     /// The time up to which the last step has caught up.
     latest: Tick,
@@ -408,7 +408,7 @@ impl<K> State<K> {
             && !self.keys.extra(id).failures.was_overloaded;
         let tuning = self.tuning.as_mut().filter(|_| may_probe);
         if let Some(seq) = tuning.and_then(|tuning| tuning.take_vacancy()) {
-            self.requeue_with(id, |state| state.keys[id].seq = seq.min(state.keys[id].seq));
+            self.reposition(id, |state| state.keys[id].seq = seq.min(state.keys[id].seq));
         }
     }
 

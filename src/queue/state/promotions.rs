@@ -12,7 +12,7 @@ impl<K> State<K> {
     pub(super) fn promote_later(&mut self, id: Id, at: Tick, to: Priority) {
         self.take_promotion(id);
         let promotion = self.promotions.add(0, Promotion { key: self.keys.handle(id), at, to });
-        self.reminders.insert((at, Reminder::Promote(promotion)));
+        self.remind(at, Reminder::Promote(promotion));
         self.keys.edit_extra(id, |extra| extra.promotion = Some(promotion));
     }
 

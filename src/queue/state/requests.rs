@@ -25,7 +25,7 @@ impl<K: Eq> State<K> {
         now: &mut Now<'_>,
     ) {
         let known = self.find_arrival(arrival);
-        // Most adds are of a new key that is due at once, and need none of the rules below.
+        // Most adds are of a new key that is due at once or of one that is queued, and need none of the rules.
         let is_plain = known.is_none()
             && self.settings.debounce.is_none()
             && self.is_open()
@@ -46,10 +46,22 @@ impl<K: Eq> State<K> {
                 };
                 self.observe_due(id, Tick::START, now);
             }
+            Timing::Add(options)
+                if arrival.labels.is_none() && known.is_some_and(|id| self.covers(id, options)) => {
+            }
             // Built anew, so that the short way need not have it in memory.
             Timing::Add(options) => _ = self.merge(known, arrival, Timing::Add(options), now),
             timing => _ = self.merge(known, arrival, timing, now),
         }
+    }
+
+    /// Whether the key is queued so that such an add changes nothing.
+    #[inline(always)]
+    fn covers(&self, id: Id, options: AddOptions) -> bool {
+        let entry = &self.keys[id];
+        entry.location() == Location::Listed
+            && entry.priority >= options.priority
+            && !(entry.has_extra() || options.is_delayed())
     }
 
     #[inline(never)]
@@ -115,7 +127,7 @@ impl<K: Eq> State<K> {
         (!std::mem::replace(&mut run.removed, true) || was_requested, None)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn find_arrival(&self, arrival: &Arrival<'_, K>) -> Option<Id> {
         self.keys.find(arrival.hash, arrival.key.as_ref()?)
     }
@@ -165,7 +177,7 @@ impl<K> State<K> {
     pub(super) fn relabel(&mut self, id: Id, new: LabelIds) {
         let old = self.keys.labels(id);
         if new != old {
-            self.requeue_with(id, |state| _ = state.keys.labels_mut(id).map(|it| *it = new));
+            self.reposition(id, |state| _ = state.keys.labels_mut(id).map(|it| *it = new));
         }
         self.leave_labels(old);
     }
@@ -302,7 +314,7 @@ impl<K> State<K> {
         if entry.location() == Location::Nowhere {
             entry.priority = priority;
         } else if entry.priority < priority {
-            self.requeue_with(id, |state| state.keys[id].priority = priority);
+            self.reposition(id, |state| state.keys[id].priority = priority);
             self.record_if_overtaker(id);
         }
     }
@@ -343,7 +355,7 @@ impl<K> State<K> {
 
     /// Changes something that decides which wait queue a key is in, or where.
     #[inline(never)]
-    pub(super) fn requeue_with(&mut self, id: Id, change: impl FnOnce(&mut Self)) {
+    pub(super) fn reposition(&mut self, id: Id, change: impl FnOnce(&mut Self)) {
         let is_queued = Location::QUEUED.contains(&self.keys[id].location());
         if is_queued {
             self.order.leave(&mut self.keys, id);

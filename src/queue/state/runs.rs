@@ -92,7 +92,7 @@ impl<K: Clone> State<K> {
 
 impl<K> State<K> {
     /// As `finish`, for what most runs end in: a success that has no reason, and asks for no further run or
-    /// for one after a `delay` that is not zero.
+    /// for one after a `delay`.
     #[inline(always)]
     pub(crate) fn finish_success(
         &mut self,
@@ -104,20 +104,23 @@ impl<K> State<K> {
     where
         K: Send + 'static,
     {
-        let id = self.keys.run(run).0;
-        if !self.is_plain(run) {
+        let Some(id) = self.key_if_plain(run) else {
             self.learn_to_box_keys();
             return self
                 .finish(run, delay.map_or(Next::Nothing, Next::Requeue), terms, None, now)
                 .key;
-        }
+        };
         let Some(delay) = delay else {
-            self.end_run(run, terms, now);
-            return Some(self.forget(id));
+            self.end_run(run, false, terms, now);
+            self.clear_labels(id);
+            return Some(self.keys.remove(id));
         };
         self.requeue(run, delay, terms, now);
-        self.end_run(run, terms, now);
+        self.end_run(run, false, terms, now);
         self.keys.set_activity(id, Activity::Resting);
+        if self.keys[id].location() == Location::Held && self.is_open() {
+            self.enqueue(id);
+        }
         self.keys[id].set_last_outcome(Some(terms.outcome));
         if let Some(stamps) = self.keys.stamps_mut(id) {
             stamps.last_run_ended = now.get();
@@ -125,13 +128,13 @@ impl<K> State<K> {
         None
     }
 
-    /// Whether nothing but its action decides what becomes of a run's key.
+    /// A run's key, if nothing but its action decides what becomes of that.
     #[inline(always)]
-    pub(super) fn is_plain(&self, run: RunId) -> bool {
+    pub(super) fn key_if_plain(&self, run: RunId) -> Option<Id> {
         let (id, run) = self.keys.run(run);
         let entry = &self.keys[id];
-        entry.location() == Location::Nowhere
-            && !(run.is_awaited | run.is_linked | run.removed | entry.has_extra())
+        let has_more = run.is_awaited | run.is_linked | run.removed | entry.has_extra();
+        (entry.location() == Location::Nowhere && !has_more).then_some(id)
     }
 
     pub(crate) fn finish(
@@ -161,7 +164,7 @@ impl<K> State<K> {
         if is_holder && terms.priority.is_none() && self.keys[id].location() != Location::Nowhere {
             self.raise_priority(id, Priority::High);
         }
-        let owed_to_drain = self.end_run(run_id, terms, now);
+        let owed_to_drain = self.end_run(run_id, run.is_linked, terms, now);
         if let Some(link) = link {
             self.discards.end_link(EndedLink(link));
         }
@@ -223,11 +226,11 @@ impl<K> State<K> {
 
     /// Frees the run's worker and its room in its group. Says whether a drain owes its key a run.
     #[inline(always)]
-    fn end_run(&mut self, run_id: RunId, terms: Terms, now: &mut Now<'_>) -> bool {
+    fn end_run(&mut self, run_id: RunId, is_linked: bool, terms: Terms, now: &mut Now<'_>) -> bool {
         if self.is_observed {
             self.observe_end(run_id, terms, now);
         }
-        if self.keys.run(run_id).1.is_linked {
+        if is_linked {
             self.unlink(run_id);
         }
         let Run { group, tenant, owed_to_drain, .. } = self.keys.end_run(run_id);

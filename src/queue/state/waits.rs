@@ -148,7 +148,7 @@ impl<K> State<K> {
     }
 
     /// To be called whenever a key starts or ends a run, or its request changes.
-    #[inline]
+    #[inline(always)]
     pub(super) fn update_link(&mut self, id: Id, now: &mut Now<'_>) {
         if let Some(wait) = (!self.waits.is_empty()).then(|| self.keys.extra(id).wait).flatten() {
             self.review(wait, now);
@@ -200,7 +200,7 @@ impl<K> State<K> {
             let ends = now.after(wait.grace);
             wait.offer = Offer::InGrace(group, ends);
             self.grace_periods.insert(group, id);
-            self.reminders.insert((ends, Reminder::EndGrace(id)));
+            self.remind(ends, Reminder::EndGrace(id));
             Status::CanRun
         } else if has_slot_waiter {
             // A key of a full group keeps its zone's turn, whose end the run in its way may be waiting for.

@@ -4,7 +4,7 @@ use super::entry::{Entries, Id, Location};
 use crate::collections::shrink::smaller_capacity;
 use crate::time::Tick;
 
-/// Four children fill a cache wait queue, and halve the depth of a binary heap.
+/// Four children fill a cache line, and halve the depth of a binary heap.
 const ARITY: usize = 4;
 
 /// From here on the heap grows by a quarter, since doubling could leave half of it unused.
@@ -84,19 +84,19 @@ impl Timers {
         self.put(entries, position, timer);
     }
 
+    /// The timer comes from the bottom of the heap, and most likely belongs there. So the gap goes all the way
+    /// down first, which saves a comparison at each level.
     fn sift_down<K>(&mut self, entries: &mut Entries<K>, mut position: usize, timer: Timer) {
         loop {
             let first_child = position * ARITY + 1;
-            let children = self.heap.get(first_child..).unwrap_or_default().iter().take(ARITY);
-            match children.zip(first_child..).min_by_key(|(child, _)| child.order()) {
-                Some((&child, at)) if child.order() < timer.order() => {
-                    self.put(entries, position, child);
-                    position = at;
-                }
-                _ => break,
-            }
+            let Some(children) = self.heap.get(first_child..).filter(|it| !it.is_empty()) else {
+                break;
+            };
+            let at = earliest_of(children);
+            self.put(entries, position, children[at]);
+            position = first_child + at;
         }
-        self.put(entries, position, timer);
+        self.sift_up(entries, position, timer);
     }
 
     #[inline]
@@ -116,4 +116,14 @@ impl Timers {
         let on_timers = entries.iter().filter(|(_, entry)| entry.location == Location::Timer);
         assert_eq!(on_timers.count(), self.heap.len());
     }
+}
+
+/// The position of the earliest among the first `ARITY`.
+#[inline(always)]
+fn earliest_of(timers: &[Timer]) -> usize {
+    let Some(four) = timers.first_chunk::<ARITY>() else {
+        return (0..timers.len()).min_by_key(|&at| timers[at].order()).unwrap_or(0);
+    };
+    let earlier = |a: usize, b: usize| if four[b].order() < four[a].order() { b } else { a };
+    earlier(earlier(0, 1), earlier(2, 3))
 }
