@@ -110,6 +110,8 @@ pub(crate) struct Waits {
     pub(crate) has_timed_out: bool,
     /// It waits for nothing else, and has asked to lend its worker meanwhile.
     pub(crate) lend_worker: bool,
+    /// It would lend its worker, if one of them had not asked to keep it.
+    pub(crate) are_aside: bool,
     /// One of them has asked to keep the worker, and ends at a set time, whatever other runs do.
     pub(crate) keep_worker_briefly: bool,
     /// One of them is for a slot that only another key's run can free.
@@ -256,11 +258,12 @@ impl RunContext {
                 (current.has_worked, current.frame(), link.pending());
             let keeps_worker = pending.keeping_worker > 0;
             link.set_site(WaitSite { keeps_worker, ..frame.site.clone() });
-            let may_lend = frame.has_stepped_aside && !keeps_worker;
+            let are_aside = !has_call && frame.has_stepped_aside && pending.plain_waits == 0;
             *waits = Some(Waits {
                 are_all: !has_call,
                 has_timed_out: false,
-                lend_worker: !has_call && may_lend && pending.plain_waits == 0,
+                lend_worker: are_aside && !keeps_worker,
+                are_aside,
                 keep_worker_briefly: pending.keeping_worker_briefly > 0,
                 include_slot: pending.slot_waits > 0,
                 has_worked,

@@ -19,6 +19,8 @@ mod dependent;
 mod gate;
 mod inheritance;
 mod link;
+#[cfg(all(test, feature = "queue"))]
+mod models;
 mod relay;
 mod waits;
 

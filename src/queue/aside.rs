@@ -29,7 +29,7 @@ use crate::context::{Aside, poll_passive};
 ///   again and again cannot shut new keys out.
 /// - An add at a higher priority raises the run's own, since the key's next run has to wait for it. A run
 ///   that holds what another key waits for inherits that key's priority, and the turn of a quieter tenant.
-/// - Time without a worker counts neither towards the timeout, nor as work in the metrics.
+/// - Time aside does not count towards the timeout. Time without a worker is no work in the metrics.
 /// - [`close`](crate::WorkQueue::close) cancels the run if it has done nothing but wait, and keeps its
 ///   key in [`unfinished`](crate::WorkQueue::unfinished).
 /// - [`explain`](crate::WorkQueue::explain) gives the line of this call, and says what `future` waits for.

@@ -166,6 +166,26 @@ fn a_run_that_is_held_by_a_pause_passes_its_token_on() {
 }
 
 #[test]
+fn a_held_run_that_lends_its_worker_as_the_next_is_polled_lets_that_one_pass() {
+    bounded_model(3, || {
+        let (throttle, held) = (spent_throttle(), Run::new(1, Priority::Normal));
+        advance(PERIOD);
+        held.is_paused.store(true, SeqCst);
+        let mut first = pin!(throttle.acquire(0));
+        held.join_queue(first.as_mut());
+        let (second, mut behind) = (Run::new(1, Priority::Normal), pin!(throttle.acquire(0)));
+        // It is in a pause too when it joins, or it would pass as a newcomer.
+        second.is_paused.store(true, SeqCst);
+        second.join_queue(behind.as_mut());
+        second.is_paused.store(false, SeqCst);
+        let lend = beside(&held, |held| held.stall());
+        second.block_on(behind);
+        lend.join().unwrap();
+        throttle.check_invariants();
+    });
+}
+
+#[test]
 fn a_resume_reaches_a_run_that_is_just_being_held() {
     bounded_model(3, || {
         let (throttle, run) = (spent_throttle(), Run::new(1, Priority::Normal));

@@ -50,6 +50,13 @@ struct Rest {
     since: Tick,
 }
 
+impl Rest {
+    /// A run that has stepped aside is not to blame if a budget makes it keep its worker.
+    fn stops_timeout(&self) -> bool {
+        self.is_suspended || self.waits.are_aside
+    }
+}
+
 impl Driver {
     #[inline]
     pub(super) fn new<K: Send + 'static>(shared: &Arc<Shared<K>>, run: RunId) -> Self {
@@ -80,7 +87,7 @@ impl Driver {
         self.rest.is_some()
     }
 
-    /// Ready once the run may be polled, with the time for which it had no worker.
+    /// Ready once the run may be polled, with the time that its timeout has to leave out.
     pub(super) fn poll_worker<K>(
         &mut self,
         shared: &Shared<K>,
@@ -109,7 +116,7 @@ impl Driver {
                 return Poll::Pending;
             }
         }
-        let rest = self.rest.take().filter(|rest| rest.is_suspended);
+        let rest = self.rest.take().filter(|rest| rest.stops_timeout());
         Poll::Ready(rest.map_or(Duration::ZERO, |rest| shared.clock.now().since(rest.since)))
     }
 
@@ -124,7 +131,7 @@ impl Driver {
         self.context.poll_run(cx, waits, poll)
     }
 
-    /// Says whether the run has lent its worker.
+    /// Says whether the run's timeout stands still until its next poll.
     #[inline]
     pub(super) fn record_pending<K>(
         &mut self,
@@ -145,7 +152,7 @@ impl Driver {
                 }
             }
         }
-        self.is_suspended()
+        self.rest.as_ref().is_some_and(|rest| rest.stops_timeout())
     }
 
     fn is_suspended(&self) -> bool {

@@ -166,8 +166,8 @@ impl<K, Fut: Future<Output: IntoAction>> Task<K, Fut> {
     #[inline(never)]
     fn poll_worker(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
         let this = self.project();
-        let suspended_for = ready!(this.driver.poll_worker(&this.guard.shared, cx));
-        *this.deadline = this.deadline.after(suspended_for);
+        let aside_for = ready!(this.driver.poll_worker(&this.guard.shared, cx));
+        *this.deadline = this.deadline.after(aside_for);
         Poll::Ready(())
     }
 

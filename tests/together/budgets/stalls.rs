@@ -234,3 +234,28 @@ async fn a_heavy_request_passes_though_it_only_ever_gets_the_worker_above_the_co
     queue.add(('l', 0));
     assert!(timeout(secs(20), heavy).await.is_ok());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_run_does_not_time_out_while_a_throttle_has_it_keep_its_worker() {
+    let throttle = Throttle::new(Rate::window(1, secs(60))).unwrap();
+    throttle.try_acquire(()).unwrap();
+    let shared = throttle.clone();
+    let queue = serve(workers(1).timeout(secs(20)), move |key| {
+        let throttle = shared.clone();
+        async move {
+            match key.0 {
+                'w' => step_aside(throttle.acquire(())).await,
+                _ => sleep(secs(10)).await,
+            }
+            Action::done()
+        }
+    });
+    let waiter = queue.add_and_wait(('w', 0));
+    // The only worker is busy when the next token comes, so that goes to somebody else.
+    queue.add_after(('b', 0), secs(55));
+    sleep(secs(61)).await;
+    throttle.try_acquire(()).unwrap();
+    sleep(secs(10)).await;
+    assert_eq!(queue.stats().aside, 0);
+    assert_eq!(waiter.await.unwrap().outcome, keylane::Outcome::Done);
+}

@@ -8,11 +8,14 @@
 //! | `events` | What happens from outside |
 //! | `books` | The backend's own count |
 //! | `at_rest` | The checks for what idles |
+//! | `found` | Rare cases that longer searches have found |
 
 mod at_rest;
 mod books;
 mod crowd;
 mod events;
+#[cfg(test)]
+mod found;
 mod handler;
 mod object;
 mod run;

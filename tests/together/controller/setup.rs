@@ -92,7 +92,7 @@ impl Setup {
 
 impl QueueSetup {
     pub const FAIR: u8 = 1;
-    const WEIGHTED: u8 = 2;
+    pub const WEIGHTED: u8 = 2;
     const DEBOUNCED: u8 = 4;
     const PACED: u8 = 8;
     const TIMES_OUT: u8 = 16;

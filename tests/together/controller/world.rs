@@ -176,16 +176,14 @@ impl World {
         earlier.filter(|&it| !self.objects[it].role.is_endless() && !self.may_be_stuck(it))
     }
 
-    /// Whether handlers that hang for good can fill the key's group, or use up its tenant's share of time.
+    /// Whether handlers that hang for good can fill the key's group.
     pub fn may_be_stuck(&self, key: usize) -> bool {
         let (object, settings) = (self.objects[key], self.settings_of(key));
         let endless = self.objects.iter().take_while(|other| other.role.is_endless());
-        let mut hung =
-            endless.filter(|it| it.role == Role::HangsForEver && it.queue == object.queue);
+        let hung = endless.filter(|it| it.role == Role::HangsForEver && it.queue == object.queue);
         let fills_group = self.group_of(key).is_some_and(|(_, limit)| {
-            hung.clone().filter(|other| other.group == object.group).count() >= limit
+            hung.filter(|other| other.group == object.group).count() >= limit
         });
-        let spends_share = settings.is_fair() && hung.any(|other| other.tenant == object.tenant);
-        !settings.times_out() && (fills_group || spends_share)
+        !settings.times_out() && fills_group
     }
 }
