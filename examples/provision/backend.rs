@@ -69,6 +69,8 @@ struct Records {
     states: Vec<State>,
     /// The hosts that are provisioning, and when each will be ready.
     in_flight: Vec<(Instant, Host)>,
+    /// The hosts that refuse every start.
+    broken: HashSet<Host>,
     ready_at: Vec<Instant>,
     under_way: HashSet<Activity>,
     tally: Tally,
@@ -114,6 +116,9 @@ impl Backend {
 
     pub async fn start_provisioning(&self, host: Host) -> Result<(), BackendError> {
         self.call(host, |records| {
+            if records.broken.contains(&host) {
+                return Err(BackendError::Failed("the host does not power on"));
+            }
             let time = Duration::from_millis(fastrand::u64(PROVISIONING_MILLIS));
             records.states[host.0 as usize] = State::Provisioning;
             records.in_flight.push((Instant::now() + time, host));
@@ -122,8 +127,14 @@ impl Backend {
             if in_flight > self.limit {
                 tally.violations.push(format!("{in_flight} hosts provision at once"));
             }
+            Ok(())
         })
-        .await
+        .await?
+    }
+
+    #[cfg(test)]
+    pub fn break_host(&self, host: Host) {
+        self.records().broken.insert(host);
     }
 
     /// A reconcile holds this from start to end, so that the backend can see an overlap.

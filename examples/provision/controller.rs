@@ -4,8 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use keylane::{
-    Action, Adaptive, ConfigError, Jitter, KeyedMutex, Priority, ProvisioningLimit, WorkQueue,
-    step_aside,
+    Action, Adaptive, ConfigError, Jitter, KeyedMutex, ProvisioningLimit, WorkQueue, step_aside,
 };
 
 use crate::backend::{Backend, BackendError, Chassis, Host, State};
@@ -59,21 +58,22 @@ impl Controller {
 
     async fn reconcile(self, host: Host) -> Action {
         let _audit = self.backend.audit_reconcile(host);
-        let action = self.step(host).await.unwrap_or_else(|error| {
+        self.step(host).await.unwrap_or_else(|error| {
             tracing::warn!(%error, "the step failed");
             if let BackendError::TooManyCalls = error {
                 Action::overloaded()
             } else {
                 Action::retry()
             }
-        });
-        // A slot that is freed late holds up every host in line, so holders go first.
-        if self.slots.holds(&host) { action.priority(Priority::High) } else { action }
+        })
     }
 
     async fn step(&self, host: Host) -> Result<Action, BackendError> {
         // A chassis answers one call at a time. While this host waits for it, its worker serves others.
         let _chassis = step_aside(self.chassis.lock(host.chassis())).await;
+
+        // A poll is not yet a success, so it must not reset the backoff.
+        let poll = Action::requeue_after(POLL_PERIOD).keep_failures();
 
         Ok(match self.backend.state(host).await? {
             State::New => {
@@ -81,16 +81,21 @@ impl Controller {
                 // Keeps the host's place, so that it does not wait for every other to register.
                 Action::advance()
             }
-            State::Registered => match self.slots.admit(host) {
-                // If this call fails the host keeps its slot, since it may have taken effect.
-                Ok(()) => {
-                    self.backend.start_provisioning(host).await?;
-                    Action::requeue_after(POLL_PERIOD)
-                }
+            State::Registered if !self.slots.holds(&host) => match self.slots.admit(host) {
                 // The host holds no worker and does not poll: its turn wakes it.
                 Err(ticket) => Action::wait_for(ticket),
+                // A call that fails may still have taken effect, so keep the slot and look.
+                Ok(()) => match self.backend.start_provisioning(host).await {
+                    Ok(()) => poll,
+                    Err(error) => poll.after_error(error),
+                },
             },
-            State::Provisioning => Action::requeue_after(POLL_PERIOD),
+            State::Provisioning => poll,
+            // The start had no effect. Others can use the slot while this host backs off.
+            State::Registered => {
+                self.slots.release(&host);
+                Action::retry().because("the start failed")
+            }
             State::Ready => {
                 self.slots.release(&host);
                 Action::done()

@@ -130,4 +130,20 @@ mod tests {
             assert_eq!(provision(flags).await, Ok(ExitCode::SUCCESS));
         }
     }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_host_that_never_starts_backs_off_and_leaves_its_slot_to_the_others() {
+        let backend = Arc::new(Backend::new(40, 2));
+        let broken = Vec::from_iter(backend.hosts().take(4));
+        broken.iter().for_each(|&host| backend.break_host(host));
+        let settings = Settings { concurrency: 16, adaptive: None, limit: 2, jitter: 0.1 };
+        let controller = Controller::start(backend.clone(), settings).await.unwrap();
+        _ = tokio::time::timeout(Duration::from_secs(600), controller.run()).await;
+
+        assert_eq!((backend.ready(), backend.tally().violations), (36, vec![]));
+        for host in broken {
+            let failures = controller.queue.status(&host).unwrap().failures;
+            assert!((5..30).contains(&failures), "{failures} failures");
+        }
+    }
 }
