@@ -45,8 +45,8 @@ use crate::coop::Yield;
 /// # Panics
 ///
 /// A call that asks for its own key, directly or through calls for other keys, panics instead of waiting
-/// for itself. That check does not see into other tasks: calls in two tasks that ask for each other's keys
-/// deadlock, as two locks do that are taken in opposite orders.
+/// for itself. A call holds its key like a lock, so if calls ask for other keys, always nest them in
+/// the same order, or two tasks can deadlock.
 ///
 /// A panic in the call reaches only the caller that made it, and the next makes its own. What
 /// [`KeyedMutex`](crate::KeyedMutex) says of keys that panic holds here. A result's `Clone` and `Drop`
