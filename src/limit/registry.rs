@@ -5,7 +5,7 @@
 //! to the listings that had begun by then.
 
 use std::borrow::Borrow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::hash::{BuildHasher, Hash};
 use std::time::Duration;
 
@@ -15,6 +15,10 @@ use crate::time::{Clock, Tick};
 
 /// No release is remembered for longer, or a grace that means "never evict" would keep every key.
 const LONGEST_MEMORY: Duration = Duration::from_secs(60 * 60);
+
+/// How many members' releases are kept until the first listing tells the grace. It is a count and not
+/// a time, because that listing may never come.
+const EARLY_RELEASES: usize = 256;
 
 /// When something happened.
 #[derive(Debug, Clone, Copy)]
@@ -63,6 +67,9 @@ pub(super) struct Registry<K, V> {
     pub(super) members: HashedMap<K, Record<V>>,
     /// Each key's last release, for as long as a listing could still name the key by mistake.
     released: HashedMap<K, Stamp>,
+    /// The members that were released last, oldest first, each with its hash and the time. `None` once
+    /// a listing has finished.
+    early_releases: Option<VecDeque<(u64, K, Tick)>>,
     /// The listings that may still finish, by epoch, and when each began.
     open: BTreeMap<u64, Tick>,
     epoch: u64,
@@ -75,7 +82,9 @@ pub(super) struct Registry<K, V> {
 impl<K, V> Default for Registry<K, V> {
     fn default() -> Self {
         let (members, released, open, epoch, grace, forget_at) = Default::default();
-        Self { members, released, open, epoch, grace, forget_at }
+        // At its full size, so that a release does not allocate.
+        let early_releases = Some(VecDeque::with_capacity(EARLY_RELEASES));
+        Self { members, released, early_releases, open, epoch, grace, forget_at }
     }
 }
 
@@ -91,6 +100,8 @@ impl<K, V> Registry<K, V> {
     }
 
     /// Removes a member. Listings that lag will not bring the key back, even if it was no member.
+    ///
+    /// With the member's value it returns a key that is no longer needed, to be dropped outside the mutex.
     #[inline]
     pub(super) fn release<Q>(
         &mut self,
@@ -98,7 +109,7 @@ impl<K, V> Registry<K, V> {
         key: &Q,
         clock: &Clock,
         forgotten: &mut Vec<K>,
-    ) -> Option<(K, V)>
+    ) -> Option<(Option<K>, V)>
     where
         K: Borrow<Q>,
         Q: Eq + ToOwned<Owned: Into<K>> + ?Sized,
@@ -108,7 +119,10 @@ impl<K, V> Registry<K, V> {
             self.remember_release(hash, key, clock.now(), forgotten);
         }
         let (key, record) = self.members.remove(member?);
-        Some((key, record.value))
+        let Some(early) = &mut self.early_releases else { return Some((Some(key), record.value)) };
+        let oldest = if early.len() == EARLY_RELEASES { early.pop_front() } else { None };
+        early.push_back((hash, key, clock.now()));
+        Some((oldest.map(|(_, key, _)| key), record.value))
     }
 
     #[inline(never)]
@@ -146,11 +160,18 @@ impl<K, V> Registry<K, V> {
         &mut self,
         listing: Stamp,
         grace: Duration,
+        now: Tick,
         lines: &mut [Listed<K, T>],
+        removed: &mut Vec<K>,
         mut adopt: impl FnMut(Option<&mut Record<V>>, &T) -> V,
     ) where
         K: Eq,
     {
+        if self.early_releases.is_some() {
+            self.forget_releases(now, removed, listing);
+            self.recall_early_releases(removed);
+            self.grace = grace.min(LONGEST_MEMORY);
+        }
         let grace = grace.min(self.grace);
         for Listed { hash, key: unclaimed, report } in lines {
             let Some(key) = unclaimed else { continue };
@@ -168,6 +189,26 @@ impl<K, V> Registry<K, V> {
                 self.members.insert(*hash, key, Record { value, asked: listing, listed_in });
             }
         }
+    }
+
+    /// Treats the releases from before the first listing like any others.
+    fn recall_early_releases(&mut self, removed: &mut Vec<K>)
+    where
+        K: Eq,
+    {
+        let Some(early) = &mut self.early_releases else { return };
+        // The newest first, since only a key's last release counts. `Eq` may panic, and so comes
+        // before the key is moved.
+        while let Some((hash, key, _)) = early.back() {
+            let is_known = self.released.find(*hash, key).is_some();
+            let (hash, key, at) = early.pop_back().expect("it has a last one");
+            if is_known {
+                removed.push(key);
+            } else {
+                self.released.insert(hash, key, Stamp::START.later(at));
+            }
+        }
+        self.early_releases = None;
     }
 
     /// The second half. It offers `evict` each member that the listing should have named and did

@@ -207,3 +207,12 @@ async fn the_surplus_passes_over_heavy_members_and_takes_those_of_no_weight() {
     pool.request(4, 0).unwrap();
     assert_eq!(keys(pool.surplus(8)), [4]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_first_listing_does_not_bring_back_a_member_released_within_the_grace() {
+    let pool = Pool::new(10);
+    pool.adopt(0, 1, Phase::Stopping);
+    pool.release(&0);
+    pool.begin_sync().finish([(0, 1, Phase::Running)], secs(30));
+    assert_eq!(pool.stats().running, 0);
+}

@@ -35,7 +35,8 @@ impl<K: Hash + Eq> PoolListing<K> {
     ///
     /// - A listed key that is no member is adopted, even past the bounds, unless it was released
     ///   less than `grace` before `begin_sync`, or since. Releases are remembered for the `grace` of
-    ///   the last listing, and an hour at most.
+    ///   the last listing, and an hour at most. Until the first listing, the pool remembers the last
+    ///   256 members that it released.
     /// - A listed member takes the listed weight and phase, unless it was reported after
     ///   `begin_sync`.
     /// - A member goes back to an earlier phase, or is removed for not being listed, only if it was
@@ -55,16 +56,23 @@ impl<K: Hash + Eq> PoolListing<K> {
             return;
         }
         let now = clock.now();
-        registry.adopt_listed(self.began, grace, &mut listed, |known, &(weight, phase)| {
-            let Some(known) = known else { return tally.record(None, weight, phase, now) };
-            // A backend that lags can show only an earlier phase, never a later one.
-            let lag = if phase < known.value.phase { grace } else { Duration::ZERO };
-            if known.asked.precedes(self.began, lag) {
-                tally.record(Some(known.value), weight, phase, now)
-            } else {
-                known.value
-            }
-        });
+        registry.adopt_listed(
+            self.began,
+            grace,
+            now,
+            &mut listed,
+            &mut removed,
+            |known, &(weight, phase)| {
+                let Some(known) = known else { return tally.record(None, weight, phase, now) };
+                // A backend that lags can show only an earlier phase, never a later one.
+                let lag = if phase < known.value.phase { grace } else { Duration::ZERO };
+                if known.asked.precedes(self.began, lag) {
+                    tally.record(Some(known.value), weight, phase, now)
+                } else {
+                    known.value
+                }
+            },
+        );
         registry.evict_unlisted(self.began, grace, now, &mut removed, |status| {
             tally.remove(status);
             true

@@ -36,7 +36,8 @@ impl<K: Hash + Eq> Listing<K> {
     ///
     /// - A listed key is adopted, even past the limit, unless it was released less than `grace`
     ///   before `begin_sync`, or since. Releases are remembered for the `grace` of the last
-    ///   listing and an hour at most, so the first listing knows only of those since it began.
+    ///   listing, and an hour at most. Until the first listing, the limit remembers the last 256
+    ///   holders and waiters that it released.
     /// - A holder that is not listed is freed, if it last asked at least `grace` before
     ///   `begin_sync`. Each `admit`, `try_admit` and `adopt` counts as asking. One in a queue's handler
     ///   counts until that run ends, however long it waits before it calls the backend. Set `grace` to
@@ -51,8 +52,8 @@ impl<K: Hash + Eq> Listing<K> {
         self.apply(in_flight.into_iter().map(|key| (key, ())), grace, |()| None);
     }
 
-    /// As [`finish`](Self::finish), with the demand that each key is adopted with, as in
-    /// [`adopt_with`](crate::ProvisioningLimit::adopt_with).
+    /// As [`finish`](Self::finish), for a limit with scopes or weights. Each item of `in_flight` is a key
+    /// and the demand that it was admitted with, as in [`adopt_with`](crate::ProvisioningLimit::adopt_with).
     pub fn finish_with(self, in_flight: impl IntoIterator<Item = (K, Demand)>, grace: Duration) {
         self.apply(in_flight, grace, Demand::unless_plain);
     }
@@ -78,10 +79,17 @@ impl<K: Hash + Eq> Listing<K> {
             .change(&mut wakeups, |scheduler, wakeups| {
                 // A key's `Eq` may panic part of the way through, and must leave no waiter stranded.
                 let adopted = catch_unwind(AssertUnwindSafe(|| {
-                    keys.registry.adopt_listed(self.began, grace, &mut listed, |known, report| {
-                        let before = known.map(|record| &mut record.value);
-                        KeyState::adopted(before, demand_of(report), scheduler, wakeups, now)
-                    });
+                    keys.registry.adopt_listed(
+                        self.began,
+                        grace,
+                        now,
+                        &mut listed,
+                        &mut removed,
+                        |known, report| {
+                            let before = known.map(|record| &mut record.value);
+                            KeyState::adopted(before, demand_of(report), scheduler, wakeups, now)
+                        },
+                    );
                 }));
                 adopted?;
                 keys.registry.evict_unlisted(self.began, grace, now, &mut removed, |state| {

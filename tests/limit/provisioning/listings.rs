@@ -139,3 +139,19 @@ async fn a_listing_that_lags_does_not_bring_back_a_key_released_within_the_grace
         assert_eq!(holders(&limit), expected);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_first_listing_does_not_bring_back_a_holder_released_within_the_grace() {
+    let limit = full(3);
+    limit.release(&0);
+    advance(secs(1)).await;
+    limit.release(&1);
+    drop(limit.begin_sync());
+    limit.fail(2);
+    advance(secs(29)).await;
+    for (wait, expected) in [(0, vec![0]), (0, vec![0]), (1, vec![0, 1, 2])] {
+        advance(secs(wait)).await;
+        limit.begin_sync().finish([0, 1, 2], secs(30));
+        assert_eq!(holders(&limit), expected);
+    }
+}

@@ -109,3 +109,35 @@ impl<T> Task<T> {
         self.woken.0.load(Relaxed)
     }
 }
+
+/// The releases that a listing may still have to respect.
+#[derive(Default)]
+struct Releases {
+    last: std::collections::BTreeMap<u8, Moment>,
+    /// Those of keys that held or awaited something, in order.
+    of_members: Vec<(u8, Moment)>,
+    /// That of the last listing that finished.
+    grace: Option<Duration>,
+}
+
+impl Releases {
+    fn note(&mut self, key: u8, now: Moment, was_member: bool) {
+        self.last.insert(key, now);
+        self.of_members.extend(was_member.then_some((key, now)));
+    }
+
+    /// Keeps only those that bind this listing.
+    fn finish(&mut self, began: Moment, grace: Duration) {
+        self.last.retain(|_, at| !at.precedes(began, grace.min(self.grace.unwrap_or_default())));
+        if self.grace.replace(grace).is_none() {
+            let early = self.of_members.iter().rev().take(256);
+            for &(key, at) in early.filter(|(_, at)| !at.precedes(began, grace)) {
+                self.last.entry(key).or_insert(at);
+            }
+        }
+    }
+
+    fn contains(&self, key: u8) -> bool {
+        self.last.contains_key(&key)
+    }
+}

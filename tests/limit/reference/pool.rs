@@ -5,7 +5,7 @@ use arbitrary::Arbitrary;
 use keylane::Phase::{Requested, Running, Stopping};
 use keylane::{Member, Phase, Pool, PoolError, PoolListing};
 
-use super::{Moment, Pick, Under};
+use super::{Moment, Pick, Releases, Under};
 
 type Key = Under<6>;
 type Weight = Under<4>;
@@ -51,9 +51,8 @@ struct Reference {
     quota: Option<u64>,
     spare: u64,
     members: BTreeMap<u8, Entry>,
-    last_released: BTreeMap<u8, Moment>,
+    releases: Releases,
     last_finished: Moment,
-    last_grace: Duration,
 }
 
 impl Reference {
@@ -126,10 +125,10 @@ impl Reference {
         if began.step < self.last_finished.step {
             return;
         }
-        self.last_released.retain(|_, at| !at.precedes(began, grace.min(self.last_grace)));
-        (self.last_finished, self.last_grace) = (began, grace);
+        self.releases.finish(began, grace);
+        self.last_finished = began;
         for &(key, weight, phase) in listed {
-            if self.last_released.contains_key(&key) {
+            if self.releases.contains(key) {
                 continue;
             }
             let Some(&known) = self.members.get(&key) else {
@@ -186,7 +185,7 @@ impl Run {
                 known.inspect(|it| reference.record(key, it.weight, phase(to), now));
             }
             Op::Release(Under(key)) => {
-                reference.last_released.insert(key, now);
+                reference.releases.note(key, now, reference.members.contains_key(&key));
                 assert_eq!(real.release(&key), reference.members.remove(&key).is_some());
             }
             Op::SetMin(Under(min)) => {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use keylane::Priority;
 
-use super::super::Moment;
+use super::super::{Moment, Releases};
 use super::turns::Turns;
 use super::waiter::{Kind, Needs, PRIORITIES, Place, Scope, WHOLE, Waiter, Walk, turn_of};
 
@@ -32,9 +32,8 @@ pub struct Model {
     set_aside: Vec<Waiter>,
     passed_over: BTreeMap<Scope, [u8; 3]>,
     last_asked: BTreeMap<u8, Moment>,
-    last_released: BTreeMap<u8, Moment>,
+    releases: Releases,
     last_finished: Moment,
-    last_grace: Duration,
 }
 
 impl Model {
@@ -275,8 +274,8 @@ impl Model {
 
     pub fn release(&mut self, key: u8) -> bool {
         self.failed.remove(&key);
-        self.last_released.insert(key, self.now);
         let waited = self.place_of(key).is_some();
+        self.releases.note(key, self.now, waited || self.holders.contains_key(&key));
         self.keep_places(|place| place.key != Some(key));
         self.evict(key) || waited
     }
@@ -285,10 +284,10 @@ impl Model {
         if began.step < self.last_finished.step {
             return;
         }
-        self.last_released.retain(|_, at| !at.precedes(began, grace.min(self.last_grace)));
-        (self.last_finished, self.last_grace) = (began, grace);
+        self.releases.finish(began, grace);
+        self.last_finished = began;
         for (key, stated) in in_flight {
-            if !self.last_released.contains_key(key) {
+            if !self.releases.contains(*key) {
                 let waited = self.place_of(*key).map(|_| self.last_asked[key]);
                 let asked = self.holders.get(key).map(|it| it.asked).or(waited).unwrap_or(began);
                 self.adopt(*key, stated.clone(), asked);
