@@ -34,11 +34,12 @@ use crate::explain::ScopeUsage;
 /// - **Order.** Priority comes first, then [a tenant's share](Self#in-a-queue), then age. In any
 ///   one scope, and in the whole limit, a lower priority is passed over at most 9 times in a row.
 ///   Its oldest waiter then goes first.
-/// - **Who holds up whom.** A waiter is checked against its scopes from the smallest cap to the
-///   largest, and then against the whole limit. It holds up later waiters at each of those up to
-///   the first that is full, and nowhere else. So even a heavy demand is served, as long as holders
-///   keep releasing. Give a zone a smaller cap than its region, so that a waiter for a full zone
-///   holds up only that zone.
+/// - **Who holds up whom.** A waiter is checked against its scopes from the narrowest to the widest,
+///   and then against the whole limit. It holds up later waiters at each of those up to the first
+///   that is full, and nowhere else. So a waiter for a full zone holds up only that zone, and even a
+///   heavy demand is served, as long as holders keep releasing. A region counts as wider than a zone
+///   once demands have named one region with two zones. Among kinds that do not nest, the smaller
+///   cap comes first.
 /// - **A demand larger than a cap** waits, since caps change, and holds up nobody.
 ///   [`explain`](Self::explain) says so.
 /// - **Lowering a cap** takes no slot from a holder, and adoption may pass any cap. After either, a

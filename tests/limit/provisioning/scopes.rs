@@ -47,6 +47,24 @@ fn a_full_zone_does_not_hold_up_its_region_in_whichever_order_they_are_named() {
 }
 
 #[test]
+fn a_full_zone_does_not_hold_up_a_region_whose_cap_is_the_smaller_number() {
+    for (region, other_zone_came_first) in [("a-region", false), ("z-region", true)] {
+        let limit = ProvisioningLimit::new(20);
+        limit.set_scope_limit("zone", 64); // In vCPUs.
+        limit.set_scope_limit(region, 10); // In VMs.
+        let vm = |zone, vcpus| Demand::new().scope(region, "eu", 1).scope("zone", zone, vcpus);
+        let mut waiters = Waiters::new(&limit);
+        if other_zone_came_first {
+            waiters.ask(9, vm("b", 1));
+        }
+        waiters.ask(0, vm("a", 64));
+        waiters.ask(1, vm("a", 1));
+        assert!(limit.try_admit_with(2, vm("b", 2)));
+        assert_eq!(waiters.release(0), [1]);
+    }
+}
+
+#[test]
 fn a_heavy_waiter_is_not_starved_by_light_ones() {
     let limit = ProvisioningLimit::new(100);
     limit.set_scope_limit("region", 8);

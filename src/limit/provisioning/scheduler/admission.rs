@@ -33,7 +33,7 @@ impl Scheduler {
 
     /// Handles the request of a key or a permit that has no waiter.
     pub(crate) fn ask(&mut self, request: &Request<'_>, wakeups: &mut Wakeups) -> Answer {
-        let needs = self.classes.caps.resolve(request.demand);
+        let needs = self.classes.resolve(request.demand);
         // With nobody waiting, the caps alone decide.
         if self.backlogs.len() == 0
             && !self.is_halted()
@@ -86,7 +86,7 @@ impl Scheduler {
         let at = self.find(waiter_id)?;
         // A key that asks is running, whatever blocks the rest of its group.
         self.set_status(at, Status::Running);
-        let needs = self.classes.caps.resolve(request.demand);
+        let needs = self.classes.resolve(request.demand);
         let waiter = &self.waiters[at];
         let precedence = waiter.precedence.with_demand(request.demand);
         let precedence = request.run.map_or(precedence, |run| precedence.with_run(run));

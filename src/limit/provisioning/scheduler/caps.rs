@@ -127,6 +127,10 @@ pub(super) struct IdleActivation {
 #[derive(Default)]
 pub(super) struct Scope {
     pub(super) kind: KindId,
+    /// Of its kind and name. Unlike its id, this is the same when the scope is made anew.
+    pub(super) hash: u64,
+    /// For each other kind, the hash of the first scope that was named together with this one.
+    pub(super) partners: Vec<(KindId, u64)>,
     pub(super) own_limit: Option<usize>,
     pub(super) usage: Usage,
     pub(super) wait_queue: ClassQueue,
@@ -160,6 +164,8 @@ pub(super) struct Kind {
     pub(super) name: &'static str,
     pub(super) scope_limit: usize,
     pub(super) active_limit: usize,
+    /// The kinds of which several scopes have been named together with one scope of this kind.
+    pub(super) spans: Vec<KindId>,
     pub(super) usage: Usage,
     pub(super) scopes: ScopeCounts,
     /// The classes that wait for an activation. It has one partition, since rotation ignores
@@ -232,7 +238,7 @@ impl Caps {
     pub(super) fn find_or_add(&mut self, kind: KindId, name: &str) -> ScopeId {
         let hash = self.hasher.hash_one((kind, name));
         self.find_by_hash(hash, kind, name).unwrap_or_else(|| {
-            self.scopes.insert(hash, (kind, name.into()), Scope { kind, ..Scope::default() })
+            self.scopes.insert(hash, (kind, name.into()), Scope { kind, hash, ..Scope::default() })
         })
     }
 
@@ -289,6 +295,7 @@ impl Caps {
         }
         if new.named == 0 {
             scope.activation = None;
+            scope.partners.clear();
         }
 
         kind.usage.named = kind.usage.named + new.named - old.named;

@@ -19,6 +19,7 @@ use crate::Priority;
 use crate::collections::addressed_map::AddressedMap;
 use crate::collections::wait_list::WaiterId;
 use crate::context::{Cohort, Status};
+use crate::limit::provisioning::demand::Demand;
 use crate::pace::rank::{Rank, TenantKey};
 
 /// What the waiters of a class share besides their needs. With one tenant and priority they go by
@@ -87,6 +88,17 @@ impl Classes {
         let table = ClassTable { by_id: AddressedMap::new(), marked: BinaryHeap::new() };
         let (blocked, by_weight, shared_scopes, spare) = Default::default();
         Self { caps: Caps::new(limit), table, blocked, by_weight, shared_scopes, spare }
+    }
+
+    /// Resolves a demand, and moves the waiters if it has changed the order of their scopes.
+    #[inline]
+    pub(super) fn resolve(&mut self, demand: &Demand) -> Needs {
+        let needs = self.caps.resolve(demand);
+        if needs.charges.len() > 1 && self.caps.learn_nesting(&needs) {
+            self.mark_all();
+            self.settle();
+        }
+        needs
     }
 
     pub(super) fn insert(&mut self, rank: Rank, needs: &Needs, attributes: Attributes) -> ClassId {

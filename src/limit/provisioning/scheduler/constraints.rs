@@ -140,18 +140,19 @@ impl Caps {
                 Ok(())
             }
         };
-        // The scopes go by their present caps, smallest first. Where scopes nest, that is as a rule the
-        // narrow one, at which a waiter holds up the fewest others.
-        let (mut few, mut many) = ([(0, 0); 4], Vec::new());
+        // The narrowest scope comes first, since a waiter holds up the fewest others there. Among kinds
+        // that do not nest, that is as a rule the one with the smallest cap.
+        let (mut few, mut many) = ([(0, 0, 0); 4], Vec::new());
         let order = few.get_mut(..needs.charges.len()).unwrap_or_else(|| {
-            many.resize(needs.charges.len(), (0, 0));
+            many.resize(needs.charges.len(), (0, 0, 0));
             &mut many
         });
         for (index, charge) in needs.charges.iter().enumerate() {
-            order[index] = (self.limit_of(&self.scopes[charge.scope]), index);
+            let breadth = self.kinds[charge.kind].spans.len();
+            order[index] = (breadth, self.limit_of(&self.scopes[charge.scope]), index);
         }
         order.sort_unstable();
-        for &(limit, index) in order.iter().take_while(|&&(limit, _)| limit != UNLIMITED) {
+        for &(_, limit, index) in order.iter().filter(|&&(_, limit, _)| limit != UNLIMITED) {
             let charge = &needs.charges[index];
             let scope = &self.scopes[charge.scope];
             let has_room = has_room(limit, scope.usage.weight, charge.weight);

@@ -53,7 +53,7 @@ impl Scheduler {
         let waiter = waiter_id.and_then(|waiter_id| self.find(waiter_id));
         let needs = match (demand, waiter) {
             (None, Some(at)) => self.classes.caps.name_again(&self.waiters[at].needs),
-            _ => self.classes.caps.resolve(demand.unwrap_or(Demand::PLAIN)),
+            _ => self.classes.resolve(demand.unwrap_or(Demand::PLAIN)),
         };
         // Before the waiter leaves, so that its scope's activation goes on.
         self.count_adopted(&needs);
@@ -75,7 +75,7 @@ impl Scheduler {
         }
         let weight = if grant.is_some() { 0 } else { demand.weight };
         caps.whole.in_use -= u128::from(grant.is_none());
-        let mut needs = caps.resolve(&Demand { scopes, weight, priority: None });
+        let mut needs = self.classes.resolve(&Demand { scopes, weight, priority: None });
         self.count_adopted(&needs);
         if let Some(old) = grant.take() {
             let charges = [&*old.charges, &*needs.charges].concat();

@@ -1,5 +1,5 @@
-//! Decides who gets the next slot. It is a state machine with no mutex of its own, no clock and no
-//! keys.
+//! Decides who gets the next slot. It is a state machine that runs under the limit's mutex. It reads no
+//! clock and knows no keys.
 //!
 //! A *waiter* is a key or a permit that was refused. It has a *rank*: its priority, then its tenant's
 //! share, then its age. It must pass several *constraints* at once: its scopes must be active, each
@@ -24,6 +24,7 @@
 //! | `activations` | Which scopes may have holders |
 //! | `classes` | Keeps each class in the right wait queues |
 //! | `constraints` | Which constraint stops one waiter |
+//! | `nesting` | Which kinds of scope lie within which |
 //! | `blocked` | Paused queues and full groups |
 //! | `state`, `waiter`, `backlogs`, `caps`, `class_queue`, `sorted` | The data |
 
@@ -41,6 +42,7 @@ mod heirs;
 mod holders;
 #[cfg(feature = "test-hooks")]
 mod invariants;
+mod nesting;
 mod settings;
 mod sorted;
 mod state;

@@ -193,6 +193,7 @@ impl Run {
             Op::TryAdmit(Under(key), want) => {
                 let (demand, needs) = both(want);
                 let answer = real.try_admit_with(key, demand);
+                model.learn_nesting(key, &needs);
                 let is_known = model.holders.contains_key(&key) || model.place_of(key).is_some();
                 let may_ask = is_known || model.lets_in(&needs);
                 assert_eq!(answer, may_ask && model.admit(key, needs).is_ok());

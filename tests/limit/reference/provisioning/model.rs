@@ -31,6 +31,10 @@ pub struct Model {
     pub line: Vec<Waiter>,
     set_aside: Vec<Waiter>,
     passed_over: BTreeMap<Scope, [u8; 3]>,
+    /// The scope of the other kind that each was first named with, since it came into use.
+    partners: BTreeMap<Scope, Scope>,
+    /// The kinds of which one scope has had two partners.
+    wide: BTreeSet<Kind>,
     last_asked: BTreeMap<u8, Moment>,
     releases: Releases,
     last_finished: Moment,
@@ -88,11 +92,27 @@ impl Model {
         self.line.iter().any(|it| it.place == place)
     }
 
+    /// Learns from a key's demand how the kinds nest. A holder keeps the scopes that it has.
+    pub fn learn_nesting(&mut self, key: u8, needs: &Needs) {
+        let named = self.named();
+        self.partners.retain(|scope, _| named.contains(scope));
+        let has_scopes = self.holders.get(&key).is_some_and(|it| it.needs.weights.len() > 1);
+        if let (&[(a, _), (b, _), _], false) = (&*needs.weights, has_scopes) {
+            for (scope, other) in [(a, b), (b, a)] {
+                if *self.partners.entry(scope).or_insert(other) != other {
+                    self.wide.insert(scope.0);
+                }
+            }
+        }
+    }
+
     /// The caps in the order in which a waiter meets them.
     fn gates(&self, needs: &Needs) -> Vec<(Scope, usize)> {
         let mut gates = needs.weights.clone();
         gates.retain(|it| self.limit(it.0) != usize::MAX);
-        gates.sort_by_key(|&(scope, _)| (scope == WHOLE, self.limit(scope)));
+        gates.sort_by_key(|&(scope, _)| {
+            (scope == WHOLE, self.wide.contains(scope.0), self.limit(scope))
+        });
         gates
     }
 
@@ -234,6 +254,7 @@ impl Model {
     /// `Err` with the key's place if it has to wait.
     pub fn admit(&mut self, key: u8, needs: Needs) -> Result<(), Place> {
         self.last_asked.insert(key, self.now);
+        self.learn_nesting(key, &needs);
         if !self.holders.contains_key(&key) {
             match self.place_of(key) {
                 Some(place) => self.ask_again(place, needs.clone()),
@@ -253,6 +274,7 @@ impl Model {
     pub fn adopt(&mut self, key: u8, stated: Option<Needs>, asked: Moment) {
         let waited_with = self.waiter_of(key).map(|it| it.needs.clone());
         let needs = stated.or(waited_with).unwrap_or_else(Needs::plain);
+        self.learn_nesting(key, &needs);
         let since = self.now.time;
         let holder =
             self.holders.entry(key).or_insert(Holder { since, asked, needs: Needs::plain() });
