@@ -282,6 +282,23 @@ async fn a_listing_frees_only_what_was_not_asked_for_since() {
     assert_eq!(slots(&namespace).await, ["asked-again", "listed", "new", "unknown"]);
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_listing_does_not_bring_back_a_name_released_within_the_grace_or_since() {
+    let namespace = Namespace::on(&ApiServer::new());
+    let limit = open(replica(&namespace), 3).await;
+    let use_once = async |name| {
+        admit(&limit, name).await;
+        limit.release(name).await.unwrap();
+    };
+    use_once("long-ago").await;
+    sleep(SHORT).await;
+    use_once("just-before").await;
+    let listing = limit.begin_sync();
+    use_once("meanwhile").await;
+    listing.finish(["long-ago", "just-before", "meanwhile"], SHORT).await.unwrap();
+    assert_eq!(slots(&namespace).await, ["long-ago"]);
+}
+
 async fn an_oversized_name_is_refused_and_harms_no_other() {
     let namespace = namespace().await;
     let (limit, huge) = (open(replica(&namespace), 2).await, "x".repeat(300_000));

@@ -76,6 +76,7 @@ impl ClusterLimit {
             waiting: 0.into(),
             tickets: 0.into(),
             holders: Mutex::default(),
+            releases: Mutex::default(),
             kind: OnceLock::new(),
             idle_checks: Mutex::default(),
         });
@@ -175,7 +176,10 @@ impl ClusterLimit {
             return Ok(false);
         };
         match stored.data::<Ledger>()?.slots.remove(&name) {
-            Some(stamp) => self.edit(vec![(name, Change::Release(stamp))]).await,
+            Some(stamp) => {
+                self.shared.releases.lock().record(name.clone());
+                self.edit(vec![(name, Change::Release(stamp))]).await
+            }
             None => Ok(false),
         }
     }

@@ -3,11 +3,10 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use tokio::time::Instant;
-
 use super::handle::ClusterLimit;
 use super::holders::Holders;
 use super::name::{SlotName, checked};
+use super::releases::Mark;
 use crate::replicas::Error;
 use crate::replicas::protocol::ledger::Change;
 
@@ -27,7 +26,7 @@ use crate::replicas::protocol::ledger::Change;
 #[must_use = "a listing changes nothing until it is finished"]
 pub struct ClusterListing {
     limit: ClusterLimit,
-    began: Instant,
+    began: Mark,
     holders: Holders,
 }
 
@@ -36,7 +35,7 @@ impl ClusterLimit {
     /// is in flight. A controller does this for the limits that it is given.
     pub fn begin_sync(&self) -> ClusterListing {
         let holders = self.shared.holders.lock().clone();
-        ClusterListing { limit: self.clone(), began: Instant::now(), holders }
+        ClusterListing { limit: self.clone(), began: self.shared.releases.lock().mark(), holders }
     }
 }
 
@@ -44,8 +43,9 @@ impl ClusterListing {
     /// Adopts the names `in_flight` that had no slot when the listing began. Frees every other slot
     /// that nobody has asked for since `grace` before then, by this replica's own watch.
     ///
-    /// `grace` has to cover the time from an admission until the backend lists it. A name that was
-    /// admitted, listed and released during the listing holds a slot again until the next one.
+    /// `grace` has to cover the time from an admission until the backend lists it. A name that this
+    /// handle or a clone has released since `grace` before the listing began is not adopted. Another
+    /// replica's release leaves no record, so such a name can hold a slot again until the next listing.
     ///
     /// # Errors
     ///
@@ -61,10 +61,11 @@ impl ClusterListing {
         grace: Duration,
     ) -> Result<(), Error> {
         let listed = in_flight.into_iter().map(checked).collect::<Result<BTreeSet<_>, _>>()?;
-        let new = listed.iter().filter(|name| !self.holders.contains_key(*name));
+        let released = self.limit.shared.releases.lock().since(self.began, grace);
+        let new = listed.difference(&released).filter(|name| !self.holders.contains_key(*name));
         let adoptions = new.map(|name| (name, Change::Adopt));
         let unused = self.holders.iter().filter(|(name, holding)| {
-            !listed.contains(*name) && self.began.duration_since(holding.stamped_since) >= grace
+            !listed.contains(*name) && self.began.at.duration_since(holding.stamped_since) >= grace
         });
         let releases = unused.map(|(name, holding)| (name, Change::Release(holding.stamp.clone())));
         // The releases make room for the adoptions.

@@ -16,6 +16,7 @@ mod handle;
 mod holders;
 mod listing;
 mod name;
+mod releases;
 mod requests;
 mod shared;
 mod ticket;

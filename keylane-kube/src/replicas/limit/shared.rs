@@ -6,6 +6,7 @@ use std::sync::{OnceLock, Weak};
 use parking_lot::Mutex;
 
 use super::holders::{self, Holders};
+use super::releases::Releases;
 use crate::replicas::protocol::ledger::Ledger;
 use crate::replicas::store::Store;
 
@@ -24,6 +25,7 @@ pub(super) struct Shared {
     pub waiting: AtomicUsize,
     pub tickets: AtomicU64,
     pub holders: Mutex<Holders>,
+    pub releases: Mutex<Releases>,
     /// The kind of object whose controller keeps the slots in step.
     pub kind: OnceLock<String>,
     /// Each with the number that it has for this limit.
