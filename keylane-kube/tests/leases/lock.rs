@@ -33,6 +33,11 @@ async fn open(replica: Replica) -> ClusterLock {
     ClusterLock::open(&replica, "vms").await.unwrap()
 }
 
+/// Side Leases are left out. They stay, to be used again.
+fn is_of_a_key(lease: &Lease) -> bool {
+    lease.annotations()["keylane/data"].starts_with(r#"{"key":"#)
+}
+
 async fn until_no_lease_is_left(namespace: &Namespace) {
     eventually("no Lease is left", async || leases(namespace).await.is_empty()).await;
 }
@@ -45,8 +50,8 @@ async fn racing_replicas_hold_a_key_one_at_a_time_with_growing_tokens() {
         for _ in 0..4 {
             let guard = lock.lock("vm").await.unwrap();
             tokens.lock().push(guard.token());
-            let on_server = leases(&namespace).await;
-            assert_eq!(on_server[0].resource_version().unwrap(), guard.token().to_string());
+            let on_server = leases(&namespace).await.into_iter().find(is_of_a_key).unwrap();
+            assert_eq!(on_server.resource_version().unwrap(), guard.token().to_string());
             assert_eq!(tokens.lock().last(), Some(&guard.token()), "another holder came in");
             guard.unlock().await.unwrap();
         }
@@ -59,7 +64,7 @@ async fn racing_replicas_hold_a_key_one_at_a_time_with_growing_tokens() {
     // Each token came from a Lease that was made anew.
     let history = namespace.history::<Lease>().await;
     assert_eq!(history.iter().filter(|write| write.deleted).count(), 24);
-    assert!(leases(&namespace).await.is_empty());
+    assert!(!leases(&namespace).await.iter().any(is_of_a_key));
 }
 
 async fn any_bytes_are_a_key_and_no_two_share_a_lock() {

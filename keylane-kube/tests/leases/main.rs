@@ -18,6 +18,7 @@ mod lapse;
 mod limit;
 mod link;
 mod lock;
+mod lock_turns;
 mod members;
 #[cfg(feature = "metrics")]
 mod metrics;

@@ -176,7 +176,12 @@ impl Attempt {
             if is_done {
                 return Ok(None);
             }
+            let was_absent = known.is_none();
             known = store.fetch(&self.lease).await?;
+            // The key was taken and freed meanwhile. A far replica could lose that race for ever.
+            if was_absent && known.is_none() {
+                return Ok(None);
+            }
         }
     }
 

@@ -1,7 +1,8 @@
 //! A keyed lock across the cluster.
 //!
 //! Each key is one Lease. Callers in this process first queue on a local keyed mutex, so only one
-//! of them at a time makes an `attempt` on the server. `protocol::lock` says what to write.
+//! of them at a time makes an `attempt` on the server. `protocol::lock` says what to write,
+//! and `turns` which replica goes next.
 //!
 //! # Invariants
 //!
@@ -15,9 +16,10 @@
 mod attempt;
 mod guard;
 mod shared;
+mod turns;
 
-use std::fmt;
 use std::sync::{Arc, Weak};
+use std::{fmt, mem};
 
 use tokio::time::{Instant, sleep};
 
@@ -25,6 +27,7 @@ use self::attempt::Attempt;
 pub use self::guard::ClusterLockGuard;
 pub(super) use self::shared::LastTerm;
 use self::shared::Shared;
+use self::turns::Turns;
 use super::protocol::lock::LockData;
 use super::store::{Kind, Store, Stored};
 use super::{Error, Replica};
@@ -50,8 +53,10 @@ use super::{Error, Replica};
 ///
 /// # Fairness
 ///
-/// Waiters on one handle and its clones are served in order. Replicas race for a free lock, and
-/// one that always has a waiter for a key can keep the others from it.
+/// Waiters on one handle and its clones are served in order. Replicas race for a free key, but
+/// one that has lost a race asks for a turn, and those turns are served in order. So a replica that is
+/// far from the API server does not starve. One that leaves its turn unused is passed over after a
+/// fifth of the lease duration.
 #[derive(Clone)]
 pub struct ClusterLock(Arc<Shared>);
 
@@ -69,8 +74,19 @@ impl ClusterLock {
     }
 
     pub(super) fn over(replica: &Replica, store: Store, last_term: Option<LastTerm>) -> Self {
-        let (replica, losses) = (replica.clone(), store.loss_counter());
-        Self(Arc::new(Shared { replica, store, local_locks: Arc::default(), losses, last_term }))
+        let (replica, losses, store) = (replica.clone(), store.loss_counter(), Arc::new(store));
+        let turns = match last_term {
+            None => Turns::start(&store, replica.new_holder()),
+            Some(_) => Turns::default(),
+        };
+        Self(Arc::new(Shared {
+            replica,
+            store,
+            turns,
+            local_locks: Arc::default(),
+            losses,
+            last_term,
+        }))
     }
 
     /// Waits until this handle has no guard for `key`, and no request for it under way.
@@ -91,16 +107,23 @@ impl ClusterLock {
     pub async fn lock(&self, key: impl AsRef<[u8]>) -> Result<ClusterLockGuard, Error> {
         let attempt = Attempt::new(&self.0, key.as_ref());
         let mut local = self.0.local_locks.clone().lock_owned(attempt.lease.clone()).await;
+        let Shared { store, turns, .. } = &*self.0;
+        let (mut waiter, mut has_waited) = (turns.waiter(&attempt.lease), false);
         loop {
+            waiter.wait_for_turn(store).await;
             match attempt.clone().acquire(local).await? {
                 Ok(guard) => return Ok(guard),
                 Err(same_guard) => local = same_guard,
             }
-            self.0.store.vacated(&attempt.lease).await;
+            // A ticket costs requests, so only a waiter that has lost a race takes one.
+            if mem::replace(&mut has_waited, true) {
+                waiter.take_ticket(store);
+            }
+            store.vacated(&attempt.lease).await;
         }
     }
 
-    /// Takes the lock on `key` if it is free or has expired.
+    /// Takes the lock on `key` if it is free or has expired, and no other replica has asked for a turn.
     ///
     /// # Errors
     ///
@@ -111,6 +134,9 @@ impl ClusterLock {
     /// As for [`lock`](Self::lock).
     pub async fn try_lock(&self, key: impl AsRef<[u8]>) -> Result<Option<ClusterLockGuard>, Error> {
         let attempt = Attempt::new(&self.0, key.as_ref());
+        if !self.0.turns.waiter(&attempt.lease).ahead().is_empty() {
+            return Ok(None);
+        }
         match self.0.local_locks.clone().try_lock_owned(attempt.lease.clone()) {
             Some(local) => Ok(attempt.acquire(local).await?.ok()),
             None => Ok(None),

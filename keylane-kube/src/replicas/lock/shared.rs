@@ -5,13 +5,16 @@ use std::sync::Arc;
 use keylane::KeyedMutex;
 use parking_lot::Mutex;
 
+use super::turns::Turns;
 use crate::replicas::metrics::Counter;
 use crate::replicas::store::Store;
 use crate::replicas::{Fence, Replica};
 
 pub(super) struct Shared {
     pub replica: Replica,
-    pub store: Store,
+    pub store: Arc<Store>,
+    /// An election posts and reads none: it does not matter who leads.
+    pub turns: Turns,
     /// By Lease name. Only the caller that holds a key here sends requests for its Lease.
     pub local_locks: Arc<KeyedMutex<String>>,
     pub losses: Counter,

@@ -18,9 +18,9 @@ pub struct Cache {
     /// The name of the Lease that is a limit's or a roster's document.
     pub document_name: String,
     known: Mutex<Known>,
-    /// Each of these two has one listener: the task that writes the document.
+    /// Each of these two has one listener.
     pub document_changed: Notify,
-    pub other_changed: Notify,
+    pub side_lease_changed: Notify,
 }
 
 #[derive(Default)]
@@ -44,8 +44,8 @@ impl Drop for Cached {
 
 impl Cache {
     pub fn new(document_name: String) -> Self {
-        let (known, document_changed, other_changed) = Default::default();
-        Self { document_name, known, document_changed, other_changed }
+        let (known, document_changed, side_lease_changed) = Default::default();
+        Self { document_name, known, document_changed, side_lease_changed }
     }
 
     pub fn get(&self, name: &str) -> Option<Arc<Stored>> {
@@ -55,6 +55,19 @@ impl Cache {
     /// In the order of their names.
     pub fn all(&self) -> Vec<Arc<Stored>> {
         self.known.lock().leases.values().map(|cached| cached.stored.clone()).collect()
+    }
+
+    /// In the order of their names.
+    pub fn side_leases(&self) -> Vec<Arc<Stored>> {
+        let known = self.known.lock();
+        let side = known.leases.iter().filter(|(name, _)| self.is_side_lease(name));
+        side.map(|(_, cached)| cached.stored.clone()).collect()
+    }
+
+    /// Its name ends in a small number, where that of a key ends in a hash.
+    fn is_side_lease(&self, name: &str) -> bool {
+        let suffix = name.strip_prefix(&self.document_name).and_then(|it| it.strip_prefix('.'));
+        suffix.is_some_and(|suffix| suffix.parse::<u32>().is_ok())
     }
 
     /// The two ways in which a hold on this Lease can end.
@@ -131,7 +144,10 @@ impl Cache {
     }
 
     fn announce(&self, name: &str) {
-        let is_document = name == self.document_name;
-        if is_document { &self.document_changed } else { &self.other_changed }.notify_one();
+        if name == self.document_name {
+            self.document_changed.notify_one();
+        } else if self.is_side_lease(name) {
+            self.side_lease_changed.notify_one();
+        }
     }
 }

@@ -76,6 +76,16 @@ impl Store {
         self.watch.cache.all()
     }
 
+    /// Whether a Lease is known to have a holder, and has not expired.
+    pub fn is_held(&self, name: &str) -> bool {
+        self.get(name).is_some_and(|stored| stored.expiry() > Instant::now())
+    }
+
+    /// How far the watch has come, or a reply about this Lease if that is further.
+    pub fn newest_revision(&self, name: &str) -> u64 {
+        self.watch.cache.watched_to().max(self.get(name).map_or(0, |stored| stored.revision))
+    }
+
     /// Waits until a Lease is gone, vacant or expired. No other Lease wakes it, nor does a renewal.
     pub async fn vacated(&self, name: &str) {
         if self.get(name).is_none() {
@@ -160,6 +170,6 @@ impl Store {
 
     /// The same for the side Leases.
     pub async fn side_lease_changed(&self) {
-        self.watch.cache.other_changed.notified().await;
+        self.watch.cache.side_lease_changed.notified().await;
     }
 }

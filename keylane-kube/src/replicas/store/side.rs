@@ -1,6 +1,6 @@
 //! Side Leases, through which a replica reaches the others without winning a race.
 //!
-//! The document takes one write per round trip, and the nearest replica wins it. A side Lease has a
+//! A shared Lease takes one write per round trip, and the nearest replica wins it. A side Lease has a
 //! single writer, so a post never has to wait. Safety does not depend on them: a post may be lost,
 //! overwritten or read late.
 //!
@@ -80,7 +80,9 @@ impl<T: Serialize + DeserializeOwned> SideLeases<T> {
 
     /// The Lease that we wrote last, or else one of the lowest numbers that are not in use.
     fn pick_name(&self, store: &Store) -> String {
-        if let Some(ours) = store.all().iter().find(|it| it.holder() == Some(&self.holder)) {
+        if let Some(ours) =
+            store.watch.cache.side_leases().iter().find(|it| it.holder() == Some(&self.holder))
+        {
             return ours.name().to_owned();
         }
         let taken: Vec<_> = in_use(store).collect();
@@ -94,6 +96,10 @@ impl<T: Serialize + DeserializeOwned> SideLeases<T> {
 /// A post that was there before we looked may be of any age, so it does not count.
 fn in_use(store: &Store) -> impl Iterator<Item = Arc<Stored>> {
     let (opened_at, now) = (store.opened_at, Instant::now());
-    // The document has no duration, so it has always expired.
-    store.all().into_iter().filter(move |it| it.revision > opened_at && it.expiry() > now)
+    store
+        .watch
+        .cache
+        .side_leases()
+        .into_iter()
+        .filter(move |it| it.revision > opened_at && it.expiry() > now)
 }
