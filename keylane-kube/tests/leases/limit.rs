@@ -4,6 +4,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use futures::poll;
 use k8s_openapi::api::coordination::v1::Lease;
+use keylane::{Action, WorkQueue};
 use keylane_kube::replicas::{ClusterLimit, ClusterTicket, Error, Replica};
 use keylane_kube::testing::ApiServer;
 use kube::ResourceExt;
@@ -297,6 +298,22 @@ async fn a_listing_does_not_bring_back_a_name_released_within_the_grace_or_since
     use_once("meanwhile").await;
     listing.finish(["long-ago", "just-before", "meanwhile"], SHORT).await.unwrap();
     assert_eq!(slots(&namespace).await, ["long-ago"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn handlers_that_wait_for_a_slot_on_every_worker_let_its_holder_run() {
+    let limit = open(replica(&Namespace::on(&ApiServer::new())), 1).await;
+    let queue = WorkQueue::builder().concurrency(2).build().unwrap();
+    (0..6).for_each(|host| queue.add(format!("host-{host}")));
+    let provision = async |host: String, limit: ClusterLimit| {
+        if limit.release(&host).await? {
+            return Ok(Action::done());
+        }
+        limit.wait_for_slot(&host).await?;
+        Ok::<_, Error>(Action::requeue_after(Duration::from_secs(60)))
+    };
+    tokio::spawn(queue.run_owned(move |host| provision(host, limit.clone())));
+    tokio::time::timeout(LONG, queue.idle()).await.expect("the handlers are deadlocked");
 }
 
 async fn an_oversized_name_is_refused_and_harms_no_other() {

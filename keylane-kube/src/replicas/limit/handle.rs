@@ -140,8 +140,9 @@ impl ClusterLimit {
 
     /// [`admit`](Self::admit), waiting as long as it takes.
     ///
-    /// In a reconciler this can deadlock, because waiters fill the workers and no holder gets to
-    /// finish. There, hand the ticket to [`Action::wait_for`](keylane::Action::wait_for).
+    /// In a reconciler, prefer to hand the ticket to [`Action::wait_for`](keylane::Action::wait_for), which
+    /// frees the worker. If waits here hold every worker, the queue still lets other objects run, one
+    /// at a time, so that a holder can finish. A shutdown cancels a reconcile that waits here.
     ///
     /// # Errors
     ///
@@ -153,7 +154,7 @@ impl ClusterLimit {
     pub async fn wait_for_slot(&self, name: &(impl SlotName + ?Sized)) -> Result<(), Error> {
         let mut _turn = None;
         while let Err(ticket) = self.admit(name).await? {
-            _turn = Some(ticket.await);
+            _turn = Some(ticket.wait_in_run().await);
         }
         Ok(())
     }

@@ -2,8 +2,10 @@
 
 use std::fmt;
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker, ready};
 
+use keylane::{KeyedNotify, name_wait};
 use tokio::sync::{mpsc, oneshot};
 
 use super::requests::Message;
@@ -19,6 +21,31 @@ use super::requests::Message;
 pub struct ClusterTicket {
     pub(super) called: oneshot::Receiver<()>,
     pub(super) turn: Option<ClusterTurn>,
+}
+
+impl ClusterTicket {
+    /// Waits as for a notification. A work queue then knows that it may take another key's run to end
+    /// the wait, and lets one start even if such waits hold every worker.
+    pub(super) async fn wait_in_run(mut self) -> ClusterTurn {
+        let called = KeyedNotify::new();
+        let waker = Waker::from(Arc::new(NotifyOnWake(called.clone())));
+        let mut turn = Poll::Pending;
+        let has_ended = || {
+            turn = Pin::new(&mut self).poll(&mut Context::from_waker(&waker));
+            turn.is_ready()
+        };
+        name_wait("a slot of a cluster limit", called.wait_until((), has_ended)).await;
+        let Poll::Ready(turn) = turn else { unreachable!("the wait ends with the ticket") };
+        turn
+    }
+}
+
+struct NotifyOnWake(KeyedNotify<()>);
+
+impl Wake for NotifyOnWake {
+    fn wake(self: Arc<Self>) {
+        self.0.notify(&());
+    }
 }
 
 impl Future for ClusterTicket {
