@@ -14,8 +14,8 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 
+use super::format::{Family, Stored};
 use super::retry_after::obeying_retry_after;
-use super::{Family, Stored};
 use crate::replicas::metrics::{Counter, REQUESTS};
 use crate::replicas::timing::Timing;
 use crate::replicas::{Error, LeaseFailures, LeaseUse, Replica};

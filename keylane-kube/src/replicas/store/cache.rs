@@ -12,7 +12,7 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::Stored;
+use super::format::Stored;
 
 pub struct Cache {
     /// The name of the Lease that is a limit's or a roster's document.

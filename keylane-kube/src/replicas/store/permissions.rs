@@ -13,7 +13,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
-use super::{Family, Kind, LEADER_KEY};
+use super::format::{Family, Kind, LEADER_KEY};
 use crate::replicas::timing::Timing;
 use crate::replicas::{Error, Replica};
 

@@ -14,7 +14,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
-use super::{Contents, Store, Stored};
+use super::Store;
+use super::format::{Contents, Stored};
 use crate::replicas::Error;
 use crate::replicas::protocol::Post;
 

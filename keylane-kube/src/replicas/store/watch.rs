@@ -10,10 +10,9 @@ use futures::StreamExt;
 use kube::api::WatchEvent;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::Stored;
 use super::api::{Leases, WATCH_SECONDS};
 use super::cache::Cache;
-use super::format::parse_revision;
+use super::format::{Stored, parse_revision};
 use crate::replicas::Error;
 
 pub struct LeaseWatch {
