@@ -1,4 +1,19 @@
 //! Plain values that say how fast to go: rates, backoff, jitter and the bounds of a concurrency.
+//!
+//! ```
+//! # #[cfg(feature = "queue")] {
+//! use std::time::Duration;
+//! use keylane::{Backoff, Jitter, Rate, WorkQueue};
+//!
+//! let second = Duration::from_secs(1);
+//! let queue = WorkQueue::<u32>::builder()
+//!     .rate(Rate::bucket(10, second, 50)) // 10 runs a second, in bursts of 50.
+//!     .backoff(Backoff::exponential(second, 300 * second))
+//!     .jitter(Jitter::fraction(0.2))
+//!     .build()?;
+//! # }
+//! # Ok::<(), keylane::ConfigError>(())
+//! ```
 
 pub(crate) mod adaptive;
 #[cfg(feature = "queue")]

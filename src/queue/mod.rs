@@ -1,4 +1,16 @@
 //! A work queue: keys go in on every event, and come out merged, ordered and paced.
+//!
+//! ```
+//! use keylane::{Action, WorkQueue};
+//!
+//! let queue = WorkQueue::new();
+//! ["vm-1", "vm-2", "vm-1"].into_iter().for_each(|vm| queue.add(vm));
+//! assert_eq!(queue.len(), 2); // The two adds of vm-1 have merged.
+//!
+//! let item = queue.try_get().unwrap(); // `run` does this for a handler.
+//! assert_eq!(*item.key(), "vm-1");
+//! item.finish(Action::done());
+//! ```
 
 // Imports point downwards: `builder` and `handle` are the public queue, `runtime` has the mutex and the
 // tasks, `state` the rules and `store` the keys. The other files are data types, which any of those use.
