@@ -69,9 +69,8 @@ impl Drop for Canceller {
 }
 
 /// The task, unless the future is a ticket. It lives as long as the future or its output, and takes
-/// them with it if its runtime
-/// shuts down: they may own a handle to the queue, which would then never be freed. That ends the
-/// wait too, so no key is lost.
+/// them with it if its runtime shuts down: they may own a handle to the queue, which would then never
+/// be freed. That ends the wait too, so no key is lost.
 pub(super) struct Watcher<F: FnOnce()> {
     stage: Arc<Mutex<Stage>>,
     is_ticket: bool,

@@ -76,6 +76,7 @@ impl ClusterLimit {
             waiting: 0.into(),
             tickets: 0.into(),
             holders: Mutex::default(),
+            releases: Mutex::default(),
             kind: OnceLock::new(),
             idle_checks: Mutex::default(),
         });
@@ -139,8 +140,9 @@ impl ClusterLimit {
 
     /// [`admit`](Self::admit), waiting as long as it takes.
     ///
-    /// In a reconciler this can deadlock, because waiters fill the workers and no holder gets to
-    /// finish. There, hand the ticket to [`Action::wait_for`](keylane::Action::wait_for).
+    /// In a reconciler, prefer to hand the ticket to [`Action::wait_for`](keylane::Action::wait_for), which
+    /// frees the worker. If waits here hold every worker, the queue still lets other objects run, one
+    /// at a time, so that a holder can finish. A shutdown cancels a reconcile that waits here.
     ///
     /// # Errors
     ///
@@ -152,7 +154,7 @@ impl ClusterLimit {
     pub async fn wait_for_slot(&self, name: &(impl SlotName + ?Sized)) -> Result<(), Error> {
         let mut _turn = None;
         while let Err(ticket) = self.admit(name).await? {
-            _turn = Some(ticket.await);
+            _turn = Some(ticket.wait_in_run().await);
         }
         Ok(())
     }
@@ -175,7 +177,10 @@ impl ClusterLimit {
             return Ok(false);
         };
         match stored.data::<Ledger>()?.slots.remove(&name) {
-            Some(stamp) => self.edit(vec![(name, Change::Release(stamp))]).await,
+            Some(stamp) => {
+                self.shared.releases.lock().record(name.clone());
+                self.edit(vec![(name, Change::Release(stamp))]).await
+            }
             None => Ok(false),
         }
     }
