@@ -113,6 +113,18 @@ fn advance_keeps_the_place_and_requeue_gives_it_up() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_advancing_key_keeps_its_place_when_an_add_has_to_wait_for_its_backoff() {
+    let queue = queue();
+    queue.add("a");
+    let item = take(&queue, "a");
+    queue.add("b");
+    queue.add_with("a", AddOptions::new().respect_backoff());
+    item.finish(Action::advance_after(secs(5)).count_failure());
+    advance(secs(5)).await;
+    assert_eq!(finish_all(&queue), ["a", "b"]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_advancing_key_keeps_its_place_across_a_delay_and_merged_adds() {
     let queue = queue();
     ["a", "b"].into_iter().for_each(|key| queue.add(key));

@@ -50,8 +50,6 @@ impl<K> State<K> {
             Next::Advance(delay) => {
                 if before.advances < self.settings.max_advances {
                     advances = before.advances + 1;
-                    self.keys[id].seq = run.seq;
-                    self.record_if_overtaker(id);
                 }
                 Some((now.after(delay), Priority::High))
             }
@@ -103,6 +101,11 @@ impl<K> State<K> {
         let earliest =
             run.forced_due.min(failures.backoff_ends).max(failures.not_before).max(spaced);
         self.postpone(id, earliest, now);
+        // After that, which takes the sequence number of a request that it holds back.
+        if advances > 0 {
+            self.keys[id].seq = run.seq;
+            self.record_if_overtaker(id);
+        }
         if let Some((due, highest)) = request {
             let wanted = priority.unwrap_or_else(|| self.inherit(id, run, promotion, due, highest));
             self.ask_after_run(id, run, due, wanted, now);

@@ -2,13 +2,25 @@
 
 use std::time::Duration;
 
-use keylane::{Demand, ProvisioningLimit};
+use keylane::{Demand, Priority, ProvisioningLimit};
 use tokio_test::task::spawn;
 use tokio_test::{assert_pending, assert_ready};
 
 use super::{Waiters, full, holders, join, zone};
 
 type Change = fn(&ProvisioningLimit<u32>);
+
+#[test]
+fn a_lower_limit_takes_back_the_youngest_keys_turn_whichever_was_given_first() {
+    let limit = ProvisioningLimit::new(0);
+    let _older = limit.admit_with(0, Demand::new().priority(Priority::Low)).unwrap_err();
+    let _younger = limit.admit(1).unwrap_err();
+    limit.set_limit(1);
+    let _at_normal = limit.admit(0).unwrap_err();
+    limit.set_limit(2);
+    limit.set_limit(1);
+    assert_eq!([1, 0].map(|key| limit.try_admit(key)), [false, true]);
+}
 
 #[test]
 fn a_zone_cap_that_changes_after_the_keys_have_asked_fills_the_region() {

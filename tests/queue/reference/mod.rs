@@ -249,7 +249,8 @@ impl Pair {
                 item.depend_on(&self.changes, subject);
                 self.model.link(*item.key());
                 if self.model.dependencies.depend_on(*item.key(), subject) {
-                    self.expect_add(*item.key());
+                    self.model.add_missed(*item.key());
+                    self.resume_runs();
                 }
                 self.items.push(item);
             }

@@ -114,6 +114,7 @@ pub struct Model {
     concurrency: usize,
     entries: BTreeMap<Key, Entry>,
     serial: u64,
+    last_place: u64,
     order: Order,
     /// The runs that stood aside, and want a worker.
     woken: Vec<Key>,
@@ -152,10 +153,11 @@ impl Model {
     /// Moves the key's request to `due`.
     fn set_time(&mut self, key: Key, due: Time) {
         let (now, serial) = (self.now, self.serial());
-        let request = self.entry(key).request.as_mut().unwrap();
+        let request = self.entries.get_mut(&key).unwrap().request.as_mut().unwrap();
         request.timer = (due > now).then_some((due, serial));
         if due <= now {
-            request.place.get_or_insert(serial);
+            self.last_place += u64::from(request.place.is_none());
+            request.place.get_or_insert(self.last_place);
             request.debounce_limit = None;
         }
     }
@@ -220,6 +222,12 @@ impl Model {
             self.supersede(key);
         }
         self.merge_add(key, add, is_awaited);
+        self.refresh();
+    }
+
+    /// For a notification that the key's run has missed. It keeps its group, since no closure is called.
+    pub fn add_missed(&mut self, key: Key) {
+        self.merge_add(key, Add::plain(0), false);
         self.refresh();
     }
 
@@ -471,7 +479,13 @@ impl Model {
             let run = self.entry(key).run.as_mut().unwrap();
             run.is_aside = false;
             let is_repeat = std::mem::replace(&mut run.has_returned, true);
+            let (Run { level, tenant, .. }, setup) = (*run, self.setup);
             self.contests.hand_out(new, woken, is_repeat);
+            if let Some(tenant) = tenant {
+                // It overtakes every key that its tenant has in line.
+                let share = (level as usize, Some(tenant));
+                self.order.spend_turn(share, self.last_place + 1, setup.weight(tenant));
+            }
             self.refresh();
         }
     }
@@ -582,7 +596,7 @@ impl Model {
     }
 
     fn apply(&mut self, key: Key, run: Run, end: End, priority: Option<Priority>) {
-        let (now, shut_down) = (self.now, self.shut_down);
+        let Self { now, shut_down, closed, .. } = *self;
         let entry = self.entry(key);
         let (before, advances) = (entry.failures, entry.advances);
         let promotion = entry.promotion.take();
@@ -657,7 +671,9 @@ impl Model {
         }
 
         let Entry { failures, advances, request, is_awaited, .. } = *entry;
-        let spaced = if is_awaited { 0 } else { failures.spacing.until };
+        // A shutdown has refused those who await a run that it will not hand out.
+        let is_refused = closed || (shut_down && request.is_none_or(|it| !it.drained));
+        let spaced = if is_awaited && !is_refused { 0 } else { failures.spacing.until };
         let earliest =
             run.forced_due.min(failures.backoff_ends).max(failures.not_before).max(spaced);
         if request.is_some_and(|request| request.timer.map_or(now, |timer| timer.0) < earliest) {

@@ -168,15 +168,20 @@ impl Order {
             let visit = &mut visits[next.level];
             *visit = visited.map_or((visit.0, visit.1 + 1), |age| (age, 0));
         }
-        let turn = self.turns.get_mut(&(next.level, next.tenant))?;
+        let share = (next.level, next.tenant);
         if spends_turn {
-            (turn.1, turn.2) = (turn.1 + 1, turn.2.max(next.place));
-            if next.tenant.is_some_and(|tenant| turn.1 >= weight(tenant)) {
-                self.serial += 1;
-                (turn.0, turn.1) = (self.serial, 0);
-            }
+            self.spend_turn(share, next.place, next.tenant.map_or(u32::MAX, weight));
         }
-        self.served_after.insert(next.line(), turn.2);
+        self.served_after.insert(next.line(), self.turns[&share].2);
         Some(next.key)
+    }
+
+    pub fn spend_turn(&mut self, share: (usize, Option<u8>), place: u64, weight: u32) {
+        let turn = self.turns.get_mut(&share).unwrap();
+        (turn.1, turn.2) = (turn.1 + 1, turn.2.max(place));
+        if turn.1 >= weight {
+            self.serial += 1;
+            (turn.0, turn.1) = (self.serial, 0);
+        }
     }
 }

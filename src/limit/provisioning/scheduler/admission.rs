@@ -1,5 +1,6 @@
 //! Follows a waiter from its request to its slot.
 
+use std::cmp::Reverse;
 use std::mem;
 
 use super::caps::{Grant, Needs};
@@ -300,9 +301,12 @@ impl Scheduler {
         self.note_advance(precedence);
     }
 
-    /// Takes back the offers that the caps no longer allow, the worst rank first.
+    /// Takes back the offers that the caps no longer allow: the lowest priority first, and then the youngest.
+    /// An offer's tag says when it was made, which depends on the order in which the caps were set.
     fn take_back_offers(&mut self) {
-        for rank in Vec::from_iter(self.offers.iter().rev()) {
+        let mut offers = Vec::from_iter(self.offers.iter());
+        offers.sort_unstable_by_key(|rank| (rank.priority, Reverse(rank.place)));
+        for rank in offers {
             let at = self.find(rank.place).expect("an offer has a waiter");
             if self.is_halted() || self.classes.caps.is_exceeded(&self.waiters[at].needs) {
                 self.dequeue(at);
