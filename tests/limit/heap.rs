@@ -178,3 +178,16 @@ async fn releases_are_forgotten_after_the_grace_with_no_further_listing() {
         });
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_key_that_stays_in_a_throttle_keeps_nothing_of_its_waiters() {
+    let throttle = Throttle::new(Rate::bucket(1, secs(1), 1)).unwrap();
+    for key in 0..1000 {
+        throttle.pause(key, secs(60));
+    }
+    assert_leaves_little(|| {
+        (0..1000).for_each(|key| assert_pending!(spawn(throttle.acquire(key)).poll()));
+        // Counting sweeps.
+        assert_eq!(throttle.len(), 1000);
+    });
+}

@@ -200,3 +200,12 @@ fn string_keys_are_released_by_str() {
     assert!(owned.holds("a") && owned.release("a") && !owned.release("a"));
     assert!(shared.holds("a") && shared.release("a") && !shared.release("a"));
 }
+
+#[test]
+fn a_ticket_prints_whether_its_key_still_waits() {
+    let limit = full(1);
+    let ticket = limit.admit(1).unwrap_err();
+    assert_eq!(format!("{ticket:?}"), "Ticket { waiting: true, .. }");
+    limit.release(&0);
+    assert_eq!(format!("{ticket:?}"), "Ticket { waiting: false, .. }");
+}

@@ -265,3 +265,11 @@ fn an_admission_that_passes_nobody_over_starts_the_count_again() {
     limit.release(&5);
     assert_eq!(urgent_keys_served_before_a_plain_one(20), 9);
 }
+
+#[test]
+fn an_explanation_cuts_a_long_name_of_a_scope() {
+    let limit = ProvisioningLimit::new(1);
+    limit.set_scope_limit("zone", 0);
+    let _ticket = limit.admit_with(0, zone(&"z".repeat(10_000)));
+    assert_eq!(limit.explain(&0).unwrap().scope.unwrap().name, "z".repeat(509) + "…");
+}

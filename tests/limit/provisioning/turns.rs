@@ -252,3 +252,57 @@ fn nobody_starves_under_any_mix_of_caps_and_turns_while_holders_keep_releasing()
         }
     }
 }
+
+#[test]
+fn a_cap_that_is_set_while_zones_wait_gives_the_first_turn_to_the_oldest_waiter() {
+    let mut waiters = Waiters::new(&super::full(1));
+    waiters.ask(1, zone("b"));
+    waiters.ask(2, zone("a"));
+    waiters.limit.set_active_scopes("zone", 1);
+    assert_eq!(waiters.release(0), [1]);
+}
+
+#[test]
+fn a_lowered_cap_ends_the_turns_that_began_last() {
+    for first in 1..=8 {
+        let mut waiters = Waiters::new(&super::full(1));
+        waiters.limit.set_active_scopes("zone", 8);
+        (first..=8).chain(1..first).for_each(|key| waiters.ask(key, zone(&key.to_string())));
+        waiters.limit.set_active_scopes("zone", 1);
+        assert_eq!(waiters.release(0), [first]);
+    }
+}
+
+#[test]
+fn a_release_closes_a_turn_to_newcomers_only_while_a_rival_waits() {
+    let (_limit, mut waiters) = one_zone_at_a_time(1);
+    (0..2).for_each(|key| waiters.ask(key, zone("a")));
+    waiters.release(0);
+    waiters.ask(99, zone("b"));
+    waiters.ask(2, zone("a"));
+    assert_eq!([1, 2].map(|key| waiters.release(key)), [[2], [99]]);
+}
+
+#[test]
+fn a_slot_that_is_set_aside_and_not_claimed_closes_the_turn_as_a_release_does() {
+    let (limit, mut waiters) = one_zone_at_a_time(1);
+    (0..3).for_each(|key| waiters.ask(key, zone("a")));
+    limit.release(&0);
+    waiters.ask(99, zone("b"));
+    waiters.waiting.remove(&1);
+    waiters.ask(3, zone("a"));
+    assert_eq!((waiters.admitted(), waiters.release(2)), (vec![2], vec![99]));
+}
+
+#[test]
+fn a_free_turn_is_kept_for_an_older_waiter_that_needs_two() {
+    let limit = ProvisioningLimit::new(9);
+    limit.set_active_scopes("zone", 2);
+    let mut waiters = Waiters::new(&limit);
+    waiters.ask(0, zone("a"));
+    waiters.ask(1, zone("b").scope("zone", "c", 1));
+    waiters.ask(2, zone("d"));
+    let why = limit.explain(&2).unwrap().to_string();
+    assert!(why.ends_with("zone scopes keeps its room for a waiter that comes first"), "{why}");
+    assert_eq!([0, 1].map(|key| waiters.release(key)), [[1], [2]]);
+}
