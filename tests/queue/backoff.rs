@@ -287,3 +287,36 @@ fn the_reason_of_an_error_has_its_whole_chain_of_causes() {
     let action = keylane::IntoAction::into_action(Err::<(), _>(error));
     assert_eq!(action.reason(), Some("listing disks: connection refused"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_add_for_the_end_of_the_backoff_hurries_nothing_and_so_spaces_no_later_add() {
+    for during_run in [false, true] {
+        let queue = queue();
+        queue.add("k");
+        let mut item = Some(take(&queue, "k"));
+        item.take_if(|_| !during_run).into_iter().for_each(|it| it.finish(Action::retry()));
+        queue.add_after("k", secs(1));
+        item.into_iter().for_each(|it| it.finish(Action::retry()));
+        queue.get().await.unwrap().finish(Action::retry());
+        queue.add("k");
+        assert_eq!(due_in(&queue, "k"), secs(0));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_give_ups_in_quick_succession_space_the_next_add() {
+    for (between, spacing) in [(secs(1), millis(10)), (secs(60), secs(0))] {
+        let mut queue = queue();
+        // More than the queue lists as having given up.
+        queue.extend(0..110);
+        (0..110).for_each(|key| take(&queue, key).finish(Action::give_up()));
+        advance(between).await;
+        for key in [0, 109] {
+            queue.add(key);
+            take(&queue, key).finish(Action::give_up());
+            queue.add(key);
+            assert_eq!(due_in(&queue, key), spacing);
+            queue.remove(&key);
+        }
+    }
+}

@@ -312,3 +312,11 @@ fn depend_on_calls_no_closure_that_may_take_the_handlers_mutex() {
     item.finish(Action::done());
     assert_eq!(queue.stats().ready, 1);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_key_that_stays_in_the_queue_depends_on_nothing_once_its_notifier_is_gone() {
+    let (queue, changes) = (queue(), KeyedNotify::new());
+    run_once(&queue, "vm", &changes, ["net"], Action::requeue_after(secs(60)));
+    drop(changes);
+    assert_eq!((queue.len(), queue.stats().dependents), (1, 0));
+}

@@ -247,3 +247,23 @@ async fn an_action_after_an_error_keeps_its_next_run_and_counts_as_a_failure() {
         .map(|action| action.after_error("").outcome());
     assert_eq!(outcomes, [Outcome::Error, Outcome::GiveUp, Outcome::Overloaded]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_delay_counts_from_the_call_that_began_it() {
+    let queue = builder().keep_times().build().unwrap();
+    queue.add(1);
+    sleep(secs(60)).await;
+    queue.reschedule(1, secs(5));
+    queue.add_after(2, secs(5));
+    for key in [1, 2] {
+        assert_why(&queue, key, Cause::Timer, "delayed for 0ms, due in 5s");
+    }
+}
+
+#[test]
+fn an_adaptive_queue_that_is_only_busy_does_not_blame_the_backend() {
+    let mut queue = builder().adaptive(Adaptive::between(1, 8)).build().unwrap();
+    queue.extend([1, 2]);
+    let _running = take(&queue, 1);
+    assert_eq!(queue.explain(&2).unwrap().cause, Cause::NoWorker);
+}

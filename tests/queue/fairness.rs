@@ -284,3 +284,62 @@ async fn tenants_that_come_and_go_do_not_starve_one_with_a_backlog() {
         queue.abort().await;
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_tenant_pays_for_the_whole_run_of_an_item_though_no_getter_waits() {
+    let mut queue = builder().fair_by(|job: &Job| job.0).build().unwrap();
+    queue.extend(jobs('a', 2).chain(jobs('b', 9)));
+    let mut order = String::new();
+    while let Some(item) = queue.try_get() {
+        order.push(item.key().0);
+        sleep(millis(if item.key().0 == 'a' { 4500 } else { 1000 })).await;
+        item.finish(Action::done());
+    }
+    assert_eq!(order, "abbbbbabbbb");
+}
+
+#[tokio::test(start_paused = true)]
+async fn short_runs_of_a_heavy_tenant_add_up() {
+    let tenants = vec![(200, millis(100)), (200, secs(1))];
+    let times = time_at_work(1, tenants, false, (secs(0), secs(60))).await;
+    assert!(times[0].abs_diff(times[1]) <= secs(2), "{times:?}");
+}
+
+#[test]
+fn a_group_gives_way_when_it_owes_a_hand_out_to_one_level_and_the_queue_to_another() {
+    let queue = builder().group_by(|&key: &char| (key != '-').then_some(()), 1).build().unwrap();
+    let add = |key, priority| queue.add_with(key, AddOptions::new().priority(priority));
+    add('l', Priority::Low);
+    add('-', Priority::High);
+    take(&queue, '-').finish(Action::done());
+    add('n', Priority::Normal);
+    for _ in 0..8 {
+        add('h', Priority::High);
+        take(&queue, 'h').finish(Action::done());
+    }
+    add('h', Priority::High);
+    assert_eq!(finish_all(&queue), ['l', 'n', 'h']);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tenants_runs_that_keep_coming_back_get_nine_workers_for_each_of_its_new_keys() {
+    let mut queue = builder().fair_by(|job: &Job| job.0).build().unwrap();
+    queue.extend(jobs('a', 1000));
+    let runs = serve(&queue, |job, _| async move {
+        sleep(secs(1)).await;
+        for _ in 0..if job.1 < 3 { 1000 } else { 0 } {
+            step_aside(sleep(millis(1))).await;
+            sleep(secs(1)).await;
+        }
+        Action::done()
+    });
+    sleep(secs(200)).await;
+    assert!((18..=24).contains(&runs.all().len()), "{} keys", runs.all().len());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_wait_that_its_share_explains_earns_a_light_tenant_no_run() {
+    let tenants = vec![(1, secs(60)), (20, secs(10))];
+    let times = time_at_work(1, tenants, false, (secs(0), secs(21 * 600))).await;
+    assert!(times[0].abs_diff(secs(600)) <= secs(60), "{times:?}");
+}

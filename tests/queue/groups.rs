@@ -70,7 +70,9 @@ fn a_running_key_stays_in_the_group_that_it_started_in() {
     ["moving", "on 1"].into_iter().for_each(|key| queue.add(key));
     let moving = take(&queue, "moving");
 
+    assert!(!queue.has_left_its_group(&"moving"));
     node.store(2, Ordering::Relaxed);
+    assert!(queue.has_left_its_group(&"moving") && !queue.has_left_its_group(&"on 1"));
     ["moving", "on 2"].into_iter().for_each(|key| queue.add(key));
     let on_2 = take(&queue, "on 2");
     assert!(queue.try_get().is_none());

@@ -6,6 +6,7 @@
 mod support;
 
 mod adaptive;
+mod aging;
 mod aside;
 mod awaiting;
 mod backoff;

@@ -185,3 +185,14 @@ async fn stats_count_each_key_in_one_state() {
     assert_eq!(states, [KeyState::Waiting, KeyState::Running, KeyState::Delayed, KeyState::Ready]);
     assert_eq!(queue.status(&10), None);
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_action_of_a_removed_run_is_ignored_also_if_it_has_stood_aside() {
+    let queue = queue();
+    serve(&queue, |_, _| keylane::step_aside(work(secs(2), Action::requeue_after(secs(60)))));
+    queue.add("k");
+    sleep(secs(1)).await;
+    queue.remove("k");
+    sleep(secs(2)).await;
+    assert!(queue.is_empty());
+}

@@ -303,3 +303,39 @@ async fn a_timer_overtakes_the_line_though_nothing_else_has_read_the_clock() {
         assert_eq!(finish_all(&queue), [0, 1, 2]);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_debounce_pushes_back_no_key_in_a_backlog_of_timers_that_have_run_out() {
+    let mut queue = builder().debounce(secs(3), secs(9)).build().unwrap();
+    queue.extend(0..2000);
+    advance(secs(4)).await;
+    queue.add(1999);
+    assert_eq!(queue.stats().ready, 2000);
+}
+
+#[test]
+fn a_level_keeps_its_count_while_its_group_is_full() {
+    let group = |&key: &u32| (key < 2).then_some(());
+    let queue = builder().concurrency(2).group_by(group, 1).build().unwrap();
+    queue.add_with(0, at(Priority::Low));
+    for _ in 0..3 {
+        // Three keys pass it over, and a fourth goes while it could not.
+        [2, 4, 1, 3].into_iter().for_each(|key| queue.add(key));
+        [2, 4].into_iter().for_each(|key| take(&queue, key).finish(Action::done()));
+        let fills_the_group = take(&queue, 1);
+        take(&queue, 3).finish(Action::done());
+        fills_the_group.finish(Action::done());
+    }
+    queue.add(2);
+    assert_eq!(finish_all(&queue), [0, 2]);
+}
+
+#[test]
+fn a_level_that_is_served_with_no_rival_starts_its_count_again() {
+    let mut queue = queue();
+    queue.extend([100, 101]);
+    for normal in [100, 101] {
+        (0..8).for_each(|key| queue.add_with(key, at(Priority::High)));
+        (0..8).chain([normal]).for_each(|key| take(&queue, key).finish(Action::done()));
+    }
+}

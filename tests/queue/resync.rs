@@ -69,3 +69,13 @@ async fn a_resync_during_a_run_borrows_nothing_from_its_requeue() {
     advance(secs(100)).await;
     assert_eq!(priority(&queue, 0), Priority::Normal);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_second_resync_that_comes_sooner_costs_a_key_no_priority_either() {
+    let queue = builder().seed(1).build().unwrap();
+    queue.add_after(0, secs(100));
+    queue.add_spread([0], secs(50));
+    queue.add_spread([0], secs(0));
+    advance(secs(100)).await;
+    assert_eq!(priority(&queue, 0), Priority::Normal);
+}

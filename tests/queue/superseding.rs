@@ -87,11 +87,17 @@ async fn a_new_intent_forgets_the_failures_of_the_old_one_and_of_its_run() {
 
 #[tokio::test(start_paused = true)]
 async fn what_the_backend_has_asked_for_stays() {
-    let queue = queue();
-    queue.add("vm");
-    take(&queue, "vm").finish(Action::retry_after(secs(30)));
-    queue.add_with("vm", NEW_SPEC);
-    assert_eq!(due_in(&queue, "vm"), secs(30));
+    for during_run in [false, true] {
+        let queue = queue();
+        queue.add("vm");
+        let item = take(&queue, "vm");
+        if during_run {
+            queue.add_with("vm", NEW_SPEC);
+        }
+        item.finish(Action::retry_after(secs(30)));
+        queue.add_with("vm", NEW_SPEC);
+        assert_eq!(due_in(&queue, "vm"), secs(30));
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -112,4 +118,17 @@ async fn a_failing_key_whose_own_events_supersede_does_not_spin() {
         assert!(runs.all().len() < 100, "{} runs at {event_delay:?}", runs.all().len());
         queue.close();
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_between_superseding_adds_does_not_start_their_spacing_anew() {
+    let (queue, mut spacings) = (queue(), Vec::new());
+    for supersedes in [true, true, true, true, false, true, true] {
+        if supersedes {
+            queue.add_with("vm", NEW_SPEC);
+            spacings.push(due_in(&queue, "vm"));
+        }
+        queue.get().await.unwrap().finish(Action::retry());
+    }
+    assert_eq!(spacings, [0, 0, 10, 20, 0, 80].map(millis));
 }
