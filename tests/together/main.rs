@@ -8,15 +8,20 @@ mod support;
 mod budgets;
 mod controller;
 mod explaining;
+mod heartbeats;
 mod liveness;
 mod long_operation;
 mod overloads;
 mod recipes;
+mod slot_endings;
 mod slot_fleet;
 mod slot_holders;
 mod slot_inheritance;
+mod slot_offers;
 mod slot_order;
 mod slot_places;
+mod slot_steps;
+mod slot_tenants;
 mod slots;
 
 proptest::proptest! {

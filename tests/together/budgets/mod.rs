@@ -2,10 +2,13 @@
 
 mod any_load;
 mod inheritance;
+mod lenders;
 mod order;
+mod outages;
 mod several_keys;
 mod stalls;
 mod time_shares;
+mod weights;
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;

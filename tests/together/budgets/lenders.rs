@@ -1,0 +1,47 @@
+//! Whose turn the holder of a lock inherits.
+
+use keylane::KeyedMutex;
+
+use super::*;
+
+/// Behind 1000 keys of its tenant, `('l', 1000)` holds a lock and goes to the throttle after 1 s. `('l', 1001)` and
+/// the quiet `('q', 0)` wait for the lock, the latter for `patience`. Says whether the holder calls within 2 s.
+async fn holder_goes_soon(priority: Priority, patience: Duration) -> bool {
+    let (calls, throttle) = (Calls::new(), Throttle::new(TEN_A_SECOND).unwrap());
+    let (locks, noted) = (Arc::new(KeyedMutex::new()), calls.clone());
+    let queue = serve(fair(), move |key| {
+        let (locks, throttle, calls) = (locks.clone(), throttle.clone(), noted.clone());
+        async move {
+            if key.0 == 'q' {
+                _ = step_aside(timeout(patience, locks.lock(()))).await;
+                return Action::done();
+            }
+            let mut _held = None;
+            if key.1 >= 1000 {
+                _held = Some(step_aside(locks.lock(())).await);
+                step_aside(sleep(secs(1))).await;
+            }
+            step_aside(throttle.acquire(())).await;
+            calls.note(key);
+            Action::done()
+        }
+    });
+    add(&queue, 'l', 1002, priority);
+    line_up().await;
+    add(&queue, 'q', 1, priority);
+    sleep(secs(2)).await;
+    queue.abort().await;
+    calls.all().iter().any(|call| call.0 == ('l', 1000))
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_quiet_tenant_lends_its_turn_at_any_priority() {
+    for priority in [Priority::Low, Priority::Normal, Priority::High] {
+        assert!(holder_goes_soon(priority, secs(60)).await, "{priority:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiter_that_gives_up_takes_its_turn_back_though_others_still_wait() {
+    assert!(!holder_goes_soon(Priority::Normal, millis(500)).await);
+}
