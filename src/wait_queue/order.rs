@@ -105,6 +105,8 @@ pub(crate) struct Order {
     /// None is empty.
     stall_sets: Vec<(StallSet, BTreeSet<Rank>)>,
     by_tenant: BTreeSet<(Priority, Option<TenantKey>, WaiterId)>,
+    /// By the work queue of each waiter's run.
+    by_queue: BTreeSet<(Option<u64>, WaiterId)>,
     /// The sum of the waiters' costs.
     cost: u64,
     /// The waiters that a lower burst can refuse. Every rate admits a cost of 1.
@@ -208,6 +210,7 @@ impl Order {
         );
         let Standing { priority, tenant, .. } = registration.standing;
         self.by_tenant.insert((priority, tenant, waiter_id));
+        self.by_queue.insert((stall_set.queue(), waiter_id));
         self.cost += u64::from(cost);
         self.heavy.extend((cost > 1).then_some((cost, waiter_id)));
         self.watchers.extend((state == WaitState::Next).then_some(waiter_id));
@@ -304,6 +307,8 @@ impl Order {
             .iter()
             .flat_map(|(stall_set, ranks)| ranks.iter().map(move |it| (stall_set, it)));
         assert_eq!(filed.clone().count(), self.waiters.len(), "a waiter is not in one stall set");
+        let by_queue = self.waiters.iter().map(|(&id, waiter)| (waiter.stall_set.queue(), id));
+        assert_eq!(self.by_queue, by_queue.collect(), "a waiter is not under its work queue");
         for (stall_set, rank) in filed {
             let waiter = &self.waiters[&rank.place];
             assert_eq!(
@@ -480,8 +485,8 @@ impl Order {
     /// request for several keys has its tag from another wait queue, and others of a waiter's priority may take
     /// that priority's turns while it has no worker.
     fn bound_age(&mut self, served: &Registration, deferred: &mut Deferred) {
-        let Some((&waiter_id, oldest)) = self.waiters.first_key_value() else { return };
-        let oldest = oldest.registration;
+        let Some(oldest) = self.next_to_age() else { return };
+        let waiter_id = oldest.rank.place;
         if served.rank.place < waiter_id {
             return;
         }
@@ -491,9 +496,20 @@ impl Order {
         let before = self.oldest_passed_over.filter(|it| it.0 == waiter_id).map_or(0.0, |it| it.1);
         let turns = before + turn.min(1.0);
         self.oldest_passed_over = Some((waiter_id, turns));
-        if turns >= self.ranks.tenants() as f64 * ROUNDS_OF_PATIENCE && !oldest.rank.is_overdue() {
+        if turns >= self.ranks.tenants() as f64 * ROUNDS_OF_PATIENCE {
             self.promote(waiter_id, deferred);
         }
+    }
+
+    /// The oldest waiter of the work queues whose oldest is not overdue yet. One that is may stay for as long as
+    /// its queue is paused, and must not leave the other queues' waiters without a bound meanwhile.
+    fn next_to_age(&self) -> Option<Registration> {
+        let oldest = self.stall_sets.iter().filter_map(|(stall_set, _)| {
+            let (_, waiter_id) =
+                self.by_queue.range((stall_set.queue(), WaiterId::MIN)..).next()?;
+            Some(self.waiters[waiter_id].registration)
+        });
+        oldest.filter(|it| !it.rank.is_overdue()).min_by_key(|it| it.rank.place)
     }
 
     fn promote(&mut self, waiter_id: WaiterId, deferred: &mut Deferred) {
@@ -531,6 +547,7 @@ impl Order {
         self.heavy.remove(&(waiter.cost, waiter_id));
         let Standing { priority, tenant, .. } = waiter.registration.standing;
         self.by_tenant.remove(&(priority, tenant, waiter_id));
+        self.by_queue.remove(&(waiter.stall_set.queue(), waiter_id));
         self.watchers.retain(|&watcher| watcher != waiter_id);
         if let Some(run) = waiter.run.as_ref().map(RunLink::address) {
             self.followed.remove(run, waiter_id);

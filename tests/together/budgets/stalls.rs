@@ -259,3 +259,30 @@ async fn a_run_does_not_time_out_while_a_throttle_has_it_keep_its_worker() {
     assert_eq!(queue.stats().aside, 0);
     assert_eq!(waiter.await.unwrap().outcome, keylane::Outcome::Done);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_paused_queues_older_waiter_lets_no_other_queues_starve() {
+    let throttle = Throttle::new(Rate::window(1, millis(100))).unwrap();
+    throttle.try_acquire(()).unwrap();
+    let [paused, idle, busy] = [1, 8, 1].map(|count| {
+        let throttle = throttle.clone();
+        serve(workers(count), move |key| {
+            let throttle = throttle.clone();
+            async move {
+                step_aside(throttle.acquire(())).await;
+                sleep(millis(100)).await;
+                if key.0 == 'w' { Action::done() } else { Action::requeue() }
+            }
+        })
+    });
+    paused.add(('w', 0));
+    sleep(millis(1)).await;
+    paused.pause();
+    // The idle queue takes every turn that `Low` gets while the busy one has no worker.
+    add(&idle, 'e', 4, Priority::Low);
+    add(&busy, 'e', 2, Priority::Normal);
+    sleep(secs(2)).await;
+    add(&busy, 'w', 1, Priority::Low);
+    sleep(secs(10)).await;
+    assert!(busy.status(&('w', 0)).is_none(), "{:?}", busy.explain(&('w', 0)));
+}
