@@ -65,16 +65,21 @@ fn a_limit_keeps_nothing_of_the_runs_that_have_held_its_slots() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_key_that_was_removed_during_its_run_comes_back_with_no_claim_as_a_holder() {
-    let (queue, limit) = (WorkQueue::new(), shared(ProvisioningLimit::new(1)));
-    queue.add(0_u32);
-    let work = queue.run(|key| {
-        assert!(limit.try_admit(key) && queue.remove(&key));
-        ready(Action::done())
-    });
-    _ = timeout(secs(1), work).await;
-    queue.add(0);
-    assert_eq!(queue.status(&0).unwrap().priority, Priority::Normal);
+async fn an_add_puts_a_holder_ahead_unless_its_key_was_removed_during_its_run() {
+    for (is_removed, priority) in [(false, Priority::High), (true, Priority::Normal)] {
+        let (queue, limit) = (WorkQueue::new(), ProvisioningLimit::new(1));
+        queue.add(0_u32);
+        let work = queue.run(|key| {
+            assert!(limit.try_admit(key));
+            if is_removed {
+                queue.remove(&key);
+            }
+            ready(Action::done())
+        });
+        _ = timeout(secs(1), work).await;
+        queue.add(0);
+        assert_eq!(queue.status(&0).unwrap().priority, priority);
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -87,4 +92,21 @@ async fn a_run_that_drops_its_only_ticket_gives_its_place_up_at_once() {
     }));
     _ = timeout(secs(1), &mut work).await;
     assert_eq!((queue.stats().running, limit.waiting()), (1, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_queue_forgets_a_key_that_has_left_once_its_slot_is_released() {
+    let (queue, limit) = (WorkQueue::new(), ProvisioningLimit::new(1));
+    let name = Arc::new(0_u32);
+    queue.add(name.clone());
+    drop(queue.drain());
+    queue
+        .run(|key| ready(limit.admit(*key).map_or_else(Action::wait_for, |()| Action::done())))
+        .await;
+    limit.release(&0);
+    for _ in 0..30 {
+        sleep(secs(1)).await;
+        queue.stats();
+    }
+    assert_eq!(Arc::strong_count(&name), 1);
 }

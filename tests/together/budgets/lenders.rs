@@ -1,4 +1,4 @@
-//! Whose turn the holder of a lock inherits.
+//! Whose turn a run inherits.
 
 use keylane::KeyedMutex;
 
@@ -44,4 +44,26 @@ async fn a_quiet_tenant_lends_its_turn_at_any_priority() {
 #[tokio::test(start_paused = true)]
 async fn a_waiter_that_gives_up_takes_its_turn_back_though_others_still_wait() {
     assert!(!holder_goes_soon(Priority::Normal, millis(500)).await);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_run_inherits_from_a_quiet_tenant_that_was_in_its_group_before_it_began_to_wait() {
+    let (calls, throttle) = (Calls::new(), Throttle::new(TEN_A_SECOND).unwrap());
+    let (noted, group) = (calls.clone(), |key: &Key| (key.0 == 'q' || key.1 >= 1000).then_some(()));
+    let queue = serve(fair().group_by(group, 1), move |key| {
+        let (throttle, calls) = (throttle.clone(), noted.clone());
+        async move {
+            if key == ('l', 1000) {
+                sleep(secs(1)).await;
+            }
+            step_aside(throttle.acquire(())).await;
+            calls.note(key);
+            Action::done()
+        }
+    });
+    add(&queue, 'l', 1002, Priority::Normal);
+    line_up().await;
+    queue.add(('q', 0));
+    sleep(secs(2)).await;
+    assert!(calls.all().iter().any(|call| call.0 == ('l', 1000)));
 }
