@@ -157,7 +157,10 @@ struct State {
     loans: WaitList<Standing>,
     /// The wakers of the combinators that its waits are inside of. A poll of the run alone would not reach them.
     combinators: WaitList<Arc<Waker>>,
-    subscribers: WaitList<(Waker, Interest)>,
+    /// Each with whether it stands for a place in a limit's line.
+    subscribers: WaitList<(Waker, bool)>,
+    /// Apart from those, since a wide fan-out has many subscribers and changes its worker often.
+    worker_subscribers: WaitList<Waker>,
     places: usize,
     hold: Weak<()>,
     site: WaitSite,
@@ -169,21 +172,7 @@ struct State {
     superseded: Option<Arc<Signal>>,
 }
 
-/// What a subscriber is woken for.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Interest {
-    Status,
-    /// The same, for a place in a limit's line.
-    Place,
-    Worker,
-}
-
 impl State {
-    fn notify(&self, is_told: impl Fn(Interest) -> bool, wakeups: &mut Wakeups) {
-        let subscribers = self.subscribers.iter().filter(|(_, interest)| is_told(*interest));
-        subscribers.for_each(|(waker, _)| wakeups.push(waker.clone()));
-    }
-
     fn standing(&self, origin: &Origin) -> Standing {
         let priority = self.loans.iter().fold(self.priority, |it, loan| it.max(loan.priority));
         let better = |best, &loan: &Standing| if loan.is_better_than(best) { loan } else { best };
@@ -233,24 +222,26 @@ impl RunLink {
     /// Has `waker` woken after each later change of the status, other than back to `Running`. Read the
     /// status after this call, so that no change is missed.
     pub(crate) fn watch(&self, waker: Waker) -> Subscription {
-        self.subscribe(waker, Interest::Status)
+        self.subscribe(waker, false)
     }
 
     /// As `watch`, for a place in a limit's line. If the run parks its key, or the key was parked before,
     /// the queue keeps this link until a later run ends without failing, or the key leaves.
     pub(crate) fn watch_for_place(&self, waker: Waker) -> Subscription {
-        self.subscribe(waker, Interest::Place)
+        self.subscribe(waker, true)
     }
 
     /// Has `waker` woken whenever the run lends its worker, or gets one back.
     pub(crate) fn watch_worker(&self, waker: Waker) -> Subscription {
-        self.subscribe(waker, Interest::Worker)
+        let id = self.0.1.lock().worker_subscribers.push_back(waker);
+        Subscription { link: self.clone(), id, is_for_worker: true }
     }
 
-    fn subscribe(&self, waker: Waker, interest: Interest) -> Subscription {
+    fn subscribe(&self, waker: Waker, is_place: bool) -> Subscription {
         let mut state = self.0.1.lock();
-        state.places += usize::from(interest == Interest::Place);
-        Subscription { link: self.clone(), id: state.subscribers.push_back((waker, interest)) }
+        state.places += usize::from(is_place);
+        let id = state.subscribers.push_back((waker, is_place));
+        Subscription { link: self.clone(), id, is_for_worker: false }
     }
 
     pub(crate) fn has_timed_out(&self) -> bool {
@@ -348,6 +339,7 @@ impl Wake for Raised {
 pub(crate) struct Subscription {
     link: RunLink,
     id: WaiterId,
+    is_for_worker: bool,
 }
 
 impl Subscription {
@@ -360,8 +352,12 @@ impl Drop for Subscription {
     fn drop(&mut self) {
         let _subscriber;
         let mut state = self.link.0.1.lock();
-        _subscriber = state.subscribers.remove(self.id);
-        state.places -= usize::from(matches!(_subscriber, Some((_, Interest::Place))));
+        _subscriber = if self.is_for_worker {
+            state.worker_subscribers.remove(self.id).map(|waker| (waker, false))
+        } else {
+            state.subscribers.remove(self.id)
+        };
+        state.places -= usize::from(matches!(_subscriber, Some((_, true))));
     }
 }
 
@@ -377,6 +373,7 @@ impl RunLink {
             loans: WaitList::default(),
             combinators: WaitList::default(),
             subscribers: WaitList::default(),
+            worker_subscribers: WaitList::default(),
             places: 0,
             hold,
             site: WaitSite::default(),
@@ -409,7 +406,7 @@ impl RunLink {
         let mut state = self.0.1.lock();
         state.has_parked |= status == Status::Parked;
         if replace(&mut state.status, status) != status && status != Status::Running {
-            state.notify(|interest| interest != Interest::Worker, wakeups);
+            state.subscribers.iter().for_each(|(waker, _)| wakeups.push(waker.clone()));
         }
     }
 
@@ -418,7 +415,7 @@ impl RunLink {
         let mut state = self.0.1.lock();
         let was_suspended = replace(&mut state.worker, worker) == WorkerState::Suspended;
         if was_suspended != (worker == WorkerState::Suspended) {
-            state.notify(|interest| interest == Interest::Worker, wakeups);
+            state.worker_subscribers.iter().for_each(|waker| wakeups.push(waker.clone()));
         }
         state.is_woken
     }

@@ -62,12 +62,12 @@ impl PassedOver {
     }
 
     /// As `serve`, but a level that cannot go now keeps its count. Otherwise one whose group is often full
-    /// would begin anew each time.
+    /// would begin anew each time. It stays short of the bound, which two levels must not reach together.
     #[cfg(feature = "queue")]
     #[inline]
     pub(crate) fn serve_keeping_counts(&mut self, served: Priority, waiting: [bool; 3]) {
         for (times, is_waiting) in self.0.iter_mut().zip(waiting) {
-            *times = times.saturating_add(is_waiting.into());
+            *times = if is_waiting { times.saturating_add(1) } else { (PATIENCE - 1).min(*times) };
         }
         self.0[served as usize] = 0;
     }

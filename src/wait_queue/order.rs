@@ -162,7 +162,10 @@ impl Order {
         self.stall_sets.iter().all(|(stall_set, ranks)| {
             let first = self.first_of(ranks);
             let is_ahead = first.registration.rank < registration.rank;
-            !is_ahead || (*stall_set != own && !first.can_go_on())
+            // If it stood behind a blocked waiter of its own run, each poll could wake the run anew.
+            let is_blocked_sibling = first.state == WaitState::Blocked
+                && first.run.as_ref().zip(run).is_some_and(|(its, own)| its.is(own));
+            !is_ahead || is_blocked_sibling || (*stall_set != own && !first.can_go_on())
         })
     }
 
@@ -182,7 +185,11 @@ impl Order {
         let (waiter_id, stall_set, was_overtaken) =
             (registration.rank.place, StallSet::of(run), self.was_overtaken(registration));
         self.remove(waiter_id, deferred);
-        if let Some(run) = run.filter(|run| state == WaitState::Blocked || run.has_combinators()) {
+        // A waiter that has set its alarm is polled again before anything could idle.
+        let has_alarm = state == WaitState::Next && !self.is_full;
+        let needs_following =
+            |run: &&RunLink| state == WaitState::Blocked || (!has_alarm && run.has_combinators());
+        if let Some(run) = run.filter(needs_following) {
             let news = || OnNews(self.this.clone(), News::WorkerChanged(run.address()));
             self.followed.insert(run, waiter_id, || Arc::new(news()).into());
         }

@@ -4,7 +4,7 @@ use std::future::pending;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use keylane::{Action, AddOptions, Priority, WorkQueue, step_aside};
+use keylane::{Action, AddOptions, KeyState, Priority, WorkQueue, step_aside};
 use tokio::time::{Instant, sleep};
 
 use crate::harness::*;
@@ -169,6 +169,16 @@ async fn slow_runs_of_one_tenant_do_not_fill_the_workers() {
         }
         assert!(start.elapsed() < secs(120), "{:?} at {concurrency}", start.elapsed());
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tenant_whose_runs_all_hang_gets_one_worker_beyond_its_share() {
+    let mut queue = builder().concurrency(8).fair_by(|job: &Job| job.0).build().unwrap();
+    queue.extend(jobs('q', 50).chain(jobs('h', 50)));
+    serve(&queue, |job, _| work(secs(if job.0 == 'h' { 1 << 20 } else { 5 }), Action::requeue()));
+    sleep(secs(3 * 3600)).await;
+    let is_running = |job: &Job| queue.status(job).unwrap().state == KeyState::Running;
+    assert_eq!(jobs('h', 50).filter(is_running).count(), 5);
 }
 
 /// Plays tenants that always have a backlog, each with a weight and the time of its runs. Returns the workers'

@@ -104,6 +104,20 @@ async fn each_action_sets_the_priority_of_the_next_run() {
 }
 
 #[test]
+fn a_level_that_comes_back_does_not_make_another_wait_longer() {
+    let queue = queue();
+    let next = |count| (0..count).for_each(|_| queue.try_get().unwrap().finish(Action::done()));
+    (100..200).for_each(|key| queue.add_with(key, at(Priority::High)));
+    queue.add_with(0, at(Priority::Low));
+    next(9);
+    queue.remove(&0);
+    queue.add(1);
+    next(9);
+    queue.add_with(2, at(Priority::Low));
+    take(&queue, 1).finish(Action::done());
+}
+
+#[test]
 fn advance_keeps_the_place_and_requeue_gives_it_up() {
     let queue = queue();
     ["a", "b"].into_iter().for_each(|key| queue.add(key));

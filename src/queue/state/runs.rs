@@ -45,7 +45,7 @@ impl<K: Clone> State<K> {
             return None;
         }
         let is_full = self.is_full();
-        let contest = self.order.contest(&self.keys, true);
+        let contest = self.order.contest(&self.keys, true, is_full);
         if contest.is_some_and(|contest| contest.woken.is_some()) || self.is_kept_from(id) {
             return None;
         }

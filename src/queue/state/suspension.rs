@@ -198,7 +198,9 @@ impl<K> State<K> {
                 now.has_reached(allowed)
             };
             self.rouse_dormant(could_start);
-            let Some(contest) = self.order.contest(&self.keys, could_start) else { return };
+            let Some(contest) = self.order.contest(&self.keys, could_start, is_full) else {
+                return;
+            };
             let Some(run) = contest.woken else { return };
             let &Run { level, tenant, .. } = self.keys.run(run).1;
             if has_taker && self.is_worker_kept(level, tenant) {
@@ -219,7 +221,9 @@ impl<K> State<K> {
 
     /// Whether the next free worker is a new key's, given that one could start.
     pub(super) fn new_key_goes_first(&mut self) -> bool {
-        self.order.contest(&self.keys, true).is_none_or(|contest| contest.woken.is_none())
+        self.order
+            .contest(&self.keys, true, self.is_full())
+            .is_none_or(|contest| contest.woken.is_none())
     }
 
     pub(super) fn may_overflow(&self) -> bool {

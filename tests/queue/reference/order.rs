@@ -160,7 +160,9 @@ impl Order {
         let spends_turn = self.level(line) == Some(next.level);
         // Only its turn clears the queue's count of a level.
         let waiting = levels(line, |it| it.has_room);
-        (0..3).for_each(|level| self.passed_over.0[level] += u32::from(waiting[level]));
+        for (times, is_waiting) in self.passed_over.0.iter_mut().zip(waiting) {
+            *times = if is_waiting { *times + 1 } else { 8.min(*times) };
+        }
         self.passed_over.0[next.level] = 0;
         if let Some(group) = next.group {
             let Group { passed_over, visits } = self.groups.entry(group).or_default();

@@ -154,3 +154,16 @@ fn no_worker_is_kept_at_one_priority_for_a_run_that_waits_at_another() {
     let objects = [&[Object { tenant: 1, weight: 1, ..busy(Low) }][..], &[slow; 4], &[quick; 4]];
     check(Setup { slots: 1, has_zones: true, ..queue(1, QueueSetup::FAIR) }, &objects.concat());
 }
+
+#[test]
+fn a_run_that_finds_its_budget_taken_whenever_it_is_the_overflow_run_gets_a_worker_of_its_own() {
+    let adaptive = |object| Object { is_adaptive: true, ..object };
+    check(
+        Setup::default(),
+        &[
+            adaptive(Object { fan_out: FanOut::JoinAll, lock: None, ..busy(Normal) }),
+            adaptive(Object { arrival: 1, ..broken(Low) }),
+            corrected(Low, Need::InRun),
+        ],
+    );
+}

@@ -174,6 +174,7 @@ fn assert_work_is_linear(world: &World) {
     let allowed = sum(|it| it.failed + it.runs_lost + RUNS_FOR_EACH_KEY);
     assert!(runs <= allowed, "{runs} runs for {} keys", finite.clone().count());
     // The other keys' awaits are in the sum, and pay for what they cause.
+    // A key overtakes those of a lower priority, and at `High` also those that have inherited that.
     let lowest = finite.clone().map(|(_, it)| it.priority).min().unwrap_or(Priority::High);
     let overtakes = |it: &Object| {
         it.role.is_endless()

@@ -176,14 +176,21 @@ impl World {
         earlier.filter(|&it| !self.objects[it].role.is_endless() && !self.may_be_stuck(it))
     }
 
-    /// Whether handlers that hang for good can fill the key's group.
+    /// Whether handlers that hang for good can fill the key's group, or starve a key that it may wait for.
     pub fn may_be_stuck(&self, key: usize) -> bool {
-        let (object, settings) = (self.objects[key], self.settings_of(key));
-        let endless = self.objects.iter().take_while(|other| other.role.is_endless());
-        let hung = endless.filter(|it| it.role == Role::HangsForEver && it.queue == object.queue);
+        let hung_in = |queue: usize| {
+            let endless = self.objects.iter().take_while(|other| other.role.is_endless());
+            let is_for_good = !self.setup.queues[queue].times_out();
+            endless
+                .filter(move |it| is_for_good && it.role == Role::HangsForEver && it.queue == queue)
+        };
+        let object = self.objects[key];
         let fills_group = self.group_of(key).is_some_and(|(_, limit)| {
-            hung.filter(|other| other.group == object.group).count() >= limit
+            hung_in(object.queue).filter(|other| other.group == object.group).count() >= limit
         });
-        !settings.times_out() && fills_group
+        // A tenant whose hung run uses up its share gets one worker more. If that hangs too, it gets no other.
+        let spends_share =
+            |queue: usize| self.setup.queues[queue].is_fair() && hung_in(queue).count() > 1;
+        fills_group || (0..2).any(spends_share)
     }
 }

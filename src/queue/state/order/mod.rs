@@ -36,6 +36,8 @@ pub(super) struct Choice {
     waiting: [bool; 3],
     /// The tenant that the key's group has visited for this hand-out.
     visited: Option<TenantId>,
+    /// It is not the first key of the tenant at the front.
+    is_rescued: bool,
 }
 
 /// Who gets the next worker while runs are woken.
@@ -48,6 +50,8 @@ pub(super) struct Contest {
     waiting: [bool; 3],
     has_new_key: bool,
     is_rescue: bool,
+    /// It is for the one run above the concurrency.
+    is_overflow: bool,
 }
 
 #[derive(Default)]
@@ -59,8 +63,9 @@ pub(super) struct Order {
     /// is due before its entry here is.
     reopening: [BTreeSet<(TenantRank, GroupId)>; 3],
     passed_over: PassedOver,
-    /// As `passed_over`, among new keys and woken runs together.
-    passed_over_in_contests: PassedOver,
+    /// As `passed_over`, among new keys and woken runs together. The overflow run has a count of its own, since
+    /// a run that only ever got that turn could find its budget taken by the blocked runs each time.
+    passed_over_in_contests: [PassedOver; 2],
     /// For each priority, the repeated returns that have gone ahead of a new key since the last one.
     repeated_returns: [u8; 3],
     /// For each priority, the tenant that was rescued last, and the contests since.
@@ -118,7 +123,7 @@ impl Order {
         let plain = keys.first_in(WaitQueueId::plain(level));
         let is_older = |front: &Front| plain.is_none_or(|id| front.oldest < keys[id].seq);
         let Some(front) = fronts[level as usize].filter(is_older) else {
-            return Some(Choice { id: plain?, waiting, visited: None });
+            return Some(Choice { id: plain?, waiting, visited: None, is_rescued: false });
         };
 
         // If the queue and the group each owe this hand-out to a level, the group gives way once.
@@ -132,11 +137,12 @@ impl Order {
         let visit = visit.and_then(|level| group.next_to_visit(level));
         let rescued = visit.filter(|&(tenant, queue)| {
             starved.is_some()
-                || self.rotation.has_overdue_key(level, tenant)
+                || self.rotation.is_overdue(level, tenant, Need::NewKey)
                 || queue.oldest.max(queue.served_after) < self.rotation.newest_served(level, tenant)
         });
-        let id = keys.first_in(rescued.map_or(front.queue, |(_, queue)| queue.queue))?;
-        Some(Choice { id, waiting, visited: visit.map(|(tenant, _)| tenant) })
+        let queue = rescued.map_or(front.queue, |(_, queue)| queue.queue);
+        let (visited, is_rescued) = (visit.map(|(tenant, _)| tenant), queue != front.queue);
+        Some(Choice { id: keys.first_in(queue)?, waiting, visited, is_rescued })
     }
 
     /// `None` unless a run is woken. Woken runs and new keys share one order, by priority and then by
@@ -146,14 +152,20 @@ impl Order {
         &mut self,
         keys: &Store<K, R>,
         could_start: bool,
+        is_overflow: bool,
     ) -> Option<Contest> {
-        if self.rotation.has_woken() { self.hold_contest(keys, could_start) } else { None }
+        if self.rotation.has_woken() {
+            self.hold_contest(keys, could_start, is_overflow)
+        } else {
+            None
+        }
     }
 
     fn hold_contest<K, R: Copy>(
         &mut self,
         keys: &Store<K, R>,
         could_start: bool,
+        is_overflow: bool,
     ) -> Option<Contest> {
         let plain = keys.plain_queues_in_use();
         // For each level, the first new key's usage and the first woken run.
@@ -163,7 +175,7 @@ impl Order {
             (open.map(|front| front.rank.usage).or(plain), self.rotation.first_woken(level))
         });
         let waiting = firsts.map(|(new, woken)| new.is_some() || woken.is_some());
-        let level = self.passed_over_in_contests.choose(waiting)?;
+        let level = self.passed_over_in_contests[usize::from(is_overflow)].choose(waiting)?;
         let (new, woken) = firsts[level as usize];
         // Other tenants' new keys reset the level's count, so a tenant's own keys need one too.
         let of_tenant = woken.map_or(0, |(_, it, _)| self.rotation.repeated_returns(level, it));
@@ -176,7 +188,15 @@ impl Order {
             .flatten();
         let (tenant, woken) = rescued.or(woken.map(|(_, tenant, run)| (tenant, run))).unzip();
         let (tenant, is_rescue) = (tenant.unwrap_or(NO_LABEL), rescued.is_some());
-        Some(Contest { woken, level, tenant, waiting, has_new_key: new.is_some(), is_rescue })
+        Some(Contest {
+            woken,
+            level,
+            tenant,
+            waiting,
+            has_new_key: new.is_some(),
+            is_rescue,
+            is_overflow,
+        })
     }
 
     /// Counts the hand-out that a contest has decided. `is_repeat` if its run has come back before.
@@ -184,10 +204,11 @@ impl Order {
     /// A woken run counts as a key with the `next_seq`: its tenant's keys in full groups are overtaken by it,
     /// or they would get no visit while it keeps coming back.
     pub(super) fn settle_contest(&mut self, contest: Contest, is_repeat: bool, next_seq: Seq) {
-        let Contest { woken, level, tenant, waiting, has_new_key, is_rescue } = contest;
+        let Contest { woken, level, tenant, waiting, has_new_key, is_rescue, is_overflow } =
+            contest;
         let rescue = &mut self.rescues[level as usize];
         *rescue = if is_rescue { (tenant, 0) } else { (rescue.0, rescue.1.saturating_add(1)) };
-        self.passed_over_in_contests.serve(level, waiting);
+        self.passed_over_in_contests[usize::from(is_overflow)].serve(level, waiting);
         let repeats = &mut self.repeated_returns[level as usize];
         *repeats = if woken.is_some() && has_new_key {
             repeats.saturating_add(is_repeat.into())
@@ -198,7 +219,8 @@ impl Order {
             let repeats = self.rotation.repeated_returns(level, tenant);
             let repeats = repeats.saturating_add(is_repeat.into());
             self.rotation.set_repeated_returns(level, tenant, repeats);
-            self.rotation.spend_turn(level, tenant, Need::WokenRun, next_seq);
+            self.rotation.spend_turn(level, tenant, next_seq);
+            self.rotation.note_served(level, tenant, Need::WokenRun, !is_overflow);
         }
     }
 
@@ -215,7 +237,8 @@ impl Order {
             self.rotation.set_repeated_returns(level, tenant, 0);
         }
         if spends_turn {
-            self.rotation.spend_turn(level, tenant, Need::NewKey, keys[choice.id].seq);
+            self.rotation.spend_turn(level, tenant, keys[choice.id].seq);
+            self.rotation.note_served(level, tenant, Need::NewKey, !choice.is_rescued);
         }
         if group != NO_LABEL {
             let newest_served = self.rotation.newest_served(level, tenant);

@@ -3,6 +3,9 @@
 //! Shares alone can starve. A hung run uses up its tenant's share for ever, and a rival that waits for a slot
 //! is never charged. So the rotation looks at every tenant now and then. One that has gone without for far
 //! longer than its share explains is *overdue*, and goes first once. It is charged for that as usual.
+//!
+//! Runs that hang must not come to fill the workers this way. So of the tenants that already have a worker,
+//! only one at a time gets an extra one.
 
 use std::time::Duration;
 
@@ -23,7 +26,20 @@ pub(super) enum Age {
     Served,
     /// Since the look at this time of the rotation's clock.
     Waiting(u64),
-    Overdue,
+    Overdue(u64),
+}
+
+impl Age {
+    fn overdue_since(self) -> Option<u64> {
+        if let Self::Overdue(since) = self { Some(since) } else { None }
+    }
+}
+
+/// A worker that an overdue tenant has been given beside those that it `had`.
+#[derive(Clone, Copy)]
+pub(super) struct ExtraWorker {
+    tenant: TenantId,
+    had: u64,
 }
 
 impl Share {
@@ -35,13 +51,13 @@ impl Share {
     }
 
     fn competes(&self) -> bool {
-        self.usage.is_at_work() || Need::ALL.into_iter().any(|need| self.wants(need))
+        self.usage.workers() > 0 || Need::ALL.into_iter().any(|need| self.wants(need))
     }
 
     /// In nanoseconds. `all` is the weight of every tenant that competes.
     fn patience(&self, weight: u32, all: u64) -> u128 {
         let round = self.usage.estimate().as_nanos() * u128::from(all) / u128::from(weight.max(1));
-        (ROUNDS * round).max(PERIOD.as_nanos() << self.times_overdue)
+        (ROUNDS * round).max(PERIOD.as_nanos())
     }
 }
 
@@ -62,28 +78,32 @@ impl Rotation {
         let shares =
             self.tenants.iter().map(|(id, it)| (id, it.weight, &it.shares[level as usize]));
         let rivals = shares.filter(|(id, _, share)| *id != NO_LABEL && share.competes());
-        let mut rivals = Vec::from_iter(rivals.map(|(id, weight, share)| (share.rank, id, weight)));
-        rivals.sort_unstable();
+        let rivals = Vec::from_iter(rivals.map(|(id, weight, share)| (share.rank, id, weight)));
         let all = rivals.iter().map(|&(.., weight)| u64::from(weight.max(1))).sum();
 
-        let overdue = &mut self.levels[level as usize].overdue;
-        *overdue = Default::default();
-        for (_, tenant, weight) in rivals.into_iter().rev() {
+        let mut overdue = [Vec::new(), Vec::new()];
+        for (rank, tenant, weight) in rivals {
             let share = &mut self.tenants[tenant].shares[level as usize];
             let patience = share.patience(weight, all);
             for need in Need::ALL {
-                share.ages[need as usize] = match share.ages[need as usize] {
+                let age = match share.ages[need as usize] {
                     _ if !share.wants(need) => Age::Served,
                     Age::Served => Age::Waiting(self.clock),
-                    age @ Age::Waiting(since) if u128::from(self.clock - since) < patience => age,
-                    Age::Waiting(_) | Age::Overdue => {
-                        overdue[need as usize].push(tenant);
-                        Age::Overdue
+                    Age::Waiting(since) if u128::from(self.clock - since) >= patience => {
+                        Age::Overdue(since)
                     }
+                    age => age,
                 };
+                share.ages[need as usize] = age;
+                overdue[need as usize].extend(age.overdue_since().map(|it| (it, rank, tenant)));
             }
         }
-        overdue.iter().any(|tenants| !tenants.is_empty())
+        let has_any = overdue.iter().any(|tenants| !tenants.is_empty());
+        self.levels[level as usize].overdue = overdue.map(|mut tenants| {
+            tenants.sort_unstable();
+            tenants.into_iter().rev().map(|(.., tenant)| tenant).collect()
+        });
+        has_any
     }
 
     /// The first overdue tenant that could use a worker now. One whose keys are in full groups is left to
@@ -92,30 +112,51 @@ impl Rotation {
     pub(super) fn first_overdue(&mut self, level: Priority, need: Need) -> Option<TenantId> {
         loop {
             let &tenant = self.levels[level as usize].overdue[need as usize].last()?;
-            if self.tenants.contains(tenant) {
-                let share = self.share(level, tenant);
-                if share.ages[need as usize] == Age::Overdue && share.needs()[need as usize] {
-                    return Some(tenant);
-                }
+            if self.tenants.contains(tenant)
+                && self.is_overdue(level, tenant, need)
+                && self.share(level, tenant).needs()[need as usize]
+            {
+                return Some(tenant);
             }
             self.levels[level as usize].overdue[need as usize].pop();
         }
     }
 
-    pub(in crate::queue::state::order) fn has_overdue_key(
+    pub(in crate::queue::state::order) fn is_overdue(
         &self,
         level: Priority,
         tenant: TenantId,
+        need: Need,
     ) -> bool {
-        self.share(level, tenant).ages[Need::NewKey as usize] == Age::Overdue
+        let share = self.share(level, tenant);
+        share.ages[need as usize].overdue_since().is_some()
+            && (share.usage.workers() == 0 || self.levels[level as usize].extra_worker.is_none())
+    }
+
+    /// For a hand-out. One that is not `in_turn` may have left the tenant's oldest need as it was.
+    #[inline]
+    pub(in crate::queue::state::order) fn note_served(
+        &mut self,
+        level: Priority,
+        tenant: TenantId,
+        need: Need,
+        in_turn: bool,
+    ) {
+        let share = &mut self.tenants[tenant].shares[level as usize];
+        let (age, had) = (&mut share.ages[need as usize], share.usage.workers());
+        let is_overdue = age.overdue_since().is_some();
+        if is_overdue || in_turn {
+            *age = Age::Served;
+        }
+        if is_overdue && had > 0 {
+            self.levels[level as usize].extra_worker.get_or_insert(ExtraWorker { tenant, had });
+        }
     }
 }
 
-impl Share {
-    #[inline]
-    pub(super) fn note_served(&mut self, need: Need) {
-        if std::mem::take(&mut self.ages[need as usize]) == Age::Overdue {
-            self.times_overdue = (self.times_overdue + 1).min(32);
-        }
+impl ExtraWorker {
+    /// For a tenant that has given a worker up, and has so many left.
+    pub(super) fn is_returned_by(self, tenant: TenantId, workers: u64) -> bool {
+        self.tenant == tenant && workers <= self.had
     }
 }

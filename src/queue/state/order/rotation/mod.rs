@@ -11,7 +11,7 @@ mod usage;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use self::aging::Age;
+use self::aging::{Age, ExtraWorker};
 use self::anticipation::Anticipation;
 use self::usage::Usage;
 use super::front_map::FrontMap;
@@ -77,9 +77,6 @@ struct Share {
     repeated_returns: u8,
     /// For each need.
     ages: [Age; 2],
-    /// How often it has been served as overdue since it last gave up a worker. Each time doubles its patience,
-    /// or runs that take hours would come to fill the workers.
-    times_overdue: u8,
 }
 
 impl Share {
@@ -107,6 +104,7 @@ struct Level {
     ranking: [FrontMap<TenantRank, TenantId>; 2],
     /// For each need, those that were overdue at the last look, the first of them last.
     overdue: [Vec<TenantId>; 2],
+    extra_worker: Option<ExtraWorker>,
     /// The most that a tenant at the front has spent. A tenant that comes back is moved up
     /// towards it, so it saves nothing up while it cannot use a worker.
     floor: u64,
@@ -256,7 +254,7 @@ impl Rotation {
                 let is_at_budget = share.runs_at_budgets > 0;
                 let owed = if is_at_budget { 2 * usage::of(level.longest_run, 1) } else { 0 };
                 // A run that has a worker and a link may be on its way to a budget, or keep its worker at one.
-                let is_held_up = is_at_budget || (share.usage.is_at_work() && shared.links() > 0);
+                let is_held_up = is_at_budget || (share.usage.workers() > 0 && shared.links() > 0);
                 let floor = if share.usage.is_new() { level.entry } else { level.floor };
                 share.usage.forfeit(floor.saturating_sub(owed), is_held_up.then_some(self.work));
             }
@@ -375,12 +373,12 @@ impl Rotation {
     ) {
         self.workers = if is_taken { self.workers + 1 } else { self.workers - 1 };
         let took = took.map(nanos);
-        self.update(level, tenant, |share| {
+        let workers = self.update(level, tenant, |share| {
             share.usage.count_worker(is_taken, took);
-            if !is_taken {
-                share.times_overdue = 0;
-            }
+            share.usage.workers()
         });
+        let extra = &mut self.levels[level as usize].extra_worker;
+        extra.take_if(|extra| !is_taken && extra.is_returned_by(tenant, workers));
         if let Some(took) = took {
             let Level { longest_run, typical_run, .. } = &mut self.levels[level as usize];
             *longest_run = longest_run.saturating_sub(took).max(took);
@@ -448,12 +446,11 @@ impl Rotation {
     }
 
     /// Counts a hand-out, which ends the tenant's turn once it has had as many as its weight.
-    pub(super) fn spend_turn(&mut self, level: Priority, tenant: TenantId, need: Need, seq: Seq) {
+    pub(super) fn spend_turn(&mut self, level: Priority, tenant: TenantId, seq: Seq) {
         self.raise_floor(level);
         self.last_serial += 1;
         let (weight, serial) = (self.tenants[tenant].weight, self.last_serial);
         self.update(level, tenant, |share| {
-            share.note_served(need);
             (share.used, share.newest_served) = (share.used + 1, share.newest_served.max(seq));
             if share.used >= weight {
                 (share.rank.serial, share.used) = (serial, 0);

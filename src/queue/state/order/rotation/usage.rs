@@ -63,8 +63,8 @@ impl Usage {
         self.work_seen.is_none()
     }
 
-    pub(super) fn is_at_work(&self) -> bool {
-        self.workers > 0
+    pub(super) fn workers(&self) -> u64 {
+        self.workers
     }
 
     pub(super) fn has_run(&self) -> bool {
