@@ -27,6 +27,10 @@ impl Heirs {
         self.holders.insert(age, run);
     }
 
+    pub(crate) fn get(&self, age: u64) -> Option<&RunLink> {
+        self.holders.get(&age)
+    }
+
     pub(crate) fn remove(&mut self, age: u64) {
         self.holders.remove(&age);
         self.loan.take_if(|(heir, _)| *heir == age);

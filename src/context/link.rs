@@ -138,6 +138,8 @@ pub(crate) struct Origin {
     pub(crate) usage: Option<SharedUsage>,
     /// The run has its priority from the end of a `wait_for`, and not from whoever added its key.
     pub(crate) is_woken_by_wait: bool,
+    /// Its key has failed since it last succeeded.
+    pub(crate) is_retry: bool,
 }
 
 /// Keeps a key ahead of its queue's backlog while it holds a slot. It may be dropped under any mutex.

@@ -56,6 +56,7 @@ impl Run {
     fn new(queue: u64, priority: Priority) -> Arc<Self> {
         Arc::new_cyclic(|this: &Weak<Self>| {
             let origin = Origin {
+                is_retry: false,
                 began: Default::default(),
                 usage: None,
                 queue: Some(this.clone()),

@@ -14,6 +14,8 @@ use crate::wait_queue::{self, Attempt, Permission, Registration, Step, WaitQueue
 pub(super) const START: usize = 8;
 /// So many overdue permits may be dropped between two successes, as slow calls that end in a `?` are.
 const DROPS_FORGIVEN: u8 = 8;
+/// So many overloads of retries between two successes may be their keys' own fault. Any more may be one run's loop.
+const SUSPECT_OVERLOADS: u8 = 32;
 
 /// The wake-ups that have to wait until the mutex is released.
 #[derive(Default)]
@@ -34,6 +36,10 @@ pub(super) struct Backend {
     holders: Heirs,
     /// The overdue permits that have been dropped since the last success.
     overdue_drops: u8,
+    /// The overloads of retries since the last success.
+    suspect_overloads: u8,
+    /// A bit for each of the last successes, set for a retry.
+    recoveries: u8,
 }
 
 fn begin(tuner: &mut Tuner, holders: &mut Heirs, run: Option<&RunLink>, now: Tick) -> Call {
@@ -47,7 +53,15 @@ fn begin(tuner: &mut Tuner, holders: &mut Heirs, run: Option<&RunLink>, now: Tic
 impl Backend {
     pub(super) fn new(bounds: Adaptive) -> Self {
         let (tuner, holders) = (Tuner::new(bounds, START), Heirs::default());
-        Self { tuner, waiters: 0, wait_queue: None, holders, overdue_drops: 0 }
+        Self {
+            tuner,
+            waiters: 0,
+            wait_queue: None,
+            holders,
+            overdue_drops: 0,
+            suspect_overloads: 0,
+            recoveries: 0,
+        }
     }
 
     #[inline]
@@ -173,6 +187,22 @@ impl Backend {
         if is_timeout { Answer::Overloaded } else { Answer::Failed }
     }
 
+    /// A key that has failed before may be broken. But where most successes are of such keys, that sets none apart.
+    #[inline]
+    fn judge_key(&mut self, call: Call, answer: Answer) -> Answer {
+        let is_retry = self.holders.get(call.serial()).is_some_and(|run| run.origin().is_retry);
+        if answer == Answer::ServedCall {
+            (self.recoveries, self.suspect_overloads) =
+                (self.recoveries << 1 | u8::from(is_retry), 0);
+        }
+        let is_suspect = answer == Answer::Overloaded
+            && is_retry
+            && self.recoveries.count_ones() <= u8::BITS / 2
+            && self.suspect_overloads < SUSPECT_OVERLOADS;
+        self.suspect_overloads += u8::from(is_suspect);
+        if is_suspect { Answer::OverloadedAgain } else { answer }
+    }
+
     pub(super) fn end(
         &mut self,
         call: Call,
@@ -183,6 +213,7 @@ impl Backend {
         if answer == Answer::ServedCall && self.overdue_drops > 0 {
             self.overdue_drops = 0;
         }
+        let answer = self.judge_key(call, answer);
         self.tuner.end(call, answer, now);
         if !self.holders.is_empty() {
             self.holders.remove(call.serial());

@@ -7,6 +7,7 @@ use crate::context::{Cohort, Origin, RunContext, RunLink, Status};
 
 pub(super) fn new_run(queue: u64, group: u32) -> RunLink {
     let origin = Origin {
+        is_retry: false,
         began: Default::default(),
         usage: None,
         queue: None,

@@ -43,6 +43,11 @@ impl Ceiling {
         self.limit.unwrap_or(usize::MAX)
     }
 
+    /// Whether its last change was a rise.
+    pub(super) fn has_risen(&self) -> bool {
+        self.step > 0
+    }
+
     /// For a call that takes the last room.
     pub(super) fn note_full(&mut self, serial: u64) {
         self.trial.get_or_insert(serial);
@@ -83,6 +88,11 @@ impl Ceiling {
             self.patience = (8 * self.patience).clamp(PATIENCE[0], PATIENCE[1]);
         }
         self.limit = Some(limit);
+    }
+
+    /// For when it takes over from the pacer. It waits, so that a quota that is still there shows at this limit.
+    pub(super) fn resume_at(&mut self, limit: usize) {
+        (self.limit, self.step, self.accepted, self.patience) = (Some(limit), 0, 0, PATIENCE[0]);
     }
 
     /// For when the overloads that lowered it turn out to have said nothing about the capacity.

@@ -11,8 +11,6 @@ use crate::time::Tick;
 
 /// A success is long from this share of the typical time on.
 const LONG_SHARE: f64 = 0.5;
-/// Under this share it is tiny: further below than even calls with long tails often are.
-const TINY_SHARE: f64 = 0.03;
 /// So many long calls have to be missing, which chance does not explain.
 const MISSING_IN_AN_OUTAGE: f64 = 24.0;
 /// They must also be so many standard deviations of the usual overloads, or those could match them by chance.
@@ -24,6 +22,8 @@ const MISMATCH: f64 = 2.0;
 /// The long calls may have stopped for good just as a background began. So it starts afresh after this
 /// many overloads, which is over an hour of probes.
 const MOST_PROBES: u32 = 1000;
+/// That shrinks to 25 minutes if the refused keys get through.
+const PROBES_FOR_A_RECOVERY: u32 = 6;
 /// The means are over about this many successes.
 const MEMORY: u32 = 512;
 /// In runs. An error in the share of overloads would pass for overloads in the place of long calls.
@@ -103,11 +103,6 @@ impl LongCalls {
         time.as_secs_f64() * self.mean_weight >= LONG_SHARE * self.mean_weighted_time
     }
 
-    #[inline]
-    pub(super) fn is_tiny(&self, time: Duration) -> bool {
-        time.as_secs_f64() * self.mean_weight < TINY_SHARE * self.mean_weighted_time
-    }
-
     /// For when the backend has shown that it is there.
     #[inline]
     pub(super) fn reset(&mut self) {
@@ -135,6 +130,11 @@ impl LongCalls {
         } else {
             self.extend_interval();
         }
+    }
+
+    /// For a refused key that has got through with a short run. That may have been a no-op, so it takes many.
+    pub(super) fn note_short_recovery(&mut self) {
+        self.probes = self.probes.map(|probes| probes + PROBES_FOR_A_RECOVERY);
     }
 
     /// One that `is_repeated` may be a broken key's. It begins no outage, but is a probe of one.

@@ -7,11 +7,13 @@
 //! |---|---|
 //! | `search` | Finds the *level*: the concurrency that keeps a short queue in the backend |
 //! | `ceiling` | Keeps the concurrency below what the backend refuses |
-//! | `tolerance` | Forgives the overloads that do not depend on the load |
-//! | `evidence` | Tells calls from no-ops, and counts overloads since the backend last answered |
-//! | `long_calls` | Notices an outage that slow no-ops would hide |
+//! | `pacer` | Keeps the rate below what a quota refuses |
 //! | `probes` | Spaces the calls during an outage |
-//! | `pacer` | Spaces the calls under a quota that no concurrency keeps to |
+//! | `chain` | Follows which call takes the place of which, to tell a capacity from a quota |
+//! | `tolerance`, `independence` | Forgive the overloads that do not depend on the load |
+//! | `evidence` | Tells calls from no-ops, and counts overloads since the backend last answered |
+//! | `retries` | Learns the time of a real call from the keys that were refused |
+//! | `long_calls` | Notices an outage that slow no-ops would hide |
 //!
 //! Invariants:
 //!
@@ -24,10 +26,13 @@
 mod bounds;
 mod call;
 mod ceiling;
+mod chain;
 mod evidence;
+mod independence;
 mod long_calls;
 mod pacer;
 mod probes;
+mod retries;
 mod search;
 #[cfg(test)]
 mod tests;

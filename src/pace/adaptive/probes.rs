@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::time::Tick;
 
 const SHORTEST_GAP: Duration = Duration::from_millis(50);
-pub(super) const LONGEST_GAP: Duration = Duration::from_millis(4500);
+const LONGEST_GAP: Duration = Duration::from_millis(4500);
 
 /// Only an overload makes others wait. A probe that ends in any other way gives its turn back, so
 /// no-ops and errors cannot keep the probes from the backend.
@@ -31,8 +31,9 @@ impl Probes {
         (self.next, self.pending) = (now.after(self.gap), Some(serial));
     }
 
-    pub(super) fn note_overload(&mut self, now: Tick) {
-        self.set_gap(2 * self.gap, now);
+    /// The gap grows to the share `certainty` of the longest.
+    pub(super) fn note_overload(&mut self, certainty: f64, now: Tick) {
+        self.set_gap((2 * self.gap).min(LONGEST_GAP.mul_f64(certainty)), now);
     }
 
     /// Its call may still come, so it gives back only half. Many in a row give back nearly all.

@@ -388,17 +388,17 @@ impl<K> State<K> {
             stamps.since = if at == Tick::START { now.get() } else { at };
         }
         self.tell_observers(Event::CameDue, now.get());
-        if self.tuning.as_ref().is_some_and(|tuning| tuning.tuner.is_in_outage()) {
+        if self.tuning.as_ref().is_some_and(|tuning| tuning.has_vacancy()) {
             self.offer_next_probe(id);
         }
     }
 
     #[cold]
     fn offer_next_probe(&mut self, id: Id) {
-        let may_probe = Location::QUEUED.contains(&self.keys[id].location())
-            && !self.keys.extra(id).failures.was_overloaded;
+        let may_probe = Location::QUEUED.contains(&self.keys[id].location());
+        let was_overloaded = self.keys.extra(id).failures.was_overloaded;
         let tuning = self.tuning.as_mut().filter(|_| may_probe);
-        if let Some(seq) = tuning.and_then(|tuning| tuning.take_vacancy()) {
+        if let Some(seq) = tuning.and_then(|tuning| tuning.take_vacancy(was_overloaded)) {
             self.requeue_with(id, |state| state.keys[id].seq = seq.min(state.keys[id].seq));
         }
     }

@@ -51,8 +51,17 @@ impl<K> State<K> {
         let is_woken_by_wait = self.keys.extra(id).wait.is_some_and(|it| self.waits[it].has_ended);
         let cohort = Cohort { queue: self.serial, group };
         let usage = standing.tenant.map(|_| self.order.rotation.tenants[tenant].usage.clone());
-        let origin =
-            Origin { queue, run: run_id, began: epoch, cohort, standing, usage, is_woken_by_wait };
+        let is_retry = self.keys.extra(id).failures.count > 0;
+        let origin = Origin {
+            queue,
+            run: run_id,
+            began: epoch,
+            cohort,
+            standing,
+            usage,
+            is_woken_by_wait,
+            is_retry,
+        };
         let link = RunLink::new(origin, self.hold_of(id).unwrap_or_default());
         if is_superseded {
             link.superseded().fire(&mut Wakeups::default());

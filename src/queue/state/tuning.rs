@@ -19,16 +19,17 @@ struct TunedRun {
 pub(super) struct Tuning {
     pub(super) tuner: Tuner,
     runs: IdMap<TunedRun>,
-    /// A bit for each of the last successes, set if its key had been overloaded before.
-    recoveries: u8,
-    /// The sequence number of the last probe that was refused, and the last such number to be taken.
+    /// The sequence number of the last run that was refused, and the last such number that a newcomer took.
     vacancy: Option<Seq>,
     last_taken: Option<Seq>,
+    /// It was its key's first overload. Only then may a retry take it, so that broken keys cannot stay ahead.
+    is_open_to_retries: bool,
 }
 
 impl Tuning {
     pub(super) fn new(tuner: Tuner) -> Self {
-        Self { tuner, runs: IdMap::default(), recoveries: 0, vacancy: None, last_taken: None }
+        let runs = IdMap::default();
+        Self { tuner, runs, vacancy: None, last_taken: None, is_open_to_retries: false }
     }
 
     pub(super) fn observe(&mut self, event: Event, now: Tick) {
@@ -74,31 +75,37 @@ impl Tuning {
     }
 
     fn end(&mut self, call: Call, terms: Terms, (was_overloaded, seq): (bool, Seq), now: Tick) {
-        // A key that is overloaded again may be broken. But where most successes are of keys that had
-        // been overloaded, that sets no key apart.
-        let is_suspect = was_overloaded && self.recoveries.count_ones() <= u8::BITS / 2;
         let answer = match (terms.outcome, terms.verdict) {
-            (outcome, _) if outcome.is_overload() && is_suspect => Answer::OverloadedAgain,
+            (outcome, _) if outcome.is_overload() && was_overloaded => Answer::OverloadedAgain,
             (outcome, _) if outcome.is_overload() => Answer::Overloaded,
             (Outcome::Panic | Outcome::Cancelled, _) => Answer::Nothing,
             (Outcome::GiveUp | Outcome::Error, _) | (_, Verdict::Failure) => Answer::Failed,
             (_, Verdict::Undecided) => Answer::Undecided,
+            (_, Verdict::Success) if was_overloaded => Answer::Recovered,
             (_, Verdict::Success) => Answer::Served,
         };
         self.tuner.end(call, answer, now);
-        if answer == Answer::Served {
-            self.recoveries = self.recoveries << 1 | u8::from(was_overloaded);
-        }
-        // A number is taken over only once, so that newcomers cannot keep the wait queue from its probes.
-        if terms.outcome.is_overload() && self.tuner.is_in_outage() {
-            self.vacancy = Some(seq).filter(|_| self.last_taken != Some(seq));
+        if terms.outcome.is_overload() {
+            self.is_open_to_retries = !was_overloaded && self.tuner.wants_retry();
+            // A newcomer takes a number only once, so that newcomers cannot keep the wait queue from its probes.
+            let is_wanted = self.is_open_to_retries || self.tuner.is_in_outage();
+            self.vacancy = Some(seq).filter(|_| is_wanted && self.last_taken != Some(seq));
         }
     }
 
-    /// A sequence number at the head of the wait queue, for a key that comes due in an outage and has not been
-    /// overloaded. What looks like an outage may be a long wait queue of broken keys.
-    pub(super) fn take_vacancy(&mut self) -> Option<Seq> {
-        let seq = self.vacancy.take().filter(|_| self.tuner.is_in_outage())?;
-        Some(*self.last_taken.insert(seq))
+    #[inline]
+    pub(super) fn has_vacancy(&self) -> bool {
+        self.vacancy.is_some()
+    }
+
+    /// A sequence number at the head of the wait queue, for a key that comes due and whose run would tell the
+    /// tuner something. A retry shows what a real call is like. A newcomer shows whether what looks like an
+    /// outage is a long wait queue of broken keys.
+    pub(super) fn take_vacancy(&mut self, was_overloaded: bool) -> Option<Seq> {
+        if was_overloaded {
+            return self.vacancy.take_if(|_| self.is_open_to_retries);
+        }
+        let seq = self.vacancy.take_if(|_| self.tuner.is_in_outage() || !self.is_open_to_retries);
+        Some(*self.last_taken.insert(seq.filter(|_| self.tuner.is_in_outage())?))
     }
 }

@@ -19,8 +19,9 @@ const DEPTH: f64 = 0.25;
 const DEPTH_IF_SHARED: f64 = 0.38;
 const SMALLEST_FACTOR: f64 = 0.5;
 /// Above the floor it takes this many steps even if the latency does not fall, so that others can join.
-/// A small client of a shared backend takes one more.
+/// A client of a shared backend takes one more, under the second level.
 const FEWEST_STEPS: u32 = 2;
+const ONE_OF_MANY: f64 = 16.0;
 /// Those steps go no lower than this share of the level. Windows get longer as the limit falls, and a
 /// client with a small share would spend its life in them.
 const DEEPEST_WAIT: f64 = 0.3;
@@ -112,7 +113,7 @@ impl Drain {
             return self.return_to_target(floor.latency.log, latency.error, LARGEST_RISE, None);
         }
         let next = step_down(limit, queue.abs(), floor);
-        let is_one_of_many = floor.is_shared() && self.level_before < SMALL_LEVEL;
+        let is_one_of_many = floor.is_shared() && self.level_before < ONE_OF_MANY;
         let fewest_steps = FEWEST_STEPS + u32::from(is_one_of_many);
         if is_falling {
             return Outcome::Deeper(next);

@@ -286,6 +286,44 @@ fn clients_that_share_a_small_quota_space_their_calls() {
     }
 }
 
+/// A quota's bucket holds at least what it gains in a quarter of a second, and a refusal takes 10 or 50 ms. The
+/// clients are queues or limits, and start together or one by one.
+#[test]
+fn up_to_ten_clients_share_a_quota() {
+    let quotas = [(25, 50), (50, 10), (100, 100), (260, 5), (1000, 10)];
+    let cases = [2, 3, 5, 10].into_iter().flat_map(|clients| quotas.map(|quota| (clients, quota)));
+    for (case, (clients, (interval, burst))) in cases.enumerate() {
+        let mut simulation = under_quota(
+            interval,
+            burst,
+            if interval >= 100 && case % 3 == 0 { 0.25 } else { 0.05 },
+        );
+        simulation.backend.capacity = 400;
+        simulation.has_keys = case % 4 != 3;
+        for _ in 1..clients {
+            simulation.play_calls(case % 2 * 1000);
+            simulation.add_client();
+        }
+        simulation.play_calls(2000 * clients);
+        let calls = 6000 * clients as u64;
+        let figures = simulation.play_seconds(calls * interval / 1000);
+        let Figures { counts: (served, _), refused, least_share, .. } = figures;
+        assert!(
+            served as f64 >= 0.85 * calls as f64 && refused <= 0.05 && least_share >= 1.0 / 3.0,
+            "{clients} clients: {figures:?} on {:?}",
+            simulation.backend
+        );
+    }
+}
+
+#[test]
+fn a_quota_of_a_few_calls_a_minute_is_no_outage() {
+    let mut simulation = under_quota(15_000, 5, 0.05);
+    simulation.play_calls(1000);
+    let Figures { counts: (served, _), refused, .. } = simulation.play_seconds(15_000);
+    assert!(served >= 850 && refused <= 0.05, "{served} served, {refused} refused");
+}
+
 #[test]
 fn a_background_neither_widens_the_spacing_under_a_quota_nor_keeps_it() {
     for background in [0.03, 0.1, 0.3] {
@@ -390,6 +428,52 @@ fn slow_no_ops_do_not_hide_an_outage() {
     }
 }
 
+/// The refusals take 1 ms, and a no-op up to 30% of a call.
+#[test]
+fn nine_slow_no_ops_for_each_call_hide_neither_a_full_backend_nor_an_outage() {
+    let times = [(200, 10), (200, 30), (200, 60), (2000, 100), (2000, 400)];
+    for (seed, (call, no_op)) in (0..).zip(times) {
+        let backend = Backend {
+            no_ops: 0.9,
+            no_op_time: millis(no_op),
+            mean_call: millis(call),
+            refusal_share: 1.0 / call as f64,
+            refuses: true,
+            ..Backend::serving(64)
+        };
+        let mut simulation = alone(backend, seed);
+        let figures = settled(&mut simulation);
+        assert!(figures.throughput >= 0.8 && figures.refused <= 0.05, "{figures:?} on {backend:?}");
+        simulation.backend.capacity = 0;
+        let (_, calls) = simulation.play_seconds(600).counts;
+        assert!(calls <= 1500, "{calls} calls to {backend:?}");
+    }
+}
+
+#[test]
+fn no_ops_do_not_hide_an_outage_that_was_there_from_the_start() {
+    for (seed, (no_ops, time)) in (0..).zip([(0.5, 1), (0.9, 1), (0.9, 5), (0.9, 40), (0.97, 5)]) {
+        let backend = Backend { no_ops, no_op_time: millis(time), ..Backend::serving(0) };
+        let mut simulation =
+            alone(Backend { refuses: true, refusal_share: 0.002, ..backend }, seed);
+        let (_, calls) = simulation.play_seconds(600).counts;
+        simulation.backend.capacity = 64;
+        let after = settled(&mut simulation);
+        let is_good = calls <= 1500 && after.throughput >= 0.8 && after.refused <= 0.05;
+        assert!(is_good, "{calls} calls, then {after:?} on {backend:?}");
+    }
+}
+
+/// No call is longer than a no-op may be, but the keys that were refused get through.
+#[test]
+fn a_fast_backend_with_a_background_from_the_start_is_no_outage() {
+    for (seed, background) in (0..).zip([0.03, 0.1, 0.3]) {
+        let backend = Backend { background, background_passes: true, ..Backend::serving(16) };
+        let figures = settled(&mut alone(Backend { mean_call: millis(20), ..backend }, seed));
+        assert!(figures.throughput >= 0.8, "{background}: {figures:?}");
+    }
+}
+
 #[test]
 fn calls_that_get_faster_beside_broken_objects_are_no_outage() {
     for (seed, background) in (0..).zip([0.03, 0.1, 0.3]) {
@@ -465,7 +549,28 @@ fn a_background_with_long_tails_is_no_outage() {
     }
 }
 
-/// The overloads begin just as the long calls stop. That looks like an outage, but must not stay one.
+/// The overloads begin just as the long calls stop. That looks like an outage, until a refused key gets through.
+#[test]
+fn long_calls_that_stop_beside_as_many_passing_overloads_are_no_outage() {
+    for (seed, time) in (0..6).zip([20, 100, 300].into_iter().cycle()) {
+        let backend = Backend { no_ops: 0.4, no_op_time: millis(time), ..Backend::serving(16) };
+        let mut simulation =
+            alone(Backend { background_passes: true, refusal_share: 0.01, ..backend }, seed);
+        simulation.play_calls(5000);
+        (simulation.backend.no_ops, simulation.backend.background) = (0.6, 0.4);
+        simulation.demand = 8;
+        // The shortest runs may be no-ops even so, and it takes 25 minutes to trust them.
+        simulation.play_seconds(if time < 50 { 1500 } else { 60 });
+        let is_stalled = |_: &u32| {
+            simulation.play_seconds(1);
+            simulation.clients[0].is_in_outage()
+        };
+        let stalled = (0..120).filter(is_stalled).count();
+        assert!(stalled <= 120 / 5, "{stalled} s, with runs of {time} ms");
+    }
+}
+
+/// The same, but no refused key ever gets through. It must not stay an outage even so.
 #[test]
 fn long_calls_that_stop_beside_as_many_overloads_slow_it_for_two_hours_at_most() {
     let backend = Backend { no_ops: 0.4, no_op_time: millis(100), ..Backend::serving(16) };

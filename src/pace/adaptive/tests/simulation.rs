@@ -12,6 +12,8 @@ use crate::time::Tick;
 
 const BOUNDS: Adaptive = Adaptive::between(1, 512);
 const START: usize = 8;
+/// A key that is refused runs again after so many others, unless the rule wants it sooner.
+const BACKLOG: usize = 1000;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Backend {
@@ -25,6 +27,8 @@ pub struct Backend {
     pub broken: [f64; 2],
     /// The share of calls that are overloaded whatever the load, and not known to be so.
     pub background: f64,
+    /// Their keys run again as those of refused calls do, and may then succeed.
+    pub background_passes: bool,
     /// The share of runs that succeed without reaching the backend.
     pub no_ops: f64,
     pub no_op_time: Duration,
@@ -50,6 +54,7 @@ impl Backend {
             tail: 0.3,
             broken: [0.0; 2],
             background: 0.0,
+            background_passes: false,
             no_ops: 0.0,
             no_op_time: Duration::from_millis(5),
             refusal_share: 0.05,
@@ -101,6 +106,15 @@ struct Flight {
     client: usize,
     call: Call,
     fate: Fate,
+    is_retry: bool,
+}
+
+/// A client's keys that have been overloaded.
+#[derive(Default)]
+struct Keys {
+    runs: usize,
+    /// For each, the run that it waits for, and whether it is sure to make a call.
+    retries: VecDeque<(usize, bool)>,
 }
 
 pub struct Simulation {
@@ -108,6 +122,9 @@ pub struct Simulation {
     /// The most calls that a client has to make at once.
     pub demand: usize,
     pub clients: Vec<Tuner>,
+    /// The clients are queues. Otherwise they are limits, which know that each run is a call and no more.
+    pub has_keys: bool,
+    keys: Vec<Keys>,
     rng: Rng,
     now: Tick,
     flights: Vec<Flight>,
@@ -123,6 +140,7 @@ pub struct Simulation {
 
 impl Simulation {
     pub fn new(backend: Backend, clients: usize, rng: Rng) -> Self {
+        let keys = (0..clients).map(|_| Keys::default()).collect();
         let clients = (0..clients).map(|_| Tuner::new(BOUNDS, START)).collect();
         let (demand, (now, flights, unused, ends, last_served, serving, queued)) =
             (usize::MAX, Default::default());
@@ -130,6 +148,8 @@ impl Simulation {
             backend,
             demand,
             clients,
+            has_keys: true,
+            keys,
             rng,
             now,
             flights,
@@ -144,10 +164,12 @@ impl Simulation {
 
     pub fn add_client(&mut self) {
         self.clients.push(Tuner::new(BOUNDS, START));
+        self.keys.push(Keys::default());
     }
 
     pub fn restart_client(&mut self, client: usize) {
         self.clients[client].restart_at(START);
+        self.keys[client] = Keys::default();
     }
 
     /// Plays a resync of so many no-ops, and returns the limit that the first client has then.
@@ -222,6 +244,11 @@ impl Simulation {
 
     fn begin_call(&mut self, client: usize) {
         let Backend { broken: [errors, overloads], background, no_ops, .. } = self.backend;
+        let keys = &mut self.keys[client];
+        keys.runs += 1;
+        let is_due = keys.retries.front().is_some_and(|&(due, _)| due <= keys.runs);
+        let retry = if is_due { keys.retries.pop_front() } else { None };
+        let no_ops = if retry.is_some_and(|(_, calls)| calls) { 0.0 } else { no_ops };
         let is_full = self.serving + self.queued.len() >= self.backend.capacity;
         let fate = match self.rng.f64() {
             luck if luck < errors => Fate::Other(Answer::Failed),
@@ -232,7 +259,8 @@ impl Simulation {
             _ if !self.take_token() => Fate::Refused,
             _ => Fate::Served,
         };
-        let flight = Flight { client, call: self.clients[client].begin(self.now), fate };
+        let call = self.clients[client].begin(self.now);
+        let flight = Flight { client, call, fate, is_retry: retry.is_some() };
         let index = self.unused.pop().unwrap_or(self.flights.len());
         match self.flights.get_mut(index) {
             Some(unused) => *unused = flight,
@@ -270,8 +298,25 @@ impl Simulation {
             Fate::Refused => Answer::Overloaded,
             Fate::Other(answer) => answer,
         };
-        let tuner = &mut self.clients[flight.client];
-        tuner.end(flight.call, answer, self.now);
+        let (tuner, keys) = (&mut self.clients[flight.client], &mut self.keys[flight.client]);
+        let reported = match answer {
+            Answer::Served if !self.has_keys => Answer::ServedCall,
+            Answer::Served if flight.is_retry => Answer::Recovered,
+            Answer::Overloaded if flight.is_retry => Answer::OverloadedAgain,
+            answer => answer,
+        };
+        tuner.end(flight.call, reported, self.now);
+        let calls = flight.fate == Fate::Refused;
+        if self.has_keys
+            && answer == Answer::Overloaded
+            && (calls || self.backend.background_passes)
+        {
+            if !flight.is_retry && tuner.wants_retry() {
+                keys.retries.push_front((keys.runs + 2, calls));
+            } else {
+                keys.retries.push_back((keys.runs + BACKLOG, calls));
+            }
+        }
         assert_eq!(BOUNDS.clamp(tuner.limit()), tuner.limit());
         flight
     }
