@@ -150,8 +150,9 @@ impl Rank {
     }
 
     /// The same waiter, once [`PassedOver`](super::priority::PassedOver) says that it has to be next.
+    /// Overdue waiters go by age, since the tags of two priorities say nothing about each other.
     pub(crate) fn overdue(self) -> Self {
-        Self { level: Level::Overdue, ..self }
+        Self { level: Level::Overdue, tag: 0, ..self }
     }
 
     pub(crate) fn is_overdue(self) -> bool {

@@ -11,7 +11,7 @@
 //! | `deadlines` | Timers run out |
 //! | `order` | Which queued key is next |
 //! | `runs`, `actions` | A key is handed out, and its run ends |
-//! | `suspension`, `inheritance` | A run waits on this crate, and lends its worker |
+//! | `suspension`, `dormant`, `inheritance` | A run waits on this crate, and lends its worker |
 //! | `waits` | A key is parked on a future |
 //! | `tombstones`, `attachments`, `dependents`, `promotions` | What only some keys have |
 //! | `discards` | What the caller drops once it has released the mutex |
@@ -32,6 +32,7 @@ mod causes;
 mod deadlines;
 mod dependents;
 mod discards;
+mod dormant;
 mod event;
 mod inheritance;
 mod inspect;
@@ -56,6 +57,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use fastrand::Rng;
 
 use self::discards::Discards;
+use self::dormant::Dormant;
 use self::event::Event;
 pub(super) use self::labels::{Label, Labels};
 pub(super) use self::messages::*;
@@ -96,6 +98,7 @@ pub(super) struct State<K> {
     blocked: usize,
     /// Those of both that wait for a slot which only another key's run can free.
     slot_waiters: BTreeSet<(GroupId, RunId)>,
+    dormant: Dormant,
     /// The one run that is at work above the concurrency, because all the others were blocked.
     overflow: Option<RunId>,
     /// Whether a pause or an outage keeps runs from making calls, and whether one has been kept from it.
@@ -132,7 +135,7 @@ pub(super) struct State<K> {
     /// Whether a hand-out has more to consider than the queued keys: a meter, a tuning, woken runs, or
     /// blocked ones.
     is_contested: bool,
-    /// Whether a step has to catch up although no timer or reminder is set.
+    /// Whether a step has to catch up although no timer is set.
     needs_upkeep: bool,
     /// The time up to which the last step has caught up.
     latest: Tick,
@@ -159,6 +162,7 @@ impl<K> State<K> {
             suspended: 0,
             blocked: 0,
             slot_waiters: BTreeSet::new(),
+            dormant: Dormant::default(),
             overflow: None,
             holds_calls_back: Arc::default(),
             has_held_calls: false,
@@ -345,7 +349,12 @@ impl<K> State<K> {
             Event::Ended { run, worked, was_aside: false, .. } => (run, false, Some(worked)),
             _ => return,
         };
-        let &Run { level, tenant, .. } = self.keys.run(run).1;
+        let (id, &Run { level, tenant, is_linked, .. }) = self.keys.run(run);
+        // The next runs' time does not follow from another tenant's run, or from a wait that was not charged.
+        let took = took.filter(|_| {
+            self.keys.labels(id).tenant == tenant
+                && !(is_linked && self.links[run.get()].was_exempt)
+        });
         self.order.rotation.count_worker(level, tenant, is_at_work, took);
     }
 
@@ -399,7 +408,7 @@ impl<K> State<K> {
         let was_overloaded = self.keys.extra(id).failures.was_overloaded;
         let tuning = self.tuning.as_mut().filter(|_| may_probe);
         if let Some(seq) = tuning.and_then(|tuning| tuning.take_vacancy(was_overloaded)) {
-            self.requeue_with(id, |state| state.keys[id].seq = seq.min(state.keys[id].seq));
+            self.reposition(id, |state| state.keys[id].seq = seq.min(state.keys[id].seq));
         }
     }
 

@@ -1,5 +1,6 @@
 //! Follows a waiter from its request to its slot.
 
+use std::cmp::Reverse;
 use std::mem;
 
 use super::caps::{Grant, Needs};
@@ -33,7 +34,7 @@ impl Scheduler {
 
     /// Handles the request of a key or a permit that has no waiter.
     pub(crate) fn ask(&mut self, request: &Request<'_>, wakeups: &mut Wakeups) -> Answer {
-        let needs = self.classes.caps.resolve(request.demand);
+        let needs = self.classes.resolve(request.demand);
         // With nobody waiting, the caps alone decide.
         if self.backlogs.len() == 0
             && !self.is_halted()
@@ -86,7 +87,7 @@ impl Scheduler {
         let at = self.find(waiter_id)?;
         // A key that asks is running, whatever blocks the rest of its group.
         self.set_status(at, Status::Running);
-        let needs = self.classes.caps.resolve(request.demand);
+        let needs = self.classes.resolve(request.demand);
         let waiter = &self.waiters[at];
         let precedence = waiter.precedence.with_demand(request.demand);
         let precedence = request.run.map_or(precedence, |run| precedence.with_run(run));
@@ -300,9 +301,12 @@ impl Scheduler {
         self.note_advance(precedence);
     }
 
-    /// Takes back the offers that the caps no longer allow, the worst rank first.
+    /// Takes back the offers that the caps no longer allow: the lowest priority first, and then the youngest.
+    /// An offer's tag says when it was made, which depends on the order in which the caps were set.
     fn take_back_offers(&mut self) {
-        for rank in Vec::from_iter(self.offers.iter().rev()) {
+        let mut offers = Vec::from_iter(self.offers.iter());
+        offers.sort_unstable_by_key(|rank| (rank.priority, Reverse(rank.place)));
+        for rank in offers {
             let at = self.find(rank.place).expect("an offer has a waiter");
             if self.is_halted() || self.classes.caps.is_exceeded(&self.waiters[at].needs) {
                 self.dequeue(at);
