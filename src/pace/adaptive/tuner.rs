@@ -15,7 +15,7 @@ use crate::time::Tick;
 
 /// After this many overloads in a row, beyond those that are forgiven, the backend seems to be down.
 const OUTAGE_STREAK: f64 = 4.0;
-/// A run this short leaves no other call the time to take its place.
+/// A run that steps aside within this time has done so at once.
 const NO_TIME: Duration = Duration::from_micros(100);
 /// Beside slow no-ops the calls in flight vary by chance, so refusals bring the ceiling down sooner. To make up for
 /// that, one of so many counts towards its next rise.
@@ -147,7 +147,10 @@ impl Tuner {
         if answer == Answer::Overloaded {
             self.note_overload(call, limit, now);
         } else if says_nothing || is_no_op {
-            self.vacancy.pass_on(call.chain, time < NO_TIME || limit == self.bounds.min, now);
+            // A run that steps aside at once has only passed its worker on. Behind a row of no-ops, however
+            // quick, another call may have reached the backend first.
+            let is_handover = answer == Answer::Nothing && time < NO_TIME;
+            self.vacancy.pass_on(call.chain, is_handover || limit == self.bounds.min, now);
         } else if answer.is_success() {
             self.vacancy.note_success(now);
         }
