@@ -65,6 +65,21 @@ fn a_full_zone_does_not_hold_up_a_region_whose_cap_is_the_smaller_number() {
 }
 
 #[test]
+fn a_move_between_regions_does_not_make_a_zone_count_as_wide_as_a_region() {
+    let limit = ProvisioningLimit::new(20);
+    limit.set_scope_limit("zone", 64); // In vCPUs.
+    limit.set_scope_limit("region", 10); // In VMs.
+    let vm = |zone, vcpus| Demand::new().scope("region", "eu", 1).scope("zone", zone, vcpus);
+    assert!(limit.try_admit_with(9, vm("a", 1).scope("region", "us", 1).scope("zone", "c", 1)));
+    limit.release(&9);
+
+    let mut waiters = Waiters::new(&limit);
+    waiters.ask(0, vm("a", 64));
+    waiters.ask(1, vm("a", 1));
+    assert!(limit.try_admit_with(2, vm("b", 2)));
+}
+
+#[test]
 fn a_heavy_waiter_is_not_starved_by_light_ones() {
     let limit = ProvisioningLimit::new(100);
     limit.set_scope_limit("region", 8);

@@ -15,6 +15,10 @@ impl Caps {
     pub(super) fn learn_nesting(&mut self, needs: &Needs) -> bool {
         let mut has_learned = false;
         for outer in needs.charges.iter() {
+            // A move from one zone to another does not tell which of them lies in which region.
+            if needs.charges.iter().filter(|it| it.kind == outer.kind).count() > 1 {
+                continue;
+            }
             let spans = &mut self.kinds[outer.kind].spans;
             for inner in needs.charges.iter().filter(|inner| inner.kind != outer.kind) {
                 if spans.contains(&inner.kind) {
