@@ -301,6 +301,32 @@ async fn a_listing_does_not_bring_back_a_name_released_within_the_grace_or_since
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_listing_does_not_adopt_a_name_that_was_released_without_a_slot() {
+    let namespace = Namespace::on(&ApiServer::new());
+    let limit = open(replica(&namespace), 3).await;
+    let listing = limit.begin_sync();
+    assert!(!limit.release("ended").await.unwrap());
+    listing.finish(["ended", "in-flight"], SHORT).await.unwrap();
+    assert_eq!(slots(&namespace).await, ["in-flight"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_listing_that_finishes_during_a_release_does_not_undo_it() {
+    let server = ApiServer::new();
+    let (replica, link) = crate::server::linked_replica(&server, "pod");
+    link.set_round_trip(Duration::from_millis(100));
+    let limit = ClusterLimit::open(&replica, "slots", 3).await.unwrap();
+    let listing = limit.begin_sync();
+    admit(&limit, "ended").await;
+    let finish = async {
+        sleep(Duration::from_millis(10)).await;
+        listing.finish(["ended"], SHORT).await.unwrap();
+    };
+    let (was_freed, ()) = tokio::join!(limit.release("ended"), finish);
+    assert_eq!((was_freed.unwrap(), limit.in_use()), (true, 0));
+}
+
+#[tokio::test(start_paused = true)]
 async fn handlers_that_wait_for_a_slot_on_every_worker_let_its_holder_run() {
     let limit = open(replica(&Namespace::on(&ApiServer::new())), 1).await;
     let queue = WorkQueue::builder().concurrency(2).build().unwrap();

@@ -172,15 +172,15 @@ impl ClusterLimit {
     /// The release may or may not be made. It is safe to repeat.
     pub async fn release(&self, name: &(impl SlotName + ?Sized)) -> Result<bool, Error> {
         let (name, store) = (checked(name)?, &self.shared.store);
+        // Before the first request, since a listing may finish at any moment.
+        let has_slot = self.shared.holders.lock().contains_key(&name);
+        self.shared.releases.lock().record(name.clone(), has_slot);
         self.send(Message::LeaveQueue { name: name.clone() });
         let Some(stored) = store.timing.persist(|| store.fetch_document()).await? else {
             return Ok(false);
         };
         match stored.data::<Ledger>()?.slots.remove(&name) {
-            Some(stamp) => {
-                self.shared.releases.lock().record(name.clone());
-                self.edit(vec![(name, Change::Release(stamp))]).await
-            }
+            Some(stamp) => self.edit(vec![(name, Change::Release(stamp))]).await,
             None => Ok(false),
         }
     }

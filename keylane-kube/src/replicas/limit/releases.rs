@@ -20,7 +20,9 @@ pub struct Mark {
 
 #[derive(Default)]
 pub struct Releases {
-    latest: VecDeque<(String, Mark)>,
+    of_holders: VecDeque<(String, Mark)>,
+    /// Kept apart, or a handler that releases on every run would push the holders' releases out.
+    of_others: VecDeque<(String, Mark)>,
     count: u64,
 }
 
@@ -29,17 +31,19 @@ impl Releases {
         Mark { releases_before: self.count, at: Instant::now() }
     }
 
-    pub fn record(&mut self, name: String) {
-        if self.latest.len() == REMEMBERED {
-            self.latest.pop_front();
+    pub fn record(&mut self, name: String, has_slot: bool) {
+        let mark = self.mark();
+        let latest = if has_slot { &mut self.of_holders } else { &mut self.of_others };
+        if latest.len() == REMEMBERED {
+            latest.pop_front();
         }
-        self.latest.push_back((name, self.mark()));
+        latest.push_back((name, mark));
         self.count += 1;
     }
 
     /// The names that were released after `mark`, or less than `grace` before it.
     pub fn since(&self, mark: Mark, grace: Duration) -> BTreeSet<String> {
-        let recent = self.latest.iter().filter(|(_, release)| {
+        let recent = self.of_holders.iter().chain(&self.of_others).filter(|(_, release)| {
             release.releases_before >= mark.releases_before
                 || mark.at.duration_since(release.at) < grace.min(LONGEST_GRACE)
         });
