@@ -99,10 +99,26 @@ async fn an_unused_turn_costs_a_fifth_of_a_lease_duration_and_a_dead_replica_s_e
         guard.unlock().await.unwrap();
         elapsed
     };
-    sleep(2 * LEASE).await;
     assert_eq!(time_to_lock().await, LEASE / 5 + millis(10));
 
     far_link.set_cut(true);
     sleep(LEASE + LEASE / 5).await;
     assert_eq!(time_to_lock().await, millis(10));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiter_that_is_no_longer_polled_does_not_keep_try_lock_from_a_free_key() {
+    let server = ApiServer::new();
+    let (near, _link) = open(&server, "near", millis(10)).await;
+    let (far, _link) = open(&server, "far", millis(100)).await;
+    let mut stalled = pin!(far.lock("vm"));
+    pass_over(&near, &mut stalled).await.unlock().await.unwrap();
+    sleep(LEASE + LEASE / 2).await;
+    let guard = near.try_lock("vm").await.unwrap().expect("the key has long been free");
+
+    // Polled again, it has its turn back, and keeps it however long it waits.
+    assert!(timeout(3 * LEASE, &mut stalled).await.is_err());
+    guard.unlock().await.unwrap();
+    assert!(near.try_lock("vm").await.unwrap().is_none());
+    stalled.await.unwrap().unlock().await.unwrap();
 }

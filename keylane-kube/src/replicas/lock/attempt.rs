@@ -14,7 +14,7 @@ use crate::replicas::store::{Contents, Stored};
 use crate::replicas::task::joined;
 use crate::replicas::{Error, Fence};
 
-type LocalGuard = OwnedKeyedMutexGuard<String>;
+pub type LocalGuard = OwnedKeyedMutexGuard<String>;
 
 /// One caller's try for one key.
 #[derive(Clone)]

@@ -23,7 +23,7 @@ use std::{fmt, mem};
 
 use tokio::time::{Instant, sleep};
 
-use self::attempt::Attempt;
+use self::attempt::{Attempt, LocalGuard};
 pub use self::guard::ClusterLockGuard;
 pub(super) use self::shared::LastTerm;
 use self::shared::Shared;
@@ -56,7 +56,8 @@ use super::{Error, Replica};
 /// Waiters on one handle and its clones are served in order. Replicas race for a free key, but
 /// one that has lost a race asks for a turn, and those turns are served in order. So a replica that is
 /// far from the API server does not starve. One that leaves its turn unused is passed over after a
-/// fifth of the lease duration.
+/// fifth of the lease duration. A `lock` that is not polled for a whole lease duration has no turn until it
+/// is polled again.
 #[derive(Clone)]
 pub struct ClusterLock(Arc<Shared>);
 
@@ -106,7 +107,19 @@ impl ClusterLock {
     /// Dropping the future loses its place. A lock that it was about to get is unlocked again.
     pub async fn lock(&self, key: impl AsRef<[u8]>) -> Result<ClusterLockGuard, Error> {
         let attempt = Attempt::new(&self.0, key.as_ref());
-        let mut local = self.0.local_locks.clone().lock_owned(attempt.lease.clone()).await;
+        let local = self.0.local_locks.clone().lock_owned(attempt.lease.clone()).await;
+        tokio::select! {
+            biased;
+            taken = self.take_in_turn(&attempt, local) => taken,
+            never = self.0.turns.keep_posted(&self.0.store, &attempt.lease) => never,
+        }
+    }
+
+    async fn take_in_turn(
+        &self,
+        attempt: &Attempt,
+        mut local: LocalGuard,
+    ) -> Result<ClusterLockGuard, Error> {
         let Shared { store, turns, .. } = &*self.0;
         let (mut waiter, mut has_waited) = (turns.waiter(&attempt.lease), false);
         loop {

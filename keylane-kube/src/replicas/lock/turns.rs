@@ -6,13 +6,17 @@
 //!
 //! A ticket is the newest revision that its replica has seen. Whoever has seen a post takes a greater
 //! one, so a waiter is overtaken only until its post arrives.
+//!
+//! A ticket is posted only while its waiter is being polled. `try_lock` never overtakes a ticket, so one that
+//! nobody will use would keep it from a free key for ever.
 
 use std::collections::BTreeMap;
+use std::mem;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::replicas::store::{SideLeases, Store};
 
@@ -20,15 +24,22 @@ use crate::replicas::store::{SideLeases, Store};
 const MOST_POSTED: usize = 256;
 
 /// Tickets, by the name of the key's Lease.
-type Tickets = BTreeMap<String, u64>;
+type Tickets = BTreeMap<String, Ticket>;
 /// A ticket and its replica. They are served in their natural order.
 pub type Place = (u64, String);
+
+#[derive(Clone, Copy)]
+struct Ticket {
+    number: u64,
+    /// When its waiter was last known to be polled.
+    polled: Instant,
+}
 
 /// What a side Lease of a lock stores.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Post {
-    tickets: Tickets,
+    tickets: BTreeMap<String, u64>,
 }
 
 #[derive(Default)]
@@ -59,6 +70,17 @@ impl Turns {
     pub fn waiter<'a>(&'a self, lease: &'a str) -> Waiter<'a> {
         Waiter { turns: self, lease, ticket: None }
     }
+
+    /// Keeps the ticket for a key posted, if there is one, for as long as this is polled.
+    pub async fn keep_posted(&self, store: &Store, lease: &str) -> ! {
+        loop {
+            sleep(store.timing.renew_every()).await;
+            let had_lapsed = |ticket: &mut Ticket| {
+                mem::replace(&mut ticket.polled, Instant::now()).elapsed() >= store.timing.lease
+            };
+            self.ours.send_if_modified(|ours| ours.get_mut(lease).is_some_and(had_lapsed));
+        }
+    }
 }
 
 /// One caller's wait for a key. Dropping it withdraws its ticket.
@@ -71,9 +93,18 @@ pub struct Waiter<'a> {
 impl Waiter<'_> {
     /// It keeps the ticket that it has.
     pub fn take_ticket(&mut self, store: &Store) {
-        let ticket = *self.ticket.get_or_insert_with(|| store.newest_revision(self.lease));
-        let post = |ours: &mut Tickets| ours.insert(self.lease.to_owned(), ticket) != Some(ticket);
-        self.turns.ours.send_if_modified(post);
+        let number = *self.ticket.get_or_insert_with(|| store.newest_revision(self.lease));
+        self.turns.ours.send_if_modified(|ours| {
+            let is_new = !self.has_ticket_in(ours);
+            if is_new {
+                ours.insert(self.lease.to_owned(), Ticket { number, polled: Instant::now() });
+            }
+            is_new
+        });
+    }
+
+    fn has_ticket_in(&self, ours: &Tickets) -> bool {
+        ours.get(self.lease).is_some_and(|it| Some(it.number) == self.ticket)
     }
 
     /// The other replicas that come first.
@@ -113,7 +144,7 @@ impl Drop for Waiter<'_> {
         if self.ticket.is_some() {
             // The next caller for the key may have taken its own already.
             self.turns.ours.send_if_modified(|ours| {
-                ours.get(self.lease) == self.ticket.as_ref() && ours.remove(self.lease).is_some()
+                self.has_ticket_in(ours) && ours.remove(self.lease).is_some()
             });
         }
     }
@@ -130,8 +161,10 @@ async fn post(store: &Store, id: &str, mut ours: watch::Receiver<Tickets>) {
             () = sleep(store.timing.renew_every()), if may_show_tickets => false,
         };
         let mut tickets = Vec::from_iter(ours.borrow_and_update().clone());
-        tickets.sort_by_key(|&(_, ticket)| ticket);
-        let post = Post { tickets: tickets.into_iter().take(MOST_POSTED).collect() };
+        tickets.retain(|(_, ticket)| ticket.polled.elapsed() < store.timing.lease);
+        tickets.sort_by_key(|(_, ticket)| ticket.number);
+        let oldest = tickets.into_iter().take(MOST_POSTED);
+        let post = Post { tickets: oldest.map(|(lease, ticket)| (lease, ticket.number)).collect() };
         let has_tickets = !post.tickets.is_empty();
         if has_tickets || may_show_tickets {
             // A post that cannot be withdrawn expires.
