@@ -5,8 +5,10 @@ use std::pin::pin;
 use std::time::Duration;
 
 use futures::future::join_all;
+use k8s_openapi::api::coordination::v1::Lease;
 use keylane_kube::replicas::{ClusterLock, ClusterLockGuard};
 use keylane_kube::testing::{ApiServer, Link};
+use kube::Api;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::LEASE;
@@ -121,4 +123,26 @@ async fn a_waiter_that_is_no_longer_polled_does_not_keep_try_lock_from_a_free_ke
     guard.unlock().await.unwrap();
     assert!(near.try_lock("vm").await.unwrap().is_none());
     stalled.await.unwrap().unlock().await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lock_that_nobody_wants_leaves_no_side_lease() {
+    for far_replica_dies in [false, true] {
+        let server = ApiServer::new();
+        let leases = Api::<Lease>::all(server.client());
+        let count = async || leases.list(&Default::default()).await.unwrap().items.len();
+        let (near, _link) = open(&server, "near", millis(10)).await;
+        let (far, far_link) = open(&server, "far", millis(100)).await;
+        let mut waiting = Box::pin(far.lock("vm"));
+        pass_over(&near, &mut waiting).await.unlock().await.unwrap();
+        assert_eq!(count().await, 1);
+
+        // The survivor cleans up after a dead replica. One that closes the lock cannot count on that.
+        far_link.set_cut(far_replica_dies);
+        let _survivor = far_replica_dies.then_some(near);
+        drop(waiting);
+        drop(far);
+        sleep(3 * LEASE).await;
+        assert_eq!(count().await, 0, "the far replica dies: {far_replica_dies}");
+    }
 }

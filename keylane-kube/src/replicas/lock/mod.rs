@@ -27,9 +27,9 @@ use self::attempt::{Attempt, LocalGuard};
 pub use self::guard::ClusterLockGuard;
 pub(super) use self::shared::LastTerm;
 use self::shared::Shared;
-use self::turns::Turns;
+use self::turns::{Turns, is_post};
 use super::protocol::lock::LockData;
-use super::store::{Kind, Store, Stored};
+use super::store::{Kind, Store};
 use super::{Error, Replica};
 
 /// A lock for each key, shared by all replicas that open the same name.
@@ -167,11 +167,13 @@ impl fmt::Debug for ClusterLock {
 async fn clean_up(shared: Weak<Shared>) {
     while let Some(shared) = shared.upgrade() {
         let (store, now) = (&shared.store, Instant::now());
-        let is_abandoned = |it: &Arc<Stored>| it.expiry() <= now && it.data::<LockData>().is_ok();
-        for stored in store.all().into_iter().filter(is_abandoned) {
+        let expired = Vec::from_iter(store.all().into_iter().filter(|it| it.expiry() <= now));
+        let keys = expired.iter().filter(|it| it.data::<LockData>().is_ok());
+        // The side Leases come last, since a Role that does not name them ends the round.
+        for stored in keys.chain(expired.iter().filter(|it| is_post(it))) {
             // Another replica may have got there since the loop began.
             if store.get(stored.name()).is_some_and(|known| known.revision == stored.revision)
-                && let Err(error) = store.delete(&stored).await
+                && let Err(error) = store.delete(stored).await
             {
                 tracing::warn!(%error, "could not clean up an expired lock");
                 break;

@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::replicas::store::{SideLeases, Store};
+use crate::replicas::store::{SideLeases, Store, Stored};
 
 /// Only this many of a replica's tickets are posted, the oldest, so that the post stays small.
 const MOST_POSTED: usize = 256;
@@ -150,6 +150,11 @@ impl Drop for Waiter<'_> {
     }
 }
 
+/// Whether a Lease is a side Lease of a lock, in the format that we know.
+pub fn is_post(stored: &Stored) -> bool {
+    stored.data::<Post>().is_ok()
+}
+
 /// Keeps this replica's post in step with its tickets, and renews it while it has any.
 async fn post(store: &Store, id: &str, mut ours: watch::Receiver<Tickets>) {
     let mut side_leases = SideLeases::new(id.to_owned());
@@ -160,6 +165,9 @@ async fn post(store: &Store, id: &str, mut ours: watch::Receiver<Tickets>) {
             changed = ours.changed() => changed.is_err(),
             () = sleep(store.timing.renew_every()), if may_show_tickets => false,
         };
+        if is_dropped {
+            return side_leases.delete_ours(store).await;
+        }
         let mut tickets = Vec::from_iter(ours.borrow_and_update().clone());
         tickets.retain(|(_, ticket)| ticket.polled.elapsed() < store.timing.lease);
         tickets.sort_by_key(|(_, ticket)| ticket.number);
@@ -170,9 +178,6 @@ async fn post(store: &Store, id: &str, mut ours: watch::Receiver<Tickets>) {
             // A post that cannot be withdrawn expires.
             let has_failed = side_leases.can_post() && !side_leases.post(store, &post).await;
             may_show_tickets = has_tickets || has_failed;
-        }
-        if is_dropped {
-            return;
         }
     }
 }

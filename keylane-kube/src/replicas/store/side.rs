@@ -4,8 +4,9 @@
 //! single writer, so a post never has to wait. Safety does not depend on them: a post may be lost,
 //! overwritten or read late.
 //!
-//! They are numbered, and one that is out of use is taken over. So none has to be deleted, and
-//! there are never many more than twice the replicas.
+//! They are numbered, and one that is out of use is taken over. So there are never many more than
+//! twice the replicas, even for a limit or shards, whose Role need not allow deletes. A lock deletes its own,
+//! since it leaves no other Lease behind.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -79,11 +80,22 @@ impl<T: Serialize + DeserializeOwned> SideLeases<T> {
         })
     }
 
+    /// Deletes this replica's side Lease, if it has one. After a failure that is left to expire.
+    pub async fn delete_ours(&self, store: &Store) {
+        if let Some(ours) = self.ours(store)
+            && let Err(error) = store.delete(&ours).await
+        {
+            tracing::warn!(%error, "could not delete a side Lease");
+        }
+    }
+
+    fn ours(&self, store: &Store) -> Option<Arc<Stored>> {
+        store.watch.cache.side_leases().into_iter().find(|it| it.holder() == Some(&self.holder))
+    }
+
     /// The Lease that we wrote last, or else one of the lowest numbers that are not in use.
     fn pick_name(&self, store: &Store) -> String {
-        if let Some(ours) =
-            store.watch.cache.side_leases().iter().find(|it| it.holder() == Some(&self.holder))
-        {
+        if let Some(ours) = self.ours(store) {
             return ours.name().to_owned();
         }
         let taken: Vec<_> = in_use(store).collect();
