@@ -32,6 +32,7 @@ pub(super) struct Current {
     pub(super) frame: Option<Box<Frame>>,
 }
 
+/// What is recorded of a run's waits. A *scope* is the handler, or a `step_aside` or a call within it.
 pub(super) struct Frame {
     pub(super) link: RunLink,
     /// Whom the innermost scope's waker wakes besides the run.

@@ -1,4 +1,9 @@
 //! What a future calls when it has to wait, so that its run's queue knows.
+//!
+//! A run may lend its worker while it only *waits*, as for a lock, but not while it has a *call* in flight, as to
+//! a backend. To tell them apart, each function here polls its future with a [`Relay`]: a waker that has a
+//! [`Role`], and is counted in the run's link until it is woken or dropped. A [`Route`] is what a new relay must
+//! pass its wake-up on to. The *frame* is what the thread's context has recorded of the run's waits.
 
 use std::mem;
 use std::panic::Location;
@@ -99,7 +104,8 @@ impl Wait {
         relay.set_pending(true);
         let link = route.link.clone();
         let polled = route.poll_in_scope(relay, poll);
-        // All that is inside may be a call. Any wait on this crate beside that is counted by itself.
+        // If nothing has kept our waker while a call is pending, the future may be just that call, and so is
+        // no wait. Any wait on this crate inside it has a relay of its own.
         if Arc::strong_count(relay) == 1 && link.pending().calls > 0 {
             relay.set_pending(false);
         }
@@ -120,7 +126,7 @@ impl Aside {
         poll: impl FnOnce(&mut Context<'_>) -> Poll<T>,
     ) -> Poll<T> {
         let Some(route) = Route::of(cx.waker()) else { return poll(cx) };
-        // What an earlier wait has said must not be taken for this one's.
+        // Clear the site, or `explain` would name an earlier wait's blocker for this one.
         let earlier = with_current(|current| mem::take(&mut current.frame().site));
         let polled = self.0.poll(Route { is_aside: true, ..route }, poll);
         with_current(|current| {
@@ -174,6 +180,7 @@ impl Call {
         if polled.is_ready() {
             note_work();
         } else if relay.is_kept() || waits_seen() == waits_before {
+            // The call is in flight, unless all that it is pending on is a wait on this crate.
             relay.set_pending(true);
             self.0 = Some(OwnedRelay(relay));
         }

@@ -5,8 +5,10 @@
 //! left, and only then queues the objects. If its watches keep failing it steps down, and it joins
 //! again once they work.
 //!
-//! The membership is given up only after the last hold has ended, so two replicas never work on one
-//! object in a graceful hand-over.
+//! Each run, and each last run that is owed, has a *hold* on its partition. The membership is given up
+//! only after the last hold has ended, so two replicas never work on one object in a graceful hand-over.
+//! A *fence* stands for one spell of owning a partition. It carries the last owner's *watermark*, which
+//! says up to where that owner had dealt with the deletes.
 
 use std::collections::{BTreeMap, HashSet};
 use std::future::pending;
@@ -26,9 +28,8 @@ use super::watched::Watched;
 use crate::ObjectKey;
 use crate::replicas::{self, Candidacy, Election, Fence, LeaseUse, Participation, Replica, Shards};
 
-/// How long a new leader waits for a watch that is behind, before it lists again. Nothing is
-/// reconciled meanwhile, while a member's other shards keep it busy, so a member waits a third of a
-/// lease.
+/// How long a new leader waits for a watch that is behind, before it lists again. It is short because
+/// nothing is reconciled meanwhile. A shard member has its other shards to work on, and waits longer.
 const LEADERS_MAX_WAIT: Duration = Duration::from_millis(500);
 
 const CLEAN_UP_EVERY: Duration = Duration::from_secs(60);
@@ -47,7 +48,7 @@ impl Role {
         }
     }
 
-    /// Joining refuses a duration out of this range, but the first list comes before that.
+    /// The lease duration. It is clamped because it is used before joining, which refuses one out of range.
     pub fn lease(&self) -> Duration {
         self.replica().lease().clamp(Duration::from_secs(2), Duration::from_secs(86_400))
     }
@@ -63,8 +64,8 @@ impl Role {
         self.lease() / 3
     }
 
-    /// An edit this recent may have come after its owner failed, which takes up to two leases to
-    /// notice.
+    /// An object that was edited this recently goes first after a take-over, since its owner may have
+    /// failed before the edit. A failure takes up to two lease durations to notice.
     fn failover_window(&self) -> Duration {
         3 * self.lease()
     }

@@ -1,4 +1,7 @@
 //! What the queue knows about one key.
+//!
+//! Every key has a small [`Entry`]. Its [`Activity`] says what the key is doing now, and its [`Location`] where
+//! the request for its next run waits. The two are independent, since a key can be added while it runs.
 
 use std::num::NonZeroU32;
 use std::time::Duration;
@@ -10,13 +13,14 @@ use crate::Priority;
 use crate::queue::outcome::Outcome;
 use crate::time::Tick;
 
-/// Names an entry for as long as it has an [`Extra`].
+/// Names an entry for as long as it has an [`Extra`]. Unlike an [`Id`], it stays the same when the entry moves.
 pub(crate) type Handle = u32;
 pub(crate) type RunId = SlabId;
 pub(crate) type WaitId = u32;
 pub(crate) type PromotionId = u32;
 pub(crate) type DependentId = NonZeroU32;
 
+/// A *label* is a group or a tenant.
 pub(crate) type LabelId = u32;
 pub(crate) type GroupId = LabelId;
 pub(crate) type TenantId = LabelId;
@@ -32,6 +36,7 @@ pub(super) type Entries<K> = Ring<Entry<K>>;
 /// What a key is doing now.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Activity {
+    /// Neither running nor parked.
     Resting,
     /// The end of a future will ask for its next run.
     Parked,
@@ -46,9 +51,9 @@ pub(crate) enum Location {
     Timer,
     /// Due, but in no wait queue: the key still runs, or came due after the queue shut down.
     Held,
-    /// In a wait queue, in its list.
+    /// In the linked list of a wait queue, where a key goes that is newer than all the others.
     Listed,
-    /// In a wait queue, among the keys that joined it with an older sequence number than its last key.
+    /// In the sorted map of a wait queue, where a key goes that keeps an older position.
     Sorted,
 }
 
@@ -153,8 +158,11 @@ pub(crate) struct Extra {
     pub(crate) advances: u32,
     /// While adds are being debounced, the latest that they may push the timer to.
     pub(crate) debounce_limit: Option<Tick>,
+    /// The future that the key is parked for.
     pub(crate) wait: Option<WaitId>,
+    /// A rise of its priority at a later time.
     pub(crate) promotion: Option<PromotionId>,
+    /// Its reason, its slot, its dependencies, and whoever awaits its next run.
     pub(crate) attachments: Option<NonZeroU32>,
 }
 
@@ -184,7 +192,8 @@ pub(crate) struct Failures {
 /// The widest that the runs of a failing key are spaced while adds keep asking for them.
 pub(crate) const LONGEST_SPACING: Duration = Duration::from_secs(10);
 
-/// What keeps adds from making a key spin that fails or gives up.
+/// An add cuts a backoff short, so a stream of adds could make a key that fails or gives up run without
+/// pause. This keeps such runs further and further apart.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Spacing {
     /// No add runs the key sooner, unless its caller awaits the run.
@@ -209,7 +218,8 @@ impl Failures {
         spacing: Spacing::NONE,
     };
 
-    /// Whether a superseding add or a give-up may have left fewer of them than the key has really had.
+    /// Whether `count` may be lower than the key's real run of failures, because a superseding add or a give-up
+    /// has reset it.
     pub(crate) fn is_reset(&self) -> bool {
         self.count < u32::from(self.spacing.streak).max(1)
     }

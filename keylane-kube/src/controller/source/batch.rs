@@ -1,4 +1,7 @@
 //! All that one event or one list changes in a source.
+//!
+//! A batch sorts the objects into those that are present and those that are gone, and each of these by whether
+//! it could be parsed. An object that could not is *unreadable*, and only its metadata is known.
 
 use std::cell::OnceCell;
 use std::collections::HashSet;
@@ -55,7 +58,8 @@ impl<K: Object> Batch<K> {
 
     pub fn deleted(contents: &Contents<K>, watch: &WatchState, last: Item<K>) -> Self {
         let (before, _) = split(contents, meta_of(&last));
-        // The server gives a delete a revision of its own, so a wrapper made up one that has none.
+        // The server gives each delete a new revision. A delete with the stored one was made up by the
+        // user's `Source::wrap`, and says nothing of how far the watch has come.
         let is_new = |revision: &u64| before.meta().and_then(revision_in) != Some(*revision);
         let mut batch =
             Self::new(contents, Cause::Event(revision_in(meta_of(&last)).filter(is_new)));
@@ -67,7 +71,7 @@ impl<K: Object> Batch<K> {
         batch
     }
 
-    /// Adds the list of the watch of one namespace, or of all that the source is for.
+    /// Adds a list of one namespace, or with `None` of the whole source. What it lacks there is gone.
     pub fn add_list(
         &mut self,
         contents: &Contents<K>,
@@ -92,7 +96,7 @@ impl<K: Object> Batch<K> {
         }
     }
 
-    /// All that the source has, as a first list.
+    /// All that the source has, as a first list for a listener that comes late.
     pub fn replayed(contents: &Contents<K>) -> Self {
         let mut entries = contents.entries(None);
         entries.sort_by_cached_key(|entry| entry.meta().map(ObjectKey::of_metadata));
@@ -146,7 +150,7 @@ impl<K: Object> Batch<K> {
         self.present.is_empty() && self.unreadable.is_empty()
     }
 
-    /// Returns the object whose name it takes.
+    /// Returns the earlier object of the same name, if this one has replaced it.
     fn add_present(
         &mut self,
         contents: &Contents<K>,
@@ -186,7 +190,8 @@ fn with_metadata<K: Object>(mut last_read: Arc<K>, newest: &Unreadable) -> Arc<K
     last_read
 }
 
-/// What the source has under the name in `meta`: either that object, or another.
+/// What the source has under the name in `meta`: first an earlier version of that object, and second an
+/// object with another UID. At most one of them is there.
 fn split<K: Object>(contents: &Contents<K>, meta: &ObjectMeta) -> (Entry<K>, Option<Entry<K>>) {
     let entry = contents.entry_like(meta);
     match entry.meta() {
@@ -197,6 +202,8 @@ fn split<K: Object>(contents: &Contents<K>, meta: &ObjectMeta) -> (Entry<K>, Opt
     }
 }
 
+/// Which part of an object has changed: by the fingerprints of its JSON if the watch has them, or else by
+/// its generation.
 fn edit_of(watch: &WatchState, before: Option<&ObjectMeta>, now: &ObjectMeta) -> Edit {
     let by_text = watch.fingerprints.record_stored(now);
     let by_generation =

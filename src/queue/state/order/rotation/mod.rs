@@ -1,8 +1,21 @@
 //! Whose turn it is among the tenants of one priority.
 //!
 //! The tenant that has had the least of the workers' time is next, and tenants that have had the same take
-//! turns. A tenant's time grows while its runs are at work, but its key in the order is brought up to date
-//! only when it comes to the front. That is enough, since a stale key is too low.
+//! turns. A tenant's time grows while its runs are at work, but its rank is brought up to date
+//! only when it comes to the front. That is enough, since a stale rank can only be too near the front.
+//!
+//! | Word | Means |
+//! |---|---|
+//! | level | One priority. Each has its own order of the tenants |
+//! | share | One tenant at one level |
+//! | charge | To add the time that a tenant's runs have had workers to its usage |
+//! | open | Of a wait queue: its first key could start, as far as is known. A full group closes it |
+//! | woken run | A run that lent its worker, and wants one again |
+//! | budget | A throttle or an adaptive limit, at which a run may wait |
+//! | floor | The usage to which a tenant is raised when it comes back, so that idle time earns it nothing |
+//!
+//! `aging` bounds the wait of a tenant that the shares would starve, and `anticipation` keeps a worker for a
+//! tenant that is about to want it.
 
 mod aging;
 mod anticipation;
@@ -75,7 +88,7 @@ struct Share {
     runs_at_budgets: usize,
     /// How often those have come back again, ahead of its own queued keys, since one of them was handed out.
     repeated_returns: u8,
-    /// For each need.
+    /// For each need, how long it has gone without a worker.
     ages: [Age; 2],
     /// How often it has been served as overdue since it last gave up a worker. Each time doubles its patience,
     /// or runs that take hours would come to fill the workers.
@@ -156,7 +169,7 @@ pub(in crate::queue::state) struct Rotation {
     workers: u64,
     work: u128,
     now: Tick,
-    /// Its tenant has runs at budgets, which keep that tenant's id valid.
+    /// The tenant for which the last free worker may be kept. It has runs at budgets, so its id stays valid.
     anticipation: Option<Anticipation>,
 }
 
@@ -215,7 +228,7 @@ impl Rotation {
         self.update(level, tenant, |_| ());
     }
 
-    /// It may be a tenant whose turn has passed since the last hand-out.
+    /// The tenant at the front. It is not charged first, so its turn may have passed since the last hand-out.
     pub(in crate::queue::state) fn next_tenant(&self, level: Priority) -> Option<TenantId> {
         self.levels[level as usize].ranking[Need::NewKey as usize].first().map(|(_, tenant)| tenant)
     }
@@ -250,12 +263,15 @@ impl Rotation {
         let result = change(share);
         let has = share.needs();
         if is_charged {
+            // It has wanted no worker until now, so it is raised towards the floor.
             if had == [false; 2] {
-                // A tenant that waits at a budget is not idle. Its turn there may come only when the others
-                // are a run ahead, and the one that set the floor may be a run ahead of those.
+                // A tenant that waits at a budget is not idle. It may stay two runs below the floor: its turn
+                // there may come only when the others are a run ahead, and the one that set the floor may be a
+                // run ahead of those.
                 let is_at_budget = share.runs_at_budgets > 0;
                 let owed = if is_at_budget { 2 * usage::of(level.longest_run, 1) } else { 0 };
-                // A run that has a worker and a link may be on its way to a budget, or keep its worker at one.
+                // A run that has a link has met a primitive. If it has a worker too, it may be on its way to a
+                // budget, or keep its worker at one.
                 let is_held_up = is_at_budget || (share.usage.is_at_work() && shared.links() > 0);
                 let floor = if share.usage.is_new() { level.entry } else { level.floor };
                 share.usage.forfeit(floor.saturating_sub(owed), is_held_up.then_some(self.work));
