@@ -130,6 +130,8 @@ async fn roll(is_sharded: bool, way: Way) {
         let new_a = start(new, "new-a").await;
         if is_sharded {
             journal.until("new-a", "cleaned", 5).await;
+            journal.until("new-a", "lock", 10).await;
+            journal.until("old", "lock", 10 + journal.count("old", "lock")).await;
         }
         stop(old_a).await;
         journal.until("", "cleaned", 20 + journal.count("", "cleaned")).await;
@@ -251,7 +253,7 @@ impl Journal {
         let mut running = BTreeMap::new();
         for step in self.steps() {
             match &*step.what {
-                "reconcile" | "last-run" => {
+                "reconcile" | "last-run" | "lock" => {
                     let rival = running.insert(step.host.clone(), step.replica.clone());
                     assert_eq!(rival, None, "{step:?} began beside another run");
                 }

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use keylane_kube::replicas::{ClusterLimit, Replica};
+use keylane_kube::replicas::{ClusterLimit, ClusterLock, Replica};
 use keylane_kube::{Action, Controller, ObjectKey, ProvisioningLimit, track_writes};
 use kube::api::{Patch, PatchParams};
 use kube::runtime::watcher;
@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::io::AsyncReadExt;
 use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
 
 use crate::support::{Host, Phase, config_from};
 
@@ -32,7 +33,7 @@ pub struct Settings {
     pub namespace: String,
     /// All replicas append to it, so its lines are in the true order of their steps.
     pub journal: PathBuf,
-    /// Shards and a cluster limit, or else an election and a local limit.
+    /// Shards, a cluster limit and a cluster lock, or else an election and a local limit.
     pub is_sharded: bool,
     pub is_tracked: bool,
 }
@@ -88,8 +89,28 @@ pub async fn become_replica_if_spawned() {
         }
         reporter.record("ready", "-");
     });
+    let has_ended = CancellationToken::new();
+    let contender =
+        is_sharded.then(|| tokio::spawn(contend(replica, operator.clone(), has_ended.clone())));
     controller.run(reconcile, operator).await.unwrap();
+    has_ended.cancel();
+    if let Some(contender) = contender {
+        contender.await.unwrap();
+    }
     std::process::exit(0);
+}
+
+/// Takes one key again and again, as all the other replicas do.
+async fn contend(replica: Replica, operator: Arc<Operator>, has_ended: CancellationToken) {
+    let lock = ClusterLock::open(&replica, "hosts").await.unwrap();
+    while !has_ended.is_cancelled() {
+        let guard = lock.lock("key").await.unwrap();
+        operator.record("lock", "key");
+        sleep(Duration::from_millis(50)).await;
+        operator.record("end", "key");
+        guard.unlock().await.unwrap();
+        sleep(Duration::from_millis(10)).await;
+    }
 }
 
 async fn reconcile(host: Arc<Host>, operator: Arc<Operator>) -> anyhow::Result<Action> {
