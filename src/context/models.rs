@@ -46,6 +46,7 @@ fn a_heartbeat_does_not_hide_the_end_of_a_dormant_runs_wait() {
     bounded_model(4, || {
         let queue = Arc::new(OfDormantRun::default());
         let origin = Origin {
+            is_retry: false,
             queue: Some(Arc::<OfDormantRun>::downgrade(&queue)),
             run: NonZeroU32::MIN,
             began: Default::default(),

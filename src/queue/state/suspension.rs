@@ -54,8 +54,17 @@ impl<K> State<K> {
         let is_woken_by_wait = self.keys.extra(id).wait.is_some_and(|it| self.waits[it].has_ended);
         let cohort = Cohort { queue: self.serial, group };
         let usage = standing.tenant.map(|_| self.order.rotation.tenants[tenant].usage.clone());
-        let origin =
-            Origin { queue, run: run_id, began: epoch, cohort, standing, usage, is_woken_by_wait };
+        let is_retry = self.keys.extra(id).failures.count > 0;
+        let origin = Origin {
+            queue,
+            run: run_id,
+            began: epoch,
+            cohort,
+            standing,
+            usage,
+            is_woken_by_wait,
+            is_retry,
+        };
         let link = RunLink::new(origin, self.hold_of(id).unwrap_or_default());
         if is_superseded {
             link.superseded().fire(&mut Wakeups::default());
@@ -198,7 +207,9 @@ impl<K> State<K> {
                 now.has_reached(allowed)
             };
             self.rouse_dormant(could_start);
-            let Some(contest) = self.order.contest(&self.keys, could_start) else { return };
+            let Some(contest) = self.order.contest(&self.keys, could_start, is_full) else {
+                return;
+            };
             let Some(run) = contest.woken else { return };
             let &Run { level, tenant, .. } = self.keys.run(run).1;
             if has_taker && self.is_worker_kept(level, tenant) {
@@ -219,7 +230,9 @@ impl<K> State<K> {
 
     /// Whether the next free worker is a new key's, given that one could start.
     pub(super) fn new_key_goes_first(&mut self) -> bool {
-        self.order.contest(&self.keys, true).is_none_or(|contest| contest.woken.is_none())
+        self.order
+            .contest(&self.keys, true, self.is_full())
+            .is_none_or(|contest| contest.woken.is_none())
     }
 
     pub(super) fn may_overflow(&self) -> bool {
