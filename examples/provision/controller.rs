@@ -84,9 +84,13 @@ impl Controller {
             State::Registered if !self.slots.holds(&host) => match self.slots.admit(host) {
                 // The host holds no worker and does not poll: its turn wakes it.
                 Err(ticket) => Action::wait_for(ticket),
-                // A call that fails may still have taken effect, so keep the slot and look.
                 Ok(()) => match self.backend.start_provisioning(host).await {
                     Ok(()) => poll,
+                    Err(refusal @ BackendError::TooManyCalls) => {
+                        self.slots.release(&host);
+                        return Err(refusal);
+                    }
+                    // Any other call that fails may still have taken effect, so keep the slot and look.
                     Err(error) => poll.after_error(error),
                 },
             },

@@ -167,3 +167,27 @@ fn a_run_that_finds_its_budget_taken_whenever_it_is_the_overflow_run_gets_a_work
         ],
     );
 }
+
+#[test]
+fn a_run_whose_waits_lie_on_either_side_of_another_tenants_does_not_spin_in_a_pause() {
+    let plain = Object { call: 1, ..Object::default() };
+    let joined = Object { fan_out: FanOut::Join, weight: 1, ..plain };
+    let low = Object { group: Some(0), priority: Low, arrival: 4, ..joined };
+    let (inner_fan_out, lock) = (FanOut::JoinAll, Some(0));
+    let spinner = Object { calls_first: true, takes_permit: true, inner_fan_out, lock, ..low };
+    let rival = Object { tenant: 1, arrival: 7, ..plain };
+    let sharing = Object { shares_call: true, keeps_lost_wait: true, lock: Some(1), ..rival };
+    let disturbances = [Some((0, Disturbance::CloseLimit)), Some((14, Disturbance::Pause))];
+    check(
+        Setup { disturbances, ..with_groups(queue(2, QueueSetup::FAIR | QueueSetup::WEIGHTED)) },
+        &[
+            Object { role: Role::PollsForEver, tenant: 2, priority: High, arrival: 1, ..joined },
+            Object { group: Some(0), arrival: 7, call: 5, ..joined },
+            Object { priority: Low, inner_fan_out: FanOut::Unordered, weight: 4, ..rival },
+            Object { tenant: 2, corrected_at: Some(6), weight: 0, ..low },
+            spinner,
+            spinner,
+            Object { arrival: 1, fan_out: FanOut::JoinAll, ..sharing },
+        ],
+    );
+}
