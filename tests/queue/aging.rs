@@ -47,8 +47,8 @@ async fn it_starts_a_key_every_four_minutes_also_in_a_group_that_a_rival_keeps_f
 }
 
 #[tokio::test(start_paused = true)]
-async fn each_further_run_that_hangs_doubles_its_wait() {
-    assert_eq!(minutes_of_light_tenant(builder(), pending).await, [4, 10, 20]);
+async fn it_gets_no_third_worker_if_that_run_hangs_too() {
+    assert_eq!(minutes_of_light_tenant(builder(), pending).await, [4]);
 }
 
 #[tokio::test(start_paused = true)]

@@ -340,8 +340,9 @@ fn a_level_keeps_its_count_while_its_group_is_full() {
         take(&queue, 3).finish(Action::done());
         fills_the_group.finish(Action::done());
     }
-    queue.add(2);
-    assert_eq!(finish_all(&queue), [0, 2]);
+    // A count that is kept stays one short of the bound.
+    [2, 4].into_iter().for_each(|key| queue.add(key));
+    assert_eq!(finish_all(&queue), [2, 0, 4]);
 }
 
 #[test]
