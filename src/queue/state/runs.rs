@@ -55,7 +55,7 @@ impl<K: Clone> State<K> {
             meter.charge(rate, 1, now.get());
         }
         if let Some(contest) = contest {
-            self.order.settle_contest(contest, false, self.last_seq + 1);
+            self.order.settle_contest(contest, false);
         }
         self.order.hand_out(&mut self.keys, choice);
         let (labels, failures) = (self.keys.labels(id), self.keys.extra(id).failures);

@@ -217,7 +217,8 @@ impl<K> State<K> {
             }
             let is_repeat = replace(&mut self.links[run.get()].has_resumed, true);
             let seq = self.next_seq();
-            self.order.settle_contest(contest, is_repeat, seq);
+            self.order.settle_contest(contest, is_repeat);
+            self.order.spend_turn_on_run(contest, is_repeat, seq);
             self.resume(run, now);
             self.record_hand_out(run, is_full);
         }

@@ -484,7 +484,8 @@ impl Model {
             if let Some(tenant) = tenant {
                 // It overtakes every key that its tenant has in line.
                 let share = (level as usize, Some(tenant));
-                self.order.spend_turn(share, self.last_place + 1, setup.weight(tenant));
+                self.last_place += 1;
+                self.order.spend_turn(share, self.last_place, setup.weight(tenant));
             }
             self.refresh();
         }

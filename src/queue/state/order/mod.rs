@@ -200,10 +200,7 @@ impl Order {
     }
 
     /// Counts the hand-out that a contest has decided. `is_repeat` if its run has come back before.
-    ///
-    /// A woken run counts as a key with the `next_seq`: its tenant's keys in full groups are overtaken by it,
-    /// or they would get no visit while it keeps coming back.
-    pub(super) fn settle_contest(&mut self, contest: Contest, is_repeat: bool, next_seq: Seq) {
+    pub(super) fn settle_contest(&mut self, contest: Contest, is_repeat: bool) {
         let Contest { woken, level, tenant, waiting, has_new_key, is_rescue, is_overflow } =
             contest;
         let rescue = &mut self.rescues[level as usize];
@@ -215,6 +212,12 @@ impl Order {
         } else {
             0
         };
+    }
+
+    /// A woken run counts as a key with the `next_seq`: its tenant's keys in full groups are overtaken by it,
+    /// or they would get no visit while it keeps coming back.
+    pub(super) fn spend_turn_on_run(&mut self, contest: Contest, is_repeat: bool, next_seq: Seq) {
+        let Contest { level, tenant, is_overflow, .. } = contest;
         if tenant != NO_LABEL {
             let repeats = self.rotation.repeated_returns(level, tenant);
             let repeats = repeats.saturating_add(is_repeat.into());

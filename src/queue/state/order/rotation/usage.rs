@@ -6,6 +6,8 @@ use crate::time::nanos;
 
 /// What a run is expected to take until one of its tenant's has ended.
 const FIRST_ESTIMATE: Duration = Duration::from_secs(1);
+/// The most that a run's age makes it be expected to take. Without a bound, a hung run would count twice.
+const LONGEST_GUESS: Duration = Duration::from_secs(60);
 
 /// Usage is in whole milliseconds for each unit of weight, so that tenants whose runs are very short take
 /// turns and are not ordered by noise. The clock is the rotation's, in nanoseconds.
@@ -20,6 +22,8 @@ pub(super) struct Usage {
     pub(super) exempt: u64,
     /// A moving mean of its runs' times, in nanoseconds.
     estimate: u64,
+    /// About how long its present runs have had their workers, in all.
+    ages: u64,
     work_seen: Option<u128>,
     has_run: bool,
 }
@@ -33,6 +37,7 @@ impl Default for Usage {
             workers: 0,
             exempt: 0,
             estimate: nanos(FIRST_ESTIMATE),
+            ages: 0,
             work_seen: None,
             has_run: false,
         }
@@ -54,9 +59,12 @@ impl Usage {
     }
 
     /// What it has spent, and what its present runs can be expected to add. Without the latter, a tenant that
-    /// is just behind would take every free worker before any of them had cost it anything.
+    /// is just behind would take every free worker before any of them had cost it anything. Runs that
+    /// have outlasted the estimate are judged by their age.
     pub(super) fn committed(&self, weight: u32) -> u64 {
-        self.spent.saturating_add(self.workers.saturating_mul(self.estimate / 2) / unit(weight))
+        let by_age = self.ages.min(self.workers.saturating_mul(nanos(LONGEST_GUESS)));
+        let expected = self.workers.saturating_mul(self.estimate).max(by_age);
+        self.spent.saturating_add(expected / 2 / unit(weight))
     }
 
     pub(super) fn is_new(&self) -> bool {
@@ -87,7 +95,9 @@ impl Usage {
     }
 
     pub(super) fn charge_until(&mut self, clock: u64, weight: u32) {
-        self.charge(self.uncharged(clock), weight);
+        let time = self.uncharged(clock);
+        self.charge(time, weight);
+        self.ages = self.ages.saturating_add(time);
         self.as_of = clock;
     }
 
@@ -114,6 +124,10 @@ impl Usage {
     /// It must have been charged until now. `took` is the nanoseconds of a run that has ended.
     pub(super) fn count_worker(&mut self, is_taken: bool, took: Option<u64>) {
         self.has_run = true;
+        if !is_taken {
+            let age = took.filter(|_| self.workers > 1).unwrap_or(self.ages / self.workers);
+            self.ages = self.ages.saturating_sub(age);
+        }
         self.workers = if is_taken { self.workers + 1 } else { self.workers - 1 };
         if let Some(took) = took {
             self.estimate = self.estimate / 2 + took / 2;
