@@ -154,6 +154,7 @@ struct State {
     status: Status,
     has_parked: bool,
     has_timed_out: bool,
+    was_offered_slot: bool,
     priority: Priority,
     /// One at most for each thing that the run holds.
     loans: WaitList<Standing>,
@@ -161,7 +162,7 @@ struct State {
     combinators: WaitList<Arc<Waker>>,
     /// Each with whether it stands for a place in a limit's line.
     subscribers: WaitList<(Waker, bool)>,
-    /// Apart from those, since a wide fan-out has many subscribers and changes its worker often.
+    /// Kept separate from `subscribers`, since a wide fan-out has many subscribers and changes its worker often.
     worker_subscribers: WaitList<Waker>,
     places: usize,
     hold: Weak<()>,
@@ -244,6 +245,15 @@ impl RunLink {
         state.places += usize::from(is_place);
         let id = state.subscribers.push_back((waker, is_place));
         Subscription { link: self.clone(), id, is_for_worker: false }
+    }
+
+    /// For a limit that sets a slot aside for the key.
+    pub(crate) fn note_offer(&self) {
+        self.0.1.lock().was_offered_slot = true;
+    }
+
+    pub(crate) fn was_offered_slot(&self) -> bool {
+        self.0.1.lock().was_offered_slot
     }
 
     pub(crate) fn has_timed_out(&self) -> bool {
@@ -371,6 +381,7 @@ impl RunLink {
             status: Status::Running,
             has_parked: false,
             has_timed_out: false,
+            was_offered_slot: false,
             priority: origin.standing.priority,
             loans: WaitList::default(),
             combinators: WaitList::default(),

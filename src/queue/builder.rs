@@ -175,8 +175,8 @@ impl<K> WorkQueueBuilder<K> {
     ///
     /// A run is charged while it has a worker and other keys wait. The next worker goes to the tenant that
     /// has had the least, and one that had no key in line saves nothing up. A run that hangs uses up its
-    /// own tenant's share until the [`timeout`](Self::timeout) ends it, but after some minutes the tenant gets one
-    /// worker more. The tenants of runs also take
+    /// own tenant's share until the [`timeout`](Self::timeout) ends it. After some minutes one such
+    /// tenant at a time gets a worker more. The tenants of runs also take
     /// turns at a `Throttle`, an `AdaptiveLimit` and a `ProvisioningLimit`. Behind the first two, the last
     /// free worker may idle for an eighth of a slow tenant's run, at most 10 s, so that a tenant with quick
     /// runs gets its share; that tenant is charged for it.

@@ -1,8 +1,9 @@
 //! The runs whose workers a wait queue follows.
 //!
 //! A waiter is filed by whether its run has a worker, and its next poll files it anew. Two kinds of waiter
-//! need more than that. One inside a combinator is not polled when its run gets a worker back. One that is
-//! blocked is never the leader, so nothing else would show that its run has lent its worker.
+//! need more than that. One inside a combinator is not polled when its run gets a worker back, and may have no
+//! alarm. One that is blocked is never the leader, so nothing else would show that its run has lent
+//! its worker.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::task::Waker;

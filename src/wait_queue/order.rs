@@ -117,7 +117,7 @@ pub(crate) struct Order {
     followed: Followed,
     usages: Usages,
     passed_over: PassedOver,
-    /// The oldest waiter, and how many turns of tenants younger ones have had before it.
+    /// The waiter from `next_to_age`, and how many turns of tenants younger ones have had before it.
     oldest_passed_over: Option<(WaiterId, f64)>,
     /// No time would help the leader, so it is not woken.
     is_full: bool,
@@ -162,10 +162,9 @@ impl Order {
         self.stall_sets.iter().all(|(stall_set, ranks)| {
             let first = self.first_of(ranks);
             let is_ahead = first.registration.rank < registration.rank;
-            // If it stood behind a blocked waiter of its own run, each poll could wake the run anew.
-            let is_blocked_sibling = first.state == WaitState::Blocked
-                && first.run.as_ref().zip(run).is_some_and(|(its, own)| its.is(own));
-            !is_ahead || is_blocked_sibling || (*stall_set != own && !first.can_go_on())
+            // It passes a stall set that a blocked waiter of its own run leads. Otherwise it could become first
+            // of another stall set, and so be woken, each time that the run lends its worker.
+            !is_ahead || first.is_blocked_in(run) || (*stall_set != own && !first.can_go_on())
         })
     }
 
@@ -185,7 +184,7 @@ impl Order {
         let (waiter_id, stall_set, was_overtaken) =
             (registration.rank.place, StallSet::of(run), self.was_overtaken(registration));
         self.remove(waiter_id, deferred);
-        // A waiter that has set its alarm is polled again before anything could idle.
+        // Its alarm has such a waiter polled and filed anew.
         let has_alarm = state == WaitState::Next && !self.is_full;
         let needs_following =
             |run: &&RunLink| state == WaitState::Blocked || (!has_alarm && run.has_combinators());
@@ -356,7 +355,13 @@ impl Order {
         };
         let firsts = self.stall_sets.iter().filter_map(|(_, ranks)| ranks.first());
         let candidates = firsts.filter(|&&first| leader.is_none_or(|leader| first <= leader));
-        self.watchers.retain(|&waiter_id| candidates.clone().any(|it| it.place == waiter_id));
+        self.watchers.retain(|&waiter_id| {
+            let run = self.waiters[&waiter_id].run.as_ref();
+            // One that has passed a blocked waiter of its own run is next, although it is not first.
+            candidates
+                .clone()
+                .any(|it| it.place == waiter_id || self.waiters[&it.place].is_blocked_in(run))
+        });
         for Rank { place: waiter_id, .. } in candidates {
             let waiter = self.waiters.get_mut(waiter_id).expect(QUEUED);
             if !self.is_full

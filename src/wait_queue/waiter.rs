@@ -89,6 +89,11 @@ impl Waiter {
                 .is_some_and(|it| it.status() == Status::Stalled && it.is_suspended())
     }
 
+    /// Whether it is blocked, and belongs to this run.
+    pub(super) fn is_blocked_in(&self, run: Option<&RunLink>) -> bool {
+        self.state == WaitState::Blocked && self.run.as_ref().zip(run).is_some_and(|(a, b)| a.is(b))
+    }
+
     pub(super) fn can_go_on(&self) -> bool {
         self.state != WaitState::Blocked
             && self.run.as_ref().is_none_or(|run| run.status() != Status::Stalled)

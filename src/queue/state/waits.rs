@@ -181,13 +181,27 @@ impl<K> State<K> {
             self.paused_offers.insert(wait);
             Status::Paused
         } else if self.order.is_full(group) {
-            self.beside_full_group(wait, group, now.get())
+            let displaced = self.make_way_for(wait, group);
+            let status = self.beside_full_group(wait, group, now.get());
+            displaced.into_iter().for_each(|other| self.review(other, now));
+            status
         } else {
             self.waits[wait].offer = Offer::Open(group);
             self.offers.insert((group, wait));
             Status::CanRun
         };
         self.tell(wait, status);
+    }
+
+    /// A key whose future ended without a slot, as by a timeout, leaves its group's grace to one that has a slot
+    /// to lose. Returns that key's wait, which has to be reviewed.
+    fn make_way_for(&mut self, id: WaitId, group: GroupId) -> Option<WaitId> {
+        let has_slot = |id: WaitId| self.waits[id].links.iter().any(|it| it.0.was_offered_slot());
+        let &other = self.grace_periods.get(&group)?;
+        (self.waits[id].has_grace && has_slot(id) && !has_slot(other)).then(|| {
+            self.settle_offer(other);
+            other
+        })
     }
 
     fn beside_full_group(&mut self, id: WaitId, group: GroupId, now: Tick) -> Status {

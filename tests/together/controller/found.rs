@@ -191,3 +191,48 @@ fn a_run_whose_waits_lie_on_either_side_of_another_tenants_does_not_spin_in_a_pa
         ],
     );
 }
+
+/// The second queue has groups, and permits share the limit with the named slots.
+fn beside_a_busy_group() -> Setup {
+    let mut setup = Setup { uses_both_queues: true, shares_limit: true, ..Setup::default() };
+    setup.queues[1].group_limit = 1;
+    setup
+}
+
+fn in_the_group(object: Object) -> Object {
+    Object { queue: 1, group: Some(1), ..object }
+}
+
+fn impatient() -> Object {
+    in_the_group(Object { slot: slot(SlotWait::TicketUnderTimeout, 0), ..key(Role::Breaks, Low) })
+}
+
+fn starting_slowly(ticks: u32) -> Object {
+    let slot = slot(SlotWait::BareTicket, 0).map(|it| Slot { starts_slowly: true, ticks, ..it });
+    Object { slot, ..key(Role::Breaks, Low) }
+}
+
+#[test]
+fn tickets_that_time_out_together_beside_a_busy_group_get_their_slots() {
+    let filler = Object { calls_first: true, fan_out: FanOut::None, lock: Some(1), ..busy(High) };
+    let objects = [
+        &[Object { takes_permit: true, weight: 4, ..busy(Low) }][..],
+        &[in_the_group(Object { weight: 4, ..filler })],
+        &[Object { arrival: 1, ..impatient() }; 2],
+        &[Object { call: 5, ..starting_slowly(1) }; 4],
+    ];
+    check(beside_a_busy_group(), &objects.concat());
+}
+
+#[test]
+fn a_key_whose_ticket_has_timed_out_leaves_its_groups_grace_to_one_that_has_a_slot() {
+    let taker = Object { queue: 1, takes_permit: true, lock: Some(1), weight: 4, ..busy(Low) };
+    let filler = Object { fan_out: FanOut::None, shares_call: true, weight: 4, ..busy(High) };
+    let objects = [
+        &[Object { fan_out: FanOut::JoinAll, ..taker }, in_the_group(filler)][..],
+        &[impatient(); 4],
+        &[Object { failures: 1, ..starting_slowly(3) }; 4],
+        &[key(Role::Breaks, Low)],
+    ];
+    check(beside_a_busy_group(), &objects.concat());
+}

@@ -188,9 +188,24 @@ impl World {
         let fills_group = self.group_of(key).is_some_and(|(_, limit)| {
             hung_in(object.queue).filter(|other| other.group == object.group).count() >= limit
         });
-        // A tenant whose hung run uses up its share gets one worker more. If that hangs too, it gets no other.
-        let spends_share =
-            |queue: usize| self.setup.queues[queue].is_fair() && hung_in(queue).count() > 1;
-        fills_group || (0..2).any(spends_share)
+        // A tenant whose hung run uses up its share gets one worker more. If that hangs too, none gets another.
+        let is_out_of_workers = |it: &Object| {
+            self.setup.queues[it.queue].is_fair()
+                && hung_in(it.queue).count() > 1
+                && hung_in(it.queue).any(|hung| hung.tenant == it.tenant)
+        };
+        let can_be_held_up = |it: &Object| {
+            it.lock.is_some()
+                || it.slot.is_some()
+                || it.group.is_some()
+                || it.takes_permit
+                || it.shares_call
+        };
+        let is_in_the_way = |it: &Object| {
+            it.role != Role::HangsForEver && is_out_of_workers(it) && can_be_held_up(it)
+        };
+        fills_group
+            || is_out_of_workers(&object)
+            || (can_be_held_up(&object) && self.objects.iter().any(is_in_the_way))
     }
 }

@@ -296,6 +296,7 @@ impl Scheduler {
         self.ranks.serve(waiter.rank);
         self.offers.insert(waiter.rank);
         waiter.stage = Stage::Offered;
+        waiter.link.iter().for_each(|link| link.run().note_offer());
         waiter.wake(wakeups);
         let precedence = waiter.precedence;
         self.note_advance(precedence);

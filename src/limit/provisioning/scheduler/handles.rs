@@ -177,6 +177,12 @@ impl Scheduler {
                 self.set_status(at, Status::Running);
                 self.waiters[at].link = None;
             }
+            // It has given up its ticket, and turns down no offer. If it blocked its group, the one key of that
+            // group that may keep a slot would never be offered one.
+            Some(Status::GroupFull)
+                if waiter.pending + waiter.turns == 0
+                    && waiter.status() == Status::Parked
+                    && waiter.stage != Stage::Offered => {}
             Some(status) => self.set_status(at, status),
         }
     }

@@ -64,7 +64,8 @@ pub(super) struct Order {
     reopening: [BTreeSet<(TenantRank, GroupId)>; 3],
     passed_over: PassedOver,
     /// As `passed_over`, among new keys and woken runs together. The overflow run has a count of its own, since
-    /// a run that only ever got that turn could find its budget taken by the blocked runs each time.
+    /// a run that only ever got that turn could find its budget taken by the blocked runs each time. The bound
+    /// holds for each count by itself.
     passed_over_in_contests: [PassedOver; 2],
     /// For each priority, the repeated returns that have gone ahead of a new key since the last one.
     repeated_returns: [u8; 3],

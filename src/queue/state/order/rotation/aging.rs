@@ -5,7 +5,7 @@
 //! longer than its share explains is *overdue*, and goes first once. It is charged for that as usual.
 //!
 //! Runs that hang must not come to fill the workers this way. So of the tenants that already have a worker,
-//! only one at a time gets an extra one.
+//! only one at a time gets an extra one. While that hangs too, the bound holds only for tenants with none.
 
 use std::time::Duration;
 
@@ -133,7 +133,8 @@ impl Rotation {
             && (share.usage.workers() == 0 || self.levels[level as usize].extra_worker.is_none())
     }
 
-    /// For a hand-out. One that is not `in_turn` may have left the tenant's oldest need as it was.
+    /// For a hand-out. A group's visit and the overflow run are not `in_turn`, and may leave the tenant's oldest
+    /// need as it was.
     #[inline]
     pub(in crate::queue::state::order) fn note_served(
         &mut self,
@@ -148,8 +149,12 @@ impl Rotation {
         if is_overdue || in_turn {
             *age = Age::Served;
         }
+        let extra = &mut self.levels[level as usize].extra_worker;
         if is_overdue && had > 0 {
-            self.levels[level as usize].extra_worker.get_or_insert(ExtraWorker { tenant, had });
+            extra.get_or_insert(ExtraWorker { tenant, had });
+        } else if in_turn {
+            // The tenant is within its share again.
+            extra.take_if(|extra| extra.tenant == tenant);
         }
     }
 }

@@ -6,7 +6,8 @@ use crate::time::nanos;
 
 /// What a run is expected to take until one of its tenant's has ended.
 const FIRST_ESTIMATE: Duration = Duration::from_secs(1);
-/// The most that a run's age makes it be expected to take. Without a bound, a hung run would count twice.
+/// The most that their ages make runs be expected to take, on average. Without a bound, a hung run would count
+/// one and a half times.
 const LONGEST_GUESS: Duration = Duration::from_secs(60);
 
 /// Usage is in whole milliseconds for each unit of weight, so that tenants whose runs are very short take
@@ -22,7 +23,8 @@ pub(super) struct Usage {
     pub(super) exempt: u64,
     /// A moving mean of its runs' times, in nanoseconds.
     estimate: u64,
-    /// About how long its present runs have had their workers, in all.
+    /// About how long its present runs have had their workers, in all. It is too low after the end of a run that
+    /// had much of its time while nobody waited.
     ages: u64,
     work_seen: Option<u128>,
     has_run: bool,
