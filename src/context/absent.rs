@@ -2,6 +2,7 @@
 
 use std::task::{Context, Poll, Waker};
 
+use crate::collections::addressed_map::Address;
 use crate::collections::wait_list::{WaiterId, Wakeups};
 use crate::explain::blocker::Blocker;
 
@@ -41,6 +42,24 @@ impl LockClaims {
     pub(crate) fn end(&mut self, _: WaiterId) {}
 
     pub(crate) fn pass_on(&mut self, _: &mut Wakeups) {}
+}
+
+pub(crate) struct Successor {
+    pub(crate) lane: (usize, Address),
+    pub(crate) waiter: WaiterId,
+    pub(crate) permits: usize,
+}
+
+pub(crate) fn follows_parked_future() -> bool {
+    false
+}
+
+pub(crate) fn take_over(_: Successor, _will_wait: bool) -> bool {
+    false
+}
+
+pub(crate) fn successor() -> Option<Successor> {
+    None
 }
 
 pub(crate) fn note_work() {}

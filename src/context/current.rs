@@ -11,6 +11,8 @@ use std::task::{Context, Poll, Waker};
 
 use super::link::{Queue, RunLink, WaitSite};
 use super::relay::{KeepWorker, Parent, Relay, Role};
+use crate::collections::addressed_map::Address;
+use crate::collections::wait_list::WaiterId;
 
 /// It is empty when its thread ends. Without a destructor, a look at it needs no check for one.
 type Slot = ManuallyDrop<RefCell<Option<Current>>>;
@@ -46,6 +48,17 @@ pub(super) struct Frame {
     pub(super) keeps_worker: Option<KeepWorker>,
     /// Rises whenever a wait is polled and is pending.
     pub(super) waits_seen: u32,
+    /// Set while the run drops the future that its key was parked on.
+    pub(super) successor: Option<Successor>,
+}
+
+/// A run's wait for one key of a lock.
+#[derive(Clone, Copy)]
+pub(crate) struct Successor {
+    /// The address of the lock's table, and the lane's within that.
+    pub(crate) lane: (usize, Address),
+    pub(crate) waiter: WaiterId,
+    pub(crate) permits: usize,
 }
 
 impl Frame {
@@ -58,6 +71,7 @@ impl Frame {
             has_stepped_aside: false,
             keeps_worker: None,
             waits_seen: 0,
+            successor: None,
         })
     }
 

@@ -7,9 +7,10 @@
 //! the waiter would get its permit from the first, and then find the rest ahead of it at the throttle.
 
 use std::collections::BTreeMap;
+use std::ops::Bound;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 
-use super::link::{Loan, RunLink, Status};
+use super::link::{Loan, ParkedClaim, RunLink, Status};
 use crate::collections::wait_list::{WaiterId, Wakeups};
 use crate::pace::rank::{Lenders, Standing};
 
@@ -88,8 +89,14 @@ impl LockClaims {
         is_waiting: bool,
         wakeups: &mut Wakeups,
     ) {
-        self.take_waiter(place);
+        let was_waiting = self.take_waiter(place).is_some();
+        if !self.waiters.is_empty() && !was_waiting && self.heirs.get(place.get()).is_none() {
+            self.alert_next_run(&run, is_waiting.then_some(place), wakeups);
+        }
         if is_waiting {
+            if let Some(parked) = run.parked_address() {
+                run.set_parked_claim(self.claim_of(parked));
+            }
             let standing = run.standing();
             self.lenders.insert(standing);
             self.waiters.insert(place, (run, standing));
@@ -114,6 +121,26 @@ impl LockClaims {
 
     pub(crate) fn pass_on(&mut self, wakeups: &mut Wakeups) {
         self.heirs.lend(&self.lenders, wakeups);
+    }
+
+    fn claim_of(&self, link: usize) -> Option<ParkedClaim> {
+        if self.heirs.holders.values().any(|holder| holder.address() == link) {
+            return Some(ParkedClaim::Holds);
+        }
+        let waits = self.waiters.values().any(|(waiter, _)| waiter.address() == link);
+        waits.then_some(ParkedClaim::Waits)
+    }
+
+    /// A claim is noted a moment after it is made. If it is a parked future's, its key's run may have queued behind it
+    /// meanwhile, and has to look again. A claim that has no `place` among the waiters is ahead of them all.
+    #[cold]
+    fn alert_next_run(&self, link: &RunLink, place: Option<WaiterId>, wakeups: &mut Wakeups) {
+        let behind = (place.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded);
+        for (_, (run, _)) in self.waiters.range(behind) {
+            if run.parked_address() == Some(link.address()) {
+                run.poll_waits_again(wakeups);
+            }
+        }
     }
 
     fn take_waiter(&mut self, place: WaiterId) -> Option<RunLink> {

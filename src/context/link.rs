@@ -6,7 +6,7 @@
 //! A link's mutex is the innermost of all. Under it a waker is at most cloned, so every method but
 //! [`RunLink::wake`] and [`RunLink::dependent`] may be called under any other mutex.
 
-use std::mem::replace;
+use std::mem::{replace, take};
 use std::num::NonZeroU32;
 use std::panic::Location;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -147,6 +147,13 @@ pub(crate) struct Hold {
     _token: Arc<()>,
 }
 
+/// What the future that a run's key was parked on has at a lock.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum ParkedClaim {
+    Holds,
+    Waits,
+}
+
 #[derive(Clone)]
 pub(crate) struct RunLink(Arc<(Origin, Mutex<State>)>);
 
@@ -173,6 +180,12 @@ struct State {
     is_woken: bool,
     task: Option<Waker>,
     superseded: Option<Arc<Signal>>,
+    /// Drops the future that the key is parked on under this link, or its output.
+    cancel: Option<Waker>,
+    /// The link under which the key was parked before this run.
+    parked: Weak<(Origin, Mutex<State>)>,
+    /// What that one has at the lock where this run last had to wait.
+    parked_claim: Option<ParkedClaim>,
 }
 
 impl State {
@@ -301,9 +314,13 @@ impl RunLink {
         let before = state.standing(self.origin());
         let result = change(&mut state);
         if state.standing(self.origin()).is_better_than(before) {
-            wakeups.push(Arc::new(Raised(self.clone())).into());
+            self.poll_waits_again(wakeups);
         }
         result
+    }
+
+    pub(super) fn poll_waits_again(&self, wakeups: &mut Wakeups) {
+        wakeups.push(Arc::new(Raised(self.clone())).into());
     }
 
     /// The caller keeps a clone of `waker` until it has removed it.
@@ -313,6 +330,48 @@ impl RunLink {
 
     pub(super) fn remove_combinator(&self, id: WaiterId) {
         self.0.1.lock().combinators.remove(id);
+    }
+}
+
+/// # The future that the run's key was parked on
+impl RunLink {
+    /// For a link under which a key parks. `cancel` must not keep the future alive.
+    pub(crate) fn set_cancel(&self, cancel: Waker) {
+        self.0.1.lock().cancel = Some(cancel);
+    }
+
+    /// For a new link, whose key was last `parked` under that one.
+    pub(crate) fn follow(&self, parked: &Self) {
+        if parked.0.1.lock().cancel.is_some() {
+            self.0.1.lock().parked = Arc::downgrade(&parked.0);
+        }
+    }
+
+    pub(super) fn follows_parked_future(&self) -> bool {
+        self.parked_address().is_some()
+    }
+
+    /// The [`address`](Self::address) of the link that this one follows.
+    pub(super) fn parked_address(&self) -> Option<usize> {
+        let parked = &self.0.1.lock().parked;
+        (parked.strong_count() > 0).then(|| parked.as_ptr().addr())
+    }
+
+    pub(super) fn set_parked_claim(&self, claim: Option<ParkedClaim>) {
+        self.0.1.lock().parked_claim = claim;
+    }
+
+    /// What drops the future, if its claim `is_in_the_way`. The run follows it no longer.
+    pub(super) fn take_parked_future(
+        &self,
+        is_in_the_way: impl FnOnce(ParkedClaim) -> bool,
+    ) -> Option<Waker> {
+        let parked = {
+            let mut state = self.0.1.lock();
+            state.parked_claim.take().filter(|&claim| is_in_the_way(claim))?;
+            take(&mut state.parked).upgrade()?
+        };
+        parked.1.lock().cancel.take()
     }
 }
 
@@ -335,7 +394,7 @@ impl Drop for Loan {
     }
 }
 
-/// Has every wait of a run polled again, so that each sees the run's new standing.
+/// Has every wait of a run polled again, so that each sees what has changed, such as the run's standing.
 struct Raised(RunLink);
 
 impl Wake for Raised {
@@ -395,6 +454,9 @@ impl RunLink {
             is_woken: false,
             task: None,
             superseded: None,
+            cancel: None,
+            parked: Weak::new(),
+            parked_claim: None,
         };
         Self(Arc::new((origin, Mutex::new(state))))
     }

@@ -13,6 +13,7 @@
 //! | `gate` | How a budget obeys a queue's pause and outage |
 //! | `dependent` | What a key depends on, and how a notification reaches it |
 //! | `inheritance` | How a run that is in somebody's way gets that one's priority and turn |
+//! | `takeover` | How a run gets the lock that its key was parked on |
 
 mod current;
 mod dependent;
@@ -22,11 +23,12 @@ mod link;
 #[cfg(all(test, feature = "queue"))]
 mod models;
 mod relay;
+mod takeover;
 mod waits;
 
 #[cfg_attr(not(all(feature = "queue", feature = "limit")), allow(unused_imports))]
 pub(crate) use {
-    current::{RunContext, Waits, is_set, note_work, run_link},
+    current::{RunContext, Successor, Waits, is_set, note_work, run_link},
     dependent::{Dependency, Dependent, Dependents, Epoch},
     gate::CallGate,
     inheritance::{Heirs, LockClaims},
@@ -34,6 +36,7 @@ pub(crate) use {
         Cohort, Hold, Origin, Queue, RunLink, SharedUsage, Status, Subscription, WaitSite,
         WorkerState,
     },
+    takeover::{follows_parked_future, successor, take_over},
     waits::{Aside, Call, keep_worker, poll_passive, poll_wait},
 };
 

@@ -12,6 +12,7 @@ use super::{Cohort, Dependent, Origin, Queue, RunLink, WorkerState};
 use crate::collections::wait_list::Wakeups;
 use crate::sync::signal::Listener;
 use crate::sync::{beside, bounded_model};
+use crate::{Action, KeyedMutex, WorkQueue};
 
 /// Its one run is dormant until a wait has ended.
 #[derive(Default)]
@@ -65,5 +66,20 @@ fn a_heartbeat_does_not_hide_the_end_of_a_dormant_runs_wait() {
         wait.wake_by_ref();
         heartbeat.join().unwrap();
         assert!(queue.is_roused.load(SeqCst));
+    });
+}
+
+/// The parked future may take the lock before the run, after it, or without having been noted yet.
+#[test]
+fn a_run_never_waits_for_ever_behind_the_future_that_its_key_was_parked_on() {
+    bounded_model(2, || {
+        let (queue, lock) = (WorkQueue::new(), Arc::new(KeyedMutex::new()));
+        queue.add(1);
+        queue.try_get().unwrap().finish(Action::wait_for(lock.clone().lock_owned(())));
+        queue.add(1);
+        let mut item = queue.try_get().unwrap();
+        drop(loom::future::block_on(item.step_aside(lock.lock(()))));
+        item.finish(Action::done());
+        queue.check_invariants();
     });
 }

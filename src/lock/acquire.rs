@@ -71,7 +71,11 @@ fn poll_in_task<H: Handle<V>, V>(claim: &mut LaneClaim<H, V>, cx: &mut Context<'
         claim.register_holder();
         return Poll::Ready(());
     }
-    context::poll_wait(cx, || Blocker::Primitive("a lock"), |cx| claim.poll_granted(cx.waker()))
+    context::poll_wait(
+        cx,
+        || Blocker::Primitive("a lock"),
+        |cx| claim.poll_granted(cx.waker(), true),
+    )
 }
 
 /// Parks the thread in place of a task. Tokio's cooperative budget does not apply to it.

@@ -54,26 +54,33 @@ impl<H: Handle<V, Hasher: BuildHasher>, V> LaneClaim<H, V> {
     /// Takes the permits if they are free and nobody waits.
     #[inline(always)]
     pub(super) fn try_take(lock: H, key: impl KeyArg<H::Key>, permits: usize) -> Option<Self> {
-        let mut claim = Self::new(lock, key, permits, None)?;
+        let (state, unused_key) = lock.table().join(key, permits, None);
+        let Some(state) = state else { return Self::try_take_over(lock, unused_key?, permits) };
+        let mut claim = Self { lock, state };
+        drop(unused_key);
         claim.register_holder();
         Some(claim)
+    }
+
+    /// After a try has failed. The holder may be the future that the caller's own key was parked on. Only a waiter
+    /// can find that out and be handed the permits, so this joins the wait queue for a moment.
+    #[cold]
+    fn try_take_over(lock: H, key: impl KeyArg<H::Key>, permits: usize) -> Option<Self> {
+        if !context::follows_parked_future() {
+            return None;
+        }
+        let mut claim = Self::join(lock, key, permits, Waker::noop());
+        if !claim.has_id() {
+            claim.register_holder();
+        }
+        claim.poll_granted(Waker::noop(), false).is_ready().then_some(claim)
     }
 
     /// Takes the permits, or else joins the wait queue.
     #[inline(always)]
     pub(super) fn join(lock: H, key: impl KeyArg<H::Key>, permits: usize, waker: &Waker) -> Self {
-        Self::new(lock, key, permits, Some(waker)).expect("a caller with a waker is never refused")
-    }
-
-    #[inline(always)]
-    fn new(
-        lock: H,
-        key: impl KeyArg<H::Key>,
-        permits: usize,
-        waker: Option<&Waker>,
-    ) -> Option<Self> {
-        let (state, unused_key) = lock.table().join(key, permits, waker);
-        let claim = state.map(|state| Self { lock, state });
+        let (state, unused_key) = lock.table().join(key, permits, Some(waker));
+        let claim = Self { lock, state: state.expect("a caller with a waker is never refused") };
         drop(unused_key);
         claim
     }
@@ -106,13 +113,13 @@ impl<H: Handle<V>, V> LaneClaim<H, V> {
         self.state.id = self.lock.table().register_holder(self.state.lane);
     }
 
-    /// It may be polled again once it is ready.
+    /// It may be polled again once it is ready. A caller that only tries does not say that it `will_wait`.
     #[inline(always)]
-    pub(super) fn poll_granted(&mut self, waker: &Waker) -> Poll<()> {
-        let ClaimState { lane, id, ref mut value, .. } = self.state;
+    pub(super) fn poll_granted(&mut self, waker: &Waker, will_wait: bool) -> Poll<()> {
+        let ClaimState { lane, permits, id, ref mut value } = self.state;
         if let Some(id) = id {
-            let handed =
-                ready!(self.lock.table().poll_granted(lane, id, waker, context::run_link()));
+            let table = self.lock.table();
+            let handed = ready!(table.poll_in_context(lane, id, permits, waker, will_wait));
             *value = value.take().or(handed);
         }
         Poll::Ready(())

@@ -15,12 +15,12 @@
 //!
 //! Under a mutex, values are only moved, and keys and wakers are only compared and cloned. That happens before
 //! anything changes, so a panic leaves the lanes whole. Wakers are woken, and keys and wakers dropped, after the
-//! mutex is released, so they may call back. A binding such as `_own_waker` exists to delay such a drop.
+//! mutex is released, so they may call back. A binding such as `_stale_waker` exists to delay such a drop.
 
 use std::borrow::Borrow;
 use std::hash::{BuildHasher, Hash};
-use std::mem;
 use std::task::{Poll, Waker};
+use std::{mem, ptr};
 
 use super::label::{HolderLabel, Label};
 use super::lane::{Lane, LaneInfo, refresh};
@@ -28,7 +28,7 @@ use crate::collections::addressed_map::{Address, AddressedMap};
 use crate::collections::key_arg::KeyArg;
 use crate::collections::sharded::Sharded;
 use crate::collections::wait_list::{WaiterId, Wakeups};
-use crate::context::{self, RunLink};
+use crate::context::{self, RunLink, Successor};
 use crate::sync::BriefMutexGuard;
 
 #[cfg(not(test))]
@@ -161,6 +161,31 @@ impl<K, S, V> LaneTable<K, S, V> {
         Poll::Pending
     }
 
+    /// As `poll_granted`, for whichever run is polling. That takes the key over from its own parked future.
+    pub(super) fn poll_in_context(
+        &self,
+        address: Address,
+        waiter: WaiterId,
+        permits: usize,
+        waker: &Waker,
+        will_wait: bool,
+    ) -> Poll<Option<V>> {
+        let successor = || Successor { lane: self.identify(address), waiter, permits };
+        loop {
+            let run = context::run_link();
+            let is_in_run = run.is_some();
+            let polled = self.poll_granted(address, waiter, waker, run);
+            if polled.is_ready() || !is_in_run || !context::take_over(successor(), will_wait) {
+                return polled;
+            }
+        }
+    }
+
+    /// Tells a lane from those of every other lock.
+    fn identify(&self, address: Address) -> (usize, Address) {
+        (ptr::from_ref(self).addr(), address)
+    }
+
     /// Records the run, if any, that is polling a holder which has not waited. Returns the holder's new id.
     #[inline(always)]
     pub(super) fn register_holder(&self, address: Address) -> Option<WaiterId> {
@@ -210,8 +235,35 @@ impl<K, S, V> LaneTable<K, S, V> {
             *slot.lane().handoff() = Some(value);
         }
         let mut wakeups = Wakeups::default();
-        let _own_waker = slot.lane().leave(permits, id, &mut wakeups);
+        let lane = slot.lane();
+        let successor = id.and_then(|id| self.successor_of(lane, address, id, permits));
+        let _stale_waker = match successor {
+            // It is polled again in a moment, so it need not be woken.
+            Some(next) => {
+                let waker = lane.leave_to(id, next.waiter, &mut wakeups);
+                lane.release_some(permits - next.permits, &mut wakeups);
+                Some(waker)
+            }
+            None => lane.leave(permits, id, &mut wakeups),
+        };
         drop(shard);
+    }
+
+    /// The run that is dropping the holder `id` to take its place, if that frees all the permits that it waits for.
+    #[inline]
+    fn successor_of(
+        &self,
+        lane: &mut Lane<V>,
+        address: Address,
+        id: WaiterId,
+        permits: usize,
+    ) -> Option<Successor> {
+        context::successor().filter(|next| {
+            next.lane == self.identify(address)
+                && next.permits <= permits
+                && lane.waker_mut(id).is_none()
+                && lane.waker_mut(next.waiter).is_some()
+        })
     }
 
     /// Lowers a holder's permits to `keep`.

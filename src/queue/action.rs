@@ -78,8 +78,16 @@ impl Action {
     /// the key or shutting the queue down drops it sooner. A future that panics counts as ended. A
     /// bare [`Ticket`](crate::Ticket) needs no task, and any other future is polled by one of its own.
     ///
-    /// Do not wait for a lock this way: the next run would wait for its own guard, for ever. Use
-    /// [`step_aside`](crate::step_aside).
+    /// # Locks
+    ///
+    /// A key may wait for a [`KeyedMutex`](crate::KeyedMutex), a [`KeyedRwLock`](crate::KeyedRwLock), a
+    /// [`KeyedSemaphore`](crate::KeyedSemaphore) or a [`KeyedMap`](crate::KeyedMap) this way. If its next run
+    /// asks for the same key of that lock and cannot have it at once, the future or its output is dropped then,
+    /// and what it held goes to the run. That holds for the `try_` forms too.
+    ///
+    /// The run has to ask in its handler, or inside [`Item::step_aside`](crate::Item::step_aside). To the queue
+    /// any other code is a stranger, which waits until the run has ended. Until the run asks, its key holds
+    /// the lock, so that comes before its other locks and its group in the order of locking.
     ///
     /// # Tickets
     ///

@@ -3,7 +3,7 @@
 use std::any::type_name;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Wake, Waker};
 
 use crate::context::{RunContext, RunLink};
@@ -49,6 +49,9 @@ impl Awaited {
     }
 
     pub(super) fn watcher<F: Fn()>(self, link: RunLink, on_end: F) -> Watcher<F> {
+        if !self.is_ticket {
+            link.set_cancel(Arc::new(CancelOnWake(Arc::downgrade(&self.stage))).into());
+        }
         let (Self { stage, is_ticket }, context) = (self, RunContext::of_parked_key(link));
         Watcher { stage, is_ticket, context, on_end: Some(on_end) }
     }
@@ -65,6 +68,15 @@ impl Drop for Canceller {
         {
             task.wake();
         }
+    }
+}
+
+/// For the key's next run, if it needs a lock that the future or its output has.
+struct CancelOnWake(Weak<Mutex<Stage>>);
+
+impl Wake for CancelOnWake {
+    fn wake(self: Arc<Self>) {
+        drop(self.0.upgrade().map(Canceller));
     }
 }
 

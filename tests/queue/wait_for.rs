@@ -128,6 +128,201 @@ fn a_future_or_an_output_that_owns_its_queue_goes_with_the_runtime() {
     }
 }
 
+mod with_a_lock {
+    use std::sync::atomic::{AtomicUsize, Ordering};
+
+    use keylane::{KeyedMap, KeyedMutex, KeyedRwLock, KeyedSemaphore, SingleFlight, step_aside};
+
+    use super::*;
+
+    const KEYS: [&str; 3] = ["a", "b", "c"];
+
+    /// Three keys park on a lock that is held for 10 s, and work for 1 s once they have it. If `is_added`,
+    /// the last is added after 5 s. Returns when each began its work.
+    async fn turns<L: Send + Sync + 'static, P, T, G: Send>(
+        queue: WorkQueue<&'static str>,
+        lock: L,
+        park_on: fn(Arc<L>) -> P,
+        take: fn(Arc<L>) -> T,
+        is_added: bool,
+    ) -> Vec<(&'static str, u64)>
+    where
+        P: Future<Output: Send> + Send + 'static,
+        T: Future<Output = Option<G>> + Send + 'static,
+        G: 'static,
+    {
+        let (lock, start) = (Arc::new(lock), tokio::time::Instant::now());
+        let (held, (worked, mut turns)) =
+            (take(lock.clone()).await.unwrap(), tokio::sync::mpsc::unbounded_channel());
+        serve(&queue, move |key, earlier_runs| {
+            let (lock, worked) = (lock.clone(), worked.clone());
+            async move {
+                // A key that spins would keep the paused clock from moving.
+                if earlier_runs > 2 {
+                    return Action::give_up();
+                }
+                let guard = if earlier_runs == 0 { None } else { take(lock.clone()).await };
+                let Some(_guard) = guard else { return Action::wait_for(park_on(lock)) };
+                worked.send((key, start.elapsed().as_secs())).unwrap();
+                work(secs(1), Action::done()).await
+            }
+        });
+        for key in KEYS {
+            queue.add(key);
+            sleep(millis(1)).await;
+        }
+        sleep(secs(5)).await;
+        if is_added {
+            queue.add("c");
+        }
+        sleep(secs(5)).await;
+        drop(held);
+        for _ in 0..60 {
+            sleep(secs(1)).await;
+            queue.check_invariants();
+        }
+        std::iter::from_fn(|| turns.try_recv().ok()).collect()
+    }
+
+    const IN_ORDER: [(&str, u64); 3] = [("a", 10), ("b", 11), ("c", 12)];
+
+    /// The next run waits plainly, waits aside or only tries, with and without an add.
+    macro_rules! takes_over {
+        ($test:ident, $lock:expr, $take:ident, $try_take:ident) => {
+            #[tokio::test(start_paused = true)]
+            async fn $test() {
+                for (workers, is_added) in [(8, false), (1, false), (8, true), (1, true)] {
+                    let queue = || builder().concurrency(workers).build().unwrap();
+                    let all = [
+                        turns(
+                            queue(),
+                            $lock,
+                            |it| it.$take(0),
+                            |it| async { Some(it.$take(0).await) },
+                            is_added,
+                        )
+                        .await,
+                        turns(
+                            queue(),
+                            $lock,
+                            |it| it.$take(0),
+                            |it| async { Some(step_aside(it.$take(0)).await) },
+                            is_added,
+                        )
+                        .await,
+                        turns(
+                            queue(),
+                            $lock,
+                            |it| it.$take(0),
+                            |it| ready(it.$try_take(0)),
+                            is_added,
+                        )
+                        .await,
+                    ];
+                    assert_eq!(all, [IN_ORDER; 3], "{workers} workers, added: {is_added}");
+                }
+            }
+        };
+    }
+
+    takes_over!(the_next_run_gets_the_mutex, KeyedMutex::new(), lock_owned, try_lock_owned);
+    takes_over!(the_next_run_gets_the_rwlock, KeyedRwLock::new(), write_owned, try_write_owned);
+    takes_over!(the_next_run_gets_the_map, KeyedMap::<_, ()>::new(), lock_owned, try_lock_owned);
+    takes_over!(
+        the_next_run_gets_the_permit,
+        KeyedSemaphore::new(1),
+        acquire_owned,
+        try_acquire_owned
+    );
+
+    #[tokio::test(start_paused = true)]
+    async fn the_next_run_gets_several_keys() {
+        let (park_on, take) = (
+            |it: Arc<KeyedMutex<_>>| it.lock_all_owned([0, 1]),
+            |it: Arc<KeyedMutex<_>>| async { Some(it.lock_all_owned([0, 1]).await) },
+        );
+        assert_eq!(turns(queue(), KeyedMutex::new(), park_on, take, false).await, IN_ORDER);
+    }
+
+    /// If the lock went to the next waiter, that key could not run beside this one.
+    #[tokio::test(start_paused = true)]
+    async fn the_next_run_goes_ahead_of_the_parked_keys_of_its_group() {
+        let queue = builder().concurrency(8).group_by(|_| Some(()), 1).build().unwrap();
+        let take = |it: Arc<KeyedMutex<_>>| async { Some(it.lock_owned(0).await) };
+        let turns = turns(queue, KeyedMutex::new(), |it| it.lock_owned(0), take, false);
+        assert_eq!(turns.await, IN_ORDER);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_next_run_may_ask_for_more_or_for_less_than_its_key_waited_for() {
+        let write = |it: Arc<KeyedRwLock<_>>| async { Some(it.write_owned(0).await) };
+        let more = turns(queue(), KeyedRwLock::new(), |it| it.read_owned(0), write, false);
+        assert_eq!(more.await, IN_ORDER);
+
+        let (queue, lock) = (queue(), Arc::new(KeyedRwLock::new()));
+        queue.add("k");
+        take(&queue, "k").finish(Action::wait_for(lock.clone().write_owned(0)));
+        let mut item = queue.get().await.unwrap();
+        let read = tokio::time::timeout(secs(1), item.step_aside(lock.read(0))).await.unwrap();
+        assert!(lock.try_read(0).is_some() && lock.try_write(0).is_none());
+        drop(read);
+        assert!(lock.is_empty());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_next_run_gets_the_value_of_a_guard_that_the_last_run_parked_with() {
+        let (queue, map, seen) =
+            (queue(), Arc::new(KeyedMap::new()), Arc::new(AtomicUsize::new(0)));
+        let own = seen.clone();
+        serve(&queue, move |key, _| {
+            let (map, seen) = (map.clone(), own.clone());
+            async move {
+                let mut guard = map.lock_owned(key).await;
+                let Some(value) = guard.replace(7) else { return Action::wait_for(ready(guard)) };
+                seen.store(value, Ordering::Relaxed);
+                Action::done()
+            }
+        });
+        queue.add("k");
+        sleep(secs(1)).await;
+        assert_eq!(seen.load(Ordering::Relaxed), 7);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_permit_lives_through_a_run_that_it_is_not_in_the_way_of() {
+        let (queue, permits) = (queue(), Arc::new(KeyedSemaphore::new(2)));
+        queue.add("k");
+        take(&queue, "k").finish(Action::wait_for(permits.clone().acquire_owned(0)));
+        let mut item = queue.get().await.unwrap();
+
+        let (other_key, other_lock) = (permits.try_acquire_many(1, 2), KeyedMutex::new());
+        let other_guard = other_lock.try_lock(0);
+        item.step_aside(async {
+            assert!(tokio::time::timeout(secs(1), permits.acquire(1)).await.is_err());
+            assert!(tokio::time::timeout(secs(1), other_lock.lock(0)).await.is_err());
+            assert!(permits.try_acquire(1).is_none());
+            drop(permits.acquire(0).await);
+        })
+        .await;
+        drop((other_key, other_guard));
+        assert_eq!(permits.available_permits(&0), 1);
+        item.finish(Action::done());
+        assert_eq!(permits.available_permits(&0), 2);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_run_shares_the_call_that_its_key_is_parked_on() {
+        let (queue, flight) = (queue(), Arc::new(SingleFlight::new()));
+        let own = flight.clone();
+        queue.add("k");
+        let call = async move { own.run(0, async { (sleep(secs(10)).await, "parked").1 }).await };
+        take(&queue, "k").finish(Action::wait_for(call));
+        sleep(secs(1)).await;
+        queue.add("k");
+        assert_eq!(take(&queue, "k").step_aside(flight.run(0, ready("again"))).await, "parked");
+    }
+}
+
 #[cfg(feature = "limit")]
 mod with_a_limit {
     use keylane::ProvisioningLimit;

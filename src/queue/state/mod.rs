@@ -98,6 +98,8 @@ pub(super) struct State<K> {
     blocked: usize,
     /// Those of both that wait for a slot which only another key's run can free.
     slot_waiters: BTreeSet<(GroupId, RunId)>,
+    /// How many waits are at [`Offer::Output`](records::Offer::Output).
+    outputs: usize,
     dormant: Dormant,
     /// The one run that is at work above the concurrency, because all the others were blocked.
     overflow: Option<RunId>,
@@ -162,6 +164,7 @@ impl<K> State<K> {
             suspended: 0,
             blocked: 0,
             slot_waiters: BTreeSet::new(),
+            outputs: 0,
             dormant: Dormant::default(),
             overflow: None,
             holds_calls_back: Arc::default(),
@@ -261,8 +264,8 @@ impl<K> State<K> {
         self.overflow.take_if(|_| at_work <= concurrency);
         let may_overflow = self.may_overflow();
         // Above the concurrency a new key starts only if it may be the holder that all are waiting for.
-        let workers =
-            if may_overflow && !self.slot_waiters.is_empty() { at_work + 1 } else { concurrency };
+        let may_be_awaited = || !self.slot_waiters.is_empty() || self.outputs > 0;
+        let workers = if may_overflow && may_be_awaited() { at_work + 1 } else { concurrency };
         let is_running = self.phase != Phase::Closed;
         let hands_out = is_running && !self.is_paused;
         self.run_limit = if hands_out { workers.saturating_add(self.suspended) } else { 0 };

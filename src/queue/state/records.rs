@@ -135,6 +135,8 @@ pub(super) struct Wait {
 pub(super) enum Offer {
     /// The future is pending, or the key has no place. There is nothing to tell.
     Untracked,
+    /// The key has no place and has yet to run. Its future's output may be a guard that blocked runs wait for.
+    Output,
     /// The key runs, or the limit knows that it cannot.
     Settled,
     /// The key is due and this group has room. It is in `State::offers`.

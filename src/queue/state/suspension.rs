@@ -66,6 +66,8 @@ impl<K> State<K> {
             is_retry,
         };
         let link = RunLink::new(origin, self.hold_of(id).unwrap_or_default());
+        let parked = self.keys.extra(id).wait.and_then(|it| self.waits[it].links.last());
+        parked.inspect(|parked| link.follow(&parked.0));
         if is_superseded {
             link.superseded().fire(&mut Wakeups::default());
         }

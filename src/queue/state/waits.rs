@@ -27,6 +27,9 @@ impl<K> State<K> {
         (wait.has_ended, wait.is_fulfilled) = (true, true);
         if wait.links.iter().any(|link| link.0.has_places()) {
             wait.offer = Offer::Settled;
+        } else {
+            (wait.offer, self.outputs) = (Offer::Output, self.outputs + 1);
+            self.update_run_limit();
         }
         if self.keys[id].activity() == Activity::Parked {
             self.keys.set_activity(id, Activity::Resting);
@@ -162,7 +165,8 @@ impl<K> State<K> {
         let (entry, group) = (&self.keys[id], self.keys.labels(id).group);
         let (runs, is_due) = (entry.activity() == Activity::Running, entry.location().is_due());
         match offer {
-            Offer::Untracked => return,
+            Offer::Output if runs => return self.settle_offer(wait),
+            Offer::Untracked | Offer::Output => return,
             Offer::InGrace(of, _) if of == group && is_due && !runs && !self.is_paused => return,
             _ => self.settle_offer(wait),
         }
@@ -232,6 +236,10 @@ impl<K> State<K> {
     fn settle_offer(&mut self, wait: WaitId) {
         match self.waits[wait].offer {
             Offer::Untracked | Offer::Settled => return,
+            Offer::Output => {
+                (self.waits[wait].offer, self.outputs) = (Offer::Untracked, self.outputs - 1);
+                return self.update_run_limit();
+            }
             Offer::Open(group) => _ = self.offers.remove(&(group, wait)),
             Offer::InGrace(group, until) => {
                 self.grace_periods.remove(&group);
@@ -270,6 +278,7 @@ impl<K> State<K> {
             self.is_paused || self.paused_offers.is_empty(),
             "a limit misses the end of a pause"
         );
+        assert_eq!(self.outputs, offers().filter(|&(_, offer)| offer == Offer::Output).count());
         let in_grace = offers().filter(|(_, offer)| matches!(offer, Offer::InGrace(..))).count();
         assert_eq!(self.grace_periods.len(), in_grace);
         assert_eq!(self.reminders.len(), in_grace + self.promotions.len());
