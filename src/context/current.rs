@@ -110,6 +110,14 @@ pub(crate) fn run_link() -> Option<RunLink> {
     with_current(|current| current.frame().link.clone())
 }
 
+/// The run that this thread is polling and its queue, if that has an adaptive concurrency.
+pub(crate) fn adaptive_run() -> Option<(Arc<dyn Queue>, RunLink)> {
+    with_current(|current| {
+        let queue = current.queue.as_ref().filter(|queue| queue.is_adaptive())?.clone();
+        Some((queue, current.frame().link.clone()))
+    })?
+}
+
 /// Says that the run is making a call, so that `close` lets it finish.
 #[inline]
 pub(crate) fn note_work() {

@@ -33,6 +33,14 @@ pub(crate) trait Queue: Send + Sync {
     fn holds_calls_back(&self) -> bool;
     /// Lets the run make a call, or says when to ask again.
     fn allow_call(&self, link: &RunLink) -> Result<(), Listener>;
+    /// Whether its concurrency is adaptive. This takes no mutex.
+    fn is_adaptive(&self) -> bool {
+        false
+    }
+    /// The backend has refused the run's call, which the run will repeat.
+    fn note_refusal(&self, _: &RunLink) {}
+    /// It does so now.
+    fn note_repeat(&self, _: &RunLink) {}
 }
 
 /// The keys of one queue and group. A full group blocks them all, and a pause all of its queue's.

@@ -11,6 +11,7 @@ use kube::client::Body;
 use serde::Deserialize;
 
 use super::intent::Intent;
+use super::refusals::Sender;
 use super::report::{Cached, Effect, Observer, Route, TrackedClient, Write, present_run};
 use crate::moment::Moment;
 use crate::path::ResourcePath;
@@ -35,19 +36,22 @@ use crate::path::ResourcePath;
 /// that you do not own and in tasks that the reconciler spawns. It cannot see the writes of the
 /// client that it wraps, so keep no clone of that.
 ///
+/// If the controller's queue is [`adaptive`](keylane::WorkQueueBuilder::adaptive), this also tells it of
+/// each request that the API server [refuses for its load](crate#limiting-the-work).
+///
 /// # Panics
 ///
 /// Outside a tokio runtime.
 pub fn track_writes(client: Client) -> Client {
     let (namespace, valid_until) = (client.default_namespace().to_owned(), *client.valid_until());
-    let identity = Arc::<TrackedClient>::default();
+    let (client, identity) = (Sender::new(client), Arc::<TrackedClient>::default());
     // kube calls a service in a task of its own, but it is the caller that polls the future.
     let service = tower::service_fn(move |request| send(client.clone(), identity.clone(), request));
     Client::new(service, namespace).with_valid_until(valid_until)
 }
 
 async fn send(
-    client: Client,
+    client: Sender,
     identity: Arc<TrackedClient>,
     request: Request<Body>,
 ) -> kube::Result<Response<Body>> {

@@ -1,5 +1,6 @@
 //! The state machine at work: its mutex, who is woken after each step, and the tasks of the runs.
 
+mod back_off;
 pub(super) mod dispatch;
 mod driver;
 mod get;

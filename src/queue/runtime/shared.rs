@@ -33,6 +33,7 @@ pub(crate) struct Shared<K> {
     pub(crate) timeout: Option<Duration>,
     series: Option<Series>,
     is_timed: bool,
+    is_adaptive: bool,
     /// Fires when the queue is first told to shut down.
     pub(crate) closed: Arc<Signal>,
     /// Fires at a `close` or an `abort`, which cancel the runs that have done nothing but wait.
@@ -95,6 +96,7 @@ impl<K> Shared<K> {
             holds_calls_back: state.holds_calls_back(),
             calls_allowed: Arc::default(),
             is_timed: state.is_timed(),
+            is_adaptive: state.is_adaptive(),
             inner: Mutex::new(Inner {
                 state,
                 getters: Getters::default(),
@@ -298,6 +300,18 @@ impl<K: Send + 'static> Queue for Shared<K> {
             let is_allowed = inner.state.allow_call(link, inner.has_taker(), now);
             if is_allowed { Ok(()) } else { Err(self.calls_allowed.next_firing()) }
         })
+    }
+
+    fn is_adaptive(&self) -> bool {
+        self.is_adaptive
+    }
+
+    fn note_refusal(&self, link: &RunLink) {
+        self.step(|inner, now| inner.state.set_refused(link, true, now));
+    }
+
+    fn note_repeat(&self, link: &RunLink) {
+        self.step(|inner, now| inner.state.set_refused(link, false, now));
     }
 }
 

@@ -28,6 +28,14 @@ pub(super) enum Event {
         /// The run's time so far, less its time aside.
         worked: Duration,
     },
+    /// The backend has refused the run's call, and the run goes on.
+    Refused {
+        run: RunId,
+    },
+    /// It makes that call again.
+    Repeated {
+        run: RunId,
+    },
     Ended {
         run: RunId,
         terms: Terms,

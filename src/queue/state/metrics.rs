@@ -58,6 +58,7 @@ impl Metrics {
             }
             Event::SteppedAside { .. } => self.stop_working(now),
             Event::Returned { .. } => self.working += 1,
+            Event::Refused { .. } | Event::Repeated { .. } => {}
             Event::Ended { terms, worked, was_aside, .. } => {
                 self.report.ended = Some((terms.outcome, worked.as_secs_f64()));
                 if !was_aside {

@@ -424,6 +424,19 @@ impl<K> State<K> {
         is_allowed
     }
 
+    pub(crate) fn is_adaptive(&self) -> bool {
+        self.tuning.is_some()
+    }
+
+    pub(crate) fn set_refused(&mut self, link: &RunLink, is_refused: bool, now: &mut Now<'_>) {
+        if let Some(run) = self.run_of(link) {
+            self.observe(
+                if is_refused { Event::Refused { run } } else { Event::Repeated { run } },
+                now,
+            );
+        }
+    }
+
     /// Whether the runs that were held back should ask again.
     pub(crate) fn release_held_calls(&mut self, has_taker: bool, now: &mut Now<'_>) -> bool {
         let is_paused = self.is_paused && self.phase != Phase::Closed;

@@ -49,6 +49,16 @@ impl Tuning {
                     if is_probe { self.tuner.begin(now) } else { self.tuner.resume(worked, now) };
                 (run.call, run.is_probe) = (Some(call), is_probe);
             }
+            Event::Refused { run } => {
+                let run = &mut self.runs[run.get()];
+                let is_again = std::mem::replace(&mut run.was_overloaded, true);
+                let answer = if is_again { Answer::OverloadedAgain } else { Answer::Overloaded };
+                run.call.take().into_iter().for_each(|call| self.tuner.end(call, answer, now));
+            }
+            // A run that has lent its worker meanwhile got its call when it returned.
+            Event::Repeated { run } => {
+                self.runs[run.get()].call.get_or_insert_with(|| self.tuner.begin(now));
+            }
             Event::Ended { run, terms, seq, .. } => {
                 if let Some(TunedRun { call: Some(call), was_overloaded, .. }) =
                     self.runs.remove(run.get())

@@ -19,6 +19,7 @@ mod stale_caches;
 mod stepping_down;
 mod superseding;
 mod taking_over;
+mod throttling;
 mod together;
 mod watches;
 
