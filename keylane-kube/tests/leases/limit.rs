@@ -301,6 +301,48 @@ async fn a_listing_does_not_bring_back_a_name_released_within_the_grace_or_since
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_listing_does_not_bring_back_a_name_that_another_replica_released() {
+    let namespace = Namespace::on(&ApiServer::new());
+    let (limit, other) = (open(replica(&namespace), 1).await, open(replica(&namespace), 1).await);
+    admit(&other, "ended").await;
+    sleep(SHORT).await;
+    other.release("ended").await.unwrap();
+    admit(&other, "next").await;
+    sleep(SHORT / 2).await;
+    limit.begin_sync().finish(["ended", "next"], SHORT).await.unwrap();
+    assert!(!limit.try_admit("ended").await.unwrap(), "it starts anew, past the limit");
+    assert_eq!(slots(&namespace).await, ["next"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slot_that_a_listing_freed_by_mistake_is_adopted_again() {
+    for (is_same_replica, after) in [(true, Duration::ZERO), (false, SHORT + SHORT / 10)] {
+        let namespace = Namespace::on(&ApiServer::new());
+        let limit = open(replica(&namespace), 1).await;
+        let other = open(replica(&namespace), 1).await;
+        admit(&limit, "in-flight").await;
+        sleep(SHORT).await;
+        limit.begin_sync().finish(&BTreeSet::<String>::new(), SHORT).await.unwrap();
+        assert_eq!(limit.in_use(), 0);
+        sleep(after).await;
+        let listing = if is_same_replica { limit.begin_sync() } else { other.begin_sync() };
+        listing.finish(["in-flight"], SHORT).await.unwrap();
+        assert_eq!(slots(&namespace).await, ["in-flight"]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_slots_of_a_lease_that_was_deleted_are_adopted_again_at_once() {
+    let namespace = Namespace::on(&ApiServer::new());
+    let limit = open(replica(&namespace), 1).await;
+    admit(&limit, "in-flight").await;
+    namespace.api::<Lease>().delete("provisioning.limit", &Default::default()).await.unwrap();
+    eventually("the limit sees the delete", async || limit.in_use() == 0).await;
+    limit.begin_sync().finish(["in-flight"], LONG).await.unwrap();
+    assert_eq!(slots(&namespace).await, ["in-flight"]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_listing_does_not_adopt_a_name_that_was_released_without_a_slot() {
     let namespace = Namespace::on(&ApiServer::new());
     let limit = open(replica(&namespace), 3).await;

@@ -11,6 +11,7 @@ use tokio::time::Instant;
 
 use super::holders::{ClusterHolder, Holding};
 use super::name::{SlotName, checked};
+use super::releases::Release;
 use super::requests::Message;
 use super::shared::Shared;
 use super::ticket::{ClusterTicket, ClusterTurn};
@@ -174,7 +175,8 @@ impl ClusterLimit {
         let (name, store) = (checked(name)?, &self.shared.store);
         // Before the first request, since a listing may finish at any moment.
         let has_slot = self.shared.holders.lock().contains_key(&name);
-        self.shared.releases.lock().record(name.clone(), has_slot);
+        let kind = if has_slot { Release::OfHolder } else { Release::WithoutSlot };
+        self.shared.releases.lock().record(name.clone(), kind);
         self.send(Message::LeaveQueue { name: name.clone() });
         let Some(stored) = store.timing.persist(|| store.fetch_document()).await? else {
             return Ok(false);

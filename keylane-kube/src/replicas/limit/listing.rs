@@ -43,9 +43,9 @@ impl ClusterListing {
     /// Adopts the names `in_flight` that had no slot when the listing began. Frees every other slot
     /// that nobody has asked for since `grace` before then, by this replica's own watch.
     ///
-    /// `grace` has to cover the time from an admission until the backend lists it. A name that this
-    /// handle or a clone has released since `grace` before the listing began is not adopted. Another
-    /// replica's release leaves no record, so such a name can hold a slot again until the next listing.
+    /// `grace` has to cover the time from an admission until the backend lists it, and from a release
+    /// until it no longer does. A name is not adopted if, since `grace` before the listing began, this
+    /// handle or a clone has released it, or has seen another replica free its slot.
     ///
     /// # Errors
     ///

@@ -1,4 +1,9 @@
-//! The names that this replica has released, which a listing that lags must not bring back.
+//! The names that were released, which a listing that lags must not bring back. Such a slot would be past the
+//! limit, and would let its name start anew.
+//!
+//! The Lease does not say why a name has left it, so a slot that another replica's listing freed by mistake counts
+//! as released too. That keeps it from being adopted here for one grace. The replica that freed it records nothing,
+//! and adopts it at its next listing.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
@@ -18,11 +23,18 @@ pub struct Mark {
     pub at: Instant,
 }
 
+/// Each kind is remembered apart, or a handler that releases on every run, or a busy replica, would push the
+/// others out.
+#[derive(Clone, Copy)]
+pub enum Release {
+    OfHolder,
+    WithoutSlot,
+    ByOtherReplica,
+}
+
 #[derive(Default)]
 pub struct Releases {
-    of_holders: VecDeque<(String, Mark)>,
-    /// Kept apart, or a handler that releases on every run would push the holders' releases out.
-    of_others: VecDeque<(String, Mark)>,
+    by_kind: [VecDeque<(String, Mark)>; 3],
     count: u64,
 }
 
@@ -31,9 +43,9 @@ impl Releases {
         Mark { releases_before: self.count, at: Instant::now() }
     }
 
-    pub fn record(&mut self, name: String, has_slot: bool) {
+    pub fn record(&mut self, name: String, kind: Release) {
         let mark = self.mark();
-        let latest = if has_slot { &mut self.of_holders } else { &mut self.of_others };
+        let latest = &mut self.by_kind[kind as usize];
         if latest.len() == REMEMBERED {
             latest.pop_front();
         }
@@ -43,7 +55,7 @@ impl Releases {
 
     /// The names that were released after `mark`, or less than `grace` before it.
     pub fn since(&self, mark: Mark, grace: Duration) -> BTreeSet<String> {
-        let recent = self.of_holders.iter().chain(&self.of_others).filter(|(_, release)| {
+        let recent = self.by_kind.iter().flatten().filter(|(_, release)| {
             release.releases_before >= mark.releases_before
                 || mark.at.duration_since(release.at) < grace.min(LONGEST_GRACE)
         });

@@ -6,7 +6,7 @@ use std::sync::{OnceLock, Weak};
 use parking_lot::Mutex;
 
 use super::holders::{self, Holders};
-use super::releases::Releases;
+use super::releases::{Release, Releases};
 use crate::replicas::protocol::ledger::Ledger;
 use crate::replicas::store::Store;
 
@@ -35,6 +35,15 @@ pub(super) struct Shared {
 impl Shared {
     pub fn publish(&self, ledger: &Ledger) {
         holders::update(&mut self.holders.lock(), ledger, &self.id);
+    }
+
+    /// Call it before `ledger` is published, so that a listing finds each name among the holders or the releases.
+    /// What our own writes freed has left the holders already.
+    pub fn record_releases_by_others(&self, ledger: &Ledger) {
+        let (holders, mut releases) = (self.holders.lock(), self.releases.lock());
+        for name in holders.keys().filter(|name| !ledger.slots.contains_key(*name)) {
+            releases.record(name.clone(), Release::ByOtherReplica);
+        }
     }
 
     /// Whether a controller has the object of the slot `name`, and that object is not in flight.

@@ -227,6 +227,10 @@ impl LeaseWriter {
         }
         let ledger = stored.as_ref().map(|stored| stored.data()).transpose()?.unwrap_or_default();
         let extra: LedgerExtra = stored.as_ref().map(|stored| stored.extra()).unwrap_or_default();
+        // The slots of a Lease that was deleted were not released, and have to be adopted again.
+        if stored.as_deref().map(Stored::uid) == self.version.stored.as_deref().map(Stored::uid) {
+            self.shared.record_releases_by_others(&ledger);
+        }
         self.shared.publish(&ledger);
         if let Some(receipt) = extra.receipt_of(&self.shared.id) {
             self.requests.record_receipt(receipt);
