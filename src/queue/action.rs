@@ -85,9 +85,9 @@ impl Action {
     /// asks for the same key of that lock and cannot have it at once, the future or its output is dropped then,
     /// and what it held goes to the run. That holds for the `try_` forms too.
     ///
-    /// The run has to ask in its handler, or inside [`Item::step_aside`](crate::Item::step_aside). To the queue
-    /// any other code is a stranger, which waits until the run has ended. Until the run asks, its key holds
-    /// the lock, so that comes before its other locks and its group in the order of locking.
+    /// The run has to ask in its handler, or inside [`Item::step_aside`](crate::Item::step_aside). The queue
+    /// cannot tell any other caller from the rest of the program, so that one waits until the run has ended.
+    /// For the order of locking, the key takes this lock first: before its room in a group, and its other locks.
     ///
     /// # Tickets
     ///

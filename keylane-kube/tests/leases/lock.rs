@@ -228,3 +228,16 @@ async fn a_server_that_stays_away_is_an_error_that_names_the_request() {
     assert!(matches!(error, Error::Request { verb: "create", .. }), "{error:?}");
     assert!(error.to_string().starts_with("could not create leases.coordination.k8s.io"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_run_gets_the_key_that_it_was_parked_on() {
+    let namespace = Namespace::on(&keylane_kube::testing::ApiServer::new());
+    let lock = ClusterLock::open(&replica(&namespace), "vms").await.unwrap();
+    let (queue, parked) = (keylane::WorkQueue::new(), lock.clone());
+    queue.add("vm");
+    let wait = keylane::Action::wait_for(async move { parked.lock("vm").await.unwrap() });
+    queue.try_get().unwrap().finish(wait);
+    let mut item = queue.get().await.unwrap();
+    let taken = tokio::time::timeout(SHORT, item.step_aside(lock.lock("vm"))).await;
+    taken.expect("it waits for its own guard").unwrap().unlock().await.unwrap();
+}
