@@ -10,7 +10,7 @@ use keylane::{
 use tokio_util::sync::CancellationToken;
 
 use super::causes::Trigger;
-use super::dispatch::Dispatcher;
+use super::dispatch::{Dispatcher, RECONCILING};
 use super::health::Health;
 use super::long_runs::LongRuns;
 use super::object::Object;
@@ -92,8 +92,8 @@ pub enum NotReconciled {
     #[error("the object is not this replica's to reconcile")]
     NotOwned,
     /// Something else had to come first: the last run of an earlier object of its name, a
-    /// hand-over, a new spec, or the start of its deletion. The object will be reconciled without
-    /// another call.
+    /// hand-over, a new spec, the start of its deletion, or the end of the very reconcile that asks.
+    /// The object will be reconciled without another call.
     #[error("the object cannot be reconciled just now, and will be as soon as it can")]
     Deferred,
     /// The controller is shutting down, or has ended.
@@ -144,7 +144,7 @@ impl Handle {
     ///
     /// The run is given what the cache has, which may lack a write that you have just made. It may
     /// be held back, as by a pause or a [`retry_after`](keylane::Action::retry_after), so a request
-    /// handler should set a timeout. The object's own reconciler must not await this.
+    /// handler should set a timeout.
     ///
     /// ```no_run
     /// # async fn example(handle: keylane_kube::Handle) -> anyhow::Result<()> {
@@ -175,7 +175,11 @@ impl Handle {
         };
         let run = self.obstacle(&key).map_or_else(add, Err);
         async move {
-            match run?.await {
+            let run = run?;
+            if handle.is_reconciling_here(&key) {
+                return Err(NotReconciled::Deferred);
+            }
+            match run.await {
                 Ok(run)
                     if !run.reason.as_deref().is_some_and(|it| is_skipped(it) || it == DELETED) =>
                 {
@@ -185,6 +189,12 @@ impl Handle {
                 _ => Err(handle.obstacle(&key).unwrap_or(NotReconciled::Deferred)),
             }
         }
+    }
+
+    /// Whether the caller is this controller's reconcile of `key`, which the next one has to wait for.
+    fn is_reconciling_here(&self, key: &ObjectKey) -> bool {
+        let own = self.dispatcher.as_ptr().addr();
+        RECONCILING.try_with(|(dispatcher, object)| (*dispatcher, object) == (own, key)) == Ok(true)
     }
 
     fn obstacle(&self, key: &ObjectKey) -> Option<NotReconciled> {

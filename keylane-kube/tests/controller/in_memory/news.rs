@@ -532,3 +532,33 @@ async fn a_failing_object_that_moves_itself_to_another_group_keeps_its_backoff()
     let key = running.handle.find(Some("lab"), &name(0)).unwrap();
     assert_eq!(running.handle.status(&key).unwrap().failures as usize, log.len());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_reconciler_that_awaits_its_own_next_reconcile_is_told_that_it_is_deferred() {
+    use keylane_kube::{Handle, NotReconciled, ObjectKey};
+
+    let lab = Lab::with_hosts(1).await;
+    let (handles, log) = (Arc::new(std::sync::OnceLock::<[Handle; 2]>::new()), Log::default());
+    let (answers, mut answered) = tokio::sync::mpsc::unbounded_channel();
+    let (shared, runs) = (handles.clone(), log.clone());
+    let own = log.run(alone(&lab.link("a")), move |host| {
+        let (handles, is_first, answers) = (shared.clone(), runs.len() == 1, answers.clone());
+        async move {
+            sleep(SECOND).await;
+            for handle in handles.get().unwrap().iter().filter(|_| is_first) {
+                answers.send(handle.reconcile_now(&ObjectKey::of(&*host)).await.map(drop))?;
+            }
+            Ok(Action::done())
+        }
+    });
+    let other = Log::default().run(alone(&lab.link("b")), succeed);
+    handles.get_or_init(|| [own.handle.clone(), other.handle.clone()]);
+    sleep(10 * SECOND).await;
+    assert_eq!(answered.try_recv(), Ok(Err(NotReconciled::Deferred)));
+    assert_eq!(
+        answered.try_recv(),
+        Ok(Ok(())),
+        "another controller can reconcile the object meanwhile"
+    );
+    assert_eq!(log.len(), 2);
+}
