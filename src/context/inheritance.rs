@@ -89,9 +89,8 @@ impl LockClaims {
         is_waiting: bool,
         wakeups: &mut Wakeups,
     ) {
-        let was_waiting = self.take_waiter(place).is_some();
-        if !self.waiters.is_empty() && !was_waiting && self.heirs.get(place.get()).is_none() {
-            self.alert_next_run(&run, is_waiting.then_some(place), wakeups);
+        if !self.waiters.is_empty() && self.take_waiter(place).is_none() {
+            self.alert_next_run(place, &run, is_waiting, wakeups);
         }
         if is_waiting {
             if let Some(parked) = run.parked_address() {
@@ -123,6 +122,7 @@ impl LockClaims {
         self.heirs.lend(&self.lenders, wakeups);
     }
 
+    #[cold]
     fn claim_of(&self, link: usize) -> Option<ParkedClaim> {
         if self.heirs.holders.values().any(|holder| holder.address() == link) {
             return Some(ParkedClaim::Holds);
@@ -132,11 +132,21 @@ impl LockClaims {
     }
 
     /// A claim is noted a moment after it is made. If it is a parked future's, its key's run may have queued behind it
-    /// meanwhile, and has to look again. A claim that has no `place` among the waiters is ahead of them all.
+    /// meanwhile, and has to look again.
     #[cold]
-    fn alert_next_run(&self, link: &RunLink, place: Option<WaiterId>, wakeups: &mut Wakeups) {
-        let behind = (place.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded);
-        for (_, (run, _)) in self.waiters.range(behind) {
+    #[inline(never)]
+    fn alert_next_run(
+        &self,
+        place: WaiterId,
+        link: &RunLink,
+        is_waiting: bool,
+        wakeups: &mut Wakeups,
+    ) {
+        if self.heirs.get(place.get()).is_some() {
+            return;
+        }
+        let first = if is_waiting { Bound::Excluded(place) } else { Bound::Unbounded };
+        for (_, (run, _)) in self.waiters.range((first, Bound::Unbounded)) {
             if run.parked_address() == Some(link.address()) {
                 run.poll_waits_again(wakeups);
             }

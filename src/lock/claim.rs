@@ -1,6 +1,7 @@
 //! One caller's wait for a key, or the permits that it holds. Either is given up on drop.
 
 use std::hash::BuildHasher;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::task::{Poll, Waker, ready};
 
@@ -55,7 +56,10 @@ impl<H: Handle<V, Hasher: BuildHasher>, V> LaneClaim<H, V> {
     #[inline(always)]
     pub(super) fn try_take(lock: H, key: impl KeyArg<H::Key>, permits: usize) -> Option<Self> {
         let (state, unused_key) = lock.table().join(key, permits, None);
-        let Some(state) = state else { return Self::try_take_over(lock, unused_key?, permits) };
+        let Some(state) = state else {
+            let (lane, id, value) = Self::try_take_over(&lock, unused_key?, permits)?;
+            return Some(Self { lock, state: ClaimState { lane, permits, id, value } });
+        };
         let mut claim = Self { lock, state };
         drop(unused_key);
         claim.register_holder();
@@ -63,17 +67,26 @@ impl<H: Handle<V, Hasher: BuildHasher>, V> LaneClaim<H, V> {
     }
 
     /// After a try has failed. The holder may be the future that the caller's own key was parked on. Only a waiter
-    /// can find that out and be handed the permits, so this joins the wait queue for a moment.
+    /// can find that out and be handed the permits, so this joins the wait queue for a moment. It returns the state
+    /// in pieces, so that a claim that got its permits at the first try can stay in registers.
     #[cold]
-    fn try_take_over(lock: H, key: impl KeyArg<H::Key>, permits: usize) -> Option<Self> {
+    #[inline(never)]
+    fn try_take_over(
+        lock: &H,
+        key: impl KeyArg<H::Key>,
+        permits: usize,
+    ) -> Option<(Address, Option<WaiterId>, Option<V>)> {
         if !context::follows_parked_future() {
             return None;
         }
-        let mut claim = Self::join(lock, key, permits, Waker::noop());
+        let mut claim = LaneClaim::join(lock, key, permits, Waker::noop());
         if !claim.has_id() {
             claim.register_holder();
         }
-        claim.poll_granted(Waker::noop(), false).is_ready().then_some(claim)
+        claim.poll_granted(Waker::noop(), false).is_ready().then(|| {
+            let ClaimState { lane, id, ref mut value, .. } = ManuallyDrop::new(claim).state;
+            (lane, id, value.take())
+        })
     }
 
     /// Takes the permits, or else joins the wait queue.

@@ -139,7 +139,7 @@ mod with_a_lock {
 
     /// Three keys park on a lock that is held for 10 s, and work for 1 s once they have it. If `is_added`,
     /// the last is added after 5 s. Returns when each began its work.
-    async fn turns<L: Send + Sync + 'static, P, T, G: Send>(
+    async fn turns<L: Send + Sync + 'static, P, T, G>(
         queue: WorkQueue<&'static str>,
         lock: L,
         park_on: fn(Arc<L>) -> P,
@@ -149,7 +149,7 @@ mod with_a_lock {
     where
         P: Future<Output: Send> + Send + 'static,
         T: Future<Output = Option<G>> + Send + 'static,
-        G: 'static,
+        G: Send + 'static,
     {
         let (lock, start) = (Arc::new(lock), tokio::time::Instant::now());
         let (held, (worked, mut turns)) =
