@@ -94,6 +94,10 @@ impl Drain {
         (drain, step_down(last.limit, floor.queue(last.latency).max(0.0), floor))
     }
 
+    pub(super) fn level_before(&self) -> f64 {
+        self.level_before
+    }
+
     pub(super) fn step(
         &mut self,
         Measurement { latency, limit, rounds }: Measurement,

@@ -110,6 +110,10 @@ impl Search {
             self.start_over(calls);
         } else if let Some(measured) = self.finished_measurement() {
             self.step(measured, limit, calls, bounds);
+        } else if let (Phase::Draining(drain), true) = (&self.phase, self.window.is_in_lull()) {
+            // Without calls to measure, the drain would keep the limit low for as long as the lull lasts.
+            self.set_level(drain.level_before(), limit, calls, bounds);
+            self.phase = Phase::Cruising(Cruise::after_drain(None));
         }
     }
 
@@ -147,6 +151,10 @@ impl Search {
     fn step(&mut self, measured: Measurement, limit: usize, calls: Calls, bounds: Adaptive) {
         self.progress = 0.0;
         let exact_level = self.next_level(Measurement { limit, ..measured }, bounds);
+        self.set_level(exact_level, limit, calls, bounds);
+    }
+
+    fn set_level(&mut self, exact_level: f64, limit: usize, calls: Calls, bounds: Adaptive) {
         self.exact_level = exact_level.clamp(bounds.min as f64, bounds.max as f64);
         let level = bounds.clamp((self.exact_level + ROUNDING) as usize);
         self.window.restart(if level == self.level { limit } else { level }, calls);

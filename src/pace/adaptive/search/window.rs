@@ -15,7 +15,7 @@ const SETTLING_ROUNDS: u32 = 1;
 /// A call under this share of the usual latency is taken for a no-op, within these bounds in seconds.
 /// No-ops say nothing about the backend, and would drown what the others say.
 const NO_OP_SHARE: f64 = 0.1;
-const LONGEST_NO_OP: [f64; 2] = [0.000_25, 0.05];
+const LONGEST_NO_OP: [f64; 2] = [0.000_25, 0.5];
 /// What look like no-ops may be calls that have got faster, so they slowly become what is usual.
 const NO_OP_WEIGHT_IN_USUAL: f64 = 1.0 / 64.0;
 /// The share of the usual latency's weight that outlasts a window.
@@ -25,6 +25,8 @@ const USUAL_MEMORY: f64 = 0.9;
 const VARIANCE_MEMORY: f64 = 0.75;
 const LEAST_VARIANCE: f64 = 0.02;
 const FEWEST_SAMPLES: usize = 12;
+/// After so many no-ops in a row, there may be no call for a long time.
+const NO_OPS_IN_A_LULL: u32 = 256;
 
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Latency {
@@ -57,6 +59,7 @@ pub(super) struct Window {
     /// The sum of the latencies, in seconds.
     time_in_calls: f64,
     round: Round,
+    no_ops_in_a_row: u32,
     /// Of the calls that began in this window, and of those up to `last_earlier_call`.
     fresh: WeightedMean,
     earlier: WeightedMean,
@@ -88,6 +91,11 @@ impl Window {
         latency.log.exp() < self.usual.longest_no_op()
     }
 
+    /// Whether only no-ops have come for a long time.
+    pub(super) fn is_in_lull(&self) -> bool {
+        self.no_ops_in_a_row >= NO_OPS_IN_A_LULL
+    }
+
     pub(super) fn restart(&mut self, limit: usize, calls: Calls) {
         let samples = Some(self.samples()).filter(|it| it.weight() >= FEWEST_SAMPLES as f64);
         *self = Self {
@@ -106,6 +114,8 @@ impl Window {
         // A paused clock gives latencies of zero.
         let Some(latency) = latency.map(|latency| latency.max(1e-6)) else { return };
         let weight = self.usual.weigh(latency);
+        self.no_ops_in_a_row =
+            if weight < 0.5 { self.no_ops_in_a_row.saturating_add(1) } else { 0 };
         self.time_in_calls += latency;
         let longest_no_op = self.usual.longest_no_op();
         if longest_no_op > 2.0 * self.first_longest_no_op {

@@ -86,6 +86,36 @@ fn a_stretch_of_no_ops_does_not_raise_it() {
     assert!(simulation.clients[0].limit() <= 2 * 32);
 }
 
+/// A no-op that reads an object from a server, say, beside calls of some seconds.
+#[test]
+fn slow_no_ops_do_not_hide_a_queue() {
+    let cases = [(1, 2), (1, 30), (2, 64), (6, 9)].into_iter().flat_map(|it| [(it, 60), (it, 150)]);
+    for (seed, ((clients, capacity), no_op)) in (0..).zip(cases) {
+        let backend = Backend {
+            no_ops: 0.9,
+            no_op_time: millis(no_op),
+            mean_call: millis(4000),
+            ..Backend::serving(capacity)
+        };
+        let mut simulation = Simulation::new(backend, clients, Rng::with_seed(seed));
+        simulation.play_seconds(5400);
+        let figures = simulation.play_seconds(1800);
+        let is_good = figures.slowdown <= 3.0 && figures.throughput >= 0.8;
+        assert!(is_good, "{clients} clients: {figures:?} on {backend:?}");
+    }
+}
+
+#[test]
+fn a_drain_does_not_keep_the_limit_low_through_a_stretch_of_no_ops() {
+    let mut simulation = alone(Backend::serving(32), 0);
+    simulation.play_seconds(600);
+    while simulation.clients[0].limit() >= 32 {
+        simulation.play_calls(1);
+    }
+    let limit = simulation.play_no_ops(1000);
+    assert!(limit >= 32, "{limit}");
+}
+
 /// The calls take a time that is drawn anew each minute, or twice as long in every other one.
 #[test]
 fn a_latency_that_swings_whatever_the_load_does_not_keep_it_low() {
