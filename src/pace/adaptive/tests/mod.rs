@@ -214,6 +214,27 @@ fn clients_find_a_queue_that_came_with_no_change_of_the_latency() {
     assert_clients_share(|simulation, clients| move_from(simulation, clients, (8, 8.0), 1800));
 }
 
+/// Each run makes up to four calls, and spends up to half as long elsewhere.
+#[test]
+fn runs_of_several_calls_share_a_backend_that_queues() {
+    for seed in 0..12 {
+        let mut rng = Rng::with_seed(seed);
+        let clients = rng.usize(2..=10);
+        let backend = Backend {
+            calls_in_a_run: rng.u8(2..=4),
+            preparation: 0.5 * rng.f64(),
+            ..Backend::serving(rng.usize(clients..=100))
+        };
+        let mut simulation = Simulation::new(backend, 1, rng);
+        [start_together, come_one_by_one][seed as usize % 2](&mut simulation, clients);
+        simulation.play_seconds(1800);
+        let figures @ Figures { throughput, slowdown, least_share, .. } =
+            simulation.play_seconds(1800);
+        let is_good = slowdown <= 3.0 && throughput >= 0.85 && least_share >= 1.0 / 3.0;
+        assert!(is_good, "{clients} clients: {figures:?} on {backend:?}");
+    }
+}
+
 /// With no keys to tell them apart, as for an `AdaptiveLimit`.
 #[test]
 fn overloads_that_come_whatever_the_load_do_not_bring_it_down() {

@@ -35,6 +35,10 @@ pub struct Backend {
     /// The time of a refusal or an error, as a share of the mean call.
     pub refusal_share: f64,
     pub quota: Option<Quota>,
+    /// The calls of a run that is no no-op. It ends with the first that is refused.
+    pub calls_in_a_run: u8,
+    /// The mean time that a run spends elsewhere before each call, as a share of the mean call.
+    pub preparation: f64,
 }
 
 /// A token bucket in front of the backend. A call that finds it empty is refused.
@@ -59,6 +63,8 @@ impl Backend {
             no_op_time: Duration::from_millis(5),
             refusal_share: 0.05,
             quota: None,
+            calls_in_a_run: 1,
+            preparation: 0.0,
         }
     }
 
@@ -71,6 +77,10 @@ impl Backend {
             broken: [(); 2].map(|()| if rng.bool() { 0.0 } else { 0.2 * rng.f64() }),
             ..Self::serving(capacity)
         }
+    }
+
+    fn refusal_time(&self) -> Duration {
+        self.mean_call.mul_f64(self.refusal_share)
     }
 
     fn call_time(&self, rng: &mut Rng) -> Duration {
@@ -95,6 +105,8 @@ pub struct Figures {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Fate {
+    /// Its next call has yet to reach the backend.
+    Preparing,
     Served,
     Refused,
     /// It ends with this answer, whatever the load.
@@ -107,6 +119,7 @@ struct Flight {
     call: Call,
     fate: Fate,
     is_retry: bool,
+    calls_left: u8,
 }
 
 /// A client's keys that have been overloaded.
@@ -178,7 +191,7 @@ impl Simulation {
         for _ in 0..runs {
             self.begin_calls();
             self.now = self.ends.peek().unwrap().0.0;
-            self.end_call();
+            self.end_step();
         }
         self.backend.no_ops = usual;
         self.clients[0].limit()
@@ -204,7 +217,7 @@ impl Simulation {
             time_queued += self.queued.len() as f64 * elapsed;
             self.now = next_end.min(next_probe);
             if self.now == next_end {
-                let Flight { client, fate, .. } = self.end_call();
+                let Flight { client, fate, .. } = self.end_step();
                 served += usize::from(fate == Fate::Served);
                 shares[client] += usize::from(fate == Fate::Served);
                 refused += usize::from(fate == Fate::Refused);
@@ -249,27 +262,46 @@ impl Simulation {
         let is_due = keys.retries.front().is_some_and(|&(due, _)| due <= keys.runs);
         let retry = if is_due { keys.retries.pop_front() } else { None };
         let no_ops = if retry.is_some_and(|(_, calls)| calls) { 0.0 } else { no_ops };
-        let is_full = self.serving + self.queued.len() >= self.backend.capacity;
         let fate = match self.rng.f64() {
             luck if luck < errors => Fate::Other(Answer::Failed),
             luck if luck < errors + overloads => Fate::Other(Answer::OverloadedAgain),
             luck if luck >= 1.0 - background => Fate::Other(Answer::Overloaded),
             luck if luck >= 1.0 - background - no_ops => Fate::Other(Answer::Served),
-            _ if self.backend.refuses && is_full => Fate::Refused,
-            _ if !self.take_token() => Fate::Refused,
-            _ => Fate::Served,
+            _ => Fate::Preparing,
         };
-        let call = self.clients[client].begin(self.now);
-        let flight = Flight { client, call, fate, is_retry: retry.is_some() };
+        let (call, calls_left) =
+            (self.clients[client].begin(self.now), self.backend.calls_in_a_run);
+        let flight = Flight { client, call, fate, is_retry: retry.is_some(), calls_left };
         let index = self.unused.pop().unwrap_or(self.flights.len());
         match self.flights.get_mut(index) {
             Some(unused) => *unused = flight,
             None => self.flights.push(flight),
         }
         match fate {
-            Fate::Served => self.queued.push_back(index),
+            Fate::Preparing => self.prepare(index),
             Fate::Other(Answer::Served) => self.end_after(self.backend.no_op_time, index),
-            _ => self.end_after(self.backend.mean_call.mul_f64(self.backend.refusal_share), index),
+            _ => self.end_after(self.backend.refusal_time(), index),
+        }
+    }
+
+    fn prepare(&mut self, index: usize) {
+        self.flights[index].fate = Fate::Preparing;
+        if self.backend.preparation == 0.0 {
+            return self.reach_backend(index);
+        }
+        let share = self.backend.preparation * (0.5 + self.rng.f64());
+        self.end_after(self.backend.mean_call.mul_f64(share), index);
+    }
+
+    fn reach_backend(&mut self, index: usize) {
+        let is_full = self.serving + self.queued.len() >= self.backend.capacity;
+        self.flights[index].calls_left -= 1;
+        if (self.backend.refuses && is_full) || !self.take_token() {
+            self.flights[index].fate = Fate::Refused;
+            self.end_after(self.backend.refusal_time(), index);
+        } else {
+            self.flights[index].fate = Fate::Served;
+            self.queued.push_back(index);
         }
     }
 
@@ -288,16 +320,24 @@ impl Simulation {
         self.ends.push(Reverse((self.now.after(time), self.last_served, index)));
     }
 
-    fn end_call(&mut self) -> Flight {
+    /// Returns the run as it was during the step that has ended.
+    fn end_step(&mut self) -> Flight {
         let Reverse((.., index)) = self.ends.pop().unwrap();
         let flight = self.flights[index];
-        self.unused.push(index);
         self.serving -= usize::from(flight.fate == Fate::Served);
-        let answer = match flight.fate {
-            Fate::Served => Answer::Served,
-            Fate::Refused => Answer::Overloaded,
-            Fate::Other(answer) => answer,
-        };
+        match flight.fate {
+            Fate::Preparing => self.reach_backend(index),
+            Fate::Served if flight.calls_left > 0 => self.prepare(index),
+            Fate::Served => self.end_run(index, Answer::Served),
+            Fate::Refused => self.end_run(index, Answer::Overloaded),
+            Fate::Other(answer) => self.end_run(index, answer),
+        }
+        flight
+    }
+
+    fn end_run(&mut self, index: usize, answer: Answer) {
+        let flight = self.flights[index];
+        self.unused.push(index);
         let (tuner, keys) = (&mut self.clients[flight.client], &mut self.keys[flight.client]);
         let reported = match answer {
             Answer::Served if !self.has_keys => Answer::ServedCall,
@@ -318,6 +358,5 @@ impl Simulation {
             }
         }
         assert_eq!(BOUNDS.clamp(tuner.limit()), tuner.limit());
-        flight
     }
 }
