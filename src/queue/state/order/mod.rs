@@ -37,7 +37,7 @@ pub(super) struct Choice {
     /// The tenant that the key's group has visited for this hand-out.
     visited: Option<TenantId>,
     /// It is not the first key of the tenant at the front.
-    is_rescued: bool,
+    is_out_of_turn: bool,
 }
 
 /// Who gets the next worker while runs are woken.
@@ -124,7 +124,7 @@ impl Order {
         let plain = keys.first_in(WaitQueueId::plain(level));
         let is_older = |front: &Front| plain.is_none_or(|id| front.oldest < keys[id].seq);
         let Some(front) = fronts[level as usize].filter(is_older) else {
-            return Some(Choice { id: plain?, waiting, visited: None, is_rescued: false });
+            return Some(Choice { id: plain?, waiting, visited: None, is_out_of_turn: false });
         };
 
         // If the queue and the group each owe this hand-out to a level, the group gives way once.
@@ -136,14 +136,14 @@ impl Order {
         });
         let visit = starved.or(group.owes_visit(level).then_some(level));
         let visit = visit.and_then(|level| group.next_to_visit(level));
-        let rescued = visit.filter(|&(tenant, queue)| {
+        let served = visit.filter(|&(tenant, queue)| {
             starved.is_some()
                 || self.rotation.is_overdue(level, tenant, Need::NewKey)
                 || queue.oldest.max(queue.served_after) < self.rotation.newest_served(level, tenant)
         });
-        let queue = rescued.map_or(front.queue, |(_, queue)| queue.queue);
-        let (visited, is_rescued) = (visit.map(|(tenant, _)| tenant), queue != front.queue);
-        Some(Choice { id: keys.first_in(queue)?, waiting, visited, is_rescued })
+        let queue = served.map_or(front.queue, |(_, queue)| queue.queue);
+        let (visited, is_out_of_turn) = (visit.map(|(tenant, _)| tenant), queue != front.queue);
+        Some(Choice { id: keys.first_in(queue)?, waiting, visited, is_out_of_turn })
     }
 
     /// `None` unless a run is woken. Woken runs and new keys share one order, by priority and then by
@@ -242,7 +242,7 @@ impl Order {
         }
         if spends_turn {
             self.rotation.spend_turn(level, tenant, keys[choice.id].seq);
-            self.rotation.note_served(level, tenant, Need::NewKey, !choice.is_rescued);
+            self.rotation.note_served(level, tenant, Need::NewKey, !choice.is_out_of_turn);
         }
         if group != NO_LABEL {
             let newest_served = self.rotation.newest_served(level, tenant);
