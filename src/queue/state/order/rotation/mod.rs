@@ -19,6 +19,8 @@
 
 mod aging;
 mod anticipation;
+#[cfg(test)]
+mod tests;
 mod usage;
 
 use std::collections::BTreeMap;
@@ -86,7 +88,7 @@ struct Share {
     woken: WaitList<RunId>,
     /// Its runs that are suspended at a throttle or an adaptive limit.
     runs_at_budgets: usize,
-    /// How often those have come back again, ahead of its own queued keys, since one of them was handed out.
+    /// How often its woken runs have come back again, ahead of its own queued keys, since such a key was handed out.
     repeated_returns: u8,
     /// For each need, how long it has gone without a worker.
     ages: [Age; 2],

@@ -136,3 +136,30 @@ impl Usage {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SECOND: u64 = 1_000_000_000;
+
+    #[test]
+    fn present_runs_count_for_half_of_the_estimate_or_of_their_age_up_to_a_minute() {
+        let expected = |usage: &Usage| usage.committed(1) - usage.spent();
+        let mut usage = Usage::default();
+        (0..3).for_each(|_| usage.count_worker(true, None));
+        assert_eq!((expected(&usage), usage.committed(3)), (1500, 500));
+        usage.charge_until(10 * SECOND, 1);
+        assert_eq!(expected(&usage), 15_000);
+        // A run that steps aside takes the mean age with it, one that ends its own, and the last all that is left.
+        usage.count_worker(false, None);
+        assert_eq!(expected(&usage), 10_000);
+        usage.count_worker(false, Some(3 * SECOND));
+        assert_eq!(expected(&usage), 8500);
+        usage.count_worker(false, Some(2 * SECOND));
+        usage.count_worker(true, None);
+        assert_eq!((usage.estimate(), expected(&usage)), (Duration::from_secs(2), 1000));
+        usage.charge_until(3600 * SECOND, 1);
+        assert_eq!(expected(&usage), 30_000);
+    }
+}
