@@ -12,7 +12,7 @@ use super::now::Now;
 use super::records::{Offer, Reminder, Wait};
 use crate::Priority;
 use crate::context::{RunLink, Status};
-use crate::queue::store::{Activity, GroupId, Id, NO_LABEL, RunId, WaitId};
+use crate::queue::store::{Activity, GroupId, Id, RunId, WaitId};
 use crate::time::Tick;
 
 /// The least that a key may keep a slot beside a full group, once it may at all.
@@ -126,7 +126,7 @@ impl<K> State<K> {
     /// first of them to run would block all the rest anew. Each is told as it starts.
     #[inline]
     pub(super) fn block_offers_in(&mut self, group: GroupId, now: &mut Now<'_>) {
-        if self.offers.is_empty() || group == NO_LABEL || !self.order.is_full(group) {
+        if self.offers.is_empty() || !self.order.is_full(group) {
             return;
         }
         while let Some(&(_, wait)) = self.offers.range((group, 0)..=(group, WaitId::MAX)).next() {
