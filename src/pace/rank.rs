@@ -261,3 +261,51 @@ impl Ranks {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Priority::{High, Low, Normal};
+
+    fn standing(priority: Priority, id: u32, keys: usize) -> Standing {
+        Standing::new(priority, Some(TenantKey { queue: 0, id }), 1, keys)
+    }
+
+    #[test]
+    fn only_the_turn_of_another_and_quieter_tenant_is_worth_having() {
+        let own = standing(Normal, 1, 8);
+        assert!(standing(Normal, 2, 7).is_better_than(own));
+        for other in [standing(Normal, 2, 15), standing(Normal, 1, 0), Standing::default()] {
+            assert!(!other.is_better_than(own), "{other:?}");
+        }
+        let mut lenders = Lenders::default();
+        lenders.insert(standing(High, 2, 8));
+        assert_eq!(lenders.best_for(own), standing(High, 1, 8));
+    }
+
+    #[test]
+    fn overdue_waiters_go_by_age_whatever_their_tags() {
+        let older = Offer::Alone(9).rank(standing(Low, 1, 0), WaiterId::MIN);
+        let younger = Offer::Alone(1).rank(standing(Normal, 1, 0), WaiterId::MIN.next());
+        assert!(older.overdue() < younger.overdue());
+    }
+
+    #[test]
+    fn a_request_for_several_lines_is_within_a_round_of_each_in_which_others_wait() {
+        let own = standing(Normal, 1, 0);
+        let at = |round| Offer::Alone(round * LONGEST_STEP).rank(own, WaiterId::MIN);
+        let offers = [(1, false), (5, true), (7, true), (9, false)].map(|(round, has_waiter)| {
+            let mut ranks = Ranks::default();
+            ranks.serve(at(round));
+            ranks.offer(own, has_waiter.then(|| at(round)))
+        });
+        assert_eq!(offers.into_iter().max().unwrap().rank(own, WaiterId::MIN), at(6));
+    }
+
+    #[test]
+    fn serving_a_tag_that_is_far_ahead_sets_a_newcomer_back_by_one_round() {
+        let (mut ranks, own) = (Ranks::default(), standing(Normal, 1, 0));
+        ranks.serve_offered(own, Offer::Alone(100 * LONGEST_STEP).rank(own, WaiterId::MIN));
+        assert_eq!(ranks.offer(own, None), Offer::Alone(2 * LONGEST_STEP));
+    }
+}

@@ -101,3 +101,44 @@ async fn beside_a_blocked_run_its_other_run_wins_every_tenth_contest() {
     // Its own second, one in which it is not woken yet, and nine that it loses.
     assert!(gaps.ends_with(&[11; 5]), "{gaps:?}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_tenant_that_gets_its_turns_never_goes_ahead_of_them() {
+    for keeps_coming_back in [false, true] {
+        let mut queue = builder().fair_by(|job: &Job| job.0).build().unwrap();
+        let turns = Arc::new(Mutex::new(Vec::new()));
+        let noted = turns.clone();
+        serve(&queue, move |(tenant, _), _| {
+            let turns = noted.clone();
+            async move {
+                loop {
+                    turns.lock().unwrap().extend((tenant == 'a').then(Instant::now));
+                    sleep(secs(if tenant == 'a' { 7 } else { 1 })).await;
+                    if !keeps_coming_back {
+                        return Action::requeue();
+                    }
+                    step_aside(sleep(millis(1))).await;
+                }
+            }
+        });
+        queue.extend([('a', 0), ('a', 1), ('b', 0), ('b', 1)]);
+        sleep(secs(1800)).await;
+        let turns = turns.lock().unwrap();
+        let gaps = Vec::from_iter(turns.windows(2).map(|pair| (pair[1] - pair[0]).as_secs()));
+        assert!(gaps.ends_with(&[7 + 7; 100]), "{gaps:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_overdue_tenant_whose_last_key_is_removed_is_passed_by() {
+    let mut queue = light_and_heavy(builder());
+    queue.extend([('b', 0), ('b', 1), ('a', 0)]);
+    let long_run = take(&queue, ('b', 0));
+    for _ in 0..3 {
+        sleep(secs(120)).await;
+        queue.add(('b', 1));
+    }
+    queue.remove(&('a', 0));
+    long_run.finish(Action::done());
+    assert_eq!(finish_all(&queue), [('b', 1)]);
+}

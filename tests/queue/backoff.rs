@@ -305,7 +305,7 @@ async fn an_add_for_the_end_of_the_backoff_hurries_nothing_and_so_spaces_no_late
 
 #[tokio::test(start_paused = true)]
 async fn only_give_ups_in_quick_succession_space_the_next_add() {
-    for (between, spacing) in [(secs(1), millis(10)), (secs(60), secs(0))] {
+    for (between, spacing) in [(secs(19), millis(10)), (secs(20), secs(0))] {
         let mut queue = queue();
         // More than the queue lists as having given up.
         queue.extend(0..110);

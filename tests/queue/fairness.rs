@@ -333,18 +333,21 @@ fn a_group_gives_way_when_it_owes_a_hand_out_to_one_level_and_the_queue_to_anoth
 
 #[tokio::test(start_paused = true)]
 async fn a_tenants_runs_that_keep_coming_back_get_nine_workers_for_each_of_its_new_keys() {
-    let mut queue = builder().fair_by(|job: &Job| job.0).build().unwrap();
-    queue.extend(jobs('a', 1000));
-    let runs = serve(&queue, |job, _| async move {
-        sleep(secs(1)).await;
-        for _ in 0..if job.1 < 3 { 1000 } else { 0 } {
-            step_aside(sleep(millis(1))).await;
+    for tenants in ["a", "ab"] {
+        let mut queue = builder().fair_by(|job: &Job| job.0).build().unwrap();
+        queue.extend(tenants.chars().flat_map(|tenant| jobs(tenant, 1000)));
+        let runs = serve(&queue, |job, _| async move {
             sleep(secs(1)).await;
-        }
-        Action::done()
-    });
-    sleep(secs(200)).await;
-    assert!((18..=24).contains(&runs.all().len()), "{} keys", runs.all().len());
+            for _ in 0..if job < ('a', 3) { 1000 } else { 0 } {
+                step_aside(sleep(millis(1))).await;
+                sleep(secs(1)).await;
+            }
+            Action::done()
+        });
+        sleep(secs(200) * tenants.len() as u32).await;
+        let keys = runs.all().iter().filter(|run| run.0.0 == 'a').count();
+        assert!((18..=24).contains(&keys), "{keys} keys among {tenants}");
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -352,4 +355,67 @@ async fn a_wait_that_its_share_explains_earns_a_light_tenant_no_run() {
     let tenants = vec![(1, secs(60)), (20, secs(10))];
     let times = time_at_work(1, tenants, false, (secs(0), secs(21 * 600))).await;
     assert!(times[0].abs_diff(secs(600)) <= secs(60), "{times:?}");
+}
+
+#[test]
+fn a_group_gives_way_only_once_while_it_owes_a_hand_out() {
+    let in_group = |job: &Job| job.0.is_alphabetic().then_some(());
+    let mut queue = builder().concurrency(2).group_by(in_group, 1).build().unwrap();
+    // The older keys take each turn that the queue gives `Normal`.
+    queue.extend(jobs('-', 20).chain(jobs('n', 1)));
+    let add = |key, priority| queue.add_with((key, 0), AddOptions::new().priority(priority));
+    for number in 0..9 {
+        add('h', Priority::High);
+        let fills_the_group = take(&queue, ('h', 0));
+        take(&queue, ('-', number)).finish(Action::done());
+        fills_the_group.finish(Action::done());
+    }
+    for next in ['l', 'n'] {
+        add('l', Priority::Low);
+        let mut hand_outs = (0..10).map(|_| {
+            add('+', Priority::High);
+            let item = queue.try_get().unwrap();
+            let key = item.key().0;
+            item.finish(Action::done());
+            key
+        });
+        assert_eq!(hand_outs.find(|key| key.is_alphabetic()), Some(next));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_groups_visits_take_every_other_of_its_hand_outs() {
+    let in_group = |job: &Job| (job.0 == 'b' || job.1 == 0).then_some(());
+    let builder = builder().concurrency(2).fair_by(|job: &Job| job.0).group_by(in_group, 1);
+    let mut queue = builder.build().unwrap();
+    queue.extend(jobs('b', 2).chain(jobs('a', 2)));
+    let is_visited = |_: &u32| {
+        let slow = queue.try_get().unwrap();
+        (0..2).for_each(|_| take(&queue, ('a', 1)).finish(Action::requeue()));
+        let is_visited = *slow.key() == ('a', 0);
+        slow.finish(Action::requeue());
+        is_visited
+    };
+    // `a` is never at the front when the group has room, and shares the visits with `b`.
+    assert_eq!((0..100).filter(is_visited).count(), 25);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_group_that_has_room_again_serves_the_tenant_that_has_had_the_least_by_then() {
+    let in_group = |job: &Job| (job.1 == 0).then_some(());
+    let weight = |&tenant: &char| if tenant == 'a' { 2 } else { 1 };
+    let builder = builder().concurrency(4).fair_by_weighted(|job: &Job| job.0, weight);
+    let mut queue = builder.group_by(in_group, 1).build().unwrap();
+    let [fills_the_group, of_a, of_b] = [('x', 0), ('a', 1), ('b', 1)].map(|job| {
+        queue.add(job);
+        take(&queue, job)
+    });
+    queue.extend([('b', 0), ('a', 0)]);
+    sleep(millis(100)).await;
+    of_b.finish(Action::done());
+    // Both find the group full while the run of `a` is still expected to take a second.
+    assert!(queue.try_get().is_none());
+    of_a.finish(Action::done());
+    fills_the_group.finish(Action::done());
+    assert_eq!(tenants_in_order(&queue), "ab");
 }

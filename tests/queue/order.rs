@@ -354,3 +354,19 @@ fn a_level_that_is_served_with_no_rival_starts_its_count_again() {
         (0..8).chain([normal]).for_each(|key| take(&queue, key).finish(Action::done()));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_backlog_of_timers_does_not_let_a_woken_run_take_the_worker_of_a_high_key() {
+    let queue = queue();
+    let runs = serve(&queue, |key, _| async move {
+        if key == 0 {
+            keylane::step_aside(sleep(secs(1))).await;
+        }
+        work(secs(10), Action::done()).await
+    });
+    (&queue).extend([0, 1]);
+    (2..2000).for_each(|key| queue.add_after(key, secs(2)));
+    queue.add_with(2000, at(Priority::High).after(secs(3)));
+    sleep(secs(15)).await;
+    assert_eq!(runs.of(2000), [secs(10)]);
+}

@@ -132,3 +132,16 @@ async fn a_retry_between_superseding_adds_does_not_start_their_spacing_anew() {
     }
     assert_eq!(spacings, [0, 0, 10, 20, 0, 80].map(millis));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_superseding_add_that_resets_no_failure_spaces_no_later_add() {
+    let queue = queue();
+    queue.add("vm");
+    let item = take(&queue, "vm");
+    queue.add_with("vm", NEW_SPEC.after(secs(60)));
+    item.finish(Action::retry_after(secs(5)));
+    queue.add_with("vm", NEW_SPEC);
+    queue.get().await.unwrap().finish(Action::retry());
+    queue.add("vm");
+    assert_eq!(due_in(&queue, "vm"), secs(0));
+}

@@ -56,3 +56,28 @@ async fn one_of_them_gets_every_tenth_worker_beside_a_backlog() {
     let streaks = began.chunk_by(|&last, &next| next - last <= secs(1)).map(<[_]>::len);
     assert_eq!(Vec::from_iter(streaks.take(5)), [9; 5]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn they_get_the_worker_above_the_concurrency_too_while_nobody_else_wants_it() {
+    let (queue, _) = with_a_crowd().await;
+    assert_eq!(queue.stats().aside, CROWD as usize - 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn close_gives_a_call_beside_a_wait_for_a_slot_thirty_seconds_however_long_it_has_taken() {
+    let queue = WorkQueue::builder().concurrency(2).build().unwrap();
+    let (limit, ended) = (shared(ProvisioningLimit::new(0)), shared(Mutex::new(Vec::new())));
+    let running = tokio::spawn(queue.run_owned(move |key| async move {
+        let call = async {
+            sleep(secs(key)).await;
+            ended.lock().unwrap().push(key);
+        };
+        tokio::join!(limit.wait_for_slot(key), call);
+        Action::done()
+    }));
+    queue.add(329);
+    sleep(secs(300)).await;
+    queue.close();
+    running.await.unwrap();
+    assert_eq!(*ended.lock().unwrap(), [329]);
+}

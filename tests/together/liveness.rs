@@ -354,3 +354,32 @@ async fn waiters_whose_heartbeats_keep_waking_them_do_not_shut_out_a_slots_holde
     assert_it_leaves(&queue, "holder").await;
     assert!(queue.is_empty());
 }
+
+#[tokio::test(start_paused = true)]
+async fn one_run_after_another_goes_on_above_a_concurrency_that_was_lowered() {
+    for first in ["ends", "steps aside"] {
+        let queue = fair_queue(2);
+        start(&queue, |key, Shared { locks, .. }| {
+            async move {
+                match key {
+                    "holder" => {
+                        let _held = locks.lock(0).await;
+                        step_aside(sleep(secs(20))).await;
+                    }
+                    "waiter 1" | "waiter 2" => drop(locks.lock(0).await),
+                    _ => step_aside(sleep(secs(10))).await,
+                }
+                if key == "steps aside" {
+                    step_aside(pending()).await
+                }
+            }
+            .boxed()
+        });
+        for key in ["holder", first, "waiter 1", "waiter 2"] {
+            queue.add(key);
+            sleep(secs(1)).await;
+        }
+        queue.set_concurrency(1).unwrap();
+        assert_it_leaves(&queue, "waiter 2").await;
+    }
+}

@@ -2,8 +2,9 @@
 
 use std::future::pending;
 
-use keylane::{Action, ProvisioningLimit, WorkQueue};
-use tokio::time::sleep;
+use futures::FutureExt;
+use keylane::{Action, Demand, Priority, ProvisioningLimit, WorkQueue};
+use tokio::time::{sleep, timeout};
 
 use crate::support::secs;
 
@@ -91,4 +92,56 @@ async fn a_place_that_a_failed_run_kept_goes_with_the_last_handle_of_its_queue()
     assert_eq!(limit.waiting(), 1);
     drop(queue);
     assert_eq!(limit.waiting(), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_ticket_that_an_item_has_polled_before_it_parks_keeps_no_slot_in_a_pause() {
+    let (queue, limit) = (WorkQueue::new(), ProvisioningLimit::new(0));
+    queue.add(0);
+    let (mut item, mut ticket) = (queue.try_get().unwrap(), limit.admit(0).unwrap_err());
+    assert!(item.step_aside(&mut ticket).now_or_never().is_none());
+    item.finish(Action::wait_for(ticket));
+    queue.pause();
+    limit.set_limit(1);
+    assert_eq!(limit.in_use(), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_key_of_a_full_group_keeps_no_slot_for_a_ticket_that_outlives_its_wait() {
+    let queue = WorkQueue::builder().group_by(|_| Some(()), 1).build().unwrap();
+    let limit = ProvisioningLimit::new(0);
+    (&queue).extend([0, 1]);
+    let mut ticket = limit.admit(0).unwrap_err();
+    queue.try_get().unwrap().finish(Action::wait_for(async move {
+        _ = timeout(secs(1), &mut ticket).await;
+        Some(ticket)
+    }));
+    let _fills_the_group = queue.try_get().unwrap();
+    sleep(secs(2)).await;
+    limit.set_limit(1);
+    assert_eq!(limit.in_use(), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn another_queues_pause_takes_no_slot_back_from_a_running_key() {
+    let ((other, limit), queue) = (parked(), WorkQueue::new());
+    queue.add(1);
+    let mut item = queue.try_get().unwrap();
+    let _ticket = item.step_aside(async { limit.admit(1).unwrap_err() }).await;
+    limit.set_limit(2);
+    let _rivals = [2, 3].map(|key| limit.admit_with(key, Demand::new().priority(Priority::High)));
+    other.pause();
+    assert!(limit.try_admit(1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_wait_starts_anew_after_a_run_that_did_not_wait_or_ask() {
+    let (queue, limit) = parked();
+    sleep(secs(3600)).await;
+    queue.add(0);
+    let item = queue.try_get().unwrap();
+    drop(item.superseded());
+    item.finish(Action::requeue());
+    park(&queue, &limit);
+    assert_eq!(queue.explain(&0).unwrap().elapsed, Some(secs(0)));
 }

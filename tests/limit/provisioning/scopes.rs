@@ -52,7 +52,8 @@ fn a_full_zone_does_not_hold_up_a_region_whose_cap_is_the_smaller_number() {
         let limit = ProvisioningLimit::new(20);
         limit.set_scope_limit("zone", 64); // In vCPUs.
         limit.set_scope_limit(region, 10); // In VMs.
-        let vm = |zone, vcpus| Demand::new().scope(region, "eu", 1).scope("zone", zone, vcpus);
+        let of_account = || Demand::new().scope("account", "main", 1);
+        let vm = |zone, vcpus| of_account().scope(region, "eu", 1).scope("zone", zone, vcpus);
         let mut waiters = Waiters::new(&limit);
         if other_zone_came_first {
             waiters.ask(9, vm("b", 1));

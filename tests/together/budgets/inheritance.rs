@@ -197,7 +197,7 @@ async fn a_priority_passes_along_a_line_and_through_a_second_lock() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn only_one_holder_of_a_semaphore_inherits() {
+async fn only_the_oldest_holder_of_a_semaphore_inherits() {
     for budget in Budget::both() {
         let state = (KeyedSemaphore::new(100), budget.clone());
         let (queue, calls) = serve_work(WorkQueue::builder(), state, |key, it| async move {
@@ -210,7 +210,7 @@ async fn only_one_holder_of_a_semaphore_inherits() {
         line_up().await;
         add_high(&queue, ('h', 0));
         turns(4).await;
-        assert_eq!(calls.tenants()[..3], *"blh", "{budget:?}");
+        assert_eq!(keys(&calls)[..3], [('b', 0), ('l', 0), ('h', 0)], "{budget:?}");
         assert!(calls.of('l') <= 2, "{budget:?}: {}", calls.tenants());
         queue.abort().await;
     }

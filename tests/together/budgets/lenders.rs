@@ -67,3 +67,69 @@ async fn a_run_inherits_from_a_quiet_tenant_that_was_in_its_group_before_it_bega
     sleep(secs(2)).await;
     assert!(calls.all().iter().any(|call| call.0 == ('l', 1000)));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_tenant_pays_nothing_for_a_run_that_inherits_from_another_queue() {
+    let (calls, locks) = (Calls::new(), Arc::new(KeyedMutex::new()));
+    let noted = calls.clone();
+    let handler = move |key: Key| {
+        let (locks, calls) = (locks.clone(), noted.clone());
+        async move {
+            if key.1 < 100 {
+                calls.note(key);
+                sleep(secs(1)).await;
+                return Action::requeue();
+            }
+            let _held = step_aside(locks.lock(())).await;
+            step_aside(sleep(secs(10))).await;
+            sleep(secs(100)).await;
+            Action::done()
+        }
+    };
+    let [queue, other] = [(); 2].map(|()| serve(fair().concurrency(1), handler.clone()));
+    // `k` and `q` are each the first tenant of their queue.
+    add(&queue, 'k', 8, Priority::Normal);
+    queue.add(('l', 100));
+    add(&queue, 'l', 8, Priority::Normal);
+    sleep(secs(5)).await;
+    other.add(('q', 100));
+    sleep(secs(200)).await;
+    assert!(calls.tenants().ends_with(&"k".repeat(50)), "{}", calls.tenants());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_woken_run_moves_to_its_lenders_tenant_only_if_fewer_are_ahead_of_it_there() {
+    for lenders_woken in [0, 10] {
+        let (calls, locks) = (Calls::new(), Arc::new(KeyedMutex::new()));
+        let noted = calls.clone();
+        let queue = serve(fair().concurrency(1), move |key| {
+            let (locks, calls) = (locks.clone(), noted.clone());
+            async move {
+                match key {
+                    ('l', 100) => {
+                        let _held = step_aside(locks.lock(())).await;
+                        step_aside(sleep(secs(5))).await;
+                    }
+                    ('l', _) => step_aside(std::future::pending()).await,
+                    // It has the worker while the others are woken, and then waits for the holder.
+                    ('q', 100) => {
+                        step_aside(sleep(secs(1))).await;
+                        sleep(secs(5)).await;
+                        drop(step_aside(locks.lock(())).await);
+                    }
+                    ('q', _) => step_aside(sleep(secs(4))).await,
+                    _ => {}
+                }
+                calls.note(key);
+                Action::done()
+            }
+        });
+        add(&queue, 'l', 101, Priority::Normal);
+        queue.add(('q', 100));
+        line_up().await;
+        add(&queue, 'q', lenders_woken, Priority::Normal);
+        queue.add_after(('x', 0), secs(2));
+        sleep(secs(10)).await;
+        assert!(calls.tenants().starts_with('l'), "{}", calls.tenants());
+    }
+}

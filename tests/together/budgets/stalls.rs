@@ -286,3 +286,63 @@ async fn a_paused_queues_older_waiter_lets_no_other_queues_starve() {
     sleep(secs(10)).await;
     assert!(busy.status(&('w', 0)).is_none(), "{:?}", busy.explain(&('w', 0)));
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_oldest_waiter_goes_ahead_of_any_priority_after_ten_rounds_and_no_sooner() {
+    for (passed_over, next) in [(19, 'h'), (20, 'a')] {
+        let (budget, calls) =
+            (Budget::Throttle(Throttle::new(TEN_A_SECOND).unwrap()), Calls::new());
+        let (paused, other) = (budget.serve(fair(), &calls), budget.serve(fair(), &calls));
+        add(&paused, 'a', 3, Priority::Normal);
+        line_up().await;
+        turns(1).await;
+        paused.pause();
+        add(&other, 'b', 100, Priority::Normal);
+        turns(passed_over).await;
+        paused.resume();
+        add(&other, 'h', 1, Priority::High);
+        turns(1).await;
+        assert_eq!(calls.tenants(), format!("aa{}{next}", "b".repeat(passed_over as usize)));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn tenants_take_turns_beside_the_old_waiters_of_a_paused_queue() {
+    for budget in Budget::both() {
+        let calls = Calls::new();
+        let (paused, other) = (budget.serve(fair(), &calls), budget.serve(fair(), &calls));
+        add(&paused, 'a', 10, Priority::Normal);
+        line_up().await;
+        paused.pause();
+        add(&other, 'b', 200, Priority::Normal);
+        turns(15).await;
+        add(&other, 'c', 200, Priority::Normal);
+        turns(10).await;
+        assert_eq!(calls.of('c'), 5, "{budget:?}: {}", calls.tenants());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn another_queues_low_waiters_do_not_use_up_the_turns_of_one_behind_a_stalled_backlog() {
+    let (throttle, calls) = (Throttle::new(Rate::window(1, TURN)).unwrap(), Calls::new());
+    let [idle, busy] = [8, 1].map(|count| {
+        let (throttle, calls) = (throttle.clone(), calls.clone());
+        serve(workers(count), move |key| {
+            let (throttle, calls) = (throttle.clone(), calls.clone());
+            async move {
+                step_aside(throttle.acquire(())).await;
+                calls.note(key);
+                sleep(TURN * 3 / 2).await;
+                if key.0 == 'i' { Action::requeue() } else { Action::done() }
+            }
+        })
+    });
+    // Too many are older for its age to help it.
+    add(&busy, 'b', 500, Priority::Normal);
+    add(&idle, 'i', 4, Priority::Low);
+    sleep(secs(2)).await;
+    add(&busy, 'l', 1, Priority::Low);
+    // Ten turns for each `Low` waiter up to itself, and one for each to get a worker.
+    turns(5 * 11).await;
+    assert_eq!(calls.of('l'), 1, "{}", calls.tenants());
+}

@@ -204,3 +204,40 @@ async fn a_run_that_goes_on_while_all_are_blocked_does_not_starve_its_tenants_ot
     sleep(secs(60)).await;
     assert!(timeout(secs(600), queue.add_and_wait(('p', 1))).await.is_ok());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_long_run_makes_its_tenants_next_ones_seem_long_unless_it_only_waited_for_a_slot() {
+    for (wait, workers) in [("for a slot", 4), ("for a lock", 1), ("aside, and then works", 1)] {
+        let (limit, locks) =
+            (keylane::ProvisioningLimit::new(1), Arc::new(keylane::KeyedMutex::new()));
+        limit.adopt(());
+        let (calls, held) = (Calls::new(), locks.try_lock(()).unwrap());
+        let shared = (limit.clone(), locks.clone(), calls.clone());
+        let queue = serve(fair().concurrency(8), move |key| {
+            let (limit, locks, calls) = shared.clone();
+            async move {
+                match (key, wait) {
+                    (('a', 99), "for a slot") => drop(limit.acquire().await),
+                    (('a', 99), "for a lock") => drop(locks.lock(()).await),
+                    (('a', 99), _) => {
+                        drop(step_aside(limit.acquire()).await);
+                        sleep(secs(100)).await;
+                    }
+                    _ => {
+                        calls.note(key);
+                        std::future::pending().await
+                    }
+                }
+                Action::requeue_after(secs(86_400))
+            }
+        });
+        queue.add(('a', 99));
+        sleep(secs(100)).await;
+        drop(held);
+        limit.release(&());
+        sleep(secs(200)).await;
+        ['a', 'b'].into_iter().for_each(|tenant| add(&queue, tenant, 8, Priority::Normal));
+        sleep(secs(1)).await;
+        assert_eq!(calls.of('a'), workers, "it waited {wait}");
+    }
+}

@@ -171,6 +171,16 @@ fn of_the_overdue_tenants_that_have_a_worker_one_at_a_time_gets_another() {
     assert!(rotation.is_overdue(Normal, second, Need::NewKey));
 }
 
+#[test]
+fn tenants_with_blocked_runs_take_turns_at_being_rescued() {
+    let (mut rotation, ids @ [a, b]) = tenants([1, 1]);
+    for tenant in ids {
+        rotation.count_blocked(Normal, tenant, true, false);
+        rotation.add_woken(Normal, tenant, RunId::MIN);
+    }
+    assert_eq!(ids.map(|last| rotation.next_beside_blocked(Normal, last).unwrap().0), [b, a]);
+}
+
 /// The first tenant has just ended a run of 1 s, and has another at a budget. The second is 100 s ahead of it,
 /// wants a worker, and has runs that take this long.
 fn quick_beside(rivals_runs: u64) -> (Rotation, [TenantId; 3]) {
