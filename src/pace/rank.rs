@@ -245,6 +245,11 @@ impl Ranks {
         self.serve(Rank { tag, ..rank });
     }
 
+    /// Whether a later tag has been served.
+    pub(crate) fn has_passed(&self, rank: Rank) -> bool {
+        rank.tag < self.served[rank.priority as usize]
+    }
+
     /// Notes that a waiter has been given what it waited for.
     pub(crate) fn serve(&mut self, rank: Rank) {
         let served = &mut self.served[rank.priority as usize];

@@ -116,6 +116,8 @@ pub(crate) struct Order {
     leaders_run: Option<Subscription>,
     followed: Followed,
     usages: Usages,
+    /// The id of the tenant that `catch_up_next` chose last.
+    caught_up: u32,
     passed_over: PassedOver,
     /// The waiter from `next_to_age`, and how many turns of tenants younger ones have had before it.
     oldest_passed_over: Option<(WaiterId, f64)>,
@@ -126,17 +128,18 @@ pub(crate) struct Order {
 /// # For a request
 impl Order {
     pub(crate) fn offer(&self, standing: Standing) -> Offer {
-        self.ranks.offer(standing, self.front(standing))
-    }
-
-    /// The rank from which a round is counted for this tenant.
-    fn front(&self, standing: Standing) -> Option<Rank> {
         let queue = standing.tenant.map(|tenant| tenant.queue);
         // The tags of another work queue's stalled runs are old, and are no measure for a newcomer.
+        self.ranks.offer(standing, self.front(standing.priority, queue))
+    }
+
+    /// The rank from which a round is counted: the best that can go on, or that is `stalled_in` this work queue.
+    fn front(&self, priority: Priority, stalled_in: Option<u64>) -> Option<Rank> {
         let stall_sets = self.stall_sets.iter().filter(|(stall_set, ranks)| {
-            (queue.is_some() && stall_set.queue() == queue) || self.first_of(ranks).can_go_on()
+            (stalled_in.is_some() && stall_set.queue() == stalled_in)
+                || self.first_of(ranks).can_go_on()
         });
-        stall_sets.filter_map(|(_, ranks)| best_of(ranks, standing.priority)).min()
+        stall_sets.filter_map(|(_, ranks)| best_of(ranks, priority)).min()
     }
 
     /// Registers a request, which has to [`leave`](Self::leave) later.
@@ -252,6 +255,9 @@ impl Order {
         self.overtake(Some(registration.rank));
         self.bound_priorities(registration.rank, deferred);
         self.bound_age(registration, deferred);
+        if self.ranks.has_passed(registration.rank) {
+            self.catch_up_next(registration.standing, deferred);
+        }
         self.leave(registration, deferred);
         self.invite(deferred);
     }
@@ -457,7 +463,8 @@ impl Order {
         }
         let Some(waiter_id) = self.oldest_of(standing.priority, standing.tenant) else { return };
         let Waiter { registration, state, .. } = *self.waiters[&waiter_id];
-        let front = self.front(registration.standing);
+        // A stalled front stands still. A tenant that caught up with it would go first again after each pass.
+        let front = self.front(standing.priority, None);
         let due = self.ranks.after(registration.standing, waiter_id, None, front);
         // A key that a request has already cleared must not move it up at the one where it waits.
         if (state == WaitState::Behind || !registration.has_several_keys) && due < registration.rank
@@ -466,6 +473,18 @@ impl Order {
             if registration.has_several_keys {
                 wake(waiter, deferred);
             }
+        }
+    }
+
+    /// When stalled waiters go on, the front falls back to their tags. The tenants that have passed them may not
+    /// be polled again, so each of those waiters that is served has one more tenant of its work queue catch up.
+    fn catch_up_next(&mut self, served: Standing, deferred: &mut Deferred) {
+        let Standing { priority, tenant: Some(own), .. } = served else { return };
+        let at = |id| (priority, Some(TenantKey { id, ..own }), WaiterId::MIN);
+        let from = |id| self.by_tenant.range(at(id)..at(u32::MAX)).next()?.1;
+        if let Some(tenant) = from(self.caught_up + 1).or_else(|| from(0)) {
+            self.caught_up = tenant.id;
+            self.catch_up(Standing { tenant: Some(tenant), ..served }, deferred);
         }
     }
 

@@ -241,3 +241,51 @@ async fn a_long_run_makes_its_tenants_next_ones_seem_long_unless_it_only_waited_
         assert_eq!(calls.of('a'), workers, "it waited {wait}");
     }
 }
+
+/// The backlog of `s` is stalled, since the free worker is owed to `q`, whose quick runs have taken the last
+/// hundred turns.
+async fn passing_a_stalled_tenant(budget: &Budget) -> (WorkQueue<Key>, Calls) {
+    let (queue, calls) = serve_runs(budget, 2, |it| if it == 's' { secs(60) } else { millis(10) });
+    add(&queue, 's', 100, Priority::Normal);
+    sleep(secs(600)).await;
+    add(&queue, 'q', 500, Priority::Normal);
+    turns(100).await;
+    line_up().await;
+    (queue, calls)
+}
+
+/// A tenant's oldest waiter is within a round of the front, so it waits for the first waiter and one more.
+#[track_caller]
+fn assert_they_take_turns(order: &str, tenants: [char; 2]) {
+    for tenant in tenants {
+        assert!(order.split(tenant).all(|others| others.len() <= 2), "{order}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tenant_that_keeps_passing_a_stalled_one_takes_turns_with_a_newcomer() {
+    for is_in_another_queue in [false, true] {
+        for budget in Budget::both() {
+            let (queue, calls) = passing_a_stalled_tenant(&budget).await;
+            let (before, other) = (calls.len(), budget.serve(fair(), &calls));
+            add(if is_in_another_queue { &other } else { &queue }, 'n', 100, Priority::Normal);
+            turns(100).await;
+            assert_they_take_turns(&calls.tenants()[before..], ['q', 'n']);
+            queue.abort().await;
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tenant_that_has_passed_a_stalled_one_takes_turns_with_it_once_workers_are_free() {
+    for budget in Budget::both() {
+        let (queue, calls) = passing_a_stalled_tenant(&budget).await;
+        queue.set_concurrency(1000).unwrap();
+        // For the overdue waiter, and for a round in which the tenants catch up.
+        turns(1 + 2).await;
+        let before = calls.len();
+        turns(100).await;
+        assert_they_take_turns(&calls.tenants()[before..], ['q', 's']);
+        queue.abort().await;
+    }
+}
