@@ -127,7 +127,7 @@ async fn another_queues_pause_takes_no_slot_back_from_a_running_key() {
     let ((other, limit), queue) = (parked(), WorkQueue::new());
     queue.add(1);
     let mut item = queue.try_get().unwrap();
-    let _ticket = item.step_aside(async { limit.admit(1).unwrap_err() }).await;
+    let _ticket = item.step_aside(async { limit.admit(1) }).await.unwrap_err();
     limit.set_limit(2);
     let _rivals = [2, 3].map(|key| limit.admit_with(key, Demand::new().priority(Priority::High)));
     other.pause();
