@@ -267,3 +267,10 @@ fn an_adaptive_queue_that_is_only_busy_does_not_blame_the_backend() {
     let _running = take(&queue, 1);
     assert_eq!(queue.explain(&2).unwrap().cause, Cause::NoWorker);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_key_that_an_adaptive_queue_could_start_now_is_not_called_overloaded() {
+    let queue = builder().adaptive(Adaptive::between(1, 8)).build().unwrap();
+    queue.add("k");
+    assert_eq!(queue.explain("k").unwrap().cause, Cause::NotTaken);
+}
