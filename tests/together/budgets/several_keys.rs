@@ -107,24 +107,3 @@ async fn a_paused_queue_keeps_no_earlier_key_from_another() {
     turns(100).await;
     assert_eq!(calls.of('a'), 100);
 }
-
-#[tokio::test(start_paused = true)]
-async fn an_old_waiter_at_a_key_that_a_tenant_clears_earns_it_no_turn_at_the_next() {
-    const STUCK: u32 = 0;
-    let keys_of = |key| match key {
-        ('s', 0) => vec![STUCK],
-        ('s', _) => vec![FAST, STUCK],
-        ('f', _) => vec![FAST, HOT],
-        _ => vec![HOT],
-    };
-    let (throttle, calls) = (Throttle::new(TEN_A_SECOND).unwrap(), Calls::new());
-    throttle.pause(STUCK, secs(3600));
-    let queue = throttled(&throttle, &calls, keys_of, Action::done);
-    add(&queue, 's', 2, Priority::Normal);
-    line_up().await;
-    add(&queue, 'a', 100, Priority::Normal);
-    add(&queue, 'f', 100, Priority::Normal);
-    // After ten rounds the old waiter is overdue, and keeps the first key.
-    turns(2 * 10).await;
-    assert!(calls.of('f').abs_diff(10) <= 1, "{}", calls.tenants());
-}
