@@ -1,7 +1,7 @@
 //! A value whose changes several controllers wait for.
 //!
-//! tokio's `watch` wakes its receivers in a random order, so a seeded test of controllers that
-//! share a source or an election could not be replayed.
+//! It replaces tokio's `watch`, which wakes its receivers in a random order. `Notify` wakes them in a
+//! fixed order, so a seeded test of controllers that share a source or an election can be replayed.
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;

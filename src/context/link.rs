@@ -1,10 +1,24 @@
-//! What a queue and the other primitives both know of one run.
+//! A [`RunLink`] is the state of one run that its queue shares with the locks, limits and throttles
+//! that the run uses. Through it a primitive reads the run's priority and status, and the queue
+//! learns what the run waits for.
 //!
-//! A link is made when a primitive first asks for it, so a run that meets none has none. It outlives its
-//! run while the key has a place in a limit's line, and then says whether the key could use a slot.
+//! A link is made when a primitive first asks for it, so a run that uses no primitive has none. It
+//! outlives its run while the key is in a limit's wait queue, and then tells the limit whether the
+//! key could use a slot.
 //!
-//! A link's mutex is the innermost of all. Under it a waker is at most cloned, so every method but
-//! [`RunLink::wake`] and [`RunLink::dependent`] may be called under any other mutex.
+//! | Word | Means |
+//! |---|---|
+//! | wait | A pending future of one of this crate's primitives. Any other counts as a *call* |
+//! | standing | The priority and the tenant by which a run is ranked in a wait queue |
+//! | loan | Priority inheritance: a waiter's standing, lent to the run that it waits for |
+//! | parked | The key is between two runs, and waits for the future of a `wait_for` |
+//! | combinator | A future such as `FuturesUnordered`, which polls only its woken children |
+//!
+//! # Lock order
+//!
+//! A link's mutex is taken last, and no waker is woken or dropped under it. So any method may be
+//! called under another mutex, except [`RunLink::wake`] and [`RunLink::dependent`], which take the
+//! queue's.
 
 use std::mem::{replace, take};
 use std::num::NonZeroU32;
@@ -23,11 +37,12 @@ use crate::sync::{Mutex, MutexGuard};
 
 /// A queue, without the type of its keys.
 pub(crate) trait Queue: Send + Sync {
-    /// The link of a run that has not ended. It wakes nobody, and runs no user code.
+    /// Returns the link of a run that has not ended. It wakes nobody, and runs no user code.
     fn link(self: Arc<Self>, run: NonZeroU32) -> RunLink;
     /// Something that a blocked or suspended run waits for has happened.
     fn wake(&self, link: &RunLink);
-    /// That of the run's key. `None` once the run has ended, or the key has been removed.
+    /// The record of what the run's key depends on. `None` once the run has ended, or the key has
+    /// been removed.
     fn dependent(self: Arc<Self>, link: &RunLink) -> Option<Arc<Dependent>>;
     /// Whether it is paused or in an outage. This takes no mutex.
     fn holds_calls_back(&self) -> bool;
@@ -39,18 +54,19 @@ pub(crate) trait Queue: Send + Sync {
     }
     /// The backend has refused the run's call, which the run will repeat.
     fn note_refusal(&self, _: &RunLink) {}
-    /// It does so now.
+    /// The run is now repeating the call that was refused.
     fn note_repeat(&self, _: &RunLink) {}
 }
 
-/// The keys of one queue and group. A full group blocks them all, and a pause all of its queue's.
+/// The keys of one group in one queue. They are blocked together, when the group is full or the
+/// queue is paused.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Cohort {
     pub(crate) queue: u64,
     pub(crate) group: u32,
 }
 
-/// What a run's key is doing. It never returns to the first two once it has left them.
+/// What a run's key is doing. Once the run has ended, it is never `Running` or `Stalled` again.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Status {
     /// The run has not ended.
@@ -67,7 +83,7 @@ pub(crate) enum Status {
     Paused,
     /// This key alone cannot run yet, most often because its last run failed.
     BackingOff,
-    /// The queue keeps no place for this link any more. This is final.
+    /// The queue no longer keeps this link. This is final.
     Gone,
 }
 
@@ -80,8 +96,9 @@ impl Status {
 /// What a run does with its worker. Only its queue changes this, under its own mutex.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum WorkerState {
+    /// It has a worker, and is using it.
     AtWork,
-    /// It keeps its worker while it waits on this crate.
+    /// It keeps its worker while it waits for one of this crate's primitives.
     Blocked,
     /// It has lent its worker, and must not be polled.
     Suspended,
@@ -97,19 +114,21 @@ pub(crate) struct WaitSite {
     pub(crate) keeps_worker: bool,
 }
 
-/// How many of a run's futures are pending, by kind. A combinator polls only the futures that were
-/// woken, so a flag that each poll sets would not do.
+/// How many of a run's futures are pending, by kind. They are counted, and not flagged in each
+/// poll, because a combinator skips the futures that were not woken.
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct PendingCounts {
-    /// Calls that are made inside `step_aside`, and are work all the same.
+    /// Calls that are made inside `step_aside`, but still need the worker.
     pub(super) calls: isize,
+    /// Waits outside `step_aside`.
     pub(super) plain_waits: isize,
+    /// Waits inside `step_aside`.
     pub(super) aside_waits: isize,
-    /// Those of the waits that only another key's run can end.
+    /// The waits, of either kind, that only another key's run can end.
     pub(super) slot_waits: isize,
-    /// Those of the waits that have asked the run to keep its worker.
+    /// The waits, of either kind, that have asked the run to keep its worker.
     pub(super) keeping_worker: isize,
-    /// Those of them that end at a set time.
+    /// The part of `keeping_worker` that ends at a set time.
     pub(super) keeping_worker_briefly: isize,
     /// How many waits have been woken. It wraps.
     pub(super) ended_waits: u32,
@@ -124,7 +143,7 @@ impl SharedUsage {
         self.0[level as usize].load(Ordering::Relaxed)
     }
 
-    /// How many links have a clone of this one, which is the tenant's own.
+    /// How many links share this value. Call it on the tenant's own copy, which is not counted.
     pub(crate) fn links(&self) -> usize {
         Arc::strong_count(&self.0) - 1
     }
@@ -142,7 +161,7 @@ pub(crate) struct Origin {
     pub(crate) began: Epoch,
     pub(crate) cohort: Cohort,
     pub(crate) standing: Standing,
-    /// That of its tenant, if it has one.
+    /// The usage of the run's tenant, if it has one.
     pub(crate) usage: Option<SharedUsage>,
     /// The run has its priority from the end of a `wait_for`, and not from whoever added its key.
     pub(crate) is_woken_by_wait: bool,
@@ -155,7 +174,7 @@ pub(crate) struct Hold {
     _token: Arc<()>,
 }
 
-/// What the future that a run's key was parked on has at a lock.
+/// Whether the future that a run's key was parked on holds a lock, or still waits for it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum ParkedClaim {
     Holds,
@@ -171,15 +190,19 @@ struct State {
     has_timed_out: bool,
     was_offered_slot: bool,
     priority: Priority,
-    /// One at most for each thing that the run holds.
+    /// The standings that the run has inherited: at most one for each lock, slot or permit that it
+    /// holds.
     loans: WaitList<Standing>,
     /// The wakers of the combinators that its waits are inside of. A poll of the run alone would not reach them.
     combinators: WaitList<Arc<Waker>>,
-    /// Each with whether it stands for a place in a limit's line.
+    /// Woken when `status` changes. The flag marks a subscriber from `watch_for_place`.
     subscribers: WaitList<(Waker, bool)>,
     /// Kept separate from `subscribers`, since a wide fan-out has many subscribers and changes its worker often.
     worker_subscribers: WaitList<Waker>,
+    /// How many `subscribers` are marked, which is how many places the key has in limits' wait
+    /// queues.
     places: usize,
+    /// Alive while the key has a [`Hold`].
     hold: Weak<()>,
     site: WaitSite,
     pending: PendingCounts,
@@ -188,11 +211,11 @@ struct State {
     is_woken: bool,
     task: Option<Waker>,
     superseded: Option<Arc<Signal>>,
-    /// Drops the future that the key is parked on under this link, or its output.
+    /// Waking it drops the future that the key is parked on under this link, or its output.
     cancel: Option<Waker>,
     /// The link under which the key was parked before this run.
     parked: Weak<(Origin, Mutex<State>)>,
-    /// What that one has at the lock where this run last had to wait.
+    /// The claim of the `parked` link's future on the lock where this run last had to wait.
     parked_claim: Option<ParkedClaim>,
 }
 
@@ -214,7 +237,7 @@ impl RunLink {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    /// Tells it from every other link that is alive.
+    /// An id that is unique among the links that are alive.
     pub(crate) fn address(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
     }
@@ -224,7 +247,8 @@ impl RunLink {
         !self.0.1.lock().combinators.is_empty()
     }
 
-    /// The origin's, unless an add or a loan has improved it. The run's waits are then polled again.
+    /// The standing that the run began with, unless an add or a loan has improved it. After an
+    /// improvement the run's waits are polled again.
     pub(crate) fn standing(&self) -> Standing {
         self.0.1.lock().standing(self.origin())
     }
@@ -249,8 +273,9 @@ impl RunLink {
         self.subscribe(waker, false)
     }
 
-    /// As `watch`, for a place in a limit's line. If the run parks its key, or the key was parked before,
-    /// the queue keeps this link until a later run ends without failing, or the key leaves.
+    /// As `watch`, for a waiter in a limit's wait queue. If the run parks its key, or the key was
+    /// parked before, the queue keeps this link until a later run ends without failing, or the key
+    /// leaves.
     pub(crate) fn watch_for_place(&self, waker: Waker) -> Subscription {
         self.subscribe(waker, true)
     }
@@ -268,7 +293,7 @@ impl RunLink {
         Subscription { link: self.clone(), id, is_for_worker: false }
     }
 
-    /// For a limit that sets a slot aside for the key.
+    /// Records that a limit has reserved a slot for the key.
     pub(crate) fn note_offer(&self) {
         self.0.1.lock().was_offered_slot = true;
     }
@@ -281,17 +306,17 @@ impl RunLink {
         self.0.1.lock().has_timed_out
     }
 
-    /// Before its handler is dropped.
+    /// Records that the run has timed out. Call it before the handler is dropped.
     pub(crate) fn note_timeout(&self) {
         self.0.1.lock().has_timed_out = true;
     }
 
-    /// Fires when a new intent has made the run out of date.
+    /// The signal that fires when an add with `supersede` makes the run out of date.
     pub(crate) fn superseded(&self) -> Arc<Signal> {
         self.0.1.lock().superseded.get_or_insert_default().clone()
     }
 
-    /// It takes the queue's mutex, so call it under no mutex.
+    /// What the run's key depends on. This takes the queue's mutex, so call it under no mutex.
     pub(crate) fn dependent(&self) -> Option<Arc<Dependent>> {
         self.origin().queue.as_ref()?.upgrade()?.dependent(self)
     }
@@ -307,7 +332,7 @@ impl RunLink {
 
 /// # Priorities and loans
 impl RunLink {
-    /// For the rest of the run.
+    /// Raises the run's priority until it ends.
     pub(crate) fn raise_priority(&self, priority: Priority, wakeups: &mut Wakeups) {
         self.change_standing(|state| state.priority = state.priority.max(priority), wakeups);
     }
@@ -343,12 +368,14 @@ impl RunLink {
 
 /// # The future that the run's key was parked on
 impl RunLink {
-    /// For a link under which a key parks. `cancel` must not keep the future alive.
+    /// Stores the waker that drops the future on which the key parks under this link. `cancel` must
+    /// not keep that future alive.
     pub(crate) fn set_cancel(&self, cancel: Waker) {
         self.0.1.lock().cancel = Some(cancel);
     }
 
-    /// For a new link, whose key was last `parked` under that one.
+    /// Connects a new run's link to the link under which its key was last parked, so that the run
+    /// can take a lock over from that future. See `takeover`.
     pub(crate) fn follow(&self, parked: &Self) {
         if parked.0.1.lock().cancel.is_some() {
             self.0.1.lock().parked = Arc::downgrade(&parked.0);
@@ -369,7 +396,8 @@ impl RunLink {
         self.0.1.lock().parked_claim = claim;
     }
 
-    /// What drops the future, if its claim `is_in_the_way`. The run follows it no longer.
+    /// If the parked future's claim `is_in_the_way`, stops following that future, and returns the
+    /// waker that drops it.
     pub(super) fn take_parked_future(
         &self,
         is_in_the_way: impl FnOnce(ParkedClaim) -> bool,
@@ -402,7 +430,9 @@ impl Drop for Loan {
     }
 }
 
-/// Has every wait of a run polled again, so that each sees what has changed, such as the run's standing.
+/// A waker that has every wait of a run polled again, so that each sees what has changed, such as
+/// the run's standing. As a waker it can be put in `Wakeups`, and run after the caller's mutex is
+/// released.
 struct Raised(RunLink);
 
 impl Wake for Raised {
@@ -414,7 +444,8 @@ impl Wake for Raised {
     }
 }
 
-/// Dropping it drops its waker, so a foreign one must not be dropped under a mutex.
+/// Unsubscribes when it is dropped. That drops its waker, so if the waker is user code, drop this
+/// under no mutex.
 pub(crate) struct Subscription {
     link: RunLink,
     id: WaiterId,
@@ -429,6 +460,7 @@ impl Subscription {
 
 impl Drop for Subscription {
     fn drop(&mut self) {
+        // Declared before the guard, so that the waker is dropped after the mutex is released.
         let _subscriber;
         let mut state = self.link.0.1.lock();
         _subscriber = if self.is_for_worker {
@@ -503,8 +535,8 @@ impl RunLink {
         state.is_woken
     }
 
-    /// Says whether no more than `ended` of the run's waits have ended. If so, it takes back the last wake-up, so
-    /// that the queue hears of the next.
+    /// Returns whether the run is still dormant: its count of ended waits is still `ended`. If so,
+    /// it clears `is_woken`, so that the next wake-up reaches the queue too.
     pub(crate) fn doze(&self, ended: u32) -> bool {
         let mut state = self.0.1.lock();
         let is_dormant = state.pending.ended_waits == ended;
@@ -527,7 +559,8 @@ impl RunLink {
         (state.worker, state.is_woken)
     }
 
-    /// For the start of a poll, which answers every wake-up so far.
+    /// Call it at the start of a poll. It clears `is_woken`, since the poll handles every wake-up
+    /// so far.
     pub(super) fn begin_poll(&self) {
         let mut state = self.0.1.lock();
         state.is_woken = false;

@@ -54,7 +54,8 @@ impl Outcome {
     }
 }
 
-/// What a run means for its key's failures.
+/// What a run does to its key's failure count: a success resets it, a failure raises it, and an
+/// undecided run keeps it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Verdict {
     Success,
@@ -62,13 +63,13 @@ pub(super) enum Verdict {
     Failure,
 }
 
-/// The parts of an action that every kind has.
+/// The fields that all kinds of `Action` have in common.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Terms {
     pub(super) outcome: Outcome,
     pub(super) verdict: Verdict,
     pub(super) priority: Option<Priority>,
-    /// The reason is an error, which is to be logged.
+    /// The action's reason is an error, which is to be logged.
     pub(super) has_error: bool,
 }
 
@@ -86,7 +87,7 @@ impl Terms {
     }
 }
 
-/// What an action asks for. `W` is the future of a `wait_for`, in whichever form.
+/// When the key should run next. `W` is the future of a `wait_for`, or whatever stands for it.
 pub(super) enum Next<W> {
     Nothing,
     Requeue(Duration),

@@ -39,6 +39,8 @@ impl Clock {
         Self
     }
 
+    /// The real clock returns its start, to order clocks by age. A model has one time, so all its
+    /// clocks compare equal.
     pub(crate) fn start(&self) -> impl Ord + use<> {}
 
     pub(crate) fn now(&self) -> Tick {
@@ -48,11 +50,13 @@ impl Clock {
 
 #[derive(Debug, Default)]
 pub(crate) struct Alarm {
-    /// The deadline and the address of the waker that this alarm has among the sleepers.
+    /// Identifies the entry of this alarm in `SLEEPERS`: its deadline, and the address of its
+    /// waker.
     set: Option<(Tick, usize)>,
 }
 
 impl Alarm {
+    /// The real alarm saves timer updates here. This one has no timer, so it is just `poll_until`.
     pub(crate) fn poll_lazily(
         &mut self,
         clock: &Clock,

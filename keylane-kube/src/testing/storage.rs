@@ -1,4 +1,5 @@
-//! What etcd would hold: the objects, and every write under one growing revision.
+//! The storage of the API server in memory, in place of etcd: the current objects, and a log of every
+//! write. One revision counter orders the writes of all kinds.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::{Bound, RangeBounds};
@@ -19,8 +20,9 @@ pub(super) struct Version {
     pub revision: u64,
     pub value: Value,
     pub json: String,
-    /// What etcd would hold otherwise than every read shows it. The next write stores what it has
-    /// read, so it makes a new version even if it changes nothing.
+    /// The fields that etcd would store differently from how a read shows them, such as an empty
+    /// `labels`. A write stores the object as it was read, so the next one makes a new version even
+    /// if it changes nothing visible.
     pub residue: Vec<&'static str>,
 }
 
@@ -34,7 +36,7 @@ impl Version {
 #[derive(Clone)]
 pub(super) struct Write {
     pub at: Instant,
-    /// The name of the link that it came over.
+    /// The name of the client `Link` that made the write.
     pub link: Arc<str>,
     pub key: Key,
     pub before: Option<Arc<Version>>,
@@ -66,6 +68,7 @@ impl Collection {
         start: Bound<Key>,
         count: usize,
     ) -> Vec<(&Key, &Arc<Version>)> {
+        // Roll back: each key that was written since maps to its version at `revision`, if any.
         let mut undone = BTreeMap::new();
         for Write { key, before, .. } in self.writes_after(revision) {
             undone.entry(key).or_insert(before);
@@ -90,14 +93,15 @@ impl Collection {
 
 pub(super) struct Storage {
     pub revision: u64,
-    /// How many were attempted. It gives each object its UID.
+    /// How many creates were attempted. Each new object gets its UID from this count.
     pub creates: u64,
-    /// The link whose request is being served.
+    /// The name of the client `Link` whose request is being served.
     pub writer: Arc<str>,
     compacted: u64,
     started: Instant,
     pub collections: BTreeMap<KindId, Collection>,
-    /// The writes that the server's own controllers have yet to see.
+    /// The writes that the server's own controllers, such as the garbage collector, have yet to
+    /// see.
     pub unseen: VecDeque<(KindId, Write)>,
 }
 
@@ -148,7 +152,8 @@ impl Storage {
         after
     }
 
-    /// The revision of a cache that is `lag` behind, and has waited until it has `at_least`.
+    /// The revision that a watch cache would serve if it were `lag` behind, after waiting to reach
+    /// `at_least`.
     pub fn cached_revision(&mut self, kind: &KindId, at_least: u64, lag: Duration) -> u64 {
         let (now, newest, oldest) = (Instant::now(), self.revision, self.compacted.max(at_least));
         let unseen = self.of(kind).log.iter().rev().take_while(|write| write.at + lag > now);

@@ -1,21 +1,25 @@
 //! Decides which replica makes the last run of an object that is deleted around a hand-over.
 //!
+//! A *last run* is the call of `on_delete` for a deleted object. A *partition* is the objects that
+//! change owner together: one shard, or all objects under an election. A *successor* is a new object
+//! under a deleted one's name. Once it has been reconciled, a late last run for the old object could
+//! tear down what was built for the new one.
+//!
 //! Every replica sees every delete, each at its own time. So the deletes of a partition are divided
-//! by their revision. An owner that hands over gracefully leaves a *watermark*: the revision up to
-//! which it has dealt with them. The next owner takes those after it.
+//! between the old owner and the new one by their revision:
 //!
-//! Without a watermark, the next owner makes a [`FreshList`] and takes only the deletes after that.
-//! An earlier delete may have had its last run already, and its successor may have been built.
-//!
-//! Where the deletes have no one order by revision, the watermark is a [digest](super::digests)
-//! instead.
+//! | The old owner has left | The new owner takes |
+//! |---|---|
+//! | A *watermark*: the revision up to which it has dealt with the deletes | The deletes after the watermark |
+//! | A [digest](super::digests) of its objects as the watermark, because its events have no single order by revision | The deletes of the objects that the old owner still had |
+//! | Nothing, as after a crash | Only the deletes after a [`FreshList`], which it makes. An earlier one may have had its last run, and a successor |
 //!
 //! # Invariants
 //!
 //! - Our watermark never passes a delete that we have left to the next owner. It stands still while
 //!   the partition has unclaimed deletes.
-//! - It is never behind a delete that we have taken, nor behind a list from which we may have built
-//!   a successor. While that revision is not known, there is no watermark.
+//! - It is never behind a delete that we have taken, nor behind a list from which we may have
+//!   reconciled a successor. While that revision is not known, there is no watermark.
 //! - An owner that loses its Lease and gets it back, with no other owner in between, continues
 //!   where it was, since nobody else has dealt with a delete.
 
@@ -42,11 +46,12 @@ pub(super) const RETENTION: Duration = Duration::from_secs(600);
 pub(super) struct FreshList {
     pub revision: u64,
     pub objects: HashSet<ObjectKey>,
-    /// The watches of the namespaces that it lacks.
+    /// The watches of the namespaces that this list does not cover.
     pub left_behind: Vec<Arc<WatchState>>,
 }
 
 impl FreshList {
+    /// Whether `object` was, or may have been, deleted before this list was made.
     fn shows_gone(&self, key: &ObjectKey, object: &impl Resource) -> bool {
         // Any delete that shows before such a watch has caught up may be from before our time.
         let mut left_behind = self.left_behind.iter();
@@ -61,9 +66,10 @@ impl FreshList {
 /// How far the store has got.
 #[derive(Clone, Copy)]
 pub(super) enum Position {
-    /// After an event, which has a revision.
+    /// Exactly at the revision of the last event.
     At(u64),
-    /// After a list. No event tells its revision, so this is its newest object's.
+    /// Just after a list. The watcher does not pass on a list's revision, so this is a lower bound:
+    /// the revision of its newest object.
     AtLeast(u64),
 }
 
@@ -79,9 +85,9 @@ struct OwnershipPeriod {
     fence: Fence,
     /// The deletes after this revision are ours. Zero once the store is past the fresh list.
     start: u64,
-    /// Kept until the store is past it.
+    /// Kept until the store has reached its revision.
     fresh_list: Option<Arc<FreshList>>,
-    /// Since when its fence is known to be lost.
+    /// When we first saw that the fence was lost.
     lapsed: Option<Instant>,
 }
 
@@ -109,8 +115,8 @@ impl OwnershipPeriod {
     }
 }
 
-/// A delete that came while the partition was not ours to work on. It is kept in case it falls to
-/// us.
+/// A delete that we saw while we were not working on its partition. It is kept in case we gain the
+/// partition, and its last run turns out to be ours.
 struct Unclaimed<K> {
     deleted: Deleted<K>,
     alive: Position,
@@ -123,7 +129,7 @@ impl<K: Resource> Unclaimed<K> {
     }
 }
 
-/// A last run that was cut off with the Lease.
+/// A last run that was cancelled because the Lease was lost.
 pub(super) struct Interrupted<K> {
     object: Arc<K>,
     status: Arc<CleanupStatus>,
@@ -133,6 +139,8 @@ pub(super) struct Interrupted<K> {
     at: Instant,
 }
 
+/// One replica's record of the partitions that it has owned, and of the deletes that may yet be its
+/// own.
 pub(super) struct HandOver<K> {
     position: Position,
     /// The revision for our watermark. A list hides the objects that came and went before it, and
@@ -146,7 +154,7 @@ pub(super) struct HandOver<K> {
     /// made.
     pub lists: u64,
     periods: BTreeMap<Partition, OwnershipPeriod>,
-    /// Oldest first, and never empty.
+    /// Oldest first. A partition that has none has no entry.
     unclaimed: BTreeMap<Partition, VecDeque<Unclaimed<K>>>,
     /// Oldest first.
     interrupted: Vec<Interrupted<K>>,
@@ -167,8 +175,8 @@ impl<K: Resource> HandOver<K> {
         }
     }
 
-    /// Records an event or a list, before the store does, and gives a pending cleanup to each of
-    /// the objects that it removes whose last run is ours.
+    /// Records an event or a list, before the store applies it. Of the objects that it removes,
+    /// each one whose last run is ours gets a pending cleanup.
     pub fn advance(&mut self, to: Position, gone: &mut [Deleted<K>], ownership: &Ownership) {
         let alive = match to {
             Position::At(revision) => Position::At(revision.saturating_sub(1)),
@@ -208,8 +216,8 @@ impl<K: Resource> HandOver<K> {
         self.update_periods();
     }
 
-    /// [`advance`](Self::advance), where no revision can divide the deletes: the versions are no
-    /// numbers, or the events come from several watches, in no one order. The store then never
+    /// As [`advance`](Self::advance), for deletes that cannot be ordered by revision: the resource
+    /// versions are not numbers, or the events come from several watches. The store then never
     /// counts as past a fresh list, so a digest or else the fresh list decides.
     pub fn advance_unordered(
         &mut self,
@@ -223,8 +231,9 @@ impl<K: Resource> HandOver<K> {
         self.lists = lists;
     }
 
-    /// Records that the watch has resumed from `revision`. The store may be behind
-    /// that, if a wrapper holds events back, but the last list that it has is not ahead of it.
+    /// Records that the watch has resumed from `revision`. That is a safe watermark, since the
+    /// store's last list is not newer. The store itself may be behind it, if a wrapper holds events
+    /// back.
     pub fn record_resume_version(&mut self, revision: u64) {
         if self.watermark_revision.is_none() && revision >= self.position.revision() {
             self.watermark_revision = Some(revision);
@@ -245,8 +254,8 @@ impl<K: Resource> HandOver<K> {
         }
     }
 
-    /// Whether a list has shown a delete in `partition` that may be from before `watermark` or
-    /// after.
+    /// Whether `partition` has a delete that we know of only from a list, and so cannot place
+    /// before or after `watermark`.
     pub fn has_unordered_delete(&self, partition: Partition, watermark: u64) -> bool {
         let mut deletes = self.unclaimed.get(&partition).into_iter().flatten();
         deletes.any(|it| matches!(it.alive, Position::AtLeast(revision) if revision < watermark))
@@ -274,8 +283,9 @@ impl<K: Resource> HandOver<K> {
         }
     }
 
-    /// The ownership period that `hold` is part of, unless it has yet to [`begin`](Self::begin), or
-    /// to begin again after a time in which it took on no deletes.
+    /// The ownership period of `hold`, if we are working on the partition. `None` until
+    /// [`begin`](Self::begin) is called, and while there are unclaimed deletes, which need another
+    /// `begin`.
     fn working_period(&self, partition: Partition, hold: &Hold) -> Option<&OwnershipPeriod> {
         let period = self.period(partition, hold.fence()?)?;
         (!self.unclaimed.contains_key(&partition)).then_some(period)
@@ -298,8 +308,9 @@ impl<K: Resource> HandOver<K> {
         self.periods.get(&partition).is_some_and(|it| it.fence.origin() == fence.origin())
     }
 
-    /// Keeps a last run whose fence was lost for [`begin`](Self::begin), or returns its new pending
-    /// cleanup if that has been called already.
+    /// Handles a last run whose fence was lost. If we are already working on its partition again,
+    /// this returns a new pending cleanup. Otherwise it keeps the run for [`begin`](Self::begin).
+    /// If there has been another owner since, it does neither.
     pub fn interrupt(
         &mut self,
         object: &Arc<K>,
@@ -326,7 +337,8 @@ impl<K: Resource> HandOver<K> {
         std::mem::take(&mut self.interrupted)
     }
 
-    /// Whether the last owner has left a digest that the store has yet to pass through.
+    /// Whether the last owner has left a digest that matches no state that our store has had so
+    /// far.
     pub fn is_short_of_watermark(&self, partition: Partition, fence: &Fence) -> bool {
         self.is_by_digest
             && !self.continues(partition, fence)
@@ -334,7 +346,8 @@ impl<K: Resource> HandOver<K> {
             && self.left_to_us(partition, fence).is_none()
     }
 
-    /// Of the objects that are gone, this has those that the last owner had when it handed over.
+    /// The deleted objects that the last owner still had when it handed over, according to its
+    /// digest. Their last runs are ours.
     fn left_to_us(&self, partition: Partition, fence: &Fence) -> Option<Difference> {
         self.digests.since(partition, fence.inherited_watermark().filter(|it| is_digest(*it))?)
     }
@@ -346,9 +359,9 @@ impl<K: Resource> HandOver<K> {
         !fence.inherited_watermark().is_some_and(is_past)
     }
 
-    /// Starts or resumes work on a partition, and returns the deletes of it that fall to us.
-    ///
-    /// `fresh_list` has to be there if it was needed, and to be newer than the last list.
+    /// Starts or resumes work on a partition, and returns the deletes whose last runs are ours. If
+    /// one was [needed](Self::needs_fresh_list), `fresh_list` must be given, and be newer than the
+    /// watch's last list.
     pub fn begin(
         &mut self,
         partition: Partition,
@@ -365,6 +378,7 @@ impl<K: Resource> HandOver<K> {
         };
         let count = self.unclaimed.get(&partition).map_or(0, VecDeque::len)
             + self.interrupted.iter().filter(|it| it.partition == partition).count();
+        // One more than is needed, to check that the partition is open even if `count` is 0.
         let Some(mut holds) = (0..=count).map(|_| hold()).collect::<Option<Vec<_>>>() else {
             return Vec::new();
         };
@@ -401,7 +415,8 @@ impl<K: Resource> HandOver<K> {
         for Unclaimed { deleted, alive, .. } in
             self.unclaimed.remove(&partition).unwrap_or_default()
         {
-            // A version that is no number cannot show that the last owner has not dealt with it.
+            // Without a numeric version, only an unbroken ownership or the fresh list can prove that
+            // the last owner has not dealt with this delete.
             let can_be_placed = continues
                 || revision_of(&*deleted.object).is_some()
                 || fresh_list.is_some_and(|it| it.objects.contains(&deleted.key));
@@ -418,7 +433,8 @@ impl<K: Resource> HandOver<K> {
         ours
     }
 
-    /// Drops what is too old to be handed to us or to go on. Returns the last runs that this loses.
+    /// Drops whatever is older than [`RETENTION`]. Returns the interrupted last runs among that,
+    /// which will now never finish.
     pub fn forget_old(&mut self) -> Vec<Interrupted<K>> {
         self.periods.retain(|_, OwnershipPeriod { fence, lapsed, .. }| {
             fence.is_held() || lapsed.get_or_insert_with(Instant::now).elapsed() < RETENTION

@@ -1,4 +1,8 @@
-//! Reads again, from the server's history, the deletes that a list has hidden from our own watch.
+//! Recovers the delete events that this replica has missed, by watching again from an old revision.
+//!
+//! When a watch that lags is replaced by a new list, an object that was deleted meanwhile is simply
+//! absent from that list. The list has *hidden* the delete event, and with it the object's final
+//! state. The last run should get that state, so [`FinalStates`] fetches it from the server's history.
 
 use std::collections::{HashMap, HashSet};
 use std::ops::ControlFlow;
@@ -15,7 +19,8 @@ use crate::controller::source::Feed;
 use crate::controller::watch::{Collection, Parsed, Watch, history};
 use crate::shrink::Shrink;
 
-/// The watch that was replaced was at least 10 s behind, and this one may be too.
+/// How long a replay may take. The watch that was replaced was at least 10 s behind, and the
+/// replay's watch may be as slow.
 const DEADLINE: Duration = Duration::from_secs(30);
 
 /// Gives `visit` each event after `revision`, and whether it is a delete, as far as the server has
@@ -34,7 +39,8 @@ pub async fn replay<K: Object>(
     }
 }
 
-/// One request for all that one list has hidden. It is sent when the first last run needs it.
+/// The final states of all the objects whose deletes one list has hidden. They share one request,
+/// which is sent when the first of their last runs needs it.
 pub type Replay<K> = Shared<BoxFuture<'static, Arc<HashMap<ObjectKey, Arc<K>>>>>;
 
 /// The final states of the objects whose delete was hidden by a list that we asked for. The store
@@ -42,7 +48,8 @@ pub type Replay<K> = Shared<BoxFuture<'static, Arc<HashMap<ObjectKey, Arc<K>>>>>
 pub struct FinalStates<K>(Mutex<HashMap<ObjectKey, Hidden<K>>>);
 
 struct Hidden<K> {
-    /// Whoever may still make the last run keeps this alive.
+    /// The object as the store last had it. Once nobody holds that, no last run can follow, and the
+    /// entry can go.
     last_seen: Weak<K>,
     replay: Replay<K>,
 }
@@ -52,7 +59,8 @@ impl<K: Object> FinalStates<K> {
         Self(Mutex::default())
     }
 
-    /// Records the objects that a list lacks, while the watches' progress is still from before it.
+    /// Records the objects that are `gone` from a new list. Call it before the list advances the
+    /// watches' progress, since the replay starts from there.
     pub fn record_hidden(&self, feed: &Feed<K>, gone: &[Arc<K>]) {
         self.forget_unused();
         for Watch { collection, state } in &feed.watches {
@@ -62,7 +70,7 @@ impl<K: Object> FinalStates<K> {
                 continue;
             }
             let keys = gone.clone().map(|it| ObjectKey::of(&**it)).collect();
-            let replay = find(collection.clone(), reached, keys).boxed().shared();
+            let replay = find_final_states(collection.clone(), reached, keys).boxed().shared();
             self.0.lock().extend(gone.map(|it| {
                 let hidden = Hidden { last_seen: Arc::downgrade(it), replay: replay.clone() };
                 (ObjectKey::of(&**it), hidden)
@@ -70,13 +78,14 @@ impl<K: Object> FinalStates<K> {
         }
     }
 
-    /// The replay that has yet to tell of `key`.
+    /// The replay that the last run of `key` has to wait for, unless it has finished.
     pub fn awaited(&self, key: &ObjectKey) -> Option<Replay<K>> {
         let hidden = self.0.lock();
         let Hidden { last_seen, replay } = hidden.get(key)?;
         (last_seen.strong_count() > 0 && replay.peek().is_none()).then(|| replay.clone())
     }
 
+    /// The final state of `key`, if its replay has finished and has found the delete.
     pub fn get(&self, key: &ObjectKey, last_seen: &Arc<K>) -> Option<Arc<K>> {
         let hidden = self.0.lock();
         // An object that only left the selectors may have come back, and have been deleted since.
@@ -104,7 +113,9 @@ impl<K: Object> FinalStates<K> {
     }
 }
 
-async fn find<K: Object>(
+/// Replays the events after `revision` until it has seen a delete for each of `keys`, and returns
+/// the final states that it has found.
+async fn find_final_states<K: Object>(
     collection: Collection,
     revision: u64,
     keys: HashSet<ObjectKey>,

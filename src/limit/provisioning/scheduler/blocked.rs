@@ -1,10 +1,17 @@
-//! The work queues that are paused and the groups that are full, whose keys cannot use a slot.
+//! Tracks which work queues are paused and which groups are full. Their keys could not run, so the
+//! scheduler must not offer them a slot.
 //!
-//! One key's report blocks all of its queue or group, until that key's status changes. A paused queue's
-//! classes stay where they are, since each wait queue can skip their partition. Groups are too many for
-//! partitions, and one fills and empties with every run, so neither change may visit all its classes. A
-//! class of a full group leaves the wait queues only when it is next looked at, and returns only
-//! when it could be served next.
+//! The scheduler learns this from the status of its waiters. One waiter that reports `Paused` or
+//! `GroupFull` blocks its whole work queue or group, until that waiter's status changes.
+//!
+//! Waiters are queued in *classes* of equal waiters. A group can fill and empty with every run, so
+//! blocking and unblocking must not visit every class that they affect:
+//!
+//! - **A paused work queue's** classes stay in the wait queues. Each wait queue keeps them in a
+//!   [`Partition`] of their own, and skips that.
+//! - **A full group's** classes are moved lazily, since groups are too many to have a partition
+//!   each. A class moves from the wait queues to here when the scheduler next looks at it. Once the
+//!   group has room, the class moves back only when it could be served next.
 
 use std::collections::BTreeMap;
 
@@ -17,12 +24,15 @@ pub(super) struct Blocked {
     /// How many waiters report each queue as paused, and each group as full.
     paused: BTreeMap<Partition, usize>,
     full: BTreeMap<Cohort, usize>,
+    /// The classes that have left the wait queues because their group was full.
     classes: BTreeMap<(Cohort, Rank), ClassId>,
-    /// Among others, the first class on each level of every group that is no longer full.
+    /// The candidates to move back. For every group that has room again, it has at least the first
+    /// class of each priority level.
     returning: ClassQueue,
 }
 
-/// Counts one report more or fewer, and says whether it is the first or was the last.
+/// Adds a report if `more`, and otherwise removes one. Returns whether the count has left or
+/// reached zero.
 fn count<T: Ord + Copy>(reports: &mut BTreeMap<T, usize>, of: T, more: bool) -> bool {
     let count = reports.entry(of).or_default();
     *count = if more { *count + 1 } else { *count - 1 };
@@ -42,11 +52,13 @@ impl Blocked {
         self.full.contains_key(&cohort)
     }
 
-    /// Says whether that has changed the state of the queue.
+    /// Adds or removes a report. Returns whether that has blocked or unblocked the work queue.
     pub(super) fn count_paused(&mut self, partition: Partition, more: bool) -> bool {
         count(&mut self.paused, partition, more)
     }
 
+    /// Adds or removes a report. When the last one goes, the first classes of the group become
+    /// candidates to move back.
     pub(super) fn count_full(&mut self, cohort: Cohort, more: bool) {
         if count(&mut self.full, cohort, more) {
             Rank::levels().into_iter().for_each(|level| self.schedule_return(cohort, level));
@@ -63,6 +75,7 @@ impl Blocked {
         self.schedule_return(cohort, rank.start_of_level());
     }
 
+    /// Makes the group's first class from `level` on a candidate, unless the group is full.
     fn schedule_return(&mut self, cohort: Cohort, level: Rank) {
         let Some((&(of, rank), &class)) = self.classes.range((cohort, level)..).next() else {
             return;
@@ -72,9 +85,9 @@ impl Blocked {
         }
     }
 
-    /// A class whose group has room again, and that would be first of its partition and level for
-    /// the whole limit. Every level is looked at, so that a low one is present to be counted as
-    /// passed over.
+    /// Takes a candidate that outranks every class of its partition and level in `whole`, the wait
+    /// queue of the whole limit. Low levels are checked too: a class has to be in the wait queue to
+    /// be counted as passed over, which is what keeps it from starving.
     #[inline]
     pub(super) fn next_to_return(&mut self, whole: &ClassQueue) -> Option<ClassId> {
         if self.returning.is_empty() { None } else { self.take_returning(whole) }
