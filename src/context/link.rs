@@ -190,6 +190,7 @@ struct State {
     superseded: Option<Arc<Signal>>,
     /// Drops the future that the key is parked on under this link, or its output.
     cancel: Option<Waker>,
+    may_yield_guard: bool,
     /// The link under which the key was parked before this run.
     parked: Weak<(Origin, Mutex<State>)>,
     /// What that one has at the lock where this run last had to wait.
@@ -344,8 +345,14 @@ impl RunLink {
 /// # The future that the run's key was parked on
 impl RunLink {
     /// For a link under which a key parks. `cancel` must not keep the future alive.
-    pub(crate) fn set_cancel(&self, cancel: Waker) {
-        self.0.1.lock().cancel = Some(cancel);
+    pub(crate) fn set_future(&self, cancel: Waker, may_yield_guard: bool) {
+        let mut state = self.0.1.lock();
+        (state.cancel, state.may_yield_guard) = (Some(cancel), may_yield_guard);
+    }
+
+    /// Whether the output of the future that the key is parked on may hold what a run waits for.
+    pub(crate) fn may_yield_guard(&self) -> bool {
+        self.0.1.lock().may_yield_guard
     }
 
     /// For a new link, whose key was last `parked` under that one.
@@ -463,6 +470,7 @@ impl RunLink {
             task: None,
             superseded: None,
             cancel: None,
+            may_yield_guard: false,
             parked: Weak::new(),
             parked_claim: None,
         };

@@ -46,7 +46,9 @@ use crate::context::{Aside, poll_passive};
 ///
 /// A run that awaits one of this crate's primitives without stepping aside keeps its worker. If all
 /// workers are held that way, the queue lets one more run go on: one that has been woken, or the next key
-/// if a run waits for a named slot or a notification. So nothing deadlocks for want of a worker.
+/// if a run waits for a named slot or a notification. The next key also goes on if a parked key's future has
+/// ended with an output that needs a drop, since that may be the guard that all are waiting for. So nothing
+/// deadlocks for want of a worker.
 ///
 /// # Examples
 ///

@@ -1,6 +1,7 @@
 //! The future of an [`Action::wait_for`](crate::Action::wait_for), and what polls it.
 
 use std::any::type_name;
+use std::mem::needs_drop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::{Arc, Weak};
@@ -34,13 +35,16 @@ enum Stage {
 pub(super) struct Awaited {
     stage: Arc<Mutex<Stage>>,
     is_ticket: bool,
+    /// An output that needs no drop holds nothing.
+    may_yield_guard: bool,
 }
 
 impl Awaited {
     pub(super) fn new<F: Future<Output: Send> + Send + 'static>(future: F) -> Self {
         let future = Box::pin(async move { Box::new(future.await) as Box<dyn Send> });
         let stage = Arc::new(Mutex::new(Stage::Pending { future, task: None }));
-        Self { stage, is_ticket: type_name::<F>().starts_with(TICKET) }
+        let is_ticket = type_name::<F>().starts_with(TICKET);
+        Self { stage, is_ticket, may_yield_guard: needs_drop::<F::Output>() }
     }
 
     /// For the queue to hold.
@@ -50,9 +54,10 @@ impl Awaited {
 
     pub(super) fn watcher<F: Fn()>(self, link: RunLink, on_end: F) -> Watcher<F> {
         if !self.is_ticket {
-            link.set_cancel(Arc::new(CancelOnWake(Arc::downgrade(&self.stage))).into());
+            let cancel = Arc::new(CancelOnWake(Arc::downgrade(&self.stage)));
+            link.set_future(cancel.into(), self.may_yield_guard);
         }
-        let (Self { stage, is_ticket }, context) = (self, RunContext::of_parked_key(link));
+        let (Self { stage, is_ticket, .. }, context) = (self, RunContext::of_parked_key(link));
         Watcher { stage, is_ticket, context, on_end: Some(on_end) }
     }
 }

@@ -329,6 +329,32 @@ mod with_a_limit {
 
     use super::*;
 
+    /// The output of a sleep is no guard, so no blocked run can be waiting for its key.
+    #[tokio::test(start_paused = true)]
+    async fn the_end_of_a_sleep_starts_no_run_above_the_concurrency_beside_a_throttled_one() {
+        let queue = builder().concurrency(1).build().unwrap();
+        let throttle = Arc::new(keylane::Throttle::new(keylane::Rate::window(1, secs(1))).unwrap());
+        throttle.pause((), secs(10));
+        let (start, (began, mut starts)) =
+            (tokio::time::Instant::now(), tokio::sync::mpsc::unbounded_channel());
+        serve(&queue, move |key, earlier_runs| {
+            began.send((key, start.elapsed().as_secs())).unwrap();
+            let throttle = throttle.clone();
+            async move {
+                match (key, earlier_runs) {
+                    ("parks", 0) => return Action::wait_for(sleep(secs(1))),
+                    ("throttled", _) => _ = throttle.acquire(()).await,
+                    _ => {}
+                }
+                Action::done()
+            }
+        });
+        ["parks", "throttled"].into_iter().for_each(|key| queue.add(key));
+        sleep(secs(60)).await;
+        let starts = Vec::from_iter(std::iter::from_fn(|| starts.try_recv().ok()));
+        assert_eq!(starts, [("parks", 0), ("throttled", 0), ("parks", 10)]);
+    }
+
     /// Three hosts want one slot for 600 s each. Returns when each was admitted.
     async fn admissions(b_changes_its_mind: bool) -> Vec<(&'static str, u64)> {
         let (queue, limit) = (queue(), ProvisioningLimit::new(1));

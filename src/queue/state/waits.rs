@@ -27,7 +27,7 @@ impl<K> State<K> {
         (wait.has_ended, wait.is_fulfilled) = (true, true);
         if wait.links.iter().any(|link| link.0.has_places()) {
             wait.offer = Offer::Settled;
-        } else {
+        } else if wait.links.iter().any(|link| link.0.may_yield_guard()) {
             (wait.offer, self.outputs) = (Offer::Output, self.outputs + 1);
             self.update_run_limit();
         }
