@@ -3,6 +3,7 @@
 //! A run that never waits on this crate costs two swaps for each poll. The link, the frame and the
 //! relays are made at its first wait. No user code runs while the context is borrowed.
 
+use std::any::Any;
 use std::cell::RefCell;
 use std::mem::{self, ManuallyDrop};
 use std::num::NonZeroU32;
@@ -50,6 +51,8 @@ pub(super) struct Frame {
     pub(super) waits_seen: u32,
     /// Set while the run drops the future that its key was parked on.
     pub(super) successor: Option<Successor>,
+    /// Set while it does so for a permit: the limit's address, and the permit once that has been handed over.
+    pub(super) wanted_permit: Option<(usize, Option<Box<dyn Any + Send + Sync>>)>,
 }
 
 /// A run's wait for one key of a lock.
@@ -72,6 +75,7 @@ impl Frame {
             keeps_worker: None,
             waits_seen: 0,
             successor: None,
+            wanted_permit: None,
         })
     }
 

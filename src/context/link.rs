@@ -195,6 +195,10 @@ struct State {
     parked: Weak<(Origin, Mutex<State>)>,
     /// What that one has at the lock where this run last had to wait.
     parked_claim: Option<ParkedClaim>,
+    /// The run that follows this link, whose key is parked under it.
+    follower: Weak<(Origin, Mutex<State>)>,
+    /// The addresses of the limits whose permits the parked future has taken.
+    permits_of: Vec<usize>,
 }
 
 impl State {
@@ -357,9 +361,29 @@ impl RunLink {
 
     /// For a new link, whose key was last `parked` under that one.
     pub(crate) fn follow(&self, parked: &Self) {
-        if parked.0.1.lock().cancel.is_some() {
+        let mut state = parked.0.1.lock();
+        if state.cancel.is_some() {
+            state.follower = Arc::downgrade(&self.0);
+            drop(state);
             self.0.1.lock().parked = Arc::downgrade(&parked.0);
         }
+    }
+
+    /// The future that the key is parked on has taken a permit of `limit`. Returns the key's run, if it has one,
+    /// which may be waiting for that permit.
+    pub(super) fn note_parked_permit(&self, limit: usize) -> Option<Self> {
+        let mut state = self.0.1.lock();
+        if !state.permits_of.contains(&limit) {
+            state.permits_of.push(limit);
+        }
+        state.follower.upgrade().map(Self)
+    }
+
+    /// What drops the future that this run's key was parked on, if that has taken a permit of `limit`.
+    pub(super) fn take_future_with_permit(&self, limit: usize) -> Option<Waker> {
+        let parked = self.0.1.lock().parked.upgrade()?;
+        let mut state = parked.1.lock();
+        if state.permits_of.contains(&limit) { state.cancel.take() } else { None }
     }
 
     pub(super) fn follows_parked_future(&self) -> bool {
@@ -473,6 +497,8 @@ impl RunLink {
             may_yield_guard: false,
             parked: Weak::new(),
             parked_claim: None,
+            follower: Weak::new(),
+            permits_of: Vec::new(),
         };
         Self(Arc::new((origin, Mutex::new(state))))
     }

@@ -13,7 +13,7 @@
 //! | `gate` | How a budget obeys a queue's pause and outage |
 //! | `dependent` | What a key depends on, and how a notification reaches it |
 //! | `inheritance` | How a run that is in somebody's way gets that one's priority and turn |
-//! | `takeover` | How a run gets the lock that its key was parked on |
+//! | `takeover` | How a run gets the lock or the permit that its key was parked on |
 
 mod current;
 mod dependent;
@@ -36,7 +36,9 @@ pub(crate) use {
         Cohort, Hold, Origin, Queue, RunLink, SharedUsage, Status, Subscription, WaitSite,
         WorkerState,
     },
-    takeover::{follows_parked_future, successor, take_over},
+    takeover::{
+        follows_parked_future, hand_over, note_permit, successor, take_over, take_permit_over,
+    },
     waits::{Aside, Call, keep_worker, poll_passive, poll_wait},
 };
 

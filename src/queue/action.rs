@@ -83,7 +83,8 @@ impl Action {
     /// A key may wait for a [`KeyedMutex`](crate::KeyedMutex), a [`KeyedRwLock`](crate::KeyedRwLock), a
     /// [`KeyedSemaphore`](crate::KeyedSemaphore) or a [`KeyedMap`](crate::KeyedMap) this way. If its next run
     /// asks for the same key of that lock and cannot have it at once, the future or its output is dropped then,
-    /// and what it held goes to the run. That holds for the `try_` forms too.
+    /// and what it held of that key goes to the run. Anything else that it held is released. That holds for the
+    /// `try_` forms too, and for a permit that the future has taken from a [`ProvisioningLimit`](crate::ProvisioningLimit).
     ///
     /// The run has to ask in its handler, or inside [`Item::step_aside`](crate::Item::step_aside). The queue
     /// cannot tell any other caller from the rest of the program, so that one waits until the run has ended.

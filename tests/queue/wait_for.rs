@@ -329,6 +329,67 @@ mod with_a_limit {
 
     use super::*;
 
+    /// Three keys park on a slot that is held for 10 s, and work for 1 s once they have it. The last is added
+    /// after 5 s, and asks while its future still waits.
+    #[tokio::test(start_paused = true)]
+    async fn the_next_run_gets_the_permit_that_its_key_waited_for() {
+        for (workers, form) in
+            [8, 1].into_iter().flat_map(|n| ["wait", "aside", "try"].map(|it| (n, it)))
+        {
+            let (queue, limit) =
+                (builder().concurrency(workers).build().unwrap(), ProvisioningLimit::<()>::new(1));
+            let (held, start, own) =
+                (limit.try_acquire(), tokio::time::Instant::now(), limit.clone());
+            let (worked, mut turns) = tokio::sync::mpsc::unbounded_channel();
+            serve(&queue, move |key, earlier_runs| {
+                let (limit, worked) = (own.clone(), worked.clone());
+                async move {
+                    let permit = match (earlier_runs, form) {
+                        (0, _) => None,
+                        // A key that spins would keep the paused clock from moving.
+                        (3.., _) => return Action::give_up(),
+                        (_, "wait") => Some(limit.acquire().await),
+                        (_, "aside") => Some(keylane::step_aside(limit.acquire()).await),
+                        _ => limit.try_acquire(),
+                    };
+                    let Some(_permit) = permit else {
+                        return Action::wait_for(limit.acquire_owned());
+                    };
+                    worked.send((key, start.elapsed().as_secs(), limit.in_use())).unwrap();
+                    work(secs(1), Action::done()).await
+                }
+            });
+            for key in ["a", "b", "c"] {
+                queue.add(key);
+                sleep(millis(1)).await;
+            }
+            sleep(secs(5)).await;
+            queue.add("c");
+            sleep(secs(5)).await;
+            drop(held);
+            for _ in 0..60 {
+                sleep(secs(1)).await;
+                queue.check_invariants();
+                limit.check_invariants();
+            }
+            let turns = Vec::from_iter(std::iter::from_fn(|| turns.try_recv().ok()));
+            assert_eq!(turns, [("a", 10, 1), ("b", 11, 1), ("c", 12, 1)], "{workers}, {form}");
+            assert_eq!((limit.in_use(), limit.waiting()), (0, 0));
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_permit_lives_through_a_run_that_waits_for_another_limit() {
+        let (queue, [limit, full]) = (queue(), [1, 0].map(ProvisioningLimit::<()>::new));
+        queue.add("k");
+        take(&queue, "k").finish(Action::wait_for(limit.acquire_owned()));
+        let mut item = queue.get().await.unwrap();
+        assert!(item.step_aside(tokio::time::timeout(secs(1), full.acquire())).await.is_err());
+        assert_eq!(limit.in_use(), 1);
+        item.finish(Action::done());
+        assert_eq!(limit.in_use(), 0);
+    }
+
     /// The output of a sleep is no guard, so no blocked run can be waiting for its key.
     #[tokio::test(start_paused = true)]
     async fn the_end_of_a_sleep_starts_no_run_above_the_concurrency_beside_a_throttled_one() {

@@ -124,7 +124,8 @@ impl<K> ProvisioningLimit<K> {
     /// `Action::wait_for` to own.
     ///
     /// A queue keeps the permit until the key's next run has ended, also while that key cannot
-    /// run. Only a slot with a [name](Self::admit) passes on meanwhile.
+    /// run. Only a slot with a [name](Self::admit) passes on meanwhile. If that run asks for a permit and
+    /// none is free, it takes this one over, as it does a lock.
     pub fn acquire_owned(&self) -> AcquirePermit {
         AcquirePermit(WaitForPermit::new(Arc::clone(&self.names.slots)))
     }

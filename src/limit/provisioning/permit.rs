@@ -2,6 +2,7 @@
 
 use std::borrow::Borrow;
 use std::cell::Cell;
+use std::mem;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -37,6 +38,28 @@ impl Permit {
         let run = context::run_link();
         let add = |scheduler: &mut Scheduler| self.heir = run.map(|run| scheduler.add_heir(run));
         self.slots.change_heirs(&mut Wakeups::default(), add);
+        context::note_permit(Arc::as_ptr(&self.slots).addr());
+    }
+
+    /// The slot that the caller's key was parked on, which would otherwise stay taken until the run has ended.
+    #[inline(never)]
+    fn take_over(slots: &Arc<SharedSlots>) -> Option<Self> {
+        let mut permit: Self = context::take_permit_over(Arc::as_ptr(slots).addr())?;
+        permit.note_run();
+        Some(permit)
+    }
+
+    /// Frees a slot that was taken in a run or by a parked future, unless a run is taking it over.
+    #[inline(never)]
+    fn leave_as(&self, heir: HeirId) {
+        let new_permit = || Self { slots: Arc::clone(&self.slots), heir: None };
+        let is_handed_over = context::hand_over(Arc::as_ptr(&self.slots).addr(), new_permit);
+        self.slots.change_and_wake(|scheduler| {
+            if !is_handed_over {
+                scheduler.give_back_permit();
+            }
+            scheduler.remove_heir(heir);
+        });
     }
 
     #[inline]
@@ -45,7 +68,7 @@ impl Permit {
         let mut wakeups = Wakeups::default();
         let is_taken = slots.change_and_wake(Scheduler::try_take_permit)
             || matches!(ask(slots, false, &mut wakeups), Answer::Granted(_));
-        let permit = is_taken.then(|| Self::new(slots));
+        let permit = if is_taken { Some(Self::new(slots)) } else { Self::take_over(slots) };
         drop(wakeups);
         permit
     }
@@ -63,12 +86,10 @@ fn ask(slots: &SharedSlots, waits: bool, wakeups: &mut Wakeups) -> Answer {
 impl Drop for Permit {
     #[inline]
     fn drop(&mut self) {
-        self.slots.change_and_wake(|scheduler| {
-            scheduler.give_back_permit();
-            if let Some(heir) = self.heir {
-                scheduler.remove_heir(heir);
-            }
-        });
+        match self.heir {
+            Some(heir) => self.leave_as(heir),
+            None => self.slots.change_and_wake(Scheduler::give_back_permit),
+        }
     }
 }
 
@@ -119,6 +140,28 @@ impl<S: Borrow<Arc<SharedSlots>>> WaitForPermit<S> {
         };
     }
 
+    /// For a waiter that has just been polled in vain.
+    #[inline(never)]
+    fn take_over(&mut self) -> Poll<Permit> {
+        let Some(permit) = Permit::take_over(self.slots.borrow()) else { return Poll::Pending };
+        self.give_up();
+        Poll::Ready(permit)
+    }
+
+    /// Leaves the wait queue, and frees a slot that has not become a permit.
+    #[inline]
+    fn give_up(&mut self) {
+        let slots = self.slots.borrow();
+        match mem::replace(&mut self.progress, Progress::Resolved) {
+            Progress::Queued(waiter_id, handle) => {
+                let mut waker = None;
+                slots.change_and_wake(|it| it.drop_handle(waiter_id, handle, &mut waker));
+            }
+            Progress::Granted => drop(Permit { slots: Arc::clone(slots), heir: None }),
+            Progress::New | Progress::Resolved => {}
+        }
+    }
+
     /// Claims the slot if one was set aside, and otherwise has `cx` woken when one is.
     #[inline(never)]
     fn stay(&mut self, cx: &mut Context<'_>) -> Poll<()> {
@@ -163,9 +206,15 @@ impl<S: Borrow<Arc<SharedSlots>> + Unpin> Future for WaitForPermit<S> {
             }
             Progress::New => {
                 self.join(&mut Wakeups::default());
-                ready!(self.stay(cx));
+                if self.stay(cx).is_pending() {
+                    return self.take_over();
+                }
             }
-            Progress::Queued(..) => ready!(self.stay(cx)),
+            Progress::Queued(..) => {
+                if self.stay(cx).is_pending() {
+                    return self.take_over();
+                }
+            }
             Progress::Granted => {}
             Progress::Resolved => panic!("a permit's future was polled after it had resolved"),
         }
@@ -178,14 +227,6 @@ impl<S: Borrow<Arc<SharedSlots>> + Unpin> Future for WaitForPermit<S> {
 impl<S: Borrow<Arc<SharedSlots>>> Drop for WaitForPermit<S> {
     #[inline]
     fn drop(&mut self) {
-        let slots = self.slots.borrow();
-        match self.progress {
-            Progress::Queued(waiter_id, handle) => {
-                let mut waker = None;
-                slots.change_and_wake(|it| it.drop_handle(waiter_id, handle, &mut waker));
-            }
-            Progress::Granted => drop(Permit { slots: Arc::clone(slots), heir: None }),
-            Progress::New | Progress::Resolved => {}
-        }
+        self.give_up();
     }
 }
