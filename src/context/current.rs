@@ -122,6 +122,12 @@ pub(crate) fn adaptive_run() -> Option<(Arc<dyn Queue>, RunLink)> {
     })?
 }
 
+/// Whether the reply at this address cannot come before the end of the run that this thread is polling.
+pub(crate) fn holds_up_reply(reply: usize) -> bool {
+    let run = with_current(|current| Some((current.queue.clone()?, current.run))).flatten();
+    run.is_some_and(|(queue, run)| queue.holds_up_reply(run, reply))
+}
+
 /// Says that the run is making a call, so that `close` lets it finish.
 #[inline]
 pub(crate) fn note_work() {

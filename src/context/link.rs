@@ -33,6 +33,10 @@ pub(crate) trait Queue: Send + Sync {
     fn holds_calls_back(&self) -> bool;
     /// Lets the run make a call, or says when to ask again.
     fn allow_call(&self, link: &RunLink) -> Result<(), Listener>;
+    /// Whether the reply at this address is to a run that has not ended, or to its key's next.
+    fn holds_up_reply(&self, _run: NonZeroU32, _reply: usize) -> bool {
+        false
+    }
     /// Whether its concurrency is adaptive. This takes no mutex.
     fn is_adaptive(&self) -> bool {
         false

@@ -28,7 +28,9 @@ mod waits;
 
 #[cfg_attr(not(all(feature = "queue", feature = "limit")), allow(unused_imports))]
 pub(crate) use {
-    current::{RunContext, Successor, Waits, adaptive_run, is_set, note_work, run_link},
+    current::{
+        RunContext, Successor, Waits, adaptive_run, holds_up_reply, is_set, note_work, run_link,
+    },
     dependent::{Dependency, Dependent, Dependents, Epoch},
     gate::CallGate,
     inheritance::{Heirs, LockClaims},

@@ -132,3 +132,26 @@ async fn readiness_waits_for_each_of_a_hundred_thousand_listed_keys() {
     }
     assert_eq!((runs.all().len(), queue.stats().delayed), (100_000, 100_000));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_handler_that_awaits_its_own_key_is_refused_and_the_key_runs_again() {
+    let (queue, (answers, mut answered)) = (queue(), tokio::sync::mpsc::unbounded_channel());
+    let (own, this_run) = (queue.clone(), std::sync::Mutex::new(Some(queue.add_and_wait("k"))));
+    serve(&queue, move |key, _| {
+        let (queue, answers, this_run) =
+            (own.clone(), answers.clone(), this_run.lock().unwrap().take());
+        async move {
+            let Some(this_run) = this_run else { return Action::done() };
+            let answer =
+                move |run: Result<keylane::LastRun, _>| answers.send(run.map(drop)).unwrap();
+            answer(this_run.await);
+            answer(queue.add_and_wait(key).await);
+            answer(keylane::step_aside(queue.add_and_wait("other")).await);
+            tokio::spawn(queue.add_and_wait(key).map(answer));
+            Action::done()
+        }
+    });
+    tokio::time::sleep(secs(1)).await;
+    let answers = Vec::from_iter(std::iter::from_fn(|| answered.try_recv().ok()));
+    assert_eq!(answers, [Err(NotRun::OwnRun), Err(NotRun::OwnRun), Ok(()), Ok(())]);
+}

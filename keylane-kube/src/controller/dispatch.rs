@@ -37,11 +37,6 @@ const NEWEST: usize = 64;
 /// object at most once in this time.
 const BETWEEN_RELIST_TRIGGERS: Duration = Duration::from_secs(2);
 
-tokio::task_local! {
-    /// The reconcile that the calling task is in: the address of its dispatcher, and its object.
-    pub(super) static RECONCILING: (usize, ObjectKey);
-}
-
 /// How an object differs from what the store had.
 pub(super) struct Update {
     pub key: ObjectKey,

@@ -10,7 +10,7 @@ use keylane::{
 use tokio_util::sync::CancellationToken;
 
 use super::causes::Trigger;
-use super::dispatch::{Dispatcher, RECONCILING};
+use super::dispatch::Dispatcher;
 use super::health::Health;
 use super::long_runs::LongRuns;
 use super::object::Object;
@@ -175,11 +175,7 @@ impl Handle {
         };
         let run = self.obstacle(&key).map_or_else(add, Err);
         async move {
-            let run = run?;
-            if handle.is_reconciling_here(&key) {
-                return Err(NotReconciled::Deferred);
-            }
-            match run.await {
+            match run?.await {
                 Ok(run)
                     if !run.reason.as_deref().is_some_and(|it| is_skipped(it) || it == DELETED) =>
                 {
@@ -189,12 +185,6 @@ impl Handle {
                 _ => Err(handle.obstacle(&key).unwrap_or(NotReconciled::Deferred)),
             }
         }
-    }
-
-    /// Whether the caller is this controller's reconcile of `key`, which the next one has to wait for.
-    fn is_reconciling_here(&self, key: &ObjectKey) -> bool {
-        let own = self.dispatcher.as_ptr().addr();
-        RECONCILING.try_with(|(dispatcher, object)| (*dispatcher, object) == (own, key)) == Ok(true)
     }
 
     fn obstacle(&self, key: &ObjectKey) -> Option<NotReconciled> {

@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::Span;
 use tracing::field::display;
 
-use super::dispatch::{Dispatcher, RECONCILING};
+use super::dispatch::Dispatcher;
 use super::failure::AnyError;
 use super::freshness::{Freshness, Unsettled, Wait};
 use super::ingest::Ingest;
@@ -212,8 +212,6 @@ where
             end.advance = advance.and_then(Action::delay);
             outcome
         });
-        let this_run = (Arc::as_ptr(&self.dispatcher).addr(), key.clone());
-        let reconcile = RECONCILING.scope(this_run, reconcile);
         let dispatcher = self.dispatcher.clone();
         let echoes =
             Some(causes.observer(key, move |key, policy| dispatcher.add_news(key, policy)));

@@ -13,12 +13,12 @@ impl<K: Hash + Eq + Clone> WorkQueue<K> {
     ///
     /// A run that fails, panics, times out or is cancelled is an answer too: see its
     /// [`outcome`](LastRun::outcome). The run may be held back by a backlog, a pause or a
-    /// [`retry_after`](crate::Action::retry_after), so a request handler should set a timeout. The
-    /// key's own handler must not await this, since its next run cannot start before it ends.
+    /// [`retry_after`](crate::Action::retry_after), so a request handler should set a timeout.
     ///
     /// # Errors
     ///
-    /// As soon as it is certain that the run will not start.
+    /// As soon as it is certain that the run will not start. The key's own handler gets
+    /// [`NotRun::OwnRun`], since the run cannot end before the handler does.
     ///
     /// # Cancel safety
     ///

@@ -302,6 +302,10 @@ impl<K: Send + 'static> Queue for Shared<K> {
         })
     }
 
+    fn holds_up_reply(&self, run: RunId, reply: usize) -> bool {
+        self.inner.lock().state.holds_up_reply(run, reply)
+    }
+
     fn is_adaptive(&self) -> bool {
         self.is_adaptive
     }

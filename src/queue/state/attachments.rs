@@ -114,6 +114,11 @@ impl<K> State<K> {
         }
     }
 
+    pub(crate) fn holds_up_reply(&self, run: RunId, reply: usize) -> bool {
+        let next = self.attachments_of(self.keys.run(run).0).and_then(|it| it.reply.as_ref());
+        next.into_iter().chain(self.replies_of_runs.get(run.get())).any(|it| it.address() == reply)
+    }
+
     pub(super) fn reply_for(&mut self, run: RunId, outcome: Outcome, reason: Option<String>) {
         let last_run = LastRun { outcome, reason, ago: Some(Duration::ZERO) };
         self.discards
