@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use http::header::CONTENT_TYPE;
 use http::request::Parts;
 use http::{Method, Request, Response, StatusCode};
 use kube::Client;
@@ -11,7 +10,7 @@ use kube::client::Body;
 use serde::Deserialize;
 
 use super::intent::Intent;
-use super::refusals::Sender;
+use super::refusals::{Sender, is_json_patch};
 use super::report::{Cached, Effect, Observer, Route, TrackedClient, Write, present_run};
 use crate::moment::Moment;
 use crate::path::ResourcePath;
@@ -82,7 +81,7 @@ async fn send(
         intent: is_followed.then(|| Intent::of(&head, &path, &body)),
         path,
         method: head.method.clone(),
-        has_tests: head.headers.get(CONTENT_TYPE).is_some_and(|it| it == JSON_PATCH),
+        has_tests: is_json_patch(&head),
         request_body: &body,
         code: None,
         sent: Moment::now(),
@@ -103,8 +102,6 @@ async fn send(
     write.accepted(code, &reply);
     Ok(Response::from_parts(head, reply.into()))
 }
-
-const JSON_PATCH: &str = "application/json-patch+json";
 
 fn is_write(method: &Method, path: &ResourcePath<'_>) -> bool {
     let stores_nothing =

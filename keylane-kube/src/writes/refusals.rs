@@ -4,7 +4,11 @@
 //! raise its concurrency. In an adaptive run a request is therefore sent once and repeated here, by kube's own
 //! policy. Each refusal is reported at once, since the rule goes by what becomes of the very next call.
 
-use http::{Request, Response};
+use std::future::ready;
+
+use http::header::CONTENT_TYPE;
+use http::request::Parts;
+use http::{Method, Request, Response, StatusCode};
 use keylane::Adaptive;
 use kube::Client;
 use kube::client::Body;
@@ -41,8 +45,15 @@ impl Sender {
         let body = body.collect_bytes().await?;
         let request = || Request::from_parts(head.clone(), body.clone().into());
         loop {
-            let mut reply = Ok(self.once.send(request()).await?);
+            let reply = self.once.send(request()).await?;
+            // A 503 or a 504 can follow the commit, when a proxy or the server gives up on the reply.
+            let may_be_done = reply.status() != StatusCode::TOO_MANY_REQUESTS;
+            let mut reply = Ok(reply);
             match policy.retry(&mut request(), &mut reply) {
+                Some(_) if may_be_done && !is_idempotent(&head) => {
+                    Adaptive::back_off(ready(())).await;
+                    return reply.map_err(kube::Error::Service);
+                }
                 Some(wait) => {
                     drop(reply);
                     Adaptive::back_off(wait).await;
@@ -51,6 +62,15 @@ impl Sender {
             }
         }
     }
+}
+
+pub(super) fn is_json_patch(head: &Parts) -> bool {
+    head.headers.get(CONTENT_TYPE).is_some_and(|it| it == "application/json-patch+json")
+}
+
+/// A second create with `generateName` makes a second object, and a JSON patch may append to a list.
+fn is_idempotent(head: &Parts) -> bool {
+    head.method != Method::POST && !is_json_patch(head)
 }
 
 /// A disruption budget refuses an eviction with a 429 too, and a pod or a node answers for most other subresources.

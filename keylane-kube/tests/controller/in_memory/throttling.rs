@@ -222,3 +222,39 @@ async fn an_eviction_that_a_disruption_budget_refuses_is_no_overload() {
     let (tries, is_aside) = tries(adaptive, evict).await;
     assert_eq!((tries.len(), is_aside), (16, false));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_write_that_may_have_taken_effect_is_repeated_only_if_that_is_harmless() {
+    let (json, merge) = ("application/json-patch+json", "application/merge-patch+json");
+    for (method, content_type, code, expected) in [
+        ("POST", "application/json", 504, 1),
+        ("POST", "application/json", 503, 1),
+        ("POST", "application/json", 429, 16),
+        ("PATCH", json, 504, 1),
+        ("PATCH", merge, 504, 16),
+    ] {
+        let (lab, tries) = (Lab::with_hosts(1).await, Arc::new(Mutex::new(0)));
+        let count = tries.clone();
+        let refuse = service_fn(move |_: Request<Body>| {
+            *count.lock() += 1;
+            std::future::ready(Response::builder().status(code).body(Body::empty()))
+        });
+        let client = track_writes(Client::new(refuse, "lab"));
+        let _running = Log::default().run(
+            adaptive(&throttled_client(&lab, &Throttler::new(Bound::Capacity(0)))),
+            move |_| {
+                let client = client.clone();
+                async move {
+                    let request =
+                        Request::builder().method(method).header("Content-Type", content_type);
+                    let request =
+                        request.uri("/api/v1/namespaces/lab/configmaps").body(Body::empty());
+                    client.send(request.unwrap()).await?;
+                    Ok(Action::done())
+                }
+            },
+        );
+        sleep(HOUR).await;
+        assert_eq!(*tries.lock(), expected, "{method} of {content_type} after a {code}");
+    }
+}
