@@ -365,3 +365,23 @@ async fn a_future_that_only_yields_for_tokios_budget_gives_nothing_up() {
     queue.idle().await;
     assert_eq!(queue.snapshot().give_ups, 0);
 }
+
+/// A run that lent its worker would need one back from those that wait for its mutex.
+#[tokio::test(start_paused = true)]
+async fn a_run_may_hold_another_crates_mutex_while_it_backs_off() {
+    let mut queue = builder().adaptive(keylane::Adaptive::between(1, 4)).build().unwrap();
+    let mutex = Arc::new(tokio::sync::Mutex::new(()));
+    queue.extend(0..50);
+    serve(&queue, move |key, _| {
+        let mutex = mutex.clone();
+        async move {
+            let _guard = mutex.lock().await;
+            if key == 0 {
+                keylane::Adaptive::back_off(sleep(secs(1))).await;
+            }
+            Action::done()
+        }
+    });
+    sleep(secs(3600)).await;
+    assert!(queue.is_empty(), "{:?}", queue.stats());
+}

@@ -1,10 +1,7 @@
 //! How a client that repeats a refused call tells an adaptive concurrency of the refusal.
 
-use std::panic::Location;
-use std::pin::pin;
-
 use crate::Adaptive;
-use crate::context::{Aside, adaptive_run};
+use crate::context::adaptive_run;
 
 /// # For a client that repeats its calls
 impl Adaptive {
@@ -13,12 +10,15 @@ impl Adaptive {
         adaptive_run().is_some()
     }
 
-    /// Reports that the backend has just refused this run's call for its load, and awaits `wait` as
-    /// [`step_aside`](crate::step_aside) does. Repeat the call afterwards.
+    /// Reports that the backend has just refused this run's call for its load, and awaits `wait`.
+    /// Repeat the call afterwards.
     ///
     /// To the rule it is as if the run had returned [`Action::overloaded`](crate::Action::overloaded), and its
     /// key had run again. But the handler goes on where it was, and the key has not failed. Unless the queue
-    /// is adaptive, this only steps aside.
+    /// is adaptive, this only waits.
+    ///
+    /// The run keeps its worker. A client cannot know what its caller holds, and runs that wait for another crate's
+    /// mutex would never give the worker back. To lend it, put [`step_aside`](crate::step_aside) around `wait`.
     ///
     /// ```
     /// use std::time::Duration;
@@ -31,17 +31,11 @@ impl Adaptive {
     ///     }
     /// }
     /// ```
-    #[track_caller]
-    pub fn back_off<F: IntoFuture>(wait: F) -> impl Future<Output = F::Output> {
-        let at = Location::caller();
-        async move {
-            let (mut wait, mut aside, run) =
-                (pin!(wait.into_future()), Aside::default(), adaptive_run());
-            run.iter().for_each(|(queue, link)| queue.note_refusal(link));
-            let output =
-                std::future::poll_fn(|cx| aside.poll(at, cx, |cx| wait.as_mut().poll(cx))).await;
-            run.iter().for_each(|(queue, link)| queue.note_repeat(link));
-            output
-        }
+    pub async fn back_off<F: IntoFuture>(wait: F) -> F::Output {
+        let run = adaptive_run();
+        run.iter().for_each(|(queue, link)| queue.note_refusal(link));
+        let output = wait.await;
+        run.iter().for_each(|(queue, link)| queue.note_repeat(link));
+        output
     }
 }

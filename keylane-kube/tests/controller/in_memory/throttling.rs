@@ -160,15 +160,6 @@ async fn it_backs_off_if_a_reconcile_makes_several_requests() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn it_backs_off_if_a_timer_keeps_the_reconcile_from_lending_its_worker() {
-    let timed = |it| async { tokio::time::timeout(HOUR, write(it, 1, Action::requeue())).await? };
-    for bound in BOUNDS {
-        let (_running, throttler) = busy_operator(bound, timed).await;
-        assert_settles(&throttler).await;
-    }
-}
-
-#[tokio::test(start_paused = true)]
 async fn a_server_that_refuses_everything_gets_only_probes_until_it_is_back() {
     let (_running, throttler) =
         busy_operator(Bound::Capacity(0), |it| write(it, 1, Action::requeue())).await;
@@ -205,10 +196,10 @@ where
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_refused_request_is_repeated_as_by_kube_and_only_an_adaptive_run_stands_aside() {
-    for (builder, is_adaptive) in [(builder as fn(&Client) -> _, false), (adaptive, true)] {
+async fn a_refused_request_is_repeated_as_by_kube_and_its_run_keeps_its_worker() {
+    for builder in [builder as fn(&Client) -> _, adaptive] {
         let (tries, is_aside) = tries(builder, |client| write(client, 1, Action::done())).await;
-        assert_eq!((tries.len(), is_aside), (16, is_adaptive));
+        assert_eq!((tries.len(), is_aside), (16, false));
         assert!(tries.windows(2).all(|pair| pair[1] - pair[0] >= SECOND));
     }
 }
