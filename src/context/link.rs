@@ -48,6 +48,10 @@ pub(crate) trait Queue: Send + Sync {
     fn holds_calls_back(&self) -> bool;
     /// Lets the run make a call, or says when to ask again.
     fn allow_call(&self, link: &RunLink) -> Result<(), Listener>;
+    /// Whether the reply at this address is to a run that has not ended, or to its key's next.
+    fn holds_up_reply(&self, _run: NonZeroU32, _reply: usize) -> bool {
+        false
+    }
     /// Whether its concurrency is adaptive. This takes no mutex.
     fn is_adaptive(&self) -> bool {
         false
@@ -213,10 +217,15 @@ struct State {
     superseded: Option<Arc<Signal>>,
     /// Waking it drops the future that the key is parked on under this link, or its output.
     cancel: Option<Waker>,
+    may_yield_guard: bool,
     /// The link under which the key was parked before this run.
     parked: Weak<(Origin, Mutex<State>)>,
     /// The claim of the `parked` link's future on the lock where this run last had to wait.
     parked_claim: Option<ParkedClaim>,
+    /// The run that follows this link, whose key is parked under it.
+    follower: Weak<(Origin, Mutex<State>)>,
+    /// The addresses of the limits whose permits the parked future has taken.
+    permits_of: Vec<usize>,
 }
 
 impl State {
@@ -370,16 +379,42 @@ impl RunLink {
 impl RunLink {
     /// Stores the waker that drops the future on which the key parks under this link. `cancel` must
     /// not keep that future alive.
-    pub(crate) fn set_cancel(&self, cancel: Waker) {
-        self.0.1.lock().cancel = Some(cancel);
+    pub(crate) fn set_future(&self, cancel: Waker, may_yield_guard: bool) {
+        let mut state = self.0.1.lock();
+        (state.cancel, state.may_yield_guard) = (Some(cancel), may_yield_guard);
+    }
+
+    /// Whether the output of the future that the key is parked on may hold what a run waits for.
+    pub(crate) fn may_yield_guard(&self) -> bool {
+        self.0.1.lock().may_yield_guard
     }
 
     /// Connects a new run's link to the link under which its key was last parked, so that the run
     /// can take a lock over from that future. See `takeover`.
     pub(crate) fn follow(&self, parked: &Self) {
-        if parked.0.1.lock().cancel.is_some() {
+        let mut state = parked.0.1.lock();
+        if state.cancel.is_some() {
+            state.follower = Arc::downgrade(&self.0);
+            drop(state);
             self.0.1.lock().parked = Arc::downgrade(&parked.0);
         }
+    }
+
+    /// The future that the key is parked on has taken a permit of `limit`. Returns the key's run, if it has one,
+    /// which may be waiting for that permit.
+    pub(super) fn note_parked_permit(&self, limit: usize) -> Option<Self> {
+        let mut state = self.0.1.lock();
+        if !state.permits_of.contains(&limit) {
+            state.permits_of.push(limit);
+        }
+        state.follower.upgrade().map(Self)
+    }
+
+    /// What drops the future that this run's key was parked on, if that has taken a permit of `limit`.
+    pub(super) fn take_future_with_permit(&self, limit: usize) -> Option<Waker> {
+        let parked = self.0.1.lock().parked.upgrade()?;
+        let mut state = parked.1.lock();
+        if state.permits_of.contains(&limit) { state.cancel.take() } else { None }
     }
 
     pub(super) fn follows_parked_future(&self) -> bool {
@@ -495,8 +530,11 @@ impl RunLink {
             task: None,
             superseded: None,
             cancel: None,
+            may_yield_guard: false,
             parked: Weak::new(),
             parked_claim: None,
+            follower: Weak::new(),
+            permits_of: Vec::new(),
         };
         Self(Arc::new((origin, Mutex::new(state))))
     }

@@ -160,15 +160,6 @@ async fn it_backs_off_if_a_reconcile_makes_several_requests() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn it_backs_off_if_a_timer_keeps_the_reconcile_from_lending_its_worker() {
-    let timed = |it| async { tokio::time::timeout(HOUR, write(it, 1, Action::requeue())).await? };
-    for bound in BOUNDS {
-        let (_running, throttler) = busy_operator(bound, timed).await;
-        assert_settles(&throttler).await;
-    }
-}
-
-#[tokio::test(start_paused = true)]
 async fn a_server_that_refuses_everything_gets_only_probes_until_it_is_back() {
     let (_running, throttler) =
         busy_operator(Bound::Capacity(0), |it| write(it, 1, Action::requeue())).await;
@@ -205,10 +196,10 @@ where
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_refused_request_is_repeated_as_by_kube_and_only_an_adaptive_run_stands_aside() {
-    for (builder, is_adaptive) in [(builder as fn(&Client) -> _, false), (adaptive, true)] {
+async fn a_refused_request_is_repeated_as_by_kube_and_its_run_keeps_its_worker() {
+    for builder in [builder as fn(&Client) -> _, adaptive] {
         let (tries, is_aside) = tries(builder, |client| write(client, 1, Action::done())).await;
-        assert_eq!((tries.len(), is_aside), (16, is_adaptive));
+        assert_eq!((tries.len(), is_aside), (16, false));
         assert!(tries.windows(2).all(|pair| pair[1] - pair[0] >= SECOND));
     }
 }
@@ -221,4 +212,40 @@ async fn an_eviction_that_a_disruption_budget_refuses_is_no_overload() {
     };
     let (tries, is_aside) = tries(adaptive, evict).await;
     assert_eq!((tries.len(), is_aside), (16, false));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_write_that_may_have_taken_effect_is_repeated_only_if_that_is_harmless() {
+    let (json, merge) = ("application/json-patch+json", "application/merge-patch+json");
+    for (method, content_type, code, expected) in [
+        ("POST", "application/json", 504, 1),
+        ("POST", "application/json", 503, 1),
+        ("POST", "application/json", 429, 16),
+        ("PATCH", json, 504, 1),
+        ("PATCH", merge, 504, 16),
+    ] {
+        let (lab, tries) = (Lab::with_hosts(1).await, Arc::new(Mutex::new(0)));
+        let count = tries.clone();
+        let refuse = service_fn(move |_: Request<Body>| {
+            *count.lock() += 1;
+            std::future::ready(Response::builder().status(code).body(Body::empty()))
+        });
+        let client = track_writes(Client::new(refuse, "lab"));
+        let _running = Log::default().run(
+            adaptive(&throttled_client(&lab, &Throttler::new(Bound::Capacity(0)))),
+            move |_| {
+                let client = client.clone();
+                async move {
+                    let request =
+                        Request::builder().method(method).header("Content-Type", content_type);
+                    let request =
+                        request.uri("/api/v1/namespaces/lab/configmaps").body(Body::empty());
+                    client.send(request.unwrap()).await?;
+                    Ok(Action::done())
+                }
+            },
+        );
+        sleep(HOUR).await;
+        assert_eq!(*tries.lock(), expected, "{method} of {content_type} after a {code}");
+    }
 }
