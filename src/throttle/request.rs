@@ -225,13 +225,17 @@ impl<'a, K: Hash + Eq + Clone> Charges<'a, K> {
             }
             let state = if number == reached { last_state } else { earlier_state };
             let waker = wakers.pop().expect("each part has a waker");
-            wait_queue.lock().enqueue(
+            let mut wait_queue = wait_queue.lock();
+            wait_queue.enqueue(
                 registration,
                 part.weight,
                 state,
                 (waker, attempt.run),
                 &mut deferred,
             );
+            if number < reached {
+                wait_queue.note_cleared(registration);
+            }
         }
         step
     }

@@ -214,6 +214,7 @@ impl Order {
                 state,
                 was_overtaken,
                 is_overtaking,
+                has_cleared: false,
                 waker,
             }),
         );
@@ -226,6 +227,11 @@ impl Order {
         self.renew_invitation(registration.standing);
         self.catch_up(registration.standing, deferred);
         self.settle(deferred);
+    }
+
+    /// For a request that has just been enqueued, and is held up at a later key.
+    pub(crate) fn note_cleared(&mut self, registration: &Registration) {
+        self.waiters.get_mut(&registration.rank.place).expect(QUEUED).has_cleared = true;
     }
 
     /// Dequeues a request that an earlier key holds up. It stays registered, and keeps its rank.
@@ -466,8 +472,11 @@ impl Order {
         // A stalled front stands still. A tenant that caught up with it would go first again after each pass.
         let front = self.front(standing.priority, None);
         let due = self.ranks.after(registration.standing, waiter_id, None, front);
-        // A key that a request has already cleared must not move it up at the one where it waits.
-        if (state == WaitState::Behind || !registration.has_several_keys) && due < registration.rank
+        // Only the key that is short may move up a request for several. At any other the tags lag behind.
+        let is_short =
+            || self.stall_sets.iter().all(|(_, ranks)| !self.first_of(ranks).has_cleared);
+        if (!registration.has_several_keys || (state == WaitState::Behind && is_short()))
+            && due < registration.rank
         {
             let waiter = self.reindex(waiter_id, |waiter| waiter.registration.rank = due);
             if registration.has_several_keys {

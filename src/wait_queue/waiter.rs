@@ -75,6 +75,8 @@ pub(super) struct Waiter {
     pub(super) was_overtaken: bool,
     /// Decides its stall set if its run turns out to have lent its worker.
     pub(super) is_overtaking: bool,
+    /// This key has room for it, and a later one holds it up.
+    pub(super) has_cleared: bool,
     /// `None` from its wake-up to its next poll.
     pub(super) waker: Option<Waker>,
 }

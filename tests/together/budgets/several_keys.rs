@@ -107,3 +107,15 @@ async fn a_paused_queue_keeps_no_earlier_key_from_another() {
     turns(100).await;
     assert_eq!(calls.of('a'), 100);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_key_that_tenants_clear_now_and_then_earns_them_no_turn_at_the_next() {
+    let keys_of =
+        |key: Key| if key.0 != 'a' && key.1 % 4 == 0 { vec![FAST, HOT] } else { vec![HOT] };
+    let calls = Calls::new();
+    let queue = throttled(&Throttle::new(TEN_A_SECOND).unwrap(), &calls, keys_of, Action::done);
+    "afg".chars().for_each(|tenant| add(&queue, tenant, 200, Priority::Normal));
+    line_up().await;
+    turns(300).await;
+    assert!(calls.of('a').abs_diff(100) <= 1, "{}", calls.tenants());
+}
