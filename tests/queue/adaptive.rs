@@ -1,6 +1,8 @@
 //! A concurrency that finds itself.
 
+use std::collections::VecDeque;
 use std::future::pending;
+use std::iter::from_fn;
 use std::sync::Arc;
 
 use keylane::{Action, Adaptive, Backoff, WorkQueue, WorkQueueBuilder, step_aside};
@@ -118,6 +120,31 @@ async fn set_concurrency_moves_it_within_the_bounds_and_ends_an_outage() {
         assert_eq!(queue.stats().concurrency, given);
     }
     assert_eq!(finish_all(&queue).len(), 92);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lower_concurrency_holds_for_the_very_next_key() {
+    let queue = with_keys(adaptive(8), 100);
+    let mut items = VecDeque::from_iter(from_fn(|| queue.try_get()));
+    while queue.stats().concurrency == 8 {
+        items.extend(queue.try_get());
+        items.pop_front().unwrap().finish(Action::overloaded_after(secs(60)));
+    }
+    assert_eq!((items.len(), queue.stats().concurrency), (7, 7));
+    assert!(queue.try_get().is_none());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_newcomer_whose_delay_has_run_out_gets_the_next_probe() {
+    for builder in [adaptive(1), adaptive(1).group_by(|&key| (key == 0).then_some(()), 1)] {
+        let queue = with_keys(builder, 100);
+        while let Some(item) = queue.try_get() {
+            item.finish(Action::overloaded_after(secs(60)));
+        }
+        queue.add_after(1000, secs(1));
+        sleep(secs(5)).await;
+        assert_eq!(*queue.try_get().unwrap().key(), 1000);
+    }
 }
 
 #[test]

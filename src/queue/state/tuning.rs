@@ -119,3 +119,40 @@ impl Tuning {
         Some(*self.last_taken.insert(seq.filter(|_| self.tuner.is_in_outage())?))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Adaptive;
+
+    fn tuning() -> Tuning {
+        Tuning::new(Tuner::new(Adaptive::between(1, 8), 8))
+    }
+
+    /// Plays one run of a second, which has this sequence number.
+    fn run(tuning: &mut Tuning, outcome: Outcome, was_overloaded: bool, seq: Seq) {
+        let call = tuning.tuner.begin(Tick::START);
+        let end = Tick::START.after(Duration::from_secs(1));
+        tuning.end(call, Terms::of(outcome), (was_overloaded, seq), end);
+    }
+
+    #[test]
+    fn a_refused_key_keeps_its_place_for_one_retry_and_no_newcomer_takes_it() {
+        let mut tuning = tuning();
+        run(&mut tuning, Outcome::Overloaded, false, 5);
+        assert_eq!(tuning.take_vacancy(false), None);
+        assert_eq!(tuning.take_vacancy(true), Some(5));
+        run(&mut tuning, Outcome::Overloaded, true, 6);
+        assert_eq!(tuning.take_vacancy(true), None);
+    }
+
+    #[test]
+    fn the_place_of_a_probe_lapses_with_the_outage() {
+        let mut tuning = tuning();
+        (1..=20).for_each(|seq| run(&mut tuning, Outcome::Overloaded, false, seq));
+        assert!(tuning.tuner.is_in_outage() && tuning.has_vacancy());
+        run(&mut tuning, Outcome::Done, false, 21);
+        assert_eq!(tuning.take_vacancy(false), None);
+        assert!(!tuning.has_vacancy());
+    }
+}

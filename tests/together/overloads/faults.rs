@@ -131,6 +131,21 @@ async fn broken_objects_do_not_bring_an_adaptive_limit_down() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn the_retries_of_one_broken_key_do_not_lower_an_adaptive_limit() {
+    let backend = Backend::new(64);
+    let queue = backend.serve(WorkQueue::builder(), 1, async |backend, _| {
+        backend.call_within_limit(true).await;
+        backend.refused.fetch_add(1, Relaxed);
+        Action::retry()
+    });
+    while backend.refused.load(Relaxed) < 12 {
+        sleep(millis(100)).await;
+    }
+    assert_eq!(backend.limit.limit(&()), 8);
+    queue.abort().await;
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_region_that_hangs_until_the_queues_timeout_does_not_keep_the_workers() {
     let (backend, hangs) = (Backend::new(64), Arc::new(AtomicBool::new(false)));
     let (sick, is_sick) = (Backend::new(64), hangs.clone());
