@@ -135,15 +135,19 @@ async fn a_lower_concurrency_holds_for_the_very_next_key() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_newcomer_whose_delay_has_run_out_gets_the_next_probe() {
-    for builder in [adaptive(1), adaptive(1).group_by(|&key| (key == 0).then_some(()), 1)] {
+async fn a_healthy_key_whose_delay_has_run_out_gets_the_next_probe() {
+    for builder in [adaptive(1), adaptive(1).group_by(|&key| (key == 99).then_some(()), 1)] {
         let queue = with_keys(builder, 100);
-        while let Some(item) = queue.try_get() {
-            item.finish(Action::overloaded_after(secs(60)));
+        queue.try_get().unwrap().finish(Action::requeue_after(secs(61)));
+        for _ in 0..60 {
+            sleep(secs(1)).await;
+            queue
+                .try_get()
+                .into_iter()
+                .for_each(|it| it.finish(Action::overloaded_after(secs(600))));
         }
-        queue.add_after(1000, secs(1));
         sleep(secs(5)).await;
-        assert_eq!(*queue.try_get().unwrap().key(), 1000);
+        assert_eq!(*queue.try_get().unwrap().key(), 0);
     }
 }
 
