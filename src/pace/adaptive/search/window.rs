@@ -25,8 +25,8 @@ const USUAL_MEMORY: f64 = 0.9;
 const VARIANCE_MEMORY: f64 = 0.75;
 const LEAST_VARIANCE: f64 = 0.02;
 const FEWEST_SAMPLES: usize = 12;
-/// After so many no-ops in a row, there may be no call for a long time.
-const NO_OPS_IN_A_LULL: u32 = 256;
+/// No-ops in a row are a lull once they have taken so many times the longest no-op, or about ten calls.
+const LULL: f64 = 100.0;
 
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Latency {
@@ -59,7 +59,8 @@ pub(super) struct Window {
     /// The sum of the latencies, in seconds.
     time_in_calls: f64,
     round: Round,
-    no_ops_in_a_row: u32,
+    /// The sum of the latencies since the last that was no no-op.
+    time_in_no_ops: f64,
     /// Of the calls that began in this window, and of those up to `last_earlier_call`.
     fresh: WeightedMean,
     earlier: WeightedMean,
@@ -93,7 +94,7 @@ impl Window {
 
     /// Whether only no-ops have come for a long time.
     pub(super) fn is_in_lull(&self) -> bool {
-        self.no_ops_in_a_row >= NO_OPS_IN_A_LULL
+        self.time_in_no_ops >= LULL * self.usual.longest_no_op()
     }
 
     pub(super) fn restart(&mut self, limit: usize, calls: Calls) {
@@ -114,8 +115,7 @@ impl Window {
         // A paused clock gives latencies of zero.
         let Some(latency) = latency.map(|latency| latency.max(1e-6)) else { return };
         let weight = self.usual.weigh(latency);
-        self.no_ops_in_a_row =
-            if weight < 0.5 { self.no_ops_in_a_row.saturating_add(1) } else { 0 };
+        self.time_in_no_ops = if weight < 0.5 { self.time_in_no_ops + latency } else { 0.0 };
         self.time_in_calls += latency;
         let longest_no_op = self.usual.longest_no_op();
         if longest_no_op > 2.0 * self.first_longest_no_op {

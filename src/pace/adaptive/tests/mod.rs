@@ -112,8 +112,19 @@ fn a_drain_does_not_keep_the_limit_low_through_a_stretch_of_no_ops() {
     while simulation.clients[0].limit() >= 32 {
         simulation.play_calls(1);
     }
-    let limit = simulation.play_no_ops(1000);
+    let limit = simulation.play_no_ops(50_000);
     assert!(limit >= 32, "{limit}");
+}
+
+#[test]
+fn a_slower_backend_is_found_among_very_many_no_ops() {
+    let backend = Backend { no_ops: 0.998, no_op_time: millis(1), ..Backend::serving(8) };
+    let mut simulation = alone(backend, 0);
+    simulation.play_calls(1000);
+    simulation.backend.mean_call *= 2;
+    simulation.play_calls(2000);
+    let figures = simulation.play_calls(1000);
+    assert!(figures.throughput >= 0.7 && figures.slowdown <= 3.0, "{figures:?}");
 }
 
 /// The calls take a time that is drawn anew each minute, or twice as long in every other one.
