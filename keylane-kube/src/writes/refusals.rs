@@ -4,8 +4,9 @@
 //! raise its concurrency. In an adaptive run a request is therefore sent once and repeated here, by kube's own
 //! policy. Each refusal is reported at once, since the rule goes by what becomes of the very next call.
 
-use std::future::ready;
+use std::future::pending;
 
+use futures::FutureExt;
 use http::header::CONTENT_TYPE;
 use http::request::Parts;
 use http::{Method, Request, Response, StatusCode};
@@ -51,7 +52,8 @@ impl Sender {
             let mut reply = Ok(reply);
             match policy.retry(&mut request(), &mut reply) {
                 Some(_) if may_be_done && !is_idempotent(&head) => {
-                    Adaptive::back_off(ready(())).await;
+                    // A wait that ended would announce a repeat, and so use up an outage's probe.
+                    Adaptive::back_off(pending::<()>()).now_or_never();
                     return reply.map_err(kube::Error::Service);
                 }
                 Some(wait) => {

@@ -17,6 +17,8 @@ impl Adaptive {
     /// key had run again. But the handler goes on where it was, and the key has not failed. Unless the queue
     /// is adaptive, this only waits.
     ///
+    /// If the call is not to be repeated, drop this future before `wait` has ended.
+    ///
     /// The run keeps its worker. A client cannot know what its caller holds, and runs that wait for another crate's
     /// mutex would never give the worker back. To lend it, put [`step_aside`](crate::step_aside) around `wait`.
     ///

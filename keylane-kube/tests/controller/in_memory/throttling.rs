@@ -249,3 +249,25 @@ async fn a_write_that_may_have_taken_effect_is_repeated_only_if_that_is_harmless
         assert_eq!(*tries.lock(), expected, "{method} of {content_type} after a {code}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn creates_that_are_not_repeated_only_probe_an_outage_too() {
+    let (lab, tries) = (Lab::with_hosts(300).await, Arc::new(Mutex::new(0)));
+    let count = tries.clone();
+    let refuse = service_fn(move |_: Request<Body>| {
+        *count.lock() += 1;
+        std::future::ready(Response::builder().status(503).body(Body::empty()))
+    });
+    let maps = Api::<ConfigMap>::default_namespaced(track_writes(Client::new(refuse, "lab")));
+    let builder = adaptive(&throttled_client(&lab, &Throttler::new(Bound::Capacity(0))));
+    let _running = Log::default().run(builder, move |_| {
+        let maps = maps.clone();
+        async move {
+            maps.create(&PostParams::default(), &config_map("map")).await?;
+            Ok(Action::done())
+        }
+    });
+    sleep(600 * SECOND).await;
+    let tries = *tries.lock();
+    assert!((100..=300).contains(&tries), "{tries} requests in the outage");
+}
